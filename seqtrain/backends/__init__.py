@@ -1,0 +1,1 @@
+"""Devices and workers, behind one protocol."""

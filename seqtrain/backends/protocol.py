@@ -1,0 +1,63 @@
+"""What training and decoding ask of a device and of the other workers."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import torch
+
+from seqtrain.data.batch import Batch
+from seqtrain.model.kernels import Kernels
+from seqtrain.model.transformer import Transformer
+from seqtrain.optim.precision import Precision
+from seqtrain.optim.weights import Weights
+
+
+class Team(Protocol):
+    """The workers of a job, meeting on the host. All make the same calls in the same order.
+
+    A call that a worker fails to join in time raises RunError with that worker's rank.
+    """
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's value, by rank. Values are what JSON can hold."""
+
+    def received_signal(self) -> int:
+        """The signal that asked this worker to save and stop, or 0. Not a meeting."""
+
+
+class Backend(Protocol):
+    name: str
+    """For the record: cpu, cuda, xla or spmd."""
+    device: torch.device
+    team: Team
+    kernels: Kernels
+    world_size: int
+    """How many batches the job takes side by side."""
+    ranks: range
+    """Which of them this worker takes: one, except where one program drives many devices."""
+    traces: bool
+    """True where each new shape is compiled, and a read by the host stalls the device."""
+
+    def fastest_precision(self) -> str:
+        """The fastest format that is safe on this hardware: fp32, bf16 or fp16."""
+
+    def hold(self, model: Transformer, precision: Precision) -> Weights:
+        """Take over an fp32 CPU model for training."""
+
+    def transfer(self, batches: Sequence[Batch]) -> Batch:
+        """One batch for each of `ranks`, as a single batch on the device."""
+
+    def launch(self) -> None:
+        """Start the work queued so far, without waiting for it. It ends a traced graph."""
+
+    def compilations(self) -> int | None:
+        """How many graphs have been compiled so far; None where none ever is."""
+
+    def debug_report(self) -> str:
+        """The runtime's own metrics, for --metrics_debug."""

@@ -1,0 +1,1 @@
+"""Checkpoints: our format, fairseq's, and the save directory."""

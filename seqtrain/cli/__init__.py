@@ -1,0 +1,1 @@
+"""One module a command: flags in, one call down, errors to exit statuses."""

@@ -1,0 +1,1 @@
+"""Typed settings. Each option is declared once, as a field of a group."""

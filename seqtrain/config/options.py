@@ -1,0 +1,150 @@
+"""How an option is declared: as a typed field of a group, with its default and its help."""
+
+import dataclasses
+import inspect
+import types
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, Literal, TypeVar
+
+from seqtrain.errors import InputError
+
+REQUIRED: Any = dataclasses.MISSING
+GroupT = TypeVar("GroupT", bound="Options")
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What the annotation of a field does not say about its option."""
+
+    help: str
+    aliases: Sequence[str] = ()
+    metavar: str | tuple[str, ...] | None = None
+    parse: Callable[[str], Any] | None = None
+    """Reads one word of the command line; raises ValueError with the reason."""
+    nargs: int | str | None = None
+    bare: Any = None
+    """The value of a flag that is given without one."""
+    positional: bool = False
+    at_least: float | None = None
+    above: float | None = None
+    below: float | None = None
+    at_most: float | None = None
+
+
+def option(default: Any, help: str, **spec: Any) -> Any:
+    """Declare an option. `spec` takes the other fields of Spec."""
+    metadata = {"spec": Spec(help, **spec)}
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+@dataclass(frozen=True)
+class Declaration:
+    name: str
+    group: str
+    type: Any
+    """The annotation, without `| None`."""
+    default: Any
+    spec: Spec
+
+    @property
+    def flag(self) -> str:
+        return self.name.upper() if self.spec.positional else flag_of(self.name)
+
+    @property
+    def is_list(self) -> bool:
+        return typing.get_origin(self.type) is list
+
+    @property
+    def item_type(self) -> Any:
+        return typing.get_args(self.type)[0] if self.is_list else self.type
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        literal = typing.get_origin(self.item_type) is Literal
+        return typing.get_args(self.item_type) if literal else ()
+
+    def check_range(self, value: Any) -> None:
+        spec = self.spec
+        for item in value if isinstance(value, list) else [value]:
+            if item is None:
+                continue
+            if self.choices and item not in self.choices:
+                wanted = "one of " + ", ".join(self.choices)
+            elif spec.at_least is not None and not item >= spec.at_least:
+                wanted = f"at least {spec.at_least:g}"
+            elif spec.above is not None and not item > spec.above:
+                wanted = f"above {spec.above:g}"
+            elif spec.below is not None and not item < spec.below:
+                wanted = f"below {spec.below:g}"
+            elif spec.at_most is not None and not item <= spec.at_most:
+                wanted = f"at most {spec.at_most:g}"
+            else:
+                continue
+            raise InputError(f"{self.flag} is {item!r}, but must be {wanted}.")
+
+
+@dataclass(kw_only=True)
+class Options:
+    """A group of options. The first line of a subclass's docstring is its title in --help.
+
+    A command's settings inherit from its groups, so they are flat, and each part of the program
+    asks for just the group that it reads.
+    """
+
+    given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    """The names that the user chose, as opposed to defaults."""
+
+    def check(self) -> None:
+        """Refuse combinations that cannot work. Every group's own runs; do not call super()."""
+
+    def validate(self) -> None:
+        for declaration in declarations(type(self)):
+            declaration.check_range(getattr(self, declaration.name))
+        for group in reversed(type(self).__mro__):
+            if "check" in vars(group):
+                vars(group)["check"](self)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings as JSON would hold them."""
+        return {d.name: _plain(getattr(self, d.name)) for d in declarations(type(self))}
+
+    @classmethod
+    def from_dict(cls: type[GroupT], settings: Mapping[str, Any]) -> GroupT:
+        """This group, out of stored settings that may hold other groups too."""
+        return cls(**{d.name: settings[d.name] for d in declarations(cls) if d.name in settings})
+
+
+def _plain(value: Any) -> Any:
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+@cache
+def declarations(settings: type) -> tuple[Declaration, ...]:
+    """Every option of a settings class, group by group in the order of its bases."""
+    found: dict[str, Declaration] = {}
+    for group in settings.__mro__:
+        for declaration in _declared_in(group):
+            found.setdefault(declaration.name, declaration)
+    return tuple(found.values())
+
+
+def _declared_in(group: type) -> Iterator[Declaration]:
+    fields = vars(group).get("__dataclass_fields__", {})
+    for name, hint in inspect.get_annotations(group, eval_str=True).items():
+        if name not in fields or "spec" not in fields[name].metadata:
+            continue
+        if typing.get_origin(hint) in (typing.Union, types.UnionType):
+            hint = next(part for part in typing.get_args(hint) if part is not type(None))
+        factory = fields[name].default_factory
+        default = fields[name].default if factory is dataclasses.MISSING else factory()
+        title = (group.__doc__ or "").splitlines()[0].rstrip(".")
+        yield Declaration(name, title, hint, default, fields[name].metadata["spec"])

@@ -1,0 +1,175 @@
+"""The command line, derived from the declarations."""
+
+import argparse
+import difflib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from seqtrain.config import values
+from seqtrain.config.options import (
+    REQUIRED,
+    Declaration,
+    GroupT,
+    Options,
+    declarations,
+    flag_of,
+)
+from seqtrain.config.unsupported import advice_for
+from seqtrain.errors import InputError
+
+READERS: dict[Any, Callable[[str], Any]] = {
+    bool: values.boolean,
+    int: values.integer,
+    float: values.number,
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}.", f"See `{self.prog} --help`.")
+
+
+def parse(settings: type[GroupT], argv: Sequence[str], command: str) -> GroupT:
+    """Checked settings from the words after `seqtrain COMMAND`."""
+    return build(settings, parse_given(settings, argv, command))
+
+
+def build(
+    settings: type[GroupT], given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
+) -> GroupT:
+    """Checked settings: what the user gave, over `defaults`, over the declared defaults."""
+    chosen = {**(defaults or {}), **given}
+    missing = [
+        d.flag for d in declarations(settings) if d.default is REQUIRED and d.name not in chosen
+    ]
+    if missing:
+        raise InputError(f"this command needs {' and '.join(missing)}.", "See its --help.")
+    built = settings(given=frozenset(given), **chosen)
+    built.validate()
+    return built
+
+
+def parse_given(settings: type[Options], argv: Sequence[str], command: str) -> dict[str, Any]:
+    """Just the options that the command line holds, by name."""
+    parser = make_parser(settings, command)
+    words = _with_dashes(argv)
+    _refuse_unknown_flags(parser, words, command)
+    given = vars(parser.parse_intermixed_args(words))
+    return {name: value for name, value in given.items() if value is not None and value != []}
+
+
+def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=f"seqtrain {command}",
+        usage=f"%(prog)s {_positional_usage(settings)}[flags]",
+        description=settings.__doc__,
+        epilog="Every long flag takes dashes or underscores. --no-FLAG turns a switch off.",
+        allow_abbrev=False,
+    )
+    groups: dict[str, Any] = {}
+    names = {declaration.name for declaration in declarations(settings)}
+    for declaration in declarations(settings):
+        if declaration.group not in groups:
+            groups[declaration.group] = parser.add_argument_group(declaration.group)
+        group = groups[declaration.group]
+        _add(group, declaration)
+        name = declaration.name
+        if is_switch(declaration) and not name.startswith("no_") and f"no_{name}" not in names:
+            off = {"action": "store_false", "default": None, "help": argparse.SUPPRESS}
+            group.add_argument(flag_of(f"no_{name}"), dest=name, **off)
+    return parser
+
+
+def is_switch(declaration: Declaration) -> bool:
+    return declaration.type is bool and declaration.spec.bare is None
+
+
+def word_count(declaration: Declaration) -> int | str | None:
+    """argparse's nargs. A list takes many words, unless its reader makes it from one."""
+    spec = declaration.spec
+    if spec.nargs is not None:
+        return spec.nargs
+    if declaration.is_list and spec.parse is None:
+        return "+"
+    return "?" if spec.bare is not None else None
+
+
+def word_reader(declaration: Declaration) -> Callable[[str], Any]:
+    return declaration.spec.parse or READERS.get(declaration.item_type, str)
+
+
+def metavar_of(declaration: Declaration) -> str | tuple[str, ...]:
+    if declaration.spec.metavar:
+        return declaration.spec.metavar
+    if declaration.spec.positional:
+        return declaration.flag
+    if declaration.choices:
+        return "{" + ",".join(declaration.choices) + "}"
+    return {int: "N", float: "X", bool: "BOOL"}.get(declaration.item_type, "TEXT")
+
+
+def shown_default(declaration: Declaration) -> str:
+    default = declaration.default
+    if default is REQUIRED or default is None or is_switch(declaration) or default in ([], {}, ""):
+        return ""
+    return ",".join(map(str, default)) if isinstance(default, list) else str(default)
+
+
+def _add(group: Any, declaration: Declaration) -> None:
+    spec, default = declaration.spec, shown_default(declaration)
+    help_text = (f"{spec.help} (default: {default})" if default else spec.help).replace("%", "%%")
+    flags = [declaration.flag, *(alias.replace("_", "-") for alias in spec.aliases)]
+    if is_switch(declaration):
+        group.add_argument(
+            *flags, dest=declaration.name, action="store_true", default=None, help=help_text
+        )
+        return
+    count = word_count(declaration)
+    common = {"type": _explaining(word_reader(declaration)), "metavar": metavar_of(declaration)}
+    if spec.positional:
+        count = "*" if declaration.is_list else "?"  # build() names what is missing
+        group.add_argument(declaration.name, nargs=count, help=help_text, **common)
+        return
+    if count == "+":
+        common["action"] = "extend" if spec.parse is None else "store"
+    group.add_argument(
+        *flags, dest=declaration.name, nargs=count, const=spec.bare, help=help_text, **common
+    )
+
+
+def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
+    def read_or_explain(word: str) -> Any:
+        try:
+            return read(word)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(f"{error}, found {word!r}") from None
+
+    return read_or_explain
+
+
+def _positional_usage(settings: type[Options]) -> str:
+    return "".join(f"{metavar_of(d)} " for d in declarations(settings) if d.spec.positional)
+
+
+def _is_long_flag(word: str) -> bool:
+    return word.startswith("--") and len(word) > 2 and " " not in word.partition("=")[0]
+
+
+def _with_dashes(argv: Sequence[str]) -> list[str]:
+    words = []
+    for word in argv:
+        flag, equals, value = word.partition("=")
+        words.append(flag.replace("_", "-") + equals + value if _is_long_flag(word) else word)
+    return words
+
+
+def _refuse_unknown_flags(parser: argparse.ArgumentParser, words: list[str], command: str) -> None:
+    known = parser._option_string_actions
+    for flag in (word.partition("=")[0] for word in words if _is_long_flag(word)):
+        if flag in known:
+            continue
+        if advice := advice_for(flag):
+            raise InputError(f"{flag} is a fairseq flag that seqtrain does not have.", advice)
+        nearest = difflib.get_close_matches(flag, list(known), n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"See `{parser.prog} --help`."
+        raise InputError(f"`seqtrain {command}` has no flag {flag}.", hint)

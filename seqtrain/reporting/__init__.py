@@ -1,0 +1,1 @@
+"""Logs, the run record, gates, comparisons and plots. Imports no torch."""
