@@ -1,0 +1,159 @@
+"""From text to a data directory."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from seqtrain.config.codec import CodecOptions
+from seqtrain.config.data import DatasetFormat, LanguageOptions
+from seqtrain.config.options import Options, flag_of, option
+from seqtrain.errors import InputError
+
+CorpusFormat = Literal["paired", "tsv", "csv", "jsonl", "tmx"]
+Flaw = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap"]
+
+
+@dataclass(kw_only=True)
+class CorpusOptions(Options):
+    """Parallel text."""
+
+    trainpref: list[str] = option(
+        [],
+        "training text: a prefix P of the files P.SRC and P.TGT, or a TSV, CSV, JSON Lines or "
+        "TMX file, plain or compressed. Several are joined",
+        metavar="P",
+    )
+    validpref: list[str] = option(
+        [], "validation text; several, or P1,P2, give valid, valid1, ...", metavar="P"
+    )
+    testpref: list[str] = option(
+        [], "test text; several, or P1,P2, give test, test1, ...", metavar="P"
+    )
+    valid_size: int = option(0, "hold out this many training pairs for validation", at_least=0)
+    test_size: int = option(0, "hold out this many training pairs for testing", at_least=0)
+    corpus_format: CorpusFormat | None = option(None, "format, where a name does not tell it")
+    columns: list[str] = option(
+        [],
+        "source and target column (name, or number from 1), JSON keys or TMX languages",
+        nargs=2,
+        metavar=("SRC", "TGT"),
+    )
+    header: bool | None = option(
+        None, "whether tables start with a header row (default: if it names the columns)", bare=True
+    )
+    quoting: bool | None = option(
+        None, "whether quotes around a TSV field are a spreadsheet's, or else text", bare=True
+    )
+    workers: int = option(1, "processes that tokenise a large corpus", at_least=1)
+
+    def check(self) -> None:
+        for split in ("valid", "test"):
+            if getattr(self, f"{split}_size") and getattr(self, f"{split}pref"):
+                raise InputError(f"--{split}-size and --{split}pref exclude each other.")
+            if getattr(self, f"{split}_size") and not self.trainpref:
+                raise InputError(f"--{split}-size takes pairs from --trainpref, which is missing.")
+
+
+@dataclass(kw_only=True)
+class DictionaryOptions(Options):
+    """Dictionaries."""
+
+    spm_vocab_size: int | None = option(
+        None, "learn a SentencePiece model of this size, joint for both languages", above=4
+    )
+    spm_model_type: Literal["bpe", "unigram"] = option("bpe", "kind of model to learn")
+    spm_sample_size: int = option(
+        1_000_000, "most sentences to learn it from, drawn evenly", at_least=2
+    )
+    joined_dictionary: bool = option(False, "one dictionary for both languages")
+    srcdict: str | None = option(None, "source dictionary to reuse", metavar="FILE")
+    tgtdict: str | None = option(None, "target dictionary to reuse", metavar="FILE")
+    thresholdsrc: int = option(0, "source tokens rarer than this are unknown")
+    thresholdtgt: int = option(0, "target tokens rarer than this are unknown")
+    nwordssrc: int = option(-1, "most entries of the source dictionary; -1 for no limit")
+    nwordstgt: int = option(-1, "most entries of the target dictionary; -1 for no limit")
+    padding_factor: int = option(8, "pad dictionaries to a multiple of this size", at_least=0)
+
+    @property
+    def joins_dictionaries(self) -> bool:
+        return self.joined_dictionary or self.spm_vocab_size is not None
+
+    def check(self) -> None:
+        for name in ("spm_model_type", "spm_sample_size"):
+            if name in self.given and self.spm_vocab_size is None:
+                raise InputError(f"{flag_of(name)} needs --spm-vocab-size.")
+        if self.spm_vocab_size and (self.srcdict or self.tgtdict):
+            raise InputError(
+                "a SentencePiece model learned now would not fit a dictionary made before.",
+                "Replace --spm-vocab-size by the --sentencepiece-model of that dictionary.",
+            )
+        if self.joined_dictionary and self.srcdict and self.tgtdict:
+            raise InputError("--joined-dictionary takes one of --srcdict and --tgtdict, not both.")
+
+
+@dataclass(kw_only=True)
+class FilterOptions(Options):
+    """Filters for the training text."""
+
+    remove: list[Literal[Flaw, "all"]] = option(
+        [], "kinds of flawed pairs to leave out; they are written to removed.tsv"
+    )
+    max_length_ratio: float = option(
+        3.0,
+        "a pair's ratio of lengths is extreme when it is this many times off the corpus's median",
+        above=1,
+    )
+
+
+@dataclass(kw_only=True)
+class PreparationOptions(CorpusOptions, DictionaryOptions, FilterOptions, CodecOptions):
+    """All that shapes a data directory, besides its languages."""
+
+    def check(self) -> None:
+        if self.spm_vocab_size and (self.sentencepiece_model or self.subword_kind == "subword_nmt"):
+            raise InputError(
+                "--spm-vocab-size learns subwords, so no other subword model can be applied.",
+                "Leave one of the two out.",
+            )
+
+
+@dataclass(kw_only=True)
+class CacheOptions(Options):
+    """Cache of prepared text."""
+
+    data_cache: str | None = option(
+        None,
+        "where data prepared from --trainpref is kept (default: ~/.cache/seqtrain/data)",
+        metavar="DIR",
+    )
+
+
+@dataclass(kw_only=True)
+class DestinationOptions(Options):
+    """Output."""
+
+    destdir: str = option("data-bin", "data directory to write", metavar="DIR")
+    dataset_impl: DatasetFormat = option("mmap", "format of the data files")
+    only_source: bool = option(False, "there is no target text")
+    dict_only: bool = option(False, "write just the dictionaries")
+    seed: int = option(1, "decides which pairs are held out", at_least=0)
+    no_progress_bar: bool = option(False, "show no progress bar on a terminal")
+    task: Literal["translation"] = option("translation", "no effect: there is one task")
+    cpu: bool = option(False, "no effect: preprocessing always runs on the CPU")
+
+
+@dataclass(kw_only=True)
+class PreprocessSettings(LanguageOptions, PreparationOptions, DestinationOptions):
+    """Turn parallel text into a data directory, and report on its quality."""
+
+    def check(self) -> None:
+        if not self.only_source and not (self.source_lang and self.target_lang):
+            raise InputError("the languages are missing.", "Name them, as in: -s en -t de")
+        if not self.only_source and self.source_lang == self.target_lang:
+            raise InputError(
+                f"source and target are both called {self.source_lang}, so their files would clash.",
+                "Give them different names, as in: -s src -t tgt",
+            )
+        if not (self.trainpref or self.validpref or self.testpref or self.dict_only):
+            raise InputError("there is no text to read.", "Name it with --trainpref.")
+        if self.remove and not self.trainpref:
+            raise InputError("--remove filters --trainpref, which is missing.")

@@ -1,0 +1,134 @@
+"""Symbols and their ids, in fairseq's `dict.LANG.txt` format."""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from seqtrain.data.symbols import BOS, EOS, PAD, SPECIAL_SYMBOLS, UNK
+from seqtrain.errors import InputError
+from seqtrain.text.lines import read_lines
+
+OVERWRITE = " #fairseq:overwrite"
+_COUNTED = re.compile(r"(.*)[ \t]([-+]?[0-9]{1,20})", re.DOTALL)
+_SCORED = re.compile(r"([^\t]+)\t-?[0-9.]+(e[-+]?[0-9]+)?")
+
+
+class Dictionary:
+    """Ids 0 to 3 are the special symbols; the entries of the file follow."""
+
+    def __init__(self, entries: Iterable[tuple[str, int]] = ()) -> None:
+        """From (symbol, count). A repeated symbol takes a new id, and the old one stays unused."""
+        listed = [*((symbol, 0) for symbol in SPECIAL_SYMBOLS), *entries]
+        self.symbols = [symbol for symbol, _ in listed]
+        self.counts = [count for _, count in listed]
+        self._ids = {symbol: index for index, symbol in enumerate(self.symbols)}
+
+    @classmethod
+    def from_counts(
+        cls, counts: Mapping[str, int], threshold: int = 0, size: int = -1, padding_factor: int = 8
+    ) -> "Dictionary":
+        """Frequent symbols first, ties by code point; a positive `size` includes the specials."""
+        ranked = sorted(s for s, n in counts.items() if n >= threshold and s not in SPECIAL_SYMBOLS)
+        ranked.sort(key=counts.__getitem__, reverse=True)
+        if size > 0:
+            del ranked[max(0, size - len(SPECIAL_SYMBOLS)) :]
+        missing = -(len(SPECIAL_SYMBOLS) + len(ranked)) % max(1, padding_factor)
+        taken = {symbol for symbol in ranked if symbol.startswith("madeupword")}
+        fillers = (s for n in itertools.count() if (s := f"madeupword{n:04d}") not in taken)
+        padding = [(symbol, 0) for symbol in itertools.islice(fillers, missing)]
+        return cls([*((symbol, counts[symbol]) for symbol in ranked), *padding])
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Dictionary":
+        """Reads fairseq's format, or the `.vocab` file of a SentencePiece model."""
+        return cls(_parse(list(read_lines(path)), os.fspath(path)))
+
+    @classmethod
+    def from_text(cls, text: str) -> "Dictionary":
+        return cls(_parse(text.split("\n"), "the stored dictionary"))
+
+    def to_text(self) -> str:
+        seen, lines = set(SPECIAL_SYMBOLS), []
+        for index in range(len(SPECIAL_SYMBOLS), len(self)):
+            symbol = self.symbols[index]
+            lines.append(f"{symbol} {self.counts[index]}{OVERWRITE if symbol in seen else ''}\n")
+            seen.add(symbol)
+        return "".join(lines)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        Path(path).write_bytes(self.to_text().encode())
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def __eq__(self, other: object) -> bool:
+        """Equal dictionaries give the same ids, whatever their counts."""
+        return isinstance(other, Dictionary) and self.symbols == other.symbols
+
+    def __contains__(self, symbol: str) -> bool:
+        return symbol in self._ids
+
+    def index(self, symbol: str) -> int:
+        return self._ids.get(symbol, UNK)
+
+    def indices(self, symbols: Iterable[str]) -> list[int]:
+        return list(map(self._ids.get, symbols, itertools.repeat(UNK)))
+
+    def encode(self, tokens: Sequence[str]) -> list[int]:
+        return [*self.indices(tokens), EOS]
+
+    def decode(self, ids: Iterable[int], unk: str = "<unk>") -> list[str]:
+        kept = (index for index in map(int, ids) if index not in (BOS, PAD, EOS))
+        return [unk if index == UNK else self.symbols[index] for index in kept]
+
+
+def _parse(lines: list[str], name: str) -> list[tuple[str, int]]:
+    # Blank lines take no id. They cannot come from fairseq, which refuses them.
+    numbered = [(n, line.rstrip()) for n, line in enumerate(lines, 1) if line.strip()]
+    scored = _is_sentencepiece_vocabulary([line for _, line in numbered])
+    first_seen = dict.fromkeys(SPECIAL_SYMBOLS, 0)
+    entries = []
+    for number, line in numbered:
+        if scored:
+            symbol, count = line.partition("\t")[0], 1
+            if symbol in SPECIAL_SYMBOLS:
+                continue
+        else:
+            symbol, count = _counted(line.removesuffix(OVERWRITE), name, number)
+        if symbol in first_seen and not line.endswith(OVERWRITE):
+            raise _repeated(symbol, first_seen[symbol], name, number)
+        first_seen[symbol] = number
+        entries.append((symbol, count))
+    return entries
+
+
+def _is_sentencepiece_vocabulary(lines: list[str]) -> bool:
+    """Its lines hold a piece, a tab and a score, and it always lists the unknown piece."""
+    return all(map(_SCORED.fullmatch, lines)) and any(
+        line.startswith("<unk>\t") or "\t-" in line for line in lines
+    )
+
+
+def _counted(line: str, name: str, number: int) -> tuple[str, int]:
+    if not (match := _COUNTED.fullmatch(line)):
+        looks_like = " This looks like JSON." if number == 1 and line.startswith("{") else ""
+        raise InputError(
+            f'expected "<token> <count>", found {line[:60]!r}.{looks_like}',
+            "Add the count after the token, or rebuild the dictionary.",
+            name,
+            number,
+        )
+    # A symbol that is itself white space is legal; white space around any other is layout.
+    return match[1].strip(" \t") or match[1], int(match[2])
+
+
+def _repeated(symbol: str, earlier: int, name: str, number: int) -> InputError:
+    problem = (
+        f"{symbol!r} is listed twice, on lines {earlier} and {number}."
+        if earlier
+        else f"{symbol!r} is a special symbol, which every dictionary has without listing it."
+    )
+    remedy = f'Delete the line, or end it with "{OVERWRITE}" to give the symbol a new id.'
+    return InputError(problem, remedy, name, number)

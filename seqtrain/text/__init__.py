@@ -1,0 +1,1 @@
+"""Reading the text files that people really have."""
