@@ -18,6 +18,8 @@ class RunEntry:
     precision: str
     portable_randomness: bool
     """False when attention dropout is left to a fused GPU kernel."""
+    run_id: str = ""
+    """The same at every start of one job, so that a tracker can go on where it stopped."""
 
 
 @dataclass(frozen=True, kw_only=True)

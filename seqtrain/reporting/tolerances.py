@@ -1,0 +1,83 @@
+"""How far two curves may lie apart and still be one computation."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from seqtrain.config.gates import ToleranceOptions
+from seqtrain.reporting.curves import QUANTITIES, Point
+
+RELATIVE = ("gnorm", "lr")
+# Means of whole numbers are exact but for the division.
+COUNT_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    loss: float
+    """In bits per token."""
+    gnorm: float
+    """As a share of the larger value; lr too."""
+    lr: float = 1e-6
+
+    def of(self, quantity: str) -> float:
+        limits = {"loss": self.loss, "nll_loss": self.loss, "gnorm": self.gnorm, "lr": self.lr}
+        return limits.get(quantity, COUNT_TOLERANCE)
+
+
+DEFAULTS = {
+    "fp32": Tolerances(loss=1e-3, gnorm=1e-2),
+    "fp16": Tolerances(loss=2e-2, gnorm=0.1),
+    "bf16": Tolerances(loss=5e-2, gnorm=0.25),
+}
+
+
+def tolerances_for(precisions: Iterable[str], options: ToleranceOptions) -> Tolerances:
+    """The coarsest precision's defaults, under what the user chose."""
+    known = [DEFAULTS.get(precision, DEFAULTS["fp32"]) for precision in precisions]
+    default = max(known, key=lambda tolerances: tolerances.loss)
+    return Tolerances(
+        default.loss if options.loss_tolerance is None else options.loss_tolerance,
+        default.gnorm if options.gnorm_tolerance is None else options.gnorm_tolerance,
+        default.lr if options.lr_tolerance is None else options.lr_tolerance,
+    )
+
+
+@dataclass(frozen=True)
+class Gap:
+    """The distance between two runs in one quantity, at one place."""
+
+    quantity: str
+    place: str
+    update: int
+    """The first update of that place."""
+    a: float
+    b: float
+    size: float
+    """What printing cannot explain; infinite where a value is not finite."""
+    tolerance: float
+
+    @property
+    def is_within(self) -> bool:
+        return math.isfinite(self.size) and self.size <= self.tolerance
+
+    def __str__(self) -> str:
+        values = f"{self.quantity} is {self.a:.7g} against {self.b:.7g} at {self.place}"
+        if self.quantity in ("ntokens", "nsentences") or not math.isfinite(self.size):
+            return values
+        kind = "relative gap" if self.quantity in RELATIVE else "gap"
+        return f"{values} ({kind} {self.size:.2g}, tolerance {self.tolerance:g})"
+
+
+def gaps_between(a: Point, b: Point, tolerances: Tolerances) -> list[Gap]:
+    """One gap for each quantity that both points hold."""
+    gaps = []
+    for key in (key for key in QUANTITIES if key in a.values and key in b.values):
+        x, y = a.values[key], b.values[key]
+        size = math.inf
+        if math.isfinite(x) and math.isfinite(y):
+            size = max(abs(x - y) - a.rounding.get(key, 0.0) - b.rounding.get(key, 0.0), 0.0)
+            if size and key in RELATIVE:
+                size /= max(abs(x), abs(y))
+        gaps.append(Gap(key, str(a), a.first, x, y, size, tolerances.of(key)))
+    return gaps
