@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from seqtrain.data.shape import Shape
+
+__all__ = ["Batch", "Shape", "Side"]
+
 
 class Side(NamedTuple):
     """The source or target side of a batch. Every tensor is [B, L] int32.
@@ -22,17 +26,6 @@ class Side(NamedTuple):
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Side":
         return Side(*map(change, self))
-
-
-class Shape(NamedTuple):
-    rows: int
-    source_length: int
-    target_length: int
-
-    def __str__(self) -> str:
-        if self.source_length == self.target_length:
-            return f"{self.rows}x{self.source_length}"
-        return f"{self.rows}x({self.source_length},{self.target_length})"
 
 
 class Batch(NamedTuple):

@@ -1,0 +1,126 @@
+"""Lays sentences out in the rows of a batch."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from seqtrain.data.batch import Batch, Shape, Side
+from seqtrain.data.symbols import EOS, PAD
+
+
+class Run(NamedTuple):
+    """One side of some pairs."""
+
+    ids: np.ndarray
+    """The sentences end to end."""
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, sentences: Sequence[Sequence[int]]) -> "Run":
+        ids = [np.asarray(sentence, np.int32) for sentence in sentences]
+        lengths = np.array([len(sentence) for sentence in ids], np.int64)
+        return cls(np.concatenate([np.empty(0, np.int32), *ids]), lengths)
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max(initial=1))
+
+
+def collate(
+    source: Run,
+    target: Run | None,
+    numbers: np.ndarray,
+    rows: np.ndarray,
+    shape: Shape,
+    *,
+    left_pad_source: bool = True,
+    left_pad_target: bool = False,
+) -> Batch:
+    """Pair k, which is number `numbers[k]` of the corpus, goes into row `rows[k]`; rows ascend."""
+    sources = _side(source, numbers, rows, (shape.rows, shape.source_length), left_pad_source)
+    size = (shape.rows, shape.target_length)
+    if target is None:
+        return Batch(sources, _blank_side(size), _blank(size, PAD))
+    labels = _side(target, numbers, rows, size, left_pad_target)
+    inputs = labels.tokens.numpy().copy()
+    inputs[:, 1:] = labels.tokens.numpy()[:, :-1]
+    inputs[labels.positions.numpy() == 0] = EOS
+    inputs[labels.segments.numpy() == 0] = PAD
+    return Batch(sources, labels._replace(tokens=torch.from_numpy(inputs)), labels.tokens)
+
+
+def filler(shape: Shape) -> Batch:
+    """All padding, so that it weighs nothing."""
+    size = (shape.rows, shape.target_length)
+    source = _blank_side((shape.rows, shape.source_length))
+    return Batch(source, _blank_side(size), _blank(size, PAD))
+
+
+def source_side(
+    sentences: Sequence[Sequence[int]],
+    *,
+    rows: int | None = None,
+    length: int | None = None,
+    left_pad: bool = True,
+) -> Side:
+    """One sentence a row, padded up to `rows` and `length` where they are given."""
+    run, numbers = Run.of(sentences), np.arange(len(sentences))
+    return _side(run, numbers, numbers, (rows or len(sentences), length or run.longest), left_pad)
+
+
+def pair_batch(sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> Batch:
+    """One pair a row. Each sentence brings its end marker."""
+    source, target, numbers = Run.of(sources), Run.of(targets), np.arange(len(sources))
+    shape = Shape(len(sources), source.longest, target.longest)
+    return collate(source, target, numbers, numbers, shape)
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """The rows of all the batches, whose lengths must agree."""
+    sources, targets, labels = zip(*batches, strict=True)
+    source, target = (
+        Side(*map(torch.cat, zip(*sides, strict=True))) for sides in (sources, targets)
+    )
+    return Batch(source, target, torch.cat(labels))
+
+
+def split_rows(batch: Batch) -> tuple[Batch, Batch]:
+    """The two halves of a batch; the first gets the odd row."""
+    half = (batch.shape.rows + 1) // 2
+    return batch.map(lambda tensor: tensor[:half]), batch.map(lambda tensor: tensor[half:])
+
+
+def _side(
+    run: Run, numbers: np.ndarray, rows: np.ndarray, size: tuple[int, int], left_pad: bool
+) -> Side:
+    height, width = size
+    used = np.bincount(rows, run.lengths, minlength=height)  # [B]
+    if len(used) > height or used.max(initial=0) > width:
+        raise ValueError(f"{len(used)} rows of up to {used.max():.0f} do not fit {height}x{width}")
+    columns = np.arange(width)
+    # [B, L] bool, True = a real token. In reading order, these slots take the run as it is.
+    real = (columns[::-1] if left_pad else columns) < used[:, None]
+
+    def spread(values: np.ndarray, padding: int = 0) -> torch.Tensor:
+        slots = np.full(size, padding, np.int32)
+        slots[real] = values
+        return torch.from_numpy(slots)
+
+    starts = np.cumsum(run.lengths) - run.lengths
+    segments = np.arange(1, len(rows) + 1) - np.searchsorted(rows, rows)
+    return Side(
+        tokens=spread(run.ids, PAD),
+        positions=spread(np.arange(len(run.ids)) - np.repeat(starts, run.lengths)),
+        segments=spread(np.repeat(segments, run.lengths)),
+        sentences=spread(np.repeat(numbers, run.lengths)),
+    )
+
+
+def _blank(size: tuple[int, int], value: int) -> torch.Tensor:
+    return torch.full(size, value, dtype=torch.int32)
+
+
+def _blank_side(size: tuple[int, int]) -> Side:
+    return Side(*(_blank(size, value) for value in (PAD, 0, 0, 0)))

@@ -1,0 +1,150 @@
+"""The three ways to group pairs into batches. They see lengths only: [2, N], sources then targets."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from seqtrain.config.batching import BatchOptions
+from seqtrain.data.covering import costliest_shapes, covering_shapes, smallest_holding
+from seqtrain.data.packing import pack
+from seqtrain.data.shape import Shape
+
+
+class Layout(NamedTuple):
+    """Where each pair goes in one epoch."""
+
+    order: np.ndarray
+    """The pairs; each batch is a slice of them."""
+    spans: np.ndarray
+    """[batches, 2]. Start and end of each batch in `order`."""
+    shapes: np.ndarray
+    """[batches, 3]."""
+    rows: np.ndarray | None = None
+    """The row within its batch of each pair in `order`. None means one pair a row."""
+
+    def reordered(self, batches: np.ndarray) -> "Layout":
+        return self._replace(spans=self.spans[batches], shapes=self.shapes[batches])
+
+
+class Grouping(Protocol):
+    name: str
+    shapes: list[Shape]
+
+    def layout(self, epoch: int | None) -> Layout:
+        """A training epoch's batches, or with None those of evaluation."""
+
+
+class Dynamic:
+    """fairseq's batches: cut once from the pairs in order of length, and shuffled each epoch."""
+
+    name = "dynamic"
+
+    def __init__(
+        self, lengths: np.ndarray, order: np.ndarray, options: BatchOptions, seed: int
+    ) -> None:
+        """Pairs of equal lengths stay as they are in `order`."""
+        self._seed = seed
+        order = _sorted_by(lengths[0], _sorted_by(lengths[1], order))
+        lengths = lengths[:, order]
+        starts = _batch_starts(lengths.max(axis=0), options)
+        spans = _spans(starts, len(order))
+        widths = np.maximum(np.maximum.reduceat(lengths, starts, axis=1), 1)
+        self._layout = Layout(order, spans, np.column_stack([np.diff(spans), *widths]))
+        self.shapes = costliest_shapes(self._layout.shapes)
+
+    def pad_to_few_shapes(self, count: int, known: Sequence[Shape]) -> None:
+        """Use the `known` shapes, and add new ones only for batches that none of them holds."""
+        sizes = self._layout.shapes
+        left_out = sizes[smallest_holding(known, sizes) < 0]
+        self.shapes = [*known, *covering_shapes(left_out, count)]
+        shapes = np.array(self.shapes, np.int64).reshape(-1, 3)
+        self._layout = self._layout._replace(shapes=shapes[smallest_holding(self.shapes, sizes)])
+
+    def layout(self, epoch: int | None) -> Layout:
+        if epoch is None:
+            return self._layout
+        batches = fairseq_permutation(len(self._layout.spans), self._seed + epoch)
+        return self._layout.reordered(batches)
+
+
+class Buckets:
+    """A pair joins the first shape that holds it; each epoch draws a shape's batches anew."""
+
+    name = "bucketed"
+
+    def __init__(
+        self, lengths: np.ndarray, pairs: np.ndarray, shapes: list[Shape], seed: int
+    ) -> None:
+        self.shapes, self._seed = shapes, seed
+        bucket = np.searchsorted([s.source_length for s in shapes], lengths.max(axis=0)[pairs])
+        self._members = [pairs[bucket == index] for index in range(len(shapes))]
+
+    def layout(self, epoch: int | None) -> Layout:
+        members = self._members
+        firsts = np.cumsum([0, *map(len, members)])
+        starts = [np.arange(*firsts[i : i + 2], shape.rows) for i, shape in enumerate(self.shapes)]
+        spans = _spans(np.concatenate(starts), firsts[-1])
+        shapes = np.repeat(self.shapes, [len(part) for part in starts], axis=0)
+        if epoch is None:
+            return Layout(np.concatenate(members), spans, shapes)
+        rng = _generator(self._seed, epoch)
+        order = np.concatenate([rng.permutation(pairs) for pairs in members])
+        return Layout(order, spans, shapes).reordered(rng.permutation(len(spans)))
+
+
+class Packed:
+    """Several pairs share a row; each epoch packs them anew."""
+
+    name = "packed"
+
+    def __init__(self, lengths: np.ndarray, pairs: np.ndarray, shape: Shape, seed: int) -> None:
+        self.shapes, self._seed = [shape], seed
+        self._pairs, self._lengths = pairs, lengths[:, pairs]
+
+    def layout(self, epoch: int | None) -> Layout:
+        shape = self.shapes[0]
+        packing = pack(self._lengths, shape[1:], _generator(self._seed, epoch or 0))
+        starts = np.searchsorted(packing.rows, np.arange(0, packing.row_count, shape.rows))
+        return Layout(
+            self._pairs[packing.order],
+            _spans(starts, len(self._pairs)),
+            np.tile(shape, (len(starts), 1)),
+            packing.rows % shape.rows,
+        )
+
+
+def fairseq_permutation(count: int, seed: int) -> np.ndarray:
+    """fairseq draws from numpy's legacy generator, whose stream numpy keeps as it is."""
+    return np.random.RandomState(seed % 2**32).permutation(count)
+
+
+def _generator(seed: int, epoch: int) -> np.random.Generator:
+    return np.random.default_rng([seed % 2**64, epoch])
+
+
+def _sorted_by(lengths: np.ndarray, order: np.ndarray) -> np.ndarray:
+    keys = lengths[order]
+    # With keys of 16 bits or fewer, numpy's stable sort takes linear time.
+    keys = keys.astype(np.min_scalar_type(keys.max(initial=0)))
+    return order[np.argsort(keys, kind="stable")]
+
+
+def _spans(starts: np.ndarray, total: int) -> np.ndarray:
+    return np.column_stack([starts, np.append(starts, total)[1:]])
+
+
+def _batch_starts(widths: np.ndarray, options: BatchOptions) -> np.ndarray:
+    """Each batch takes as many pairs as the limits allow, less any beyond the required multiple."""
+    most_rows, multiple = options.batch_size or len(widths), options.required_batch_size_multiple
+    starts, start = [], 0
+    while start < len(widths):
+        rows = min(most_rows, len(widths) - start)
+        if options.max_tokens:
+            ahead = widths[start : start + min(rows, options.max_tokens // int(widths[start]))]
+            slots = np.maximum.accumulate(ahead) * np.arange(1, len(ahead) + 1)
+            # In evaluation, a pair that exceeds the limit by itself still gets a batch.
+            rows = max(int(slots.searchsorted(options.max_tokens, side="right")), 1)
+        starts.append(start)
+        start += rows if rows < multiple else rows - rows % multiple
+    return np.array(starts, np.int64)
