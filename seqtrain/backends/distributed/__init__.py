@@ -1,0 +1,1 @@
+"""Many workers on CPUs or GPUs, over torch.distributed."""

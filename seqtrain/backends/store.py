@@ -1,0 +1,145 @@
+"""The key-value store where workers meet: opening it, reaching it, and calling the roll."""
+
+import ipaddress
+import logging
+import socket
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from torch.distributed import DistError, PrefixStore, Store, TCPStore
+
+from seqtrain.backends.failures import WorkersLost, name_workers
+from seqtrain.errors import Interrupted, RunError
+
+logger = logging.getLogger(__name__)
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Address:
+    host: str = LOOPBACK
+    port: int = 0
+    """0 takes any free port."""
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+
+def serve(address: Address) -> TCPStore:
+    """Open a store, which lasts as long as the result. At a loopback address no other host can
+    reach it; left to itself, TCPStore would listen on every interface."""
+    try:
+        if not address.is_loopback:
+            return TCPStore(address.host, address.port, is_master=True, wait_for_workers=False)
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        listener = socket.create_server((address.host, address.port), family=family)
+        host, port = listener.getsockname()[:2]
+        return TCPStore(
+            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+    except (OSError, DistError) as error:
+        raise RunError(
+            f"the workers cannot meet at {address}: {str(error).splitlines()[0]}.",
+            "Choose another port, with --distributed-port or in --distributed-init-method.",
+        ) from error
+
+
+class Vigil:
+    """A wait for workers to join: it says what it awaits, and ends in time or at a signal."""
+
+    def __init__(self, seconds: float, received_signal: Callable[[], int] = int) -> None:
+        self._seconds, self._received_signal = seconds, received_signal
+        self._began = time.monotonic()
+        self._announced = False
+
+    def pause(self, missing: Sequence[int], where: str = "") -> None:
+        waited = time.monotonic() - self._began
+        if waited >= self._seconds:
+            raise self.absence(missing, where)
+        if waited >= min(10, self._seconds / 2):
+            if number := self._received_signal():
+                raise Interrupted(number, "The job had not started.")
+            if not self._announced:
+                self._announced = True
+                left = self._seconds - waited
+                logger.warning(f"waiting {left:.0f} s more for {name_workers(missing)}{where}")
+        time.sleep(min(0.5, 0.005 + waited / 20))
+
+    def absence(self, missing: Sequence[int], where: str = "") -> WorkersLost:
+        return WorkersLost(
+            missing,
+            f"did not join{where} within {time.monotonic() - self._began:.0f} s",
+            "Check that every host runs the command with the same address and world size,"
+            " or raise --distributed-timeout.",
+        )
+
+
+def connect(address: Address, seconds: float, received_signal: Callable[[], int] = int) -> Store:
+    """A client of the store, once the host of worker 0 has opened it."""
+    vigil = Vigil(seconds, received_signal)
+    while True:
+        try:
+            # TCPStore would retry by itself, but deaf to signals and with pages of C++ frames.
+            socket.create_connection((address.host, address.port), min(seconds, 5)).close()
+            return TCPStore(address.host, address.port, timeout=timedelta(seconds=seconds))
+        except (OSError, DistError):
+            vigil.pause([0], f" at {address}")
+
+
+def call_roll(store: Store, rank: int, size: int, vigil: Vigil) -> Store:
+    """Wait for all workers, and return a part of the store that no earlier attempt has used.
+
+    torchrun keeps its store over restarts, and its count of them differs between hosts. So each
+    worker draws a ticket, and believes only a name that the leader gave out after that draw.
+    """
+    missing = [other for other in range(size) if other != rank]
+    try:
+        name = uuid.uuid4().hex if rank == 0 else _await_name(store, vigil)
+        ours = PrefixStore(f"seqtrain/{name}", store)
+        ours.append("present", f"{rank} ")
+        while True:
+            if rank == 0:
+                store.set("seqtrain/name", f"{store.add('seqtrain/tickets', 0)} {name}")
+            present = [int(word) for word in ours.get("present").split()]
+            _refuse_twins(present, size)
+            if not (missing := sorted(set(range(size)) - set(present))):
+                return ours
+            vigil.pause(missing)
+    except DistError as error:  # the leader gave up first, and took the store along
+        raise vigil.absence(missing) from error
+
+
+def current_part(store: Store) -> Store | None:
+    """What the latest roll call returned, or will."""
+    if not store.check(["seqtrain/name"]):
+        return None
+    return PrefixStore(f"seqtrain/{store.get('seqtrain/name').decode().split()[1]}", store)
+
+
+def _await_name(store: Store, vigil: Vigil) -> str:
+    ticket = store.add("seqtrain/tickets", 1)
+    while True:
+        if store.check(["seqtrain/name"]):
+            last_ticket, name = store.get("seqtrain/name").decode().split()
+            if int(last_ticket) >= ticket:
+                return name
+        vigil.pause([0])
+
+
+def _refuse_twins(present: list[int], size: int) -> None:
+    if len(set(present)) < len(present) or max(present) >= size:
+        raise RunError(
+            f"workers joined a job of {size} with the ranks {sorted(present)}.",
+            "Give every host the same world size and its own --distributed-rank.",
+        )

@@ -1,0 +1,171 @@
+"""Runs workers as child processes, and sees to it that they end together."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import NoReturn
+
+from seqtrain.backends.failures import RESUME, WorkersLost, as_ours
+from seqtrain.backends.signals import STOP_SIGNALS, StopSignals, flush_streams
+from seqtrain.errors import Interrupted, RunError, SeqtrainError
+
+
+class Lifeline:
+    """A child's tie to its supervisor."""
+
+    def __init__(self, pipe: Connection, signals: StopSignals) -> None:
+        self.received_signal = signals.received
+        self._pipe, self._signals = pipe, signals
+        self._reporting = threading.Lock()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        # Signals are passed on as messages: a terminal's Ctrl-C reaches the children too, and
+        # one that came twice would count as the second.
+        with suppress(EOFError, OSError):
+            while True:
+                self._signals.note(self._pipe.recv())
+        os._exit(RunError.exit_status)  # the supervisor is gone
+
+    def report(self, error: SeqtrainError) -> None:
+        with self._reporting, suppress(OSError):
+            self._pipe.send(error)
+
+    def abandon(self, error: SeqtrainError) -> NoReturn:
+        """End this process at once, from any thread; the supervisor raises `error`."""
+        self.report(error)
+        os._exit(error.exit_status)
+
+
+Task = Callable[[int, Lifeline], None]
+
+
+def supervise(
+    task: Task,
+    ranks: Sequence[int],
+    patience: float,
+    on_death: Callable[[WorkersLost], None] | None = None,
+) -> None:
+    """Run the picklable `task(rank, lifeline)` in a new process for each rank.
+
+    Raises the first error of any. The others then have `patience` seconds to end by themselves.
+    `on_death` hears of a child that ended without a word, and can tell the others.
+    """
+    children: list[_Child] = []
+    with StopSignals() as signals:
+        try:
+            with _signals_held():
+                children.extend(_start(pickle.dumps(task), rank) for rank in ranks)
+            error = _watch(children, signals, patience, on_death)
+        finally:
+            for child in children:
+                child.process.kill()
+            for child in children:
+                child.process.join()
+                child.pipe.close()
+    if error is not None:
+        raise error
+
+
+@dataclass
+class _Child:
+    rank: int
+    process: BaseProcess
+    pipe: Connection
+
+    def last_word(self) -> SeqtrainError | None:
+        with suppress(EOFError, OSError):
+            return self.pipe.recv() if self.pipe.poll() else None
+        return None
+
+    def silent_end(self) -> SeqtrainError | None:
+        code = self.process.exitcode
+        if not code:
+            return None
+        if code == 128 + signal.SIGINT:  # it got a second one
+            return Interrupted(signal.SIGINT)
+        if code > 0:
+            return WorkersLost([self.rank], f"ended with status {code}")
+        hint = "The system may have run out of memory. " if code == -signal.SIGKILL else ""
+        cause = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+        return WorkersLost([self.rank], f"was killed by {cause}", hint + RESUME)
+
+
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """Children inherit the mask, so a signal waits until they can handle it."""
+    resource_tracker.ensure_running()  # starting it later would lift the mask
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _start(task: bytes, rank: int) -> _Child:
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_child_main, args=(task, rank, theirs), name=f"worker-{rank}")
+    process.start()
+    theirs.close()
+    return _Child(rank, process, ours)
+
+
+def _child_main(task: bytes, rank: int, pipe: Connection) -> None:
+    with StopSignals() as signals:
+        lifeline = Lifeline(pipe, signals)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        try:
+            pickle.loads(task)(rank, lifeline)  # unpickled only now, as that imports torch
+        except BaseException as error:
+            if not isinstance(error, SeqtrainError | BrokenPipeError):
+                traceback.print_exc()
+            flush_streams()
+            lifeline.abandon(as_ours(error, rank))
+        flush_streams()
+        os._exit(0)  # a late signal must not kill a worker that has finished
+
+
+def _watch(
+    children: list[_Child],
+    signals: StopSignals,
+    patience: float,
+    on_death: Callable[[WorkersLost], None] | None,
+) -> SeqtrainError | None:
+    running, errors = list(children), list[SeqtrainError]()
+    forwarded, deadline = False, float("inf")
+    while running and time.monotonic() < deadline:
+        wait([child.process.sentinel for child in running], timeout=0.05)
+        if signals.received() and not forwarded:
+            forwarded = True
+            for child in running:
+                with suppress(OSError):
+                    child.pipe.send(signals.received())
+        for child in list(running):
+            ended = not child.process.is_alive()
+            error = child.last_word()
+            if error is None and not ended:
+                continue
+            running.remove(child)
+            if error is None and (error := child.silent_end()):
+                if isinstance(error, Interrupted):
+                    return error
+                if on_death and isinstance(error, WorkersLost):
+                    on_death(error)
+            if error is not None:
+                errors.append(error)
+                deadline = min(deadline, time.monotonic() + patience)
+        lost = {rank for e in errors if isinstance(e, WorkersLost) for rank in e.ranks}
+        running = [child for child in running if child.rank not in lost]
+    # A save that failed matters more than the signal that asked for it.
+    return min(errors, key=lambda error: isinstance(error, Interrupted), default=None)

@@ -1,0 +1,144 @@
+"""Which devices a job runs on, and how its workers find each other."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from seqtrain.config.options import Options, flag_of, option
+from seqtrain.config.xla import XlaOptions
+from seqtrain.errors import InputError
+
+# The XLA runtime numbers its own workers and exchanges its own gradients.
+_NATIVE_ONLY = (
+    "distributed_rank",
+    "distributed_init_method",
+    "distributed_backend",
+    "distributed_no_spawn",
+    "device_id",
+    "nprocs_per_node",
+)
+
+
+@dataclass(kw_only=True)
+class DeviceOptions(Options):
+    """Devices."""
+
+    cpu: bool = option(False, "use the CPU even where there is a GPU")
+    tpu: bool = option(False, "use TPUs, through XLA")
+    use_gpu: bool = option(False, "use GPUs, or else the CPU, despite --tpu and --num-cores")
+    num_cores: int | None = option(
+        None,
+        "use XLA devices: 1 means one, any other number every TPU device there is"
+        " (or that many replicas, with PJRT_DEVICE=CPU)",
+        at_least=1,
+    )
+    matmul_precision: Literal["highest", "high", "medium"] = option(
+        "highest",
+        "how fp32 matrix products may round their inputs: not at all, to about TF32, or to bf16",
+    )
+
+    @property
+    def wants_xla(self) -> bool:
+        return (self.tpu or self.num_cores is not None) and not self.use_gpu
+
+    def check(self) -> None:
+        if self.cpu and self.wants_xla:
+            raise InputError(
+                f"--cpu and {'--tpu' if self.tpu else '--num-cores'} ask for different devices.",
+                "Leave one out. To run XLA on the CPU, set PJRT_DEVICE=CPU and leave out --cpu.",
+            )
+
+
+@dataclass(kw_only=True)
+class DistributedOptions(DeviceOptions, XlaOptions):
+    """Many workers."""
+
+    distributed_world_size: int | None = option(
+        None,
+        "workers on all hosts together (default: what torchrun or SLURM started,"
+        " else one for each visible GPU, else 1)",
+        at_least=1,
+    )
+    distributed_init_method: str | None = option(
+        None, "where the hosts meet; the host of worker 0 listens there", metavar="tcp://HOST:PORT"
+    )
+    distributed_rank: int = option(
+        0, "with --distributed-init-method, the rank of this host's first worker", at_least=0
+    )
+    distributed_port: int | None = option(
+        None, "the port where workers meet (default: a free one; under SLURM, one from the job id)"
+    )
+    nprocs_per_node: int | None = option(
+        None,
+        "workers that this command starts, in a job of several hosts"
+        " (default: one for each visible GPU, else 1)",
+        aliases=["--distributed-num-procs"],
+        at_least=1,
+    )
+    distributed_no_spawn: bool = option(False, "be one worker, on --device-id, and start no others")
+    device_id: int | None = option(
+        None, "the GPU of a command that is one worker", aliases=["--local-rank"], at_least=0
+    )
+    distributed_backend: Literal["nccl", "gloo"] | None = option(
+        None, "what carries the gradients (default: nccl on GPUs, gloo on the CPU)"
+    )
+    distributed_timeout: float = option(
+        300.0,
+        "seconds within which a missing or dead worker ends the job; a slow one never does",
+        above=0,
+    )
+    heartbeat_timeout: float = option(
+        -1.0, "end the job when a live worker keeps the others waiting this many seconds; -1: never"
+    )
+    ddp_backend: Literal["pytorch_ddp", "c10d", "legacy_ddp", "no_c10d", "fully_sharded"] = option(
+        "pytorch_ddp",
+        "fully_sharded spreads weights, gradients and optimiser state over the workers (FSDP2);"
+        " the others all mean plain data parallelism",
+    )
+    zero_sharding: Literal["none", "os"] = option(
+        "none", "os spreads the optimiser's state over the workers"
+    )
+    no_reshard_after_forward: bool = option(
+        False, "with fully_sharded, keep a layer's weights from its forward to its backward pass"
+    )
+    bucket_cap_mb: float = option(25.0, "megabytes of gradients that travel together", above=0)
+    spmd: bool = option(
+        False, "on XLA, run one program over all devices, with sharded optimiser state"
+    )
+    find_unused_parameters: bool = option(False, "no effect: unused parameters are always allowed")
+    gradient_as_bucket_view: bool = option(False, "no effect: gradients always lie in buckets")
+    fp32_reduce_scatter: bool = option(False, "no effect: gradients are always summed in fp32")
+    broadcast_buffers: bool = option(False, "no effect: no buffer changes in training")
+    fast_stat_sync: bool = option(False, "no effect: statistics always travel as one tensor")
+    all_gather_list_size: int = option(16384, "no effect: messages between workers have no limit")
+
+    @property
+    def fully_sharded(self) -> bool:
+        return self.ddp_backend == "fully_sharded"
+
+    @property
+    def shards_state(self) -> bool:
+        return self.fully_sharded or self.zero_sharding == "os" or self.spmd
+
+    def check(self) -> None:
+        if self.fully_sharded and self.zero_sharding == "os":
+            raise InputError(
+                "--ddp-backend fully_sharded already shards the optimiser's state.",
+                "Leave out --zero-sharding os.",
+            )
+        if self.no_reshard_after_forward and not self.fully_sharded:
+            raise InputError("--no-reshard-after-forward needs --ddp-backend fully_sharded.")
+        if self.distributed_port is not None and not -1 <= self.distributed_port < 2**16:
+            raise InputError(f"--distributed-port is {self.distributed_port}, which is no port.")
+        if self.wants_xla:
+            self._check_xla()
+
+    def _check_xla(self) -> None:
+        if self.fully_sharded or self.zero_sharding == "os":
+            flag = "--ddp-backend fully_sharded" if self.fully_sharded else "--zero-sharding os"
+            raise InputError(f"{flag} does not work on XLA.", "Use --spmd to shard there.")
+        for name in _NATIVE_ONLY:
+            if name in self.given:
+                raise InputError(
+                    f"{flag_of(name)} does not work on XLA, whose runtime places the workers.",
+                    "Leave the flag out.",
+                )
