@@ -121,3 +121,9 @@ class ModelOptions(PositionLimits, NgramOptions):
                 f"{self.encoder_embed_dim} and the decoder {self.decoder_embed_dim}.",
                 "Set --encoder-embed-dim and --decoder-embed-dim alike.",
             )
+        if self.share_all_embeddings and self.encoder_char_ngrams:
+            raise InputError(
+                "--encoder-char-ngrams cannot work with --share-all-embeddings: the decoder would "
+                "get source rows without their n-grams.",
+                "Use --share-decoder-input-output-embed.",
+            )

@@ -1,0 +1,60 @@
+"""The operations that the model is made of, in their portable form.
+
+A backend overrides those that its device does faster another way. The results agree up to rounding.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from seqtrain.loss import LossKernels
+from seqtrain.model.noise import HEAD_STRIDE, Drop, dropped_ranks, pattern_ranks
+from seqtrain.model.visibility import Visibility
+
+
+class Kernels(LossKernels):
+    portable_attention_dropout = True
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
+        return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+
+    def keep_mask(self, offsets: Tensor, width: int, rate: float, dtype: torch.dtype) -> Tensor:
+        """[..., width]: 1 where an element is kept, 0 where it is dropped."""
+        channels = torch.arange(width, dtype=torch.int32, device=offsets.device)
+        return (pattern_ranks(offsets[..., None] + channels) >= dropped_ranks(rate)).to(dtype)
+
+    def dropout(self, x: Tensor, drop: Drop | None, residual: Tensor | None = None) -> Tensor:
+        """Dropout on x [B, L, D], added to `residual` if there is one."""
+        if drop is not None:
+            x = x * self.keep_mask(drop.offsets, x.shape[-1], drop.rate, x.dtype) * drop.gain
+        return x if residual is None else residual + x
+
+    def attention(
+        self, query: Tensor, key: Tensor, value: Tensor, sees: Visibility, drop: Drop | None
+    ) -> Tensor:
+        """query [B, T, H, Dh], key and value [B, S, H, Dh] -> [B, T, H, Dh]"""
+        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        scores = (query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)  # [B, H, T, S]
+        weights = (scores + sees.bias(scores.dtype)).softmax(-1)
+        if drop is not None:
+            heads = torch.arange(query.shape[1], dtype=torch.int32, device=query.device)
+            # Counting from the sentence's first key makes the mask independent of its place.
+            offsets = (drop.offsets - sees.first)[:, None, :] + heads[:, None] * HEAD_STRIDE
+            keep = self.keep_mask(offsets, sees.key_length, drop.rate, weights.dtype)
+            weights = weights * keep * drop.gain
+        return (weights @ value).transpose(1, 2)
+
+    def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The ids without repeats and the way back, or `ids, None` where shapes must be fixed."""
+        return ids, None
+
+    def recompute(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`layer(x)`, keeping none of its activations for the backward pass."""
+        out: Tensor = checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)
+        return out

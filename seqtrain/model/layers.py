@@ -1,0 +1,154 @@
+"""Transformer layers. Their parameters have fairseq's names, in fairseq's order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from seqtrain.config.model import ModelOptions
+from seqtrain.model.kernels import Kernels
+from seqtrain.model.noise import Drop
+from seqtrain.model.visibility import Visibility
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "relu_squared": lambda x: F.relu(x).square(),
+    "gelu": F.gelu,
+    "gelu_fast": partial(F.gelu, approximate="tanh"),
+    "gelu_accurate": partial(F.gelu, approximate="tanh"),
+    "tanh": torch.tanh,
+    "linear": lambda x: x,
+    "swish": F.silu,
+}
+
+# The places in a layer where dropout draws.
+SELF_WEIGHTS, SELF_OUTPUT, SOURCE_WEIGHTS, SOURCE_OUTPUT, ACTIVATION, FFN_OUTPUT = range(6)
+SITES_PER_LAYER = 6
+
+
+class Linear(nn.Module):
+    """Holds a projection's parameters, without drawing from torch's global generator."""
+
+    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+
+    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
+        return kernels.linear(x, self.weight, self.bias)
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int, heads: int, key_width: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.k_proj = Linear(key_width, width)
+        self.v_proj = Linear(key_width, width)
+        self.q_proj = Linear(width, width)
+        self.out_proj = Linear(width, width)
+
+    def stacked(self, parts: str) -> tuple[Tensor, Tensor]:
+        """The weights and biases of "q", "kv" or "qkv" as one projection."""
+        projections = [getattr(self, f"{part}_proj") for part in parts]
+        if len(projections) == 1:
+            return projections[0].weight, projections[0].bias
+        return torch.cat([p.weight for p in projections]), torch.cat([p.bias for p in projections])
+
+    def project(self, x: Tensor, parts: str, kernels: Kernels) -> Sequence[Tensor]:
+        """x [B, L, D] -> one [B, L, H, Dh] for each of `parts`, from a single matmul."""
+        projected = kernels.linear(x, *self.stacked(parts))
+        heads = projected.unflatten(-1, (len(parts) * self.heads, -1))
+        return heads.chunk(len(parts), dim=-2) if len(parts) > 1 else [heads]
+
+
+class Attend(Protocol):
+    """Where an attention finds its keys: in whole sentences, or in a decoding cache."""
+
+    def __call__(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
+        """x [B, T, D] -> the heads' results [B, T, H, Dh], before the output projection."""
+
+
+@dataclass(frozen=True)
+class AttendToSelf:
+    sees: Visibility
+    kernels: Kernels
+
+    def __call__(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
+        query, key, value = attention.project(x, "qkv", self.kernels)
+        return self.kernels.attention(query, key, value, self.sees, drop)
+
+
+@dataclass(frozen=True)
+class AttendToSource:
+    encoded: Tensor  # [B, S, D]
+    sees: Visibility
+    kernels: Kernels
+
+    def __call__(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
+        (query,) = attention.project(x, "q", self.kernels)
+        key, value = attention.project(self.encoded, "kv", self.kernels)
+        return self.kernels.attention(query, key, value, self.sees, drop)
+
+
+class Layer(nn.Module):
+    """An encoder layer or, given the encoder's width as `source_width`, a decoder layer."""
+
+    def __init__(
+        self,
+        options: ModelOptions,
+        width: int,
+        ffn_width: int,
+        heads: int,
+        pre_norm: bool,
+        source_width: int | None,
+    ) -> None:
+        super().__init__()
+        self.options, self.pre_norm = options, pre_norm
+        self.self_attn = Attention(width, heads, width)
+        self.self_attn_layer_norm = nn.LayerNorm(width)
+        if source_width is not None:
+            self.encoder_attn = Attention(width, heads, source_width)
+            self.encoder_attn_layer_norm = nn.LayerNorm(width)
+        self.fc1 = Linear(width, ffn_width)
+        self.fc2 = Linear(ffn_width, width)
+        self.final_layer_norm = nn.LayerNorm(width)
+
+    def forward(
+        self,
+        x: Tensor,  # [B, L, D]
+        kernels: Kernels,
+        attend_to_self: Attend,
+        attend_to_source: Attend | None = None,
+        offsets: Tensor | None = None,  # [SITES_PER_LAYER, B, L] int32; None turns dropout off
+    ) -> Tensor:
+        options = self.options
+
+        def drop(site: int, rate: float) -> Drop | None:
+            return Drop(offsets[site], rate) if rate and offsets is not None else None
+
+        def attention(module: Attention, attend: Attend, site: int, x: Tensor) -> Tensor:
+            heads = attend(module, x, drop(site, options.attention_dropout))
+            return module.out_proj.forward(heads.flatten(-2), kernels)
+
+        def feed_forward(x: Tensor) -> Tensor:
+            x = ACTIVATIONS[options.activation_fn](self.fc1.forward(x, kernels))
+            x = kernels.dropout(x, drop(ACTIVATION, options.activation_dropout))
+            return self.fc2.forward(x, kernels)
+
+        def add(
+            x: Tensor, sublayer: Callable[[Tensor], Tensor], norm: nn.LayerNorm, site: int
+        ) -> Tensor:
+            change = sublayer(kernels.layer_norm(x, norm) if self.pre_norm else x)
+            x = kernels.dropout(change, drop(site, options.dropout), residual=x)
+            return x if self.pre_norm else kernels.layer_norm(x, norm)
+
+        own = partial(attention, self.self_attn, attend_to_self, SELF_WEIGHTS)
+        x = add(x, own, self.self_attn_layer_norm, SELF_OUTPUT)
+        if attend_to_source is not None:
+            source = partial(attention, self.encoder_attn, attend_to_source, SOURCE_WEIGHTS)
+            x = add(x, source, self.encoder_attn_layer_norm, SOURCE_OUTPUT)
+        return add(x, feed_forward, self.final_layer_norm, FFN_OUTPUT)

@@ -1,0 +1,58 @@
+"""The model's parameters under fairseq's checkpoint keys."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from seqtrain.errors import InputError
+from seqtrain.model.embeddings import Sinusoids
+from seqtrain.model.transformer import Transformer
+
+# Below 3, fairseq drops a pre-norm stack's last norm without a word.
+_FAIRSEQ_STACK_VERSION = 3.0
+
+
+def first_names(model: Transformer) -> dict[str, str]:
+    """For each key, the first name of its parameter; they differ for tied tables."""
+    first = {parameter: name for name, parameter in model.named_parameters()}
+    return {key: first[p] for key, p in model.named_parameters(remove_duplicate=False)}
+
+
+def checkpoint_state(
+    model: Transformer, values: Mapping[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """All of fairseq's keys, from `values` by first name or else from the model itself."""
+    if values is None:
+        values = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    state = {key: values[name] for key, name in first_names(model).items()}
+    for side, stack in (("encoder", model.encoder), ("decoder", model.decoder)):
+        state[f"{side}.version"] = torch.tensor([_FAIRSEQ_STACK_VERSION])
+        if isinstance(stack.embed_positions, Sinusoids):
+            state[f"{side}.embed_positions._float_tensor"] = torch.zeros(1)
+    return state
+
+
+@torch.no_grad()
+def load_state(model: Transformer, state: Mapping[str, Tensor], origin: str) -> None:
+    """Fill the model from a checkpoint's keys, which must match it exactly."""
+    remedy = "Use the model flags that the checkpoint was trained with."
+    names = first_names(model)
+    keys = {key for key in state if not key.endswith((".version", "._float_tensor"))}
+    for problem, odd in (("lacks", names.keys() - keys), ("also holds", keys - names.keys())):
+        if odd:
+            more = f" and {len(odd) - 1} more" if len(odd) > 1 else ""
+            raise InputError(
+                f"it does not fit the model: it {problem} {min(odd)}{more}.", remedy, origin
+            )
+    for key, name in names.items():
+        parameter, stored = model.get_parameter(name), state[key]
+        if stored.shape != parameter.shape:
+            shapes = f"{list(stored.shape)}, but the model's is {list(parameter.shape)}"
+            raise InputError(f"{key} has the shape {shapes}.", remedy, origin)
+        if key == name:
+            parameter.copy_(stored)
+        elif not torch.equal(stored, state[name]):
+            raise InputError(
+                f"the model ties {key} to {name}, but here they differ.", remedy, origin
+            )

@@ -1,0 +1,186 @@
+"""The encoder-decoder Transformer. It does not know how its batches were padded or packed."""
+
+import math
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from seqtrain.config.model import ModelOptions
+from seqtrain.data.batch import Batch, Side
+from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.errors import InputError
+from seqtrain.loss import Losses, smoothed_cross_entropy
+from seqtrain.model.embeddings import LearnedPositions, Sinusoids, Table
+from seqtrain.model.initialisation import initialise
+from seqtrain.model.kernels import Kernels
+from seqtrain.model.layers import (
+    SITES_PER_LAYER,
+    Attend,
+    AttendToSelf,
+    AttendToSource,
+    Layer,
+    Linear,
+)
+from seqtrain.model.ngrams import NgramBags
+from seqtrain.model.noise import Drop, window_offsets
+from seqtrain.model.visibility import Visibility
+
+_FIRST_DECODER_SITE = 1 << 12
+
+
+class Stack(nn.Module):
+    """What encoder and decoder have in common: embeddings, layers and a last norm."""
+
+    def __init__(self, options: ModelOptions, side: str, embed_tokens: Table) -> None:
+        super().__init__()
+        width, ffn_width, heads, depth, pre_norm, learned_positions = (
+            getattr(options, f"{side}_{name}")
+            for name in (
+                *("embed_dim", "ffn_embed_dim", "attention_heads"),
+                *("layers", "normalize_before", "learned_pos"),
+            )
+        )
+        is_decoder = side == "decoder"
+        limit = options.max_target_positions if is_decoder else options.max_source_positions
+        source_width = options.encoder_embed_dim if is_decoder else None
+        first_site = _FIRST_DECODER_SITE if is_decoder else 0
+
+        self.options = options
+        self.sites = range(first_site, first_site + 1 + depth * SITES_PER_LAYER)
+        self.embed_scale = 1.0 if options.no_scale_embedding else math.sqrt(width)
+        self.embed_tokens = embed_tokens
+        self.embed_positions: LearnedPositions | Sinusoids | None = None
+        if not options.no_token_positional_embeddings:
+            kind = LearnedPositions if learned_positions else Sinusoids
+            self.embed_positions = kind(limit, width)
+        self.layernorm_embedding = nn.LayerNorm(width) if options.layernorm_embedding else None
+        self.layers = nn.ModuleList(
+            Layer(options, width, ffn_width, heads, pre_norm, source_width) for _ in range(depth)
+        )
+        self.layer_norm = nn.LayerNorm(width) if pre_norm else None
+
+    def transform(
+        self,
+        embedded: Tensor,  # [B, L, D]: rows of `embed_tokens`
+        positions: Tensor,  # [B, L], or what broadcasts to it
+        kernels: Kernels,
+        attend_to_self: Attend,
+        attend_to_source: Attend | None = None,
+        offsets: Tensor | None = None,  # [sites, B, L] int32; None turns dropout off
+    ) -> Tensor:
+        x = embedded * self.embed_scale
+        if self.embed_positions is not None:
+            x = x + self.embed_positions.at(positions).to(x.dtype)
+        if self.layernorm_embedding is not None:
+            x = kernels.layer_norm(x, self.layernorm_embedding)
+        if offsets is not None and self.options.dropout:
+            x = kernels.dropout(x, Drop(offsets[-1], self.options.dropout))
+        recompute = self.options.checkpoint_activations and torch.is_grad_enabled()
+        for index, layer in enumerate(self.layers):
+            own_sites = slice(index * SITES_PER_LAYER, (index + 1) * SITES_PER_LAYER)
+            apply = partial(
+                layer,
+                kernels=kernels,
+                attend_to_self=attend_to_self,
+                attend_to_source=attend_to_source,
+                offsets=None if offsets is None else offsets[own_sites],
+            )
+            x = kernels.recompute(apply, x) if recompute else apply(x)
+        return x if self.layer_norm is None else kernels.layer_norm(x, self.layer_norm)
+
+    def offsets_for(self, side: Side, key: Tensor | None) -> Tensor | None:
+        options = self.options
+        drops = options.dropout or options.attention_dropout or options.activation_dropout
+        return window_offsets(side, key, self.sites) if drops and key is not None else None
+
+
+class Encoder(Stack):
+    def __init__(self, options: ModelOptions, vocabulary: Vocabulary) -> None:
+        width = options.encoder_embed_dim
+        super().__init__(options, "encoder", Table(len(vocabulary.source), width))
+        self.embed_ngrams = None
+        if options.encoder_char_ngrams:
+            self.embed_ngrams = NgramBags(options, vocabulary.source.symbols, width)
+
+    def forward(
+        self,
+        source: Side,
+        kernels: Kernels,
+        key: Tensor | None = None,
+        spelled: Tensor | None = None,  # [B, S, K]: n-gram buckets from the text itself
+    ) -> Tensor:
+        """-> [B, S, D]"""
+        embedded = self.embed_tokens(source.tokens, source.segments > 0)
+        if self.embed_ngrams is not None:
+            bags = self.embed_ngrams(source.tokens, kernels, spelled)
+            embedded = (embedded + bags).to(embedded.dtype)
+        attend = AttendToSelf(Visibility.of_sentence(source, source), kernels)
+        offsets = self.offsets_for(source, key)
+        return self.transform(embedded, source.positions, kernels, attend, None, offsets)
+
+
+class Decoder(Stack):
+    def __init__(self, options: ModelOptions, size: int, shared: Table | None) -> None:
+        width = options.decoder_embed_dim
+        super().__init__(options, "decoder", Table(size, width) if shared is None else shared)
+        # Sharing the module, and not just its parameter, keeps the tie when it changes device.
+        tied = options.share_all_embeddings or options.share_decoder_input_output_embed
+        self.output_projection = self.embed_tokens if tied else Linear(width, size, bias=False)
+
+    def forward(
+        self, batch: Batch, encoded: Tensor, kernels: Kernels, key: Tensor | None = None
+    ) -> Tensor:
+        """-> [B, T, D], before the output projection"""
+        target = batch.target
+        return self.transform(
+            self.embed_tokens(target.tokens, target.segments > 0),
+            target.positions,
+            kernels,
+            AttendToSelf(Visibility.causal(target), kernels),
+            AttendToSource(encoded, Visibility.of_sentence(target, batch.source), kernels),
+            self.offsets_for(target, key),
+        )
+
+
+class Transformer(nn.Module):
+    def __init__(self, options: ModelOptions, vocabulary: Vocabulary, seed: int | None) -> None:
+        """Without a seed, the parameters are left for a checkpoint to fill."""
+        super().__init__()
+        if options.share_all_embeddings and vocabulary.source != vocabulary.target:
+            raise InputError(
+                "--share-all-embeddings needs one dictionary for both languages, but they differ.",
+                "Preprocess with --joined-dictionary, or use --share-decoder-input-output-embed.",
+            )
+        self.options = options
+        self.encoder = Encoder(options, vocabulary)
+        shared = self.encoder.embed_tokens if options.share_all_embeddings else None
+        self.decoder = Decoder(options, len(vocabulary.target), shared)
+        if seed is not None:
+            initialise(self, seed)
+
+    def hidden(self, batch: Batch, kernels: Kernels, key: Tensor | None = None) -> Tensor:
+        """The decoder's output [B, T, D]. Dropout draws from `key`, and is off without one."""
+        states: Tensor = self.decoder(batch, self.encoder(batch.source, kernels, key), kernels, key)
+        return states
+
+    def logits(self, hidden: Tensor, kernels: Kernels) -> Tensor:
+        return kernels.linear(hidden, self.decoder.output_projection.weight)
+
+    def forward(
+        self,
+        batch: Batch,
+        kernels: Kernels,
+        smoothing: float = 0.0,
+        key: Tensor | None = None,
+        scale: Tensor | float = 1.0,
+    ) -> Losses:
+        return smoothed_cross_entropy(
+            self.hidden(batch, kernels, key).flatten(0, 1),
+            self.decoder.output_projection.weight,
+            batch.labels.flatten().long(),
+            (batch.target.segments > 0).flatten().float(),
+            smoothing,
+            kernels,
+            scale,
+        )
