@@ -1,0 +1,138 @@
+"""Opens a file that torch.save wrote: checked for damage, and without running code from it."""
+
+import argparse
+import pickle
+import re
+import threading
+import warnings
+import zipfile
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
+
+from seqtrain.errors import InputError
+
+_ZIP_MAGIC = b"PK\x03\x04"
+_PRE_ZIP_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # before torch 1.6
+_DIRECTORY_BIT = 0x10
+# torch keeps one list of allowed classes for the whole process.
+_ALLOW_LIST_LOCK = threading.Lock()
+
+
+class DamagedCheckpoint(InputError):
+    """The file is cut short, altered, or was never a checkpoint."""
+
+
+class Inert:
+    """Stands in for a class that fairseq pickles: keeps the data, has none of the behaviour."""
+
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def _plain_dict(*_factory: Any) -> dict[Any, Any]:
+    return {}
+
+
+def _number(dtype: Inert, content: bytes) -> Any:
+    return np.frombuffer(content, dtype.arguments[0]).item()
+
+
+_INERT_CLASSES = {
+    "fairseq.meters": "AverageMeter TimeMeter StopwatchMeter",
+    "fairseq.logging.meters": "AverageMeter TimeMeter StopwatchMeter SumMeter",
+    "numpy": "ndarray dtype",
+    "numpy.core.multiarray": "_reconstruct",
+    "numpy._core.multiarray": "_reconstruct",
+    "omegaconf.base": "ContainerMetadata Metadata",
+    "omegaconf.dictconfig": "DictConfig",
+    "omegaconf.listconfig": "ListConfig",
+    "omegaconf.nodes": "AnyNode BooleanNode FloatNode IntegerNode StringNode",
+    # The types that omegaconf's metadata mentions.
+    "typing": "Any",
+    "builtins": "dict list int long float bool str unicode",
+}
+
+
+def _stand_ins() -> list[Any]:
+    pairs: list[Any] = [
+        (Inert, f"{module}.{name}")
+        for module, names in _INERT_CLASSES.items()
+        for name in names.split()
+    ]
+    return [
+        *pairs,
+        (argparse.Namespace, "argparse.Namespace"),
+        (_plain_dict, "collections.defaultdict"),
+        (_number, "numpy.core.multiarray.scalar"),
+        (_number, "numpy._core.multiarray.scalar"),
+    ]
+
+
+def read_archive(file: BinaryIO, name: str) -> Any:
+    """The object in the file, with its tensors on the CPU."""
+    start = file.read(len(_PRE_ZIP_MAGIC))
+    if not start:
+        raise DamagedCheckpoint("this checkpoint is damaged: the file is empty.", path=name)
+    if start.startswith(_ZIP_MAGIC):
+        _verify_checksums(file, name)
+    elif start != _PRE_ZIP_MAGIC:
+        problem = "this is no checkpoint, or a damaged one: it does not start like a torch file."
+        raise DamagedCheckpoint(problem, path=name)
+    return _unpickle(file, name, "cpu")
+
+
+def skim_archive(file: BinaryIO, name: str) -> Any:
+    """The object in the file, unchecked and without its tensors' values."""
+    return _unpickle(file, name, "meta")
+
+
+def _verify_checksums(file: BinaryIO, name: str) -> None:
+    """torch writes a CRC-32 for every member of the archive, but reads none of them."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            # torch would hand out uninitialised memory for a member that is marked as a folder.
+            intact = archive.testzip() is None and not any(
+                member.external_attr & _DIRECTORY_BIT and not member.is_dir()
+                for member in archive.infolist()
+            )
+    except MemoryError:
+        raise
+    except Exception as error:  # zipfile meets a broken header with errors of many kinds.
+        problem = "this checkpoint is damaged: it is cut short, or its index is broken."
+        raise DamagedCheckpoint(problem, path=name) from error
+    if not intact:
+        problem = "this checkpoint is damaged: its content does not match its checksums."
+        raise DamagedCheckpoint(problem, path=name)
+
+
+def _unpickle(file: BinaryIO, name: str, device: str) -> Any:
+    file.seek(0)
+    try:
+        with (
+            _ALLOW_LIST_LOCK,
+            torch.serialization.safe_globals(_stand_ins()),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            return torch.load(file, map_location=device, weights_only=True)
+    except MemoryError:
+        raise
+    except Exception as error:  # So does torch.
+        culprit = re.search(r"GLOBAL (\S+)", str(error))
+        if isinstance(error, pickle.UnpicklingError) and culprit:
+            raise InputError(
+                f"holds an object, {culprit[1]}, that cannot be read without running code.",
+                "If you trust the file, load it where it was written, remove that object and "
+                "save it again.",
+                name,
+            ) from error
+        problem = "this checkpoint is damaged: torch cannot read it."
+        raise DamagedCheckpoint(problem, path=name) from error

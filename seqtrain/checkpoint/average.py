@@ -1,0 +1,81 @@
+"""The mean of several checkpoints' weights."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from seqtrain.checkpoint import names
+from seqtrain.checkpoint.contents import Checkpoint
+from seqtrain.checkpoint.files import load_checkpoint, write_checkpoint
+from seqtrain.config.checkpoint import AverageSettings
+from seqtrain.errors import InputError
+from seqtrain.storage import files
+
+logger = logging.getLogger(__name__)
+
+
+def average(settings: AverageSettings) -> None:
+    urls = _chosen(settings)
+    if any(files.same_place(url, settings.output) for url in urls):
+        problem = "--output is one of the inputs, which would be lost."
+        raise InputError(problem, "Choose another name.", settings.output)
+    logger.info("averaging %d checkpoints: %s", len(urls), ", ".join(urls))
+    first = load_checkpoint(urls[0])
+    sums = {name: tensor.to(torch.float64, copy=True) for name, tensor in first.model.items()}
+    for url in urls[1:]:
+        other = load_checkpoint(url)
+        _require_alike(other, url, first, urls[0])
+        for name, tensor in other.model.items():
+            sums[name] += tensor
+    mean = {name: (total / len(urls)).to(first.model[name].dtype) for name, total in sums.items()}
+    # The first input's moving average is not one of these weights.
+    write_checkpoint(dataclasses.replace(first, model=mean, ema=None), settings.output)
+    logger.info("wrote the average to %s", settings.output)
+
+
+def _chosen(settings: AverageSettings) -> list[str]:
+    """The inputs; out of a save directory, the newest or best first."""
+    kinds = (
+        (settings.num_epoch_checkpoints, names.BY_EPOCH, "checkpointE.pt"),
+        (settings.num_update_checkpoints, names.BY_UPDATE, "checkpoint_E_U.pt"),
+        (settings.num_best_checkpoints, names.by_score(), "checkpoint.best_METRIC_X.pt"),
+    )
+    directory, bound = settings.inputs[0], settings.checkpoint_upper_bound
+    for count, pattern, shown in kinds:
+        if count is None:
+            continue
+        if not files.exists(directory):
+            raise InputError("there is no such directory.", path=directory)
+        ranked = names.numbered(files.list_names(directory), pattern)
+        urls = [files.join(directory, name) for n, name in ranked if bound is None or n <= bound]
+        if len(urls) < count:
+            within = "" if bound is None else f" up to {bound}"
+            problem = f"holds {len(urls)} files named {shown}{within}, not the {count} asked for."
+            raise InputError(problem, path=directory)
+        if settings.num_best_checkpoints and not _larger_is_better(urls[0]):
+            urls.reverse()
+        return urls[:count]
+    if not files.is_remote(directory) and files.local_path(directory).is_dir():
+        remedy = "Name the checkpoints, or add --num-epoch-checkpoints N."
+        raise InputError("is a directory.", remedy, directory)
+    return settings.inputs
+
+
+def _larger_is_better(url: str) -> bool:
+    return bool(load_checkpoint(url).settings.get("maximize_best_checkpoint_metric"))
+
+
+def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in weights.items()}
+
+
+def _require_alike(other: Checkpoint, url: str, first: Checkpoint, first_url: str) -> None:
+    remedy = "Only checkpoints of one model can be averaged."
+    if differing := _shapes(first.model).items() ^ _shapes(other.model).items():
+        raise InputError(f"differs from {first_url} in {min(differing)[0]}.", remedy, url)
+    ours, theirs = first.vocabulary, other.vocabulary
+    if ours and theirs and (ours.source, ours.target) != (theirs.source, theirs.target):
+        raise InputError(f"has other dictionaries than {first_url}.", remedy, url)

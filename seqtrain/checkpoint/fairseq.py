@@ -1,0 +1,138 @@
+"""Reads the checkpoints of fairseq 0.12.2, of the versions before it and of its TPU fork."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from seqtrain.checkpoint import keys
+from seqtrain.checkpoint.contents import Checkpoint, OptimizerState, Progress
+from seqtrain.checkpoint.fairseq_settings import plain, read_settings
+
+logger = logging.getLogger(__name__)
+
+_STATE_KINDS = (
+    *("exp_avg", "exp_avg_sq", "momentum_buffer", "sum"),
+    *("exp_avg_sq_row", "exp_avg_sq_col"),
+)
+
+
+def is_from_fairseq(payload: Any) -> bool:
+    if not isinstance(payload, dict) or not isinstance(payload.get("model"), dict):
+        return False
+    return payload.get("args") is not None or payload.get("cfg") is not None
+
+
+def updates_in(payload: Mapping[str, Any]) -> int:
+    return int(_history(payload).get("num_updates", 0))
+
+
+def from_fairseq(payload: Mapping[str, Any], url: str) -> Checkpoint:
+    settings = read_settings(payload, url)
+    extra = payload.get("extra_state") or {}
+    return Checkpoint(
+        model=_weights(payload["model"], settings),
+        settings=settings,
+        vocabulary=None,
+        progress=_progress(extra, settings, updates_in(payload)),
+        optimizer=_optimizer(payload, settings, url),
+        parts=_parts(payload),
+        ema=_weights(extra["ema"], settings) if extra.get("ema") else None,
+    )
+
+
+def _history(payload: Mapping[str, Any]) -> Mapping[str, Any]:
+    return (payload.get("optimizer_history") or [{}])[-1]
+
+
+def _weights(stored: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Tensor]:
+    weights = keys.markers(settings)
+    for name, tensor in stored.items():
+        if not keys.is_marker(name):
+            weights.update(keys.renamed(name, tensor))
+    for later, first in keys.ties(settings).items():
+        weights[later] = weights[first]  # Old files have no output table when it is tied.
+    return weights
+
+
+def _progress(extra: Mapping[str, Any], settings: Mapping[str, Any], updates: int) -> Progress:
+    iterator = extra.get("train_iterator") or {}
+    epoch, batches = iterator.get("epoch", 1), iterator.get("iterations_in_epoch", 0)
+    if iterator and "version" not in iterator and batches == 0:
+        epoch += 1  # Before 0.10, this is the epoch that has just ended.
+    workers = max(settings.get("distributed_world_size", 1), 1)
+    frequencies = settings.get("update_freq", [1])
+    best = extra.get("best")
+    return Progress(
+        epoch=epoch,
+        position=batches * workers,  # fairseq counts one worker's batches.
+        num_updates=updates,
+        steps=updates,
+        training_seconds=float(extra.get("previous_training_time", 0.0)),
+        best=None if best is None else float(best),
+        world_size=workers,
+        update_freq=frequencies[min(epoch, len(frequencies)) - 1],
+    )
+
+
+def _parts(payload: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    parts = {}
+    if schedule := plain(_history(payload).get("lr_scheduler_state")):
+        parts["fairseq_schedule"] = schedule
+    scale = (payload.get("last_optimizer_state") or {}).get("loss_scale")
+    if scale is not None:
+        parts["loss_scale"] = {"scale": float(scale)}
+    return parts
+
+
+def _optimizer(
+    payload: Mapping[str, Any], settings: Mapping[str, Any], url: str
+) -> OptimizerState | None:
+    stored = payload.get("last_optimizer_state") or {}
+    if "param_groups" not in stored:
+        return None
+    # fairseq's state goes by position among the model's parameters, where a tied table is once.
+    later_names = keys.ties(settings)
+    parameters = {
+        name: tensor
+        for name, tensor in payload["model"].items()
+        if not keys.is_marker(name) and name not in later_names
+    }
+    states = [stored["state"].get(key, {}) for g in stored["param_groups"] for key in g["params"]]
+    steps = max((int(state["step"]) for state in states if "step" in state), default=None)
+    if len(states) == 1:
+        states = _unflattened(states[0], parameters)
+    if len(states) != len(parameters):
+        logger.warning("%s: the optimiser state does not fit the weights, and is left out", url)
+        return None
+    tensors: dict[str, dict[str, Tensor]] = {}
+    for name, state in zip(parameters, states, strict=True):
+        for kind in _STATE_KINDS:
+            if state.get(kind) is None:
+                continue
+            # Stacked projections have their columns in common.
+            parts = (
+                dict.fromkeys(keys.current_names(name), state[kind].float())
+                if kind == "exp_avg_sq_col"
+                else keys.renamed(name, state[kind])
+            )
+            for new, tensor in parts.items():
+                tensors.setdefault(new, {})[kind] = tensor
+    steps = updates_in(payload) if steps is None else steps
+    return OptimizerState(settings.get("optimizer", ""), steps, tensors)
+
+
+def _unflattened(flat: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+    """Under --fp16 the optimiser sees all parameters as one vector. Empty if it does not fit."""
+    sizes = [tensor.numel() for tensor in parameters.values()]
+    states: list[dict[str, Any]] = [{} for _ in sizes]
+    for kind in _STATE_KINDS:
+        if flat.get(kind) is None:
+            continue
+        if flat[kind].numel() != sum(sizes):
+            return []
+        pieces = flat[kind].split(sizes)
+        for state, piece, tensor in zip(states, pieces, parameters.values(), strict=True):
+            state[kind] = piece.view(tensor.shape)
+    return states

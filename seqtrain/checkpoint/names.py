@@ -1,0 +1,94 @@
+"""fairseq's names for checkpoints: which ones a save gets, and which ones it makes surplus."""
+
+import re
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from seqtrain.config.checkpoint import LAST, CheckpointOptions
+
+BEST = "checkpoint_best.pt"
+BY_EPOCH = r"checkpoint(\d+)\.pt"
+BY_UPDATE = r"checkpoint_\d+_(\d+)\.pt"
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """When a checkpoint was taken."""
+
+    epoch: int
+    num_updates: int
+    end_of_epoch: bool
+    metric: float | None = None
+    """--best-checkpoint-metric, if these weights were validated."""
+    is_best: bool = False
+
+
+def by_score(metric: str = "") -> str:
+    return rf"checkpoint\.best_{re.escape(metric) or '.+'}_(-?\d+\.\d{{3}})\d+\.pt"
+
+
+def is_checkpoint(name: str) -> bool:
+    """Whether training gives this name to its checkpoints."""
+    patterns = (BY_EPOCH, BY_UPDATE, by_score())
+    return name in (LAST, BEST) or any(re.fullmatch(pattern, name) for pattern in patterns)
+
+
+def numbered(names: Iterable[str], pattern: str) -> list[tuple[float, str]]:
+    """The names that match, each with the number in it, the largest first."""
+    matches = (re.fullmatch(pattern, name) for name in names)
+    return sorted(((float(match[1]), match[0]) for match in matches if match), reverse=True)
+
+
+def names_due(options: CheckpointOptions, occasion: Occasion, present: list[str]) -> list[str]:
+    """In the order of writing.
+
+    checkpoint_last.pt comes last: a job that is killed before then does this save again, so no
+    name is left out.
+    """
+    epoch, updates = occasion.epoch, occasion.num_updates
+    due = []
+    ends_interval = occasion.end_of_epoch and epoch % options.save_interval == 0
+    if ends_interval and not options.no_epoch_checkpoints:
+        due.append(f"checkpoint{epoch}.pt")
+    if options.save_interval_updates and updates and updates % options.save_interval_updates == 0:
+        due.append(f"checkpoint_{epoch}_{updates}.pt")
+    if occasion.is_best:
+        due.append(BEST)
+    if occasion.metric is not None and options.keep_best_checkpoints > 0:
+        # The last digits keep equal scores apart, and are the same when a save is done again.
+        digits = zlib.crc32(str(updates).encode()) % options.keep_best_checkpoints
+        name = f"checkpoint.best_{options.best_checkpoint_metric}_{occasion.metric:.3f}{digits}.pt"
+        if name in _best_first(options, {*present, name})[: options.keep_best_checkpoints]:
+            due.append(name)
+    if not options.no_last_checkpoints:
+        due.append(LAST)
+    return due
+
+
+def names_surplus(options: CheckpointOptions, occasion: Occasion, present: list[str]) -> list[str]:
+    """What the --keep-* flags let go.
+
+    Numbers beyond the occasion's are left over from before a reset or a step back. They do not
+    count, or they would push out the checkpoint that was just written.
+    """
+    surplus = []
+    if options.keep_last_epochs > 0:
+        epochs = [name for e, name in numbered(present, BY_EPOCH) if e <= occasion.epoch]
+        surplus += epochs[options.keep_last_epochs :]
+    if options.keep_interval_updates > 0:
+        spared = options.keep_interval_updates_pattern
+        updates = [
+            name
+            for update, name in numbered(present, BY_UPDATE)
+            if update <= occasion.num_updates and not (spared > 0 and update % spared == 0)
+        ]
+        surplus += updates[options.keep_interval_updates :]
+    if options.keep_best_checkpoints > 0:
+        surplus += _best_first(options, present)[options.keep_best_checkpoints :]
+    return surplus
+
+
+def _best_first(options: CheckpointOptions, names: Iterable[str]) -> list[str]:
+    ranked = [name for _, name in numbered(names, by_score(options.best_checkpoint_metric))]
+    return ranked if options.maximize_best_checkpoint_metric else ranked[::-1]

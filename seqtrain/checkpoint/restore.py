@@ -1,0 +1,109 @@
+"""A model out of a checkpoint, ready to decode or to be measured."""
+
+import dataclasses
+import difflib
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from seqtrain.checkpoint import keys
+from seqtrain.checkpoint.contents import Checkpoint, Progress
+from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.config.model import ModelOptions
+from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.errors import InputError
+from seqtrain.model.transformer import Transformer
+from seqtrain.storage.files import Location
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class LoadedModel:
+    model: Transformer
+    """On the CPU, in eval mode."""
+    vocabulary: Vocabulary
+    settings: dict[str, Any]
+    progress: Progress
+
+
+def load_model(
+    url: Location, *, vocabulary: Vocabulary | None = None, overrides: dict[str, Any] | None = None
+) -> LoadedModel:
+    """`vocabulary` is the data directory's, and serves a checkpoint that has none."""
+    name = str(url)
+    checkpoint = with_vocabulary(load_checkpoint(url), vocabulary, name)
+    assert checkpoint.vocabulary is not None
+    settings = _overridden(checkpoint.settings, overrides or {})
+    options = ModelOptions.from_dict(settings)
+    options.validate()
+    model = Transformer(options, checkpoint.vocabulary, seed=0)
+    load_weights(model, checkpoint.model, name)
+    return LoadedModel(model.eval(), checkpoint.vocabulary, settings, checkpoint.progress)
+
+
+def with_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary | None, url: str) -> Checkpoint:
+    """The checkpoint, with `vocabulary` if it has none of its own."""
+    if checkpoint.vocabulary is not None:
+        return checkpoint
+    if vocabulary is None:
+        raise InputError(
+            "this checkpoint comes from fairseq, and holds no dictionaries.",
+            "Give the data directory that it was trained on as well.",
+            url,
+        )
+    for language, dictionary, table in (
+        (vocabulary.source_lang, vocabulary.source, keys.SOURCE_TABLE),
+        (vocabulary.target_lang, vocabulary.target, keys.TARGET_TABLE),
+    ):
+        rows = len(checkpoint.model[table])
+        if rows != len(dictionary):
+            raise InputError(
+                f"{table} has {rows} rows, but dict.{language}.txt makes {len(dictionary)}.",
+                "Use the dictionaries and the direction that this model was trained with.",
+                url,
+            )
+    return dataclasses.replace(checkpoint, vocabulary=vocabulary)
+
+
+def load_weights(model: Transformer, weights: Mapping[str, Tensor], url: str) -> None:
+    """Copy the weights into the model, or name the first one that does not fit."""
+    own = model.state_dict()
+    for name in [*own, *weights]:
+        if keys.is_marker(name):
+            continue
+        if name not in weights:
+            problem = f"the model needs {name}, which this checkpoint lacks."
+        elif name not in own:
+            problem = f"this checkpoint has {name}, for which the model has no place."
+        elif own[name].shape != weights[name].shape:
+            stored, wanted = list(weights[name].shape), list(own[name].shape)
+            problem = f"{name} has shape {stored} here, but {wanted} in the model."
+        else:
+            continue
+        raise InputError(problem, "The model flags must be those that it was trained with.", url)
+    model.load_state_dict({n: t if keys.is_marker(n) else weights[n] for n, t in own.items()})
+
+
+def _overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    model = ModelOptions().to_dict()
+    for name, value in overrides.items():
+        if name in model:
+            kind = (int, float) if isinstance(model[name], float) else type(model[name])
+            if model[name] is not None and not isinstance(value, kind):
+                raise InputError(
+                    f"--model-overrides sets {name} to {value!r}.",
+                    f"It takes a value such as {model[name]!r}.",
+                )
+        elif name in settings:
+            logger.warning("--model-overrides: %s is no part of the model; it has no effect", name)
+        else:
+            nearest = difflib.get_close_matches(name, model, n=1)
+            raise InputError(
+                f"--model-overrides names {name!r}, which is not a setting of the model.",
+                f"Did you mean {nearest[0]!r}?" if nearest else "",
+            )
+    return {**settings, **overrides}

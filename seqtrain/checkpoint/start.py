@@ -1,0 +1,141 @@
+"""Which checkpoint a job starts from, and how much of it counts."""
+
+import logging
+import posixpath
+from dataclasses import dataclass
+
+from seqtrain.checkpoint.archive import DamagedCheckpoint
+from seqtrain.checkpoint.contents import Checkpoint
+from seqtrain.checkpoint.files import good_checkpoints, load_checkpoint
+from seqtrain.checkpoint.names import is_checkpoint
+from seqtrain.config.checkpoint import LAST, RESETS, CheckpointOptions
+from seqtrain.config.options import flag_of
+from seqtrain.errors import InputError
+from seqtrain.storage import files
+
+logger = logging.getLogger(__name__)
+
+# A requeued job repeats these. It may well change its workers, its batch size or its end.
+_MARKS_OF_A_JOB = (
+    *("restore_file", "finetune_from_model", *RESETS),
+    *("source_lang", "target_lang", "train_subset", "seed", "arch", "dropout"),
+    *("criterion", "label_smoothing", "optimizer", "weight_decay"),
+    *("lr", "lr_scheduler", "warmup_updates"),
+)
+
+
+@dataclass(frozen=True)
+class Start:
+    url: str
+    resumes: bool
+    """The job goes on with the run that its save directory holds."""
+    reset_optimizer: bool = False
+    reset_lr_scheduler: bool = False
+    reset_meters: bool = False
+    reset_dataloader: bool = False
+
+
+def find_start(options: CheckpointOptions, data_fingerprint: str = "") -> Start | None:
+    """None means afresh. `options` are all of the job's settings, not just this group."""
+    if not _start_flags(options):
+        last = files.join(options.save_dir, LAST)
+        if files.exists(last) and not options.no_last_checkpoints:
+            return Start(last, resumes=True)
+    url, latest = _latest(options) or ("", None)
+    if latest is not None:
+        changed = _changed_marks(options, latest, data_fingerprint)
+        if not changed or (options.finetune_from_model and posixpath.basename(url) == LAST):
+            if flags := _start_flags(options):
+                logger.info(
+                    "resuming from %s, this job's own checkpoint, and ignoring %s; to start "
+                    "over, choose a new --save-dir",
+                    url,
+                    ", ".join(flags),
+                )
+            return Start(url, resumes=True)
+        if _start_flags(options):
+            logger.info("%s is from another command, which differs in %s", url, ", ".join(changed))
+    start = _as_asked(options)
+    if (
+        latest is not None
+        and not options.no_save
+        and not (start and _is_inside(options, start.url))
+    ):
+        logger.warning(
+            "not resuming from %s; this run will write over the checkpoints there",
+            url,
+        )
+    return start
+
+
+def _restores_last(options: CheckpointOptions) -> bool:
+    own = files.join(options.save_dir, LAST)
+    return options.restore_file == LAST or files.same_place(options.restore_file, own)
+
+
+def _start_flags(options: CheckpointOptions) -> list[str]:
+    """The flags that ask for something else than to resume."""
+    names = [name for name in ("finetune_from_model", *RESETS) if getattr(options, name)]
+    return [flag_of(name) for name in names + ([] if _restores_last(options) else ["restore_file"])]
+
+
+def _is_inside(options: CheckpointOptions, url: str) -> bool:
+    directory, name = posixpath.split(url)
+    return is_checkpoint(name) and files.same_place(directory or ".", options.save_dir)
+
+
+def _latest(options: CheckpointOptions) -> tuple[str, Checkpoint] | None:
+    """What the save directory was last given."""
+    last = files.join(options.save_dir, LAST)
+    if options.no_last_checkpoints or not files.exists(last):
+        newest = next(good_checkpoints(options.save_dir), None)
+        if newest is None:
+            for name in filter(is_checkpoint, files.list_names(options.save_dir)):
+                load_checkpoint(files.join(options.save_dir, name))  # Says what is wrong with it.
+        return newest
+    try:
+        return last, load_checkpoint(last)
+    except DamagedCheckpoint:
+        if _restores_last(options) or not _is_inside(options, options.restore_file):
+            raise
+        logger.warning("%s is damaged; going back to %s", last, options.restore_file)
+        return None
+
+
+def _changed_marks(options: CheckpointOptions, stored: Checkpoint, fingerprint: str) -> list[str]:
+    """How the command that wrote a checkpoint differs from this one."""
+    if stored.vocabulary is None:
+        return ["being fairseq's"]
+    settings = options.to_dict()
+    changed = [
+        flag_of(name)
+        for name in _MARKS_OF_A_JOB
+        if name in settings and settings[name] != stored.settings.get(name)
+    ]
+    before = stored.progress.data_fingerprint
+    return changed + (["its data"] if fingerprint and before and fingerprint != before else [])
+
+
+def _as_asked(options: CheckpointOptions) -> Start | None:
+    if options.finetune_from_model:
+        _require(options, "--finetune-from-model", options.finetune_from_model)
+        return Start(options.finetune_from_model, False, True, True, True, True)
+    if _restores_last(options):
+        url = files.join(options.save_dir, LAST)
+        if not files.exists(url):
+            return None
+    else:
+        url = options.restore_file
+        _require(options, "--restore-file", url)
+    resumes = _is_inside(options, url) and not options.reset_optimizer
+    return Start(url, resumes, **{name: getattr(options, name) for name in RESETS})
+
+
+def _require(options: CheckpointOptions, flag: str, url: str) -> None:
+    if files.exists(url):
+        return
+    beside = files.join(options.save_dir, url)
+    remedy = f"Correct the path, or leave {flag} out to start afresh."
+    if not files.is_remote(url) and files.exists(beside):
+        remedy = f"The path is not taken relative to --save-dir. Did you mean {beside}?"
+    raise InputError(f"{flag} names a file that does not exist.", remedy, url)

@@ -1,0 +1,99 @@
+"""Saving, resuming and averaging."""
+
+from dataclasses import dataclass
+
+from seqtrain.config.options import REQUIRED, Options, flag_of, option
+from seqtrain.errors import InputError
+
+LAST = "checkpoint_last.pt"
+RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_dataloader")
+
+
+@dataclass(kw_only=True)
+class CheckpointOptions(Options):
+    """Checkpoints."""
+
+    save_dir: str = option("checkpoints", "directory or URL for checkpoints", metavar="DIR")
+    restore_file: str = option(
+        LAST, "checkpoint to go on from; the default is the one in --save-dir", metavar="FILE"
+    )
+    finetune_from_model: str | None = option(
+        None, "start from these weights, unless --save-dir holds a checkpoint", metavar="FILE"
+    )
+    reset_optimizer: bool = option(
+        False, "drop the restored optimiser state, update count, schedule and best score"
+    )
+    reset_lr_scheduler: bool = option(False, "drop the restored schedule state")
+    reset_meters: bool = option(False, "drop the restored meters and best score")
+    reset_dataloader: bool = option(False, "start at epoch 1, not at the restored position")
+    save_interval: int = option(1, "save every N epochs", at_least=1)
+    save_interval_updates: int = option(0, "also validate and save every N updates", at_least=0)
+    save_interval_minutes: float = option(
+        0.0, "also save when the last save is this many minutes old", at_least=0
+    )
+    no_save: bool = option(False, "write no checkpoints")
+    no_epoch_checkpoints: bool = option(False, "write no checkpointE.pt")
+    no_last_checkpoints: bool = option(False, f"write no {LAST}")
+    no_save_optimizer_state: bool = option(False, "leave the optimiser state out of checkpoints")
+    keep_last_epochs: int = option(-1, "keep only the last N checkpointE.pt", at_least=-1)
+    keep_interval_updates: int = option(-1, "keep only the last N checkpoint_E_U.pt", at_least=-1)
+    keep_interval_updates_pattern: int = option(
+        -1, "spare every checkpoint_E_U.pt whose U is a multiple of N", at_least=-1
+    )
+    keep_best_checkpoints: int = option(
+        -1, "keep the N best as checkpoint.best_METRIC_X.pt", at_least=-1
+    )
+    best_checkpoint_metric: str = option(
+        "loss", "validation figure that picks the best checkpoint", metavar="NAME"
+    )
+    maximize_best_checkpoint_metric: bool = option(False, "a larger figure is a better one")
+
+    def check(self) -> None:
+        if not self.save_dir:
+            raise InputError("--save-dir is empty.", "Name a directory, or pass --no-save.")
+        if self.finetune_from_model is None:
+            return
+        clashes = [flag_of(name) for name in RESETS if getattr(self, name)]
+        clashes += ["--restore-file"] if self.restore_file != LAST else []
+        if clashes:
+            raise InputError(
+                f"--finetune-from-model cannot go with {clashes[0]}.",
+                "It resets everything but the weights. To reset less, use --restore-file with "
+                "the --reset-* flags.",
+            )
+
+
+@dataclass(kw_only=True)
+class AverageSettings(Options):
+    """Average checkpoints.
+
+    The output holds the mean of the weights, and the rest of the first or newest input.
+    """
+
+    inputs: list[str] = option(
+        REQUIRED, "checkpoints; one save directory with --num-*-checkpoints", metavar="FILE"
+    )
+    output: str = option(REQUIRED, "where the average goes", metavar="FILE")
+    num_epoch_checkpoints: int | None = option(None, "take the last N checkpointE.pt", at_least=1)
+    num_update_checkpoints: int | None = option(
+        None, "take the last N checkpoint_E_U.pt", at_least=1
+    )
+    num_best_checkpoints: int | None = option(
+        None, "take the N best checkpoint.best_METRIC_X.pt", at_least=1
+    )
+    checkpoint_upper_bound: int | None = option(
+        None, "take none beyond this epoch or update", at_least=1
+    )
+
+    def check(self) -> None:
+        numbered = (self.num_epoch_checkpoints, self.num_update_checkpoints)
+        counts = sum(count is not None for count in (*numbered, self.num_best_checkpoints))
+        if counts > 1:
+            raise InputError("only one of the --num-*-checkpoints flags can be given.")
+        if counts and len(self.inputs) > 1:
+            raise InputError("with --num-*-checkpoints, --inputs is one save directory.")
+        if self.checkpoint_upper_bound is not None and not any(numbered):
+            raise InputError(
+                "--checkpoint-upper-bound needs --num-epoch-checkpoints or "
+                "--num-update-checkpoints."
+            )
