@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
-
 from seqtrain.checkpoint import keys
 from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.config.model import ModelOptions
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.model.state import load_state
 from seqtrain.model.transformer import Transformer
 from seqtrain.storage.files import Location
 
@@ -40,8 +39,8 @@ def load_model(
     settings = _overridden(checkpoint.settings, overrides or {})
     options = ModelOptions.from_dict(settings)
     options.validate()
-    model = Transformer(options, checkpoint.vocabulary, seed=0)
-    load_weights(model, checkpoint.model, name)
+    model = Transformer(options, checkpoint.vocabulary, seed=None)
+    load_state(model, checkpoint.model, name)
     return LoadedModel(model.eval(), checkpoint.vocabulary, settings, checkpoint.progress)
 
 
@@ -67,25 +66,6 @@ def with_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary | None, url: 
                 url,
             )
     return dataclasses.replace(checkpoint, vocabulary=vocabulary)
-
-
-def load_weights(model: Transformer, weights: Mapping[str, Tensor], url: str) -> None:
-    """Copy the weights into the model, or name the first one that does not fit."""
-    own = model.state_dict()
-    for name in [*own, *weights]:
-        if keys.is_marker(name):
-            continue
-        if name not in weights:
-            problem = f"the model needs {name}, which this checkpoint lacks."
-        elif name not in own:
-            problem = f"this checkpoint has {name}, for which the model has no place."
-        elif own[name].shape != weights[name].shape:
-            stored, wanted = list(weights[name].shape), list(own[name].shape)
-            problem = f"{name} has shape {stored} here, but {wanted} in the model."
-        else:
-            continue
-        raise InputError(problem, "The model flags must be those that it was trained with.", url)
-    model.load_state_dict({n: t if keys.is_marker(n) else weights[n] for n, t in own.items()})
 
 
 def _overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
