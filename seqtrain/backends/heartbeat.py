@@ -9,11 +9,11 @@ from contextlib import suppress
 from torch.distributed import DistError, Store
 
 from seqtrain.backends.failures import Failure, WorkersLost, name_workers
+from seqtrain.backends.store import FAILURE
 from seqtrain.errors import SeqtrainError
 
 logger = logging.getLogger(__name__)
 
-FAILURE = "failure"
 SILENT_SHARE = 0.8
 """Of the timeout, the part that a worker may be silent; in the rest the others wind up."""
 

@@ -11,12 +11,13 @@ from datetime import timedelta
 
 from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
-from seqtrain.backends.failures import WorkersLost, name_workers
-from seqtrain.errors import Interrupted, RunError
+from seqtrain.backends.failures import Failure, WorkersLost, name_workers
+from seqtrain.errors import Interrupted, RunError, SeqtrainError
 
 logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
+FAILURE = "seqtrain/failure"
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,7 @@ def call_roll(store: Store, rank: int, size: int, vigil: Vigil) -> Store:
         while True:
             if rank == 0:
                 store.set("seqtrain/name", f"{store.add('seqtrain/tickets', 0)} {name}")
+            _raise_announced(store)
             present = [int(word) for word in ours.get("present").split()]
             _refuse_twins(present, size)
             if not (missing := sorted(set(range(size)) - set(present))):
@@ -120,11 +122,18 @@ def call_roll(store: Store, rank: int, size: int, vigil: Vigil) -> Store:
         raise vigil.absence(missing) from error
 
 
-def current_part(store: Store) -> Store | None:
-    """What the latest roll call returned, or will."""
-    if not store.check(["seqtrain/name"]):
-        return None
-    return PrefixStore(f"seqtrain/{store.get('seqtrain/name').decode().split()[1]}", store)
+def announce(store: Store, error: SeqtrainError) -> None:
+    """End the job that meets in `store` from outside, as a supervisor that saw a child die."""
+    failure = Failure(error, reporter=-1).encode()
+    store.compare_set(FAILURE, "", failure)  # for workers that are still joining
+    if store.check(["seqtrain/name"]):
+        name = store.get("seqtrain/name").decode().split()[1]
+        PrefixStore(f"seqtrain/{name}", store).compare_set(FAILURE, "", failure)
+
+
+def _raise_announced(store: Store) -> None:
+    if store.check([FAILURE]):
+        raise Failure.decode(store.get(FAILURE)).error
 
 
 def _await_name(store: Store, vigil: Vigil) -> str:
@@ -134,6 +143,7 @@ def _await_name(store: Store, vigil: Vigil) -> str:
             last_ticket, name = store.get("seqtrain/name").decode().split()
             if int(last_ticket) >= ticket:
                 return name
+        _raise_announced(store)
         vigil.pause([0])
 
 

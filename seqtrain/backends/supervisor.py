@@ -54,12 +54,12 @@ def supervise(
     task: Task,
     ranks: Sequence[int],
     patience: float,
-    on_death: Callable[[WorkersLost], None] | None = None,
+    on_death: Callable[[SeqtrainError], None] | None = None,
 ) -> None:
     """Run the picklable `task(rank, lifeline)` in a new process for each rank.
 
     Raises the first error of any. The others then have `patience` seconds to end by themselves.
-    `on_death` hears of a child that ended without a word, and can tell the others.
+    `on_death` hears of that error at once, and can pass it to workers that would wait for it.
     """
     children: list[_Child] = []
     with StopSignals() as signals:
@@ -140,7 +140,7 @@ def _watch(
     children: list[_Child],
     signals: StopSignals,
     patience: float,
-    on_death: Callable[[WorkersLost], None] | None,
+    on_death: Callable[[SeqtrainError], None] | None,
 ) -> SeqtrainError | None:
     running, errors = list(children), list[SeqtrainError]()
     forwarded, deadline = False, float("inf")
@@ -157,12 +157,11 @@ def _watch(
             if error is None and not ended:
                 continue
             running.remove(child)
-            if error is None and (error := child.silent_end()):
-                if isinstance(error, Interrupted):
-                    return error
-                if on_death and isinstance(error, WorkersLost):
-                    on_death(error)
+            if error is None and isinstance(error := child.silent_end(), Interrupted):
+                return error
             if error is not None:
+                if on_death and not errors:
+                    on_death(error)
                 errors.append(error)
                 deadline = min(deadline, time.monotonic() + patience)
         lost = {rank for e in errors if isinstance(e, WorkersLost) for rank in e.ranks}

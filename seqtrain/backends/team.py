@@ -10,9 +10,9 @@ from typing import Any
 from torch.distributed import DistError, Store
 
 from seqtrain.backends.failures import Failure, WorkersLost, as_ours, name_workers
-from seqtrain.backends.heartbeat import FAILURE, Heartbeat
+from seqtrain.backends.heartbeat import Heartbeat
 from seqtrain.backends.signals import exit_at_once
-from seqtrain.backends.store import Vigil, call_roll, current_part
+from seqtrain.backends.store import FAILURE, Vigil, call_roll
 from seqtrain.errors import Interrupted, RunError, SeqtrainError
 
 # A meeting has no deadline of its own: the heartbeat calls it off when a worker is lost.
@@ -163,9 +163,3 @@ def is_broken_connection(error: BaseException) -> bool:
     """Gloo reports a peer's end as a plain RuntimeError that names its transport's source."""
     plain = isinstance(error, RuntimeError) and "gloo/transport" in str(error)
     return plain or isinstance(error, DistError)
-
-
-def announce(store: Store, error: SeqtrainError) -> None:
-    """End the team that meets in `store`, from outside: for a supervisor that saw a child die."""
-    if (ours := current_part(store)) is not None:
-        ours.compare_set(FAILURE, "", Failure(error, reporter=-1).encode())

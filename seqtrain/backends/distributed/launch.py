@@ -1,5 +1,6 @@
 """Brings up the workers that this command runs, and joins them to the job."""
 
+import atexit
 import os
 import socket
 from collections.abc import Callable
@@ -20,10 +21,10 @@ from seqtrain.backends.distributed.placement import (
 from seqtrain.backends.failures import Failure, WorkersLost
 from seqtrain.backends.native import NativeBackend
 from seqtrain.backends.protocol import Backend
-from seqtrain.backends.signals import StopSignals, exit_at_once
-from seqtrain.backends.store import Address, connect, serve
+from seqtrain.backends.signals import StopSignals, exit_at_once, flush_streams
+from seqtrain.backends.store import Address, announce, connect, serve
 from seqtrain.backends.supervisor import Lifeline, supervise
-from seqtrain.backends.team import Solo, StoreTeam, announce
+from seqtrain.backends.team import Solo, StoreTeam
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import InputError, SeqtrainError
 
@@ -80,6 +81,9 @@ class _Worker:
             try:
                 self._work_in(team)
             except SeqtrainError as error:
+                # Python's own exit would wait for collectives that can never end.
+                atexit.register(os._exit, error.exit_status)
+                atexit.register(flush_streams)
                 if self._prints(rank, team.failure):
                     raise
                 raise SystemExit(error.exit_status) from None
@@ -96,7 +100,7 @@ class _Worker:
         """Started by hand, so that nothing says which workers share a log."""
         return self.options.distributed_init_method not in (None, "env://")
 
-    def mourn(self, death: WorkersLost) -> None:
+    def mourn(self, death: SeqtrainError) -> None:
         """Tell the workers of all hosts at once, sooner than the heartbeat would."""
         with suppress(WorkersLost, dist.DistError):
             announce(connect(self.placement.address, seconds=1), death)
