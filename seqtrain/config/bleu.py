@@ -56,7 +56,7 @@ class EvalBleuOptions(BleuOptions):
         self.eval_bleu_search()
         if self.eval_tokenized_bleu and self.sacrebleu_tokenizer not in (None, "none"):
             raise InputError(
-                f"--eval-tokenized-bleu contradicts --sacrebleu-tokenizer {self.sacrebleu_tokenizer}."
+                "--eval-tokenized-bleu and --sacrebleu-tokenizer contradict each other."
             )
         for declaration in declarations(EvalBleuOptions):
             name = declaration.name

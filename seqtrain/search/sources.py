@@ -1,0 +1,64 @@
+"""What is translated: the one place where a line of text becomes tokens, and then ids."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from seqtrain.data.sentences import Pairs
+from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Source:
+    number: int
+    """The sentence's place in the input, from 0."""
+    ids: Sequence[int]
+    """With the end marker."""
+    words: Sequence[str] | None = None
+    """The tokens as they were written, where the text is at hand."""
+    prefix: Sequence[int] = ()
+    """Target ids that every translation starts with."""
+
+
+def sources_of(pairs: Pairs, indices: np.ndarray, prefix_size: int = 0) -> list[Source]:
+    """Sources of binarised pairs, each to start with `prefix_size` tokens of its reference."""
+    target = pairs.target if prefix_size else None
+    return [
+        Source(
+            number=index,
+            ids=pairs.source[index].tolist(),
+            prefix=() if target is None else target[index][:prefix_size].tolist(),
+        )
+        for index in indices.tolist()
+    ]
+
+
+@dataclass(frozen=True)
+class SourceReader:
+    vocabulary: Vocabulary
+    limit: int
+    """The longest source, end marker included."""
+    truncate: bool
+    skip: bool
+
+    def read(self, line: str, number: int, input_name: str) -> Source | None:
+        """None for a line that is skipped as too long."""
+        words = self.vocabulary.source_codec.encode(line)
+        if len(words) >= self.limit:
+            problem = (
+                f"{len(words)} tokens and the end marker are more than the limit of {self.limit}"
+            )
+            if not (self.truncate or self.skip):
+                remedy = "Split the line into sentences, or cut it with --truncate-source."
+                raise InputError(f"{problem}.", remedy, input_name, number + 1)
+            outcome = f"truncated to {self.limit - 1}" if self.truncate else "not translated"
+            logger.warning(f"{input_name}, line {number + 1}: {problem}; {outcome}")
+            if not self.truncate:
+                return None
+            words = words[: self.limit - 1]
+        return Source(number, self.vocabulary.source.encode(words), words)
