@@ -58,7 +58,7 @@ def _read_record(texts: Sequence[str], path: str, name: str) -> Curve:
             curve.end = point.last
         elif line["kind"] == "valid":
             point = _point(line, path, number)
-            point.values["wall"] = wall + point.values.get("seconds", 0.0)
+            point.values["wall"] = wall
             curve.validations.setdefault(str(line.get("subset")), []).append(point)
     return curve
 

@@ -5,7 +5,6 @@ import logging
 import os
 import posixpath
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 
 from seqtrain.errors import InputError, RunError
 from seqtrain.reporting import record
@@ -71,13 +70,11 @@ def rewind(path: str, num_updates: int | None) -> None:
 
 
 def _content(path: str) -> bytes:
-    # A pipe or a device, such as /dev/stdout, is only ever written.
-    present = files.exists(path) if files.is_remote(path) else os.path.isfile(_local(path))
+    if files.is_remote(path):
+        present = files.exists(path)
+    else:  # a pipe or a device, such as /dev/stdout, is only ever written
+        present = files.local_path(path).is_file() and not path.startswith(("/dev/std", "/dev/fd/"))
     return files.read_bytes(path) if present else b""
-
-
-def _local(path: str) -> str:
-    return os.path.expanduser(path.removeprefix("file://"))
 
 
 def _lines(content: bytes, path: str) -> list[record.Line]:
@@ -92,7 +89,7 @@ def _sibling(path: str, mark: int | str) -> str:
 
 class _LocalFile:
     def __init__(self, path: str) -> None:
-        self._path = Path(_local(path))
+        self._path = files.local_path(path)
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("ab", buffering=0)

@@ -3,13 +3,14 @@
 import json
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 from xml.etree import ElementTree
 
 from seqtrain.config.logging import ReportOptions
-from seqtrain.errors import InputError
+from seqtrain.errors import GateError, InputError
 from seqtrain.reporting.record import strict
 from seqtrain.storage import files
 
@@ -34,6 +35,7 @@ class Case:
 class Report:
     command: str
     status: int
+    summary: str
     cases: list[Case]
     table: Table
     notes: list[str] = field(default_factory=list)
@@ -41,22 +43,37 @@ class Report:
     """Figures for scripts; only the JSON report holds them."""
 
 
-def check_destinations(options: ReportOptions) -> None:
+def conclude(report: Report, options: ReportOptions) -> None:
+    """Print and write a report, and end the command with its status."""
+    write_reports(report, options)
+    print(as_text(report))
+    if report.status:
+        sys.stdout.flush()
+        raise GateError(report.summary)
+    print(report.summary)
+
+
+def check_destinations(options: ReportOptions, inputs: Sequence[str] = ()) -> None:
     """Refuse a report that cannot be written before the work, not after it."""
+    taken = {os.path.abspath(path) for path in inputs}
     for path in (options.junit_xml, options.json, options.markdown):
-        if path is not None:
-            check_destination(path)
+        if path is None:
+            continue
+        check_destination(path)
+        if os.path.abspath(path) in taken:
+            raise InputError("a report would overwrite this file.", "Give it another name.", path)
+        taken.add(os.path.abspath(path))
 
 
 def check_destination(path: str) -> None:
     if files.is_remote(path):
         return
-    nearest = os.path.abspath(path)
+    nearest = target = os.path.abspath(files.local_path(path))
     if os.path.isdir(nearest) or path.endswith("/"):
         raise InputError("this is a folder.", "Name a file.", path)
     while not os.path.exists(nearest):
         nearest = os.path.dirname(nearest)
-    is_blocked = nearest != os.path.abspath(path) and not os.path.isdir(nearest)
+    is_blocked = nearest != target and not os.path.isdir(nearest)
     if is_blocked or not os.access(nearest, os.W_OK):
         raise InputError(f"cannot write in {nearest}.", "Choose another place.", path)
 
@@ -65,26 +82,19 @@ def write_reports(report: Report, options: ReportOptions) -> None:
     formats = ((options.junit_xml, _junit), (options.json, _json), (options.markdown, _markdown))
     for path, render in formats:
         if path is not None:
-            write_output(path, render(report).encode(errors="backslashreplace"))
-
-
-def write_output(path: str, content: bytes) -> None:
-    if os.path.exists(path) and not os.path.isfile(path):  # /dev/stdout must not be replaced
-        with open(path, "wb") as device:
-            device.write(content)
-    else:
-        files.write_bytes(path, content)
+            files.write_bytes(path, render(report).encode(errors="backslashreplace"))
 
 
 def as_text(report: Report) -> str:
     widths = [max(map(len, column)) for column in zip(*report.table, strict=True)]
     rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in report.table]
-    return "\n".join([*rows, "", *report.notes]).rstrip()
+    return printable("\n".join([*rows, "", *report.notes]).rstrip())
 
 
 def _json(report: Report) -> str:
     head = {"format": FORMAT, "command": report.command, "status": report.status}
-    body = {"passed": report.status == 0, "cases": [vars(case) for case in report.cases]}
+    cases = [vars(case) for case in report.cases]
+    body = {"passed": report.status == 0, "summary": report.summary, "cases": cases}
     return json.dumps(strict(head | body | report.details), indent=2, allow_nan=False) + "\n"
 
 
@@ -101,20 +111,20 @@ def _junit(report: Report) -> str:
     root = ElementTree.Element("testsuites")
     suite = ElementTree.SubElement(root, "testsuite", counts, name=name)
     for case in report.cases:
-        labels = {"classname": name, "name": _printable(case.name), "time": f"{case.seconds:.3f}"}
+        labels = {"classname": name, "name": printable(case.name), "time": f"{case.seconds:.3f}"}
         element = ElementTree.SubElement(suite, "testcase", labels)
-        message = _printable(case.message)
+        message = printable(case.message)
         if case.outcome == "passed":
             ElementTree.SubElement(element, "system-out").text = message
         else:
             tag = "failure" if case.outcome == "failed" else case.outcome
             ElementTree.SubElement(element, tag, message=message.partition("\n")[0]).text = message
-    ElementTree.SubElement(suite, "system-out").text = _printable(as_text(report))
+    ElementTree.SubElement(suite, "system-out").text = as_text(report)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """XML has no way to hold most control characters."""
     return re.sub("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
 
@@ -124,10 +134,11 @@ def _markdown(report: Report) -> str:
     rows = ["| " + " | ".join(map(_literal, row)) + " |" for row in report.table]
     rows.insert(1, "|" + " --- |" * len(report.table[0]))
     notes = [f"- {_literal(note)}" for note in report.notes]
-    parts = [f"### seqtrain {report.command}: {verdict}", "\n".join(rows), "\n".join(notes)]
+    title = f"### seqtrain {report.command}: {verdict}"
+    parts = [title, _literal(report.summary), "\n".join(rows), "\n".join(notes)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _literal(text: str) -> str:
     """Text that Markdown shows as it is, on one line."""
-    return re.sub(r"([\\`*_\[\]<>|&~#@$!])", r"\\\1", " ".join(_printable(text).split()))
+    return re.sub(r"([\\`*_\[\]<>|&~#@$!])", r"\\\1", " ".join(printable(text).split()))

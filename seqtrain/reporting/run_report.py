@@ -48,10 +48,12 @@ class RunReport:
         ]
         if result.status and all(case.outcome == "passed" for case in cases):
             cases.append(Case("gates", "failed", result.error or "a gate failed"))
+        failed = [case for case in cases if case.outcome != "passed"]
         rows = [(case.name, case.outcome, case.message) for case in cases]
         return Report(
             command="train",
             status=result.status,
+            summary=f"{len(cases) - len(failed)} of {len(cases)} checks passed.",
             cases=cases,
             table=[("check", "verdict", "detail"), *rows],
             notes=self._notes(),

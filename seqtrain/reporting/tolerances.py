@@ -1,5 +1,6 @@
 """How far two curves may lie apart and still be one computation."""
 
+import dataclasses
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from seqtrain.config.gates import ToleranceOptions
 from seqtrain.reporting.curves import QUANTITIES, Point
 
 RELATIVE = ("gnorm", "lr")
+COUNTS = ("ntokens", "nsentences")
 # Means of whole numbers are exact but for the division.
 COUNT_TOLERANCE = 1e-6
 
@@ -18,6 +20,8 @@ class Tolerances:
     """In bits per token."""
     gnorm: float
     """As a share of the larger value; lr too."""
+    weights: float
+    """For checkpoints, as a share of a tensor's norm."""
     lr: float = 1e-6
 
     def of(self, quantity: str) -> float:
@@ -26,21 +30,22 @@ class Tolerances:
 
 
 DEFAULTS = {
-    "fp32": Tolerances(loss=1e-3, gnorm=1e-2),
-    "fp16": Tolerances(loss=2e-2, gnorm=0.1),
-    "bf16": Tolerances(loss=5e-2, gnorm=0.25),
+    "fp32": Tolerances(loss=1e-3, gnorm=1e-2, weights=1e-2),
+    "fp16": Tolerances(loss=2e-2, gnorm=0.1, weights=0.1),
+    "bf16": Tolerances(loss=5e-2, gnorm=0.25, weights=0.25),
 }
 
 
-def tolerances_for(precisions: Iterable[str], options: ToleranceOptions) -> Tolerances:
-    """The coarsest precision's defaults, under what the user chose."""
+def defaults_for(precisions: Iterable[str]) -> Tolerances:
+    """Those of the coarsest precision."""
     known = [DEFAULTS.get(precision, DEFAULTS["fp32"]) for precision in precisions]
-    default = max(known, key=lambda tolerances: tolerances.loss)
-    return Tolerances(
-        default.loss if options.loss_tolerance is None else options.loss_tolerance,
-        default.gnorm if options.gnorm_tolerance is None else options.gnorm_tolerance,
-        default.lr if options.lr_tolerance is None else options.lr_tolerance,
-    )
+    return max(known, key=lambda tolerances: tolerances.loss)
+
+
+def tolerances_for(precisions: Iterable[str], options: ToleranceOptions) -> Tolerances:
+    chosen = {key: getattr(options, f"{key}_tolerance") for key in ("loss", "gnorm", "lr")}
+    given = {key: value for key, value in chosen.items() if value is not None}
+    return dataclasses.replace(defaults_for(precisions), **given)
 
 
 @dataclass(frozen=True)
@@ -63,7 +68,7 @@ class Gap:
 
     def __str__(self) -> str:
         values = f"{self.quantity} is {self.a:.7g} against {self.b:.7g} at {self.place}"
-        if self.quantity in ("ntokens", "nsentences") or not math.isfinite(self.size):
+        if self.quantity in COUNTS or not math.isfinite(self.size):
             return values
         kind = "relative gap" if self.quantity in RELATIVE else "gap"
         return f"{values} ({kind} {self.size:.2g}, tolerance {self.tolerance:g})"

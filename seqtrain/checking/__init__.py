@@ -1,0 +1,1 @@
+"""Holding whole jobs and checkpoints against each other."""
