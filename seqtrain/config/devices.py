@@ -35,6 +35,9 @@ class DeviceOptions(Options):
         "highest",
         "how fp32 matrix products may round their inputs: not at all, to about TF32, or to bf16",
     )
+    portable_attention_dropout: bool = option(
+        False, "on a GPU, draw attention dropout as every other device does, not in a fused kernel"
+    )
 
     @property
     def wants_xla(self) -> bool:

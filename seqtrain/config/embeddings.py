@@ -45,6 +45,18 @@ class EmbeddingOptions(Options):
     freeze: list[str] = option(
         [], "do not train the parameters that match, such as 'encoder.layers.*'", metavar="GLOB"
     )
-    sparse_embed_grad: bool = option(
-        False, "update only the rows that a batch looked up, in each table that is trained untied"
+    sparse_embed_grad: bool = option(False, "update only the rows that the batches looked up")
+    sparse_embed_side: Literal["both", "encoder", "decoder"] = option(
+        "both", "whose tables --sparse-embed-grad applies to"
     )
+
+    @property
+    def sparse_sides(self) -> tuple[str, ...]:
+        if not self.sparse_embed_grad:
+            return ()
+        side = self.sparse_embed_side
+        return ("encoder", "decoder") if side == "both" else (side,)
+
+    def check(self) -> None:
+        if "sparse_embed_side" in self.given and not self.sparse_embed_grad:
+            raise InputError("--sparse-embed-side needs --sparse-embed-grad.")

@@ -1,6 +1,8 @@
 """The model's parameters under fairseq's checkpoint keys."""
 
-from collections.abc import Mapping
+import difflib
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor
@@ -56,3 +58,19 @@ def load_state(model: Transformer, state: Mapping[str, Tensor], origin: str) -> 
             raise InputError(
                 f"the model ties {key} to {name}, but here they differ.", remedy, origin
             )
+
+
+def matching_parameters(model: Transformer, patterns: Sequence[str], flag: str) -> set[str]:
+    """The first names of the parameters that match a pattern under any of their names."""
+    names = first_names(model)
+    matched = set()
+    for pattern in patterns:
+        found = {name for key, name in names.items() if fnmatchcase(key, pattern)}
+        if not found:
+            nearest = difflib.get_close_matches(pattern, names, n=1, cutoff=0)[0]
+            raise InputError(
+                f"{flag} {pattern!r} matches no parameter.",
+                f"Names look like {nearest}; * stands for any run of characters.",
+            )
+        matched |= found
+    return matched

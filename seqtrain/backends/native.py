@@ -1,0 +1,57 @@
+"""The CPU or one CUDA device, in eager PyTorch."""
+
+from collections.abc import Sequence
+
+import torch
+
+from seqtrain.backends.cpu.features import has_fast_bf16
+from seqtrain.backends.cpu.kernels import cpu_kernels
+from seqtrain.backends.cuda import CudaKernels
+from seqtrain.backends.protocol import Team
+from seqtrain.config.devices import DeviceOptions
+from seqtrain.data.batch import Batch
+from seqtrain.model.kernels import Kernels
+from seqtrain.model.transformer import Transformer
+from seqtrain.optim.precision import Precision
+from seqtrain.optim.weights import Weights
+
+
+class NativeBackend:
+    traces = False
+
+    def __init__(self, device: torch.device, team: Team, options: DeviceOptions) -> None:
+        self.name, self.device, self.team = device.type, device, team
+        self.world_size, self.ranks = team.size, range(team.rank, team.rank + 1)
+        self.kernels: Kernels
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+            torch.set_float32_matmul_precision(options.matmul_precision)
+            self.kernels = CudaKernels(options.portable_attention_dropout)
+        else:
+            self.kernels = cpu_kernels()
+
+    def fastest_precision(self) -> str:
+        if self.device.type == "cpu":
+            return "bf16" if has_fast_bf16() else "fp32"
+        generation = torch.cuda.get_device_capability(self.device)[0]
+        return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
+
+    def hold(self, model: Transformer, precision: Precision) -> Weights:
+        return Weights(model, precision, self.device)
+
+    def transfer(self, batches: Sequence[Batch]) -> Batch:
+        (batch,) = batches
+        if self.device.type == "cpu":
+            return batch
+        return batch.map(lambda tensor: tensor.pin_memory().to(self.device, non_blocking=True))
+
+    def launch(self) -> None:
+        """Eager operations have started already."""
+
+    def compilations(self) -> int | None:
+        return None
+
+    def debug_report(self) -> str:
+        if self.device.type == "cuda":
+            return torch.cuda.memory_summary(self.device, abbreviated=True)
+        return torch.__config__.parallel_info()

@@ -1,0 +1,55 @@
+"""Which format the model computes in, and how fp32 values are rounded into it."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from seqtrain.config.numerics import PrecisionOptions
+from seqtrain.model.ngrams import DTYPES
+from seqtrain.model.noise import scramble
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str = "fp32"
+    """The format of the matmuls: fp32, bf16 or fp16."""
+    keeps_masters: bool = True
+    autocasts: bool = False
+
+    @classmethod
+    def chosen(cls, options: PrecisionOptions, fastest: str) -> "Precision":
+        name = fastest if options.requested_format == "auto" else options.requested_format
+        frugal = options.memory_efficient_bf16 or options.memory_efficient_fp16
+        return cls(name, keeps_masters=not frugal, autocasts=options.amp and name != "fp32")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The format of the model's parameters."""
+        return torch.float32 if self.autocasts else DTYPES[self.name]
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.name == "fp16"
+
+    def forward_context(self, device: torch.device) -> AbstractContextManager[object]:
+        return torch.autocast(device.type, DTYPES[self.name]) if self.autocasts else nullcontext()
+
+    def __str__(self) -> str:
+        if self.autocasts:
+            return f"{self.name} autocast"
+        if self.name == "fp32":
+            return self.name
+        return f"{self.name} with{'' if self.keeps_masters else 'out'} fp32 master weights"
+
+
+def round_stochastically(value: Tensor, key: Tensor) -> Tensor:
+    """fp32 to bf16, up or down with the odds that leave the mean unchanged.
+
+    bf16 is the upper half of fp32, so adding 16 random bits and cutting does it. They are hashed
+    from `key` [1] int32 and the element's index, alike on every device.
+    """
+    index = torch.arange(value.numel(), dtype=torch.int32, device=value.device).view(value.shape)
+    noise = scramble(index + scramble(key)) & 0xFFFF
+    return ((value.view(torch.int32) + noise) & -0x10000).view(torch.float32).bfloat16()

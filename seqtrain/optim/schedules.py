@@ -1,0 +1,115 @@
+"""Learning rate schedules, with fairseq's formulas."""
+
+import math
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from seqtrain.config.optimization import ScheduleOptions
+
+
+@dataclass
+class _Plateau:
+    """What reduce_lr_on_plateau has seen. The other schedules keep nothing."""
+
+    factor: float = 1.0
+    best: float | None = None
+    bad_epochs: int = 0
+
+
+class Schedule:
+    def __init__(self, options: ScheduleOptions, maximize: bool = False) -> None:
+        self._options, self._maximize = options, maximize
+        self._peak, self._warmup = options.lr[0], options.warmup
+        self._plateau = _Plateau()
+
+    def rate(self, updates: int, epoch: int = 1, share_of_epoch: float = 0.0) -> float:
+        """The rate of the update that follows `updates` finished ones."""
+        match self._options.lr_scheduler:
+            case "fixed":
+                return self._fixed(epoch) * self._climb(updates)
+            case "hold_decay":
+                return self._hold_decay(updates, epoch - 1 + share_of_epoch) * self._climb(updates)
+            case "inverse_sqrt":
+                return self._inverse_sqrt(updates)
+            case "cosine":
+                return self._cosine(updates)
+            case "polynomial_decay":
+                return self._polynomial(updates)
+            case "reduce_lr_on_plateau":
+                if updates < self._warmup:
+                    return self._ramp(updates, 0.0)
+                return self._peak * self._plateau.factor
+
+    def observe(self, metric: float, updates: int) -> None:
+        """Take note of the validation metric at an epoch's end."""
+        options, plateau = self._options, self._plateau
+        if options.lr_scheduler != "reduce_lr_on_plateau" or 0 < updates <= self._warmup:
+            return
+        sign = 1 if self._maximize else -1
+        best = plateau.best
+        if best is None or sign * metric > sign * best * (1 + sign * options.lr_threshold):
+            plateau.best, plateau.bad_epochs = metric, 0
+            return
+        plateau.bad_epochs += 1
+        if plateau.bad_epochs > options.lr_patience:
+            plateau.factor, plateau.bad_epochs = plateau.factor * options.lr_shrink, 0
+
+    def state(self) -> dict[str, Any]:
+        return asdict(self._plateau)
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._plateau = _Plateau(**{k: v for k, v in state.items() if k in self.state()})
+
+    def _climb(self, updates: int) -> float:
+        return min(1.0, (updates + 1) / max(self._warmup, 1))
+
+    def _ramp(self, updates: int, lowest: float) -> float:
+        start = self._options.warmup_init_lr if self._options.warmup_init_lr >= 0 else lowest
+        return start + updates * (self._peak - start) / self._warmup
+
+    def _fixed(self, epoch: int) -> float:
+        options = self._options
+        if options.force_anneal is None or epoch < options.force_anneal:
+            return options.lr[min(epoch, len(options.lr)) - 1]
+        return options.lr[-1] * options.lr_shrink ** (epoch + 1 - options.force_anneal)
+
+    def _hold_decay(self, updates: int, epochs: float) -> float:
+        options = self._options
+        done = max(
+            updates / options.max_update if options.max_update else 0.0,
+            epochs / options.max_epoch if options.max_epoch else 0.0,
+        )
+        height = min(1.0, max(0.0, 1 - done) / options.lr_decay_fraction)
+        return options.end_learning_rate + (self._peak - options.end_learning_rate) * height
+
+    def _inverse_sqrt(self, updates: int) -> float:
+        if updates < self._warmup:
+            return self._ramp(updates, 0.0)
+        return self._peak * math.sqrt(max(self._warmup, 1) / max(updates, 1))
+
+    def _cosine(self, updates: int) -> float:
+        options = self._options
+        lowest = options.min_lr or 0.0
+        if updates < self._warmup:
+            return self._ramp(updates, lowest)
+        period = options.lr_period_updates
+        if period <= 0:
+            period = options.max_update - self._warmup
+        into_cycle: float = updates - self._warmup
+        cycle = 0
+        if options.t_mult == 1:
+            cycle, into_cycle = int(into_cycle // period), into_cycle % period
+        while into_cycle >= period:
+            cycle, into_cycle, period = cycle + 1, into_cycle - period, period * options.t_mult
+        height = (1 + math.cos(math.pi * into_cycle / period)) / 2
+        return options.lr_shrink**cycle * (lowest + (self._peak - lowest) * height)
+
+    def _polynomial(self, updates: int) -> float:
+        options = self._options
+        end, total = options.end_learning_rate, options.total_num_update or 0
+        if self._warmup and updates <= self._warmup:
+            return self._peak * updates / self._warmup
+        if updates >= total:
+            return end
+        left = 1 - (updates - self._warmup) / (total - self._warmup)
+        return float(end + (self._peak - end) * left**options.power)
