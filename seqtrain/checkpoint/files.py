@@ -153,7 +153,7 @@ def _from_payload(payload: dict[str, Any], url: str) -> Checkpoint:
     # People drop the optimiser state by hand, to get a smaller file.
     vocabulary, optimizer = payload["vocabulary"], payload.get("optimizer")
     return Checkpoint(
-        model=dict(payload["model"]),
+        model={name: tensor.detach() for name, tensor in payload["model"].items()},
         settings=payload["settings"],
         vocabulary=None if vocabulary is None else Vocabulary.from_state(vocabulary),
         progress=Progress(**payload["progress"]),

@@ -1,0 +1,66 @@
+"""An S3 server of our own on loopback, which can be made to fail."""
+
+import contextlib
+import logging
+import os
+import threading
+import uuid
+from unittest import mock
+
+
+class Server:
+    def __init__(self):
+        from moto.server import DomainDispatcherApplication, create_backend_app
+        from werkzeug.serving import make_server
+
+        self.requests = []
+        """(method, path) of each request so far."""
+        self.fails = lambda method, path: False
+        self._s3 = DomainDispatcherApplication(create_backend_app)
+        self._http = make_server("127.0.0.1", 0, self._answer, threaded=True)
+        self.endpoint = f"http://127.0.0.1:{self._http.server_port}"
+        self.environment = {
+            "AWS_ENDPOINT_URL": self.endpoint,
+            "AWS_ENDPOINT_URL_S3": self.endpoint,
+            "AWS_ACCESS_KEY_ID": "dummy",
+            "AWS_SECRET_ACCESS_KEY": "dummy",
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_CONFIG_FILE": os.devnull,
+            "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+            "AWS_EC2_METADATA_DISABLED": "true",
+            "AWS_MAX_ATTEMPTS": "1",  # So that the retries under test are ours.
+            "no_proxy": "127.0.0.1",
+        }
+
+    def _answer(self, request, start_response):
+        asked = request["REQUEST_METHOD"], request["PATH_INFO"]
+        self.requests.append(asked)
+        if not self.fails(*asked):
+            return self._s3(request, start_response)
+        start_response("500 Internal Server Error", [("Connection", "close")])
+        return [b"<Error><Code>InternalError</Code><Message>out of order</Message></Error>"]
+
+    def new_bucket(self):
+        import s3fs
+
+        name = f"test-{uuid.uuid4().hex}"
+        s3fs.S3FileSystem().call_s3("create_bucket", Bucket=name)
+        return f"s3://{name}"
+
+
+@contextlib.contextmanager
+def serving():
+    """While it lasts, s3:// URLs of this process and its children lead to the server."""
+    import s3fs
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = Server()
+    thread = threading.Thread(target=server._http.serve_forever, daemon=True)
+    thread.start()
+    try:
+        with mock.patch.dict(os.environ, server.environment):
+            s3fs.S3FileSystem.clear_instance_cache()
+            yield server
+    finally:
+        s3fs.S3FileSystem.clear_instance_cache()
+        server._http.shutdown()
