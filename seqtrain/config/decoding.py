@@ -15,6 +15,7 @@ from seqtrain.config.search import SearchOptions
 from seqtrain.errors import InputError
 
 DEFAULT_MAX_TOKENS = 12_000
+DEFAULT_BUFFER_LINES = 4000
 
 
 @dataclass(kw_only=True)
@@ -189,10 +190,10 @@ class TranslateSettings(DecodingOptions):
     buffer_size: int | None = option(
         None,
         "lines that are read, sorted by length and translated together "
-        "(default: 4000, or 1 from a terminal)",
+        f"(default: {DEFAULT_BUFFER_LINES}, or 1 from a terminal)",
         at_least=1,
     )
-    quiet: bool = option(False, "log warnings only")
+    quiet: bool = option(False, "report no progress")
 
     def check(self) -> None:
         if self.output_format == "text" and self.nbest > 1:

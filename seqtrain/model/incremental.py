@@ -26,7 +26,7 @@ class IncrementalDecoder:
         beam: int,
         fixed_steps: int | None,
     ) -> None:
-        """With `fixed_steps`, every step has the same shapes. Without, the cache grows as needed."""
+        """With `fixed_steps`, all steps have the same shapes. Without, caches grow as needed."""
         self._decoder, self._kernels = model.decoder, kernels
         self._fixed = fixed_steps is not None
         rows, source_length = source.tokens.shape

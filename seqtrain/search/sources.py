@@ -1,7 +1,7 @@
 """What is translated: the one place where a line of text becomes tokens, and then ids."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,8 @@ from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_MOST_BUFFERED_CHARACTERS = 16_000_000
 
 
 @dataclass(frozen=True)
@@ -62,3 +64,16 @@ class SourceReader:
                 return None
             words = words[: self.limit - 1]
         return Source(number, self.vocabulary.source.encode(words), words)
+
+
+def buffers(lines: Iterable[str], size: int) -> Iterator[list[tuple[int, str]]]:
+    """Numbered lines, `size` at a time; fewer if they are very long. It never reads ahead."""
+    buffer, characters = [], 0
+    for number, line in enumerate(lines):
+        buffer.append((number, line))
+        characters += len(line)
+        if len(buffer) == size or characters > _MOST_BUFFERED_CHARACTERS:
+            yield buffer
+            buffer, characters = [], 0
+    if buffer:
+        yield buffer

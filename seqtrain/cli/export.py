@@ -1,0 +1,16 @@
+"""`seqtrain export`."""
+
+import sys
+from collections.abc import Sequence
+
+from seqtrain.config.export import ExportSettings as Settings
+from seqtrain.config.parser import parse
+from seqtrain.reporting.log import logging_to
+
+
+def main(argv: Sequence[str]) -> None:
+    settings = parse(Settings, argv, "export")
+    from seqtrain.export.formats import export
+
+    with logging_to(sys.stdout):
+        export(settings)

@@ -1,0 +1,16 @@
+"""`seqtrain interactive`."""
+
+import sys
+from collections.abc import Sequence
+
+from seqtrain.config.decoding import InteractiveSettings as Settings
+from seqtrain.config.parser import parse
+from seqtrain.reporting.log import logging_to
+
+
+def main(argv: Sequence[str]) -> None:
+    settings = parse(Settings, argv, "interactive")
+    from seqtrain.search.interactive import interact
+
+    with logging_to(sys.stderr, settings.log_file):
+        interact(settings)

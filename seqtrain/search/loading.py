@@ -1,0 +1,154 @@
+"""From a command's flags to models on a device, and to the vocabulary that goes with them."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from seqtrain.backends.start import single_backend
+from seqtrain.checkpoint.restore import load_model
+from seqtrain.config.data import DataOptions
+from seqtrain.config.decoding import DecodingOptions
+from seqtrain.config.model import PositionLimits
+from seqtrain.data.codec import Codec
+from seqtrain.data.directory import DataDirectory
+from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.errors import InputError
+from seqtrain.model.embeddings import Table
+from seqtrain.model.transformer import Transformer
+from seqtrain.search.decoder import Decoder
+from seqtrain.search.sources import SourceReader
+from seqtrain.search.texts import Renderer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class System:
+    """All that it takes to translate."""
+
+    decoder: Decoder
+    limits: PositionLimits
+    reader: SourceReader
+    source: Renderer
+    target: Renderer
+    vocabulary: Vocabulary
+    """As stored with the model or its data, before any flag."""
+    directory: DataDirectory | None
+
+
+def load_system(settings: DecodingOptions) -> System:
+    backend = single_backend(settings)
+    directory = None if settings.data is None else DataDirectory(settings)
+    models, vocabulary = _load_models(settings, directory)
+    if directory is not None and not (settings.source_lang or settings.target_lang):
+        directory = _in_direction_of(vocabulary, directory, settings)
+    _check_direction(vocabulary, directory, settings)
+    if directory is not None:
+        vocabulary = _with_codecs_of(directory.vocabulary, vocabulary)
+
+    dtype = torch.float16 if settings.fp16 else torch.bfloat16 if settings.bf16 else torch.float32
+    placed = [_cast(model, dtype).to(backend.device) for model in models]
+    limits = _limits(settings, models)
+    flagged = _with_codec_flags(vocabulary, settings)
+    return System(
+        Decoder(placed, settings, backend, settings.batch_tokens, settings.batch_size),
+        limits,
+        SourceReader(
+            flagged,
+            limits.max_source_positions,
+            truncate=settings.truncate_source,
+            skip=settings.skip_invalid_size_inputs_valid_test,
+        ),
+        Renderer(flagged.source, flagged.source_codec, settings.post_process),
+        Renderer(flagged.target, flagged.target_codec, settings.post_process),
+        vocabulary,
+        directory,
+    )
+
+
+def _load_models(
+    settings: DecodingOptions, directory: DataDirectory | None
+) -> tuple[list[Transformer], Vocabulary]:
+    logger.info(f"loading model(s) from {settings.path}")
+    fallback = None if directory is None else directory.vocabulary
+    loaded = [
+        load_model(path, vocabulary=fallback, overrides=settings.model_overrides)
+        for path in settings.paths
+    ]
+    first = loaded[0].vocabulary
+    for path, member in zip(settings.paths, loaded, strict=True):
+        if not _same_dictionaries(member.vocabulary, first):
+            raise InputError(
+                f"its dictionaries are not those of {settings.paths[0]}.",
+                "The models of an ensemble must share their dictionaries.",
+                path,
+            )
+    return [member.model for member in loaded], first
+
+
+def _same_dictionaries(first: Vocabulary, second: Vocabulary) -> bool:
+    return first.source == second.source and first.target == second.target
+
+
+def _in_direction_of(
+    model: Vocabulary, directory: DataDirectory, options: DataOptions
+) -> DataDirectory:
+    data = directory.vocabulary
+    if (data.target_lang, data.source_lang) != (model.source_lang, model.target_lang):
+        return directory
+    languages = {"source_lang": model.source_lang, "target_lang": model.target_lang}
+    return DataDirectory(DataOptions.from_dict({**vars(options), **languages}))
+
+
+def _check_direction(
+    model: Vocabulary, directory: DataDirectory | None, flags: DataOptions
+) -> None:
+    own = model.source_lang, model.target_lang
+    asked = flags.source_lang or own[0], flags.target_lang or own[1]
+    if directory is not None:
+        asked = directory.vocabulary.source_lang, directory.vocabulary.target_lang
+    if asked == own:
+        return
+    problem = f"the model was trained on {own[0]} to {own[1]}, not {asked[0]} to {asked[1]}"
+    # Data may call its languages otherwise, and one dictionary may serve both directions.
+    if directory is None or (asked == own[::-1] and model.source != model.target):
+        raise InputError(f"{problem}.", "Leave out --source-lang and --target-lang.")
+    logger.warning(problem)
+
+
+def _with_codecs_of(data: Vocabulary, model: Vocabulary) -> Vocabulary:
+    """A model that does not know its subwords learns them from data with its very dictionaries."""
+    if model.source_codec != Codec() or not _same_dictionaries(data, model):
+        return model
+    return dataclasses.replace(
+        model, source_codec=data.source_codec, target_codec=data.target_codec
+    )
+
+
+def _with_codec_flags(stored: Vocabulary, settings: DecodingOptions) -> Vocabulary:
+    return dataclasses.replace(
+        stored,
+        source_codec=Codec.from_options(settings, stored.source_lang, stored.source_codec),
+        target_codec=Codec.from_options(settings, stored.target_lang, stored.target_codec),
+    )
+
+
+def _cast(model: Transformer, dtype: torch.dtype) -> Transformer:
+    for module in model.modules():
+        own = module.fixed_dtype if isinstance(module, Table) else None
+        for parameter in module.parameters(recurse=False):
+            parameter.data = parameter.data.to(own or dtype)
+    return model.requires_grad_(False)
+
+
+def _limits(settings: DecodingOptions, models: list[Transformer]) -> PositionLimits:
+    def least(name: str) -> int:
+        limits = [getattr(options, name) for options in (settings, *(m.options for m in models))]
+        return min(limit for limit in limits if limit is not None)
+
+    return PositionLimits(
+        max_source_positions=least("max_source_positions"),
+        max_target_positions=least("max_target_positions"),
+    )
