@@ -10,6 +10,7 @@ from seqtrain.errors import InputError
 from seqtrain.reporting.comparison import compare_curves
 from seqtrain.reporting.comparison_report import report_of
 from seqtrain.reporting.reading import read_curve
+from seqtrain.reporting.record import FILE_NAME
 from seqtrain.reporting.reports import check_destinations, conclude
 
 # How torch.save starts a file: as a zip archive, or in old versions as a pickle.
@@ -17,8 +18,9 @@ CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02")
 
 
 def compare(settings: CompareSettings) -> None:
-    check_destinations(settings, inputs=(settings.a, settings.b))
-    checkpoints = [name for name in (settings.a, settings.b) if _is_checkpoint(name)]
+    names = (settings.a, settings.b)
+    check_destinations(settings, [*names, *(os.path.join(name, FILE_NAME) for name in names)])
+    checkpoints = [name for name in names if _is_checkpoint(name)]
     if len(checkpoints) == 1:
         problem = "this is a checkpoint, and the other is not."
         raise InputError(problem, "Name two runs or two checkpoints.", checkpoints[0])

@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,7 +52,7 @@ class Golden:
         if own.first != stored.first:
             return
         gaps = gaps_between(own, stored, self._tolerances)
-        sizes = [gap.size for gap in gaps if gap.quantity == "loss"]
+        sizes = [gap.size for gap in gaps if gap.quantity == "loss" and math.isfinite(gap.size)]
         progress.largest_loss_gap = max([progress.largest_loss_gap or 0.0, *sizes])
         if beyond := [gap for gap in gaps if not gap.is_within]:
             progress.departure = f"the run left {self._path}: {'; '.join(map(str, beyond))}"

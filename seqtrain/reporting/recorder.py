@@ -42,7 +42,7 @@ def start_afresh(path: str) -> None:
     content = _content(path)
     if not content:
         return
-    _lines(content.partition(b"\n")[0], path)  # refuses to move what is no record
+    _lines(content.lstrip().partition(b"\n")[0], path)  # refuses to move what is no record
     aside = next(name for n in itertools.count(1) if not files.exists(name := _sibling(path, n)))
     files.write_bytes(aside, content)
     files.write_bytes(path, b"")
