@@ -9,7 +9,7 @@ from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
 
 CorpusFormat = Literal["paired", "tsv", "csv", "jsonl", "tmx"]
-Flaw = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap"]
+Flaw = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap", "malformed"]
 
 
 @dataclass(kw_only=True)
@@ -103,6 +103,9 @@ class FilterOptions(Options):
         above=1,
     )
 
+    def removes(self, flaw: str) -> bool:
+        return flaw in self.remove or "all" in self.remove
+
 
 @dataclass(kw_only=True)
 class PreparationOptions(CorpusOptions, DictionaryOptions, FilterOptions, CodecOptions):
@@ -145,15 +148,22 @@ class DestinationOptions(Options):
 class PreprocessSettings(LanguageOptions, PreparationOptions, DestinationOptions):
     """Turn parallel text into a data directory, and report on its quality."""
 
+    @property
+    def languages(self) -> list[str | None]:
+        """Those of the sides that are written."""
+        return [self.source_lang] if self.only_source else [self.source_lang, self.target_lang]
+
     def check(self) -> None:
         if not self.only_source and not (self.source_lang and self.target_lang):
             raise InputError("the languages are missing.", "Name them, as in: -s en -t de")
         if not self.only_source and self.source_lang == self.target_lang:
             raise InputError(
-                f"source and target are both called {self.source_lang}, so their files would clash.",
+                f"source and target are both {self.source_lang}, so their files would clash.",
                 "Give them different names, as in: -s src -t tgt",
             )
         if not (self.trainpref or self.validpref or self.testpref or self.dict_only):
             raise InputError("there is no text to read.", "Name it with --trainpref.")
+        if "://" in self.destdir:
+            raise InputError("--destdir must be a local folder.", "Upload it afterwards.")
         if self.remove and not self.trainpref:
             raise InputError("--remove filters --trainpref, which is missing.")

@@ -1,0 +1,1 @@
+"""Parallel text: its formats, its flaws, and its way into a data directory."""

@@ -1,0 +1,91 @@
+"""The files of a data directory: fairseq's, and those that record its tokeniser and sources."""
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from seqtrain.data import subwords
+from seqtrain.data.codec import Codec
+from seqtrain.errors import InputError
+
+SENTENCEPIECE_MODEL = "sentencepiece.model"
+CODECS = "codecs.json"
+REPORT = "report.txt"
+REMOVED = "removed.tsv"
+_VERSION = 1
+
+
+def numbered(split: str, shard: int) -> str:
+    """valid, valid1, valid2, ..."""
+    return f"{split}{shard or ''}"
+
+
+def dictionary_name(language: str | None) -> str:
+    return f"dict.{language}.txt" if language else "dict.txt"
+
+
+def side_name(split: str, source: str | None, target: str | None, language: str | None) -> str:
+    return f"{split}.{source}-{target}.{language}" if language else split
+
+
+def origins_name(split: str, source: str | None, target: str | None) -> str:
+    return f"origins.{split}.{source}-{target}.json"
+
+
+def language_pairs(names: Iterable[str]) -> list[tuple[str, str]]:
+    """The pairs that names like `train.en-de.en.idx` show. A language may hold a dash: zh-CN."""
+    sides: dict[str, set[str]] = {}
+    for name in names:
+        parts = name.removesuffix(".idx").split(".")
+        if len(parts) == 3:
+            sides.setdefault(parts[1], set()).add(parts[2])
+    return sorted(
+        {
+            (pair[:dash], pair[dash + 1 :])
+            for pair, languages in sides.items()
+            for dash, character in enumerate(pair)
+            if character == "-" and languages & {pair[:dash], pair[dash + 1 :]}
+        }
+    )
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps({"version": _VERSION, **content}), encoding="ascii")
+
+
+def read_json(path: Path, key: str, kind: type) -> Any:
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content["version"] > _VERSION
+        if not newer and not isinstance(content[key], kind):
+            raise ValueError(f"{key} is no {kind.__name__}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"cannot be read ({error}).", "Preprocess the text anew.", path) from None
+    if newer:
+        raise InputError("a newer seqtrain wrote this file.", "Upgrade seqtrain.", path)
+    return content[key]
+
+
+def save_codecs(folder: Path, codecs: Mapping[str, Codec]) -> None:
+    """A SentencePiece model gets a file that any tool can load; the rest goes into codecs.json."""
+    states = {}
+    for language, codec in codecs.items():
+        state = codec.to_state()
+        if codec.sentencepiece_model is not None:
+            (folder / SENTENCEPIECE_MODEL).write_bytes(codec.sentencepiece_model)
+            del state["bpe"], state["model"]
+        if state:
+            states[language] = state
+    if states:
+        write_json(folder / CODECS, {"languages": states})
+
+
+def load_codec(folder: Path, language: str) -> Codec:
+    state = {}
+    if (folder / SENTENCEPIECE_MODEL).exists():
+        model = subwords.read_sentencepiece_model(folder / SENTENCEPIECE_MODEL)
+        state.update(subwords.sentencepiece_state(model))
+    if (folder / CODECS).exists():
+        state.update(read_json(folder / CODECS, "languages", dict).get(language, {}))
+    return Codec.from_state(state)
