@@ -1,0 +1,1 @@
+"""TPUs, through torch_xla. Only `launch`, `environment` and `watch` load without it."""

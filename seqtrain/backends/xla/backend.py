@@ -1,0 +1,55 @@
+"""The backend of one XLA replica."""
+
+from collections.abc import Sequence
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as metrics
+from torch import Tensor
+
+from seqtrain.backends.protocol import Team
+from seqtrain.backends.xla import runtime
+from seqtrain.backends.xla.kernels import XlaKernels
+from seqtrain.backends.xla.weights import ReplicaWeights
+from seqtrain.data.batch import Batch, Side
+from seqtrain.model.kernels import Kernels
+from seqtrain.model.transformer import Transformer
+from seqtrain.optim.precision import Precision
+from seqtrain.optim.weights import Weights
+
+
+class ReplicaBackend:
+    name = "xla"
+    traces = True
+
+    def __init__(self, team: Team) -> None:
+        self.device, self.team = torch_xla.device(), team
+        self.world_size, self.ranks = team.size, range(team.rank, team.rank + 1)
+        self.kernels: Kernels = XlaKernels()
+
+    def fastest_precision(self) -> str:
+        return "fp32" if runtime.on_cpu_device() else "bf16"
+
+    def hold(self, model: Transformer, precision: Precision) -> Weights:
+        return ReplicaWeights(model, precision, self.device, self.team)
+
+    def transfer(self, batches: Sequence[Batch]) -> Batch:
+        (batch,) = batches
+        return self._send(batch)
+
+    def _send(self, batch: Batch, sharding: object = None) -> Batch:
+        """One call, which does not wait for the device: the batch travels while the last runs."""
+        tensors: list[Tensor] = xm.send_cpu_data_to_device(
+            [*batch.source, *batch.target, batch.labels], self.device, sharding
+        )
+        fields = len(Side._fields)
+        return Batch(Side(*tensors[:fields]), Side(*tensors[fields:-1]), tensors[-1])
+
+    def launch(self) -> None:
+        torch_xla.sync()
+
+    def compilations(self) -> int | None:
+        return runtime.compilations()
+
+    def debug_report(self) -> str:
+        return str(metrics.metrics_report())

@@ -1,0 +1,73 @@
+"""What must be settled before torch_xla is imported, and importing it."""
+
+import os
+from collections.abc import MutableMapping
+from importlib import import_module, metadata
+
+import torch
+
+from seqtrain.errors import InputError
+
+INSTALL = (
+    "Install a matching pair with: pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'"
+    " (on Linux; without a TPU, leave out [tpu] and set PJRT_DEVICE=CPU)"
+)
+
+# Each turns every fp32 tensor into a half one, master weights and sums too.
+_DOWNCASTS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
+
+
+def require_torch_xla() -> None:
+    try:
+        version = metadata.version("torch_xla")
+    except metadata.PackageNotFoundError:
+        version = None
+    check_versions(version, torch.__version__)
+
+
+def check_versions(torch_xla_version: str | None, torch_version: str) -> None:
+    if torch_xla_version is None:
+        raise InputError("TPUs need the package torch_xla, which is not installed.", INSTALL)
+    if torch_xla_version.split(".")[:2] != torch_version.split(".")[:2]:
+        raise InputError(
+            f"torch_xla {torch_xla_version} does not work with torch {torch_version}.", INSTALL
+        )
+
+
+def check_device(requested: str | None, chosen: str | None) -> None:
+    """Without libtpu or a TPU, torch_xla takes the CPU and only warns."""
+    if chosen == "CPU" and requested != "CPU":
+        raise InputError(
+            "torch_xla found no TPU, and would run on the CPU.",
+            "On a TPU host, install libtpu with: pip install 'torch_xla[tpu]==2.9.*'."
+            " To use XLA's CPU device, set PJRT_DEVICE=CPU.",
+        )
+
+
+def prepare(environment: MutableMapping[str, str], devices: int | None) -> None:
+    """Set the variables that torch_xla reads as it starts. A TPU has the devices that it has."""
+    for name in _DOWNCASTS:
+        environment.pop(name, None)
+    if environment.get("PJRT_DEVICE") != "CPU":
+        return
+    if devices is not None:
+        environment["CPU_NUM_DEVICES"] = str(devices)
+    # Each replica holds a thread of this pool while it waits in a collective.
+    needed = max(16, 2 * (devices or 1), os.cpu_count() or 1)
+    environment.setdefault("XLA_THREAD_POOL_SIZE", str(needed))
+
+
+def load_torch_xla(devices: int | None) -> None:
+    """Import torch_xla, which does not yet start its runtime."""
+    require_torch_xla()
+    prepare(os.environ, devices)
+    requested = os.environ.get("PJRT_DEVICE")
+    try:
+        import_module("torch_xla")
+    except ImportError as error:
+        raise InputError(f"torch_xla does not load: {error}.", INSTALL) from error
+    try:
+        check_device(requested, os.environ.get("PJRT_DEVICE"))
+    except InputError:
+        del os.environ["PJRT_DEVICE"]  # the import set it; a second try must not pass for that
+        raise

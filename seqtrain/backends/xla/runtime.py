@@ -1,0 +1,65 @@
+"""The settings and counters of torch_xla's runtime, which all replicas of a process share."""
+
+import logging
+import os
+import re
+from pathlib import Path
+
+import torch_xla
+import torch_xla.core.xla_model as xm
+import torch_xla.debug.metrics as metrics
+import torch_xla.distributed.xla_multiprocessing as xmp
+import torch_xla.runtime as xr
+from torch_xla.backends import get_mat_mul_precision, set_mat_mul_precision
+
+from seqtrain.errors import InputError
+
+_PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
+_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
+
+
+def on_cpu_device() -> bool:
+    return bool(xr.device_type() == "CPU")
+
+
+def take_one_device() -> None:
+    """Limit this process to one chip, as `xmp.spawn` does for a single replica."""
+    xmp.spawn(lambda _ordinal: None, nprocs=1)
+
+
+def configure(matmul_precision: str) -> None:
+    if get_mat_mul_precision() != _PRECISIONS[matmul_precision]:
+        logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)  # it warns at every call
+        set_mat_mul_precision(_PRECISIONS[matmul_precision])
+
+
+def keep_compilations(directory: str, matmul_precision: str) -> None:
+    """Call this before the first graph of the process."""
+    if "://" in directory:
+        raise InputError("--compilation-cache must be a local directory.", path=directory)
+    # Processes must not write the same file, and a graph's key leaves out the precision.
+    own = Path(directory) / f"{matmul_precision}-{xr.process_index()}"
+    try:
+        own.mkdir(parents=True, exist_ok=True)
+        if not os.access(own, os.W_OK):
+            raise PermissionError(0, "Permission denied")
+    except OSError as error:
+        problem = f"cannot keep compiled graphs here: {error.strerror}."
+        raise InputError(problem, "Choose another --compilation-cache.", directory) from None
+    if os.environ.get("XLA_PERSISTENT_CACHE_PATH") != str(own):  # a sibling thread came first
+        xr.initialize_cache(str(own))
+
+
+def wait_for_device() -> None:
+    """Wait until this replica's graphs have run, without reading from the device."""
+    xm.wait_device_ops(xm.xla_real_devices([str(torch_xla.device())]))
+
+
+def compilations() -> int:
+    compiled = metrics.metric_data("CompileTime")
+    return compiled[0] if compiled else 0
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA has no exception class for it, whether the compiler or an allocation fails."""
+    return isinstance(error, RuntimeError | ValueError) and bool(_OUT_OF_MEMORY.search(str(error)))

@@ -1,0 +1,58 @@
+"""A model in training on one XLA replica."""
+
+from collections.abc import Sequence
+
+import torch
+import torch_xla
+from torch import Tensor
+
+from seqtrain.backends.protocol import Team
+from seqtrain.backends.xla import collectives, runtime
+from seqtrain.model.transformer import Transformer
+from seqtrain.optim.precision import Precision
+from seqtrain.optim.slots import MaskedSlot, Slot
+from seqtrain.optim.weights import Weights
+
+
+class XlaWeights(Weights):
+    """What replicas and an SPMD program have in common."""
+
+    def _sparse_slot(self, name: str, parameter: Tensor, master: Tensor | None) -> Slot:
+        return MaskedSlot(name, parameter, master)
+
+    def backward(self, objective: Tensor, last: bool) -> None:
+        # Tracing computes nothing, so autograd's own threads would only add hand-overs.
+        with torch.autograd.set_multithreading_enabled(False):
+            objective.backward()
+
+    def can_start_over(self) -> bool:
+        return False  # a graph that fails takes the buffers that it was given along
+
+    def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
+        if order == 1:
+            return torch.stack([tensor.abs().sum() for tensor in tensors])
+        return torch.stack([(tensor * tensor).sum() for tensor in tensors]).sqrt()
+
+    def summands(self) -> list[Tensor]:
+        return [self.totals, *(tensor for slot in self.slots for tensor in slot.summands())]
+
+
+class ReplicaWeights(XlaWeights):
+    """Batches hold no collective, so replicas may run different shapes; they meet in `reduce`."""
+
+    def __init__(
+        self, model: Transformer, precision: Precision, device: torch.device, team: Team
+    ) -> None:
+        super().__init__(model, precision, device)
+        self._team = team
+        torch_xla.sync()  # the casts and zeros must not become part of the first batch's graph
+
+    def reduce(self) -> None:
+        if self._team.size == 1:
+            return
+        if runtime.on_cpu_device():
+            runtime.wait_for_device()
+            self._team.gather(None)
+            collectives.all_reduce_on_cpu_device(self.summands(), self._team.size)
+        else:
+            collectives.all_reduce(self.summands())
