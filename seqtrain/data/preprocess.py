@@ -28,6 +28,7 @@ from seqtrain.data.corpus.spool import Corpus
 from seqtrain.data.corpus.staging import staged
 from seqtrain.data.corpus.tokens import END, Tokens, tokenise
 from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.shape_advice import suggest_shapes
 from seqtrain.data.subwords import sentencepiece_state
 from seqtrain.data.symbols import EOS
 from seqtrain.errors import InputError
@@ -81,15 +82,7 @@ def _write_directory(
             _write_subset(subset, sides, codecs, settings, output)
         yield from subset_report(subset, sides, settings)
     if settings.trainpref and not settings.only_source:
-        yield from _shape_advice(*(part.lengths for part in tokens[0])).splitlines()
-
-
-def _shape_advice(source_lengths: np.ndarray, target_lengths: np.ndarray) -> str:
-    try:
-        from seqtrain.data.shape_advice import suggest_shapes
-    except ImportError:
-        return ""
-    return suggest_shapes(source_lengths, target_lengths)
+        yield from suggest_shapes(*(part.lengths for part in tokens[0])).splitlines()
 
 
 def _given_codecs(settings: PreprocessSettings) -> list[Codec]:
