@@ -143,10 +143,10 @@ class Batcher:
         side = 0 if self._pairs.target is None else 1
         slots = int((layout.shapes[:, 0] * layout.shapes[:, 1 + side]).sum())
         fill = self._lengths[side, self._kept].sum() / max(slots, 1)
-        shapes = " ".join(map(str, self.shapes))
+        shapes = " ".join(["of" if self._lists_all_shapes else "up to", *map(str, self.shapes)])
         return (
             f"{self._pairs.name}: {len(layout.order):,} pairs in {len(layout.spans):,} "
-            f"{self._grouping.name} batches {'of' if self._lists_all_shapes else 'up to'} {shapes}, "
+            f"{self._grouping.name} batches {shapes}, "
             f"{fill:.1%} of {('source', 'target')[side]} slots filled"
         )
 
@@ -184,7 +184,7 @@ class Batcher:
         order = np.arange(count) if self._pairs.name == "test" else fairseq_permutation(count, seed)
         dynamic = Dynamic(lengths, order[self._kept[order]], options, seed)
         if static_shapes:
-            dynamic.pad_to_few_shapes(options.max_shapes, known)
+            dynamic.pad_to_few_shapes(known, lengths_vary=self._text.fallback is not self._pairs)
         return dynamic
 
 

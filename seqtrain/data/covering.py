@@ -21,7 +21,10 @@ def covering_shapes(sizes: np.ndarray, count: int) -> list[Shape]:
     """
     if not len(sizes):
         return []
-    sizes = np.column_stack([sizes[:, 0], aligned(sizes[:, 1:])])
+    sizes = sizes.copy()
+    for lengths in sizes.T[1:]:
+        if lengths.max() > 1:  # a missing side keeps its one slot
+            lengths[:] = aligned(lengths)
     _, group, batches = np.unique(sizes[:, 1:].max(axis=1), return_inverse=True, return_counts=True)
     largest = np.zeros((len(batches), 3), np.int64)
     np.maximum.at(largest, group, sizes)

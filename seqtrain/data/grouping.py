@@ -1,4 +1,7 @@
-"""The three ways to group pairs into batches. They see lengths only: [2, N], sources then targets."""
+"""The three ways to group pairs into batches.
+
+They see lengths only: [2, N], sources then targets.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -8,7 +11,7 @@ import numpy as np
 from seqtrain.config.batching import BatchOptions
 from seqtrain.data.covering import costliest_shapes, covering_shapes, smallest_holding
 from seqtrain.data.packing import pack
-from seqtrain.data.shape import Shape
+from seqtrain.data.shape import Shape, aligned
 
 
 class Layout(NamedTuple):
@@ -44,7 +47,7 @@ class Dynamic:
         self, lengths: np.ndarray, order: np.ndarray, options: BatchOptions, seed: int
     ) -> None:
         """Pairs of equal lengths stay as they are in `order`."""
-        self._seed = seed
+        self._options, self._seed = options, seed
         order = _sorted_by(lengths[0], _sorted_by(lengths[1], order))
         lengths = lengths[:, order]
         starts = _batch_starts(lengths.max(axis=0), options)
@@ -53,11 +56,13 @@ class Dynamic:
         self._layout = Layout(order, spans, np.column_stack([np.diff(spans), *widths]))
         self.shapes = costliest_shapes(self._layout.shapes)
 
-    def pad_to_few_shapes(self, count: int, known: Sequence[Shape]) -> None:
+    def pad_to_few_shapes(self, known: Sequence[Shape], *, lengths_vary: bool) -> None:
         """Use the `known` shapes, and add new ones only for batches that none of them holds."""
         sizes = self._layout.shapes
-        left_out = sizes[smallest_holding(known, sizes) < 0]
-        self.shapes = [*known, *covering_shapes(left_out, count)]
+        new = covering_shapes(sizes[smallest_holding(known, sizes) < 0], self._options.max_shapes)
+        if lengths_vary and not known:
+            new = _with_headroom(new, self._options)
+        self.shapes = [*known, *new]
         shapes = np.array(self.shapes, np.int64).reshape(-1, 3)
         self._layout = self._layout._replace(shapes=shapes[smallest_holding(self.shapes, sizes)])
 
@@ -136,7 +141,7 @@ def _spans(starts: np.ndarray, total: int) -> np.ndarray:
 
 def _batch_starts(widths: np.ndarray, options: BatchOptions) -> np.ndarray:
     """Each batch takes as many pairs as the limits allow, less any beyond the required multiple."""
-    most_rows, multiple = options.batch_size or len(widths), options.required_batch_size_multiple
+    most_rows = options.batch_size or len(widths)
     starts, start = [], 0
     while start < len(widths):
         rows = min(most_rows, len(widths) - start)
@@ -146,5 +151,28 @@ def _batch_starts(widths: np.ndarray, options: BatchOptions) -> np.ndarray:
             # In evaluation, a pair that exceeds the limit by itself still gets a batch.
             rows = max(int(slots.searchsorted(options.max_tokens, side="right")), 1)
         starts.append(start)
-        start += rows if rows < multiple else rows - rows % multiple
+        start += _to_multiple(rows, options)
     return np.array(starts, np.int64)
+
+
+def _to_multiple(rows: int, options: BatchOptions) -> int:
+    multiple = options.required_batch_size_multiple
+    return rows if rows < multiple else rows - rows % multiple
+
+
+def _with_headroom(shapes: list[Shape], options: BatchOptions) -> list[Shape]:
+    """Shapes that also hold the batches of other draws from the same lengths.
+
+    Each gets the rows of any batch that is too long for the one before it. Only the two ends of
+    the range can then be exceeded, and they get a margin.
+    """
+    roomy: list[Shape] = []
+    for shape in shapes:
+        length = max(shape[1:]) if shape != shapes[-1] else aligned(max(shape[1:]) * 5 // 4)
+        if roomy and options.max_tokens:
+            rows = options.max_tokens // (roomy[-1].source_length + 1)
+        else:
+            rows = aligned(shape.rows * 5 // 4)
+        rows = _to_multiple(min(rows, options.batch_size or rows), options)
+        roomy.append(Shape(max(rows, shape.rows), length, length))
+    return roomy

@@ -13,7 +13,9 @@ LANE = 2048
 """Most pairs in a lane. Each lane leaves one row part empty."""
 POOL = 64
 """Pairs that a lane chooses from."""
-LANES_AT_ONCE = 512
+IMPATIENCE = 0.001
+"""Mean lengths of misfit forgiven per step of waiting, so that awkward pairs never clog a pool."""
+LANES_AT_ONCE = 256
 """Keeps the pools in the processor's cache."""
 
 
@@ -35,7 +37,7 @@ def pack(lengths: np.ndarray, room: tuple[int, int], rng: np.random.Generator) -
         return Packing(np.empty(0, np.int64), np.empty(0, np.int64))
     if (lengths.max(axis=1) > room).any():
         raise ValueError(f"a pair is longer than a row of {room}")
-    mean = lengths.mean(axis=1)
+    mean = np.maximum(lengths.mean(axis=1, keepdims=True), 1e-6).astype(np.float32)  # [2, 1]
     shares = np.array_split(rng.permutation(count), -(-count // (LANE * LANES_AT_ONCE)))
     packed = [_pack_lanes(share, lengths, room, mean) for share in shares]
     order, opens_row = (np.concatenate(parts) for parts in zip(*packed, strict=True))
@@ -57,24 +59,36 @@ def _pack_lanes(
     """The pairs in the order of their placing, and whether each opens a row."""
     lanes = -(-len(pairs) // LANE)
     steps = -(-len(pairs) // lanes)
-    queue = np.full((steps + POOL) * lanes, -1)
-    queue[: len(pairs)] = pairs
-    sizes = np.full((2, len(queue)), max(room) + 1, np.float32)
-    sizes[:, : len(pairs)] = lengths[:, pairs]
-    queue, sizes = queue.reshape(-1, lanes), sizes.reshape(2, -1, lanes)
-    pool, pool_sizes = queue[:POOL].T.copy(), sizes[:, :POOL].transpose(0, 2, 1).copy()
-    empty_row = np.array(room, np.float32)[:, None]
-    gap = np.zeros((2, lanes), np.float32)
-    lane = np.arange(lanes)
+    # Each queue ends in blanks: pairs numbered -1, which fit nowhere.
+    queue = np.full((steps + POOL, lanes), -1)
+    queue.flat[: len(pairs)] = pairs
+    sizes = np.where(queue >= 0, lengths[:, queue], max(room) + 1).astype(np.float32)
+
+    pool = queue[:POOL].T.copy()  # [lanes, POOL]
+    pool_sizes = sizes[:, :POOL].transpose(0, 2, 1).copy()  # [2, lanes, POOL]
+    youth = np.zeros(pool.shape, np.float32)
+    gap = np.zeros((2, lanes), np.float32)  # free slots in each lane's open row
+    empty_row, lane = np.array(room, np.float32)[:, None], np.arange(lanes)
     placed, opens_row = np.empty((steps, lanes), np.int64), np.empty((steps, lanes), bool)
     for step in range(steps):
-        fits = (pool_sizes <= gap[:, :, None]).all(axis=0)
+        fits = (pool_sizes[0] <= gap[0, :, None]) & (pool_sizes[1] <= gap[1, :, None])
         full = opens_row[step] = ~fits.any(axis=1)
-        gap[:, full] = empty_row
-        fits[full] = pool[full] >= 0
-        choice = (pool_sizes.sum(axis=0) * fits).argmax(axis=1)
+        gap[:, full], fits[full] = empty_row, pool[full] >= 0
+        cost = _misfit(pool_sizes, gap, mean) + youth
+        choice = np.where(fits, cost, np.float32("inf")).argmin(axis=1)
         placed[step] = pool[lane, choice]
         gap -= pool_sizes[:, lane, choice]
         pool[lane, choice], pool_sizes[:, lane, choice] = queue[POOL + step], sizes[:, POOL + step]
+        youth[lane, choice] = step * IMPATIENCE * mean.max()
     real = placed.T >= 0
     return placed.T[real], opens_row.T[real]
+
+
+def _misfit(pool_sizes: np.ndarray, gap: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """[lanes, POOL]. How far each pair is from leaving room for a whole number of mean pairs."""
+    later = np.maximum(np.floor((gap / mean).min(axis=0) - 0.5), 0)  # pairs after this one
+    off = pool_sizes - (gap - later * mean)[:, :, None]  # [2, lanes, POOL]
+    # Size matters for a row's last pair and a little for the one before. Until then it is enough
+    # to keep the two sides level.
+    weight = np.where(later == 0, np.float32(1), np.float32(0.1) * (later == 1))
+    return weight[:, None] * np.abs(off[0] + off[1]) + 0.1 * np.abs(off[0] - off[1])

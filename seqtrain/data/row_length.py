@@ -4,12 +4,10 @@ import math
 
 import numpy as np
 
-from seqtrain.data.packing import pack
+from seqtrain.data.packing import LANE, pack
 from seqtrain.data.shape import ALIGNMENT, Shape, aligned
 
 GOOD_FILL = 0.96
-SAMPLE = 1024
-"""Pairs in a trial packing."""
 UNEVEN = 0.8
 """A side whose mean length is below this share of the other's gets shorter rows."""
 
@@ -34,12 +32,12 @@ def packed_shape(lengths: np.ndarray, max_tokens: int) -> Shape:
 def trial_fill(lengths: np.ndarray, room: tuple[int, int]) -> np.ndarray:
     """[2]. The real share of source and target slots when a sample of the pairs is packed."""
     rng = np.random.default_rng(0)
-    sample = lengths[:, rng.choice(lengths.shape[1], min(SAMPLE, lengths.shape[1]), replace=False)]
+    sample = lengths[:, rng.choice(lengths.shape[1], min(LANE, lengths.shape[1]), replace=False)]
     return sample.sum(axis=1) / (pack(sample, room, rng).row_count * np.array(room))
 
 
 def _candidates(longest: int, mean: float, max_tokens: int) -> list[int]:
-    """A few ascending lengths, moved up to a divisor of `max_tokens` where one is near."""
+    """A few lengths, short ones first, but each after a near divisor of `max_tokens`."""
     if aligned(longest) > max_tokens:
         return [max(longest, max_tokens)]
     found = []
@@ -47,9 +45,11 @@ def _candidates(longest: int, mean: float, max_tokens: int) -> list[int]:
     # Rows for more than eight pairs gain next to nothing.
     while length <= max_tokens and (not found or length <= 8 * mean):
         near = range(length, length * 4 // 3 + 1, ALIGNMENT)
-        found.append(next((other for other in near if max_tokens % other == 0), length))
+        found += [other for other in near if max_tokens % other == 0][:1]
+        # As many rows of this length fit, so a shorter one would only leave tokens unused.
+        found.append(max_tokens // (max_tokens // length) // ALIGNMENT * ALIGNMENT)
         length = aligned(found[-1] * 9 // 8)
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _room(length: int, longest: np.ndarray, mean: np.ndarray) -> tuple[int, int]:
@@ -58,6 +58,7 @@ def _room(length: int, longest: np.ndarray, mean: np.ndarray) -> tuple[int, int]
         if share >= UNEVEN:
             return length
         # Some slack, so that the shorter side is seldom what ends a row.
-        return min(length, aligned(max(int(longest[index]), math.ceil(1.1 * share * length))))
+        needed = max(int(longest[index]), math.ceil(1.1 * share * length), 1)
+        return min(length, aligned(needed))
 
     return side(0), side(1)
