@@ -15,8 +15,7 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
 from seqtrain.backends.failures import RESUME, Failure, WorkersLost
-from seqtrain.backends.store import Address, connect
-from seqtrain.backends.team import announce
+from seqtrain.backends.store import Address, announce, connect
 from seqtrain.errors import Interrupted, RunError, SeqtrainError
 
 _PR_SET_PDEATHSIG = 1
