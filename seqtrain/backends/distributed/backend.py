@@ -1,0 +1,32 @@
+"""One of several workers, on the CPU or on a GPU of its own."""
+
+import torch
+
+from seqtrain.backends.distributed.summed import SummedWeights
+from seqtrain.backends.distributed.zero import ZeroWeights
+from seqtrain.backends.native import NativeBackend
+from seqtrain.backends.protocol import Team
+from seqtrain.config.devices import DistributedOptions
+from seqtrain.model.transformer import Transformer
+from seqtrain.optim.precision import Precision
+from seqtrain.optim.weights import Weights
+
+
+class DistributedBackend(NativeBackend):
+    def __init__(self, device: torch.device, team: Team, options: DistributedOptions) -> None:
+        super().__init__(device, team, options)
+        self._options = options
+
+    def hold(self, model: Transformer, precision: Precision) -> Weights:
+        options = self._options
+        self.team.gather(None)  # a meeting has no deadline for a slow worker; a collective has
+        if options.fully_sharded:
+            # Importing FSDP2 takes a second or more.
+            from seqtrain.backends.distributed.sharded import ShardedWeights
+
+            reshards = not options.no_reshard_after_forward
+            return ShardedWeights(model, precision, self.device, reshards)
+        bucket_bytes = options.bucket_cap_mb * 2**20
+        if options.zero_sharding == "os":
+            return ZeroWeights(model, precision, self.device, bucket_bytes, self.team)
+        return SummedWeights(model, precision, self.device, bucket_bytes)
