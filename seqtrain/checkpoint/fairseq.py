@@ -1,6 +1,7 @@
 """Reads the checkpoints of fairseq 0.12.2, of the versions before it and of its TPU fork."""
 
 import logging
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from seqtrain.checkpoint import keys
 from seqtrain.checkpoint.contents import Checkpoint, OptimizerState, Progress
-from seqtrain.checkpoint.fairseq_settings import plain, read_settings
+from seqtrain.checkpoint.fairseq_settings import read_settings
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def from_fairseq(payload: Mapping[str, Any], url: str) -> Checkpoint:
         vocabulary=None,
         progress=_progress(extra, settings, updates_in(payload)),
         optimizer=_optimizer(payload, settings, url),
-        parts=_parts(payload),
+        parts=_parts(payload, settings),
         ema=_weights(extra["ema"], settings) if extra.get("ema") else None,
     )
 
@@ -76,13 +77,19 @@ def _progress(extra: Mapping[str, Any], settings: Mapping[str, Any], updates: in
     )
 
 
-def _parts(payload: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    parts = {}
-    if schedule := plain(_history(payload).get("lr_scheduler_state")):
-        parts["fairseq_schedule"] = schedule
-    scale = (payload.get("last_optimizer_state") or {}).get("loss_scale")
-    if scale is not None:
-        parts["loss_scale"] = {"scale": float(scale)}
+def _parts(payload: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    stored = payload.get("last_optimizer_state") or {}
+    parts: dict[str, dict[str, Any]] = {}
+    if stored.get("loss_scale") is not None:
+        parts["loss_scale"] = {"scale": float(stored["loss_scale"])}
+    # Every other schedule follows from the count of updates and epochs.
+    on_plateau = settings.get("lr_scheduler") == "reduce_lr_on_plateau"
+    if on_plateau and stored and updates_in(payload) > settings.get("warmup_updates", 0):
+        best = float(_history(payload)["lr_scheduler_state"]["best"])
+        parts["schedule"] = {
+            "factor": stored["param_groups"][0]["lr"] / settings["lr"][0],
+            "best": best if math.isfinite(best) else None,
+        }
     return parts
 
 
@@ -106,21 +113,27 @@ def _optimizer(
     if len(states) != len(parameters):
         logger.warning("%s: the optimiser state does not fit the weights, and is left out", url)
         return None
+    name = settings.get("optimizer", "")
+    tensors = _by_parameter(dict(zip(parameters, states, strict=True)))
+    if name == "nag":
+        # fairseq's buffer includes the last step's rate, and ours does not.
+        rate = stored["param_groups"][0].get("lr_old") or 1.0
+        tensors = {n: {"velocity": s["momentum_buffer"] / rate} for n, s in tensors.items()}
+    return OptimizerState(name, updates_in(payload) if steps is None else steps, tensors)
+
+
+def _by_parameter(states: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Tensor]]:
+    """The states' tensors, under today's names for the parameters."""
     tensors: dict[str, dict[str, Tensor]] = {}
-    for name, state in zip(parameters, states, strict=True):
-        for kind in _STATE_KINDS:
-            if state.get(kind) is None:
-                continue
-            # Stacked projections have their columns in common.
-            parts = (
-                dict.fromkeys(keys.current_names(name), state[kind].float())
-                if kind == "exp_avg_sq_col"
-                else keys.renamed(name, state[kind])
-            )
+    for name, state in states.items():
+        for kind in (kind for kind in _STATE_KINDS if state.get(kind) is not None):
+            if kind == "exp_avg_sq_col":  # Stacked projections have their columns in common.
+                parts = dict.fromkeys(keys.current_names(name), state[kind].float())
+            else:
+                parts = keys.renamed(name, state[kind])
             for new, tensor in parts.items():
                 tensors.setdefault(new, {})[kind] = tensor
-    steps = updates_in(payload) if steps is None else steps
-    return OptimizerState(settings.get("optimizer", ""), steps, tensors)
+    return tensors
 
 
 def _unflattened(flat: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
