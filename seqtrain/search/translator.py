@@ -18,7 +18,7 @@ from seqtrain.text.lines import BYTE_ORDER_MARK
 class Translation:
     text: str
     score: float | None
-    """The log-probability in nats over length ** lenpen; None for a line that was not translated."""
+    """Log-probability in nats over length ** lenpen; None for a line that was not translated."""
 
 
 class Translator:

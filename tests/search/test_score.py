@@ -1,0 +1,130 @@
+import gzip
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+import sacrebleu
+
+from tests.support.commands import child_environment, seqtrain
+
+WORDS = ["Der", "Hund", "läuft", "über", "die", "Wiese,", "und", "ein", "Kind", "spielt", "(laut)", "im", "Garten"]
+
+
+def sentences(seed, noise=0.0):
+    rng, mistakes = random.Random(0), random.Random(seed)
+    lines = [rng.choices(WORDS, k=rng.randint(5, 12)) for _ in range(40)]
+    return [
+        " ".join(w if mistakes.random() >= noise else "x" for w in line) + "." for line in lines
+    ]
+
+
+REFERENCES, GOOD, ALSO_GOOD, BAD = (
+    sentences(0),
+    sentences(1, 0.2),
+    sentences(2, 0.2),
+    sentences(3, 0.5),
+)
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write(name, lines):
+        (tmp_path / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        return tmp_path / name
+
+    return write
+
+
+def scores(*words, **keywords):
+    return [json.loads(s) for s in seqtrain("score", "--json", *words, **keywords).out.splitlines()]
+
+
+def test_prints_sacrebleus_scores_with_their_signatures(write):
+    out = seqtrain("score", "--sys", write("sys", GOOD), "--ref", write("ref", REFERENCES)).out
+    expected = []
+    for metric in (sacrebleu.BLEU(), sacrebleu.CHRF()):
+        result = metric.corpus_score(GOOD, [REFERENCES])
+        expected.append(result.format(width=2, signature=str(metric.get_signature())))
+    assert out.splitlines() == expected
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        (["--ignore-case"], {"lowercase": True}),
+        (["--tokenize", "none"], {"tokenize": "none"}),
+        (["-o", "2", "--sacrebleu"], {"max_ngram_order": 2}),
+    ],
+)
+def test_flags_reach_the_metric(write, flags, settings):
+    system = [line.lower() for line in GOOD]
+    bleu, _ = scores("-r", write("ref", REFERENCES), *flags, stdin="\n".join(system).encode())
+    assert bleu["score"] == sacrebleu.BLEU(**settings).corpus_score(system, [REFERENCES]).score
+    assert bleu["score"] != sacrebleu.corpus_bleu(system, [REFERENCES]).score
+
+
+def test_several_references_and_single_sentences(write):
+    files = ["-s", write("sys", GOOD), "-r", write("a", BAD), write("b", ALSO_GOOD)]
+    assert scores(*files)[0]["score"] == sacrebleu.corpus_bleu(GOOD, [BAD, ALSO_GOOD]).score
+    each = scores(*files, "--sentence-bleu")
+    assert each[7]["score"] == sacrebleu.sentence_bleu(GOOD[7], [BAD[7], ALSO_GOOD[7]]).score
+
+
+def test_the_language_picks_or_suggests_the_tokeniser(write):
+    chinese = ["一只狗在草地上奔跑。", "孩子们在花园里玩耍。"]
+    system = write("sys", ["一只狗在草地上玩耍。", "孩子们在花园里奔跑。"])
+    assert "tok:zh" in seqtrain("score", "-s", system, "-r", write("ref.zh.txt", chinese)).out
+    unnamed = ["score", "-s", system, "-r", write("ref", chinese)]
+    assert "tok:zh" in seqtrain(*unnamed, "-t", "zh_CN").out
+    assert "tok:char" in seqtrain(*unnamed, "-t", "th").out
+    assert "--sacrebleu-tokenizer zh" in seqtrain(*unnamed).err
+
+
+def test_significance(write):
+    systems = [write(name, s) for name, s in zip("abcd", [GOOD, BAD, ALSO_GOOD, GOOD], strict=True)]
+    flags = ["--ref", write("ref", REFERENCES), "--resamples", 200, "--sys", *systems]
+    baseline, worse, alike, same = (s for s in scores(*flags) if s["metric"] == "BLEU")
+    assert baseline["p_value"] is None and "bs:200" in baseline["signature"]
+    assert worse["p_value"] < 0.01 and alike["p_value"] > 0.05 and same["p_value"] == 1
+    assert worse["score"] == sacrebleu.corpus_bleu(BAD, [REFERENCES]).score
+    assert ", significant" in seqtrain("score", *flags).out.splitlines()[1]
+
+
+def test_files_as_windows_saves_them_score_the_same(write, tmp_path):
+    reference = write("ref", REFERENCES)
+    (tmp_path / "sys.gz").write_bytes(gzip.compress("\r\n".join(GOOD).encode("utf-16")))
+    clean, saved = (
+        scores("-s", s, "-r", reference) for s in (write("s", GOOD), tmp_path / "sys.gz")
+    )
+    assert [s["score"] for s in saved] == [s["score"] for s in clean]
+
+
+@pytest.mark.parametrize(
+    ("system", "reference", "message"),
+    [
+        (["a"], ["a", "b"], "has 1 lines, but"),
+        ([], [], "no references"),
+        (
+            ["S-0\ta", "H-0\t-0.1\ta"],
+            ["a", "b"],
+            "line 1: this looks like the output of `generate`",
+        ),
+    ],
+)
+def test_bad_input_is_refused(write, system, reference, message):
+    files = ["-s", write("sys", system), "-r", write("ref", reference)]
+    assert message in seqtrain("score", *files, status=2).err
+
+
+@pytest.mark.slow
+def test_scoring_imports_no_torch(write):
+    script = (
+        "import sys; from seqtrain.cli.main import main;"
+        "sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
+    )
+    files = ["-s", write("sys", GOOD), "-r", write("ref", REFERENCES)]
+    subprocess.run(
+        [sys.executable, "-c", script, "score", *files], env=child_environment(), check=True
+    )
