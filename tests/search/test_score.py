@@ -9,12 +9,12 @@ import sacrebleu
 
 from tests.support.commands import child_environment, seqtrain
 
-WORDS = ["Der", "Hund", "läuft", "über", "die", "Wiese,", "und", "ein", "Kind", "spielt", "(laut)", "im", "Garten"]
+SENTENCE = "Der Hund läuft über die Wiese, und ein Kind spielt (laut) im Garten"
 
 
 def sentences(seed, noise=0.0):
     rng, mistakes = random.Random(0), random.Random(seed)
-    lines = [rng.choices(WORDS, k=rng.randint(5, 12)) for _ in range(40)]
+    lines = [rng.choices(SENTENCE.split(), k=rng.randint(5, 12)) for _ in range(40)]
     return [
         " ".join(w if mistakes.random() >= noise else "x" for w in line) + "." for line in lines
     ]

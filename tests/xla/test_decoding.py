@@ -1,0 +1,86 @@
+"""Decoding on the XLA device: the CPU's results, from few graphs, with no fallback to the host."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+import seqtrain
+from tests.support.commands import child_environment
+from tests.support.decoding import PRE_NORM, lively_checkpoint, random_lines, word_vocabulary
+
+# In a process of its own, because a process can set up XLA's devices only once.
+SCRIPT = """
+import json, sys
+import seqtrain
+
+path, cases, inputs = json.load(sys.stdin)
+for options in cases:
+    translator = seqtrain.load(path, tpu=True, **options)
+    import torch_xla.debug.metrics as metrics
+
+    def compilations():
+        return (metrics.metric_data("CompileTime") or [0])[0]
+
+    found, counts = [], [compilations()]
+    for lines in inputs:
+        found += [[t.text, t.score] for best in translator.nbest(lines) for t in best]
+        counts.append(compilations())
+    fallbacks = [name for name in metrics.counter_names() if name.startswith("aten::")]
+    print(json.dumps({"found": found, "compilations": counts, "fallbacks": fallbacks}))
+"""
+COMMON = {"batch_size": 4, "beam": 3, "nbest": 3, "max_len_b": 8}
+CASES = {
+    "beam": COMMON,
+    "rules": {**COMMON, "no_repeat_ngram_size": 2, "min_len": 3, "unkpen": 1, "max_len_a": 0.2},
+    "sampling": {**COMMON, "sampling": True, "sampling_topp": 0.9, "temperature": 0.7},
+    "bf16": {**COMMON, "bf16": True},
+}
+# The second input has other lengths and another number of lines, within the same two shapes.
+INPUTS = [
+    [*random_lines(1, lengths=(20, 20)), *random_lines(5)],
+    [*random_lines(2, lengths=(16, 31), seed=4), *random_lines(9, lengths=(1, 15), seed=5)],
+]
+
+
+@pytest.fixture(scope="module")
+def checkpoint(tmp_path_factory):
+    # Enough words for the grouped top-k.
+    options = {**PRE_NORM, "encoder_layers": 1, "decoder_layers": 1, "share_all_embeddings": True}
+    return lively_checkpoint(tmp_path_factory.mktemp("m") / "m.pt", word_vocabulary(61), **options)
+
+
+@pytest.fixture(scope="module")
+def on_xla(checkpoint):
+    done = subprocess.run(
+        [sys.executable, "-c", SCRIPT],
+        input=json.dumps([str(checkpoint), list(CASES.values()), INPUTS]),
+        env=child_environment(PJRT_DEVICE="CPU"),
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    return dict(zip(CASES, map(json.loads, done.stdout.splitlines()), strict=True))
+
+
+@pytest.mark.parametrize("case", ["beam", "rules", "sampling"])
+def test_the_results_are_the_cpus(checkpoint, on_xla, case):
+    translator = seqtrain.load(checkpoint, cpu=True, **CASES[case])
+    expected = [t for lines in INPUTS for best in translator.nbest(lines) for t in best]
+    texts, scores = zip(*on_xla[case]["found"], strict=True)
+    assert list(texts) == [t.text for t in expected]
+    assert list(scores) == pytest.approx([t.score for t in expected], abs=1e-3)
+
+
+def test_bf16_is_close_to_fp32(on_xla):
+    half, full = ([score for _, score in on_xla[case]["found"][::3]] for case in ("bf16", "beam"))
+    assert half != full and sum(half) == pytest.approx(sum(full), rel=0.05)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_shape_compiles_once_and_nothing_falls_back(on_xla, case):
+    before, after_first, after_second = on_xla[case]["compilations"]
+    assert 0 < after_first - before <= 2 * 2  # the encoder and the step, for two lengths
+    assert after_second == after_first
+    assert on_xla[case]["fallbacks"] == []
