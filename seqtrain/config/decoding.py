@@ -10,6 +10,7 @@ from seqtrain.config.bleu import BleuOptions
 from seqtrain.config.codec import CodecOptions
 from seqtrain.config.data import DataOptions
 from seqtrain.config.devices import DeviceOptions
+from seqtrain.config.no_ops import InferenceNoOpOptions
 from seqtrain.config.options import REQUIRED, Options, option
 from seqtrain.config.search import SearchOptions
 from seqtrain.errors import InputError
@@ -115,6 +116,7 @@ class DecodingOptions(
     CodecOptions,
     DataOptions,
     DeviceOptions,
+    InferenceNoOpOptions,
 ):
     """What all three commands take."""
 

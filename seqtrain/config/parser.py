@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -66,6 +67,7 @@ def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParse
         epilog="Every long flag takes dashes or underscores. --no-FLAG turns a switch off.",
         allow_abbrev=False,
     )
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
     groups: dict[str, Any] = {}
     names = {declaration.name for declaration in declarations(settings)}
     for declaration in declarations(settings):
@@ -169,7 +171,7 @@ def _refuse_unknown_flags(parser: argparse.ArgumentParser, words: list[str], com
         if flag in known:
             continue
         if advice := advice_for(flag):
-            raise InputError(f"{flag} is a fairseq flag that seqtrain does not have.", advice)
+            raise InputError(f"{flag} is a fairseq flag that `{parser.prog}` lacks.", advice)
         nearest = difflib.get_close_matches(flag, list(known), n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"See `{parser.prog} --help`."
         raise InputError(f"`seqtrain {command}` has no flag {flag}.", hint)

@@ -5,6 +5,7 @@ from typing import Literal
 
 from seqtrain.config.codec import CodecOptions
 from seqtrain.config.data import DatasetFormat, LanguageOptions
+from seqtrain.config.no_ops import PreprocessNoOpOptions
 from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
 
@@ -145,7 +146,9 @@ class DestinationOptions(Options):
 
 
 @dataclass(kw_only=True)
-class PreprocessSettings(LanguageOptions, PreparationOptions, DestinationOptions):
+class PreprocessSettings(
+    LanguageOptions, PreparationOptions, DestinationOptions, PreprocessNoOpOptions
+):
     """Turn parallel text into a data directory, and report on its quality."""
 
     @property
