@@ -80,8 +80,8 @@ class Batcher:
     """Plans epochs in which every pair that is not too long comes exactly once.
 
     `static_shapes` pads dynamic batches to a few shapes. `like` is an earlier Batcher under the
-    same options, whose shapes are kept where they fit. `fallback` holds the same pairs without
-    subword sampling; a pair that only sampling made too long is taken from there.
+    same options, whose shapes such padding keeps where they fit. `fallback` holds the same pairs
+    without subword sampling; a pair that only sampling made too long is taken from there.
     """
 
     def __init__(
@@ -105,7 +105,6 @@ class Batcher:
             raise InputError(f"{pairs.name} has no pairs to train on.")
         self._pairs, self._options, self._seed, self._training = pairs, options, seed, training
         self._latest: tuple[int | None, Layout] | None = None
-        known = like.shapes if like else []
         bounds = length_limits(options, limits, training)
         room = bounds[0].tokens, bounds[1].tokens
 
@@ -113,8 +112,9 @@ class Batcher:
         plain = lengths if fallback is None else _lengths(fallback)
         row = None
         if options.pack:
-            # Chosen from the unsampled lengths, so that every epoch comes to the same shape.
-            row = self._packed_shape(plain[:, ~exceeds(plain, room)], known)
+            # The shape decides which pairs share a batch, so it must not depend on `like`, which
+            # a resumed run lacks. The unsampled lengths give the same shape in every epoch.
+            row = self._packed_shape(plain[:, ~exceeds(plain, room)])
             room = min(room[0], row.source_length), min(room[1], row.target_length)
         falls_back = exceeds(lengths, room)
         self._text = _Text(pairs, pairs if fallback is None else fallback, falls_back)
@@ -128,7 +128,7 @@ class Batcher:
         if unsampled := int(falls_back.sum()) - len(self.too_long):
             logger.info("%s: %d pairs stay unsampled, so as to fit", pairs.name, unsampled)
 
-        self._grouping = self._group(row, static_shapes, known)
+        self._grouping = self._group(row, static_shapes, like.shapes if like else [])
         self.shapes: list[Shape] = self._grouping.shapes
         """Every shape that a batch can have; for unpadded dynamic batches, the costliest."""
         self._lists_all_shapes = static_shapes or not isinstance(self._grouping, Dynamic)
@@ -157,13 +157,12 @@ class Batcher:
         return self._latest[1]
 
     def _skips_the_same(self, other: "Batcher") -> bool:
-        return np.array_equal(self._kept, other._kept)
+        same_text = self._text.fallback is other._text.fallback
+        return same_text and np.array_equal(self._kept, other._kept)
 
-    def _packed_shape(self, lengths: np.ndarray, known: list[Shape]) -> Shape:
+    def _packed_shape(self, lengths: np.ndarray) -> Shape:
         if self._options.max_tokens is None:
             return self._given_shapes()[0]
-        if known and not exceeds(lengths, known[0][1:]).any():
-            return known[0]
         shape = packed_shape(lengths, self._options.max_tokens)
         return shape._replace(target_length=1) if self._pairs.target is None else shape
 

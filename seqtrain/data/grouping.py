@@ -88,7 +88,7 @@ class Buckets:
     def layout(self, epoch: int | None) -> Layout:
         members = self._members
         firsts = np.cumsum([0, *map(len, members)])
-        starts = [np.arange(*firsts[i : i + 2], shape.rows) for i, shape in enumerate(self.shapes)]
+        starts = [np.arange(firsts[i], firsts[i + 1], s.rows) for i, s in enumerate(self.shapes)]
         spans = _spans(np.concatenate(starts), firsts[-1])
         shapes = np.repeat(self.shapes, [len(part) for part in starts], axis=0)
         if epoch is None:

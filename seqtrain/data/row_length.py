@@ -40,7 +40,7 @@ def _candidates(longest: int, mean: float, max_tokens: int) -> list[int]:
     """A few lengths, short ones first, but each after a near divisor of `max_tokens`."""
     if aligned(longest) > max_tokens:
         return [max(longest, max_tokens)]
-    found = []
+    found: list[int] = []
     length = aligned(longest)
     # Rows for more than eight pairs gain next to nothing.
     while length <= max_tokens and (not found or length <= 8 * mean):

@@ -181,10 +181,17 @@ def test_shapes_hold_while_sampling_changes_the_lengths(flags):
         assert {plan.shape(index) for index in range(len(plan))} <= set(first.shapes)
 
 
-@pytest.mark.parametrize("pack", [False, True])
-def test_earlier_shapes_are_kept_where_they_fit_and_never_cost_a_pair(pack):
-    flags = {"static": True, "max_tokens": 256, "pack": pack}
+def test_earlier_shapes_are_kept_where_they_fit_and_never_cost_a_pair():
+    flags = {"static": True, "max_tokens": 256}
     earlier = batcher(pairs_of([(20, 20)] * 24), **flags)
     assert batcher(pairs_of([(18, 3)] * 8), like=earlier, **flags).shapes == earlier.shapes
     longer = pairs_of([(200, 5), (4, 4)])
     assert unpack_all(batcher(longer, like=earlier, **flags).plan(1)) == listed(longer)
+
+
+@each_mode
+def test_a_resumed_run_which_has_no_earlier_batcher_gets_the_same_batches(mode):
+    earlier = batcher(pairs_of([(24, 24)] * 9), static=True, **mode)
+    pairs = pairs_of(caption_lengths(80) // 8 + 1)
+    uninterrupted = batcher(pairs, static=True, like=earlier, **mode)
+    assert groups(uninterrupted.plan(2)) == groups(batcher(pairs, static=True, **mode).plan(2))
