@@ -12,7 +12,7 @@ from pod_launcher.hosts import say
 from pod_launcher.launch import BAD_INPUT, Launch
 
 INSTALL_COMMAND = (
-    f"python3 -m venv ~/{HOME_FOLDER}/env && ~/{HOME_FOLDER}/env/bin/pip install --quiet '.[tpu]'"
+    f"python3 -m venv ~/{HOME_FOLDER}/env && ~/{HOME_FOLDER}/env/bin/pip install -q '.[tpu,gcs]'"
 )
 
 
