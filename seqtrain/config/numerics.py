@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from seqtrain.config.optimization import LossOptions, OptimizerOptions
 from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
 
@@ -123,3 +124,8 @@ class ClipOptions(Options):
         ):
             if name in self.given and getattr(self, name) and not is_used:
                 raise InputError(f"{flag_of(name)} needs {needed}.")
+
+
+@dataclass(kw_only=True)
+class UpdateOptions(LossOptions, OptimizerOptions, PrecisionOptions, ClipOptions):
+    """All that an update depends on."""

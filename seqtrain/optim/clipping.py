@@ -25,7 +25,7 @@ class Clipper:
         return {slot.name: ratio for slot, ratio, chosen in rows if chosen}
 
     def clip(self, l2_norms: Tensor, unscale: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Multiply the gradients by `unscale` and clip them, all in one pass where that is possible.
+        """Multiply the gradients by `unscale` and clip them, in one pass where possible.
 
         `l2_norms` [slots] are those of the unscaled gradients. Returns the factor of the global
         clip, and the norm ratios [slots] if they are logged.

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024): momentum, orthogonalised, for the layers' matrices; Adam for the rest."""
+"""Muon (Jordan et al., 2024): orthogonalised momentum for the layers' matrices, Adam elsewhere."""
 
 from collections import defaultdict
 from collections.abc import Sequence

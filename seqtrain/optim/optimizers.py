@@ -158,7 +158,7 @@ class Adafactor(Optimizer):
         return torch.minimum(cap, count.rsqrt())
 
     def _normalised(self, target: Target, fresh: float | Tensor) -> Tensor:
-        """The gradient over the root of its second moment, of which `fresh` is this step's share."""
+        """The gradient over the root of its second moment, in which this step weighs `fresh`."""
 
         def average(key: str, latest: Tensor) -> Tensor:
             return target.state[key].mul_(1 - fresh).add_(latest * fresh)

@@ -70,7 +70,7 @@ class Slot:
 
 
 class SparseSlot(Slot):
-    """A table whose gradient holds only the rows that were looked up: `grad[i]` is row `rows[i]`."""
+    """A table whose gradient holds only the rows looked up: `grad[i]` is row `rows[i]`."""
 
     def __init__(self, name: str, parameter: Tensor, master: Tensor | None) -> None:
         super().__init__(name, parameter, master, is_table=True)

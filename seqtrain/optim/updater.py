@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqtrain.config.numerics import ClipOptions, PrecisionOptions
-from seqtrain.config.optimization import LossOptions, OptimizerOptions
+from seqtrain.config.numerics import UpdateOptions
+from seqtrain.config.optimization import OptimizerOptions
 from seqtrain.errors import InputError
 from seqtrain.optim import optimizers
 from seqtrain.optim.clipping import Clipper
@@ -21,11 +21,6 @@ from seqtrain.optim.slots import Slot, State, changing_only_where
 from seqtrain.optim.weights import SENTENCES, TOKENS, TOTALS, Weights
 
 
-@dataclass(kw_only=True)
-class UpdateOptions(LossOptions, OptimizerOptions, PrecisionOptions, ClipOptions):
-    """All that an update depends on."""
-
-
 @dataclass(frozen=True)
 class Outcome:
     """A step's figures, as the host reads them later. Losses are sums, in nats."""
@@ -35,6 +30,7 @@ class Outcome:
     tokens: int
     sentences: int
     target_slots: int
+    source_tokens: int
     gnorm: float
     clipped: bool
     loss_scale: float
@@ -62,7 +58,7 @@ def make_optimizer(options: OptimizerOptions, precision: Precision) -> Optimizer
 
 
 class Updater:
-    """With `traced`, a step is one graph whose changing numbers are inputs, and it reads nothing."""
+    """With `traced`, a step is one graph that takes changing numbers as inputs and reads none."""
 
     def __init__(
         self, options: UpdateOptions, weights: Weights, world_size: int, traced: bool
@@ -118,10 +114,10 @@ class Updater:
 
     def read(self, row: Tensor) -> Outcome:
         numbers = row.cpu().tolist()
-        loss, nll, tokens, sentences, slots = numbers[:TOTALS]
+        loss, nll, *counts = numbers[:TOTALS]
         gnorm, shrink, scale, at_fault, *ratios = numbers[TOTALS:]
         return Outcome(
-            *(loss, nll, round(tokens), round(sentences), round(slots), gnorm, shrink < 1, scale),
+            *(loss, nll, *map(round, counts), gnorm, shrink < 1, scale),
             first_at_fault=self._weights.slots[round(at_fault)].name if at_fault >= 0 else None,
             norm_ratios=self._clipper.named_ratios(ratios) if ratios else None,
         )

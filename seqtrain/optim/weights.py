@@ -13,12 +13,12 @@ from seqtrain.optim.precision import Precision
 from seqtrain.optim.slots import Slot, SparseSlot, State
 
 # The sums in `Weights.totals`.
-LOSS, NLL, TOKENS, SENTENCES, TARGET_SLOTS = range(5)
-TOTALS = 5
+LOSS, NLL, TOKENS, SENTENCES, TARGET_SLOTS, SOURCE_TOKENS = range(6)
+TOTALS = 6
 
 
 class Weights:
-    """An update is: `backward` for each batch, `reduce`, the optimiser's step, `publish`, `clear`."""
+    """An update is `backward` for each batch, `reduce`, a step, `publish` and `clear`."""
 
     def __init__(self, model: Transformer, precision: Precision, device: torch.device) -> None:
         self.model, self.precision, self.device = model, precision, device

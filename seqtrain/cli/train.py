@@ -1,0 +1,47 @@
+"""`seqtrain train`, and the same as functions."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+
+from seqtrain.cli.main import exit_status_of
+from seqtrain.config.layers import parse_train_settings
+from seqtrain.config.train import TrainSettings
+
+Settings = TrainSettings
+
+
+def parse_args(argv: Sequence[str] | None = None) -> TrainSettings:
+    """Checked settings from these words, or from sys.argv. Raises InputError."""
+    return parse_train_settings(sys.argv[1:] if argv is None else argv)
+
+
+def main_gpu(args: TrainSettings) -> None:
+    """Train on every visible GPU, or on the CPU. Raises a SeqtrainError unless all went well."""
+    from seqtrain.backends.start import run_native
+    from seqtrain.training.completion import complete
+    from seqtrain.training.job import train
+
+    settings = complete(args, {"use_gpu": True} if args.wants_xla else {})
+    run_native(partial(train, settings), settings)
+
+
+def main_tpu(args: TrainSettings) -> None:
+    """Train on XLA devices, through xmp.spawn. Raises a SeqtrainError unless all went well."""
+    from seqtrain.backends.start import run_xla
+    from seqtrain.training.completion import complete
+    from seqtrain.training.job import train
+
+    settings = complete(args, {} if args.wants_xla else {"tpu": True, "use_gpu": False})
+    run_xla(partial(train, settings), settings)
+
+
+def main(argv: Sequence[str]) -> None:
+    args = parse_args(argv)
+    (main_tpu if args.wants_xla else main_gpu)(args)
+
+
+def cli_main(argv: Sequence[str] | None = None) -> None:
+    """Train as the command line says. On failure, print why and exit with its status."""
+    if status := exit_status_of(partial(main, sys.argv[1:] if argv is None else argv)):
+        sys.exit(status)

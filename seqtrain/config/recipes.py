@@ -1,0 +1,86 @@
+"""Built-in settings for `train`, by the size of the corpus."""
+
+from collections.abc import Collection
+from typing import Any, Literal
+
+RecipeName = Literal["small-fast", "small-best", "base", "big"]
+
+_COMMON: dict[str, Any] = {
+    "share_all_embeddings": True,
+    "encoder_normalize_before": True,
+    "decoder_normalize_before": True,
+    "criterion": "label_smoothed_cross_entropy",
+    "label_smoothing": 0.1,
+    "adam_betas": [0.9, 0.98],
+    "lr_scheduler": "hold_decay",
+    "pack": True,
+    "precision": "auto",
+    "no_epoch_checkpoints": True,
+}
+_SMALL = {**_COMMON, "arch": "transformer_small", "optimizer": "muon", "spm_vocab_size": 8000}
+_LARGE = {**_COMMON, "optimizer": "adam", "warmup_updates": 4000, "spm_vocab_size": 32000}
+
+RECIPES: dict[str, dict[str, Any]] = {
+    "small-fast": {
+        **_SMALL,
+        "max_tokens": 2048,
+        "lr": [0.008],
+        "muon_lr": 0.01,
+        "warmup_updates": 100,
+        "dropout": 0.1,
+        "max_epoch": 7,
+    },
+    "small-best": {
+        **_SMALL,
+        "max_tokens": 4096,
+        "lr": [0.008],
+        "muon_lr": 0.01,
+        "warmup_updates": 200,
+        "dropout": 0.3,
+        "weight_decay": 0.03,
+        "max_epoch": 40,
+    },
+    "base": {
+        **_LARGE,
+        "arch": "transformer",
+        "max_tokens": 16384,
+        "lr": [0.001],
+        "dropout": 0.1,
+        "max_epoch": 20,
+    },
+    "big": {
+        **_LARGE,
+        "arch": "transformer_wmt_en_de_big_t2t",
+        "max_tokens": 16384,
+        "update_freq": [2],
+        "lr": [0.0007],
+        "max_epoch": 20,
+    },
+}
+
+# A user's choice on the left makes the recipe's values on the right moot, or clash with it.
+_DISPLACES = {
+    "max_update": ("max_epoch",),
+    "batch_size": ("max_tokens", "pack"),
+    "input_shapes": ("max_tokens",),
+    "encoder_char_ngrams": ("share_all_embeddings",),
+    "sparse_embed_grad": ("share_all_embeddings",),
+    "share_decoder_input_output_embed": ("share_all_embeddings",),
+    **dict.fromkeys(
+        ("data", "sentencepiece_model", "bpe_codes", "srcdict", "tgtdict"), ("spm_vocab_size",)
+    ),
+}
+_OPTIMISER_CHOICES = ("optimizer", "lr", "lr_scheduler")
+
+
+def recipe_values(name: str, given: Collection[str]) -> dict[str, Any]:
+    displaced = {other for chosen in given for other in _DISPLACES.get(chosen, ())}
+    return {key: value for key, value in RECIPES[name].items() if key not in displaced}
+
+
+def leaves_recipe_open(given: Collection[str]) -> bool:
+    return not any(name in given for name in ("recipe", *_OPTIMISER_CHOICES))
+
+
+def recipe_for(pairs: int) -> str:
+    return "small-fast" if pairs < 300_000 else "base" if pairs < 10_000_000 else "big"

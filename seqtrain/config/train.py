@@ -1,0 +1,161 @@
+"""The settings of `train`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from seqtrain.config.batching import BatchOptions, ValidBatchOptions
+from seqtrain.config.bleu import EvalBleuOptions
+from seqtrain.config.checkpoint import CheckpointOptions
+from seqtrain.config.codec import CodecOptions, SubwordSamplingOptions
+from seqtrain.config.data import DataOptions
+from seqtrain.config.devices import DistributedOptions
+from seqtrain.config.embeddings import EmbeddingOptions
+from seqtrain.config.gates import GateOptions
+from seqtrain.config.logging import LogOptions
+from seqtrain.config.model import ModelOptions
+from seqtrain.config.no_ops import NoOpOptions
+from seqtrain.config.numerics import UpdateOptions
+from seqtrain.config.optimization import ScheduleOptions
+from seqtrain.config.options import Options, declarations, flag_of, option
+from seqtrain.config.preprocess import CacheOptions, PreparationOptions
+from seqtrain.config.recipes import RecipeName
+from seqtrain.errors import InputError
+
+VALIDATION_METRICS = ("loss", "nll_loss", "ppl", "bleu")
+
+
+@dataclass(kw_only=True)
+class JobOptions(Options):
+    """The job."""
+
+    recipe: RecipeName | None = option(
+        None,
+        "built-in settings that flags override; without --optimizer, --lr and --lr-scheduler, "
+        "one is chosen for the corpus's size",
+    )
+    config: str | None = option(None, "TOML file of settings that flags override", metavar="FILE")
+    seed: int = option(1, "decides initial weights, batch order and dropout", at_least=0)
+    task: Literal["translation"] = option("translation", "no effect: there is one task")
+    train_subset: str = option("train", "subset to train on", metavar="NAME")
+    keep_vocabulary: bool = option(
+        False, "when fine-tuning, keep the checkpoint's dictionaries and map the data into them"
+    )
+
+
+@dataclass(kw_only=True)
+class SubsetOptions(Options):
+    """Validation subsets."""
+
+    valid_subset: str = option("valid", "subsets to validate on", metavar="NAME[,NAME...]")
+    combine_valid_subsets: bool = option(
+        False, "validate on valid, valid1, ... as one subset", aliases=["--combine-val"]
+    )
+    ignore_unused_valid_subsets: bool = option(False, "do not object to an unused valid1")
+
+
+@dataclass(kw_only=True)
+class ValidationOptions(SubsetOptions):
+    """When to validate."""
+
+    validate_interval: int = option(1, "validate every N epochs", at_least=1)
+    validate_interval_updates: int = option(0, "also validate every N updates", at_least=0)
+    validate_after_updates: int = option(0, "do not validate before this update", at_least=0)
+    disable_validation: bool = option(False, "never validate")
+
+
+@dataclass(kw_only=True)
+class TrainSettings(
+    JobOptions,
+    DataOptions,
+    BatchOptions,
+    ModelOptions,
+    EmbeddingOptions,
+    ScheduleOptions,
+    UpdateOptions,
+    ValidationOptions,
+    ValidBatchOptions,
+    EvalBleuOptions,
+    CheckpointOptions,
+    GateOptions,
+    LogOptions,
+    DistributedOptions,
+    PreparationOptions,
+    CacheOptions,
+    SubwordSamplingOptions,
+    NoOpOptions,
+):
+    """Train a translation model on a data directory, or on text with --trainpref."""
+
+    prepared_data: str | None = field(default=None, repr=False)
+    """The data directory made from --trainpref, once there is one."""
+    as_assembled: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """Tells the attributes that a program has set since from the defaults."""
+
+    def check(self) -> None:
+        self._check_data()
+        self._check_validation()
+        if self.sparse_embed_grad and self.optimizer == "adafactor":
+            raise InputError(
+                "--sparse-embed-grad cannot work with adafactor, whose statistics span all rows.",
+                "Use another --optimizer.",
+            )
+        if self.keep_vocabulary and not self.starts_from:
+            raise InputError("--keep-vocabulary needs --finetune-from-model or --restore-file.")
+
+    @property
+    def starts_from(self) -> str | None:
+        """The checkpoint that the flags name, if any."""
+        return self.finetune_from_model or (
+            self.restore_file if "restore_file" in self.given else None
+        )
+
+    @property
+    def data_options(self) -> DataOptions:
+        return DataOptions.from_dict({**vars(self), "data": self.prepared_data or self.data})
+
+    def _check_data(self) -> None:
+        if bool(self.data) == bool(self.trainpref):
+            raise InputError(
+                "training needs either a data directory or --trainpref.",
+                "As in: seqtrain train data-bin, or: seqtrain train --trainpref train "
+                "--validpref valid -s en -t de",
+            )
+        if self.trainpref:
+            return
+        for declaration in declarations(CacheOptions) + declarations(PreparationOptions):
+            if declaration.name in self.given - _CODEC_OPTIONS:
+                raise InputError(
+                    f"{declaration.flag} shapes text that --trainpref names, but the data "
+                    "directory is prepared already.",
+                    "Give the flag to `seqtrain preprocess`.",
+                )
+
+    def _check_validation(self) -> None:
+        metric = self.best_checkpoint_metric
+        if metric not in VALIDATION_METRICS:
+            raise InputError(
+                f"--best-checkpoint-metric is {metric!r}, which validation does not measure.",
+                f"Choose among {', '.join(VALIDATION_METRICS)}.",
+            )
+        if metric == "bleu" and not self.eval_bleu:
+            raise InputError("--best-checkpoint-metric bleu needs --eval-bleu.")
+        if (metric == "bleu") != self.maximize_best_checkpoint_metric:
+            raise InputError(
+                f"with these flags, the best checkpoint would be the one with the worst {metric}.",
+                "Give --maximize-best-checkpoint-metric with bleu, and only with bleu.",
+            )
+        if not self.disable_validation:
+            return
+        for name, is_on in (
+            ("patience", self.patience > 0),
+            ("eval_bleu", self.eval_bleu),
+            ("lr_scheduler", self.lr_scheduler == "reduce_lr_on_plateau"),
+        ):
+            if is_on:
+                raise InputError(
+                    f"this {flag_of(name)} needs validation.", "Leave out --disable-validation."
+                )
+
+
+# With a data directory, these tell how its text was tokenised, for the checkpoint to remember.
+_CODEC_OPTIONS = {declaration.name for declaration in declarations(CodecOptions)}

@@ -1,0 +1,136 @@
+"""One worker's part in a training job, from its settings to its verdict."""
+
+import logging
+import platform
+import sys
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+
+from seqtrain import __version__
+from seqtrain.backends.protocol import Backend
+from seqtrain.checkpoint.directory import SaveDirectory
+from seqtrain.checkpoint.start import Start
+from seqtrain.config.file import config_text
+from seqtrain.config.layers import assemble
+from seqtrain.config.train import TrainSettings
+from seqtrain.data.directory import DataDirectory
+from seqtrain.errors import GateError, Interrupted, SeqtrainError
+from seqtrain.reporting.entries import Reporter, ResultEntry, RunEntry
+from seqtrain.reporting.gates import require
+from seqtrain.reporting.log import logging_to, muted
+from seqtrain.reporting.reporters import Reporters, open_reporters
+from seqtrain.storage import files
+from seqtrain.training.calendar import Calendar
+from seqtrain.training.feed import Feed
+from seqtrain.training.ledger import Ledger
+from seqtrain.training.loop import Hook, train_until_stop
+from seqtrain.training.memory import explaining_memory_errors
+from seqtrain.training.run import Moment, Run
+from seqtrain.training.saving import Saving
+from seqtrain.training.setup import set_up
+from seqtrain.training.validation import Validation
+
+logger = logging.getLogger(__name__)
+
+_REPORTED_PACKAGES = ("torch", "torch_xla", "numpy", "sentencepiece", "sacrebleu")
+
+
+def train(settings: TrainSettings, backend: Backend) -> None:
+    leads = backend.team.rank == 0
+    with ExitStack() as stack:
+        stack.enter_context(logging_to(sys.stdout, settings.log_file if leads else None))
+        if not leads:
+            stack.enter_context(muted())
+        stack.enter_context(explaining_memory_errors(settings, backend.team.rank))
+        data = DataDirectory(settings.data_options)
+        directory = stack.enter_context(SaveDirectory(settings)) if leads else None
+        run, data, start = set_up(settings, backend, data)
+        feed, validation = Feed(run, data), Validation(run, data)
+        feed.current_epoch()  # so that bad data is refused before anything is written
+
+        if leads:
+            outputs = stack.enter_context(closing(_open_outputs(run, start)))
+            run.reporter = Reporters(outputs, run.gates)
+        try:
+            with explaining_memory_errors(settings, backend.team.rank):
+                run.reporter.report(_run_entry(run))
+                _train(run, feed, validation, directory)
+            require(run.gates.verdicts())
+        except SeqtrainError as error:
+            with suppress(SeqtrainError):  # a full disk must not hide what went wrong first
+                _report_result(run, error)
+            raise
+        _report_result(run, None)
+
+
+def _train(run: Run, feed: Feed, validation: Hook, directory: SaveDirectory | None) -> None:
+    ledger = Ledger(run)
+    calendar = Calendar(run, ledger)
+    if reason := calendar.reason_to_finish(calendar.is_out_of_time(run.progress.training_seconds)):
+        logger.info("nothing was trained, as this job had finished already: %s", reason)
+        return
+    hooks: list[Hook] = [
+        ledger.log,
+        validation,
+        calendar.reconsider,
+        ledger.sum_up_epoch,
+        Saving(run, directory),
+        partial(_report_runtime_metrics, run),
+    ]
+    end = train_until_stop(run, feed, ledger, calendar, hooks)
+    if directory is not None:
+        directory.wait()
+    if not end.finish:
+        saved = "" if run.settings.no_save else "The same command resumes from here."
+        raise Interrupted(end.signal, saved)
+    logger.info("done training in %.1f seconds: %s", run.wall(), end.finish)
+
+
+def _open_outputs(run: Run, start: Start | None) -> Reporter:
+    settings = run.settings
+    if not settings.no_save:
+        baseline = assemble({"arch": settings.arch, "data": "-"})
+        text = config_text(settings, baseline, always=["arch", "optimizer"])
+        files.write_bytes(
+            files.join(settings.save_dir, "config.toml"), text.encode(errors="replace")
+        )
+    return open_reporters(
+        settings,
+        record_path=settings.metrics_file or files.join(settings.save_dir, "metrics.jsonl"),
+        resumed_at=run.progress.num_updates if start and start.resumes else None,
+    )
+
+
+def _run_entry(run: Run) -> RunEntry:
+    settings, backend = run.settings, run.backend
+    loaded = {name: sys.modules[name] for name in _REPORTED_PACKAGES if name in sys.modules}
+    versions = {name: str(getattr(module, "__version__", "")) for name, module in loaded.items()}
+    return RunEntry(
+        settings=settings.to_dict(),
+        versions={"seqtrain": __version__, "python": platform.python_version(), **versions},
+        backend=backend.name,
+        world_size=backend.world_size,
+        data_fingerprint=run.progress.data_fingerprint,
+        num_updates=run.progress.num_updates,
+        precision=run.weights.precision.name,
+        portable_randomness=backend.kernels.portable_attention_dropout
+        or not settings.attention_dropout,
+        run_id=run.run_id,
+    )
+
+
+def _report_result(run: Run, error: SeqtrainError | None) -> None:
+    judged = error is None or isinstance(error, GateError)
+    entry = ResultEntry(
+        status=0 if error is None else error.exit_status,
+        num_updates=run.progress.num_updates,
+        verdicts=run.gates.verdicts() if judged else [],
+        error=None if error is None else str(error),
+    )
+    run.reporter.report(entry)
+    run.reporter.flush()
+
+
+def _report_runtime_metrics(run: Run, moment: Moment) -> None:
+    if run.settings.metrics_debug and (moment.ends_epoch or moment.finish):
+        logger.info("runtime metrics:\n%s", run.backend.debug_report())

@@ -1,0 +1,42 @@
+"""Running out of memory: how it shows, and what to try."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from seqtrain.config.batching import BatchOptions
+from seqtrain.errors import RunError
+
+# The CPU's allocator and XLA raise plain errors that only their text tells apart.
+_SIGNS = ("can't allocate memory", "bad_alloc", "RESOURCE_EXHAUSTED")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError | ValueError) and any(s in str(error) for s in _SIGNS)
+
+
+@contextmanager
+def explaining_memory_errors(options: BatchOptions, rank: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise out_of_memory(options, rank) from None
+        raise
+
+
+def out_of_memory(options: BatchOptions, rank: int) -> RunError:
+    if options.max_tokens:
+        smaller = f"--max-tokens {max(1, options.max_tokens // 2)}"
+    elif options.batch_size:
+        smaller = f"--batch-size {max(1, options.batch_size // 2)}"
+    else:
+        shapes = (f"{max(1, rows // 2)}x{length}" for rows, length in options.buckets)
+        smaller = f"--input-shapes {' '.join(shapes)}"
+    return RunError(
+        f"the worker of rank {rank} ran out of memory.",
+        f"Try {smaller} with twice the --update-freq, or --checkpoint-activations.",
+    )

@@ -1,0 +1,58 @@
+"""From a run to its checkpoint."""
+
+from dataclasses import asdict, replace
+
+from seqtrain.checkpoint.contents import Checkpoint, OptimizerState
+from seqtrain.checkpoint.directory import SaveDirectory
+from seqtrain.checkpoint.names import Occasion
+from seqtrain.model.state import checkpoint_state
+from seqtrain.training.run import Moment, Run
+
+
+def snapshot(run: Run) -> Checkpoint:
+    """Private CPU copies of all that a resume needs. Every worker must call this together."""
+    settings, weights, updater = run.settings, run.weights, run.updater
+    parts = {
+        "schedule": run.schedule.state(),
+        "gates": run.gates.state(),
+        "meters": asdict(run.meters),
+    }
+    if updater.loss_scale is not None:
+        parts["loss_scale"] = updater.loss_scale.state()
+    values, states = weights.gather_values(), weights.gather_states(updater.states)
+    return Checkpoint(
+        model=checkpoint_state(weights.model, values) if run.backend.team.rank == 0 else {},
+        settings=settings.to_dict(),
+        vocabulary=run.vocabulary,
+        progress=replace(run.progress, training_seconds=run.wall()),
+        optimizer=OptimizerState(
+            settings.optimizer, updater.steps_taken(run.meters.skipped), states
+        ),
+        parts=parts,
+        run_id=run.run_id,
+    )
+
+
+class Saving:
+    """The hook that saves. Only the leader has the directory."""
+
+    def __init__(self, run: Run, directory: SaveDirectory | None) -> None:
+        self._run, self._directory = run, directory
+
+    def __call__(self, moment: Moment) -> None:
+        run, directory = self._run, self._directory
+        if directory is not None:
+            directory.raise_failure()
+        # A best result is saved when it is found, or checkpoint_best.pt would never hold it.
+        if run.settings.no_save or not (moment.saves or moment.is_best):
+            return
+        run.reporter.flush()  # the record must never be behind the checkpoint
+        if directory is not None:
+            directory.wait()  # so that only one copy is in memory
+        checkpoint = snapshot(run)
+        if directory is not None:
+            updates = run.progress.num_updates
+            directory.save(
+                checkpoint,
+                Occasion(moment.epoch, updates, moment.ends_epoch, moment.metric, moment.is_best),
+            )

@@ -1,0 +1,100 @@
+"""One step: each batch adds its gradient, then the optimiser moves."""
+
+import logging
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from seqtrain.data.batch import Batch, Shape
+from seqtrain.data.collate import filler, split_rows
+from seqtrain.loss import Losses
+from seqtrain.model.noise import step_key
+from seqtrain.training.memory import is_out_of_memory
+from seqtrain.training.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+def totals_of(batch: Batch, losses: Losses) -> Tensor:
+    """A batch's share of `Weights.totals`."""
+    target = batch.target
+    real = target.segments > 0
+    marks = (real, real & (target.positions == 0), target.segments >= 0, batch.source.segments > 0)
+    return torch.stack([losses.loss, losses.nll, *(mark.float().sum() for mark in marks)])
+
+
+class Stepper:
+    def __init__(self, run: Run, unread_steps: int) -> None:
+        self._run = run
+        self._possible_skips = range(unread_steps if run.updater.loss_scale else 1)
+        self._most_slots = math.inf
+        """Larger batches have run out of memory, and go through in pieces."""
+
+    def rehearse(self, shapes: Sequence[Shape]) -> None:
+        """Run these shapes on padding, so that they compile, or exhaust memory, at the start."""
+        run = self._run
+        for shape in shapes:
+            self._add_gradients([[filler(shape)] * len(run.backend.ranks)], self._key(), False)
+        run.weights.clear()
+        run.backend.launch()
+
+    def step(self, rounds: list[list[Batch]], share_of_epoch: float) -> Tensor:
+        """The step's figures, still on the device."""
+        run, key = self._run, self._key()
+        self._add_gradients(rounds, key, True)
+        updates, epoch = run.progress.num_updates, run.progress.epoch
+        rates = [
+            run.schedule.rate(max(0, updates - skips), epoch, share_of_epoch)
+            for skips in self._possible_skips
+        ]
+        row = run.updater.step(rates, run.meters.skipped, key)
+        run.backend.launch()
+        return row
+
+    def _key(self) -> Tensor:
+        run = self._run
+        key = step_key(run.settings.seed, run.progress.steps)
+        return key.to(run.backend.device, non_blocking=True)
+
+    def _add_gradients(self, rounds: list[list[Batch]], key: Tensor, exchanges: bool) -> None:
+        """On running out of memory, start over with smaller pieces: the sum stays the same."""
+        backend, weights = self._run.backend, self._run.weights
+        while True:
+            pieces = [piece for batches in rounds for piece in self._pieces(batches)]
+            try:
+                for piece in pieces:
+                    last = exchanges and piece is pieces[-1]
+                    self._add_gradient(backend.transfer(piece), key, last)
+                    backend.launch()
+                return
+            except Exception as error:
+                shape = piece[0].shape
+                can_split = shape.rows > 1 and not backend.traces and weights.can_start_over()
+                if not (is_out_of_memory(error) and can_split):
+                    raise
+            self._most_slots = _slots(shape) - 1
+            logger.warning("a %s batch ran out of memory; such batches go in pieces now", shape)
+            weights.clear()
+
+    def _pieces(self, batches: list[Batch]) -> Iterator[list[Batch]]:
+        shape = batches[0].shape
+        if _slots(shape) <= self._most_slots or shape.rows == 1:
+            yield batches
+            return
+        for half in split_rows(batches[0]):
+            yield from self._pieces([half])
+
+    def _add_gradient(self, batch: Batch, key: Tensor, last: bool) -> None:
+        run, weights = self._run, self._run.weights
+        with weights.precision.forward_context(weights.device):
+            losses = weights.model(
+                batch, run.backend.kernels, run.settings.smoothing, key, run.updater.scale
+            )
+        weights.totals.add_(totals_of(batch, losses))
+        weights.backward(losses.objective, last)
+
+
+def _slots(shape: Shape) -> int:
+    return shape.rows * (shape.source_length + shape.target_length)

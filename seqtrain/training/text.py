@@ -1,0 +1,78 @@
+"""Training straight from text: the data directory is prepared once, and cached."""
+
+import dataclasses
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from seqtrain.config.codec import CodecOptions
+from seqtrain.config.options import declarations
+from seqtrain.config.preprocess import DictionaryOptions, PreprocessSettings
+from seqtrain.config.train import TrainSettings
+from seqtrain.data.codec import Codec
+from seqtrain.data.corpus.selection import inputs_by_subset, reading_for
+from seqtrain.data.preprocess import cached_directory
+from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+def count_pairs(settings: TrainSettings) -> int:
+    corpus = PreprocessSettings.from_dict({**vars(settings), "dataset_impl": "mmap"})
+    corpus.check()
+    inputs, reading = inputs_by_subset(corpus)["train"], reading_for(corpus)
+    return sum(len(block.lines) for source in inputs for block in source.blocks(reading))
+
+
+def prepare_text(settings: TrainSettings, inherited: Vocabulary | None) -> str:
+    """The data directory. A model to fine-tune lends it what the flags do not ask for anew."""
+    if not (settings.validpref or settings.valid_size or settings.disable_validation):
+        raise InputError(
+            "there is no text to validate on.",
+            "Name it with --validpref, hold out pairs with --valid-size 1000, "
+            "or pass --disable-validation.",
+        )
+    if inherited is None:
+        return str(cached_directory(settings))
+    changes: dict[str, Any] = {
+        "source_lang": settings.source_lang or inherited.source_lang,
+        "target_lang": settings.target_lang or inherited.target_lang,
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        if not _chooses(settings, CodecOptions) and "spm_vocab_size" not in settings.given:
+            changes |= {
+                "spm_vocab_size": None,
+                **_codec_flags(inherited.source_codec, Path(folder)),
+            }
+            if not _chooses(settings, DictionaryOptions):
+                logger.info("the text gets the checkpoint's tokeniser and dictionaries")
+                changes |= _dictionary_flags(inherited, Path(folder))
+        return str(cached_directory(dataclasses.replace(settings, **changes)))
+
+
+def _chooses(settings: TrainSettings, group: type) -> bool:
+    return any(declaration.name in settings.given for declaration in declarations(group))
+
+
+def _dictionary_flags(vocabulary: Vocabulary, folder: Path) -> dict[str, Any]:
+    vocabulary.source.save(folder / "source.txt")
+    vocabulary.target.save(folder / "target.txt")
+    return {"srcdict": str(folder / "source.txt"), "tgtdict": str(folder / "target.txt")}
+
+
+def _codec_flags(codec: Codec, folder: Path) -> dict[str, Any]:
+    state, subwords = codec.to_state(), folder / "subwords"
+    flags: dict[str, Any] = {}
+    if codec.detokenizes:
+        flags["tokenizer"] = state["tokenizer"]
+        flags["moses_no_dash_splits"] = state["dash_splits"] == "no"
+        flags["moses_no_escape"] = state["escape"] == "no"
+    if codec.sentencepiece_model:
+        subwords.write_bytes(codec.sentencepiece_model)
+        flags["sentencepiece_model"] = str(subwords)
+    elif codec.joins_subwords:
+        subwords.write_text(state["codes"], encoding="utf-8")
+        flags.update(bpe_codes=str(subwords), bpe_separator=state["separator"])
+    return flags

@@ -1,0 +1,9 @@
+#!/usr/bin/env python3
+"""`seqtrain train`, always on XLA devices."""
+
+import sys
+
+from seqtrain.cli.train import cli_main
+
+if __name__ == "__main__":
+    cli_main([*sys.argv[1:], "--tpu", "--no-use-gpu"])
