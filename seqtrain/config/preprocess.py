@@ -168,5 +168,7 @@ class PreprocessSettings(
             raise InputError("there is no text to read.", "Name it with --trainpref.")
         if "://" in self.destdir:
             raise InputError("--destdir must be a local folder.", "Upload it afterwards.")
+        if self.columns and self.columns[0] == self.columns[1]:
+            raise InputError("--columns names one column twice.", "Name source, then target.")
         if self.remove and not self.trainpref:
             raise InputError("--remove filters --trainpref, which is missing.")

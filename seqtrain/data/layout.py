@@ -67,9 +67,12 @@ def read_json(path: Path, key: str, kind: type) -> Any:
     return content[key]
 
 
-def save_codecs(folder: Path, codecs: Mapping[str, Codec]) -> None:
-    """A SentencePiece model gets a file that any tool can load; the rest goes into codecs.json."""
-    states = {}
+def save_codecs(folder: Path, codecs: Mapping[str, Codec], earlier: Path) -> None:
+    """A SentencePiece model gets a file that any tool can load; the rest goes into codecs.json.
+
+    The entries that the directory `earlier` has for other languages are kept.
+    """
+    states = read_json(earlier / CODECS, "languages", dict) if (earlier / CODECS).exists() else {}
     for language, codec in codecs.items():
         state = codec.to_state()
         if codec.sentencepiece_model is not None:

@@ -1,7 +1,9 @@
 """The one text reader, for corpora, dictionaries, vectors, references and standard input."""
 
 import codecs
+import contextlib
 import itertools
+import re
 import shlex
 from collections.abc import Iterator
 
@@ -14,6 +16,7 @@ BYTE_ORDER_MARK = "\ufeff"
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
+_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]* encoding=.((?i:iso-8859|windows)-[0-9]+)")
 
 
 def read_lines(source: Source, name: str | None = None) -> Iterator[str]:
@@ -48,6 +51,9 @@ def _encoding_of(head: bytes, name: str) -> str:
     for encoding in _MARKED_ENCODINGS:
         if head.startswith(BYTE_ORDER_MARK.encode(encoding)):
             return encoding
+    if declared := _DECLARED_ENCODING.match(head):
+        with contextlib.suppress(LookupError):
+            return codecs.lookup(declared[1].decode()).name
     kind = foreign_kind(head)
     if kind is None and b"\0" in head:
         for encoding in ("utf-16-le", "utf-16-be"):
@@ -71,10 +77,9 @@ def _reads_as_utf16(head: bytes, encoding: str) -> bool:
 
 
 def _undecodable(error: UnicodeDecodeError, encoding: str, name: str, line: int) -> InputError:
-    label = "-".join(encoding.upper().split("-")[:2])
-    if label != "UTF-8" or error.reason == "unexpected end of data":
-        problem = f"this is not {label}: a character is incomplete."
-        remedy = "The file is cut short or in another encoding; copy it again or use iconv."
+    if encoding != "utf-8":
+        problem = f"the file starts as {encoding.upper()}, but this line is not."
+        remedy = "It is cut short, or joined from files in different encodings; make it anew."
         return InputError(problem, remedy, name, line)
     return InputError(
         f"this is not UTF-8 (byte 0x{error.object[error.start]:02x}).",

@@ -40,6 +40,11 @@ class Reading:
     """Takes file, line and text. Without it, a malformed row is an error."""
     skipped: dict[str, Tally] = field(default_factory=dict)
 
+    @property
+    def wanted(self) -> list[str]:
+        """What the user calls source and target."""
+        return self.options.columns or [str(self.source_lang), str(self.target_lang)]
+
     def skip(self, what: str, path: str, line: int) -> None:
         self.skipped.setdefault(what, Tally()).add(path, line)
 

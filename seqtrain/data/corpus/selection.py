@@ -59,8 +59,6 @@ def select_subsets(
             if name == "train" and settings.removes("malformed"):
                 reading.remove_malformed = removed.add_malformed
             corpus = Corpus.read(name, sources, reading, scratch / f"{name}.text", progress)
-            if not len(corpus):
-                raise InputError("there is no text here.", "Check the file.", corpus.files[0])
             subsets.append(Subset(corpus, skipped=reading.skipped))
         training = subsets.pop(0) if settings.trainpref else None
         for subset in subsets:

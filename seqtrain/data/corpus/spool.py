@@ -13,6 +13,7 @@ from seqtrain.data.corpus.inputs import Input
 from seqtrain.data.corpus.progress import Progress
 from seqtrain.data.corpus.rows import EXAMPLES, Reading, Tally
 from seqtrain.data.origins import Origins
+from seqtrain.errors import InputError
 
 # The hashes are Python's: they differ between processes, so only their equality may matter.
 _MEASURES = np.dtype([("file", "i4"), ("line", "i8"), ("hash", "i8", 2), ("characters", "i4", 2)])
@@ -34,10 +35,13 @@ class Corpus:
         parts = [np.zeros(0, _MEASURES)]
         with open(spool, "wb") as file, progress.bar(f"reading {name}") as advance:
             for number, source in enumerate(inputs):
+                earlier = len(parts)
                 for lines, sides in source.blocks(reading):
                     marshal.dump(["\n".join(side).encode() for side in sides], file)
                     parts.append(_measured(number, lines, sides))
                     advance(len(lines))
+                if len(parts) == earlier:
+                    raise InputError("there is no text here.", "Check the file.", source.files[0])
         measures, files = np.concatenate(parts), [source.files[0] for source in inputs]
         kept = np.ones(len(measures), bool)
         return cls(name, files, 1 + reading.with_target, measures, spool, kept)
@@ -63,7 +67,7 @@ class Corpus:
                 if any(kept):
                     yield [list(itertools.compress(side, kept)) for side in sides]
 
-    def place(self, index: int) -> tuple[str, int]:
+    def place(self, index: int | np.integer) -> tuple[str, int]:
         return self.files[self.measures["file"][index]], int(self.measures["line"][index])
 
     def tally(self, marked: np.ndarray) -> Tally:

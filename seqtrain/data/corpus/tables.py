@@ -54,6 +54,8 @@ def _header_position(top: list[Record], path: str, reading: Reading) -> int | No
     """The header is the first row, unless titles of one cell stand above it."""
     if reading.options.header is False:
         return None
+    if _numbered_columns(reading):
+        return 0 if reading.options.header or names.look_like_header(top[0][1]) else None
     for position, (_, fields) in enumerate(top):
         if names.chosen(fields, reading):
             return position
@@ -63,20 +65,14 @@ def _header_position(top: list[Record], path: str, reading: Reading) -> int | No
         return 0
     number, fields = top[0]
     if names.look_like_header(fields) or any(names.candidates(fields, reading)):
-        if _numbered_columns(reading):
-            return 0
         raise InputError(
             f"this looks like a header ({quoted(fields)}), but does not name both "
-            f"{' and '.join(_wanted(reading))}, once each.",
+            f"{' and '.join(reading.wanted)}, once each.",
             "Choose with --columns SRC TGT, or add --header False if the row is a pair.",
             path,
             number,
         )
     return None
-
-
-def _wanted(reading: Reading) -> list[str]:
-    return reading.options.columns or [str(reading.source_lang), str(reading.target_lang)]
 
 
 def _numbered_columns(reading: Reading) -> list[int]:
@@ -86,14 +82,14 @@ def _numbered_columns(reading: Reading) -> list[int]:
 
 def _columns(first: Record, is_header: bool, path: str, reading: Reading) -> tuple[int, int]:
     number, fields = first
-    if is_header and (named := names.chosen(fields, reading)):
-        return named
     numbered = _numbered_columns(reading)
+    if is_header and not numbered and (named := names.chosen(fields, reading)):
+        return named
     if numbered and all(0 <= column < len(fields) for column in numbered):
         return numbered[0], numbered[1]
     remedy = "Choose two with --columns SRC TGT, by name or by number from 1."
     if reading.options.columns:
-        problem = f"the columns {' and '.join(_wanted(reading))} are not among {quoted(fields)}."
+        problem = f"the columns {' and '.join(reading.wanted)} are not among {quoted(fields)}."
     elif len(fields) < 2:
         problem = f"expected a source and a target, found one field: {quoted(fields)}."
         remedy = "Separate them by a tab in TSV, or by a comma or semicolon in CSV."

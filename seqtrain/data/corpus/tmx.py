@@ -21,7 +21,7 @@ def read_tmx(path: str, reading: Reading) -> Iterator[Row]:
     yield from memory.feed("", final=True)
     if memory.languages and not memory.has_pairs:
         raise InputError(
-            f"no unit has both {' and '.join(map(str, memory.wanted))}; the languages here are "
+            f"no unit has both {' and '.join(memory.wanted)}; the languages here are "
             f"{quoted(sorted(memory.languages))}.",
             "Check -s and -t, or name the two with --columns SRC TGT.",
             path,
@@ -31,7 +31,7 @@ def read_tmx(path: str, reading: Reading) -> Iterator[Row]:
 class _Memory:
     def __init__(self, path: str, reading: Reading) -> None:
         self._path, self._reading = path, reading
-        self.wanted = reading.options.columns or [reading.source_lang, reading.target_lang]
+        self.wanted = reading.wanted
         self.languages: set[str] = set()
         self.has_pairs = False
         self._matching = lru_cache(maxsize=256)(names.matching)

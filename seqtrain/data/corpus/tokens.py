@@ -27,7 +27,7 @@ END = 0
 """The provisional id of the end marker. Its symbol is the empty string, which no token can be."""
 
 _CHUNK_TOKENS = 1 << 22
-_PAIRS_PER_WORKER = 100_000  # fewer do not repay the start of a process
+_PAIRS_PER_WORKER = 25_000  # fewer do not repay the start of a process
 
 
 class _Numbering:

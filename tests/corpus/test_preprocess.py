@@ -1,0 +1,211 @@
+import errno
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import pytest
+
+from seqtrain.config.data import DataOptions
+from seqtrain.config.preprocess import CacheOptions, PreparationOptions
+from seqtrain.data import indexed
+from seqtrain.data import preprocess as preprocessing
+from seqtrain.data.corpus import inputs, tokens
+from tests.support.commands import child_environment
+
+
+def test_s3_carriage_returns_neither_split_lines_nor_enter_tokens(work):
+    for source, target in ((b"a b\rc\nd\n", b"x\ny\n"), (b"a b c\r\nd\r\n", b"x\r\ny\r\n")):
+        work.run(work.paired(source, target))
+        assert work.pairs() == [("a b c", "x"), ("d", "y")]
+
+
+def test_s4_byte_order_marks_change_nothing(work):
+    work.run(work.paired(b"a b\nb c\n", b"x\ny\n"))
+    clean = work.files()
+    work.run(work.paired(b"\xef\xbb\xbfa b\n\xef\xbb\xbfb c\n", b"\xef\xbb\xbfx\ny\n"))
+    assert work.files() == clean
+
+
+def test_s5_a_blank_line_keeps_the_alignment_and_is_reported(work):
+    corpus = work.paired(b"a\n\nc\n", b"x\ny\nz\n")
+    assert "blank pairs: 1 (c.en, line 2), kept" in work.run(corpus)
+    assert work.pairs() == [("a", "x"), ("", "y"), ("c", "z")]
+    assert "blank pairs: 1 (c.en, line 2), removed" in work.run(corpus, "--remove", "blank")
+    assert work.pairs() == [("a", "x"), ("c", "z")]
+    assert work.open().subset("train", 9).locate(1) == "c.en, line 3"
+
+
+def test_s7_unequal_line_counts_stop_with_both_names(work):
+    said = work.run(work.paired(b"a\nb\nc\n", b"x\ny\n"), status=2)
+    assert "c.en has 3 lines, but c.de has 2" in said
+    said = work.run(work.paired(b"a\n" * 5000, b"x\n" * 9001), status=2)
+    assert "c.en has 5,000 lines, but c.de has 9,001" in said
+    work.run(work.paired(b"a\nb", b"x\ny\n"))
+    assert work.pairs() == [("a", "x"), ("b", "y")]
+
+
+def test_s8_another_encoding_stops_with_line_and_remedy(work):
+    said = work.run(work.paired(b"ok\ncaf\xe9\n", b"x\ny\n"), status=2)
+    assert "c.en, line 2: this is not UTF-8" in said
+    assert "iconv" in said
+
+
+def test_s9_a_sentencepiece_vocabulary_serves_as_dictionary(work):
+    corpus = work.paired("▁a ▁b\n", "x\n")
+    work.run(corpus, "--srcdict", work.write("by-hand", "▁a 1\n"))
+    by_hand = work.files()
+    work.run(corpus, "--srcdict", work.write("m.vocab", "<unk>\t0\n<s>\t0\n</s>\t0\n▁a\t-3.2\n"))
+    assert work.files() == by_hand
+    assert work.open().vocabulary.source.symbols == ["<s>", "<pad>", "</s>", "<unk>", "▁a"]
+
+
+def test_s10_a_repeated_symbol_stops_unless_it_overwrites(work):
+    corpus = work.paired("a b\n", "x\n")
+    said = work.run(corpus, "--srcdict", work.write("d", "a 5\nb 3\na 1\n"), status=2)
+    assert "'a' is listed twice, on lines 1 and 3" in said
+    work.run(corpus, "--srcdict", work.write("d", "a 5\nb 3\na 1 #fairseq:overwrite\n"))
+    reloaded = work.open().vocabulary.source
+    assert (len(reloaded), reloaded.index("a"), reloaded.index("b")) == (7, 6, 5)
+    assert work.open().subset("train", 9).source[0].tolist() == [6, 5, 2]
+
+
+@pytest.mark.parametrize(
+    ("train", "flags", "message"),
+    [
+        ("typo", [], "typo.en: there is no such file"),
+        ("c.en", [], "one side of a corpus"),
+        ("c", ["--validpref", "typo.tsv"], "typo.tsv: there is no such file"),
+        ("c", ["--valid-size", "2"], "leaves none to train on"),
+        ("c", ["--spm-vocab-size", "5"], "the characters alone need"),
+        ("c", ["--sentencepiece-model", "c.en"], "not a whole SentencePiece model"),
+        ("c", ["--bpe", "subword_nmt"], "--bpe-codes"),
+        ("c", ["--bpe-codes", "c.en"], "c.en, line 1: expected two symbols"),
+        ("c", ["--srcdict", "c.en"], 'c.en, line 1: expected "<token> <count>"'),
+        ("c", ["--columns", "1", "2"], "--columns is for"),
+        (None, ["--testpref", "c"], "without --srcdict"),
+    ],
+)
+def test_mistakes_get_a_message_and_leave_nothing(work, train, flags, message):
+    work.paired("a\nb\n", "x\ny\n")
+    assert message in work.run(train, *flags, status=2)
+
+
+def test_a_directory_takes_new_subsets_but_no_new_dictionary(work):
+    work.run(work.paired("a\n", "x\n"), into="bin")
+    before = work.files("*")
+    assert "would be replaced" in work.run("c", into="bin", status=2)
+    reuse = ["--srcdict", "bin/dict.en.txt", "--tgtdict", "bin/dict.de.txt"]
+    work.run(None, *reuse, "--testpref", work.paired("a\n", "", "t"), into="bin", status=2)
+    assert work.files("*") == before
+    said = work.run(None, *reuse, "--testpref", work.paired("a\nb\n", "x\nx\n", "t"), into="bin")
+    assert "25.00% unknown (t.en, line 2)" in said
+    assert work.pairs("test") == [("a", "x"), ("<unk>", "x")]
+
+
+def test_nothing_that_other_files_of_a_directory_rely_on_is_replaced(work):
+    flags = ["--tokenizer", "moses", "--spm-vocab-size", 20]
+    work.run(work.paired("a b\n", "x y\n"), *flags, into="bin")
+    other_pair = ["-s", "fr", "-t", "it", "--spm-vocab-size", 20]
+    said = work.run(work.write("o.tsv", "c\tz\n"), *other_pair, into="bin", status=2)
+    assert "sentencepiece.model" in said
+    source_only = ["--only-source", "--srcdict", "bin/dict.en.txt", "--tokenizer", "moses"]
+    assert "train.en-de.de.idx" in work.run("c", *source_only, into="bin", status=2)
+    work.run(None, "--testpref", "c", *source_only, into="bin")
+    assert work.open().vocabulary.target_codec.describe() == "moses + sentencepiece"
+
+
+def test_a_full_disk_leaves_nothing(work, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(indexed, "write_mmap", fail)
+    assert "No space left" in work.run(work.paired("a\n", "x\n"), status=4)
+
+
+def test_held_out_pairs_are_seeded_written_out_and_absent_from_training(work, prose):
+    corpus = work.paired(*(side + side[:200] for side in prose))
+    flags = ["--valid-size", 30, "--test-size", 20, "--spm-vocab-size", 60]
+    work.run(corpus, *flags)
+    train, valid, test = map(work.pairs, ("train", "valid", "test"))
+    assert (len(train), len(valid), len(test)) == (550, 30, 20)
+    assert not set(train) & {*valid, *test}
+    assert {*train, *valid, *test} == set(zip(*prose, strict=True))
+    assert (work.last / "test.de").read_text("utf-8").splitlines() == [t for _, t in test]
+    work.run(corpus, *flags)
+    assert work.pairs("test") == test
+    work.run(corpus, *flags, "--seed", 2)
+    assert work.pairs("test") != test
+
+
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+def test_a_learned_model_is_joint_repeatable_and_lossless(work, prose, kind):
+    flags = ["--spm-vocab-size", 120, "--spm-model-type", kind, "--spm-sample-size", 300]
+    assert "from 300 sentences" in work.run(work.paired(*prose), *flags)
+    vocabulary, first = work.open().vocabulary, work.files("*.model", "*.bin")
+    assert vocabulary.source == vocabulary.target
+    assert len(vocabulary.source) == 120
+    assert work.pairs() == list(zip(*prose, strict=True))
+    work.run("c", *flags)
+    assert work.files("*.model", "*.bin") == first
+    work.run("c", "--sentencepiece-model", work.last / "sentencepiece.model")
+    assert work.pairs() == list(zip(*prose, strict=True))
+
+
+@pytest.mark.slow
+def test_workers_and_block_sizes_change_nothing(work, prose, monkeypatch):
+    work.run(work.paired(*prose), "--spm-vocab-size", 100)
+    alone = work.files()
+    monkeypatch.setattr(inputs, "BLOCK_PAIRS", 33)
+    monkeypatch.setattr(tokens, "_PAIRS_PER_WORKER", 10)
+    monkeypatch.setattr(tokens, "_CHUNK_TOKENS", 100)
+    work.run("c", "--spm-vocab-size", 100, "--workers", 2)
+    assert work.files() == alone
+
+
+@pytest.mark.slow
+def test_preprocess_needs_neither_torch_nor_a_utf8_locale(work):
+    work.paired("größer\n", "大\n", "bücher")
+    code = (
+        "import sys; from seqtrain.cli.main import main;"
+        "sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        code,
+        "preprocess",
+        "-s",
+        "en",
+        "-t",
+        "de",
+        "--trainpref",
+        "bücher",
+    ]
+    ascii_only = child_environment(LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
+    done = subprocess.run(command, env=ascii_only, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert Path("data-bin/dict.de.txt").read_text("utf-8").startswith("大 1\n")
+
+
+@dataclass(kw_only=True)
+class FromText(DataOptions, PreparationOptions, CacheOptions):
+    """What train has."""
+
+
+def test_the_cache_prepares_once_for_each_content_and_setting(work, monkeypatch):
+    runs, real = [], preprocessing.build_directory
+    monkeypatch.setattr(preprocessing, "build_directory", lambda s: runs.append(s) or real(s))
+    cached = preprocessing.cached_directory
+    languages = {"source_lang": "en", "target_lang": "de"}
+    settings = FromText(**languages, trainpref=[work.paired("a\n", "x\n")], data_cache="cache")
+    with ThreadPoolExecutor(4) as pool:
+        (folder,) = set(pool.map(cached, [settings] * 4))
+    assert cached(replace(settings, trainpref=[work.paired("a\n", "x\n", "copy")])) == folder
+    assert len(runs) == 1
+    assert cached(replace(settings, joined_dictionary=True)) != folder
+    work.paired("b\n", "x\n")
+    work.last = cached(settings)
+    assert work.pairs() == [("b", "x")]
