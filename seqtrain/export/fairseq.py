@@ -30,6 +30,8 @@ def _arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     model = ModelOptions.from_dict(settings).to_dict()
     if model.get("encoder_char_ngrams"):
         raise InputError("fairseq has nothing like this model's --encoder-char-ngrams.")
+    if model["activation_fn"] == "swish":
+        raise InputError("fairseq 0.12.2 crashes on this model's --activation-fn swish.")
     ours_alone = NgramOptions().to_dict()
     arguments = {name: value for name, value in model.items() if name not in ours_alone}
     vocabulary = checkpoint.vocabulary

@@ -161,6 +161,11 @@ def test_the_exported_tokenizer_splits_as_sentencepiece_does(model, tmp_path):
     assert tokenizer.decode(tokenizer(LINES[0]).input_ids, skip_special_tokens=True) == LINES[0]
 
 
+def test_an_activation_that_fairseq_cannot_run_is_refused(tmp_path):
+    checkpoint = checkpoint_of("pre-norm, untied", tmp_path)
+    assert "--activation-fn swish" in export(checkpoint, "fairseq", status=2)
+
+
 def test_an_export_replaces_only_an_earlier_export_and_only_if_told(tmp_path):
     checkpoint = checkpoint_of("pre-norm, shared", tmp_path)
     folder = export(checkpoint, "hf")
