@@ -7,15 +7,14 @@ from torch import Tensor
 
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.config.numerics import PrecisionOptions
 from seqtrain.errors import GateError
 from seqtrain.reporting.differences import differences_between
+from seqtrain.reporting.layers import WITHOUT_EFFECT
 from seqtrain.reporting.reports import Case, Report
 from seqtrain.reporting.tolerances import defaults_for
 
 ROWS_SHOWN = 15
-# Softmax ignores a shift of all keys, so this bias has no effect and its gradient is rounding
-# noise. Adam scales that noise up, and equal runs end with unequal values.
-WITHOUT_EFFECT = "k_proj.bias"
 # fairseq's bookkeeping, which holds no weights.
 NOT_WEIGHTS = (".version", "._float_tensor")
 
@@ -89,7 +88,8 @@ def _verdict(gap: TensorGap, tolerance: float) -> str:
 
 
 def _precision(checkpoint: Checkpoint) -> str:
-    return next((name for name in ("bf16", "fp16") if checkpoint.settings.get(name)), "fp32")
+    requested = PrecisionOptions.from_dict(checkpoint.settings).requested_format
+    return "bf16" if requested == "auto" else requested
 
 
 def _facts(checkpoint: Checkpoint) -> dict[str, object]:

@@ -50,6 +50,8 @@ def read_settings(payload: Mapping[str, Any], url: str) -> dict[str, Any]:
     for name in ("left_pad_source", "left_pad_target"):
         if isinstance(settings.get(name), str):
             settings[name] = values.boolean(settings[name])
+    if settings.get("upsample_primary") == -1:
+        settings["upsample_primary"] = 1  # 0.12.2's default, which means the same.
     _refuse_other_models(settings, payload["model"], url)
     if settings.get("arch") not in ARCHITECTURES:
         settings["arch"] = "transformer"  # A user's own name for a set of sizes.

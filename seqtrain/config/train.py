@@ -18,6 +18,7 @@ from seqtrain.config.numerics import UpdateOptions
 from seqtrain.config.optimization import ScheduleOptions
 from seqtrain.config.options import Options, declarations, flag_of, option
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
+from seqtrain.config.probe import ProbeOptions
 from seqtrain.config.recipes import RecipeName
 from seqtrain.errors import InputError
 
@@ -78,6 +79,7 @@ class TrainSettings(
     CheckpointOptions,
     GateOptions,
     LogOptions,
+    ProbeOptions,
     DistributedOptions,
     PreparationOptions,
     CacheOptions,

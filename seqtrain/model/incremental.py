@@ -15,6 +15,9 @@ from seqtrain.model.layers import Attention
 from seqtrain.model.noise import Drop
 from seqtrain.model.transformer import Transformer
 
+# Fused attention is quickest on a multiple of this many keys.
+_KEY_MULTIPLE = 16
+
 
 class IncrementalDecoder:
     def __init__(
@@ -31,6 +34,7 @@ class IncrementalDecoder:
         self._fixed = fixed_steps is not None
         rows, source_length = source.tokens.shape
         slots = beam * (fixed_steps or source_length + 4)
+        extra = -source_length % _KEY_MULTIPLE
         self._step, self._used = 0, 0
 
         self._projections: dict[Attention, tuple[Tensor, Tensor]] = {}
@@ -42,12 +46,13 @@ class IncrementalDecoder:
             assert isinstance(own, Attention) and isinstance(cross, Attention)
             self._projections[own] = own.stacked("qkv")
             projected = cross.project(encoded, "kv", kernels)
-            self._source[cross] = [part.transpose(1, 2).contiguous() for part in projected]
+            padded = (F.pad(part.transpose(1, 2), (0, 0, 0, extra)) for part in projected)
+            self._source[cross] = [part.contiguous() for part in padded]
             _, _, heads, head_width = projected[0].shape
             self._own[own] = [self._blank(encoded, rows, heads, slots, head_width) for _ in "kv"]
 
         # Both masks are added to the attention's scores: 0 where a key is visible, else -inf.
-        padding = source.segments[:, None, :] == 0
+        padding = F.pad(source.segments, (0, extra))[:, None, :] == 0
         self._source_mask = torch.zeros_like(padding, dtype=encoded.dtype)  # [B, 1, S]
         self._source_mask.masked_fill_(padding, -torch.inf)
         size = (rows, beam, slots if self._fixed else 0)
@@ -106,7 +111,10 @@ class IncrementalDecoder:
         projected = self._kernels.linear(x, *self._projections[attention])
         query, *new = projected.unflatten(2, (3, attention.heads, -1)).unbind(2)  # [B, K, H, Dh]
         for cache, entries in zip(self._own[attention], new, strict=True):
-            cache.index_copy_(2, self._new_slots, entries.transpose(1, 2))
+            if self._fixed:
+                cache.index_copy_(2, self._new_slots, entries.transpose(1, 2))
+            else:
+                cache[:, :, self._used - x.shape[1] : self._used] = entries.transpose(1, 2)
         keys, values = (cache[:, :, : self._in_view] for cache in self._own[attention])
         return _attend(query, keys, values, self._ancestry)
 

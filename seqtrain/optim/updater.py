@@ -1,7 +1,7 @@
 """From summed gradients to new weights: unscale, measure, clip, step, round."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -75,6 +75,8 @@ class Updater:
         """Steps since the optimiser's state was new, skipped ones included."""
         self.skips_before = 0
         """How many of the loss scale's skips came before those."""
+        self.on_gradients: Callable[[Tensor], None] | None = None
+        """Called when the gradients are summed, with the factor that makes them a mean."""
 
     @property
     def scale(self) -> Tensor | float:
@@ -91,6 +93,8 @@ class Updater:
         weights.reduce()
         samples = weights.totals[SENTENCES if self._options.sentence_avg else TOKENS]
         unscale = 1 / (samples.clamp(min=1) * self.scale)
+        if self.on_gradients is not None:
+            self.on_gradients(unscale)
         norms = weights.norms([slot.grad for slot in weights.slots], 2) * unscale
         gnorm = norms.square().sum().sqrt()
         finite = gnorm.isfinite()
@@ -106,7 +110,7 @@ class Updater:
             self.loss_scale.update(finite)
 
         places = torch.arange(len(norms), dtype=torch.float32, device=norms.device)
-        at_fault = torch.where(norms.isfinite(), -1.0, places).amax()
+        at_fault = torch.where(norms.isfinite(), -1.0, places).max()
         figures = torch.stack([gnorm, shrink, torch.ones_like(gnorm) * self.scale, at_fault])
         row = torch.cat([weights.totals, figures, *([] if ratios is None else [ratios])])
         weights.clear()

@@ -39,12 +39,12 @@ def _file_of(name: str) -> str:
 
 def _read_record(texts: Sequence[str], path: str, name: str) -> Curve:
     curve = Curve(name=name, points=[], end=0)
-    wall = earlier_starts = 0.0
+    wall = 0.0
     for number, line in record.decode(texts, path):
         if line["kind"] == "run":
             if not all(isinstance(line.get(key, {}), dict) for key in ("settings", "versions")):
                 raise InputError("settings and versions must be JSON objects.", "", path, number)
-            curve.run, curve.status, earlier_starts = line, None, wall
+            curve.run, curve.status = line, None
         elif line["kind"] == "result":
             curve.status = line.get("status")
         elif line["kind"] == "train":
@@ -52,8 +52,7 @@ def _read_record(texts: Sequence[str], path: str, name: str) -> Curve:
             if point.last <= curve.end:
                 problem = f"update {point.last} follows update {curve.end}."
                 raise InputError(problem, "Keep each run in a record of its own.", path, number)
-            if "wall" in point.values:  # each start counts from 0
-                wall = point.values["wall"] = point.values["wall"] + earlier_starts
+            wall = point.values.get("wall", wall)
             curve.points.append(point)
             curve.end = point.last
         elif line["kind"] == "valid":

@@ -9,6 +9,9 @@ from torch import Tensor
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.symbols import PAD, UNK
 
+# Maxima over a multiple of this many groups are vectorised whole, and several times faster.
+_LANES = 64
+
 
 class Rules(NamedTuple):
     """What the host knows of each sentence at this step."""
@@ -51,8 +54,9 @@ def best(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]
     `count` groups with the highest maxima are searched; the winners cannot lie elsewhere.
     """
     rows, width, size = log_probs.shape
-    depth = math.isqrt(width * size // count)  # balances the two top-k
-    groups = size // max(depth, 1)
+    balanced = math.isqrt(size * count // width)  # makes the two top-k equally long
+    groups = -(-balanced // _LANES) * _LANES
+    depth = size // groups
     if depth < 4 or width * groups < count:
         return (log_probs + scores[:, :, None]).flatten(1).topk(min(count, width * size))
 

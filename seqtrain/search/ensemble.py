@@ -61,7 +61,9 @@ class Ensemble:
 
     def _log_probs(self, model: Transformer, hidden: Tensor) -> Tensor:
         logits = model.logits(hidden, self._backend.kernels).float()
-        return (logits if self._temperature == 1 else logits / self._temperature).log_softmax(2)
+        if self._temperature != 1:
+            logits /= self._temperature
+        return torch.log_softmax(logits, 2, out=logits)
 
 
 def _spelled(model: Transformer, sources: Sequence[Source], length: int) -> Tensor | None:

@@ -22,6 +22,7 @@ from seqtrain.reporting.reporters import Reporters, open_reporters
 from seqtrain.storage import files
 from seqtrain.training.calendar import Calendar
 from seqtrain.training.feed import Feed
+from seqtrain.training.layer_probe import LayerProbe, stop_when_asked, stops_at_once
 from seqtrain.training.ledger import Ledger
 from seqtrain.training.loop import Hook, train_until_stop
 from seqtrain.training.memory import explaining_memory_errors
@@ -69,12 +70,16 @@ def _train(run: Run, feed: Feed, validation: Hook, directory: SaveDirectory | No
     if reason := calendar.reason_to_finish(calendar.is_out_of_time(run.progress.training_seconds)):
         logger.info("nothing was trained, as this job had finished already: %s", reason)
         return
+    if stops_at_once(run, Saving(run, directory)):
+        return
     hooks: list[Hook] = [
         ledger.log,
         validation,
         calendar.reconsider,
         ledger.sum_up_epoch,
+        partial(stop_when_asked, run, ledger),
         Saving(run, directory),
+        LayerProbe(run, ledger),
         partial(_report_runtime_metrics, run),
     ]
     end = train_until_stop(run, feed, ledger, calendar, hooks)

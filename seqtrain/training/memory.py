@@ -9,7 +9,7 @@ from seqtrain.config.batching import BatchOptions
 from seqtrain.errors import RunError
 
 # The CPU's allocator and XLA raise plain errors that only their text tells apart.
-_SIGNS = ("can't allocate memory", "bad_alloc", "RESOURCE_EXHAUSTED")
+_SIGNS = ("can't allocate memory", "bad_alloc", "RESOURCE_EXHAUSTED", "Out of memory allocating")
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -24,14 +24,20 @@ class Summariser:
         self, kind: str, name: str, values: Tensor, sentences: Tensor, positions: Tensor
     ) -> None:
         """`values` [N, D] belong to the real tokens that `sentences` and `positions` [N] name."""
-        self.add(kind, name, _summary(values, scramble(sentences.int() + 1) ^ positions.int()))
+        self._add(kind, name, _summary(values, scramble(sentences.int() + 1) ^ positions.int()))
 
     def add_parameters(self, kind: str, tensors: Mapping[str, Tensor]) -> None:
         for name, tensor in tensors.items():
             rows = torch.arange(len(tensor), dtype=torch.int32)
-            self.add(kind, name, _summary(tensor.reshape(len(tensor), -1), rows))
+            self._add(kind, name, _summary(tensor.reshape(len(tensor), -1), rows))
 
-    def add(self, kind: str, name: str, summary: Tensor) -> None:
+    def add_lists(self, other: Mapping[str, Mapping[str, list[float]]]) -> None:
+        """Add what another worker's `as_lists` gave."""
+        for kind, named in other.items():
+            for name, summary in named.items():
+                self._add(kind, name, torch.tensor(summary, dtype=torch.float64))
+
+    def _add(self, kind: str, name: str, summary: Tensor) -> None:
         self.sums[kind][name] = self.sums[kind].get(name, 0.0) + summary
 
     def as_lists(self) -> dict[str, dict[str, list[float]]]:

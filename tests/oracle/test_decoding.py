@@ -36,7 +36,7 @@ CASES = [
     "generate pre --beam 12 --nbest 12 --unnormalized --batch-size 3",
     "generate pre --min-len 5 --unkpen -3 --temperature 1.7 --nbest 3",
     "generate pre --prefix-size 2 --gen-subset valid --scoring sacrebleu --remove-bpe",
-    "generate pre --num-shards 2 --shard-id 1 --batch-size 4 --tokenizer moses",
+    "generate pre --num-shards 2 --shard-id 1 --batch-size 4 --tokenizer moses -s src -t tgt",
     "generate pre --sampling --sampling-topk 1 --beam 2 --nbest 2",
     "generate odd --lenpen 3 --nbest 5 --max-len-b 200",
     "generate post:pre:odd --beam 3 --nbest 3 --temperature 0.8",
@@ -44,7 +44,7 @@ CASES = [
     "generate our-post --nbest 5",
     "generate our-small --beam 4 --lenpen 0.6 --batch-size 6",
     "interactive post --buffer-size 4 --batch-size 2 --nbest 2 --remove-bpe",
-    "interactive pre --bpe subword_nmt --bpe-codes {folder}/codes --tokenizer moses",
+    "interactive pre --bpe subword_nmt --bpe-codes {folder}/codes --tokenizer moses -s src -t tgt",
     "interactive pre --bpe sentencepiece --sentencepiece-model {folder}/bin/sentencepiece.model",
 ]
 LINES = "w2 w3 w4\nw5\n\nw2 nonsense, w7 w8 w9\nw10 w11 w1@@ w0\n"

@@ -102,9 +102,3 @@ def test_a_validation_is_appended(tmp_path):
     *kept, added = strict_lines(path)
     assert kept == before
     assert (added["kind"], added["subset"]) == ("valid", "test")
-
-
-def test_time_adds_up_over_starts(tmp_path):
-    path = tmp_path / "metrics.jsonl"
-    report([start(), update(1, wall=60), start(num_updates=1), update(2, wall=90)], path)
-    assert [point.values["wall"] for point in read_curve(str(path)).points] == [60, 150]

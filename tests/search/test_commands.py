@@ -274,7 +274,7 @@ def test_an_ensemble_must_share_its_dictionaries(checkpoint, tmp_path):
 
 def test_python_callers_get_input_errors(checkpoint):
     for options in ({"baem": 2}, {"beam": "wide"}, {"beam": 0}):
-        with pytest.raises(package.InputError, match="b[ae]+m"):
+        with pytest.raises(package.InputError, match=r"b[ae]+m"):
             package.load(checkpoint, **options)
     with pytest.raises(package.InputError, match="list of lines"):
         package.load(checkpoint, cpu=True).translate("w1 w2")

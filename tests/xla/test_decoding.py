@@ -48,7 +48,7 @@ INPUTS = [
 def checkpoint(tmp_path_factory):
     # Enough words for the grouped top-k.
     options = {**PRE_NORM, "encoder_layers": 1, "decoder_layers": 1, "share_all_embeddings": True}
-    return lively_checkpoint(tmp_path_factory.mktemp("m") / "m.pt", word_vocabulary(61), **options)
+    return lively_checkpoint(tmp_path_factory.mktemp("m") / "m.pt", word_vocabulary(300), **options)
 
 
 @pytest.fixture(scope="module")

@@ -16,6 +16,11 @@ class DistributedBackend(NativeBackend):
     def __init__(self, device: torch.device, team: Team, options: DistributedOptions) -> None:
         super().__init__(device, team, options)
         self._options = options
+        self._fastest = set(team.gather(super().fastest_precision()))
+
+    def fastest_precision(self) -> str:
+        """One format for all, also on unlike hardware."""
+        return min(self._fastest) if len(self._fastest) == 1 else "fp32"
 
     def hold(self, model: Transformer, precision: Precision) -> Weights:
         options = self._options

@@ -21,7 +21,7 @@ from seqtrain.backends.xla.pod import agree_on_store
 from seqtrain.backends.xla.spmd import Mesh, SpmdBackend
 from seqtrain.backends.xla.watch import Desk
 from seqtrain.config.devices import DistributedOptions
-from seqtrain.errors import InputError, RunError, SeqtrainError
+from seqtrain.errors import InputError, SeqtrainError
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Replica:
                     place.rank, port, place.spans_hosts, place.sum_over_workers
                 )
             with self._join(place, address, desk) as team:
-                self._work_on(place.make_backend(team))
+                self.work(place.make_backend(team))
         except BaseException as error:
             if not isinstance(error, SeqtrainError | BrokenPipeError):
                 traceback.print_exc()
@@ -101,17 +101,6 @@ class Replica:
         abandon = partial(desk.check_out, place.rank)
         signal = desk.received_signal
         return StoreTeam(store, place.rank, place.workers, timeout, signal, abandon, stall)
-
-    def _work_on(self, backend: Backend) -> None:
-        try:
-            self.work(backend)
-        except (RuntimeError, ValueError) as error:
-            if not runtime.is_out_of_memory(error):
-                raise
-            raise RunError(
-                f"the XLA device ran out of memory: {str(error).splitlines()[0]}",
-                "Halve the batch and double --update-freq.",
-            ) from error
 
 
 def _sum_over_replicas(values: Tensor) -> Tensor:

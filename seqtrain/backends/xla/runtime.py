@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from pathlib import Path
 
 import torch_xla
@@ -15,7 +14,6 @@ from torch_xla.backends import get_mat_mul_precision, set_mat_mul_precision
 from seqtrain.errors import InputError
 
 _PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
-_OUT_OF_MEMORY = re.compile(r"RESOURCE_EXHAUSTED|out of memory", re.IGNORECASE)
 
 
 def on_cpu_device() -> bool:
@@ -58,8 +56,3 @@ def wait_for_device() -> None:
 def compilations() -> int:
     compiled = metrics.metric_data("CompileTime")
     return compiled[0] if compiled else 0
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """XLA has no exception class for it, whether the compiler or an allocation fails."""
-    return isinstance(error, RuntimeError | ValueError) and bool(_OUT_OF_MEMORY.search(str(error)))

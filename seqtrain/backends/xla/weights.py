@@ -1,6 +1,6 @@
 """A model in training on one XLA replica."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 import torch_xla
@@ -10,7 +10,7 @@ from seqtrain.backends.protocol import Team
 from seqtrain.backends.xla import collectives, runtime
 from seqtrain.model.transformer import Transformer
 from seqtrain.optim.precision import Precision
-from seqtrain.optim.slots import MaskedSlot, Slot
+from seqtrain.optim.slots import MaskedSlot, Slot, State
 from seqtrain.optim.weights import Weights
 
 
@@ -56,3 +56,7 @@ class ReplicaWeights(XlaWeights):
             collectives.all_reduce_on_cpu_device(self.summands(), self._team.size)
         else:
             collectives.all_reduce(self.summands())
+
+    def gather_states(self, states: Mapping[str, State]) -> dict[str, State]:
+        # Every replica holds the same, and the host has no room for a copy from each.
+        return super().gather_states(states) if self._team.rank == 0 else {}

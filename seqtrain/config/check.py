@@ -1,0 +1,109 @@
+"""Options of `check`, and the set-ups that --across names."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from seqtrain.config.gates import ToleranceOptions
+from seqtrain.config.logging import ReportOptions
+from seqtrain.config.options import REQUIRED, declarations, option
+from seqtrain.errors import InputError
+
+DEVICES = ("cpu", "cuda", "xla", "spmd")
+PRECISIONS = ("fp32", "bf16", "fp16")
+SYNTAX = (
+    "A set-up is parts joined by +: cpu[:N], cuda[:N], xla[:N], spmd[:N] or fairseq;"
+    " fp32, bf16 or fp16; resume; python=PATH; checkout=DIR; --FLAG[=VALUE]; optional."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    name: str
+    device: str
+    """One of DEVICES, or fairseq."""
+    workers: int = 1
+    precision: str | None = None
+    resume: bool = False
+    optional: bool = False
+    python: str | None = None
+    checkout: str | None = None
+    flags: list[str] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class CheckSettings(ToleranceOptions, ReportOptions):
+    """Run one job under several set-ups, and hold each against the first; exit 3 if they differ.
+
+    All other flags are those of `seqtrain train`. The job ends at update 50 unless it names
+    --max-update or --max-epoch.
+    """
+
+    data: str | None = option(None, "data directory", positional=True)
+    across: str = option(REQUIRED, f"the set-ups. {SYNTAX}", metavar="SETUP,SETUP,...")
+    save_dir: str | None = option(
+        None, "keep each set-up's log and record in a new folder here", metavar="DIR"
+    )
+
+    @property
+    def setups(self) -> list[Setup]:
+        setups: list[Setup] = []
+        for name in self.across.split(","):
+            setups.append(_setup(name.strip(), setups[0] if setups else None))
+        return setups
+
+    def check(self) -> None:
+        if len(self.setups) < 2:
+            raise InputError("--across needs two set-ups or more.", "For example: cpu,cpu:2")
+        if self.setups[0].device == "fairseq":
+            raise InputError("fairseq cannot be the first set-up.", "For example: cpu,fairseq")
+        if self.save_dir is not None and "://" in self.save_dir:
+            raise InputError("`seqtrain check` needs a local --save-dir.", path=self.save_dir)
+
+
+def split_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The words for CheckSettings, whose flags all take one value, and those for training."""
+    own_flags = {declaration.flag for declaration in declarations(CheckSettings)}
+    own: list[str] = []
+    training: list[str] = []
+    awaits_value = False
+    for word in argv:
+        flag, equals, _ = word.partition("=")
+        is_own_flag = flag.startswith("--") and flag.replace("_", "-") in own_flags
+        (own if is_own_flag or awaits_value or word in ("-h", "--help") else training).append(word)
+        awaits_value = is_own_flag and not equals
+    return own, training
+
+
+def _setup(name: str, first: Setup | None) -> Setup:
+    """One that names no device takes the first set-up's, and its interpreter."""
+    parts = name.split("+")
+    fields: dict[str, Any] = {}
+    for part in (part for part in parts if not part.startswith("--")):
+        meaning = _meaning(part)
+        if not meaning or fields.keys() & meaning.keys():
+            raise InputError(f"cannot use {part!r} in the set-up {name!r}.", SYNTAX)
+        fields |= meaning
+    if "device" not in fields and first is not None:
+        fields = {"device": first.device, "workers": first.workers, "python": first.python} | fields
+    flags = [part for part in parts if part.startswith("--")]
+    setup = Setup(name=name, flags=flags, **{"device": "cpu"} | fields)
+    if setup.device == "fairseq" and (setup.resume or setup.checkout):
+        raise InputError(f"fairseq takes neither resume nor checkout=, as in {name!r}.", SYNTAX)
+    return setup
+
+
+def _meaning(part: str) -> dict[str, Any]:
+    key, _, path = part.partition("=")
+    device, colon, count = part.partition(":")
+    if key in ("python", "checkout") and path:
+        return {key: path}
+    if part in ("resume", "optional"):
+        return {part: True}
+    if part in PRECISIONS:
+        return {"precision": part}
+    if part == "fairseq" or (device in DEVICES and not colon):
+        return {"device": part}
+    if device in DEVICES and count.isdecimal() and int(count) > 0:
+        return {"device": device, "workers": int(count)}
+    return {}

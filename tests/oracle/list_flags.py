@@ -1,0 +1,51 @@
+"""Run by fairseq's interpreter: prints, as JSON, the flags that each of its commands offers."""
+
+import argparse
+import contextlib
+import json
+from unittest import mock
+
+from fairseq import options
+from fairseq_cli import score
+
+DECODING_CHOICES = {
+    "--bpe": ["sentencepiece", "subword_nmt"],
+    "--tokenizer": ["moses"],
+    "--scoring": ["bleu", "sacrebleu", "chrf"],
+}
+TRAINING_CHOICES = {
+    "--optimizer": ["adam", "sgd", "nag", "adagrad", "adafactor"],
+    "--lr-scheduler": "fixed inverse_sqrt cosine polynomial_decay reduce_lr_on_plateau".split(),
+    "--criterion": ["cross_entropy", "label_smoothed_cross_entropy"],
+}
+
+
+def flags_of(parser):
+    """{flag: whether it takes a value}"""
+    return {flag: action.nargs != 0 for flag, action in parser._option_string_actions.items()}
+
+
+def offered(make_parser, words, choices):
+    """A parser grows the flags of the task, the model and each choice while it parses."""
+    found = {}
+    for extra in [[]] + [[flag, name] for flag, names in choices.items() for name in names]:
+        parser = make_parser()
+        # Stop short of the last parse, which would ask for each choice's required flags.
+        stop = mock.patch.object(argparse.ArgumentParser, "parse_args", side_effect=StopIteration)
+        with stop, contextlib.suppress(StopIteration):
+            options.parse_args_and_arch(parser, [*words, "--task", "translation", *extra])
+        found.update(flags_of(parser))
+    return found
+
+
+if __name__ == "__main__":
+    train_choices = {**DECODING_CHOICES, **TRAINING_CHOICES}
+    flags = {
+        "preprocess": flags_of(options.get_preprocessing_parser()),
+        "train": offered(options.get_training_parser, ["D", "-a", "transformer"], train_choices),
+        "generate": offered(options.get_generation_parser, ["D"], DECODING_CHOICES),
+        "interactive": offered(options.get_interactive_generation_parser, ["D"], DECODING_CHOICES),
+        "validate": offered(options.get_validation_parser, ["D"], DECODING_CHOICES),
+        "score": flags_of(score.get_parser()),
+    }
+    print(json.dumps(flags))

@@ -1,0 +1,27 @@
+"""Run by fairseq's interpreter: `fairseq-train` for each command line in a JSON list on stdin.
+
+Each runs in a fork, which costs no second import and shares none of fairseq's global state.
+"""
+
+import json
+import multiprocessing
+import sys
+
+import torch
+import torch._dynamo  # The optimisers would import it in every fork.
+from fairseq_cli import train
+
+
+def run(words):
+    sys.argv = ["fairseq-train", *words]
+    torch.cuda.current_device = lambda: 0  # --fp16 asks for it, on the CPU too.
+    train.cli_main()
+
+
+if __name__ == "__main__":
+    for command_line in json.load(sys.stdin):
+        child = multiprocessing.get_context("fork").Process(target=run, args=[command_line])
+        child.start()
+        child.join()
+        if child.exitcode:
+            sys.exit(f"fairseq failed on: {command_line}")

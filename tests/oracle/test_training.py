@@ -1,0 +1,149 @@
+"""From one checkpoint and without dropout, our updates follow fairseq's printed figures."""
+
+import json
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import seqtrain
+from tests.support.fairseq import fairseq_python, needs_fairseq
+
+pytestmark = [needs_fairseq, pytest.mark.slow]
+
+UPDATES = 50
+COMMON = """--arch transformer --dropout 0 --cpu --num-workers 0 --no-epoch-checkpoints
+    --encoder-embed-dim 16 --encoder-ffn-embed-dim 24 --encoder-attention-heads 2
+    --decoder-attention-heads 2 --encoder-layers 1 --decoder-layers 1
+    --log-format json --log-interval 1"""
+SMOOTHED = "--criterion label_smoothed_cross_entropy --label-smoothing 0.1"
+PRE_NORM = "--encoder-normalize-before --decoder-normalize-before"
+
+# name: (the update at which we take over with all of the state, or 0 for weights alone; flags)
+CASES = {
+    "adam inverse_sqrt": (
+        0,
+        f"""--optimizer adam --adam-betas (0.9,0.98) --lr 0.004 --weight-decay 0.01 {SMOOTHED}
+        --lr-scheduler inverse_sqrt --warmup-updates 10 --share-all-embeddings --max-tokens 100""",
+    ),
+    "adam inverse_sqrt mid-epoch": (
+        11,
+        f"""--optimizer adam --lr 0.003 --adam-eps 1e-6 --clip-norm 0.8 {SMOOTHED} {PRE_NORM}
+        --lr-scheduler inverse_sqrt --warmup-updates 20 --warmup-init-lr 1e-4 --update-freq 2
+        --encoder-layers 2 --share-decoder-input-output-embed --batch-size 12 --seed 5
+        --save-interval-updates 11""",
+    ),
+    "adam cosine": (
+        3,
+        f"""--optimizer adam --lr 0.004 --lr-scheduler cosine --warmup-updates 6 --min-lr 1e-4
+        --lr-period-updates 10 --t-mult 2 --lr-shrink 0.7 --sentence-avg {SMOOTHED}
+        --decoder-embed-dim 12 --decoder-ffn-embed-dim 20 --decoder-attention-heads 3
+        --activation-fn gelu --max-tokens 120""",
+    ),
+    "adam plateau": (
+        26,
+        """--optimizer adam --lr 0.003 --lr-scheduler reduce_lr_on_plateau --lr-shrink 0.5
+        --lr-threshold 0.05 --lr-patience 1 --warmup-updates 4 --batch-size 32
+        --activation-fn gelu --no-scale-embedding""",
+    ),
+    "sgd fixed": (
+        0,
+        """--optimizer sgd --momentum 0.8 --weight-decay 0.001 --lr 0.1,0.05,0.08 --warmup-updates 5
+        --force-anneal 5 --lr-shrink 0.5 --update-freq 1,3,2 --clip-norm 0.5 --batch-size 16
+        --encoder-learned-pos --decoder-learned-pos --activation-fn tanh""",
+    ),
+    "sgd cosine": (
+        0,
+        """--optimizer sgd --lr 0.02 --lr-scheduler cosine --warmup-updates 8 --sentence-avg
+        --warmup-init-lr 0.001 --max-tokens 150 --batch-size 20 --required-batch-size-multiple 1
+        --no-token-positional-embeddings --activation-fn gelu_accurate""",
+    ),
+    "nag polynomial_decay": (
+        7,
+        f"""--optimizer nag --momentum 0.9 --weight-decay 0.01 --lr 0.05 {SMOOTHED}
+        --lr-scheduler polynomial_decay --warmup-updates 10 --total-num-update 50 --power 2
+        --end-learning-rate 0.002 --layernorm-embedding --decoder-normalize-before
+        --decoder-layers 2 --max-tokens 100 --activation-fn gelu""",
+    ),
+    "nag fixed": (
+        0,
+        """--optimizer nag --lr 0.01 --force-anneal 3 --clip-norm 0.1 --max-tokens 100
+        --left-pad-target --activation-fn gelu_fast""",
+    ),
+    "adagrad plateau": (
+        0,
+        f"""--optimizer adagrad --lr 0.01 --weight-decay 0.001 --lr-scheduler reduce_lr_on_plateau
+        --lr-threshold 0.04 --lr-shrink 0.6 --batch-size 32 {PRE_NORM} --activation-fn gelu""",
+    ),
+    "adafactor inverse_sqrt": (
+        5,
+        f"""--optimizer adafactor --lr 0.005 --lr-scheduler inverse_sqrt --warmup-updates 8
+        --beta1 0.9 --weight-decay 0.01 --clip-threshold 0.8 --decay-rate -0.7 {SMOOTHED}
+        --max-tokens 100 --share-all-embeddings --activation-fn gelu""",
+    ),
+    "adafactor polynomial_decay": (
+        0,
+        """--optimizer adafactor --lr 0.004 --lr-scheduler polynomial_decay
+        --total-num-update 60 --max-tokens 100 --activation-fn linear --checkpoint-activations""",
+    ),
+}
+
+
+def command_line(data, name, save_dir, updates):
+    words = [data, *COMMON.split(), *CASES[name][1].split()]
+    return [*map(str, words), "--max-update", str(updates), "--save-dir", str(save_dir)]
+
+
+def continuation(data, name, folder, who):
+    takeover = CASES[name][0]
+    flag = "--restore-file" if takeover else "--finetune-from-model"
+    words = command_line(data, name, folder / name / who, takeover + UPDATES)
+    return [*words, flag, str(folder / name / "start/checkpoint_last.pt")]
+
+
+@pytest.fixture(scope="module")
+def runs(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("training")
+    command_lines = []
+    for name, (takeover, _) in CASES.items():
+        start = command_line(data, name, folder / name / "start", takeover or 1)
+        log = ["--log-file", str(folder / f"{name}.log"), "--no-save"]
+        command_lines += [start, [*continuation(data, name, folder, "fairseq"), *log]]
+    fairseq_python(Path(__file__).with_name("run_trainings.py"), stdin=json.dumps(command_lines))
+    return folder
+
+
+def logged(text, tag):
+    """The figures of each JSON line with this tag, by update."""
+    found = re.findall(rf"^(?:.*\| {tag} \| )?(\{{.*\}})$", text, re.MULTILINE)
+    prefix = "" if tag == "train_inner" else f"{tag}_"
+    return {
+        int(line[f"{prefix}num_updates"]): {k.removeprefix(prefix): float(v) for k, v in line.items()}
+        for line in map(json.loads, found)
+        if f"{prefix}num_updates" in line
+    }
+
+
+def last_digit(key, value):
+    """Six significant digits are printed, after rounding all but the rate."""
+    sixth = 10 ** (math.floor(math.log10(value)) - 5) if value else 0
+    return max(sixth, {"lr": 0, "wpb": 0.1, "bsz": 0.1}.get(key, 0.001))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_fifty_updates_follow_fairseq(data, runs, name):
+    ours = seqtrain("train", *continuation(data, name, runs, "ours"), "--no-save").out
+    theirs = (runs / f"{name}.log").read_text()
+    first = CASES[name][0] + 1
+    assert list(logged(theirs, "train_inner")) == list(range(first, first + UPDATES))
+    for tag, keys in (
+        ("train_inner", ["epoch", "wpb", "bsz", "lr", "loss", "nll_loss", "gnorm"]),
+        ("valid", ["epoch", "loss", "nll_loss", "best_loss"]),
+    ):
+        found, expected = logged(ours, tag), logged(theirs, tag)
+        assert list(found) == list(expected) and len(expected) > 2
+        for update, figures in expected.items():
+            for key in (key for key in keys if key in figures):
+                close = pytest.approx(figures[key], abs=1.01 * last_digit(key, figures[key]))
+                assert found[update][key] == close, f"{tag} {key} at update {update}"

@@ -1,0 +1,59 @@
+"""The command lines of Google's TPU tests run with a small model, and its log checks read ours.
+
+They ask for 8 cores. That is 2 here, unless SEQTRAIN_RECIPE_CORES says otherwise.
+"""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import recipes
+from tests.support.commands import ROOT, child_environment, record, seqtrain
+
+pytestmark = pytest.mark.slow
+
+CORES = os.environ.get("SEQTRAIN_RECIPE_CORES", "2")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return recipes.preprocess_english_german(tmp_path_factory.mktemp("data"), "--joined-dictionary")
+
+
+def train(data, folder, *flags, **environment):
+    words = [data, *recipes.GOOGLE_TRAIN, *flags, *recipes.SMALL_MODEL, f"--num_cores={CORES}"]
+    done = subprocess.run(
+        [sys.executable, ROOT / "train.py", *words],
+        cwd=folder,
+        env=child_environment(**environment),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-3000:]
+    return done.stdout
+
+
+def test_the_convergence_run_and_its_two_checks(data, tmp_path):
+    log = train(data, tmp_path, *recipes.GOOGLE_FULL, "--save-dir=run", XLA_USE_BF16="1")
+    run = tmp_path / "run"
+    assert {p.name for p in run.glob("checkpoint[0-9]*")} == {
+        f"checkpoint{epoch}.pt" for epoch in (5, 10, 15, 20, 25)
+    }
+    assert recipes.googles_wps(log) == pytest.approx(record(run, "epoch")[-1]["wps"], abs=1)
+    path = run / "checkpoint25.pt"
+    output = seqtrain("generate", data, *recipes.GOOGLE_GENERATE, "--path", path).out
+    assert recipes.googles_bleu(output) == int(float(output.split("BLEU4 = ")[1].split(",")[0]))
+
+
+def test_the_short_run_that_saves_nothing(data, tmp_path):
+    log = train(data, tmp_path, *recipes.GOOGLE_FUNCTIONAL)
+    assert "valid on 'test' subset" in log and not list(tmp_path.rglob("*.pt"))
+
+
+def test_the_short_run_that_resumes(data, tmp_path):
+    for epoch in (1, 2):
+        log = train(data, tmp_path, *recipes.GOOGLE_CHECKPOINT, f"--max-epoch={epoch}")
+        assert f"epoch 00{epoch} |" in log and f"epoch 00{3 - epoch} |" not in log
