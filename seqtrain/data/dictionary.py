@@ -12,7 +12,7 @@ from seqtrain.text.lines import read_lines
 
 OVERWRITE = " #fairseq:overwrite"
 _COUNTED = re.compile(r"(.*)[ \t]([-+]?[0-9]{1,20})", re.DOTALL)
-_SCORED = re.compile(r"([^\t]+)\t-?[0-9.]+(e[-+]?[0-9]+)?")
+_SCORED = re.compile(r"([^\t]+)\t-?[0-9.]+([eE][-+]?[0-9]+)?")
 
 
 class Dictionary:
@@ -92,7 +92,7 @@ def _parse(lines: list[str], name: str) -> list[tuple[str, int]]:
     entries = []
     for number, line in numbered:
         if scored:
-            symbol, count = line.partition("\t")[0], 1
+            symbol, count = _bare(line.partition("\t")[0]), 1
             if symbol in SPECIAL_SYMBOLS:
                 continue
         else:
@@ -120,8 +120,12 @@ def _counted(line: str, name: str, number: int) -> tuple[str, int]:
             name,
             number,
         )
-    # A symbol that is itself white space is legal; white space around any other is layout.
-    return match[1].strip(" \t") or match[1], int(match[2])
+    return _bare(match[1]), int(match[2])
+
+
+def _bare(symbol: str) -> str:
+    """A symbol that is itself white space is legal; white space around any other is layout."""
+    return symbol.strip(" \t") or symbol
 
 
 def _repeated(symbol: str, earlier: int, name: str, number: int) -> InputError:

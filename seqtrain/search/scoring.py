@@ -12,6 +12,7 @@ from sacrebleu.significance import PairedTest
 from seqtrain.config.score import ScoreSettings
 from seqtrain.errors import InputError
 from seqtrain.search.metrics import Score, Scorer
+from seqtrain.text.accents import HOW_TO_COMPOSE, has_loose_accents
 from seqtrain.text.lines import read_lines
 
 logger = logging.getLogger(__name__)
@@ -97,9 +98,13 @@ def _read_aligned(paths: list[str]) -> dict[str, Lines]:
     for path, lines in texts.items():
         _check_is_plain(_shown(path), lines)
         if len(lines) != count:
+            shared, longer = min(len(lines), count), path if len(lines) > count else paths[0]
             raise InputError(
                 f"{_shown(path)} has {len(lines)} lines, but {first} has {count}.",
-                "Each file needs one line for each sentence, in the same order.",
+                "Each file needs one line for each sentence, in the same order."
+                if "".join(texts[longer][shared:]).strip()
+                else f"{_shown(longer)} ends in blank lines, from line {shared + 1}; delete them "
+                "if they are strays.",
             )
     return texts
 
@@ -116,6 +121,11 @@ def _check_is_plain(name: str, lines: Lines) -> None:
             )
     if sum("@@ " in line or "\u2581" in line for line in lines) > len(lines) / 4:
         logger.warning(f"{name} seems to hold subwords. They are scored as they are, not joined.")
+    if decomposed := [n for n, line in enumerate(lines, 1) if has_loose_accents(line)]:
+        logger.warning(
+            f"{name} has accents as separate characters in {len(decomposed):,} lines, from line "
+            f"{decomposed[0]}. They do not match composed letters. {HOW_TO_COMPOSE}"
+        )
 
 
 def _shown(path: str) -> str:

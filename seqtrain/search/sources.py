@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from seqtrain.data.sentences import Pairs
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.text.accents import composed, has_loose_accents
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +52,8 @@ class SourceReader:
 
     def read(self, line: str, number: int, input_name: str) -> Source | None:
         """None for a line that is skipped as too long."""
+        if has_loose_accents(line) and self._knows_only_composed_letters:
+            line = composed(line)
         words = self.vocabulary.source_codec.encode(line)
         if len(words) >= self.limit:
             problem = (
@@ -64,6 +68,10 @@ class SourceReader:
                 return None
             words = words[: self.limit - 1]
         return Source(number, self.vocabulary.source.encode(words), words)
+
+    @cached_property
+    def _knows_only_composed_letters(self) -> bool:
+        return not any(map(has_loose_accents, self.vocabulary.source.symbols))
 
 
 def buffers(lines: Iterable[str], size: int) -> Iterator[list[tuple[int, str]]]:

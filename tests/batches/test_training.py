@@ -2,7 +2,9 @@
 
 import pytest
 
-from tests.support.commands import TINY, record, seqtrain
+import seqtrain as package
+from tests.support.commands import TINY, curve, record, seqtrain
+from tests.support.corpora import write_corpus
 
 MODES = ["--max-tokens 64", "--input_shapes 8x8 4*16", "--pack --max-tokens 64"]
 
@@ -24,3 +26,29 @@ def test_s12_training_counts_the_skipped_pair_and_gives_its_line(tmp_path, mode)
     assert "line 3: the source has 17 tokens" in log
     (epoch,) = record(tmp_path / "run", "epoch")
     assert (epoch["nsentences"], epoch["ntokens"]) == (3, 3 + 16 + 2)
+
+
+def test_s28_sampling_is_new_each_epoch_survives_a_resume_and_spares_evaluation(tmp_path):
+    text = write_corpus(tmp_path / "text", train=60, words=30)
+
+    def train(name, *flags):
+        seqtrain(
+            *("train", "-s", "src", "-t", "tgt", "--trainpref", text / "train"),
+            *("--validpref", text / "valid", "--spm-vocab-size", 60, "--data-cache", tmp_path),
+            *("--cpu", *TINY, "--pack", "--max-tokens", 256, "--save-dir", tmp_path / name, *flags),
+        )
+        return tmp_path / name
+
+    def tokens(run, kind):
+        return [entry["ntokens"] for entry in record(run, kind)]
+
+    sampling = ["--sentencepiece-enable-sampling", "--sentencepiece-alpha", 0.3]
+    plain, whole = train("plain", "--max-epoch", 1), train("whole", *sampling, "--max-epoch", 3)
+    assert len({*tokens(plain, "epoch"), *tokens(whole, "epoch")}) == 4
+    assert set(tokens(whole, "valid")) == set(tokens(plain, "valid"))
+
+    train("resumed", *sampling, "--max-update", record(whole, "epoch")[0]["num_updates"] + 1)
+    assert curve(train("resumed", *sampling, "--max-epoch", 3)) == curve(whole)
+
+    translator = package.load(whole / "checkpoint_last.pt", cpu=True, max_len_b=3, batch_size=1)
+    assert len({best[0].score for best in translator.nbest(["w12 w23 w17 w28"] * 8)}) == 1

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqtrain.config.data import DataOptions
@@ -86,6 +86,25 @@ def test_any_dictionary_survives_a_checkpoint(symbols):
     dictionary = Dictionary((symbol, 1) for symbol in [*symbols, "<unk>"])
     vocabulary = Vocabulary("a", "b", dictionary, Dictionary())
     assert Vocabulary.from_state(vocabulary.to_state()) == vocabulary
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["", " ", "a", " a ", "a b", "<unk>", " <unk> ", "\u2028", "a\t1"]),
+            st.sampled_from([" 1", "\t-1.5E+00", "\t0", "", " 1 #fairseq:overwrite"]),
+        ).map("".join),
+        max_size=3,
+    )
+)
+def test_any_dictionary_file_is_refused_or_survives_saving(lines):
+    try:
+        dictionary = Dictionary.from_text("\n".join(lines))
+    except InputError as error:
+        assert 1 <= error.line <= len(lines)
+    else:
+        assert Dictionary.from_text(dictionary.to_text()) == dictionary
 
 
 @pytest.fixture

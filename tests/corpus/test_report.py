@@ -48,3 +48,9 @@ def test_a_shift_is_found_with_its_extent(work, prose, start, end, offset):
     count, first = map(int, re.search(r"alignment: (\d+) \(c.en, lines (\d+)", said).groups())
     assert first == pytest.approx(start + 1, abs=offset + 3)
     assert count == pytest.approx(end - start, abs=2 * offset + 6)
+
+
+def test_accents_as_separate_characters_are_reported_unless_sentencepiece_joins_them(work):
+    corpus = work.paired("a\nb\nc\n", "für\nfu\u0308r\n\u2126 \u095b\n")
+    assert "separate characters: 1 (c.en, line 2)" in work.run(corpus)
+    assert "separate characters" not in work.run(corpus, "--spm-vocab-size", 30)

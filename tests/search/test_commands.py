@@ -12,7 +12,9 @@ import sacrebleu
 
 import seqtrain as package
 from seqtrain.config.data import DataOptions
+from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.directory import DataDirectory
+from seqtrain.data.vocabulary import Vocabulary
 from tests.support.commands import child_environment, seqtrain
 from tests.support.corpora import make_data
 from tests.support.decoding import (
@@ -247,6 +249,15 @@ def test_unknown_words_are_embedded_from_their_spelling(tmp_path):
 
     assert len(scores()) == 1
     assert len(scores(encoder_char_ngrams=[2, 3], char_ngram_buckets=50)) == 2
+
+
+@pytest.mark.parametrize("known", ["für", "fu\u0308r"])
+def test_accents_are_composed_unless_the_model_knows_them_apart(tmp_path, known):
+    words = Dictionary([(known, 1)])
+    checkpoint = lively_checkpoint(tmp_path / "model.pt", Vocabulary("de", "en", words, words))
+    translator = package.load(checkpoint, cpu=True, max_len_b=3, batch_size=1)
+    given, expected, unknown = translator.nbest(["fu\u0308r", known, "other"])
+    assert given == expected != unknown
 
 
 @pytest.mark.parametrize(

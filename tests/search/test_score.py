@@ -105,6 +105,8 @@ def test_files_as_windows_saves_them_score_the_same(write, tmp_path):
     ("system", "reference", "message"),
     [
         (["a"], ["a", "b"], "has 1 lines, but"),
+        (["a"], ["a", " "], "ref ends in blank lines, from line 2"),
+        (["a", ""], ["a"], "sys ends in blank lines, from line 2"),
         ([], [], "no references"),
         (
             ["S-0\ta", "H-0\t-0.1\ta"],
@@ -116,6 +118,13 @@ def test_files_as_windows_saves_them_score_the_same(write, tmp_path):
 def test_bad_input_is_refused(write, system, reference, message):
     files = ["-s", write("sys", system), "-r", write("ref", reference)]
     assert message in seqtrain("score", *files, status=2).err
+
+
+def test_accents_as_separate_characters_get_a_warning(write):
+    files = ["-s", write("sys", ["für", "für"]), "-r", write("ref", ["für", "fu\u0308r"])]
+    said = seqtrain("score", *files).err
+    assert "ref has accents as separate characters in 1 lines, from line 2" in said
+    assert "sys has accents" not in said
 
 
 @pytest.mark.slow

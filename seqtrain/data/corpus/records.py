@@ -17,6 +17,7 @@ Record = tuple[int, list[str]]
 
 _SAMPLE_LINES = 200
 _MAX_RECORD_LINES = 100
+_DECLARED_DELIMITER = re.compile(r'"?sep=([^\w" ])"?')  # a first line that Excel honours
 _QUOTED = r'"[^"]*(?:""[^"]*)*"'
 _FIELD = rf'(?:{_QUOTED}|[^"\t\n]*)'
 _SPREADSHEET_RECORD = re.compile(rf"{_FIELD}(?:\t{_FIELD})*")
@@ -26,8 +27,11 @@ _ALL_QUOTED = re.compile(rf"{_QUOTED}(?:\t{_QUOTED})+")
 def read_records(path: str, tabs: bool, reading: Reading) -> Iterator[Record]:
     lines = read_lines(path)
     sample = list(itertools.islice(lines, _SAMPLE_LINES))
+    if sample and (declared := _DECLARED_DELIMITER.fullmatch(sample[0])):
+        delimiter, sample[0] = declared[1], ""
+    else:
+        delimiter = "\t" if tabs else _delimiter(sample, reading)
     lines = itertools.chain(sample, lines)
-    delimiter = "\t" if tabs else _delimiter(sample, reading)
     quoting = reading.options.quoting
     if quoting is None:
         quoting = delimiter != "\t" or _has_spreadsheet_quotes(path)

@@ -14,6 +14,7 @@ from seqtrain.data.corpus.tokens import END, Tokens
 from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.subwords import WORD_START
 from seqtrain.data.symbols import UNK
+from seqtrain.text.accents import HOW_TO_COMPOSE, has_loose_accents
 
 _FLAWS = {
     "blank": "blank pairs",
@@ -77,6 +78,12 @@ def _side_report(subset: Subset, side: Side) -> Iterator[str]:
     if count:
         places = _places(subset.corpus.tally(holders))
         yield f"  {label}: <s>, <pad> or </s> in the text: {count:,} ({places}), read as markers"
+    loose = np.array([has_loose_accents(symbol) for symbol in side.tokens.symbols])
+    count, holders = side.tokens.occurrences(loose)
+    if count:
+        places = _places(subset.corpus.tally(holders))
+        yield f"  {label}: tokens with accents as separate characters: {count:,} ({places}), kept"
+        yield f"    They differ from the same words with composed letters. {HOW_TO_COMPOSE}"
 
 
 def _lacks_subwords(side: Side) -> bool:

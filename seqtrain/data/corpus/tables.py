@@ -92,7 +92,7 @@ def _columns(first: Record, is_header: bool, path: str, reading: Reading) -> tup
         problem = f"the columns {' and '.join(reading.wanted)} are not among {quoted(fields)}."
     elif len(fields) < 2:
         problem = f"expected a source and a target, found one field: {quoted(fields)}."
-        remedy = "Separate them by a tab in TSV, or by a comma or semicolon in CSV."
+        remedy = "Separate them by a tab; for commas or semicolons, add --corpus-format csv."
     elif _width(fields) > 2:
         problem = f"there are {_width(fields)} columns, and no header names the languages."
     else:
