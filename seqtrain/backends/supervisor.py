@@ -15,6 +15,8 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import NoReturn
 
+from tqdm import tqdm
+
 from seqtrain.backends.failures import RESUME, WorkersLost, as_ours
 from seqtrain.backends.signals import STOP_SIGNALS, StopSignals, flush_streams
 from seqtrain.errors import Interrupted, RunError, SeqtrainError
@@ -122,6 +124,8 @@ def _start(task: bytes, rank: int) -> _Child:
 
 
 def _child_main(task: bytes, rank: int, pipe: Connection) -> None:
+    # tqdm's own lock is a named semaphore, which os._exit would leak, with a warning.
+    tqdm.set_lock(threading.RLock())
     with StopSignals() as signals:
         lifeline = Lifeline(pipe, signals)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
