@@ -88,6 +88,10 @@ class Gates:
         if self._golden and state.get("golden"):
             self._golden.restore(state["golden"])
 
+    def forget_validation(self) -> None:
+        for gate in ("target_valid_loss", "target_bleu"):
+            self._values.pop(gate, None)
+
     def _count_compiles(self, figures: Figures) -> None:
         if figures.compiles is not None:  # each start counts from 0; the largest count is judged
             most = self._values.get("max_compiles", 0)
