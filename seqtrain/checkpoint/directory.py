@@ -6,10 +6,10 @@ import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from types import TracebackType
 
-from seqtrain.checkpoint.contents import Checkpoint
+from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.files import write_checkpoint
-from seqtrain.checkpoint.names import Occasion, names_due, names_surplus
-from seqtrain.config.checkpoint import CheckpointOptions
+from seqtrain.checkpoint.names import BEST, Occasion, names_due, names_surplus
+from seqtrain.config.checkpoint import LAST, CheckpointOptions
 from seqtrain.errors import InputError, RunError, SeqtrainError
 from seqtrain.storage import files
 from seqtrain.storage.lock import Lock, lock_directory
@@ -17,6 +17,8 @@ from seqtrain.storage.lock import Lock, lock_directory
 __all__ = ["Occasion", "SaveDirectory"]
 
 logger = logging.getLogger(__name__)
+
+_OUR_TEMPORARIES = (".checkpoint", ".config.toml.", ".metrics.")
 
 
 class SaveDirectory:
@@ -40,8 +42,8 @@ class SaveDirectory:
             remedy = "Choose another --save-dir, or pass --no-save."
             raise InputError(error.problem, remedy, directory) from error
         for name in files.list_names(directory):
-            if name.startswith(".checkpoint") and name.endswith(files.PARTIAL_SUFFIX):
-                files.remove(self._url(name))  # Left by a job that was killed in a save.
+            if name.startswith(_OUR_TEMPORARIES) and name.endswith(files.PARTIAL_SUFFIX):
+                files.remove(self._url(name))  # Left by a job that was killed in a write.
         return self
 
     def __exit__(
@@ -66,6 +68,19 @@ class SaveDirectory:
         if self._options.no_save_optimizer_state:
             checkpoint = dataclasses.replace(checkpoint, optimizer=None)
         self._saving = self._writer.submit(self._write, checkpoint, occasion)
+
+    def finish_first_save(self, url: str, progress: Progress) -> None:
+        """Give the checkpoint that the job resumes from the names that a kill has cost it.
+
+        A later save that is cut off is done again, because checkpoint_last.pt is still the old one.
+        """
+        options = self._options
+        if options.no_save or options.no_last_checkpoints or files.exists(self._url(LAST)):
+            return
+        is_best = progress.best is not None and not progress.validations_without_gain
+        if is_best and not files.exists(self._url(BEST)):
+            files.copy(url, self._url(BEST))
+        files.copy(url, self._url(LAST))
 
     def raise_failure(self) -> None:
         """Raise the error of a save that has failed by now, without waiting."""

@@ -11,7 +11,7 @@ from seqtrain.backends.protocol import Backend
 from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.checkpoint.start import Start
 from seqtrain.config.file import config_text
-from seqtrain.config.layers import assemble
+from seqtrain.config.layers import choices_that_repeat
 from seqtrain.config.train import TrainSettings
 from seqtrain.data.directory import DataDirectory
 from seqtrain.errors import GateError, Interrupted, SeqtrainError
@@ -48,6 +48,8 @@ def train(settings: TrainSettings, backend: Backend) -> None:
         run, data, start = set_up(settings, backend, data)
         feed, validation = Feed(run, data), Validation(run, data)
         feed.current_epoch()  # so that bad data is refused before anything is written
+        if directory is not None and start is not None and start.resumes:
+            directory.finish_first_save(start.url, run.progress)
 
         if leads:
             outputs = stack.enter_context(closing(_open_outputs(run, start)))
@@ -94,8 +96,7 @@ def _train(run: Run, feed: Feed, validation: Hook, directory: SaveDirectory | No
 def _open_outputs(run: Run, start: Start | None) -> Reporter:
     settings = run.settings
     if not settings.no_save:
-        baseline = assemble({"arch": settings.arch, "data": "-"})
-        text = config_text(settings, baseline, always=["arch", "optimizer"])
+        text = config_text(choices_that_repeat(settings))
         files.write_bytes(
             files.join(settings.save_dir, "config.toml"), text.encode(errors="replace")
         )

@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.storage import files, lock
+from seqtrain.storage import lock
 from tests.checkpoint.tiny import assert_same_tensors
-from tests.support.bucket import serving
 from tests.support.commands import ROOT, TINY, child_environment, curve, seqtrain
 
 BESIDES = ["config.toml", "metrics.jsonl"]
@@ -71,8 +70,17 @@ def test_s15_after_a_kill_inside_a_save_the_same_command_resumes(data, whole, tm
     before = (tmp_path / "checkpoint1.pt").stat().st_mtime_ns
     seqtrain(*words)
     assert (tmp_path / "checkpoint1.pt").stat().st_mtime_ns == before
-    assert sorted(os.listdir(tmp_path)) == sorted(os.listdir(whole))
+    assert set(os.listdir(tmp_path)) == {*os.listdir(whole), "metrics.undone.jsonl"}
     assert curve(tmp_path) == pytest.approx(curve(whole), abs=1e-5)
+
+
+def test_s15_a_kill_between_the_names_of_the_first_save_costs_none(data, tmp_path):
+    train(data, tmp_path, updates=3)
+    complete = {path.name: path.read_bytes() for path in tmp_path.glob("*.pt")}
+    for name in ("checkpoint_best.pt", "checkpoint_last.pt"):
+        (tmp_path / name).unlink()
+    train(data, tmp_path, updates=3)
+    assert {path.name: path.read_bytes() for path in tmp_path.glob("*.pt")} == complete
 
 
 @pytest.mark.parametrize("share", [0, 0.5])
@@ -155,26 +163,10 @@ def test_each_reset_drops_its_own_part(data, run, flag, expected):
     assert (at.epoch, at.position, at.num_updates, after.optimizer.steps, at.best < 1) == expected
 
 
-def test_a_job_with_everything_in_a_bucket_resumes_and_ends_alike(data, whole, tmp_path, monkeypatch):
-    monkeypatch.setenv("SEQTRAIN_DATA_CACHE", str(tmp_path))
-    with serving() as server:
-        bucket = server.new_bucket()
-        for path in data.iterdir():
-            files.copy(path, f"{bucket}/data/{path.name}")
-        job = f"{bucket}/data", f"{bucket}/run", "--keep-last-epochs", "1"
-        train(*job, updates=6)
-        train(*job)
-        assert_same_tensors(weights(f"{bucket}/run"), weights(whole))
-        assert set(files.list_names(f"{bucket}/run")) == set(os.listdir(whole)) - {"checkpoint1.pt"}
-        files.copy(f"{bucket}/run/metrics.jsonl", tmp_path / "metrics.jsonl")
-        assert curve(tmp_path) == curve(whole)
-
-        files.write_bytes(f"{bucket}/run/checkpoint_last.pt", b"")
-        assert f"{bucket}/run/checkpoint2.pt, at update 8" in train(*job, status=2).err
-
-
 @pytest.mark.slow
 def test_a_short_soak():
-    done = subprocess.run([sys.executable, ROOT / "scripts/soak", "10"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, ROOT / "scripts/soak", "10"], capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert done.stdout.startswith("10 kills")

@@ -12,6 +12,7 @@ from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.errors import InputError
 from tests.checkpoint.tiny import assert_same_tensors, tiny_checkpoint
+from tests.support.commands import TINY, seqtrain
 from tests.support.old_fairseq import in_old_layout
 
 
@@ -98,6 +99,37 @@ def test_s2_an_unsafe_object_is_named_and_never_run(tmp_path, zipped, culprit):
     with pytest.raises(InputError, match=rf"bad\.pt: holds an object, \S*{culprit}, that cannot"):
         load_checkpoint(tmp_path / "bad.pt")
     assert not os.path.exists(sign)
+
+
+def commands_on(path, data, folder):
+    """Every command that takes a checkpoint."""
+    short = "--cpu", "--max-len-b", "3"
+    train = "train", data, *TINY, "--cpu", "--batch-size", "8", "--no-save", "--max-update", "1"
+    return [
+        ["validate", data, "--path", path, "--cpu", "--batch-size", "8"],
+        ["generate", data, "--path", path, *short],
+        ["interactive", data, "--path", path, *short],
+        ["translate", data, "--path", path, *short],
+        ["average", "--inputs", path, path, "--output", folder / "average.pt"],
+        ["export", "--path", path, "--format", "fairseq", "--output", folder / "export.pt"],
+        [*train, "--save-dir", folder, "--restore-file", path],
+        [*train, "--save-dir", folder, "--finetune-from-model", path],
+    ]
+
+
+def test_s2_every_command_takes_a_namespace_and_names_an_unsafe_object(data, tmp_path):
+    words = " ".join((data / "dict.src.txt").read_text().split()[::2])
+    sizes = {"embed_dim": 32, "ffn_embed_dim": 64}
+    options = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
+    payload = fairseq_payload(tiny_checkpoint(words=words, **options))
+    torch.save(payload, tmp_path / "good.pt")
+    payload["args"].hook = Payload(os.mkdir, str(tmp_path / "it ran"))
+    torch.save(payload, tmp_path / "bad.pt")
+    for command in commands_on(tmp_path / "bad.pt", data, tmp_path):
+        assert "bad.pt: holds an object, posix.mkdir," in seqtrain(*command, status=2).err
+    assert sorted(os.listdir(tmp_path)) == ["bad.pt", "good.pt"]
+    for command in commands_on(tmp_path / "good.pt", data, tmp_path):
+        assert seqtrain(*command, stdin=b"w1 w2\n").out
 
 
 def test_reading_leaves_torchs_list_of_safe_classes_as_it_was(tmp_path):

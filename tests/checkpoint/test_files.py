@@ -1,3 +1,4 @@
+import io
 import os
 import zipfile
 
@@ -91,6 +92,24 @@ def test_one_flipped_bit_in_a_tensor_is_refused(saved, rng):
     flipped = bytearray(content)
     flipped[content.index(weight) + rng.randrange(len(weight))] ^= 1 << rng.randrange(8)
     assert refused_or_unchanged(saved, flipped) == "refused"
+
+
+@settings(max_examples=100)
+@given(st.randoms())
+def test_one_flipped_bit_in_the_archives_index_is_refused_or_harmless(saved, rng):
+    content = bytearray(saved[1])
+    content[rng.randrange(content.index(b"PK\x01\x02"), len(content))] ^= 1 << rng.randrange(8)
+    refused_or_unchanged(saved, content)
+
+
+@given(st.floats(0, 1, exclude_max=True))
+def test_a_file_from_before_torch_1_6_cut_anywhere_is_called_damaged(saved, share):
+    _, content, path = saved
+    payload = torch.load(io.BytesIO(content), weights_only=True)
+    torch.save(payload, path, _use_new_zipfile_serialization=False)
+    os.truncate(path, int(share * path.stat().st_size))
+    with pytest.raises(DamagedCheckpoint, match=r"model\.pt: .*damaged"):
+        load_checkpoint(path)
 
 
 def test_a_tensor_marked_as_a_folder_is_refused(saved):
