@@ -53,7 +53,9 @@ class Weights:
                 setattr(owner, attribute, parameter)
             if not parameter.requires_grad:
                 continue
-            master = exact if self.precision.keeps_masters or dtype == exact.dtype else None
+            # The n-gram table's small updates would vanish in fp16, so it always has a master.
+            has_master = self.precision.keeps_masters or (table and table.fixed_dtype)
+            master = exact if has_master or dtype == exact.dtype else None
             if table and table.sparse:
                 slot = self._sparse_slot(name, parameter, master)
             else:

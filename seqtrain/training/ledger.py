@@ -33,7 +33,7 @@ class Ledger:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._unread: list[_Unread] = []
-        self._watchdog = Watchdog(run.settings, run.weights.precision)
+        self.watchdog = Watchdog(run.settings, run.weights.precision)
         self._cost = training_operations(run.weights.model)
         self._latest: dict[str, Any] = {}
         self._mark = time.monotonic()
@@ -65,7 +65,7 @@ class Ledger:
         waited = self._lap() / len(unread)
         run.progress.num_updates -= len(unread)
         for step, outcome in zip(unread, outcomes, strict=True):
-            self._watchdog.inspect(outcome, run.progress.num_updates + 1)
+            self.watchdog.inspect(outcome, run.progress.num_updates + 1)
             if outcome.finite:
                 run.progress.num_updates += 1
                 self._report_update(step, outcome, step.seconds + waited)

@@ -6,6 +6,7 @@ from seqtrain.checkpoint.contents import Checkpoint, OptimizerState
 from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.checkpoint.names import Occasion
 from seqtrain.model.state import checkpoint_state
+from seqtrain.training.divergence import require_in_range
 from seqtrain.training.run import Moment, Run
 
 
@@ -51,6 +52,7 @@ class Saving:
             directory.wait()  # so that only one copy is in memory
         checkpoint = snapshot(run)
         if directory is not None:
+            require_in_range(run, checkpoint.model)
             updates = run.progress.num_updates
             directory.save(
                 checkpoint,
