@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from seqtrain.backends.memory import is_out_of_memory
 from seqtrain.backends.protocol import Backend
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.symbols import EOS
@@ -59,10 +60,19 @@ class Decoder:
     def _decode(self, sources: Sequence[Source], limits: list[int]) -> list[list[Hypothesis]]:
         requests = [Request(s.number, n, s.prefix) for s, n in zip(sources, limits, strict=True)]
         length = max(len(source.ids) for source in sources)
-        if self.backend.traces:
-            found = list(self._search_in_fixed_shapes(sources, requests, length))
-        else:
-            found = self._search(sources, requests, length)
+        try:
+            if self.backend.traces:
+                found = list(self._search_in_fixed_shapes(sources, requests, length))
+            else:
+                found = self._search(sources, requests, length)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise RunError(
+                f"decoding {len(sources):,} sentence(s) of up to {length:,} tokens with a beam of "
+                f"{self.options.beam:,} ran out of memory.",
+                "Lower --max-tokens, --batch-size or the beam.",
+            ) from None
         for source, hypotheses in zip(sources, found, strict=True):
             if not hypotheses:
                 raise RunError(

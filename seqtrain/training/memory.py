@@ -1,21 +1,11 @@
-"""Running out of memory: how it shows, and what to try."""
+"""What to try after training has run out of memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
-
+from seqtrain.backends.memory import is_out_of_memory
 from seqtrain.config.batching import BatchOptions
 from seqtrain.errors import RunError
-
-# The CPU's allocator and XLA raise plain errors that only their text tells apart.
-_SIGNS = ("can't allocate memory", "bad_alloc", "RESOURCE_EXHAUSTED", "Out of memory allocating")
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError | ValueError) and any(s in str(error) for s in _SIGNS)
 
 
 @contextmanager

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from seqtrain.backends.memory import is_out_of_memory
 from seqtrain.data.batch import Batch, Shape
 from seqtrain.data.collate import filler, split_rows
 from seqtrain.loss import Losses
 from seqtrain.model.noise import step_key
-from seqtrain.training.memory import is_out_of_memory
 from seqtrain.training.run import Run
 
 logger = logging.getLogger(__name__)
