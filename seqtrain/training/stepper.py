@@ -75,7 +75,11 @@ class Stepper:
                 if not (is_out_of_memory(error) and can_split):
                     raise
             self._most_slots = _slots(shape) - 1
-            logger.warning("a %s batch ran out of memory; such batches go in pieces now", shape)
+            logger.log(
+                logging.ERROR if backend.team.rank else logging.WARNING,  # only errors are unmuted
+                "on rank %d, a %s batch ran out of memory; such batches go in pieces now",
+                *(backend.team.rank, shape),
+            )
             weights.clear()
 
     def _pieces(self, batches: list[Batch]) -> Iterator[list[Batch]]:
