@@ -4,6 +4,7 @@ The command's process supervises one child. That child imports torch_xla and cal
 which forks a process for each chip, with a thread for each of its devices.
 """
 
+import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
@@ -47,6 +48,8 @@ class _Host:
     def run(self, _rank: int, lifeline: Lifeline) -> None:
         options, timeout = self.options, self.options.distributed_timeout
         devices = options.num_cores or options.distributed_world_size
+        if options.spmd:  # or each compilation warns that XLA's partitioner has a successor
+            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
         load_torch_xla(devices)
         tie_forks_to_this_process()
         watch = Watch(Desk(self.desk, timeout), timeout, lifeline.received_signal)

@@ -106,7 +106,7 @@ class Replica:
 def _sum_over_replicas(values: Tensor) -> Tensor:
     total = values.to(torch_xla.device())
     if runtime.on_cpu_device():
-        collectives.all_reduce_on_cpu_device([total], xr.world_size())
+        collectives.all_reduce_on_cpu_device([total], xr.world_size(), meet=lambda: None)
     else:
         collectives.all_reduce([total])
         torch_xla.sync()

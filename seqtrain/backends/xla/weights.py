@@ -1,6 +1,7 @@
 """A model in training on one XLA replica."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 import torch_xla
@@ -51,9 +52,8 @@ class ReplicaWeights(XlaWeights):
         if self._team.size == 1:
             return
         if runtime.on_cpu_device():
-            runtime.wait_for_device()
-            self._team.gather(None)
-            collectives.all_reduce_on_cpu_device(self.summands(), self._team.size)
+            meet = partial(self._team.gather, None)
+            collectives.all_reduce_on_cpu_device(self.summands(), self._team.size, meet)
         else:
             collectives.all_reduce(self.summands())
 
