@@ -46,7 +46,7 @@ class ReplicaBackend:
         return Batch(Side(*tensors[:fields]), Side(*tensors[fields:-1]), tensors[-1])
 
     def launch(self) -> None:
-        torch_xla.sync()
+        runtime.launch()
 
     def compilations(self) -> int | None:
         return runtime.compilations()

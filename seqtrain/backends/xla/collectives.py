@@ -4,7 +4,6 @@ from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
-import torch_xla
 import torch_xla.core.xla_model as xm
 from torch import Tensor
 
@@ -26,13 +25,13 @@ def all_reduce_on_cpu_device(
     """
     sizes = [tensor.numel() for tensor in tensors]
     flat = F.pad(torch.cat([tensor.flatten() for tensor in tensors]), (0, -sum(sizes) % replicas))
-    torch_xla.sync()
+    runtime.launch()
     runtime.wait_for_device()
     meet()
     among = {"groups": [list(range(replicas))], "pin_layout": False, "use_global_device_ids": True}
     flat = xm.reduce_scatter(xm.REDUCE_SUM, flat, 1.0, 0, replicas, channel_id=1, **among)
     flat = xm.all_gather(flat, 0, channel_id=2, **among)
-    torch_xla.sync()
+    runtime.launch()
     runtime.wait_for_device()
     start = 0
     for tensor, size in zip(tensors, sizes, strict=True):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import threading
 from pathlib import Path
 
 import torch_xla
@@ -14,6 +15,7 @@ from torch_xla.backends import get_mat_mul_precision, set_mat_mul_precision
 from seqtrain.errors import InputError
 
 _PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
+_launching = threading.Lock()
 
 
 def on_cpu_device() -> bool:
@@ -46,6 +48,17 @@ def keep_compilations(directory: str, matmul_precision: str) -> None:
         raise InputError(problem, "Choose another --compilation-cache.", directory) from None
     if os.environ.get("XLA_PERSISTENT_CACHE_PATH") != str(own):  # a sibling thread came first
         xr.initialize_cache(str(own))
+
+
+def launch() -> None:
+    """End the graph being traced and start it, without waiting for it."""
+    if not on_cpu_device():
+        torch_xla.sync()
+        return
+    # Here the replicas share one cache of graphs. Taking turns, only the first of them compiles.
+    wait_for_device()
+    with _launching:
+        torch_xla.sync()
 
 
 def wait_for_device() -> None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
-import torch_xla
 from torch import Tensor
 
 from seqtrain.backends.protocol import Team
@@ -46,7 +45,7 @@ class ReplicaWeights(XlaWeights):
     ) -> None:
         super().__init__(model, precision, device)
         self._team = team
-        torch_xla.sync()  # the casts and zeros must not become part of the first batch's graph
+        runtime.launch()  # the casts and zeros must not become part of the first batch's graph
 
     def reduce(self) -> None:
         if self._team.size == 1:
