@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Sequence
 
+from seqtrain.cli.startup import importing_torch
 from seqtrain.config.export import ExportSettings as Settings
 from seqtrain.config.parser import parse
 from seqtrain.reporting.log import logging_to
@@ -10,7 +11,8 @@ from seqtrain.reporting.log import logging_to
 
 def main(argv: Sequence[str]) -> None:
     settings = parse(Settings, argv, "export")
-    from seqtrain.export.formats import export
+    with importing_torch():
+        from seqtrain.export.formats import export
 
     with logging_to(sys.stdout):
         export(settings)
