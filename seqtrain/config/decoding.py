@@ -198,6 +198,8 @@ class TranslateSettings(DecodingOptions):
     quiet: bool = option(False, "report no progress")
 
     def check(self) -> None:
+        if not (self.input and self.output):
+            raise InputError("--input or --output is empty.", "Name a file, or - for a pipe.")
         if self.output_format == "text" and self.nbest > 1:
             raise InputError(
                 f"--output-format text has one line for each input line, not --nbest {self.nbest}.",

@@ -27,6 +27,8 @@ class ExportSettings(LanguageOptions, CodecOptions):
     overwrite: bool = option(False, "replace the folder of an earlier export", aliases=["--force"])
 
     def check(self) -> None:
+        if not self.output:
+            raise InputError("--output is empty.", "Name the file or folder to write.")
         if self.quantization != "float32" and self.format != "ctranslate2":
             raise InputError(f"--quantization {self.quantization} needs --format ctranslate2.")
         if (self.source_lang or self.target_lang) and not self.data:

@@ -11,6 +11,7 @@ from seqtrain.errors import InputError
 
 CorpusFormat = Literal["paired", "tsv", "csv", "jsonl", "tmx"]
 Flaw = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap", "malformed"]
+UNSET_VARIABLE = "Check for a shell variable that is not set."
 
 
 @dataclass(kw_only=True)
@@ -47,6 +48,9 @@ class CorpusOptions(Options):
     workers: int = option(1, "processes that tokenise a large corpus", at_least=1)
 
     def check(self) -> None:
+        for name in ("trainpref", "validpref", "testpref"):
+            if not all(word.strip(",") for word in getattr(self, name)):
+                raise InputError(f"--{name} has an empty name.", UNSET_VARIABLE)
         for split in ("valid", "test"):
             if getattr(self, f"{split}_size") and getattr(self, f"{split}pref"):
                 raise InputError(f"--{split}-size and --{split}pref exclude each other.")
@@ -59,7 +63,10 @@ class DictionaryOptions(Options):
     """Dictionaries."""
 
     spm_vocab_size: int | None = option(
-        None, "learn a SentencePiece model of this size, joint for both languages", above=4
+        None,
+        "learn a SentencePiece model of this size, joint for both languages",
+        above=4,
+        at_most=10_000_000,
     )
     spm_model_type: Literal["bpe", "unigram"] = option("bpe", "kind of model to learn")
     spm_sample_size: int = option(
@@ -166,6 +173,8 @@ class PreprocessSettings(
             )
         if not (self.trainpref or self.validpref or self.testpref or self.dict_only):
             raise InputError("there is no text to read.", "Name it with --trainpref.")
+        if not self.destdir:
+            raise InputError("--destdir is empty.", UNSET_VARIABLE)
         if "://" in self.destdir:
             raise InputError("--destdir must be a local folder.", "Upload it afterwards.")
         if self.columns and self.columns[0] == self.columns[1]:

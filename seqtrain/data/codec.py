@@ -59,6 +59,9 @@ class Codec:
     def sentencepiece_model(self) -> bytes | None:
         return base64.b64decode(self._state["model"]) if self._bpe == "sentencepiece" else None
 
+    def has_subwords_of(self, other: "Codec") -> bool:
+        return self._part(_SUBWORD_KEYS) == other._part(_SUBWORD_KEYS)
+
     def describe(self) -> str:
         return " + ".join(filter(None, [self._tokenizer, self._bpe])) or "white space"
 

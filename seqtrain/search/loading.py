@@ -128,11 +128,14 @@ def _with_codecs_of(data: Vocabulary, model: Vocabulary) -> Vocabulary:
 
 
 def _with_codec_flags(stored: Vocabulary, settings: DecodingOptions) -> Vocabulary:
-    return dataclasses.replace(
-        stored,
-        source_codec=Codec.from_options(settings, stored.source_lang, stored.source_codec),
-        target_codec=Codec.from_options(settings, stored.target_lang, stored.target_codec),
-    )
+    source = Codec.from_options(settings, stored.source_lang, stored.source_codec)
+    target = Codec.from_options(settings, stored.target_lang, stored.target_codec)
+    if stored.source_codec.joins_subwords and not source.has_subwords_of(stored.source_codec):
+        logger.warning(
+            "the flags name other subwords than the model was trained on, which spoils its "
+            "translations. Leave them out: the model knows its own."
+        )
+    return dataclasses.replace(stored, source_codec=source, target_codec=target)
 
 
 def _cast(model: Transformer, dtype: torch.dtype) -> Transformer:

@@ -85,6 +85,9 @@ def test_s10_a_repeated_symbol_stops_unless_it_overwrites(work):
         ("c", ["--bpe-codes", "c.en"], "c.en, line 1: expected two symbols"),
         ("c", ["--srcdict", "c.en"], 'c.en, line 1: expected "<token> <count>"'),
         ("c", ["--columns", "1", "2"], "--columns is for"),
+        (",", [], "--trainpref has an empty name"),
+        ("c", ["--validpref", ""], "--validpref has an empty name"),
+        ("c", ["--destdir", ""], "--destdir is empty"),
         (None, ["--testpref", "c"], "without --srcdict"),
     ],
 )

@@ -271,11 +271,25 @@ def test_accents_are_composed_unless_the_model_knows_them_apart(tmp_path, known)
         (["--nbest", 2, "--output-format", "text"], "jsonl"),
         (["--input", "absent.txt"], "absent.txt"),
         (["--path", "absent.pt"], "absent.pt"),
+        (["--output", ""], "is empty"),
         (["-s", "de"], "src to tgt"),
     ],
 )
 def test_bad_flags_are_refused(checkpoint, flags, message):
     assert message in translate(checkpoint, ["w1"], *flags, status=2).err
+
+
+def test_running_out_of_memory_names_the_remedy(checkpoint):
+    error = translate(checkpoint, ["w1"], "--beam", 10**15, status=4).err
+    assert "out of memory" in error and "--max-tokens" in error
+
+
+def test_other_subwords_than_the_models_get_a_warning(pieces, tmp_path):
+    own, checkpoint = pieces
+    other = make_data(tmp_path, "--spm-vocab-size", "22", words=30)
+    for data in (own, other):
+        said = translate(checkpoint, [], "--sentencepiece-model", data / "sentencepiece.model").err
+        assert ("other subwords" in said) == (data is other)
 
 
 def test_an_ensemble_must_share_its_dictionaries(checkpoint, tmp_path):
