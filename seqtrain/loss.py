@@ -19,6 +19,16 @@ class Losses(NamedTuple):
     nll: Tensor
 
 
+class RowLosses(NamedTuple):
+    """For each of N tokens."""
+
+    objective: Tensor
+    """The loss, and any penalty on top of it."""
+    loss: Tensor
+    nll: Tensor
+    logit_grad: Tensor | None
+
+
 class LossKernels:
     """The pieces of the loss that a backend may do its own way."""
 
@@ -28,6 +38,11 @@ class LossKernels:
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return left @ right
+
+    def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+        """Add to an fp32 sum, which starts as None."""
+        product = self.matmul(left, right)
+        return product.float() if total is None else total.add_(product)
 
     def softmax_loss(
         self, logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None
@@ -47,15 +62,36 @@ class LossKernels:
         gradient.scatter_add_(1, labels[:, None], torch.full_like(nll[:, None], -on_label))
         return loss, nll, gradient.mul_(weights[:, None]).to(logits.dtype)
 
+    def twin_loss(
+        self, logits: Tensor, labels: Tensor, smoothing: float, alpha: float, weights: Tensor
+    ) -> RowLosses:
+        """R-Drop (Liang et al., 2021), for the logits [2N, V] of two passes, one after the other.
+
+        The objective is their mean loss plus alpha / 4 times KL(p, q) + KL(q, p). That sum equals
+        the sum of (p - q) times the gap between their logits. It may overwrite `logits`.
+        """
+        both = logits.float().unflatten(0, (2, -1))  # [2, N, V]
+        probabilities, gaps = both.softmax(-1), both - both.flip(0)
+        mean_gaps = (probabilities * gaps).sum(-1, keepdim=True)
+        pull = probabilities * (gaps - mean_gaps + 1) - probabilities.flip(0)
+        pull = (pull * (weights * (alpha / 4))[:, None]).flatten(0, 1)
+        losses, nlls, gradient = self.softmax_loss(
+            both.flatten(0, 1), labels.repeat(2), smoothing, weights.repeat(2) / 2
+        )
+        loss, nll = losses.view(2, -1).mean(0), nlls.view(2, -1).mean(0)
+        objective = loss + alpha / 4 * mean_gaps.sum((0, 2))
+        return RowLosses(objective, loss, nll, pull.add_(gradient).to(logits.dtype))
+
 
 def smoothed_cross_entropy(
-    hidden: Tensor,  # [N, D]
+    hidden: Tensor,  # [N, D], or [2, N, D] from two passes
     projection: Tensor,  # [V, D]
     labels: Tensor,  # [N] int64
     mask: Tensor,  # [N] fp32: 1 for a real token, 0 for padding
     smoothing: float,
     kernels: LossKernels,
     scale: Tensor | float = 1.0,
+    rdrop_alpha: float = 0.0,
 ) -> Losses:
     device_type = hidden.device.type
     if torch.is_autocast_enabled(device_type):
@@ -63,53 +99,59 @@ def smoothed_cross_entropy(
         hidden, projection = hidden.to(dtype), projection.to(dtype)
     # The scale goes in here, as the gradient is rounded to the model's format in the forward pass.
     weights = mask * scale if torch.is_grad_enabled() else None
-    fused = _FusedLoss.apply(hidden, projection, labels, mask, weights, smoothing, kernels)
-    return Losses(*fused)
+    passes = hidden if hidden.dim() == 3 else hidden[None]
+    settings = (smoothing, rdrop_alpha, kernels)
+    return Losses(*_FusedLoss.apply(passes, projection, labels, mask, weights, *settings))
 
 
 class _FusedLoss(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        hidden: Tensor,
+        passes: Tensor,  # [1 or 2, N, D]
         projection: Tensor,
         labels: Tensor,
         mask: Tensor,
         weights: Tensor | None,
         smoothing: float,
+        alpha: float,
         kernels: LossKernels,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        losses, nlls, hidden_grads = [], [], []
+        def row_losses(logits: Tensor, chunk: slice) -> RowLosses:
+            own = None if weights is None else weights[chunk]
+            if len(passes) == 2:
+                assert own is not None, "only training makes two passes"
+                return kernels.twin_loss(logits, labels[chunk], smoothing, alpha, own)
+            loss, nll, logit_grad = kernels.softmax_loss(logits, labels[chunk], smoothing, own)
+            return RowLosses(loss, loss, nll, logit_grad)
+
+        figures, hidden_grads = [], []
         projection_grad = None  # [D, V]: the product is quicker this way round
-        size = kernels.loss_chunk_rows(len(hidden), len(projection))
-        for start in range(0, len(hidden), size):
+        size = -(
+            -kernels.loss_chunk_rows(len(passes) * len(labels), len(projection)) // len(passes)
+        )
+        for start in range(0, len(labels), size):
             chunk = slice(start, start + size)
-            loss, nll, logit_grad = kernels.softmax_loss(
-                kernels.matmul(hidden[chunk], projection.T),
-                labels[chunk],
-                smoothing,
-                None if weights is None else weights[chunk],
-            )
-            losses.append(loss)
-            nlls.append(nll)
-            if logit_grad is None:
+            hidden = passes[:, chunk].flatten(0, 1)
+            rows = row_losses(kernels.matmul(hidden, projection.T), chunk)
+            figures.append(torch.stack([rows.objective, rows.loss, rows.nll]))
+            if rows.logit_grad is None:
                 continue
-            hidden_grads.append(kernels.matmul(logit_grad, projection))
+            hidden_grad = kernels.matmul(rows.logit_grad, projection)
+            hidden_grads.append(hidden_grad.unflatten(0, (len(passes), -1)))
             if ctx.needs_input_grad[1]:
-                part = kernels.matmul(hidden[chunk].T, logit_grad)
-                projection_grad = (
-                    part.float() if projection_grad is None else projection_grad.add_(part)
-                )
+                projection_grad = kernels.add_product(projection_grad, hidden.T, rows.logit_grad)
+            del rows  # so that the next chunk's logits can take the same memory
         if hidden_grads:
-            ctx.save_for_backward(torch.cat(hidden_grads), projection_grad)
-        token_losses = torch.cat(losses)
-        loss, nll = (token_losses * mask).sum(), (torch.cat(nlls) * mask).sum()
+            ctx.save_for_backward(torch.cat(hidden_grads, dim=1), projection_grad)
+        objectives, losses, nlls = torch.cat(figures, dim=1).unbind()
+        loss, nll = (losses * mask).sum(), (nlls * mask).sum()
         ctx.mark_non_differentiable(loss, nll)
-        return (token_losses * (mask if weights is None else weights)).sum(), loss, nll
+        return (objectives * (mask if weights is None else weights)).sum(), loss, nll
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         hidden_grad, projection_grad = ctx.saved_tensors
         if projection_grad is not None:
             projection_grad = (projection_grad * upstream).to(hidden_grad.dtype).T
-        return (hidden_grad * upstream).to(hidden_grad.dtype), projection_grad, *[None] * 5
+        return (hidden_grad * upstream).to(hidden_grad.dtype), projection_grad, *[None] * 6

@@ -1,5 +1,7 @@
 """Kernels for CUDA devices."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from seqtrain.backends.eager import EagerKernels, fused_attention
@@ -19,8 +21,8 @@ class CudaKernels(EagerKernels):
         return max(256, min(_LOGITS_IN_A_CHUNK // vocabulary_size, -(-rows // 2)) // 128 * 128)
 
     def attention(
-        self, query: Tensor, key: Tensor, value: Tensor, sees: Visibility, drop: Drop | None
+        self, projections: Sequence[Tensor], heads: int, sees: Visibility, drop: Drop | None
     ) -> Tensor:
         if drop is not None and self.portable_attention_dropout:
-            return super().attention(query, key, value, sees, drop)
-        return fused_attention(query, key, value, sees, 0.0 if drop is None else drop.rate)
+            return super().attention(projections, heads, sees, drop)
+        return fused_attention(projections, heads, sees, 0.0 if drop is None else drop.rate)

@@ -1,10 +1,12 @@
 """Kernels for any device that runs operations one by one."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqtrain.model.kernels import Kernels
+from seqtrain.model.kernels import Kernels, split_heads
 from seqtrain.model.noise import PATTERN_SIZE, Drop
 from seqtrain.model.visibility import Visibility
 
@@ -34,9 +36,10 @@ class EagerKernels(Kernels):
 
 
 def fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, sees: Visibility, dropout_rate: float = 0.0
+    projections: Sequence[Tensor], heads: int, sees: Visibility, dropout_rate: float = 0.0
 ) -> Tensor:
     """Kernels.attention through torch's fused kernels, whose dropout is torch's own."""
-    query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+    query, key, value = split_heads(projections, heads)
     bias = sees.bias(query.dtype)
-    return F.scaled_dot_product_attention(query, key, value, bias, dropout_rate).transpose(1, 2)
+    mixed = F.scaled_dot_product_attention(query, key, value, bias, dropout_rate)
+    return mixed.transpose(1, 2).flatten(2)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
+from seqtrain.backends.cpu.c_kernels import CKernels
 from seqtrain.backends.cpu.features import has_fast_bf16
-from seqtrain.backends.cpu.kernels import cpu_kernels
+from seqtrain.backends.cpu.kernels import CpuKernels
 from seqtrain.backends.cuda import CudaKernels
 from seqtrain.backends.protocol import Team
 from seqtrain.config.devices import DeviceOptions
@@ -28,7 +29,7 @@ class NativeBackend:
             torch.set_float32_matmul_precision(options.matmul_precision)
             self.kernels = CudaKernels(options.portable_attention_dropout)
         else:
-            self.kernels = cpu_kernels()
+            self.kernels = CpuKernels() if options.no_c_kernels else CKernels()
 
     def fastest_precision(self) -> str:
         if self.device.type == "cpu":

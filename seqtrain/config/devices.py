@@ -45,6 +45,9 @@ class DeviceOptions(Options):
     portable_attention_dropout: bool = option(
         False, "on a GPU, draw attention dropout as every other device does, not in a fused kernel"
     )
+    no_c_kernels: bool = option(
+        False, "on the CPU, use only torch's operations, and not our faster ones that gcc builds"
+    )
 
     @property
     def wants_xla(self) -> bool:
@@ -108,7 +111,9 @@ class DistributedOptions(DeviceOptions, XlaOptions):
         "none", "os spreads the optimiser's state over the workers"
     )
     no_reshard_after_forward: bool = option(
-        False, "with fully_sharded, keep a layer's weights from its forward to its backward pass"
+        False,
+        "with fully_sharded, trade memory for traffic: keep a layer's weights until its backward"
+        " pass, and its gradient until the update",
     )
     bucket_cap_mb: float = option(25.0, "megabytes of gradients that travel together", above=0)
     spmd: bool = option(

@@ -30,6 +30,12 @@ class LossOptions(Options):
         0.0, "share of the label's probability spread over the other tokens", at_least=0, below=1
     )
     sentence_avg: bool = option(False, "divide the loss by sentences instead of tokens")
+    rdrop_alpha: float = option(
+        0.0,
+        "run each batch twice under different dropout, and pull the two predictions together "
+        "with this weight (R-Drop); 0: one pass",
+        at_least=0,
+    )
 
     @property
     def smoothing(self) -> float:

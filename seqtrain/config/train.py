@@ -101,6 +101,10 @@ class TrainSettings(
                 "--sparse-embed-grad cannot work with adafactor, whose statistics span all rows.",
                 "Use another --optimizer.",
             )
+        if self.rdrop_alpha and not (
+            self.dropout or self.attention_dropout or self.activation_dropout
+        ):
+            raise InputError("--rdrop-alpha needs dropout, or its two passes would be the same.")
         if self.keep_vocabulary and not self.starts_from:
             raise InputError("--keep-vocabulary needs --finetune-from-model or --restore-file.")
 

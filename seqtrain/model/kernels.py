@@ -3,7 +3,7 @@
 A backend overrides those that its device does faster another way. The results agree up to rounding.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,13 @@ from seqtrain.model.noise import HEAD_STRIDE, Drop, dropped_ranks, pattern_ranks
 from seqtrain.model.visibility import Visibility
 
 
+def split_heads(projections: Sequence[Tensor], heads: int) -> list[Tensor]:
+    """One [B, T, 3D], or [B, T, D] and [B, S, 2D] -> query, key and value, each [B, H, L, Dh]"""
+    width = sum(x.shape[2] for x in projections) // 3
+    parts = (part for x in projections for part in x.split(width, dim=2))
+    return [part.unflatten(2, (heads, -1)).transpose(1, 2) for part in parts]
+
+
 class Kernels(LossKernels):
     portable_attention_dropout = True
 
@@ -23,6 +30,10 @@ class Kernels(LossKernels):
 
     def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
         return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+
+    def fork_norm(self, x: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+        """x for the residual path, and its norm for the branch."""
+        return x, self.layer_norm(x, norm)
 
     def keep_mask(self, offsets: Tensor, width: int, rate: float, dtype: torch.dtype) -> Tensor:
         """[..., width]: 1 where an element is kept, 0 where it is dropped."""
@@ -36,19 +47,19 @@ class Kernels(LossKernels):
         return x if residual is None else residual + x
 
     def attention(
-        self, query: Tensor, key: Tensor, value: Tensor, sees: Visibility, drop: Drop | None
+        self, projections: Sequence[Tensor], heads: int, sees: Visibility, drop: Drop | None
     ) -> Tensor:
-        """query [B, T, H, Dh], key and value [B, S, H, Dh] -> [B, T, H, Dh]"""
-        query, key, value = (x.transpose(1, 2) for x in (query, key, value))
+        """`projections` as for `split_heads` -> [B, T, D]"""
+        query, key, value = split_heads(projections, heads)
         scores = (query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)  # [B, H, T, S]
         weights = (scores + sees.bias(scores.dtype)).softmax(-1)
         if drop is not None:
-            heads = torch.arange(query.shape[1], dtype=torch.int32, device=query.device)
+            head = torch.arange(heads, dtype=torch.int32, device=query.device)
             # Counting from the sentence's first key makes the mask independent of its place.
-            offsets = (drop.offsets - sees.first)[:, None, :] + heads[:, None] * HEAD_STRIDE
+            offsets = (drop.offsets - sees.first)[:, None, :] + head[:, None] * HEAD_STRIDE
             keep = self.keep_mask(offsets, sees.key_length, drop.rate, weights.dtype)
             weights = weights * keep * drop.gain
-        return (weights @ value).transpose(1, 2)
+        return (weights @ value).transpose(1, 2).flatten(2)
 
     def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         """The ids without repeats and the way back, or `ids, None` where shapes must be fixed."""

@@ -69,7 +69,7 @@ class Attend(Protocol):
     """Where an attention finds its keys: in whole sentences, or in a decoding cache."""
 
     def __call__(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
-        """x [B, T, D] -> the heads' results [B, T, H, Dh], before the output projection."""
+        """x [B, T, D] -> the heads' results [B, T, D] or [B, T, H, Dh], not yet projected."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +78,8 @@ class AttendToSelf:
     kernels: Kernels
 
     def __call__(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
-        query, key, value = attention.project(x, "qkv", self.kernels)
-        return self.kernels.attention(query, key, value, self.sees, drop)
+        projected = self.kernels.linear(x, *attention.stacked("qkv"))
+        return self.kernels.attention([projected], attention.heads, self.sees, drop)
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,9 @@ class AttendToSource:
     kernels: Kernels
 
     def __call__(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
-        (query,) = attention.project(x, "q", self.kernels)
-        key, value = attention.project(self.encoded, "kv", self.kernels)
-        return self.kernels.attention(query, key, value, self.sees, drop)
+        query = attention.q_proj.forward(x, self.kernels)
+        source = self.kernels.linear(self.encoded, *attention.stacked("kv"))
+        return self.kernels.attention([query, source], attention.heads, self.sees, drop)
 
 
 class Layer(nn.Module):
@@ -132,7 +132,7 @@ class Layer(nn.Module):
 
         def attention(module: Attention, attend: Attend, site: int, x: Tensor) -> Tensor:
             heads = attend(module, x, drop(site, options.attention_dropout))
-            return module.out_proj.forward(heads.flatten(-2), kernels)
+            return module.out_proj.forward(heads.flatten(2), kernels)
 
         def feed_forward(x: Tensor) -> Tensor:
             x = ACTIVATIONS[options.activation_fn](self.fc1.forward(x, kernels))
@@ -142,8 +142,8 @@ class Layer(nn.Module):
         def add(
             x: Tensor, sublayer: Callable[[Tensor], Tensor], norm: nn.LayerNorm, site: int
         ) -> Tensor:
-            change = sublayer(kernels.layer_norm(x, norm) if self.pre_norm else x)
-            x = kernels.dropout(change, drop(site, options.dropout), residual=x)
+            x, branch = kernels.fork_norm(x, norm) if self.pre_norm else (x, x)
+            x = kernels.dropout(sublayer(branch), drop(site, options.dropout), residual=x)
             return x if self.pre_norm else kernels.layer_norm(x, norm)
 
         own = partial(attention, self.self_attn, attend_to_self, SELF_WEIGHTS)

@@ -23,7 +23,7 @@ from seqtrain.model.layers import (
     Linear,
 )
 from seqtrain.model.ngrams import NgramBags
-from seqtrain.model.noise import Drop, window_offsets
+from seqtrain.model.noise import Drop, scramble, window_offsets
 from seqtrain.model.visibility import Visibility
 
 _FIRST_DECODER_SITE = 1 << 12
@@ -174,13 +174,19 @@ class Transformer(nn.Module):
         smoothing: float = 0.0,
         key: Tensor | None = None,
         scale: Tensor | float = 1.0,
+        rdrop_alpha: float = 0.0,
     ) -> Losses:
+        hidden = self.hidden(batch, kernels, key).flatten(0, 1)
+        if rdrop_alpha and key is not None:
+            again = self.hidden(batch, kernels, scramble(key + 1)).flatten(0, 1)
+            hidden = torch.stack([hidden, again])
         return smoothed_cross_entropy(
-            self.hidden(batch, kernels, key).flatten(0, 1),
+            hidden,
             self.decoder.output_projection.weight,
             batch.labels.flatten().long(),
             (batch.target.segments > 0).flatten().float(),
             smoothing,
             kernels,
             scale,
+            rdrop_alpha,
         )

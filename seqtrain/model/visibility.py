@@ -12,9 +12,10 @@ class Visibility:
     A padding query sees one slot, so that its softmax is finite. Nothing reads its result.
     """
 
-    def __init__(self, first: Tensor, stop: Tensor, key_length: int) -> None:
+    def __init__(self, first: Tensor, stop: Tensor, queries: Side, keys: Side) -> None:
         self.first, self.stop = first, stop  # [B, T] int32
-        self.key_length = key_length
+        self.segments = queries.segments
+        self.key_length = keys.segments.shape[1]
         self._biases: dict[torch.dtype, Tensor] = {}
 
     @classmethod
@@ -26,7 +27,7 @@ class Visibility:
         real = queries.segments > 0
         first = torch.where(same, slots, length).amin(-1) * real
         count = torch.where(real, same.sum(-1, dtype=torch.int32), 1)
-        return cls(first, first + count, length)
+        return cls(first, first + count, queries, keys)
 
     @classmethod
     def causal(cls, side: Side) -> "Visibility":
@@ -34,7 +35,7 @@ class Visibility:
         length = side.segments.shape[1]
         slots = torch.arange(length, dtype=torch.int32, device=side.segments.device)
         first = slots - side.positions * (side.segments > 0)
-        return cls(first, (slots + 1).expand_as(first).contiguous(), length)
+        return cls(first, (slots + 1).expand_as(first).contiguous(), side, side)
 
     def bias(self, dtype: torch.dtype) -> Tensor:
         """[B, 1, T, S]: 0 where the key is visible, -inf elsewhere. All layers share it."""

@@ -91,10 +91,10 @@ class Stepper:
             yield from self._pieces([half])
 
     def _add_gradient(self, batch: Batch, key: Tensor, last: bool) -> None:
-        run, weights = self._run, self._run.weights
+        run, weights, loss = self._run, self._run.weights, self._run.settings
         with weights.precision.forward_context(weights.device):
             losses = weights.model(
-                batch, run.backend.kernels, run.settings.smoothing, key, run.updater.scale
+                batch, run.backend.kernels, loss.smoothing, key, run.updater.scale, loss.rdrop_alpha
             )
         weights.totals.add_(totals_of(batch, losses))
         weights.backward(losses.objective, last)

@@ -1,10 +1,26 @@
 """What this CPU is good at."""
 
+from functools import cache
+from itertools import takewhile
+
 import torch
+
+_IDENTIFYING = ("vendor_id", "model name", "flags", "Features", "CPU part")
+
+
+@cache
+def description() -> str:
+    """The processor's maker, model and instructions; empty where the system does not tell."""
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8") as lines:
+            first_core = takewhile(str.strip, lines)
+            return "".join(line for line in first_core if line.startswith(_IDENTIFYING))
+    except OSError:
+        return ""
 
 
 def has_fast_bf16() -> bool:
-    """Without these instructions bf16 is emulated, and several times slower than fp32."""
+    """Without these instructions, bf16 saves memory but no time."""
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
@@ -13,10 +29,5 @@ def prefers_onednn() -> bool:
 
     MKL leaves AVX-512 unused on AMD's processors, which halves its speed there.
     """
-    if not torch.backends.mkldnn.is_available() or not torch.cpu._is_avx512_supported():
-        return False
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8") as description:
-            return "AuthenticAMD" in description.read(1024)
-    except OSError:
-        return False
+    wide = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_supported()
+    return wide and "AuthenticAMD" in description()

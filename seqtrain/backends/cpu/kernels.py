@@ -1,13 +1,14 @@
 """Kernels for the CPU, made of torch's own operations."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from seqtrain.backends.cpu.features import prefers_onednn
+from seqtrain.backends.cpu.features import has_fast_bf16, prefers_onednn
 from seqtrain.backends.eager import EagerKernels, fused_attention
-from seqtrain.model.kernels import Kernels
 from seqtrain.model.noise import Drop
 from seqtrain.model.visibility import Visibility
 
@@ -17,75 +18,92 @@ _LOGITS_IN_A_CHUNK = 1 << 21
 _SMALL_PRODUCT = 1 << 22
 
 
-def cpu_kernels() -> Kernels:
-    return CpuKernels()
-
-
 class CpuKernels(EagerKernels):
     def __init__(self) -> None:
         super().__init__()
         self._prefers_onednn = prefers_onednn()
+        # torch multiplies these ten times more slowly than fp32, with the same result.
+        self._widened = {torch.float16} if has_fast_bf16() else {torch.float16, torch.bfloat16}
 
     def _takes_onednn(self, x: Tensor, outputs: int) -> bool:
-        return (
-            self._prefers_onednn
-            and x.dtype == torch.float32
-            and x.numel() * outputs >= _SMALL_PRODUCT
-            and not torch.is_autocast_enabled("cpu")
-        )
+        large = x.numel() * outputs >= _SMALL_PRODUCT
+        return self._prefers_onednn and x.dtype == torch.float32 and large
 
     def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
         return max(256, _LOGITS_IN_A_CHUNK // vocabulary_size // 64 * 64)
 
+    def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """F.linear in the quickest library, outside autograd."""
+        if x.dtype in self._widened:
+            wide_bias = None if bias is None else bias.float()
+            return self.product(x.float(), weight.float(), wide_bias).to(x.dtype)
+        if self._takes_onednn(x, len(weight)):
+            out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+            return out
+        return F.linear(x, weight, bias)
+
+    def sum_rows(self, x: Tensor) -> Tensor:
+        return x.sum(0)
+
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
-        if self._takes_onednn(left, right.shape[1]):
-            return _onednn_linear(left, right.T)
-        return left @ right
+        if torch.is_autocast_enabled("cpu"):
+            return left @ right
+        return self.product(left, right.T)
+
+    def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+        if total is None or left.dtype != total.dtype or self._prefers_onednn:
+            return super().add_product(total, left, right)
+        return total.addmm_(left, right)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not self._takes_onednn(x, len(weight)):
-            return super().linear(x, weight, bias)
-        out: Tensor = _OnednnLinear.apply(x, weight, bias)
+        is_plain = x.dtype == torch.float32 and not self._takes_onednn(x, len(weight))
+        if is_plain or torch.is_autocast_enabled("cpu"):
+            return F.linear(x, weight, bias)
+        if not torch.is_grad_enabled():
+            return self.product(x, weight, bias)
+        out: Tensor = _Linear.apply(self, x, weight, bias)
         return out
 
     def attention(
-        self, query: Tensor, key: Tensor, value: Tensor, sees: Visibility, drop: Drop | None
+        self, projections: Sequence[Tensor], heads: int, sees: Visibility, drop: Drop | None
     ) -> Tensor:
+        dtype = projections[0].dtype
+        if dtype in self._widened and not torch.is_autocast_enabled("cpu"):
+            return self.attention([x.float() for x in projections], heads, sees, drop).to(dtype)
         # In half formats, the fused kernel's backward pass is the slower choice.
-        if drop is None and query.dtype == torch.float32:
-            return fused_attention(query, key, value, sees)
-        return super().attention(query, key, value, sees, drop)
+        if drop is None and dtype == torch.float32:
+            return fused_attention(projections, heads, sees)
+        return super().attention(projections, heads, sees, drop)
 
     def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         unique: tuple[Tensor, Tensor] = ids.unique(return_inverse=True)
         return unique
 
 
-def _onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
-    return out
-
-
-class _OnednnLinear(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: Any, kernels: CpuKernels, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        ctx.kernels = kernels
         ctx.save_for_backward(x, weight)
-        return _onednn_linear(x, weight, bias)
+        return kernels.product(x, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        wants_x, wants_weight, wants_bias = ctx.needs_input_grad
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, (x, weight) = ctx.kernels, ctx.saved_tensors
+        _, wants_x, wants_weight, wants_bias = ctx.needs_input_grad
         rows, inputs = grad.flatten(0, -2).contiguous(), x.flatten(0, -2).contiguous()
         weight_grad = None
         if wants_weight:
             # oneDNN copies its first operand into row order, so give it the narrower one.
             if inputs.shape[1] < rows.shape[1]:
-                weight_grad = _onednn_linear(inputs.T, rows.T).T
+                weight_grad = kernels.product(inputs.T, rows.T).T
             else:
-                weight_grad = _onednn_linear(rows.T, inputs.T)
+                weight_grad = kernels.product(rows.T, inputs.T)
         return (
-            _onednn_linear(rows, weight.T).view(x.shape) if wants_x else None,
+            None,
+            kernels.product(rows, weight.T).view(x.shape) if wants_x else None,
             weight_grad,
-            rows.sum(0) if wants_bias else None,
+            kernels.sum_rows(rows) if wants_bias else None,
         )
