@@ -1,4 +1,4 @@
-"""Work for real workers. A worker is slow to start, so one launch runs many trainings."""
+"""Work for real workers. One launch can run many trainings."""
 
 import json
 import os
@@ -33,11 +33,14 @@ class Observed(DistributedBackend):
 
     def __init__(self, backend, settings, twist):
         super().__init__(backend.device, backend.team, settings)
-        self.twist, self.pairs, self.sums, self.updates = twist, [], [], 0
+        self.twist, self.pairs, self.sums = twist, [], []
+        self.updates = self.scatters = 0
 
     def hold(self, model, precision):
         self.weights = weights = super().hold(model, precision)
         reduce = weights.reduce
+        if self._options.fully_sharded:
+            model.decoder.layers[0].set_all_reduce_hook(self._count_scatter)
 
         def counting_reduce():
             self.updates += 1
@@ -45,6 +48,9 @@ class Observed(DistributedBackend):
 
         weights.reduce = counting_reduce
         return weights
+
+    def _count_scatter(self, _shard):
+        self.scatters += 1
 
     def transfer(self, batches):
         (batch,) = batches
@@ -66,6 +72,8 @@ class Observed(DistributedBackend):
         return {
             "pairs": self.pairs,
             "sums": self.sums,
+            "updates": self.updates,
+            "scatters": self.scatters,
             "digest": digest,
             "stepped": sum(slot.value.numel() for slot in self.weights.stepped),
             "sparse": sum(isinstance(slot, SparseSlot) for slot in self.weights.slots),
@@ -75,20 +83,27 @@ class Observed(DistributedBackend):
 def train_each(trainings, backend):
     for training in trainings:
         settings = parse_args([str(word) for word in training.flags])
-        observed, status = Observed(backend, settings, training.twist), 0
+        observed, stop = Observed(backend, settings, training.twist), None
         with mock.patch.object(dist, "all_reduce", partial(observed.all_reduce, dist.all_reduce)):
             try:
                 train(settings, observed)
-            except Interrupted as stop:
-                status = stop.exit_status
-        notes = {**observed.notes(), "status": status}
-        Path(settings.save_dir, f"notes{backend.team.rank}.json").write_text(json.dumps(notes))
+            except Interrupted as error:
+                stop = error
+        file = Path(settings.save_dir, f"notes{backend.team.rank}.json")
+        file.write_text(json.dumps(observed.notes()))
+        if stop:
+            raise stop
         backend.team.gather(None)
 
 
-def launch(trainings, *flags):
-    options = parse_args([str(word) for word in (*trainings[0].flags, *flags)])
+def launch(trainings, placing_flags):
+    options = parse_args([str(word) for word in (*trainings[0].flags, *placing_flags)])
     run_native(partial(train_each, trainings), options)
+
+
+def twisted(twist, words):
+    """`seqtrain train WORDS`, with a twist."""
+    launch([Training(words, twist)], [])
 
 
 def notes(save_dir):
@@ -100,8 +115,8 @@ def exhaust_memory(*_):
     torch.empty(1 << 58)
 
 
-def at_update_5(backend):
-    return backend.team.rank == 1 and backend.updates == 4
+def at_update_5(backend, rank=1):
+    return backend.team.rank == rank and backend.updates == 4
 
 
 def run_out_of_memory_early(backend, batch):
@@ -111,13 +126,16 @@ def run_out_of_memory_early(backend, batch):
 
 def run_out_of_memory_mid_exchange(backend, batch):
     if at_update_5(backend):
-        backend.weights.model.encoder.layers[0].self_attn.q_proj.weight.register_hook(
-            exhaust_memory
-        )
+        first_layer = backend.weights.model.encoder.layers[0]
+        first_layer.register_forward_pre_hook(_exhaust_memory_at_gradient)
 
 
-def receive(number, backend, batch):
-    if at_update_5(backend):
+def _exhaust_memory_at_gradient(_layer, inputs):
+    inputs[0].register_hook(exhaust_memory)
+
+
+def receive(number, backend, batch, rank=1):
+    if at_update_5(backend, rank):
         os.kill(os.getpid(), number)
 
 
@@ -129,9 +147,9 @@ def die_once(backend, batch):
 TWISTS = {
     "die": partial(receive, signal.SIGKILL),
     "freeze": partial(receive, signal.SIGSTOP),
-    "die_once": die_once,
-    "exhaust": run_out_of_memory_mid_exchange,
+    "exhaust_early": run_out_of_memory_early,
+    "exhaust_late": run_out_of_memory_mid_exchange,
 }
 
-if __name__ == "__main__":  # TWIST FLAGS...
-    sys.exit(exit_status_of(lambda: launch([Training(sys.argv[2:], TWISTS[sys.argv[1]])])))
+if __name__ == "__main__":  # under torchrun
+    sys.exit(exit_status_of(partial(twisted, die_once, sys.argv[1:])))

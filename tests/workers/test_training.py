@@ -1,32 +1,36 @@
 """One job is one computation, whatever its workers and its sharding."""
 
+import os
 import shutil
 import signal
 from functools import partial
 
 import pytest
 import torch
+from filelock import FileLock
 
 from seqtrain.checkpoint.files import load_checkpoint
 from tests.support.commands import TINY, curve, record, seqtrain
 from tests.support.corpora import make_data
+from tests.workers.forks import by_flags, by_slurm, job
 from tests.workers.jobs import Training, launch, notes, receive, run_out_of_memory_early
 
 pytestmark = pytest.mark.slow
 
 PAIRS, VALID_PAIRS = 200, 21
 COMMON = [
-    *(*TINY, "--cpu", "--batch-size", 8, "--required-batch-size-multiple", 1, "--max-epoch", 2),
-    *("--batch-size-valid", 5, "--bucket-cap-mb", 0.01, "--no-epoch-checkpoints", "--dropout", 0),
+    *(*TINY, "--batch-size", 8, "--required-batch-size-multiple", 1, "--batch-size-valid", 5),
+    *("--cpu", "--max-epoch", 2, "--bucket-cap-mb", 0.01, "--no-epoch-checkpoints", "--dropout", 0),
 ]
 DROPOUT = "--dropout 0.2 --attention-dropout 0.1 --activation-dropout 0.1"
 SPARSE = "--sparse-embed-grad --encoder-char-ngrams 2 3 --char-ngram-buckets 50"
 CLIPS = "--clip-tensor-norm 0.3 --clip-tensor-relative --clip-tensor-norm-type l1 --clip-norm 0.5"
 SHARDINGS = {"plain": "", "zero": "--zero-sharding os", "fsdp": "--ddp-backend fully_sharded"}
+KEPT = "--ddp-backend fully_sharded --no-reshard-after-forward"
 
 # Name: the flags, and how closely the losses must agree.
 FEATURES = {
-    "base": ("--eval-bleu --eval-bleu-args {\"beam\":1,\"max_len_b\":10} --eval-tokenized-bleu", 1e-3),
+    "base": ('--eval-bleu --eval-bleu-args {"beam":1,"max_len_b":10} --eval-tokenized-bleu', 1e-3),
     "dropout": (f"{DROPOUT} --share-all-embeddings --encoder-learned-pos", 1e-3),
     # SGD does not hide a gradient of the wrong size, as Adam does.
     "clips": (f"{CLIPS} --optimizer sgd --lr 0.5 --momentum 0.5", 1e-3),
@@ -36,13 +40,16 @@ FEATURES = {
     "fp16": ("--fp16 --fp16-init-scale 16384 --max-update 3", 1e-2),
     "sparse": (f"{SPARSE} --clip-norm 0.5", 1e-3),
     "frugal": (f"{SPARSE} --memory-efficient-bf16 --max-update 3", 1e-2),
+    "packed": ("--pack --max-tokens 40 --sentence-avg --max-update 9", 1e-3),
     "muon": ("--optimizer muon --max-update 5", 1e-3),
 }
 REFUSED = {("fsdp", "sparse"), ("fsdp", "frugal"), ("fsdp", "muon")}
 ON_TWO = [(2, s, f) for s in SHARDINGS for f in FEATURES if (s, f) not in REFUSED]
+ON_TWO += [(2, "kept", "clips"), (2, "kept", "bf16")]
 ON_FOUR = [(4, s, "dropout") for s in SHARDINGS] + [(4, "plain", "base"), (4, "zero", "sparse")]
 # From one sharding on two workers, to another on one, two or four.
 RESUMED = [("plain", 4, "fsdp"), ("fsdp", 4, "zero"), ("zero", 1, "plain"), ("fsdp", 2, "fsdp")]
+RESUMED += [("plain", 2, "plain"), ("zero", 2, "zero")]
 SIGNALS = {"plain": signal.SIGTERM, "zero": signal.SIGINT, "fsdp": signal.SIGUSR1}
 
 
@@ -50,17 +57,20 @@ class Runs:
     """Every training takes four batches an update."""
 
     def __init__(self, folder):
-        self.folder = folder
-        self.data = make_data(folder, "--joined-dictionary", train=PAIRS, valid=VALID_PAIRS)
+        self.folder, self.data = folder, folder / "bin"
 
     def dir(self, *name):
         return self.folder / "-".join(map(str, name))
 
     def flags(self, name, workers, sharding, feature):
-        words = f"{SHARDINGS[sharding]} {FEATURES[feature][0]} --update-freq {4 // workers}"
+        words = (
+            f"{SHARDINGS.get(sharding, KEPT)} {FEATURES[feature][0]} --update-freq {4 // workers}"
+        )
         common = list(COMMON)
         if "sgd" in words:
             del common[common.index("--adam-betas") : common.index("--adam-betas") + 2]
+        if "--pack" in words:
+            del common[common.index("--batch-size") : common.index("--batch-size-valid") + 2]
         save_dir = self.dir(*name)
         log = ["--log-file", save_dir.with_suffix(".log")]
         return [self.data, *common, *words.split(), "--save-dir", save_dir, *log]
@@ -70,27 +80,41 @@ class Runs:
         shutil.copytree(self.dir("stopped", old), self.dir(*name))
         return self.flags(name, workers, new, "dropout")
 
+    def train(self, trainings, placed, size, status=0):
+        with job(self.folder, partial(launch, trainings), placed=placed, size=size) as forks:
+            for fork in forks:
+                fork.output(status)
+
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
-    runs = Runs(tmp_path_factory.mktemp("workers"))
+    """Trained once, however many of pytest's processes ask."""
+    base = tmp_path_factory.getbasetemp()
+    runs = Runs((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "workers")
+    with FileLock(runs.folder.with_suffix(".lock")):
+        if not runs.folder.exists():
+            train_all(runs)
+    return runs
+
+
+def train_all(runs):
+    make_data(runs.folder, "--joined-dictionary", train=PAIRS, valid=VALID_PAIRS)
     for feature in FEATURES:
         seqtrain("train", *runs.flags((1, feature), 1, "plain", feature))
 
-    on_two = [Training(runs.flags(case, *case)) for case in ON_TWO]
-    on_two.append(Training(runs.flags(["split"], 2, "zero", "dropout"), run_out_of_memory_early))
     for sharding, number in SIGNALS.items():
         flags = runs.flags(("stopped", sharding), 2, sharding, "dropout")
-        on_two.append(Training(flags, partial(receive, number)))
-    flags = runs.flags(("resumed", "fsdp", 2, "fsdp"), 2, "fsdp", "dropout")
-    on_two += [Training(flags, partial(receive, signal.SIGTERM)), Training(flags)]
-    launch(on_two, "--distributed-world-size", 2)
+        runs.train([Training(flags, partial(receive, number))], by_flags, 2, status=128 + number)
+
+    on_two = [Training(runs.flags(case, *case)) for case in ON_TWO]
+    on_two.append(Training(runs.flags(["split"], 2, "zero", "dropout"), run_out_of_memory_early))
+    on_two += [Training(runs.resuming(*case)) for case in RESUMED if case[1] == 2]
+    runs.train(on_two, by_slurm, 2)
 
     on_four = [Training(runs.flags(case, *case)) for case in ON_FOUR]
     on_four += [Training(runs.resuming(*case)) for case in RESUMED if case[1] == 4]
-    launch(on_four, "--distributed-world-size", 4)
+    runs.train(on_four, by_flags, 4)
     seqtrain("train", *runs.resuming("zero", 1, "plain"))
-    return runs
 
 
 def last_checkpoint(save_dir):
@@ -141,6 +165,11 @@ def test_gradients_travel_once_an_update_in_fp32_and_during_the_backward_pass(ru
     assert in_backward.count(False) == 7 < in_backward.count(True)  # only the tables wait
 
 
+def test_fsdp_exchanges_once_an_update_if_it_may_keep_whole_gradients(runs):
+    kept, resharded = (notes(runs.dir(2, s, "bf16"))[0]["scatters"] for s in ("kept", "fsdp"))
+    assert kept == 7 and resharded > 13
+
+
 def test_sparse_tables_are_not_summed_whole(runs):
     worker = notes(runs.dir(2, "plain", "sparse"))[0]
     tensors = last_checkpoint(runs.dir(2, "plain", "sparse")).optimizer.tensors
@@ -154,19 +183,21 @@ def test_sharding_spreads_the_state_evenly(runs, sharding):
     whole = notes(runs.dir(4, "plain", "dropout"))[0]["stepped"]
     shares = [worker["stepped"] for worker in notes(runs.dir(4, sharding, "dropout"))]
     assert sum(shares) == whole
-    assert sharding == "fsdp" or max(shares) < 0.6 * whole
-    assert sharding == "zero" or max(shares) < 0.26 * whole
+    if sharding == "zero":  # which never cuts a tensor, so one worker has the table of positions
+        assert shares.pop(0) == 1026 * 32
+    assert max(shares) < 1.1 * min(shares)
 
 
 def test_s14_one_worker_redoes_its_batch_in_pieces(runs):
     assert curve(runs.dir("split")) == pytest.approx(curve(runs.dir(1, "dropout")), abs=1e-3)
-    assert len(notes(runs.dir("split"))[1]["pairs"]) > 0
+    output = (runs.folder / "rank1of2.out").read_text()
+    assert "ran out of memory" in output and "rank 1" in output
 
 
-@pytest.mark.parametrize(("sharding", "number"), SIGNALS.items())
-def test_a_signal_to_one_worker_stops_all_at_one_saved_update(runs, sharding, number):
-    stopped = runs.dir("stopped", sharding)
-    assert [worker["status"] for worker in notes(stopped)] == [128 + number] * 2
+@pytest.mark.parametrize("sharding", SIGNALS)
+def test_a_signal_to_one_worker_stops_all_at_one_saved_update(runs, sharding):
+    stopped = runs.dir("stopped", sharding)  # `train_all` has checked the exit statuses
+    assert [worker["updates"] for worker in notes(stopped)] == [5, 5]
     assert last_checkpoint(stopped).progress.num_updates == len(curve(stopped)) == 5
 
 
@@ -188,7 +219,13 @@ def test_s19_each_pair_is_seen_once_an_epoch_across_the_change(runs):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--sparse-embed-grad", "--encoder-char-ngrams 2 3", "--memory-efficient-bf16", "--optimizer muon"]
+    "flags",
+    [
+        "--sparse-embed-grad",
+        "--encoder-char-ngrams 2 3",
+        "--memory-efficient-bf16",
+        "--optimizer muon",
+    ],
 )
 def test_what_fsdp_cannot_do_is_refused_by_name(data, flags):
     words = f"{flags} {SHARDINGS['fsdp']}".split()

@@ -2,17 +2,19 @@
 
 The fp32 shards are the masters. A layer is gathered in the model's format just before it runs,
 and its gradient is summed and scattered in fp32 after every batch, so it never stays whole.
+--no-reshard-after-forward trades memory for traffic: the gradient then travels once an update.
 """
 
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from seqtrain.backends.distributed.summed import all_gather_rows
@@ -66,6 +68,11 @@ class ShardedWeights(Weights):
             unit.set_force_sum_reduction_for_comms(True)
         self._shards = dict(model.named_parameters())
         return [ShardSlot(name, p) for name, p in self._shards.items() if p.requires_grad]
+
+    def backward(self, objective: Tensor, last: bool) -> None:
+        # A rehearsal has no last batch. What it leaves behind is the gradient of padding: zero.
+        cast(FSDPModule, self.model).set_requires_gradient_sync(last or self._reshards)
+        super().backward(objective, last)
 
     def can_start_over(self) -> bool:
         return False
