@@ -79,6 +79,7 @@ def _train(run: Run, feed: Feed, validation: Hook, directory: SaveDirectory | No
         validation,
         calendar.reconsider,
         ledger.sum_up_epoch,
+        ledger.watchdog.vet,
         partial(stop_when_asked, run, ledger),
         Saving(run, directory),
         LayerProbe(run, ledger),
