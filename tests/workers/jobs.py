@@ -140,7 +140,7 @@ def receive(number, backend, batch, rank=1):
 
 
 def die_once(backend, batch):
-    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
         receive(signal.SIGKILL, backend, batch)
 
 
@@ -151,5 +151,5 @@ TWISTS = {
     "exhaust_late": run_out_of_memory_mid_exchange,
 }
 
-if __name__ == "__main__":  # under torchrun
+if __name__ == "__main__":
     sys.exit(exit_status_of(partial(twisted, die_once, sys.argv[1:])))
