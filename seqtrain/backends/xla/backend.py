@@ -7,10 +7,11 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 from torch import Tensor
 
-from seqtrain.backends.protocol import Team
+from seqtrain.backends.protocol import Pass, Team
 from seqtrain.backends.xla import runtime
 from seqtrain.backends.xla.kernels import XlaKernels
 from seqtrain.backends.xla.weights import ReplicaWeights
+from seqtrain.config.speed import SpeedOptions
 from seqtrain.data.batch import Batch, Side
 from seqtrain.model.kernels import Kernels
 from seqtrain.model.transformer import Transformer
@@ -32,6 +33,9 @@ class ReplicaBackend:
 
     def hold(self, model: Transformer, precision: Precision) -> Weights:
         return ReplicaWeights(model, precision, self.device, self.team)
+
+    def speed_up(self, options: SpeedOptions, add_gradient: Pass) -> Pass:
+        return add_gradient
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         (batch,) = batches

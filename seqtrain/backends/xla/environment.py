@@ -6,15 +6,13 @@ from importlib import import_module, metadata
 
 import torch
 
+from seqtrain.config.xla import BF16_VARIABLES, FP16_VARIABLES, is_on
 from seqtrain.errors import InputError
 
 INSTALL = (
     "Install a matching pair with: pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'"
     " (on Linux; without a TPU, leave out [tpu] and set PJRT_DEVICE=CPU)"
 )
-
-# Each turns every fp32 tensor into a half one, master weights and sums too.
-_DOWNCASTS = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16", "XLA_USE_FP16", "XLA_DOWNCAST_FP16")
 
 
 def require_torch_xla() -> None:
@@ -46,7 +44,12 @@ def check_device(requested: str | None, chosen: str | None) -> None:
 
 def prepare(environment: MutableMapping[str, str], devices: int | None) -> None:
     """Set the variables that torch_xla reads as it starts. A TPU has the devices that it has."""
-    for name in _DOWNCASTS:
+    for name in FP16_VARIABLES:
+        if is_on(name, environment):
+            raise InputError(
+                f"{name} would round master weights and sums to fp16.", "Unset it, and use --fp16."
+            )
+    for name in (*BF16_VARIABLES, *FP16_VARIABLES):
         environment.pop(name, None)
     if environment.get("PJRT_DEVICE") != "CPU":
         return

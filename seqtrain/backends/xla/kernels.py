@@ -7,6 +7,7 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from seqtrain.loss import fusable_softmax_loss
 from seqtrain.model.kernels import Kernels
 
 _LOGITS_PER_CHUNK = 1 << 25
@@ -28,18 +29,7 @@ class XlaKernels(Kernels):
     def softmax_loss(
         self, logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        # A comparison fuses with the softmax; a gather or a scatter would be a pass of its own.
-        spread = smoothing / (logits.shape[1] - 1)
-        on_label = 1.0 - smoothing - spread
-        symbols = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
-        is_label = symbols == labels.int()[:, None]  # [N, V] bool
-        log_probs = logits.float().log_softmax(-1)
-        nll = -log_probs.masked_fill(~is_label, 0).sum(-1)
-        loss = on_label * nll - spread * log_probs.sum(-1) if smoothing else nll
-        if weights is None:
-            return loss, nll, None
-        gradient = log_probs.exp() - spread - on_label * is_label.float()
-        return loss, nll, (gradient * weights[:, None]).to(logits.dtype)
+        return fusable_softmax_loss(logits, labels, smoothing, weights)
 
     def recompute(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """The second pass starts behind a barrier, or the compiler would merge the two."""

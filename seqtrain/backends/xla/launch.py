@@ -19,6 +19,7 @@ from seqtrain.backends.team import Solo
 from seqtrain.backends.xla.environment import load_torch_xla, require_torch_xla
 from seqtrain.backends.xla.watch import Desk, Watch, tie_forks_to_this_process
 from seqtrain.config.devices import DeviceOptions, DistributedOptions
+from seqtrain.config.xla import environment_asks_for_bf16
 from seqtrain.errors import RunError
 
 
@@ -30,6 +31,9 @@ def run_replicas(work: Callable[[Backend], None], options: DistributedOptions) -
 
 
 def single_backend(options: DeviceOptions) -> Backend:
+    """With XLA_USE_BF16 set, it turns on the caller's --bf16."""
+    if environment_asks_for_bf16() and not getattr(options, "fp16", False):
+        vars(options)["bf16"] = True
     load_torch_xla(devices=1)
     from seqtrain.backends.xla import runtime
     from seqtrain.backends.xla.backend import ReplicaBackend

@@ -69,6 +69,7 @@ class Replica:
                 address, _server = agree_on_store(
                     place.rank, port, place.spans_hosts, place.sum_over_workers
                 )
+            desk.note_connection(place.rank)
             with self._join(place, address, desk) as team:
                 self.work(place.make_backend(team))
         except BaseException as error:

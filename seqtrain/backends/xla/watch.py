@@ -37,11 +37,18 @@ class Desk:
     def check_in(self, rank: int) -> None:
         self._note("desk/present", [rank, os.getpid()])
 
+    def note_connection(self, rank: int) -> None:
+        """From here on the team's heartbeat notices a lost host."""
+        self._note("desk/connected", [rank])
+
+    def is_connected(self) -> bool:
+        return bool(self._notes("desk/connected"))
+
     def check_out(self, rank: int, error: SeqtrainError | None) -> None:
         self._note("desk/ended", [rank, error and Failure(error, rank).encode()])
 
     def present(self) -> dict[int, int]:
-        """The process id of each rank that has joined its team."""
+        """The process id of each rank whose device has come up."""
         return dict(self._notes("desk/present"))
 
     def ended(self) -> dict[int, SeqtrainError | None]:
@@ -94,11 +101,11 @@ class Watch:
                 # A save that failed matters more than the signal that asked for it.
                 errors.sort(key=lambda error: isinstance(error, Interrupted))
                 return errors[0] if errors else self._spawn_error
-            if late and not present:
+            if late and not failed and not self._desk.is_connected():
                 return RunError(
                     f"the XLA devices did not come up within {self._patience:g} s.",
-                    "Check that every host of the pod runs the command and that no other process"
-                    " holds the TPU, or raise --distributed-timeout.",
+                    "Check that every host of the pod runs the command, that none has failed and that"
+                    " no other process holds the TPU, or raise --distributed-timeout.",
                 )
             time.sleep(0.05)
 

@@ -1,0 +1,94 @@
+"""What is settled before the runtime starts. None of this imports torch_xla."""
+
+import socket
+
+import pytest
+import torch
+
+from seqtrain.backends.store import Address, connect, serve
+from seqtrain.backends.xla import environment, pod
+from seqtrain.backends.xla.watch import Desk, Watch
+from seqtrain.config.xla import environment_asks_for_bf16
+from seqtrain.errors import InputError, RunError
+from tests.support.commands import TINY, seqtrain
+
+
+@pytest.mark.parametrize(
+    ("installed", "problem"),
+    [(None, "torch_xla, which is not installed"), ("1.13.0", "1.13.0 does not work with torch 2.")],
+)
+def test_a_missing_or_mismatched_torch_xla_gets_the_install_command(
+    data, tmp_path, monkeypatch, installed, problem
+):
+    real_version = environment.metadata.version
+
+    def version(name):
+        if name == "torch_xla" and installed is None:
+            raise environment.metadata.PackageNotFoundError(name)
+        return installed if name == "torch_xla" else real_version(name)
+
+    monkeypatch.setattr(environment.metadata, "version", version)
+    flags = "--max-tokens", 64, "--max-update", 1, "--save-dir", tmp_path / "run", "--tpu"
+    error = seqtrain("train", data, *TINY, *flags, status=2).err
+    assert problem in error and "pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'" in error
+    assert not (tmp_path / "run").exists()
+
+
+def test_patch_releases_and_builds_need_not_match():
+    environment.check_versions("2.9.0+git1234", "2.9.1+cpu")
+
+
+def test_the_cpu_device_is_refused_unless_it_was_asked_for():
+    environment.check_device(requested="CPU", chosen="CPU")
+    with pytest.raises(InputError, match=r"(?s)found no TPU.*PJRT_DEVICE=CPU"):
+        environment.check_device(requested=None, chosen="CPU")
+
+
+def test_only_the_cpu_device_is_told_how_many_replicas_to_make():
+    on_cpu, elsewhere = {"PJRT_DEVICE": "CPU"}, {}
+    for variables in (on_cpu, elsewhere):
+        variables.update(XLA_USE_BF16="1", XLA_DOWNCAST_BF16="1", XLA_USE_FP16="0")
+        environment.prepare(variables, 8)
+    assert int(on_cpu.pop("XLA_THREAD_POOL_SIZE")) >= 16
+    assert on_cpu == {"PJRT_DEVICE": "CPU", "CPU_NUM_DEVICES": "8"} and elsewhere == {}
+
+
+@pytest.mark.parametrize(
+    ("value", "asks"), [("1", True), ("true", True), ("0", False), ("", False)]
+)
+def test_the_bf16_variables_are_read_as_torch_xla_reads_them(monkeypatch, value, asks):
+    monkeypatch.setenv("XLA_DOWNCAST_BF16", value)
+    assert environment_asks_for_bf16() == asks
+
+
+def test_the_fp16_variables_are_refused():
+    with pytest.raises(InputError, match=r"(?s)XLA_USE_FP16.*--fp16"):
+        environment.prepare({"XLA_USE_FP16": "1"}, 1)
+
+
+def test_every_host_learns_the_address_of_rank_0_from_one_sum(monkeypatch):
+    monkeypatch.setenv("SEQTRAIN_HOST_ADDRESS", "127.0.0.1")
+    sent = []
+    address, server = pod.agree_on_store(0, 0, True, lambda own: sent.append(own) or own)
+    # Even a sum that a TPU rounds to bf16 must carry it.
+    heard, nothing = pod.agree_on_store(5, 0, True, lambda own: (own + sent[0]).to(torch.bfloat16))
+    assert heard == address and nothing is None
+    server.set("word", "hello")
+    assert connect(heard, 60).get("word") == b"hello"
+
+
+def test_a_host_name_that_means_loopback_is_refused_on_a_pod(monkeypatch):
+    monkeypatch.delenv("SEQTRAIN_HOST_ADDRESS", raising=False)
+    monkeypatch.setattr(socket, "gethostbyname", lambda name: "127.0.1.1")
+    with pytest.raises(InputError, match="SEQTRAIN_HOST_ADDRESS"):
+        pod.own_address()
+
+
+@pytest.mark.parametrize("devices_came_up", [False, True])
+def test_a_host_whose_peers_never_come_gives_up(devices_came_up):
+    server = serve(Address())
+    desk = Desk(Address(server.host, server.port), 60)
+    if devices_came_up:  # and wait in their first collective, before any heartbeat
+        desk.check_in(4)
+    error = Watch(desk, 0.1, int)._wait()
+    assert isinstance(error, RunError) and "every host of the pod" in str(error)
