@@ -30,7 +30,7 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str]) -> int:
-    return exit_status_of(lambda: _dispatch(argv))
+    return exit_status_of(lambda: dispatch(argv))
 
 
 def console_main() -> NoReturn:
@@ -57,7 +57,7 @@ def exit_status_of(command: Callable[[], object]) -> int:
     return 0
 
 
-def _dispatch(argv: Sequence[str]) -> None:
+def dispatch(argv: Sequence[str]) -> None:
     if not argv:
         raise InputError("no command was given.", _overview())
     if argv[0] in ("-h", "--help"):
@@ -74,4 +74,6 @@ def _dispatch(argv: Sequence[str]) -> None:
 
 def _overview() -> str:
     rows = "\n".join(f"  {name:<12} {job}" for name, job in COMMANDS.items())
-    return f"usage: seqtrain COMMAND [flags]\n\n{rows}\n\n`seqtrain COMMAND --help` lists its flags."
+    return (
+        f"usage: seqtrain COMMAND [flags]\n\n{rows}\n\n`seqtrain COMMAND --help` lists its flags."
+    )

@@ -1,0 +1,88 @@
+"""`seqtrain demo`: the real commands, one after another, on a generated corpus."""
+
+import contextlib
+import io
+import shlex
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from seqtrain.cli.main import dispatch
+from seqtrain.config.demo import DemoSettings as Settings
+from seqtrain.config.parser import parse
+from seqtrain.demo.corpus import write_corpus
+from seqtrain.errors import GateError, InputError
+from seqtrain.text.lines import read_lines
+
+_SIZES = {"test": 200, "valid": 200, "train": 20_000}
+_SHOWN = 8
+_TRAINING = """
+    --cpu --arch transformer_small --encoder-layers 2 --decoder-layers 2 --share-all-embeddings
+    --dropout 0 --optimizer adam --adam-betas 0.9,0.98 --lr 0.003 --clip-norm 1
+    --lr-scheduler hold_decay --warmup-updates 50 --pack --max-tokens 768 --no-epoch-checkpoints
+"""
+
+
+def main(argv: Sequence[str]) -> None:
+    settings = parse(Settings, argv, "demo")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # umlauts, in an ASCII locale
+    with _folder(settings.output) as folder:
+        write_corpus(folder, _SIZES, settings.seed)
+        print(
+            f"The corpus is synthetic: {_SIZES['train']:,} English-German pairs from a small "
+            "grammar, with German's agreement and word order."
+        )
+        data, run, output = folder / "data", folder / "run", folder / "test.out"
+        _run(
+            *("preprocess", "-s", "en", "-t", "de", "--spm-vocab-size", 600),
+            *("--trainpref", folder / "train", "--validpref", folder / "valid", "--destdir", data),
+        )
+        _run(
+            *("train", data, *_TRAINING.split()),
+            *("--max-update", settings.max_update, "--seed", settings.seed, "--save-dir", run),
+        )
+        _run(
+            *("translate", "--cpu", "--path", run / "checkpoint_last.pt"),
+            *("--input", folder / "test.en", "--output", output),
+        )
+        _judge([folder / "test.en", folder / "test.de", output], settings.target_correct)
+
+
+@contextlib.contextmanager
+def _folder(output: str | None) -> Iterator[Path]:
+    if output is None:
+        with tempfile.TemporaryDirectory(prefix="seqtrain-demo-") as temporary:
+            yield Path(temporary)
+        return
+    folder, remedy = Path(output), "Give --output a new or empty folder."
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if any(folder.iterdir()):
+            raise InputError("this folder holds files already.", remedy, folder)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write here: {error.strerror}.", remedy, folder) from None
+    yield folder
+
+
+def _run(*words: object) -> None:
+    argv = [str(word) for word in words]
+    print(f"\n$ seqtrain {shlex.join(argv)}", flush=True)
+    dispatch(argv)
+
+
+def _judge(files: list[Path], target: float) -> None:
+    rows = list(zip(*(read_lines(str(file)) for file in files), strict=True))
+    print(f"\nThe first {_SHOWN} test sentences, none of which the model has seen:\n")
+    for english, german, translation in rows[:_SHOWN]:
+        verdict = "right" if translation == german else f"wrong: {german}"
+        print(f"  {english}\n  {translation}  [{verdict}]\n")
+    correct = sum(german == translation for _, german, translation in rows)
+    print(f"{correct} of {len(rows)} unseen synthetic sentences are translated exactly right.")
+    if correct < target * len(rows):
+        raise GateError(
+            f"{correct / len(rows):.1%} of the translations are right, short of {target:.1%}.",
+            "Train for longer with --max-update.",
+        )

@@ -1,0 +1,1 @@
+"""A synthetic English-German corpus for `seqtrain demo`."""
