@@ -4,6 +4,7 @@ import argparse
 import difflib
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, NoReturn
 
 from seqtrain.config import values
@@ -23,6 +24,7 @@ READERS: dict[Any, Callable[[str], Any]] = {
     int: values.integer,
     float: values.number,
 }
+_DASHES = "-–—"  # word processors turn two hyphens into one of the others
 
 
 class _Parser(argparse.ArgumentParser):
@@ -59,12 +61,13 @@ def parse_given(settings: type[Options], argv: Sequence[str], command: str) -> d
     return {name: value for name, value in given.items() if value is not None and value != []}
 
 
+@cache  # a configuration file is parsed line by line
 def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=f"seqtrain {command}",
         usage=f"%(prog)s {_positional_usage(settings)}[flags]",
         description=settings.__doc__,
-        epilog="Every long flag takes dashes or underscores. --no-FLAG turns a switch off.",
+        epilog="Every long flag takes dashes or underscores. --no-X and --X undo each other.",
         allow_abbrev=False,
     )
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
@@ -75,11 +78,15 @@ def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParse
             groups[declaration.group] = parser.add_argument_group(declaration.group)
         group = groups[declaration.group]
         _add(group, declaration)
-        name = declaration.name
-        if is_switch(declaration) and not name.startswith("no_") and f"no_{name}" not in names:
+        if is_switch(declaration) and opposite(declaration.name) not in names:
             off = {"action": "store_false", "default": None, "help": argparse.SUPPRESS}
-            group.add_argument(flag_of(f"no_{name}"), dest=name, **off)
+            group.add_argument(flag_of(opposite(declaration.name)), dest=declaration.name, **off)
     return parser
+
+
+def opposite(switch: str) -> str:
+    """The name that turns a switch off, after a file or a recipe has turned it on."""
+    return switch.removeprefix("no_") if switch.startswith("no_") else f"no_{switch}"
 
 
 def is_switch(declaration: Declaration) -> bool:
@@ -167,11 +174,19 @@ def _with_dashes(argv: Sequence[str]) -> list[str]:
 
 def _refuse_unknown_flags(parser: argparse.ArgumentParser, words: list[str], command: str) -> None:
     known = parser._option_string_actions
+    for word in words:  # argparse would read -seed as -s eed
+        meant = "--" + word.partition("=")[0].lstrip(_DASHES).replace("_", "-")
+        if word.startswith(tuple(_DASHES)) and not word.startswith("--") and meant in known:
+            raise InputError(f"{word} does not start with two hyphens.", f"Did you mean {meant}?")
     for flag in (word.partition("=")[0] for word in words if _is_long_flag(word)):
         if flag in known:
             continue
         if advice := advice_for(flag):
             raise InputError(f"{flag} is a fairseq flag that `{parser.prog}` lacks.", advice)
-        nearest = difflib.get_close_matches(flag, list(known), n=1)
+        listed = [name for name, action in known.items() if action.help != argparse.SUPPRESS]
+        # fairseq takes the start of a flag for the flag.
+        nearest = [name for name in listed if name.startswith(flag)]
+        if len(nearest) != 1:
+            nearest = difflib.get_close_matches(flag, listed, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"See `{parser.prog} --help`."
         raise InputError(f"`seqtrain {command}` has no flag {flag}.", hint)

@@ -15,13 +15,13 @@ from seqtrain.errors import InputError
 
 @dataclass(kw_only=True)
 class _Limits(Options):
-    """Length limits."""
+    """Length limits and order."""
 
     max_source_positions: int | None = option(
         None, "longest source, if below the model's own limit", at_least=1
     )
     max_target_positions: int | None = option(None, "the same for targets", at_least=1)
-    seed: int = option(1, "no effect: nothing in validation is random")
+    seed: int = option(1, "decides which pairs of equal length share a batch", at_least=0)
 
 
 @dataclass(kw_only=True)

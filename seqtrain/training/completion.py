@@ -9,7 +9,7 @@ from typing import Any
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.config.checkpoint import LAST
-from seqtrain.config.layers import assemble, choices_in
+from seqtrain.config.layers import assemble, assemble_provisionally, choices_in
 from seqtrain.config.model import ModelOptions
 from seqtrain.config.options import flag_of
 from seqtrain.config.recipes import leaves_recipe_open, recipe_for, recipe_values
@@ -17,22 +17,24 @@ from seqtrain.config.train import TrainSettings
 from seqtrain.data.directory import DataDirectory
 from seqtrain.reporting.log import logging_to
 from seqtrain.storage import files
-from seqtrain.training.text import count_pairs, prepare_text
+from seqtrain.training.text import count_pairs, leaves_tokeniser_open, prepare_text
 
 logger = logging.getLogger(__name__)
 
 
 def complete(parsed: TrainSettings, overrides: Mapping[str, Any]) -> TrainSettings:
     given = {**choices_in(parsed), **overrides}
-    settings = assemble(given)
+    settings = assemble_provisionally(given)
     with logging_to(sys.stdout, settings.log_file):
         base = _base_checkpoint(settings)
         inherited = {} if base is None or "arch" in given else _model_settings(base)
+        if base is not None and base.vocabulary is not None and leaves_tokeniser_open(settings):
+            inherited["spm_vocab_size"] = None  # the checkpoint's subwords, not a recipe's
         if leaves_recipe_open(given):
             inherited["recipe"] = recipe_for(_training_pairs(settings))
         settings = assemble(given, inherited)
 
-        prepared = prepare_text(settings, base and base.vocabulary) if settings.trainpref else None
+        prepared = prepare_text(settings, base) if settings.trainpref else None
         settings = dataclasses.replace(settings, prepared_data=prepared)
         if settings.recipe is None:
             return settings
@@ -73,7 +75,7 @@ def _as_flags(settings: TrainSettings, recipe: str) -> str:
         value = getattr(settings, name)
         if value is True:
             words.append(flag_of(name))
-        elif value is not False:
+        elif value is not False and value is not None:
             text = ",".join(map(str, value)) if isinstance(value, list) else value
             words.append(f"{flag_of(name)} {text}")
     return " ".join(words)

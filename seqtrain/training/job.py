@@ -26,6 +26,7 @@ from seqtrain.training.layer_probe import LayerProbe, stop_when_asked, stops_at_
 from seqtrain.training.ledger import Ledger
 from seqtrain.training.loop import Hook, train_until_stop
 from seqtrain.training.memory import explaining_memory_errors
+from seqtrain.training.profiling import Profiling
 from seqtrain.training.run import Moment, Run
 from seqtrain.training.saving import Saving
 from seqtrain.training.setup import set_up
@@ -75,6 +76,7 @@ def _train(run: Run, feed: Feed, validation: Hook, directory: SaveDirectory | No
     if stops_at_once(run, Saving(run, directory)):
         return
     hooks: list[Hook] = [
+        Profiling(run),
         ledger.log,
         validation,
         calendar.reconsider,

@@ -5,6 +5,7 @@ import logging
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.start import Start
 from seqtrain.config.options import flag_of
+from seqtrain.config.train import TrainSettings
 from seqtrain.errors import InputError
 from seqtrain.training.meters import Meter
 from seqtrain.training.run import Run
@@ -30,6 +31,8 @@ def restore(run: Run, checkpoint: Checkpoint, start: Start) -> None:
     if not (start.reset_optimizer or start.reset_meters):
         progress.training_seconds = stored.training_seconds
         run.gates.restore(checkpoint.parts.get("gates", {}))
+        if not _validation_still_counts(run.settings, checkpoint):
+            run.gates.forget_validation()
         metric = run.settings.best_checkpoint_metric
         if checkpoint.settings.get("best_checkpoint_metric", metric) == metric:
             progress.best = stored.best
@@ -45,11 +48,23 @@ def restore(run: Run, checkpoint: Checkpoint, start: Start) -> None:
     )
 
 
+def _validation_still_counts(settings: TrainSettings, checkpoint: Checkpoint) -> bool:
+    """Not if it was of another subset, or if this start may end without repeating it."""
+    before = checkpoint.settings.get("valid_subset", settings.valid_subset)
+    return (
+        before.split(",")[0] == settings.valid_subset.split(",")[0]
+        and not settings.disable_validation
+        and settings.validate_after_updates <= checkpoint.progress.num_updates
+    )
+
+
 def _restore_optimizer(run: Run, checkpoint: Checkpoint, url: str) -> None:
     updater, stored = run.updater, checkpoint.optimizer
     if updater.loss_scale is not None and (scale := checkpoint.parts.get("loss_scale")):
         updater.loss_scale.restore(scale)
         run.meters.skipped = updater.skips_before = round(scale.get("skipped", 0))
+    if updater.average is not None:
+        updater.average.restore(checkpoint.ema or checkpoint.model)
     if stored is None:
         logger.warning("%s holds no optimiser state; the optimiser starts afresh", url)
     elif stored.name != run.settings.optimizer:

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.config.codec import CodecOptions
 from seqtrain.config.options import declarations
 from seqtrain.config.preprocess import DictionaryOptions, PreprocessSettings
@@ -26,7 +27,7 @@ def count_pairs(settings: TrainSettings) -> int:
     return sum(len(block.lines) for source in inputs for block in source.blocks(reading))
 
 
-def prepare_text(settings: TrainSettings, inherited: Vocabulary | None) -> str:
+def prepare_text(settings: TrainSettings, base: Checkpoint | None) -> str:
     """The data directory. A model to fine-tune lends it what the flags do not ask for anew."""
     if not (settings.validpref or settings.valid_size or settings.disable_validation):
         raise InputError(
@@ -34,22 +35,31 @@ def prepare_text(settings: TrainSettings, inherited: Vocabulary | None) -> str:
             "Name it with --validpref, hold out pairs with --valid-size 1000, "
             "or pass --disable-validation.",
         )
+    inherited = base.vocabulary if base else None
     if inherited is None:
+        if base and not (settings.srcdict and (settings.tgtdict or settings.joined_dictionary)):
+            # A new dictionary of the same size would load, and every row would be another word's.
+            raise InputError(
+                "this checkpoint comes from fairseq, and holds no dictionaries for the text.",
+                "Give those it was trained with, as --srcdict and --tgtdict.",
+                settings.starts_from,
+            )
         return str(cached_directory(settings))
     changes: dict[str, Any] = {
         "source_lang": settings.source_lang or inherited.source_lang,
         "target_lang": settings.target_lang or inherited.target_lang,
     }
     with tempfile.TemporaryDirectory() as folder:
-        if not _chooses(settings, CodecOptions) and "spm_vocab_size" not in settings.given:
-            changes |= {
-                "spm_vocab_size": None,
-                **_codec_flags(inherited.source_codec, Path(folder)),
-            }
+        if leaves_tokeniser_open(settings):
+            changes |= _codec_flags(inherited.source_codec, Path(folder))
             if not _chooses(settings, DictionaryOptions):
                 logger.info("the text gets the checkpoint's tokeniser and dictionaries")
                 changes |= _dictionary_flags(inherited, Path(folder))
         return str(cached_directory(dataclasses.replace(settings, **changes)))
+
+
+def leaves_tokeniser_open(settings: TrainSettings) -> bool:
+    return not _chooses(settings, CodecOptions) and "spm_vocab_size" not in settings.given
 
 
 def _chooses(settings: TrainSettings, group: type) -> bool:

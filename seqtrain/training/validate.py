@@ -36,7 +36,7 @@ def validate(settings: ValidateSettings) -> None:
     if not sizes.sizes_batches:
         sizes = dataclasses.replace(sizes, max_tokens=_DEFAULT_MAX_TOKENS)
     subsets = [
-        Subset.batched(pairs, sizes, limits, backend)
+        Subset.batched(pairs, sizes, limits, backend, settings.seed)
         for pairs in validation_pairs(data, settings, limits)
     ]
     loss, progress = LossOptions.from_dict(loaded.settings), loaded.progress

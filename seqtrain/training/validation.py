@@ -33,12 +33,12 @@ class Subset:
 
     @classmethod
     def batched(
-        cls, pairs: Pairs, sizes: BatchOptions, limits: PositionLimits, backend: Backend
+        cls, pairs: Pairs, sizes: BatchOptions, limits: PositionLimits, backend: Backend, seed: int
     ) -> "Subset":
         if pairs.target is None:
             raise InputError(f"{pairs.name} has no target side, so it has no loss.")
         batcher = Batcher(
-            pairs, sizes, limits, seed=1, training=False, static_shapes=backend.traces
+            pairs, sizes, limits, seed=seed, training=False, static_shapes=backend.traces
         )
         plan = batcher.plan(1)
         if not len(plan):
@@ -106,7 +106,7 @@ class Validation:
         self._subsets = []
         if not settings.disable_validation:
             self._subsets = [
-                Subset.batched(pairs, self._sizes, settings, run.backend)
+                Subset.batched(pairs, self._sizes, settings, run.backend, settings.seed)
                 for pairs in validation_pairs(data, settings, settings)
             ]
 
