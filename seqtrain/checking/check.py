@@ -101,7 +101,7 @@ class _Checker:
         except (InputError, Crashed) as error:
             result.diagnosis = f"running update {first.update} again failed: {error}"
             return
-        tolerance = comparison.tolerances.gnorm
+        tolerance = comparison.tolerances.layers
         result.layer = layers.first_layer(ours, theirs, tolerance)
         result.diagnosis = f"in update {first.update}, {layers.explain(ours, theirs, tolerance)}"
 

@@ -27,6 +27,8 @@ class _Probe:
             layers[0].register_forward_pre_hook(partial(self._see, side, "embeddings"))
             for index, layer in enumerate(layers):
                 layer.register_forward_hook(partial(self._see, side, f"layers.{index}"))
+            if (norm := getattr(self._model, side).layer_norm) is not None:
+                norm.register_forward_hook(partial(self._see, side, "layer_norm"))
 
     def _see_batch(self, _: Any, arguments: tuple[Any, ...]) -> None:
         sample = arguments[1]

@@ -35,7 +35,14 @@ class Job:
         _refuse_what_check_decides(job.settings, setups)
         if not (job.settings.max_update or job.settings.max_epoch):
             job = job.with_flags("--max-update", str(DEFAULT_UPDATES))
+        for setup in setups:
+            job._check_own_flags(setup)
         return job
+
+    def _check_own_flags(self, setup: Setup) -> None:
+        """A typo is no reason to skip an optional set-up. Other code may know other flags."""
+        if setup.flags and setup.device != "fairseq" and not setup.checkout:
+            parse_train_settings(self.words_for(setup))
 
     @property
     def settings(self) -> TrainSettings:

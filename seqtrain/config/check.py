@@ -1,5 +1,6 @@
 """Options of `check`, and the set-ups that --across names."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,6 +12,8 @@ from seqtrain.errors import InputError
 
 DEVICES = ("cpu", "cuda", "xla", "spmd")
 PRECISIONS = ("fp32", "bf16", "fp16")
+# Any comma but one in brackets, as in --adam-betas=(0.9,0.98).
+BETWEEN_SETUPS = r",(?![^(]*\))"
 SYNTAX = (
     "A set-up is parts joined by +: cpu[:N], cuda[:N], xla[:N], spmd[:N] or fairseq;"
     " fp32, bf16 or fp16; resume; python=PATH; checkout=DIR; --FLAG[=VALUE]; optional."
@@ -48,7 +51,7 @@ class CheckSettings(ToleranceOptions, ReportOptions):
     @property
     def setups(self) -> list[Setup]:
         setups: list[Setup] = []
-        for name in self.across.split(","):
+        for name in re.split(BETWEEN_SETUPS, self.across):
             setups.append(_setup(name.strip(), setups[0] if setups else None))
         return setups
 

@@ -56,8 +56,7 @@ class Gates:
             self._golden.start(entry)
         elif isinstance(entry, UpdateEntry):
             self._count_compiles(entry.figures)
-            if self._golden:
-                self._golden.follow(entry.figures)
+            self._follow_golden(entry.figures)
         elif isinstance(entry, EpochEntry) and entry.figures.updates:
             self._count_compiles(entry.figures)
             self._values.update(target_train_loss=entry.figures.loss, target_wps=entry.figures.wps)
@@ -92,6 +91,14 @@ class Gates:
         for gate in ("target_valid_loss", "target_bleu"):
             self._values.pop(gate, None)
 
+    def _follow_golden(self, figures: Figures) -> None:
+        try:
+            if self._golden:
+                self._golden.follow(figures)
+        except GateError:
+            _log(self.verdicts())  # the run ends here, before `require`
+            raise
+
     def _count_compiles(self, figures: Figures) -> None:
         if figures.compiles is not None:  # each start counts from 0; the largest count is judged
             most = self._values.get("max_compiles", 0)
@@ -119,11 +126,15 @@ def _judge(gate: str, target: float, value: float | None) -> Verdict:
     return Verdict(gate, target, value, passed, explanation)
 
 
-def require(verdicts: Sequence[Verdict]) -> None:
-    """List every verdict, and raise GateError if any gate failed."""
+def _log(verdicts: Sequence[Verdict]) -> None:
     for verdict in verdicts:
         outcome = "passed" if verdict.passed else "FAILED"
         logger.info("gate %s %s: %s", flag_of(verdict.gate), outcome, verdict.explanation)
+
+
+def require(verdicts: Sequence[Verdict]) -> None:
+    """List every verdict, and raise GateError if any gate failed."""
+    _log(verdicts)
     if failed := [verdict for verdict in verdicts if not verdict.passed]:
         reasons = "\n".join(f"{flag_of(v.gate)}: {v.explanation}" for v in failed)
         raise GateError(f"{len(failed)} of {len(verdicts)} gates failed.", reasons)

@@ -24,6 +24,11 @@ class Tolerances:
     """For checkpoints, as a share of a tensor's norm."""
     lr: float = 1e-6
 
+    @property
+    def layers(self) -> float:
+        """For a layer's output or gradient. A fault is faint where it starts, so this is tight."""
+        return self.gnorm / 10
+
     def of(self, quantity: str) -> float:
         limits = {"loss": self.loss, "nll_loss": self.loss, "gnorm": self.gnorm, "lr": self.lr}
         return limits.get(quantity, COUNT_TOLERANCE)

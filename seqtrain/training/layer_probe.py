@@ -73,6 +73,9 @@ class LayerProbe:
             for index, layer in enumerate(stacked):
                 see = partial(self._see_states, side, f"{stack}.layers.{index}")
                 self._handles.append(layer.register_forward_hook(see))
+            if getattr(model, stack).layer_norm is not None:
+                see = partial(self._see_states, side, f"{stack}.layer_norm")
+                self._handles.append(getattr(model, stack).register_forward_hook(see))
         run.updater.on_gradients = partial(self._finish, update)
 
     def _see_batch(self, _: Any, arguments: tuple[Any, ...]) -> None:
@@ -85,8 +88,9 @@ class LayerProbe:
 
     def _see_states(self, side: str, name: str, _: Any, inputs: Any, output: Any = None) -> None:
         if self._batch is not None:
-            states = inputs[0] if output is None else output
-            self._seen.append(("output", name, getattr(self._batch, side), states.detach()))
+            # A copy, as a later kernel may work in place.
+            states = (inputs[0] if output is None else output).detach().clone()
+            self._seen.append(("output", name, getattr(self._batch, side), states))
 
     def _finish(self, update: int, unscale: Tensor) -> None:
         """Every worker gets here, with the update's summed gradients and the weights before it."""

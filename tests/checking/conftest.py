@@ -1,0 +1,25 @@
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+
+from seqtrain.checking import processes, runs
+from tests.checking import faults
+from tests.support.commands import seqtrain
+
+
+@pytest.fixture
+def quick_starts(monkeypatch):
+    """Set-ups of one CPU worker run in this process, as importing torch costs more than they do.
+
+    A checkout is one of `faults.checkout_with`, and its patch is applied here instead.
+    """
+
+    def run_module(setup, module, words, log):
+        if (setup.device, setup.workers, setup.python) != ("cpu", 1, None):
+            processes.run_module(setup, module, words, log)
+            return
+        with getattr(faults, Path(setup.checkout).name)() if setup.checkout else nullcontext():
+            seqtrain(*words)
+
+    monkeypatch.setattr(runs, "run_module", run_module)

@@ -1,0 +1,95 @@
+"""Faults that ports and rewrites tend to bring in, and copies of seqtrain that have one.
+
+None changes a setting, so only the computation can give it away. Each is a patch.
+"""
+
+import copy
+import shutil
+from pathlib import Path
+from unittest.mock import patch
+
+import torch.distributed as dist
+
+import seqtrain
+from seqtrain.backends.distributed.summed import SummedWeights
+from seqtrain.config.optimization import LossOptions
+from seqtrain.model.visibility import Visibility
+from seqtrain.optim.schedules import Schedule
+from seqtrain.optim.updater import Updater
+from seqtrain.optim.weights import TOKENS, Weights
+from seqtrain.training.feed import Epoch
+
+
+def checkout_with(fault, folder):
+    package = folder / fault / "seqtrain"
+    shutil.copytree(Path(seqtrain.__file__).parent, package)
+    shutil.copy(__file__, package / "faults.py")
+    with (package / "training" / "job.py").open("a") as job:  # every worker imports this
+        job.write(f"\nfrom seqtrain import faults\nfaults.{fault}().start()\n")
+    return package.parent
+
+
+def schedule_off_by_one():
+    rate = Schedule.rate
+    return patch.object(Schedule, "rate", lambda self, n, *rest: rate(self, n + 1, *rest))
+
+
+def more_smoothing():
+    return patch.object(LossOptions, "smoothing", property(lambda o: o.label_smoothing + 0.01))
+
+
+def leaking_mask():
+    causal = Visibility.causal
+
+    def leaking(side):
+        sees = causal(side)
+        sees.first = (sees.first - 1).clamp(min=0)
+        return sees
+
+    return patch.object(Visibility, "causal", staticmethod(leaking))
+
+
+def mean_of_means():
+    """Each worker divides by its own token count. It takes one batch an update."""
+    backward = SummedWeights.backward
+
+    def averaged(self, objective, last):
+        own = self.totals[TOKENS].clamp(min=1)
+        total = own.clone()
+        dist.all_reduce(total)
+        backward(self, objective * total / (own * dist.get_world_size()), last)
+
+    return patch.object(SummedWeights, "backward", averaged)
+
+
+def dropped_last_batch():
+    class Short:
+        def __init__(self, plan):
+            self._plan = plan
+
+        def __len__(self):
+            return len(self._plan) - 1
+
+        def __getattr__(self, name):
+            return getattr(self._plan, name)
+
+    init = Epoch.__init__
+    return patch.object(
+        Epoch, "__init__", lambda self, run, plan, *rest: init(self, run, Short(plan), *rest)
+    )
+
+
+def untied_embeddings():
+    """As after a move to a device: two tables with the same first values."""
+    init = Weights.__init__
+
+    def untied(self, model, *rest, **named):
+        decoder = model.decoder
+        decoder.embed_tokens = decoder.output_projection = copy.deepcopy(decoder.embed_tokens)
+        init(self, model, *rest, **named)
+
+    return patch.object(Weights, "__init__", untied)
+
+
+def forgetful_adam():
+    return patch.object(Updater, "restore", lambda *_, **__: None)
