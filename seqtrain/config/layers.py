@@ -5,7 +5,6 @@ architecture, the declared defaults.
 """
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,9 +17,8 @@ from seqtrain.config.parser import build, parse_given
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.config.recipes import RECIPES, leaves_recipe_open, recipe_values
 from seqtrain.config.train import TrainSettings
+from seqtrain.config.xla import environment_asks_for_bf16
 from seqtrain.errors import InputError
-
-_XLA_BF16_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 
 _TEXT = [d.name for group in (PreparationOptions, CacheOptions) for d in declarations(group)]
 _PRECISIONS = ("precision", *PRECISION_SWITCHES)
@@ -78,8 +76,7 @@ def assemble(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = Non
     except InputError as error:
         kept = {name: from_recipe[name] for name in from_recipe if name not in given}
         raise _with_origin(error, f"The recipe {recipe}", kept) from None
-    asks_for_bf16 = any(os.environ.get(name) == "1" for name in _XLA_BF16_VARIABLES)
-    if settings.wants_xla and asks_for_bf16 and not settings.bf16:
+    if settings.wants_xla and environment_asks_for_bf16() and not settings.bf16:
         return assemble({**given, "bf16": True}, inherited)
     settings.as_assembled = settings.to_dict()
     return settings

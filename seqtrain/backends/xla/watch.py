@@ -104,8 +104,8 @@ class Watch:
             if late and not failed and not self._desk.is_connected():
                 return RunError(
                     f"the XLA devices did not come up within {self._patience:g} s.",
-                    "Check that every host of the pod runs the command, that none has failed and that"
-                    " no other process holds the TPU, or raise --distributed-timeout.",
+                    "Check that every host of the pod runs the command, that none has failed and"
+                    " that no other process holds the TPU, or raise --distributed-timeout.",
                 )
             time.sleep(0.05)
 
