@@ -31,15 +31,15 @@ class Table(nn.Module):
 
     def forward(self, ids: Tensor, real: Tensor | None, upcast: bool = False) -> Tensor:
         """ids [...] -> [..., D]. `real` is False at padding; None means that there is none."""
-        weight, ids = self.weight, ids.long()
+        weight, sink, ids = self.weight, self.sink, ids.long()
         training = torch.is_grad_enabled() and weight.requires_grad
-        if training and self.sink is None:
-            rows = F.embedding(ids, weight.float())
-        else:
-            rows = F.embedding(ids, weight.detach())
-        rows = rows.to(self.fixed_dtype or weight.dtype)
+        rows = F.embedding(ids, weight.detach()).to(self.fixed_dtype or weight.dtype)
         rows = rows.float() if upcast else rows
-        if training and (sink := self.sink) is not None:
+        if training and sink is None:
+            # Adds zero, through which the gradient bypasses the rounding to the table's format.
+            exact = F.embedding(ids, weight.float())
+            rows = rows + (exact - exact.detach()).to(rows.dtype)
+        elif training and sink is not None:
             used = torch.ones_like(ids, dtype=torch.bool) if real is None else real
             rows.requires_grad_().register_hook(
                 lambda grad: sink(ids.flatten(), grad.flatten(0, -2), used.flatten())
