@@ -1,6 +1,7 @@
 """Pretrained word vectors as text: word2vec, GloVe and fastText."""
 
 import itertools
+import logging
 import re
 from collections.abc import Iterator
 
@@ -9,15 +10,29 @@ import numpy as np
 from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.symbols import PAD, SPECIAL_SYMBOLS
 from seqtrain.errors import InputError
+from seqtrain.text.chunks import first_bytes, read_chunks
 from seqtrain.text.lines import read_lines
+
+logger = logging.getLogger(__name__)
 
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?(nan|inf(inity)?)", re.I)
 _PLAIN_NUMBERS = re.compile(r"[-+0-9.e ]*")
-_LAYOUT = "Each line must hold a token and its numbers, with spaces between them."
+_HEADER = re.compile(r" *([0-9]+) +([0-9]+)")
+# fastText's magic number, or word2vec's header with raw floats after it.
+_BINARY_MODEL = re.compile(
+    rb"\xba\x16\x4f\x2f|[0-9]+ [0-9]+\n[^ ]* .{0,400}[\x00-\x08\x0e-\x19]", re.DOTALL
+)
+_LAYOUT = "Each line must hold a token and its numbers, such as -0.25, with spaces between them."
 
 
 def load_vectors(path: str, dictionary: Dictionary, table: np.ndarray) -> int:
     """Stream the file into the rows of `table` [V, D]. Returns how many words got a vector."""
+    if _BINARY_MODEL.match(first_bytes(read_chunks(path, path))):
+        raise InputError(
+            "this is a binary word2vec or fastText model.",
+            "Give the vectors as text: fastText's .vec file, or word2vec's output with -binary 0.",
+            path,
+        )
     width = table.shape[1]
     found = np.zeros(len(dictionary), dtype=bool)
     for number, token, numbers in _rows(path, width):
@@ -49,31 +64,45 @@ def _rows(path: str, width: int) -> Iterator[tuple[int, str, str]]:
     first = next(lines, None)
     if first is None:
         raise InputError("it holds no vectors.", _LAYOUT, path)
-    header = re.fullmatch(r"([0-9]+) +([0-9]+)", first[1])
-    found_width = int(header[2]) if header else _trailing_numbers(first[1])
-    if found_width != width:
-        remedy = f"Set the model's width to {found_width}, or use other vectors."
-        problem = (
-            f"its vectors have {found_width} numbers, but the model's embeddings have {width}."
-        )
-        raise InputError(problem, remedy if found_width else _LAYOUT, path, first[0])
+    header = _HEADER.fullmatch(first[1])
+    _require_width(int(header[2]) if header else _trailing_numbers(first[1]), width, path, first[0])
 
-    count = 0
+    count, has_warned = 0, False
     for number, line in lines if header else itertools.chain([first], lines):
         count += 1
         token, _, numbers = line.partition(" ")
-        if numbers.count(" ") != width - 1:
+        if numbers.count(" ") != width - 1 or "  " in numbers:
             line = re.sub(" +", " ", line)
-            if (present := _trailing_numbers(line)) != width:
+            if (present := _trailing_numbers(line)) < width:
                 raise InputError(
                     f"expected {width} numbers, found {present}.", _LAYOUT, path, number
                 )
-            token = line.rsplit(" ", width)[0]  # it may hold spaces
-            numbers = line[len(token) + 1 :]
+            token, *fields = line.rsplit(" ", width)  # the token may hold spaces
+            token, numbers = token.lstrip(" "), " ".join(fields)
+            if present > width and " " in token and not has_warned:
+                has_warned = True
+                logger.warning(
+                    "%s, line %d: it ends in %d numbers, not %d, so its token is taken to be %r",
+                    *(path, number, present, width, token[:60]),
+                )
         yield number, token, numbers
+    # Cutting a file down with `head` is common, and leaves the header as it was.
     if header and count < int(header[1]):
-        problem = f"its header promises {header[1]} vectors, but it ends after {count}."
-        raise InputError(problem, "Fetch the file again, or correct the header.", path, 1)
+        logger.warning(
+            "%s: its header promises %s vectors, but it ends after %d", path, header[1], count
+        )
+
+
+def _require_width(found: int, width: int, path: str, line: int) -> None:
+    if not found:
+        raise InputError("this is neither a header nor a vector.", _LAYOUT, path, line)
+    if found != width:
+        raise InputError(
+            f"its vectors have {found} numbers, but the model's embeddings have {width}.",
+            f"Set the model's width to {found}, or use other vectors.",
+            path,
+            line,
+        )
 
 
 def _trailing_numbers(line: str) -> int:

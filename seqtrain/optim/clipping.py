@@ -66,6 +66,7 @@ class Clipper:
         ratios = norms / sizes
         factors = None
         if (limit := options.clip_tensor_norm) is not None:
-            excess = (ratios if options.clip_tensor_relative else norms).clamp(min=limit)
-            factors = torch.where(self._is_chosen, limit / excess, torch.ones_like(norms))
+            measures = ratios if options.clip_tensor_relative else norms
+            too_large = self._is_chosen & (measures > limit)
+            factors = torch.where(too_large, limit / measures, torch.ones_like(norms))
         return factors, ratios if options.log_norm_ratio else None
