@@ -83,6 +83,23 @@ class LossKernels:
         return RowLosses(objective, loss, nll, pull.add_(gradient).to(logits.dtype))
 
 
+def fusable_softmax_loss(
+    logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For compilers: a comparison fuses with the softmax, where a gather or a scatter would not."""
+    spread = smoothing / (logits.shape[1] - 1)
+    on_label = 1.0 - smoothing - spread
+    symbols = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    is_label = symbols == labels.int()[:, None]  # [N, V] bool
+    log_probs = logits.float().log_softmax(-1)
+    nll = -log_probs.masked_fill(~is_label, 0).sum(-1)
+    loss = on_label * nll - spread * log_probs.sum(-1) if smoothing else nll
+    if weights is None:
+        return loss, nll, None
+    gradient = log_probs.exp() - spread - on_label * is_label.float()
+    return loss, nll, (gradient * weights[:, None]).to(logits.dtype)
+
+
 def smoothed_cross_entropy(
     hidden: Tensor,  # [N, D], or [2, N, D] from two passes
     projection: Tensor,  # [V, D]
@@ -94,7 +111,7 @@ def smoothed_cross_entropy(
     rdrop_alpha: float = 0.0,
 ) -> Losses:
     device_type = hidden.device.type
-    if torch.is_autocast_enabled(device_type):
+    if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         hidden, projection = hidden.to(dtype), projection.to(dtype)
     # The scale goes in here, as the gradient is rounded to the model's format in the forward pass.

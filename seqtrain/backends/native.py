@@ -8,9 +8,12 @@ from seqtrain.backends.cpu.c_kernels import CKernels
 from seqtrain.backends.cpu.features import has_fast_bf16
 from seqtrain.backends.cpu.kernels import CpuKernels
 from seqtrain.backends.cuda import CudaKernels
-from seqtrain.backends.protocol import Team
+from seqtrain.backends.cuda_graphs import Replayed
+from seqtrain.backends.protocol import Pass, Team
 from seqtrain.config.devices import DeviceOptions
+from seqtrain.config.speed import SpeedOptions
 from seqtrain.data.batch import Batch
+from seqtrain.errors import InputError
 from seqtrain.model.kernels import Kernels
 from seqtrain.model.transformer import Transformer
 from seqtrain.optim.precision import Precision
@@ -23,13 +26,14 @@ class NativeBackend:
     def __init__(self, device: torch.device, team: Team, options: DeviceOptions) -> None:
         self.name, self.device, self.team = device.type, device, team
         self.world_size, self.ranks = team.size, range(team.rank, team.rank + 1)
+        self._replays = False
         self.kernels: Kernels
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.set_float32_matmul_precision(options.matmul_precision)
             self.kernels = CudaKernels(options.portable_attention_dropout)
         else:
-            self.kernels = CpuKernels() if options.no_c_kernels else CKernels()
+            self.kernels = CKernels()
 
     def fastest_precision(self) -> str:
         if self.device.type == "cpu":
@@ -39,6 +43,22 @@ class NativeBackend:
 
     def hold(self, model: Transformer, precision: Precision) -> Weights:
         return Weights(model, precision, self.device)
+
+    def speed_up(self, options: SpeedOptions) -> None:
+        if options.cuda_graphs and self.device.type != "cuda":
+            raise InputError(
+                "--cuda-graphs needs a GPU, but this job is on the CPU.", "Leave it out."
+            )
+        if (options.no_c_kernels or options.compile) and self.device.type == "cpu":
+            self.kernels = CpuKernels()
+        if options.compile:
+            from seqtrain.backends.compiling import CompilingKernels  # takes a second
+
+            self.kernels = CompilingKernels(self.kernels)
+        self._replays = options.cuda_graphs
+
+    def repeated(self, add_gradient: Pass) -> Pass:
+        return Replayed(add_gradient) if self._replays else add_gradient
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         (batch,) = batches
@@ -50,7 +70,7 @@ class NativeBackend:
         """Eager operations have started already."""
 
     def compilations(self) -> int | None:
-        return None
+        return self.kernels.compilations()
 
     def debug_report(self) -> str:
         if self.device.type == "cuda":

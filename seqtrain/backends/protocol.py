@@ -1,15 +1,20 @@
 """What training and decoding ask of a device and of the other workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import torch
+from torch import Tensor
 
+from seqtrain.config.speed import SpeedOptions
 from seqtrain.data.batch import Batch
 from seqtrain.model.kernels import Kernels
 from seqtrain.model.transformer import Transformer
 from seqtrain.optim.precision import Precision
 from seqtrain.optim.weights import Weights
+
+Pass = Callable[[Batch, Tensor, bool], None]
+"""Adds a batch's gradient, given its dropout key and whether it is the update's last batch."""
 
 
 class Team(Protocol):
@@ -49,6 +54,12 @@ class Backend(Protocol):
 
     def hold(self, model: Transformer, precision: Precision) -> Weights:
         """Take over an fp32 CPU model for training."""
+
+    def speed_up(self, options: SpeedOptions) -> None:
+        """Take on what training asks for, or refuse it."""
+
+    def repeated(self, add_gradient: Pass) -> Pass:
+        """The same pass, in the form that is quickest to run again and again."""
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         """One batch for each of `ranks`, as a single batch on the device."""

@@ -23,10 +23,10 @@ def average(settings: AverageSettings) -> None:
         problem = "--output is one of the inputs, which would be lost."
         raise InputError(problem, "Choose another name.", settings.output)
     logger.info("averaging %d checkpoints: %s", len(urls), ", ".join(urls))
-    first = load_checkpoint(urls[0])
+    first = _load(urls[0], settings)
     sums = {name: tensor.to(torch.float64, copy=True) for name, tensor in first.model.items()}
     for url in urls[1:]:
-        other = load_checkpoint(url)
+        other = _load(url, settings)
         _require_alike(other, url, first, urls[0])
         for name, tensor in other.model.items():
             sums[name] += tensor
@@ -34,6 +34,16 @@ def average(settings: AverageSettings) -> None:
     # The first input's moving average is not one of these weights.
     write_checkpoint(dataclasses.replace(first, model=mean, ema=None), settings.output)
     logger.info("wrote the average to %s", settings.output)
+
+
+def _load(url: str, settings: AverageSettings) -> Checkpoint:
+    checkpoint = load_checkpoint(url)
+    if not settings.ema:
+        return checkpoint
+    if checkpoint.ema is None:
+        remedy = "Leave out --ema, or train with --store-ema."
+        raise InputError("holds no moving average of the weights.", remedy, url)
+    return dataclasses.replace(checkpoint, model=checkpoint.ema)
 
 
 def _chosen(settings: AverageSettings) -> list[str]:

@@ -74,6 +74,7 @@ class AverageSettings(Options):
         REQUIRED, "checkpoints; one save directory with --num-*-checkpoints", metavar="FILE"
     )
     output: str = option(REQUIRED, "where the average goes", metavar="FILE")
+    ema: bool = option(False, "take the inputs' moving averages, which --store-ema keeps")
     num_epoch_checkpoints: int | None = option(None, "take the last N checkpointE.pt", at_least=1)
     num_update_checkpoints: int | None = option(
         None, "take the last N checkpoint_E_U.pt", at_least=1

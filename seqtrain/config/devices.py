@@ -45,9 +45,6 @@ class DeviceOptions(Options):
     portable_attention_dropout: bool = option(
         False, "on a GPU, draw attention dropout as every other device does, not in a fused kernel"
     )
-    no_c_kernels: bool = option(
-        False, "on the CPU, use only torch's operations, and not our faster ones that gcc builds"
-    )
 
     @property
     def wants_xla(self) -> bool:

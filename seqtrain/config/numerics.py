@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from seqtrain.config.optimization import LossOptions, OptimizerOptions
+from seqtrain.config.optimization import AverageOptions, LossOptions, OptimizerOptions
 from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
 
@@ -127,5 +127,5 @@ class ClipOptions(Options):
 
 
 @dataclass(kw_only=True)
-class UpdateOptions(LossOptions, OptimizerOptions, PrecisionOptions, ClipOptions):
+class UpdateOptions(LossOptions, OptimizerOptions, AverageOptions, PrecisionOptions, ClipOptions):
     """All that an update depends on."""

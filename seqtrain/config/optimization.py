@@ -112,6 +112,23 @@ class OptimizerOptions(Options):
 
 
 @dataclass(kw_only=True)
+class AverageOptions(Options):
+    """Moving average of the weights."""
+
+    store_ema: bool = option(
+        False, "keep one in the checkpoints; `seqtrain average --ema` makes a model of it"
+    )
+    ema_decay: float = option(0.9999, "the share of it that an update keeps", at_least=0, below=1)
+    ema_start_update: int = option(0, "before this update it equals the weights", at_least=0)
+    ema_fp32: bool = option(False, "no effect: it is always fp32")
+
+    def check(self) -> None:
+        for name in ("ema_decay", "ema_start_update"):
+            if name in self.given and not self.store_ema:
+                raise InputError(f"{flag_of(name)} needs --store-ema.")
+
+
+@dataclass(kw_only=True)
 class StopOptions(Options):
     """When to stop."""
 

@@ -20,6 +20,7 @@ from seqtrain.config.options import Options, declarations, flag_of, option
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.config.probe import ProbeOptions
 from seqtrain.config.recipes import RecipeName
+from seqtrain.config.speed import SpeedOptions
 from seqtrain.errors import InputError
 
 VALIDATION_METRICS = ("loss", "nll_loss", "ppl", "bleu")
@@ -81,6 +82,7 @@ class TrainSettings(
     LogOptions,
     ProbeOptions,
     DistributedOptions,
+    SpeedOptions,
     PreparationOptions,
     CacheOptions,
     SubwordSamplingOptions,
@@ -96,6 +98,7 @@ class TrainSettings(
     def check(self) -> None:
         self._check_data()
         self._check_validation()
+        self._check_speed()
         if self.sparse_embed_grad and self.optimizer == "adafactor":
             raise InputError(
                 "--sparse-embed-grad cannot work with adafactor, whose statistics span all rows.",
@@ -134,6 +137,28 @@ class TrainSettings(
                     f"{declaration.flag} shapes text that --trainpref names, but the data "
                     "directory is prepared already.",
                     "Give the flag to `seqtrain preprocess`.",
+                )
+
+    def _check_speed(self) -> None:
+        for name in ("compile", "cuda_graphs", "no_c_kernels"):
+            if getattr(self, name) and self.wants_xla:
+                raise InputError(
+                    f"{flag_of(name)} does not work on XLA, which compiles every step itself.",
+                    "Leave it out.",
+                )
+        if not self.cuda_graphs:
+            return
+        if not (self.pack or self.input_shapes):
+            raise InputError("--cuda-graphs needs fixed shapes.", "Add --pack or --input_shapes.")
+        for flag, is_on in (
+            ("--sparse-embed-grad", self.sparse_embed_grad),
+            ("--ddp-backend fully_sharded", self.fully_sharded),
+            ("--probe-layers", self.probe_layers is not None),
+        ):
+            if is_on:
+                raise InputError(
+                    f"--cuda-graphs cannot record {flag}, which needs the host within a pass.",
+                    "Leave one of them out.",
                 )
 
     def _check_validation(self) -> None:

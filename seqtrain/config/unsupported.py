@@ -9,7 +9,6 @@ _LACKING = {
     "aim-repo aim-run-hash azureml-logging tbmf-wrapper": (
         "Use --tensorboard-logdir or --wandb-project, or read metrics.jsonl."
     ),
-    "profile": "Run the command under a profiler, such as nsys or py-spy.",
     "suppress-crashes": "Read the exit status, which tells the kinds of failure apart.",
     "pad eos unk": f"The ids of the special symbols are fixed. {_LEAVE_OUT}",
     # Data
@@ -50,8 +49,6 @@ _LACKING = {
     "report-accuracy": "Watch nll_loss, or add --eval-bleu.",
     "ignore-prefix-size": f"Every target token counts in the loss. {_LEAVE_OUT}",
     "fp16-adam-stats": "Adam's state is fp32. To save memory, use --zero-sharding os.",
-    "amp-init-scale": "Use --fp16-init-scale.",
-    "amp-scale-window": "Use --fp16-scale-window.",
     "amp-batch-retries": f"An update that overflows is skipped and counted. {_LEAVE_OUT}",
     "ema-seed-model ema-update-freq": (
         f"The average starts from the model and follows every update. {_LEAVE_OUT}"

@@ -4,6 +4,7 @@ A backend overrides those that its device does faster another way. The results a
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 from seqtrain.loss import LossKernels
 from seqtrain.model.noise import HEAD_STRIDE, Drop, dropped_ranks, pattern_ranks
 from seqtrain.model.visibility import Visibility
+
+_Result = TypeVar("_Result")
 
 
 def split_heads(projections: Sequence[Tensor], heads: int) -> list[Tensor]:
@@ -24,6 +27,13 @@ def split_heads(projections: Sequence[Tensor], heads: int) -> list[Tensor]:
 
 class Kernels(LossKernels):
     portable_attention_dropout = True
+
+    def fused(self, region: Callable[..., _Result], *arguments: Any) -> _Result:
+        """Call a function that a compiler may take whole."""
+        return region(*arguments)
+
+    def compilations(self) -> int | None:
+        return None
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)

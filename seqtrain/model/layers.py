@@ -125,6 +125,18 @@ class Layer(nn.Module):
         attend_to_source: Attend | None = None,
         offsets: Tensor | None = None,  # [SITES_PER_LAYER, B, L] int32; None turns dropout off
     ) -> Tensor:
+        return kernels.fused(
+            Layer._compute, self, x, kernels, attend_to_self, attend_to_source, offsets
+        )
+
+    def _compute(
+        self,
+        x: Tensor,
+        kernels: Kernels,
+        attend_to_self: Attend,
+        attend_to_source: Attend | None,
+        offsets: Tensor | None,
+    ) -> Tensor:
         options = self.options
 
         def drop(site: int, rate: float) -> Drop | None:

@@ -39,10 +39,13 @@ class Visibility:
 
     def bias(self, dtype: torch.dtype) -> Tensor:
         """[B, 1, T, S]: 0 where the key is visible, -inf elsewhere. All layers share it."""
+        if torch.compiler.is_compiling():  # a graph would depend on what the cache holds
+            return self._make_bias(dtype)
         if dtype not in self._biases:
-            slots = torch.arange(self.key_length, dtype=torch.int32, device=self.first.device)
-            hidden = (slots < self.first[:, None, :, None]) | (slots >= self.stop[:, None, :, None])
-            self._biases[dtype] = torch.zeros_like(hidden, dtype=dtype).masked_fill(
-                hidden, -torch.inf
-            )
+            self._biases[dtype] = self._make_bias(dtype)
         return self._biases[dtype]
+
+    def _make_bias(self, dtype: torch.dtype) -> Tensor:
+        slots = torch.arange(self.key_length, dtype=torch.int32, device=self.first.device)
+        hidden = (slots < self.first[:, None, :, None]) | (slots >= self.stop[:, None, :, None])
+        return torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)

@@ -17,12 +17,15 @@ class Precision:
     """The format of the matmuls: fp32, bf16 or fp16."""
     keeps_masters: bool = True
     autocasts: bool = False
+    cheap_dtype: torch.dtype = torch.float32
+    """For rough matmuls outside the model: bf16 where the run uses it and the hardware has it."""
 
     @classmethod
     def chosen(cls, options: PrecisionOptions, fastest: str) -> "Precision":
         name = fastest if options.requested_format == "auto" else options.requested_format
         frugal = options.memory_efficient_bf16 or options.memory_efficient_fp16
-        return cls(name, keeps_masters=not frugal, autocasts=options.amp and name != "fp32")
+        cheap = torch.bfloat16 if name == fastest == "bf16" else torch.float32
+        return cls(name, not frugal, options.amp and name != "fp32", cheap)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -14,6 +14,7 @@ from seqtrain.errors import InputError
 from seqtrain.optim import optimizers
 from seqtrain.optim.clipping import Clipper
 from seqtrain.optim.loss_scale import LossScale
+from seqtrain.optim.moving_average import MovingAverage
 from seqtrain.optim.muon import Muon
 from seqtrain.optim.optimizers import Optimizer, Tick
 from seqtrain.optim.precision import Precision, round_stochastically
@@ -46,7 +47,7 @@ class Outcome:
 
 def make_optimizer(options: OptimizerOptions, precision: Precision) -> Optimizer:
     if options.optimizer == "muon":
-        return Muon(options, torch.bfloat16 if precision.name == "bf16" else torch.float32)
+        return Muon(options, precision.cheap_dtype)
     rules: dict[str, type[Optimizer]] = {
         "adam": optimizers.Adam,
         "sgd": optimizers.SGD,
@@ -71,6 +72,7 @@ class Updater:
             batches = world_size * options.update_freq[0]
             self.loss_scale = LossScale(options, batches, weights.device)
         self.states = {slot.name: self._new_state(slot, {}) for slot in weights.stepped}
+        self.average = MovingAverage(options, weights) if options.store_ema else None
         self.attempts = 0
         """Steps since the optimiser's state was new, skipped ones included."""
         self.skips_before = 0
@@ -175,6 +177,8 @@ class Updater:
                     value = round_stochastically(value, key ^ index)
                 slot.value.copy_(value)
         self._weights.publish()
+        if self.average is not None:
+            self.average.update(tick.count, only_if)
 
     def _step_values(
         self, values: Sequence[tuple[Slot, Tensor]], tick: Tick, only_if: Tensor | None

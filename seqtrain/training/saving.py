@@ -21,8 +21,11 @@ def snapshot(run: Run) -> Checkpoint:
     if updater.loss_scale is not None:
         parts["loss_scale"] = updater.loss_scale.state()
     values, states = weights.gather_values(), weights.gather_states(updater.states)
+    average = None if updater.average is None else updater.average.gather()
+    leads = run.backend.team.rank == 0
     return Checkpoint(
-        model=checkpoint_state(weights.model, values) if run.backend.team.rank == 0 else {},
+        model=checkpoint_state(weights.model, values) if leads else {},
+        ema=checkpoint_state(weights.model, average) if leads and average else None,
         settings=settings.to_dict(),
         vocabulary=run.vocabulary,
         progress=replace(run.progress, training_seconds=run.wall()),

@@ -32,6 +32,7 @@ def set_up(
 ) -> tuple[Run, DataDirectory, Start | None]:
     """The run, its data in the model's vocabulary, and where it starts from."""
     started = time.monotonic()
+    backend.speed_up(settings)
     gates = Gates(settings)
     fingerprint = data.fingerprint(settings.train_subset)
     start, run_id = _agree_on_start(settings, backend, fingerprint)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
 from seqtrain.backends.memory import is_out_of_memory
 from seqtrain.data.batch import Batch, Shape
@@ -15,6 +16,8 @@ from seqtrain.model.noise import step_key
 from seqtrain.training.run import Run
 
 logger = logging.getLogger(__name__)
+
+PHASES = TRANSFER, FORWARD, BACKWARD, UPDATE = "transfer", "forward and loss", "backward", "update"
 
 
 def totals_of(batch: Batch, losses: Losses) -> Tensor:
@@ -29,6 +32,7 @@ class Stepper:
     def __init__(self, run: Run, unread_steps: int) -> None:
         self._run = run
         self._possible_skips = range(unread_steps if run.updater.loss_scale else 1)
+        self._pass = run.backend.repeated(self._add_gradient)
         self._most_slots = math.inf
         """Larger batches have run out of memory, and go through in pieces."""
 
@@ -49,8 +53,9 @@ class Stepper:
             run.schedule.rate(max(0, updates - skips), epoch, share_of_epoch)
             for skips in self._possible_skips
         ]
-        row = run.updater.step(rates, run.meters.skipped, key)
-        run.backend.launch()
+        with record_function(UPDATE):
+            row = run.updater.step(rates, run.meters.skipped, key)
+            run.backend.launch()
         return row
 
     def _key(self) -> Tensor:
@@ -65,8 +70,9 @@ class Stepper:
             pieces = [piece for batches in rounds for piece in self._pieces(batches)]
             try:
                 for piece in pieces:
-                    last = exchanges and piece is pieces[-1]
-                    self._add_gradient(backend.transfer(piece), key, last)
+                    with record_function(TRANSFER):
+                        batch = backend.transfer(piece)
+                    self._pass(batch, key, exchanges and piece is pieces[-1])
                     backend.launch()
                 return
             except Exception as error:
@@ -92,12 +98,13 @@ class Stepper:
 
     def _add_gradient(self, batch: Batch, key: Tensor, last: bool) -> None:
         run, weights, loss = self._run, self._run.weights, self._run.settings
-        with weights.precision.forward_context(weights.device):
+        with record_function(FORWARD), weights.precision.forward_context(weights.device):
             losses = weights.model(
                 batch, run.backend.kernels, loss.smoothing, key, run.updater.scale, loss.rdrop_alpha
             )
         weights.totals.add_(totals_of(batch, losses))
-        weights.backward(losses.objective, last)
+        with record_function(BACKWARD):
+            weights.backward(losses.objective, last)
 
 
 def _slots(shape: Shape) -> int:

@@ -34,7 +34,10 @@ class ReplicaBackend:
     def hold(self, model: Transformer, precision: Precision) -> Weights:
         return ReplicaWeights(model, precision, self.device, self.team)
 
-    def speed_up(self, options: SpeedOptions, add_gradient: Pass) -> Pass:
+    def speed_up(self, options: SpeedOptions) -> None:
+        """The settings have refused all of it already."""
+
+    def repeated(self, add_gradient: Pass) -> Pass:
         return add_gradient
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:

@@ -1,0 +1,81 @@
+"""What can be known of the GPU's step without a GPU."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from seqtrain.backends import compiling
+from seqtrain.backends.cuda import CudaKernels
+from seqtrain.config.layers import assemble
+from seqtrain.data.directory import DataDirectory
+from seqtrain.model.noise import step_key
+from seqtrain.model.transformer import Transformer
+from seqtrain.optim.precision import Precision
+from seqtrain.optim.updater import Updater
+from seqtrain.optim.weights import Weights
+from seqtrain.training.stepper import totals_of
+from tests.batches.corpora import batcher
+from tests.support.commands import TINY, curve, record, seqtrain
+
+JOB = (*TINY, "--cpu", "--pack", "--max-tokens", 256, "--dropout", 0.1, "--max-epoch", 2)
+
+
+def compiled_and_plain(data, folder, *flags):
+    torch.compiler.reset()
+    compiling._compiled.cache_clear()
+    seqtrain("train", data, *JOB, *flags, "--save-dir", folder / "compiled", "--compile")
+    seqtrain("train", data, *JOB, *flags, "--save-dir", folder / "plain")
+    assert curve(folder / "compiled") == pytest.approx(curve(folder / "plain"), abs=1e-3)
+    return {entry["compiles"] for entry in record(folder / "compiled", "train")}
+
+
+@pytest.mark.slow
+def test_three_whole_graphs_serve_every_update(data, tmp_path):
+    """A graph break would be an error. The graphs: an encoder layer, a decoder layer, the loss."""
+    deep = ("--encoder-layers", 2, "--decoder-layers", 2, "--decoder-normalize-before")
+    noisy = ("--attention-dropout", 0.1, "--activation-dropout", 0.1, "--rdrop-alpha", 1)
+    with mock.patch("torch.compile", partial(torch.compile, backend="aot_eager")):
+        assert compiled_and_plain(data, tmp_path, *deep, *noisy) == {3}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"optimizer": "adam", "clip_norm": 1.0, "store_ema": True},
+        {"optimizer": "muon", "rdrop_alpha": 1.0, "clip_tensor_norm": 1.0},
+    ],
+)
+def test_an_update_reads_nothing_back(data, flags):
+    """The meta device has no values, so any read of one raises."""
+    device = torch.device("meta")
+    settings = assemble({"data": str(data), "arch": "transformer_tiny", "max_tokens": 256, **flags})
+    directory = DataDirectory(settings.data_options)
+    model = Transformer(settings, directory.vocabulary, seed=1)
+    weights = Weights(model, Precision("bf16"), device)
+    updater = Updater(settings, weights, world_size=1, traced=False)
+    batch = batcher(directory.subset("train", 1024), pack=True, max_tokens=256).plan(1).batch(0)
+    batch, key = batch.map(lambda tensor: tensor.to(device)), step_key(1, 0).to(device)
+
+    losses = model(batch, CudaKernels(False), 0.1, key, updater.scale, settings.rdrop_alpha)
+    weights.totals.add_(totals_of(batch, losses))
+    weights.backward(losses.objective, last=True)
+    figures = updater.step([0.001], 0, key)
+    with pytest.raises(NotImplementedError, match="meta"):
+        updater.read(figures)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--cpu", "--pack", "--cuda-graphs"), "needs a GPU"),
+        (("--cuda-graphs",), "fixed shapes"),
+        (("--pack", "--cuda-graphs", "--sparse-embed-grad"), "--sparse-embed-grad"),
+        (("--tpu", "--compile"), "XLA"),
+    ],
+)
+def test_refusals(data, tmp_path, flags, cause):
+    job = ("train", data, *TINY, "--max-tokens", 256, "--save-dir", tmp_path, *flags)
+    assert cause in seqtrain(*job, status=2).err
+    assert not list(tmp_path.iterdir())
