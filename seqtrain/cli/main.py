@@ -1,6 +1,7 @@
 """`seqtrain COMMAND`: finds the command and turns its errors into exit statuses."""
 
 import difflib
+import errno
 import os
 import signal
 import sys
@@ -9,7 +10,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from seqtrain import __version__
-from seqtrain.errors import InputError, Interrupted, SeqtrainError
+from seqtrain.errors import InputError, Interrupted, RunError, SeqtrainError
 
 # Each is a module of this package with `main(argv)` and its `Settings`.
 COMMANDS = {
@@ -39,6 +40,9 @@ def console_main() -> NoReturn:
 
 def exit_status_of(command: Callable[[], object]) -> int:
     """Run a command. Only a bug of ours gets past this, with its traceback."""
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # closed by the caller, who wants none of it
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
         command()
         sys.stdout.flush()
@@ -51,10 +55,24 @@ def exit_status_of(command: Callable[[], object]) -> int:
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
-        # The reader left, as `head` does. Keep Python's last flush from complaining.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 128 + signal.SIGPIPE
+        return 128 + signal.SIGPIPE  # the reader left, as `head` does
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        place = error.filename or "the output"
+        print(f"error: {place}: cannot be written: {error.strerror}.", file=sys.stderr)
+        return RunError.exit_status
+    finally:
+        _drop_unwritable_output()
     return 0
+
+
+def _drop_unwritable_output() -> None:
+    """Python's last flush would complain of it, and change the exit status."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def dispatch(argv: Sequence[str]) -> None:

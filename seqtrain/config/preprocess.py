@@ -14,6 +14,11 @@ Flaw = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap", "m
 UNSET_VARIABLE = "Check for a shell variable that is not set."
 
 
+def _as_utf8(word: str) -> str:
+    """Under an ASCII locale, Python leaves the other bytes of a command line undecoded."""
+    return word.encode(errors="surrogateescape").decode(errors="replace")
+
+
 @dataclass(kw_only=True)
 class CorpusOptions(Options):
     """Parallel text."""
@@ -37,6 +42,7 @@ class CorpusOptions(Options):
         [],
         "source and target column (name, or number from 1), JSON keys or TMX languages",
         nargs=2,
+        parse=_as_utf8,
         metavar=("SRC", "TGT"),
     )
     header: bool | None = option(

@@ -38,7 +38,8 @@ def generate(settings: GenerateSettings) -> None:
         scores = list(_score_lines(system, scorer, best, pairs.target, settings))
         write(scores)
     if settings.results_path:
-        print(*scores, sep="\n")
+        with lines_to("-") as write:
+            write(scores)
 
 
 def _read_subset(system: System, settings: GenerateSettings) -> Pairs:

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from seqtrain.search.beams import Hypothesis
 from seqtrain.search.texts import Renderer
-from seqtrain.storage.files import write_atomically
+from seqtrain.storage.files import write_atomically, writing
 
 Write = Callable[[Iterable[str]], None]
 
@@ -26,10 +26,10 @@ def lines_to(path: str) -> Iterator[Write]:
 
 def _write_to_standard_output(lines: Iterable[str]) -> None:
     text = "".join(f"{line}\n" for line in lines)
-    with tqdm.external_write_mode():
+    with tqdm.external_write_mode(), writing("standard output"):
         sys.stdout.flush()
         if hasattr(sys.stdout, "buffer"):
-            sys.stdout.buffer.write(text.encode())
+            sys.stdout.buffer.write(text.encode(errors="surrogateescape"))  # as in file names
         else:
             sys.stdout.write(text)
         sys.stdout.flush()

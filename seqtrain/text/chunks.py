@@ -37,6 +37,8 @@ def read_chunks(source: Source, name: str) -> Iterator[bytes]:
     """Compression is told by content, so a file's name cannot mislead."""
     try:
         if source == "-":
+            if sys.stdin is None:
+                raise InputError("it is closed.", "Pipe the text in, or name a file.", name)
             yield from _decompressed(_arriving(sys.stdin.buffer), name)
         elif isinstance(source, str | os.PathLike):
             with open(source, "rb") as file:

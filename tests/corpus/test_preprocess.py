@@ -170,23 +170,13 @@ def test_workers_and_block_sizes_change_nothing(work, prose, monkeypatch):
 
 @pytest.mark.slow
 def test_preprocess_needs_neither_torch_nor_a_utf8_locale(work):
-    work.paired("größer\n", "大\n", "bücher")
+    work.write("bücher.tsv", "Français\t中文\ngrößer\t大\n")
     code = (
         "import sys; from seqtrain.cli.main import main;"
         "sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     )
-    command = [
-        sys.executable,
-        "-c",
-        code,
-        "preprocess",
-        "-s",
-        "en",
-        "-t",
-        "de",
-        "--trainpref",
-        "bücher",
-    ]
+    command = [sys.executable, "-c", code, "preprocess", "-s", "en", "-t", "de"]
+    command += ["--trainpref", "bücher.tsv", "--columns", "Français", "中文"]
     ascii_only = child_environment(LC_ALL="C", PYTHONCOERCECLOCALE="0", PYTHONUTF8="0")
     done = subprocess.run(command, env=ascii_only, capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")

@@ -1,5 +1,6 @@
 import gzip
 import json
+import os
 import random
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import sys
 import pytest
 import sacrebleu
 
-from tests.support.commands import child_environment, seqtrain
+from tests.support.commands import child_environment, seqtrain, seqtrain_process
 
 SENTENCE = "Der Hund läuft über die Wiese, und ein Kind spielt (laut) im Garten"
 
@@ -137,3 +138,35 @@ def test_scoring_imports_no_torch(write):
     subprocess.run(
         [sys.executable, "-c", script, "score", *files], env=child_environment(), check=True
     )
+
+
+@pytest.mark.slow
+def test_an_ascii_locale_changes_nothing(write):
+    words = [
+        "score",
+        "-s",
+        write("früher", BAD),
+        write("sys", GOOD),
+        "-r",
+        write("ref", REFERENCES),
+    ]
+    ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert seqtrain_process(*words, env=ascii_only).out == seqtrain(*words).out
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+@pytest.mark.parametrize(
+    ("redirection", "status", "message"),
+    [
+        ("<&-", 2, "standard input: it is closed"),
+        ('<"$1" >/dev/full', 4, "No space left"),
+        ('<"$1" >&-', 0, ""),
+    ],
+)
+def test_a_closed_input_and_a_full_output_are_named(write, redirection, status, message):
+    script = f'"$0" -m seqtrain score --ref "$1" {redirection}'
+    command = ["sh", "-c", script, sys.executable, write("ref", REFERENCES)]
+    environment = child_environment(PYTHONUNBUFFERED="")
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == status and message in done.stderr
