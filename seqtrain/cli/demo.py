@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> None:
             *("--max-update", settings.max_update, "--seed", settings.seed, "--save-dir", run),
         )
         _run(
-            *("translate", "--cpu", "--path", run / "checkpoint_last.pt"),
+            *("translate", "--cpu", "--path", run / "checkpoint_last.pt", "--max-len-b", 40),
             *("--input", folder / "test.en", "--output", output),
         )
         _judge([folder / "test.en", folder / "test.de", output], settings.target_correct)

@@ -94,9 +94,14 @@ def _with_origin(error: InputError, origin: str, values: Mapping[str, Any]) -> I
 
 def choices_in(settings: TrainSettings) -> dict[str, Any]:
     """What the user chose: on the command line, or by setting attributes afterwards."""
+    for name in vars(settings).keys() - {field.name for field in dataclasses.fields(settings)}:
+        raise InputError(f"train has no setting {name!r}.", "See `seqtrain train --help`.")
     before = settings.as_assembled or TrainSettings().to_dict()
-    now = settings.to_dict().items()
-    return {name: value for name, value in now if name in settings.given or value != before[name]}
+    now = settings.to_dict()
+    for declaration in declarations(TrainSettings):
+        if now[declaration.name] != before[declaration.name]:
+            declaration.check_type(now[declaration.name])
+    return {name: now[name] for name in now if name in settings.given or now[name] != before[name]}
 
 
 def choices_that_repeat(settings: TrainSettings) -> dict[str, Any]:

@@ -72,6 +72,19 @@ class Declaration:
         literal = typing.get_origin(self.item_type) is Literal
         return typing.get_args(self.item_type) if literal else ()
 
+    def check_type(self, value: Any) -> None:
+        """For a value that a program has set, and that no reader has seen."""
+        if value is None and self.default is None:
+            return
+        item_type = str if self.choices else typing.get_origin(self.item_type) or self.item_type
+        accepted = (int, float) if item_type is float else item_type
+        items = value if isinstance(value, list) else [value]
+        if isinstance(value, list) != self.is_list or not all(
+            isinstance(x, accepted) for x in items
+        ):
+            wanted = ("a list of " if self.is_list else "of type ") + item_type.__name__
+            raise InputError(f"{self.name} is {value!r}, but must be {wanted}.")
+
     def check_range(self, value: Any) -> None:
         spec = self.spec
         for item in value if isinstance(value, list) else [value]:

@@ -15,6 +15,7 @@ from seqtrain.config.options import flag_of
 from seqtrain.config.recipes import leaves_recipe_open, recipe_for, recipe_values
 from seqtrain.config.train import TrainSettings
 from seqtrain.data.directory import DataDirectory
+from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.reporting.log import logging_to
 from seqtrain.storage import files
 from seqtrain.training.text import count_pairs, leaves_tokeniser_open, prepare_text
@@ -28,10 +29,10 @@ def complete(parsed: TrainSettings, overrides: Mapping[str, Any]) -> TrainSettin
     with logging_to(sys.stdout, settings.log_file):
         base = _base_checkpoint(settings)
         inherited = {} if base is None or "arch" in given else _model_settings(base)
-        if base is not None and base.vocabulary is not None and leaves_tokeniser_open(settings):
-            inherited["spm_vocab_size"] = None  # the checkpoint's subwords, not a recipe's
+        if settings.trainpref and base is not None and base.vocabulary is not None:
+            inherited |= _text_settings(settings, base.vocabulary)
         if leaves_recipe_open(given):
-            inherited["recipe"] = recipe_for(_training_pairs(settings))
+            inherited["recipe"] = recipe_for(_training_pairs(settings, inherited))
         settings = assemble(given, inherited)
 
         prepared = prepare_text(settings, base) if settings.trainpref else None
@@ -61,9 +62,19 @@ def _model_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     return ModelOptions.from_dict(checkpoint.settings).to_dict()
 
 
-def _training_pairs(settings: TrainSettings) -> int:
+def _text_settings(settings: TrainSettings, vocabulary: Vocabulary) -> dict[str, Any]:
+    implied: dict[str, Any] = {
+        "source_lang": settings.source_lang or vocabulary.source_lang,
+        "target_lang": settings.target_lang or vocabulary.target_lang,
+    }
+    if leaves_tokeniser_open(settings):
+        implied["spm_vocab_size"] = None  # the checkpoint's subwords, not a recipe's
+    return implied
+
+
+def _training_pairs(settings: TrainSettings, inherited: Mapping[str, Any]) -> int:
     if settings.trainpref:
-        return count_pairs(settings)
+        return count_pairs(dataclasses.replace(settings, **inherited))
     data = DataDirectory(settings.data_options)
     return len(data.subset(settings.train_subset, sys.maxsize, combine=True))
 

@@ -45,10 +45,7 @@ def prepare_text(settings: TrainSettings, base: Checkpoint | None) -> str:
                 settings.starts_from,
             )
         return str(cached_directory(settings))
-    changes: dict[str, Any] = {
-        "source_lang": settings.source_lang or inherited.source_lang,
-        "target_lang": settings.target_lang or inherited.target_lang,
-    }
+    changes: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
         if leaves_tokeniser_open(settings):
             changes |= _codec_flags(inherited.source_codec, Path(folder))

@@ -6,13 +6,17 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
 
+from seqtrain.backends.memory import is_out_of_memory
 from seqtrain.backends.protocol import Backend
 from seqtrain.config.batching import BatchOptions
 from seqtrain.config.model import PositionLimits
 from seqtrain.config.optimization import LossOptions
 from seqtrain.config.train import SubsetOptions
+from seqtrain.data.batch import Batch
 from seqtrain.data.batching import Batcher, Plan
+from seqtrain.data.collate import split_rows
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.sentences import Pairs
 from seqtrain.data.steps import steps
@@ -76,8 +80,7 @@ def measure(
     )
     with closing(dealt):
         for batches in (batches for step in dealt for batches in step.batches):
-            batch = backend.transfer(batches)
-            totals.add_(totals_of(batch, model(batch, backend.kernels, loss.smoothing)))
+            totals.add_(_totals(model, backend, batches, loss.smoothing))
             backend.launch()
     shares = backend.team.gather(totals.cpu().tolist())
     # A program that drives many devices has summed over all of them already.
@@ -93,6 +96,18 @@ def measure(
         batches=len(subset.plan),
         seconds=time.monotonic() - started,
     )
+
+
+def _totals(model: Transformer, backend: Backend, batches: list[Batch], smoothing: float) -> Tensor:
+    """A batch that exhausts memory goes through in halves."""
+    try:
+        batch = backend.transfer(batches)
+        return totals_of(batch, model(batch, backend.kernels, smoothing))
+    except Exception as error:
+        if not is_out_of_memory(error) or backend.traces or batches[0].shape.rows == 1:
+            raise
+    first, second = (_totals(model, backend, [half], smoothing) for half in split_rows(batches[0]))
+    return first + second
 
 
 class Validation:
