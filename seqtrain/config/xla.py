@@ -25,7 +25,7 @@ class XlaOptions(Options):
 
     compilation_cache: str | None = option(
         None,
-        "keep XLA's compiled graphs in this local directory, so that a restarted job"
-        " compiles nothing again; no effect on other devices",
+        "keep XLA's compiled graphs in this local directory for a restarted job"
+        " (torch_xla 2.9.0 fails to load them, and compiles again); no effect on other devices",
         metavar="DIR",
     )
