@@ -63,6 +63,12 @@ _DISPLACES = {
     "max_update": ("max_epoch",),
     "batch_size": ("max_tokens", "pack"),
     "input_shapes": ("max_tokens",),
+    "amp": ("precision",),
+    **{
+        f"{side}_{name}": ("share_all_embeddings",)
+        for side in ("encoder", "decoder")
+        for name in ("embed_path", "freeze_embed")
+    },
     "encoder_char_ngrams": ("share_all_embeddings",),
     "sparse_embed_grad": ("share_all_embeddings",),
     "share_decoder_input_output_embed": ("share_all_embeddings",),
