@@ -19,7 +19,7 @@ _OLD_NAMES = {"relu_dropout": "activation_dropout", "max_sentences": "batch_size
 # Each changes what the model computes, and not all of them show in the names of the weights.
 _FOREIGN_FEATURES = (
     *("cross_self_attention", "no_cross_attention", "no_decoder_final_norm"),
-    *("adaptive_softmax_cutoff", "adaptive_input", "base_layers"),
+    *("adaptive_softmax_cutoff", "adaptive_input", "base_layers", "layer_wise_attention"),
     *("scale_attn", "scale_heads", "scale_fc", "scale_resids"),
 )
 

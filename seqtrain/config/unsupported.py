@@ -36,7 +36,9 @@ _LACKING = {
     "char-inputs": "To let the encoder see spelling, use --encoder-char-ngrams.",
     "decoder-input-dim decoder-output-dim": "Set the one width with --decoder-embed-dim.",
     "no-cross-attention cross-self-attention no-decoder-final-norm base-layers base-sublayers "
-    "base-shuffle": f"seqtrain has only the standard Transformer layer. {_LEAVE_OUT}",
+    "base-shuffle layer-wise-attention": (
+        f"seqtrain has only the standard Transformer layer. {_LEAVE_OUT}"
+    ),
     "encoder-xformers-att-config decoder-xformers-att-config": (
         f"Attention uses torch's own fused kernels. {_LEAVE_OUT}"
     ),
@@ -48,6 +50,7 @@ _LACKING = {
     # Loss and optimiser
     "report-accuracy": "Watch nll_loss, or add --eval-bleu.",
     "ignore-prefix-size": f"Every target token counts in the loss. {_LEAVE_OUT}",
+    "max-lr": "A cosine schedule falls from --lr to --min-lr. Give the highest rate as --lr.",
     "fp16-adam-stats": "Adam's state is fp32. To save memory, use --zero-sharding os.",
     "amp-batch-retries": f"An update that overflows is skipped and counted. {_LEAVE_OUT}",
     "ema-seed-model ema-update-freq": (
@@ -104,7 +107,7 @@ _OF_ANOTHER_COMMAND = {
         write-checkpoints-asynchronously save-async eval-bleu eval-bleu-args eval-bleu-detok
         eval-bleu-detok-args eval-tokenized-bleu eval-bleu-remove-bpe eval-bleu-print-samples
         sentencepiece-enable-sampling sentencepiece-alpha log-file tpu fp16 bf16
-        memory-efficient-fp16 memory-efficient-bf16
+        memory-efficient-fp16 memory-efficient-bf16 momentum weight-decay wd fa
     """,
     "generate": """
         gen-subset num-shards shard-id scoring sacrebleu-tokenizer sacrebleu-lowercase
