@@ -1,0 +1,1 @@
+"""The measures behind scripts/benchmark and scripts/benchmark_gpu."""

@@ -1,0 +1,40 @@
+"""What this machine can do. Run as a process, so that the benchmark itself stays small and idle."""
+
+import json
+import sys
+import time
+from functools import cache
+
+from benchmarks.processes import run
+
+
+def _measure() -> dict[str, object]:
+    import torch
+
+    from seqtrain.backends.cpu.features import description, has_fast_bf16
+    from seqtrain.backends.cpu.kernels import CpuKernels
+
+    def peak(dtype: torch.dtype) -> float:
+        size, kernels, times = 2048, CpuKernels(), []
+        matrix = torch.randn(size, size).to(dtype)
+        for _ in range(10):
+            began = time.perf_counter()
+            kernels.product(matrix, matrix)
+            times.append(time.perf_counter() - began)
+        return 2 * size**3 / min(times)
+
+    formats = {"fp32": torch.float32, **({"bf16": torch.bfloat16} if has_fast_bf16() else {})}
+    models = [line.partition(": ")[2] for line in description().splitlines() if "model" in line]
+    parts = [*models, torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} threads"]
+    return {"name": ", ".join(parts), "peaks": {name: peak(d) for name, d in formats.items()}}
+
+
+@cache
+def machine() -> tuple[str, dict[str, float]]:
+    """Its name, and the FLOP/s of a large matmul in each format that it has instructions for."""
+    found = json.loads(run([sys.executable, "-m", __name__]).lines[-1][1])
+    return found["name"], found["peaks"]
+
+
+if __name__ == "__main__":
+    print(json.dumps(_measure()))

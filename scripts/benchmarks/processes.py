@@ -1,0 +1,60 @@
+"""Runs a contender, and times it from outside."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+Command = Sequence[object]
+
+
+@dataclass(frozen=True)
+class Finished:
+    lines: list[tuple[float, str]]
+    """Its output, each line with the seconds from its start."""
+    seconds: float
+    megabytes: float
+    """Peak resident memory."""
+
+
+def seqtrain(*words: object) -> Command:
+    return [sys.executable, "-m", "seqtrain", *words]
+
+
+def peer(module: str, *words: object) -> Command:
+    return [os.environ["SEQTRAIN_FAIRSEQ_PYTHON"], "-m", module, *words]
+
+
+def run(
+    command: Command, pause_at: str = "", meanwhile: Callable[[float], bool] = bool
+) -> Finished:
+    """At each line that holds `pause_at`, the process and its clock stop for `meanwhile(seconds)`.
+
+    If that returns True, the process is ended.
+    """
+    words, lines, ended = [str(word) for word in command], [], False
+    environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
+    origin = time.perf_counter()
+    process = subprocess.Popen(
+        words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
+    )
+    assert process.stdout is not None
+    try:
+        for line in process.stdout:
+            seconds = time.perf_counter() - origin
+            lines.append((seconds, line.rstrip("\n")))
+            if pause_at and pause_at in line.lower():
+                os.kill(process.pid, signal.SIGSTOP)
+                ended = meanwhile(seconds)
+                os.kill(process.pid, signal.SIGKILL if ended else signal.SIGCONT)
+                origin = time.perf_counter() - seconds
+    except BaseException:
+        process.kill()
+        raise
+    _, status, usage = os.wait4(process.pid, 0)
+    if status and not ended:
+        sys.exit("\n".join([f"{' '.join(words)} failed:", *(line for _, line in lines[-20:])]))
+    return Finished(lines, time.perf_counter() - origin, usage.ru_maxrss / 1024)
