@@ -1,5 +1,6 @@
 """Which format the model computes in, and how fp32 values are rounded into it."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -47,7 +48,9 @@ class Precision:
         return f"{self.name} with{'' if self.keeps_masters else 'out'} fp32 master weights"
 
 
-def round_stochastically(value: Tensor, key: Tensor) -> Tensor:
+def round_stochastically(
+    value: Tensor, key: Tensor, bitcast: Callable[[Tensor, torch.dtype], Tensor] = Tensor.view
+) -> Tensor:
     """fp32 to bf16, up or down with the odds that leave the mean unchanged.
 
     bf16 is the upper half of fp32, so adding 16 random bits and cutting does it. They are hashed
@@ -55,4 +58,4 @@ def round_stochastically(value: Tensor, key: Tensor) -> Tensor:
     """
     index = torch.arange(value.numel(), dtype=torch.int32, device=value.device).view(value.shape)
     noise = scramble(index + scramble(key)) & 0xFFFF
-    return ((value.view(torch.int32) + noise) & -0x10000).view(torch.float32).bfloat16()
+    return bitcast((bitcast(value, torch.int32) + noise) & -0x10000, torch.float32).bfloat16()

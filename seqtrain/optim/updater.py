@@ -174,7 +174,7 @@ class Updater:
                 value = slot.value.float()  # one tensor at a time, to save memory
                 self._step_values([(slot, value)], tick, only_if)
                 if slot.parameter.dtype == torch.bfloat16:
-                    value = round_stochastically(value, key ^ index)
+                    value = round_stochastically(value, key ^ index, self._weights.bitcast)
                 slot.value.copy_(value)
         self._weights.publish()
         if self.average is not None:

@@ -93,6 +93,10 @@ class Weights:
         """[len(tensors)]: the L1 or L2 norms of the whole tensors that these are the shards of."""
         return torch.stack(torch._foreach_norm(list(tensors), order))
 
+    def bitcast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """The same bits, read as another type of their width."""
+        return tensor.view(dtype)
+
     def publish(self) -> None:
         for slot in self.slots:
             slot.publish()

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
+import torch_xla.core.xla_builder as builder
+import torch_xla.core.xla_op_registry as registry
 from torch import Tensor
 
 from seqtrain.backends.protocol import Team
@@ -12,6 +14,8 @@ from seqtrain.model.transformer import Transformer
 from seqtrain.optim.precision import Precision
 from seqtrain.optim.slots import MaskedSlot, Slot, State
 from seqtrain.optim.weights import Weights
+
+_bitcast = registry.register("bitcast", lambda operand, to: operand.bitcast(to))
 
 
 class XlaWeights(Weights):
@@ -32,6 +36,11 @@ class XlaWeights(Weights):
         if order == 1:
             return torch.stack([tensor.abs().sum() for tensor in tensors])
         return torch.stack([(tensor * tensor).sum() for tensor in tensors]).sqrt()
+
+    def bitcast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        # `view(dtype)` falls back to the host.
+        result: Tensor = _bitcast(tensor, to=builder.Op.from_torch_type(dtype))
+        return result
 
     def summands(self) -> list[Tensor]:
         return [self.totals, *(tensor for slot in self.slots for tensor in slot.summands())]
