@@ -135,7 +135,7 @@ def _exhaust_memory_at_gradient(_layer, inputs):
 
 
 def receive(number, backend, batch, rank=1):
-    if at_update_5(backend, rank):
+    if at_update_5(backend, rank) and not backend.team.received_signal():
         os.kill(os.getpid(), number)
 
 

@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock
 
 from seqtrain.checkpoint.files import load_checkpoint
-from tests.support.commands import TINY, curve, record, seqtrain
+from tests.support.commands import TINY, TINY_MODEL, curve, record, seqtrain
 from tests.support.corpora import make_data
 from tests.workers.forks import by_flags, by_slurm, job
 from tests.workers.jobs import Training, launch, notes, receive, run_out_of_memory_early
@@ -25,15 +25,18 @@ COMMON = [
 DROPOUT = "--dropout 0.2 --attention-dropout 0.1 --activation-dropout 0.1"
 SPARSE = "--sparse-embed-grad --encoder-char-ngrams 2 3 --char-ngram-buckets 50"
 CLIPS = "--clip-tensor-norm 0.3 --clip-tensor-relative --clip-tensor-norm-type l1 --clip-norm 0.5"
+SMOOTHED = "label_smoothed_cross_entropy"
+WATCHED = "decoder.layers.0.fc1.weight"
+EMA = "--store-ema --ema-decay 0.8"
 SHARDINGS = {"plain": "", "zero": "--zero-sharding os", "fsdp": "--ddp-backend fully_sharded"}
 KEPT = "--ddp-backend fully_sharded --no-reshard-after-forward"
 
 # Name: the flags, and how closely the losses must agree.
 FEATURES = {
     "base": ('--eval-bleu --eval-bleu-args {"beam":1,"max_len_b":10} --eval-tokenized-bleu', 1e-3),
-    "dropout": (f"{DROPOUT} --share-all-embeddings --encoder-learned-pos", 1e-3),
+    "dropout": (f"{DROPOUT} {EMA} --share-all-embeddings --encoder-learned-pos", 1e-3),
     # SGD does not hide a gradient of the wrong size, as Adam does.
-    "clips": (f"{CLIPS} --optimizer sgd --lr 0.5 --momentum 0.5", 1e-3),
+    "clips": (f"{CLIPS} {EMA} --optimizer sgd --lr 0.5 --momentum 0.5", 1e-3),
     "frozen": ("--freeze encoder.embed_tokens.* decoder.*.fc1.* --checkpoint-activations", 1e-3),
     "bf16": ("--bf16 --max-update 7", 1e-2),
     "amp": ("--amp --bf16 --max-update 3", 1e-2),
@@ -41,6 +44,10 @@ FEATURES = {
     "sparse": (f"{SPARSE} --clip-norm 0.5", 1e-3),
     "frugal": (f"{SPARSE} --memory-efficient-bf16 --max-update 3", 1e-2),
     "packed": ("--pack --max-tokens 40 --sentence-avg --max-update 9", 1e-3),
+    "rdrop": (
+        f"{DROPOUT} --rdrop-alpha 2 --label-smoothing 0.1 --criterion {SMOOTHED} --max-update 4",
+        1e-3,
+    ),
     "muon": ("--optimizer muon --max-update 5", 1e-3),
 }
 REFUSED = {("fsdp", "sparse"), ("fsdp", "frugal"), ("fsdp", "muon")}
@@ -148,6 +155,8 @@ def test_a_checkpoint_holds_whole_tensors(runs, sharding):
     expected = last_checkpoint(runs.dir(1, "clips"))
     close = partial(torch.testing.assert_close, atol=1e-3, rtol=0)
     close(found.model, expected.model)
+    close(found.ema, expected.ema)
+    assert not torch.equal(*(part[WATCHED] for part in (found.model, found.ema)))
     close(found.optimizer.tensors, expected.optimizer.tensors)
 
 
@@ -206,6 +215,10 @@ def test_s19_a_job_resumes_mid_epoch_on_other_workers_and_shardings(runs, old, w
     resumed = runs.dir("resumed", old, workers, new)
     assert len(record(resumed, "run")) == 2
     assert curve(resumed) == pytest.approx(curve(runs.dir(1, "dropout")), abs=1e-3)
+    found, expected = (
+        last_checkpoint(run).ema[WATCHED] for run in (resumed, runs.dir(1, "dropout"))
+    )
+    torch.testing.assert_close(found, expected, atol=1e-3, rtol=0)
     if workers == 2:
         assert curve(resumed) == curve(runs.dir(2, new, "dropout"))
     else:
@@ -225,9 +238,10 @@ def test_s19_each_pair_is_seen_once_an_epoch_across_the_change(runs):
         "--encoder-char-ngrams 2 3",
         "--memory-efficient-bf16",
         "--optimizer muon",
+        "--optimizer adafactor",
     ],
 )
 def test_what_fsdp_cannot_do_is_refused_by_name(data, flags):
     words = f"{flags} {SHARDINGS['fsdp']}".split()
-    error = seqtrain("train", data, *COMMON, *words, status=2).err
+    error = seqtrain("train", data, *TINY_MODEL, "--max-tokens", 64, *words, status=2).err
     assert words[0] in error and "fully_sharded" in error
