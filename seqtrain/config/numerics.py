@@ -34,7 +34,7 @@ class PrecisionOptions(Options):
     memory_efficient_fp16: bool = option(False, "--fp16 without masters")
     amp: bool = option(False, "an fp32 model under autocast: to fp16, or with --bf16 to bf16")
     fp16_init_scale: float = option(
-        128.0, "the first loss scale", aliases=["--amp-init-scale"], above=0
+        128.0, "the first loss scale", aliases=["--amp-init-scale"], above=0, at_most=1e30
     )
     fp16_scale_window: int | None = option(
         None,

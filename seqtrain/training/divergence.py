@@ -15,7 +15,7 @@ from seqtrain.training.run import Moment, Run
 
 logger = logging.getLogger(__name__)
 
-# Overflows in a row at one scale, as under --threshold-loss-scale, after which none will pass.
+# Overflows in a row, at a scale that cannot fall, after which none will pass.
 _HOPELESS_STREAK = 100
 
 
@@ -31,12 +31,13 @@ class Watchdog:
         self._loss, self._updates = outcome.loss, update if outcome.finite else update - 1
         if outcome.finite:
             return
-        floor = self._settings.min_loss_scale
+        floor, threshold = self._settings.min_loss_scale, self._settings.threshold_loss_scale
+        is_stuck = self._scale <= (threshold or 0) or self._settings.fp16_scale_tolerance == 1
         if not self._precision.scales_loss:
             detail = ""
         elif self._scale <= floor:
             detail = f", and the loss scale is at its floor, {floor:g}"
-        elif self._streak >= _HOPELESS_STREAK:
+        elif is_stuck and self._streak >= _HOPELESS_STREAK:
             detail = f", for {self._streak} steps in a row at the loss scale {self._scale:g}"
         else:
             logger.info(
@@ -84,7 +85,7 @@ def _diverged(settings: TrainSettings, precision: Precision, update: int, fault:
     if not settings.clip_norm:
         remedies.append("--clip-norm 1")
     if precision.scales_loss:
-        remedies.append("--bf16 or fp32 in place of fp16")
+        remedies.append("--bf16 in place of fp16")
     return RunError(
         f"training diverged at update {update}: {fault}.",
         f"Try {', '.join(remedies[:-1])} or {remedies[-1]}. Saved checkpoints are untouched.",

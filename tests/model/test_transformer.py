@@ -134,7 +134,7 @@ def test_a_shared_table_is_one_tensor_and_gets_every_gradient(kernels, option, t
 def test_tables_that_differ_cannot_be_shared():
     with pytest.raises(InputError, match="--joined-dictionary"):
         Transformer(ModelOptions(share_all_embeddings=True), word_vocabulary(3, "abc"), 1)
-    with pytest.raises(InputError, match="ties .* but here they differ"):
+    with pytest.raises(InputError, match=r"ties .* but here they differ"):
         load_state(
             trainable_model(share_all_embeddings=True), checkpoint_state(trainable_model()), "f"
         )

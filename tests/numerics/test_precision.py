@@ -56,12 +56,20 @@ def test_straight_overflows_end_the_run(flags, borne, reason):
     watchdog = Watchdog(rig.settings, rig.weights.precision)
 
     def overflow():
-        watchdog.inspect(rig.step(early=[1], faulty=[torch.inf], late=[1]), 7)
+        watchdog.inspect(rig.step(early=[torch.nan], faulty=[torch.inf], late=[1]), 7)
 
     for _ in range(borne):
         overflow()
     with pytest.raises(RunError, match=f"update 7: the gradient of stack.layers.faulty .*{reason}"):
         overflow()
+
+
+def test_overflows_that_the_tolerance_bears_for_long_are_no_divergence():
+    rig = Rig(f"{SGD} --fp16 --fp16-scale-tolerance 0.75", weight=[1])
+    watchdog = Watchdog(rig.settings, rig.weights.precision)
+    for gradient in [1] * 40 + [1000] * 120:
+        watchdog.inspect(rig.step(weight=[gradient]), 1)
+    assert rig.step(weight=[1000]).finite
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,10 @@ def test_auto_logs_and_records_its_choice(data, tmp_path):
     assert record(tmp_path, "run")[0]["precision"] == chosen
 
 
+def test_amp_overrides_a_recipes_precision(data, tmp_path):
+    assert "in fp16 autocast" in train(data, tmp_path, "--amp", updates=1, optimizer=[]).out
+
+
 def test_a_run_may_change_its_precision_at_each_resume(data, tmp_path, fp32_curve):
     order = ["--fp16", "--bf16", "--amp", "--precision=fp32", "--memory-efficient-bf16", "--fp16"]
     for updates, flag in enumerate(order, 1):
@@ -153,7 +157,7 @@ def test_a_run_that_diverges_explains_itself_and_replaces_no_checkpoint(
     failed = train(data, save_dir, *flags.split(), updates=60, status=4)
     assert re.search(f"training diverged at {fault}", failed.err), failed.err
     assert "a lower --lr" in failed.err
-    assert ("--bf16 or fp32" in failed.err) == ("--fp16" in flags)
+    assert ("--bf16 in place" in failed.err) == ("--fp16" in flags)
     assert "Traceback" not in failed.err
     if "floor" in fault:
         assert failed.out.count("is skipped") == 20
@@ -176,6 +180,7 @@ def test_a_run_that_diverges_explains_itself_and_replaces_no_checkpoint(
         ("--amp --memory-efficient-fp16", "Choose one"),
         ("--bf16 --fp16-init-scale 4", "no loss scale"),
         ("--min-loss-scale 1", "no loss scale"),
+        ("--fp16 --fp16-init-scale 1e39", "at most"),
         ("--fp16 --fp16-scale-window 0", "at least 1"),
     ],
 )

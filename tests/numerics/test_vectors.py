@@ -170,6 +170,13 @@ def test_a_frozen_table_keeps_every_bit_and_another_trains_from_its_vectors(
     assert 0 < (target - expected).abs().max() < 0.02
 
 
+def test_a_recipe_does_not_tie_the_targets_table_to_a_frozen_source_table(data, tmp_path):
+    log = train(data, tmp_path, "--encoder-freeze-embed", updates=1, optimizer=[]).out
+    assert "recipe" in log
+    trained = set(last(tmp_path).optimizer.tensors)
+    assert {name for name in trained if "embed" in name} == {"decoder.embed_tokens.weight"}
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
