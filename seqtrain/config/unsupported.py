@@ -107,7 +107,8 @@ _OF_ANOTHER_COMMAND = {
         write-checkpoints-asynchronously save-async eval-bleu eval-bleu-args eval-bleu-detok
         eval-bleu-detok-args eval-tokenized-bleu eval-bleu-remove-bpe eval-bleu-print-samples
         sentencepiece-enable-sampling sentencepiece-alpha log-file tpu fp16 bf16
-        memory-efficient-fp16 memory-efficient-bf16 momentum weight-decay wd fa
+        memory-efficient-fp16 memory-efficient-bf16 momentum weight-decay wd fa profile
+        amp-init-scale amp-scale-window
     """,
     "generate": """
         gen-subset num-shards shard-id scoring sacrebleu-tokenizer sacrebleu-lowercase

@@ -1,8 +1,9 @@
-"""Run by fairseq's interpreter: prints, as JSON, the flags that each of its commands offers."""
+"""Run by fairseq's interpreter: prints, as JSON, its commands' flags and defaults."""
 
 import argparse
 import contextlib
 import json
+import sys
 from unittest import mock
 
 from fairseq import options
@@ -15,14 +16,14 @@ DECODING_CHOICES = {
 }
 TRAINING_CHOICES = {
     "--optimizer": ["adam", "sgd", "nag", "adagrad", "adafactor"],
-    "--lr-scheduler": "fixed inverse_sqrt cosine polynomial_decay reduce_lr_on_plateau".split(),
+    "--lr-scheduler": ["fixed", "inverse_sqrt", "cosine", "polynomial_decay", "reduce_lr_on_plateau"],
     "--criterion": ["cross_entropy", "label_smoothed_cross_entropy"],
 }
 
 
 def flags_of(parser):
-    """{flag: whether it takes a value}"""
-    return {flag: action.nargs != 0 for flag, action in parser._option_string_actions.items()}
+    actions = parser._option_string_actions.items()
+    return {flag: {"takes_value": a.nargs != 0, "default": a.default} for flag, a in actions}
 
 
 def offered(make_parser, words, choices):
@@ -38,6 +39,11 @@ def offered(make_parser, words, choices):
     return found
 
 
+def model_settings(*words):
+    parser = options.get_training_parser()
+    return vars(options.parse_args_and_arch(parser, ["D", "--task", "translation", *words]))
+
+
 if __name__ == "__main__":
     train_choices = {**DECODING_CHOICES, **TRAINING_CHOICES}
     flags = {
@@ -48,4 +54,5 @@ if __name__ == "__main__":
         "validate": offered(options.get_validation_parser, ["D"], DECODING_CHOICES),
         "score": flags_of(score.get_parser()),
     }
-    print(json.dumps(flags))
+    models = [model_settings(*words) for words in json.load(sys.stdin)]
+    print(json.dumps({"flags": flags, "models": models}, default=str))

@@ -3,6 +3,7 @@
 Each runs in a fork, which costs no second import and shares none of fairseq's global state.
 """
 
+import gc
 import json
 import multiprocessing
 import sys
@@ -13,6 +14,7 @@ from fairseq_cli import train
 
 
 def run(words):
+    gc.disable()  # Hydra makes a million objects for each command line.
     sys.argv = ["fairseq-train", *words]
     torch.cuda.current_device = lambda: 0  # --fp16 asks for it, on the CPU too.
     train.cli_main()

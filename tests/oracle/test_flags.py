@@ -1,5 +1,6 @@
 """Each flag of fairseq's commands is one of ours, or is refused with what to do instead."""
 
+import argparse
 import json
 from importlib import import_module
 from pathlib import Path
@@ -7,11 +8,21 @@ from pathlib import Path
 import pytest
 
 from seqtrain.config import parser
+from seqtrain.config.layers import parse_train_settings
+from seqtrain.config.model import ARCHITECTURES, ModelOptions
+from seqtrain.config.options import declarations
 from seqtrain.config.unsupported import HOME_COMMANDS, LACKING
 from seqtrain.errors import InputError
 from tests.support.fairseq import fairseq_python, needs_fairseq
 
 COMMANDS = ["preprocess", "train", "validate", "generate", "interactive", "score"]
+WIDTHS = ["--encoder-embed-dim", "96", "--encoder-ffn-embed-dim", "40", "--encoder-layers", "3"]
+MODELS = [
+    ["--arch", name, *flags]
+    for name in ARCHITECTURES
+    if name != "transformer_small"  # Ours alone.
+    for flags in ([], WIDTHS)
+]
 
 
 def our_parser(command):
@@ -19,21 +30,22 @@ def our_parser(command):
 
 
 @pytest.fixture(scope="module")
-def offered():
-    return json.loads(fairseq_python(Path(__file__).with_name("list_flags.py")).splitlines()[-1])
+def theirs():
+    output = fairseq_python(Path(__file__).with_name("list_flags.py"), stdin=json.dumps(MODELS))
+    return json.loads(output.splitlines()[-1])
 
 
 @needs_fairseq
 @pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
-def test_every_flag_is_taken_in_fairseqs_form_or_refused_by_name(offered, command):
+def test_every_flag_is_taken_in_fairseqs_form_or_refused_by_name(theirs, command):
     ours = our_parser(command)
-    assert len(offered[command]) > 10
+    assert len(theirs["flags"][command]) > 5
     unknown, other_form = [], []
-    for flag, takes_value in offered[command].items():
+    for flag, offer in theirs["flags"][command].items():
         flag = flag.replace("_", "-")
         if action := ours._option_string_actions.get(flag):
-            if action.nargs != "?" and takes_value != (action.nargs != 0):
+            if action.nargs != "?" and offer["takes_value"] != (action.nargs != 0):
                 other_form.append(flag)
             continue
         with pytest.raises(InputError) as refusal:
@@ -41,6 +53,32 @@ def test_every_flag_is_taken_in_fairseqs_form_or_refused_by_name(offered, comman
         if not refusal.value.problem.startswith(f"{flag} is a fairseq flag"):
             unknown.append(flag)
     assert not unknown and not other_form
+
+
+@needs_fairseq
+@pytest.mark.slow
+def test_the_architectures_are_fairseqs(theirs):
+    for words, expected in zip(MODELS, theirs["models"], strict=True):
+        ours = ModelOptions.from_dict(parse_train_settings(["D", *words]).to_dict()).to_dict()
+        shared = [name for name in ours if name in expected]
+        assert len(shared) > 20
+        assert {n: ours[n] for n in shared} == {n: expected[n] for n in shared}, words
+
+
+@needs_fairseq
+@pytest.mark.slow
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_defaults_are_fairseqs(theirs, command):
+    differing = {}
+    for declared in declarations(import_module(f"seqtrain.cli.{command}").Settings):
+        expected = theirs["flags"][command].get(declared.flag, {}).get("default")
+        if isinstance(expected, str) and declared.spec.parse:
+            expected = declared.spec.parse(expected)
+        # None is left to be settled later, on either side.
+        is_settled = None not in (expected, declared.default) and expected != argparse.SUPPRESS
+        if is_settled and declared.default != expected and "no effect" not in declared.spec.help:
+            differing[declared.flag] = expected, declared.default
+    assert set(differing) <= {"--upsample-primary", "--sys"}, differing  # -1 means 1; "-" is ["-"]
 
 
 def test_the_advice_is_true_of_our_own_flags():
