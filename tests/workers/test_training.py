@@ -10,6 +10,7 @@ import torch
 from filelock import FileLock
 
 from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.reporting.layers import FILE_NAME, first_layer, read_summaries
 from tests.support.commands import TINY, TINY_MODEL, curve, record, seqtrain
 from tests.support.corpora import make_data
 from tests.workers.forks import by_flags, by_slurm, job
@@ -36,7 +37,7 @@ FEATURES = {
     "base": ('--eval-bleu --eval-bleu-args {"beam":1,"max_len_b":10} --eval-tokenized-bleu', 1e-3),
     "dropout": (f"{DROPOUT} {EMA} --share-all-embeddings --encoder-learned-pos", 1e-3),
     # SGD does not hide a gradient of the wrong size, as Adam does.
-    "clips": (f"{CLIPS} {EMA} --optimizer sgd --lr 0.5 --momentum 0.5", 1e-3),
+    "clips": (f"{CLIPS} {EMA} --optimizer sgd --lr 0.5 --momentum 0.5 --probe-layers 2", 1e-3),
     "frozen": ("--freeze encoder.embed_tokens.* decoder.*.fc1.* --checkpoint-activations", 1e-3),
     "bf16": ("--bf16 --max-update 7", 1e-2),
     "amp": ("--amp --bf16 --max-update 3", 1e-2),
@@ -158,6 +159,14 @@ def test_a_checkpoint_holds_whole_tensors(runs, sharding):
     close(found.ema, expected.ema)
     assert not torch.equal(*(part[WATCHED] for part in (found.model, found.ema)))
     close(found.optimizer.tensors, expected.optimizer.tensors)
+
+
+@pytest.mark.parametrize("sharding", SHARDINGS)
+def test_the_layer_probe_sees_whole_tensors(runs, sharding):
+    runs_compared = runs.dir(2, sharding, "clips"), runs.dir(1, "clips")
+    found, expected = (read_summaries(run / FILE_NAME) for run in runs_compared)
+    assert found["gradient"].keys() == expected["gradient"].keys() != set()
+    assert first_layer(found, expected, 1e-3) is None
 
 
 @pytest.mark.parametrize("sharding", SHARDINGS)

@@ -30,10 +30,6 @@ class ShardSlot(Slot):
     def __init__(self, name: str, parameter: Tensor) -> None:
         super().__init__(name, parameter, _own_rows(parameter), is_table=False)
 
-    @property
-    def whole_grad(self) -> Tensor:
-        return _join_rows(self.grad, len(self.parameter))
-
     def collect(self) -> None:
         # FSDP2 may move the shard at its first forward pass, and makes the gradient anew.
         self.master = _own_rows(self.parameter)
