@@ -1,21 +1,26 @@
 """Runs real training jobs on XLA, several to a launch, and notes what torch_xla's counters say."""
 
+import gc
 import hashlib
 import json
+import shutil
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from seqtrain.backends.xla.launch import run_replicas
 from seqtrain.cli.train import parse_args
+from seqtrain.training.completion import complete
 from seqtrain.training.job import train
 from tests.support.commands import TINY, curve, record, seqtrain
 
 QUIET = ["--log-interval", "1000", "--no-epoch-checkpoints"]
 NO_DROPOUT = ["--dropout", "0"]
 DROPOUT = ["--dropout", "0.2", "--attention-dropout", "0.1", "--activation-dropout", "0.1"]
+OURS = ("done", "notes-*")
 COLLECTIVES = ("all-reduce(", "all-gather(", "reduce-scatter(", "all-to-all(")
 
 
@@ -25,11 +30,19 @@ class Job:
     flags: list
 
     @classmethod
-    def of(cls, folder, data, *flags):
-        return cls(folder, [str(w) for w in (data, *TINY, *QUIET, *flags, "--save-dir", folder)])
+    def of(cls, folder, data, *flags, model=TINY):
+        return cls(folder, [str(w) for w in (data, *model, *QUIET, *flags, "--save-dir", folder)])
 
     def on_cpu(self):
-        seqtrain("train", *self.flags, "--cpu")
+        if not (done := self.folder / "done").exists():
+            seqtrain("train", *self.flags, "--cpu")
+            done.touch()
+        return self
+
+    def after(self, earlier):
+        """Start from a copy of another job's folder."""
+        if not self.folder.exists():
+            shutil.copytree(earlier.folder, self.folder, ignore=shutil.ignore_patterns(*OURS))
         return self
 
     def curve(self, key="loss"):
@@ -50,20 +63,31 @@ class Job:
 
 def on_xla(jobs, *device_flags):
     """One launch trains them in turn, since starting torch_xla takes seconds."""
-    settings = [parse_args([*job.flags, *map(str, device_flags)]) for job in jobs]
-    run_replicas(partial(_train_each, settings), settings[0])
+    waiting = [job for job in jobs.values() if not job.notes]
+    settings = [complete(parse_args([*job.flags, *map(str, device_flags)]), {}) for job in waiting]
+    if settings:
+        run_replicas(partial(_train_each, settings), settings[0])
+    return jobs
 
 
 def _train_each(jobs, backend):
     for settings in jobs:
         spy = Spy(backend)
         backend.team.gather(None)
-        known = spy.fallbacks()
+        known, compiled = spy.fallbacks(), backend.compilations()
+        backend.team.gather(None)
         train(settings, spy)
         backend.team.gather(None)
         notes = spy.notes()
         notes["fallbacks"] = [name for name, n in spy.fallbacks().items() if n != known.get(name)]
+        notes["own_compiles"] = notes["compiles"] - compiled
+        if backend.team.size > 1:
+            notes["tpu_sum"] = spy.sum_as_on_a_tpu()
+        if backend.name == "spmd":
+            notes["host_sum"] = backend._mesh.sum_over_hosts(torch.tensor([3.0, 4.0])).tolist()
         Path(settings.save_dir, f"notes-{backend.team.rank}.json").write_text(json.dumps(notes))
+        del spy
+        gc.collect()  # a sum that still waits in an old job's tensors would join the next graph
 
 
 def graph_of(tensors):
@@ -73,6 +97,15 @@ def graph_of(tensors):
     return torch_xla._XLAC._get_xla_tensors_hlo(list(tensors))
 
 
+def describe(graph):
+    return {
+        "digest": hashlib.sha256(graph.encode()).hexdigest(),
+        "barriers": graph.count(" opt-barrier("),
+        "collectives": sum(map(graph.count, COLLECTIVES)),
+        "pinned": graph.count("constrain_layout=true"),
+    }
+
+
 class Spy:
     """A backend that passes every call on, and takes notes at each launch."""
 
@@ -80,8 +113,9 @@ class Spy:
         import torch_xla.debug.metrics
 
         self._backend, self._metrics = backend, torch_xla.debug.metrics
-        self._weights = self._shape = self._pending = None
+        self._weights = self._pending = None
         self._states, self._updates, self._graphs = [], [], {}
+        self._sentences = []
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
@@ -104,6 +138,9 @@ class Spy:
     def transfer(self, batches):
         if torch.is_grad_enabled():
             self._pending = f"batch {batches[0].shape}"
+            for side in (batch.target for batch in batches):
+                firsts = (side.segments > 0) & (side.positions == 0)
+                self._sentences += side.sentences[firsts].tolist()
         return self._backend.transfer(batches)
 
     def launch(self):
@@ -111,10 +148,28 @@ class Spy:
         if kind and kind not in self._graphs:
             slots = self._weights.slots
             results = [s.value for s in slots] if kind == "update" else self._weights.summands()
-            self._graphs[kind] = graph_of(results)
+            self._graphs[kind] = {**describe(graph_of(results)), "first_after": len(self._updates)}
         self._backend.launch()
         if kind == "update":
             self._updates.append({"reads": self._count("TransferFromDeviceTime")})
+
+    def sum_as_on_a_tpu(self):
+        """Traced and then dropped, as the CPU device cannot run it."""
+        import torch_xla
+
+        from seqtrain.backends.xla import runtime
+
+        team, graph = self._backend.team, None
+        for turn in range(team.size):
+            team.gather(None)
+            if turn == team.rank:
+                with mock.patch.object(runtime, "on_cpu_device", return_value=False):
+                    self._weights.reduce()
+                graph = describe(graph_of(self._weights.summands()))
+                torch_xla._XLAC._clear_pending_irs(str(self.device))
+                torch_xla._XLAC._set_all_reduce_token(str(self.device), None)
+        team.gather(None)
+        return graph
 
     def _count(self, metric):
         data = self._metrics.metric_data(metric)
@@ -134,15 +189,8 @@ class Spy:
         return {
             "reads": [update["reads"] for update in self._updates],
             "compiles": self._count("CompileTime"),
-            "graphs": {
-                kind: {
-                    "digest": hashlib.sha256(text.encode()).hexdigest(),
-                    "dots": text.count(" dot("),
-                    "barriers": text.count(" opt-barrier("),
-                    "collectives": sum(map(text.count, COLLECTIVES)),
-                }
-                for kind, text in self._graphs.items()
-            },
+            "graphs": self._graphs,
+            "sentences": self._sentences,
             "tables": len({id(t.weight) for t in (*tables, model.decoder.output_projection)}),
             "slots": len(slots),
             "most_reused_buffers": max(count for _, count in aliased[2]) if aliased else 0,

@@ -1,6 +1,6 @@
 """The command lines of Google's TPU tests run with a small model, and its log checks read ours.
 
-They ask for 8 cores. That is 2 here, unless SEQTRAIN_RECIPE_CORES says otherwise.
+They ask for 8 cores. That is 2 here, or 1 for the short runs, unless SEQTRAIN_RECIPE_CORES is set.
 """
 
 import os
@@ -8,13 +8,15 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from tests.support import recipes
 from tests.support.commands import ROOT, child_environment, record, seqtrain
 
 pytestmark = pytest.mark.slow
 
-CORES = os.environ.get("SEQTRAIN_RECIPE_CORES", "2")
+# Their batches are large enough to repay optimised code.
+OPTIMISED = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 
 
 @pytest.fixture(scope="module")
@@ -22,12 +24,13 @@ def data(tmp_path_factory):
     return recipes.preprocess_english_german(tmp_path_factory.mktemp("data"), "--joined-dictionary")
 
 
-def train(data, folder, *flags, **environment):
-    words = [data, *recipes.GOOGLE_TRAIN, *flags, *recipes.SMALL_MODEL, f"--num_cores={CORES}"]
+def train(data, folder, *flags, cores=1, **environment):
+    cores = os.environ.get("SEQTRAIN_RECIPE_CORES", cores)
+    words = [data, *recipes.GOOGLE_TRAIN, *flags, *recipes.SMALL_MODEL, f"--num_cores={cores}"]
     done = subprocess.run(
         [sys.executable, ROOT / "train.py", *words],
         cwd=folder,
-        env=child_environment(**environment),
+        env=child_environment(XLA_FLAGS=OPTIMISED, **environment),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -37,13 +40,17 @@ def train(data, folder, *flags, **environment):
 
 
 def test_the_convergence_run_and_its_two_checks(data, tmp_path):
-    log = train(data, tmp_path, *recipes.GOOGLE_FULL, "--save-dir=run", XLA_USE_BF16="1")
+    log = train(data, tmp_path, *recipes.GOOGLE_FULL, "--save-dir=run", cores=2, XLA_USE_BF16="1")
     run = tmp_path / "run"
     assert {p.name for p in run.glob("checkpoint[0-9]*")} == {
         f"checkpoint{epoch}.pt" for epoch in (5, 10, 15, 20, 25)
     }
     assert recipes.googles_wps(log) == pytest.approx(record(run, "epoch")[-1]["wps"], abs=1)
     path = run / "checkpoint25.pt"
+    # XLA_USE_BF16 means --bf16, and leaves the masters in fp32.
+    master = torch.load(path, weights_only=True)["model"]["decoder.layers.0.fc1.weight"]
+    assert record(run, "run")[0]["precision"] == "bf16"
+    assert not torch.equal(master, master.bfloat16().float())
     output = seqtrain("generate", data, *recipes.GOOGLE_GENERATE, "--path", path).out
     assert recipes.googles_bleu(output) == int(float(output.split("BLEU4 = ")[1].split(",")[0]))
 

@@ -1,0 +1,127 @@
+"""The jobs that the training tests look at. Each runs once, whichever test first asks for it."""
+
+import random
+import socket
+
+from filelock import FileLock
+
+from tests.support.corpora import make_data
+from tests.xla.probe import DROPOUT, NO_DROPOUT, Job, on_xla
+
+PAIRS, VALID_PAIRS = 101, 3
+# An epoch is 26 batches: at 8 an update, three full updates and one that is mostly filler.
+PLAIN = [
+    *(*NO_DROPOUT, "--share-all-embeddings", "--input_shapes", "4x16", "--clip-norm", 1),
+    *("--lr-scheduler", "inverse_sqrt", "--warmup-updates", 6),
+    *("--criterion", "label_smoothed_cross_entropy", "--label-smoothing", 0.1),
+]
+LENGTHS = [
+    *(*DROPOUT, "--max-tokens", 400, "--max-shapes", 2, "--max-epoch", 2),
+    *("--lr-scheduler", "inverse_sqrt", "--warmup-updates", 3, "--checkpoint-activations"),
+]
+# The first scale overflows fp16, so the run starts with skips.
+NUMERICS = [
+    *(*NO_DROPOUT, "--input_shapes", "8x16", "--max-update", 20, "--lr", 0.001),
+    *("--lr-scheduler", "inverse_sqrt", "--warmup-updates", 6),
+    *("--fp16", "--fp16-init-scale", 2**16, "--fp16-scale-tolerance", 0),
+    *("--clip-tensor-norm", 0.05, "--clip-tensor-relative", "--clip-norm", 1, "--log-norm-ratio"),
+    *("--sparse-embed-grad", "--encoder-char-ngrams", 2, 3, "--char-ngram-buckets", 64),
+    *("--char-ngram-max-per-token", 8),
+]
+FRUGAL = [*NO_DROPOUT, "--input_shapes", "32x16", "--max-epoch", 2, "--memory-efficient-bf16"]
+RECIPE = [
+    *("--recipe", "small-fast", "--encoder-layers", 1, "--decoder-layers", 1),
+    *("--encoder-embed-dim", 32, "--decoder-embed-dim", 32, "--input_shapes", "4x32"),
+    *("--encoder-ffn-embed-dim", 32, "--decoder-ffn-embed-dim", 32),
+    *("--max-epoch", 2, "--warmup-updates", 2, "--precision", "fp32"),
+    *("--rdrop-alpha", 1, "--store-ema", "--ema-decay", 0.5),
+    *("--eval-bleu", "--eval-bleu-args", '{"beam": 2, "max_len_b": 6}'),
+]
+
+
+class Jobs:
+    def __init__(self, root):
+        self.root = root
+        with self._lock("data"):
+            self.data = self._corpus("short", train=PAIRS, valid=VALID_PAIRS)
+            self.long_data = self._corpus("long", train=24, valid=2, lengths=(1, 200))
+            self.vectors = root / "vectors.txt"
+            if not self.vectors.exists():
+                draw = random.Random(1).gauss
+                rows = ([f"w{i}", *(f"{draw(0, 0.2):.4f}" for _ in range(32))] for i in range(8))
+                self.vectors.write_text("".join(" ".join(row) + "\n" for row in rows))
+
+    def _lock(self, name):
+        return FileLock(self.root / f"{name}.lock")
+
+    def _corpus(self, name, **sizes):
+        folder = self.root / name
+        return (
+            folder / "bin" if folder.exists() else make_data(folder, "--joined-dictionary", **sizes)
+        )
+
+    def plain(self, name, workers, updates=20):
+        sizes = "--update-freq", 8 // workers, "--max-update", updates
+        return Job.of(self.root / name, self.data, *PLAIN, *sizes)
+
+    def _lengths(self, name):
+        return Job.of(self.root / name, self.long_data, *LENGTHS)
+
+    def _numerics(self, name, workers):
+        flags = "--encoder-embed-path", self.vectors, "--update-freq", 2 // workers
+        return Job.of(self.root / name, self.data, *NUMERICS, *flags)
+
+    def _recipe(self, name, workers):
+        return Job.of(self.root / name, self.data, *RECIPE, "--update-freq", 2 // workers, model=[])
+
+    def cpu(self, name):
+        job = {
+            "plain": self.plain("cpu-plain", 1),
+            "begun": self.plain("cpu-begun", 1, updates=6),
+            "lengths": self._lengths("cpu-lengths"),
+            "frugal": Job.of(self.root / "cpu-frugal", self.data, *FRUGAL),
+            "numerics": self._numerics("cpu-numerics", 1),
+            "recipe": self._recipe("cpu-recipe", 1),
+        }[name]
+        with self._lock("cpu"):
+            return job.on_cpu()
+
+    def launch(self, name):
+        """The jobs of one launch, by name."""
+        with self._lock(name):
+            failed = self.root / f"{name}.failed"
+            assert not failed.exists(), "this launch failed in an earlier test"
+            failed.touch()
+            jobs = getattr(self, f"_{name}")()
+            failed.unlink()
+            return jobs
+
+    def _one(self):
+        jobs = {
+            "plain": self.plain("one-plain", 1),
+            "lengths": self._lengths("one-lengths"),
+            "frugal": Job.of(self.root / "one-frugal", self.data, *FRUGAL),
+        }
+        return on_xla(jobs, "--num_cores", 1)
+
+    def _two(self):
+        jobs = {
+            "plain": self.plain("two-plain", 2),
+            "resumed": self.plain("two-resumed", 2, updates=10).after(self.cpu("begun")),
+            "numerics": self._numerics("two-numerics", 2),
+            "recipe": self._recipe("two-recipe", 2),
+        }
+        # With a port of their own, the replicas find each other as those of a pod do.
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        return on_xla(jobs, "--num_cores", 2, "--distributed-port", port)
+
+    def _eight(self):
+        return on_xla({"plain": self.plain("eight-plain", 8, updates=8)}, "--num_cores", 8)
+
+    def _spmd(self):
+        jobs = {
+            "plain": self.plain("spmd-plain", 8),
+            "resumed": self.plain("spmd-resumed", 8, updates=10).after(self.cpu("begun")),
+        }
+        return on_xla(jobs, "--spmd", "--num_cores", 8)

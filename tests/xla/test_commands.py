@@ -1,0 +1,49 @@
+"""train_tpu.py as a scheduler sees it: stopped by a signal, started again, failing its gate."""
+
+import re
+import signal
+
+import pytest
+import torch
+
+from tests.support.commands import ROOT, TINY, curve, record, seqtrain
+from tests.workers.processes import output_of, started
+
+pytestmark = pytest.mark.slow
+
+
+def test_a_signalled_job_saves_resumes_with_the_same_graphs_and_fails_its_gate(data, tmp_path):
+    run, job = tmp_path / "run", [data, *TINY, "--input_shapes", "16x16", "--dropout", 0]
+    command = [
+        *(ROOT / "train_tpu.py", *job, "--num_cores", 2, "--save-dir", run),
+        *("--compilation-cache", tmp_path / "graphs", "--no-epoch-checkpoints"),
+        *("--log_steps", 2, "--suppress_loss_report", "--metrics_debug"),
+    ]
+    with started(*command, "--max-epoch", 1000) as process:
+        lines = []
+        while not lines or "epoch 002:" not in lines[-1]:
+            lines.append(process.stdout.readline())
+            assert lines[-1], "".join(lines)
+        process.send_signal(signal.SIGUSR1)
+        first = "".join(lines) + output_of(process, 128 + signal.SIGUSR1)
+
+    stopped = len(curve(run))
+    saved = torch.load(run / "checkpoint_last.pt", weights_only=True)
+    assert saved["progress"]["num_updates"] == stopped
+    mid_epoch = [line for line in lines if "train_inner" in line]
+    steps = [re.search(r"epoch 00(\d): +(\d) / 7 ", line).groups() for line in mid_epoch]
+    assert steps == [("1", "2"), ("1", "4"), ("1", "6"), ("2", "2")]
+    assert all("wps=" in line and "loss=" not in line for line in mid_epoch)
+    assert "Metric: CompileTime" in first and "Counter: aten::" not in first
+    assert "Warning" not in first and "Traceback" not in first
+
+    end = "--max-update", stopped + 3
+    with started(*command, *end, "--target_train_loss", 0.01, "--target_valid_loss", 99) as process:
+        second = output_of(process, 3)
+    assert "0.01" in second and record(run, "result")[-1]["status"] == 3
+    # Finding the graphs is our part. torch_xla 2.9.0 then fails to load them.
+    assert "Counter: PersistentCacheMiss" in first and "Counter: PersistentCacheMiss" not in second
+    assert re.search("Counter: PersistentCache(Hit|DeserializeFailure)", second)
+
+    seqtrain("train", *job, *end, "--cpu", "--update-freq", 2, "--save-dir", tmp_path / "cpu")
+    assert curve(run) == pytest.approx(curve(tmp_path / "cpu"), abs=1e-3)
