@@ -50,7 +50,8 @@ class _Probe:
         self._summariser.add_tokens(kind, name, values, sentences[real], positions[real])
 
     def _finish(self, _: float) -> None:
-        parameters = dict(self._model.named_parameters())
+        # fairseq's encoder layers also hold copies for fast inference, which are never trained.
+        parameters = {n: p for n, p in self._model.named_parameters() if p.grad is not None}
         weights = {name: p.detach().cpu() for name, p in parameters.items()}
         gradients = {name: p.grad.cpu() for name, p in reversed(parameters.items())}
         self._summariser.add_parameters("weight", weights)

@@ -10,18 +10,26 @@ from tests.support.fairseq import needs_fairseq
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_starts")]
 
+# Tiny graphs gain nothing from optimisation, and compiling is most of their cost.
+QUICK_COMPILES = (
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
+    " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
+
 
 @pytest.mark.parametrize(
     ("backend", "setup"),
     [
-        ("cpu", "cpu:2"),
-        pytest.param("xla", "xla:2+--max-compiles=30", marks=needs_xla),
+        ("cpu", "cpu:2+--probe-layers=3"),
+        pytest.param("xla", "xla:2+--probe-layers=3+--max-compiles=30", marks=needs_xla),
+        # No probe, as it compiles a graph for each tensor that it gathers.
         pytest.param("spmd", "spmd:2+--max-compiles=30", marks=needs_xla),
     ],
 )
-def test_100_updates_with_all_dropouts(backend, setup, data, tmp_path):
+def test_100_updates_with_all_dropouts(backend, setup, data, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", QUICK_COMPILES)
     stored = golden("packed")
-    across = ["cpu+--probe-layers=3", f"{setup}+--probe-layers=3+--golden={stored}"]
+    across = ["cpu+--probe-layers=3", f"{setup}+--golden={stored}"]
     checked = check(tmp_path, across, data, *JOBS["packed"])
     one, two = checked.run_of(0), checked.run_of(1)
     (run,) = record(two, "run")
@@ -36,9 +44,9 @@ def test_100_updates_with_all_dropouts(backend, setup, data, tmp_path):
         assert gates["max_compiles"]["value"] >= record(two, "train")[-1]["compiles"] > 0
     seqtrain("compare", stored, two)
 
-    # Or the probe would blame a layer that has done nothing.
-    ours, theirs = (layers.read_summaries(run / layers.FILE_NAME) for run in (one, two))
-    assert layers.first_layer(ours, theirs, 1e-4) is None
+    if "--probe-layers" in setup:  # it must blame no layer here
+        ours, theirs = (layers.read_summaries(run / layers.FILE_NAME) for run in (one, two))
+        assert layers.first_layer(ours, theirs, 1e-4) is None
 
 
 @needs_xla
