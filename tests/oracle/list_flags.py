@@ -16,7 +16,9 @@ DECODING_CHOICES = {
 }
 TRAINING_CHOICES = {
     "--optimizer": ["adam", "sgd", "nag", "adagrad", "adafactor"],
-    "--lr-scheduler": ["fixed", "inverse_sqrt", "cosine", "polynomial_decay", "reduce_lr_on_plateau"],
+    "--lr-scheduler": [
+        *("fixed", "inverse_sqrt", "cosine", "polynomial_decay", "reduce_lr_on_plateau"),
+    ],
     "--criterion": ["cross_entropy", "label_smoothed_cross_entropy"],
 }
 

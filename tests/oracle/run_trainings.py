@@ -16,7 +16,7 @@ from fairseq_cli import train
 def run(words):
     gc.disable()  # Hydra makes a million objects for each command line.
     sys.argv = ["fairseq-train", *words]
-    torch.cuda.current_device = lambda: 0  # --fp16 asks for it, on the CPU too.
+    torch.cuda.current_device = lambda: None  # --fp16 asks for it; the CPU's index is None.
     train.cli_main()
 
 

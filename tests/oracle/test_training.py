@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from seqtrain.checkpoint.archive import read_archive
+from seqtrain.checkpoint.files import load_checkpoint
 from tests.support.commands import seqtrain
 from tests.support.fairseq import fairseq_python, needs_fairseq
 
@@ -89,6 +91,24 @@ CASES = {
     ),
 }
 
+# Whole jobs. Seven updates an epoch.
+STOPPING = {
+    "patience": "--lr 0.01,0.01,0 --patience 2 --keep-last-epochs 2",
+    "lowest rate": "--lr 0.01 --force-anneal 2 --stop-min-lr 5e-5 --keep-best-checkpoints 2",
+    "last epoch": """--lr 0.01 --max-epoch 3 --validate-interval 3 --save-interval 3
+        --validate-interval-updates 4 --no-last-checkpoints --best-checkpoint-metric ppl""",
+    "last update": """--lr 0.01 --max-update 20 --save-interval-updates 3 --no-epoch-checkpoints
+        --keep-interval-updates 2 --keep-interval-updates-pattern 4 --validate-after-updates 5""",
+    "time": "--lr 0.01 --stop-time-hours 1e-9 --disable-validation",
+}
+
+
+def whole_job(data, name, folder, who):
+    flags = COMMON.replace("--no-epoch-checkpoints", "--optimizer adam --batch-size 32")
+    start = folder / "sgd cosine/start/checkpoint_last.pt"
+    words = [data, *flags.split(), *STOPPING[name].split(), "--no-token-positional-embeddings"]
+    return [*map(str, [*words, "--finetune-from-model", start, "--save-dir", folder / name / who])]
+
 
 def command_line(data, name, save_dir, updates):
     words = [data, *COMMON.split(), *CASES[name][1].split()]
@@ -110,16 +130,21 @@ def runs(data, tmp_path_factory):
         start = command_line(data, name, folder / name / "start", takeover or 1)
         log = ["--log-file", str(folder / f"{name}.log"), "--no-save"]
         command_lines += [start, [*continuation(data, name, folder, "fairseq"), *log]]
+    for name in STOPPING:
+        log = ["--log-file", str(folder / f"{name}.log")]
+        command_lines.append([*whole_job(data, name, folder, "fairseq"), *log])
     fairseq_python(Path(__file__).with_name("run_trainings.py"), stdin=json.dumps(command_lines))
     return folder
 
 
 def logged(text, tag):
     """The figures of each JSON line with this tag, by update."""
-    found = re.findall(rf"^(?:.*\| {tag} \| )?(\{{.*\}})$", text, re.MULTILINE)
+    found = re.findall(rf'^(?:.*\| {tag} \| )?(\{{".*\}})$', text, re.MULTILINE)
     prefix = "" if tag == "train_inner" else f"{tag}_"
     return {
-        int(line[f"{prefix}num_updates"]): {k.removeprefix(prefix): float(v) for k, v in line.items()}
+        int(line[f"{prefix}num_updates"]): {
+            k.removeprefix(prefix): float(v) for k, v in line.items()
+        }
         for line in map(json.loads, found)
         if f"{prefix}num_updates" in line
     }
@@ -147,3 +172,31 @@ def test_fifty_updates_follow_fairseq(data, runs, name):
             for key in (key for key in keys if key in figures):
                 close = pytest.approx(figures[key], abs=1.01 * last_digit(key, figures[key]))
                 assert found[update][key] == close, f"{tag} {key} at update {update}"
+
+
+@pytest.mark.parametrize("name", STOPPING)
+def test_a_job_validates_saves_and_stops_when_fairseq_does(data, runs, name):
+    ours = seqtrain("train", *whole_job(data, name, runs, "ours")).out
+    theirs = (runs / f"{name}.log").read_text()
+    for tag in ("train_inner", "train", "valid"):
+        assert list(logged(ours, tag)) == list(logged(theirs, tag)), tag
+
+    def saved(who):
+        # fairseq ends a score's name with a random digit.
+        paths = (runs / name / who).glob("*.pt")
+        return sorted(
+            (re.sub(r"(\.\d{3})\d", r"\1", path.name), load_checkpoint(path).progress.num_updates)
+            for path in paths
+        )
+
+    assert saved("ours") == saved("fairseq") != []
+
+
+@pytest.mark.parametrize("name", ["adam plateau", "nag polynomial_decay", "adam cosine"])
+def test_validate_gives_the_loss_that_fairseq_saved_with_its_checkpoint(data, runs, name):
+    path = runs / name / "start/checkpoint_last.pt"
+    flags = "--cpu", "--batch-size", 7, "--log-format", "json"
+    (line,) = re.findall(r"\{.*\}", seqtrain("validate", data, "--path", path, *flags).out)
+    with path.open("rb") as file:
+        expected = read_archive(file, name)["extra_state"]["val_loss"]
+    assert float(json.loads(line)["valid_loss"]) == pytest.approx(expected, abs=0.00101)
