@@ -84,6 +84,7 @@ def _translate(system: System, pairs: Pairs, settings: GenerateSettings, write: 
     with progress_bar(sum(map(len, shard)), settings.hides_progress) as bar:
         for indices in shard:
             sources = sources_of(pairs, indices, prefix_size)
+            sources.sort(key=lambda source: -len(source.ids))  # fairseq's order within a batch
             found = list(zip(sources, decoder.decode_batch(sources), strict=True))
             best.update((source.number, hypotheses[0].tokens) for source, hypotheses in found)
             if not settings.quiet:
