@@ -29,7 +29,8 @@ VARIANTS = {
 
 # fairseq's own reading of its file, saved again: the settings are then omegaconf's objects.
 RESAVE = """
-import runpy, sys, torch
+import gc, runpy, sys, torch
+gc.disable()
 from fairseq import checkpoint_utils
 folder = sys.argv[1]
 runpy.run_path(sys.argv[2], run_name="__main__")
@@ -40,8 +41,9 @@ in_old_layout = runpy.run_path(sys.argv[3])["in_old_layout"]
 weights = {name: t for name, t in state["model"].items() if not name.endswith(("_weight", "_bias"))}
 old = {**state, "cfg": None, "args": state["cfg"].model, "model": in_old_layout(weights)}
 torch.save(old, f"{folder}/old.pt", _use_new_zipfile_serialization=False)
+overrides = {"data": sys.argv[4]}
 for name in ("old", "exported"):
-    (model,), _ = checkpoint_utils.load_model_ensemble([f"{folder}/{name}.pt"], {"data": sys.argv[4]})
+    (model,), _ = checkpoint_utils.load_model_ensemble([f"{folder}/{name}.pt"], overrides)
     torch.save(dict(model.state_dict()), f"{folder}/{name}.as_fairseq_reads_it.pt")
 """
 
@@ -82,7 +84,9 @@ def test_s2_numpy_objects_and_omegaconf_settings_are_read(folder):
 
 
 def test_flattened_fp16_moments_land_where_separate_ones_do(folder):
-    flat, apart = (load_checkpoint(folder / f"{name}/checkpoint_last.pt") for name in ("flat", "apart"))
+    flat, apart = (
+        load_checkpoint(folder / f"{name}/checkpoint_last.pt") for name in ("flat", "apart")
+    )
     assert flat.parts["loss_scale"] == {"scale": 4.0} and flat.optimizer.steps == 2
     assert flat.optimizer.tensors["decoder.layers.0.fc2.bias"]["exp_avg"].abs().min() > 0
     torch.testing.assert_close(flat.optimizer.tensors, apart.optimizer.tensors)

@@ -76,5 +76,7 @@ def preprocess_english_german(folder, *flags):
         path.rename(path.with_suffix({".src": ".en", ".tgt": ".de"}[path.suffix]))
     splits = [word for s in ("train", "valid", "test") for word in (f"--{s}pref", folder / s)]
     languages = "--source-lang", "en", "--target-lang", "de"
-    seqtrain("preprocess", *languages, *splits, "--destdir", folder / "bin", "--workers", 20, *flags)
+    seqtrain(
+        "preprocess", *languages, *splits, "--destdir", folder / "bin", "--workers", 20, *flags
+    )
     return folder / "bin"
