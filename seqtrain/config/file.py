@@ -27,11 +27,12 @@ def read_config(settings: type[Options], path: str, command: str) -> dict[str, A
         table = tomllib.loads("\n".join(lines))
     except tomllib.TOMLDecodeError as error:
         place = re.search(r" \(at line (\d+).*\)", str(error))
+        number = min(int(place[1]), len(lines)) if place else len(lines)
         raise InputError(
-            f"this is not TOML: {str(error).partition(' (at ')[0]}.",
+            f"this is not TOML: {str(error).partition(' (at ')[0]}, in {lines[number - 1][:80]!r}.",
             'Write one setting a line, as in: lr = 0.001, or arch = "transformer_small"',
             path,
-            int(place[1]) if place else len(lines),
+            number,
         ) from None
     if (version := table.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
         problem = f"{_VERSION_KEY} is {version!r}, and this seqtrain reads {FORMAT_VERSION}."

@@ -50,6 +50,7 @@ def test_a_file_says_what_the_flags_say(tmp_path, encoding, newline):
         ("arch = transformer", "this is not TOML"),
         ("dropout: 0.1", "this is not TOML"),
         ("dropout = 0,1", "this is not TOML"),
+        ("dropout\xa0= 0.1", r"in 'dropout\\xa0= 0.1'"),
         ("dropout = 2", "must be below 1"),
         ("max_epoch = 1.5", "expected a whole number"),
         ("max_epoch = true", "expected a whole number"),

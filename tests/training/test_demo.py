@@ -44,7 +44,8 @@ def test_the_finite_verb_is_second_in_a_main_clause_and_last_in_a_subordinate_on
     reason = Clause(children, VERBS["take"], Phrase("my", NOUNS["key"]), words.PERFECT)
     assert sentence(main, ("today", "heute"), (("because", "weil"), reason)) == (
         "Today an aunt must help the children because the children have taken my key.",
-        "Heute muss eine Tante den Kindern helfen, weil die Kinder meinen Schlüssel genommen haben.",
+        "Heute muss eine Tante den Kindern helfen, "
+        "weil die Kinder meinen Schlüssel genommen haben.",
     )
 
 
@@ -76,7 +77,7 @@ def checkout(tmp_path):
 
 
 def installed(requirement, folder):
-    """Runs the command of a new environment that borrows this one's packages and has no compiler."""
+    """The command in a new environment, which borrows this one's packages and has no compiler."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
