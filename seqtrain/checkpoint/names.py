@@ -1,7 +1,6 @@
 """fairseq's names for checkpoints: which ones a save gets, and which ones it makes surplus."""
 
 import re
-import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -56,9 +55,8 @@ def names_due(options: CheckpointOptions, occasion: Occasion, present: list[str]
     if occasion.is_best:
         due.append(BEST)
     if occasion.metric is not None and options.keep_best_checkpoints > 0:
-        # The last digits keep equal scores apart, and are the same when a save is done again.
-        digits = zlib.crc32(str(updates).encode()) % options.keep_best_checkpoints
-        name = f"checkpoint.best_{options.best_checkpoint_metric}_{occasion.metric:.3f}{digits}.pt"
+        # The update keeps equal scores apart, which fairseq's random digit does not always do.
+        name = f"checkpoint.best_{options.best_checkpoint_metric}_{occasion.metric:.3f}{updates}.pt"
         if name in _best_first(options, {*present, name})[: options.keep_best_checkpoints]:
             due.append(name)
     if not options.no_last_checkpoints:

@@ -59,7 +59,16 @@ def test_the_best_few_are_kept(tmp_path, maximize, expected):
         no_last_checkpoints=True,
     )
     assert found.pop("_best") == next(iter(expected.values()))
-    assert {name.removeprefix(".best_loss_")[:-1]: u for name, u in found.items()} == expected
+    assert {name.removeprefix(".best_loss_")[:5]: u for name, u in found.items()} == expected
+
+
+def test_equal_scores_do_not_overwrite_each_other(tmp_path):
+    options = CheckpointOptions(save_dir=str(tmp_path), keep_best_checkpoints=2)
+    with SaveDirectory(options) as directory:
+        for update, score in ((14, 3.602), (21, 3.596), (28, 3.596)):
+            directory.save(tiny_checkpoint(update), Occasion(1, update, False, score))
+    kept = tmp_path.glob("checkpoint.best_*")
+    assert {load_checkpoint(path).progress.num_updates for path in kept} == {21, 28}
 
 
 def test_leftovers_of_a_longer_run_do_not_push_out_new_checkpoints(tmp_path):

@@ -182,10 +182,10 @@ def test_a_job_validates_saves_and_stops_when_fairseq_does(data, runs, name):
         assert list(logged(ours, tag)) == list(logged(theirs, tag)), tag
 
     def saved(who):
-        # fairseq ends a score's name with a random digit.
+        # After a score comes a random digit there, and the update here.
         paths = (runs / name / who).glob("*.pt")
         return sorted(
-            (re.sub(r"(\.\d{3})\d", r"\1", path.name), load_checkpoint(path).progress.num_updates)
+            (re.sub(r"(\.\d{3})\d+", r"\1", path.name), load_checkpoint(path).progress.num_updates)
             for path in paths
         )
 
