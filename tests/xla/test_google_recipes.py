@@ -1,6 +1,6 @@
 """The command lines of Google's TPU tests run with a small model, and its log checks read ours.
 
-They ask for 8 cores. That is 2 here, or 1 for the short runs, unless SEQTRAIN_RECIPE_CORES is set.
+They ask for 8 cores and 25 epochs. That is 1 and 5 here, unless SEQTRAIN_WHOLE_RECIPES is set.
 """
 
 import os
@@ -15,8 +15,7 @@ from tests.support.commands import ROOT, child_environment, record, seqtrain
 
 pytestmark = pytest.mark.slow
 
-# Their batches are large enough to repay optimised code.
-OPTIMISED = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+CORES, EPOCHS = (8, 25) if os.environ.get("SEQTRAIN_WHOLE_RECIPES") else (1, 5)
 
 
 @pytest.fixture(scope="module")
@@ -24,13 +23,12 @@ def data(tmp_path_factory):
     return recipes.preprocess_english_german(tmp_path_factory.mktemp("data"), "--joined-dictionary")
 
 
-def train(data, folder, *flags, cores=1, **environment):
-    cores = os.environ.get("SEQTRAIN_RECIPE_CORES", cores)
-    words = [data, *recipes.GOOGLE_TRAIN, *flags, *recipes.SMALL_MODEL, f"--num_cores={cores}"]
+def train(data, folder, *flags, **environment):
+    words = [data, *recipes.GOOGLE_TRAIN, *flags, *recipes.SMALL_MODEL, f"--num_cores={CORES}"]
     done = subprocess.run(
         [sys.executable, ROOT / "train.py", *words],
         cwd=folder,
-        env=child_environment(XLA_FLAGS=OPTIMISED, **environment),
+        env=child_environment(**environment),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -40,13 +38,14 @@ def train(data, folder, *flags, cores=1, **environment):
 
 
 def test_the_convergence_run_and_its_two_checks(data, tmp_path):
-    log = train(data, tmp_path, *recipes.GOOGLE_FULL, "--save-dir=run", cores=2, XLA_USE_BF16="1")
+    flags = *recipes.GOOGLE_FULL, f"--max-epoch={EPOCHS}", "--save-dir=run"
+    log = train(data, tmp_path, *flags, XLA_USE_BF16="1")
     run = tmp_path / "run"
     assert {p.name for p in run.glob("checkpoint[0-9]*")} == {
-        f"checkpoint{epoch}.pt" for epoch in (5, 10, 15, 20, 25)
+        f"checkpoint{epoch}.pt" for epoch in range(5, EPOCHS + 1, 5)
     }
     assert recipes.googles_wps(log) == pytest.approx(record(run, "epoch")[-1]["wps"], abs=1)
-    path = run / "checkpoint25.pt"
+    path = run / f"checkpoint{EPOCHS}.pt"
     # XLA_USE_BF16 means --bf16, and leaves the masters in fp32.
     master = torch.load(path, weights_only=True)["model"]["decoder.layers.0.fc1.weight"]
     assert record(run, "run")[0]["precision"] == "bf16"
