@@ -18,8 +18,8 @@ class Tick(NamedTuple):
     """What changes with each step: numbers, or 0-d tensors where the step is a compiled graph."""
 
     lr: float | Tensor
-    count: float | Tensor
-    """This step's number, from 1."""
+    number: float | Tensor
+    """Steps count from 1."""
 
 
 class Optimizer(ABC):
@@ -139,8 +139,8 @@ class Adafactor(Optimizer):
 
     def step(self, targets: Sequence[Target], tick: Tick) -> None:
         options = self.options
-        fresh = tick.count**options.decay_rate
-        rate = self._relative_rate(tick.count) if options.relative_step else tick.lr
+        fresh = tick.number**options.decay_rate
+        rate = self._relative_rate(tick.number) if options.relative_step else tick.lr
         for target in targets:
             lr = rate
             if options.scale_parameter:

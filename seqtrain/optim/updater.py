@@ -178,7 +178,7 @@ class Updater:
                 slot.value.copy_(value)
         self._weights.publish()
         if self.average is not None:
-            self.average.update(tick.count, only_if)
+            self.average.update(tick.number, only_if)
 
     def _step_values(
         self, values: Sequence[tuple[Slot, Tensor]], tick: Tick, only_if: Tensor | None
