@@ -19,6 +19,7 @@ from seqtrain.reporting.entries import (
 
 FORMAT = 1
 FILE_NAME = "metrics.jsonl"
+KINDS = ("run", "train", "epoch", "valid", "result")
 
 Line = dict[str, Any]
 
@@ -84,8 +85,11 @@ def decode(texts: Iterable[str], path: str) -> Iterator[tuple[int, Line]]:
         if not isinstance(line, dict) or not isinstance(line.get("kind"), str):
             raise _not_a_record(path, number)
         if line.get("format", FORMAT) != FORMAT:
-            problem = f"this record has format {line['format']}, and seqtrain reads {FORMAT}."
+            problem = f"this record has format {line['format']!r}, and seqtrain reads {FORMAT}."
             raise InputError(problem, "Upgrade seqtrain.", path, number)
+        if line["kind"] not in KINDS:  # skipping it would leave a hole in a golden curve
+            problem = f"the kind {line['kind']!r} is none of {', '.join(KINDS)}."
+            raise InputError(problem, "Name another file, or repair this line.", path, number)
         yield number, line
 
 

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from seqtrain.config.logging import BasicLogOptions
 from seqtrain.errors import InputError, RunError
 from seqtrain.reporting.reading import read_curve
+from seqtrain.reporting.record import decode
 from seqtrain.reporting.reporters import open_validation_reporters
 from seqtrain.storage import files
 from tests.reporting.made_up import report, start, update, validation, write_run
@@ -102,3 +103,8 @@ def test_a_validation_is_appended(tmp_path):
     *kept, added = strict_lines(path)
     assert kept == before
     assert (added["kind"], added["subset"]) == ("valid", "test")
+
+
+def test_a_line_of_an_unknown_kind_is_never_skipped():
+    with pytest.raises(InputError, match="line 2: the kind 'Train'"):
+        list(decode(['{"kind": "run"}', '{"kind": "Train"}'], "golden.jsonl"))
