@@ -46,6 +46,7 @@ class Failure:
 
     def encode(self) -> str:
         error = self.error
+        fields: dict[str, list[object]]
         if isinstance(error, WorkersLost):
             fields = {"lost": [error.ranks, error.what, error.remedy]}
         else:

@@ -56,6 +56,15 @@ def serve(address: Address) -> TCPStore:
         ) from error
 
 
+# torch's type stubs lack these two methods.
+def clone(store: Store) -> Store:
+    return store.clone()  # type: ignore[attr-defined]
+
+
+def append(store: Store, key: str, text: str) -> None:
+    store.append(key, text)  # type: ignore[attr-defined]
+
+
 class Vigil:
     """A wait for workers to join: it says what it awaits, and ends in time or at a signal."""
 
@@ -108,7 +117,7 @@ def call_roll(store: Store, rank: int, size: int, vigil: Vigil) -> Store:
     try:
         name = uuid.uuid4().hex if rank == 0 else _await_name(store, vigil)
         ours = PrefixStore(f"seqtrain/{name}", store)
-        ours.append("present", f"{rank} ")
+        append(ours, "present", f"{rank} ")
         while True:
             if rank == 0:
                 store.set("seqtrain/name", f"{store.add('seqtrain/tickets', 0)} {name}")

@@ -12,7 +12,7 @@ from torch.distributed import DistError, Store
 from seqtrain.backends.failures import Failure, WorkersLost, as_ours, name_workers
 from seqtrain.backends.heartbeat import Heartbeat
 from seqtrain.backends.signals import exit_at_once
-from seqtrain.backends.store import FAILURE, Vigil, call_roll
+from seqtrain.backends.store import FAILURE, Vigil, append, call_roll, clone
 from seqtrain.errors import Interrupted, RunError, SeqtrainError
 
 # A meeting has no deadline of its own: the heartbeat calls it off when a worker is lost.
@@ -58,11 +58,11 @@ class StoreTeam:
         self._received_signal, self._stall_seconds = received_signal, stall_seconds
         self._timeout = timeout_seconds
         # A client serves one call at a time, so each thread that may block has its own.
-        self.store = call_roll(store.clone(), rank, size, Vigil(timeout_seconds, received_signal))
+        self.store = call_roll(clone(store), rank, size, Vigil(timeout_seconds, received_signal))
         self._meeting = 0
         self._last_meeting = time.monotonic()
         self._heartbeat = Heartbeat(
-            self.store.clone(), rank, size, timeout_seconds, self._watch_meeting, abandon
+            clone(self.store), rank, size, timeout_seconds, self._watch_meeting, abandon
         )
         self._heartbeat.start()
 
@@ -86,7 +86,7 @@ class StoreTeam:
             raise self.failure.error
         store, now = self.store, self._meeting
         try:
-            store.append(f"{now}/entries", json.dumps(entry, separators=(",", ":")) + ",")
+            append(store, f"{now}/entries", json.dumps(entry, separators=(",", ":")) + ",")
             if store.add(f"{now}/count", 1) == self.size:
                 store.set(f"{now}/door", store.get(f"{now}/entries").decode())
                 for key in ("entries", "count", "door"):  # everyone has left the meeting before

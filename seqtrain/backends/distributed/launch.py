@@ -22,7 +22,7 @@ from seqtrain.backends.failures import Failure, WorkersLost
 from seqtrain.backends.native import NativeBackend
 from seqtrain.backends.protocol import Backend
 from seqtrain.backends.signals import StopSignals, exit_at_once, flush_streams
-from seqtrain.backends.store import Address, announce, connect, serve
+from seqtrain.backends.store import Address, announce, clone, connect, serve
 from seqtrain.backends.supervisor import Lifeline, supervise
 from seqtrain.backends.team import Solo, StoreTeam
 from seqtrain.config.devices import DistributedOptions
@@ -145,7 +145,7 @@ class _Worker:
             os.environ.setdefault(f"{transport.upper()}_SOCKET_IFNAME", loopback)
         dist.init_process_group(
             transport,
-            store=dist.PrefixStore("collectives", team.store.clone()),
+            store=dist.PrefixStore("collectives", clone(team.store)),
             rank=team.rank,
             world_size=team.size,
             timeout=_COLLECTIVE_TIMEOUT,
