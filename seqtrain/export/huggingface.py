@@ -52,7 +52,7 @@ def write_huggingface(model: Transformer, vocabulary: Vocabulary, folder: Path) 
     if vocabulary.source != vocabulary.target:
         symbols += dict.fromkeys(s for s in vocabulary.source.symbols if s not in vocabulary.target)
 
-    weights = {
+    weights: dict[str, Tensor] = {
         f"model.{name}": parameter
         for name, parameter in model.named_parameters()
         if ".layers." in name or "norm" in name
@@ -88,7 +88,8 @@ def _token_tables(
     bias = torch.zeros(1, len(symbols))
     bias[:, size:] = NEVER
     tables = {} if family is _M2M100 else {"final_logits_bias": bias}
-    source, target = model.encoder.embed_tokens.weight, model.decoder.embed_tokens.weight
+    source = model.encoder.embed_tokens.weight
+    target: Tensor = model.decoder.embed_tokens.weight
     if model.options.share_all_embeddings:
         return {**tables, "model.shared.weight": target}
     target = torch.cat([target, target[UNK].expand(len(symbols) - size, -1)])

@@ -55,7 +55,7 @@ class Beams:
 
     def alive(self) -> np.ndarray:
         """[B] bool, True = the sentence goes on."""
-        return np.isfinite(self.scores).any(axis=1)
+        return np.asarray(np.isfinite(self.scores).any(axis=1))
 
     def forced(self) -> np.ndarray:
         """[B] the only token that may come next; PAD where the choice is free."""

@@ -26,7 +26,9 @@ class Rules(NamedTuple):
     """[B, K] uniform in (0, 1], when sampling."""
 
     def rows(self, start: int, count: int) -> "Rules":
-        return self._make(None if part is None else part[start : start + count] for part in self)
+        own = slice(start, start + count)
+        forced, draws = (None if part is None else part[own] for part in (self.forced, self.draws))
+        return Rules(self.scores[own], self.banned[own], forced, draws)
 
 
 def candidates(log_probs: Tensor, rules: Rules, options: SearchOptions) -> tuple[Tensor, Tensor]:

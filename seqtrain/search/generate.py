@@ -80,7 +80,8 @@ def _translate(system: System, pairs: Pairs, settings: GenerateSettings, write: 
         only_one = SearchOptions(beam=1, max_len_b=prefix_size)
         decoder = dataclasses.replace(decoder, options=only_one)
 
-    best, started = {}, time.perf_counter()
+    best: Best = {}
+    started = time.perf_counter()
     with progress_bar(sum(map(len, shard)), settings.hides_progress) as bar:
         for indices in shard:
             sources = sources_of(pairs, indices, prefix_size)
