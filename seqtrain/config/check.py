@@ -90,7 +90,8 @@ def _setup(name: str, first: Setup | None) -> Setup:
     if "device" not in fields and first is not None:
         fields = {"device": first.device, "workers": first.workers, "python": first.python} | fields
     flags = [part for part in parts if part.startswith("--")]
-    setup = Setup(name=name, flags=flags, **{"device": "cpu"} | fields)
+    fields.setdefault("device", "cpu")
+    setup = Setup(name=name, flags=flags, **fields)
     if setup.device == "fairseq" and (setup.resume or setup.checkout):
         raise InputError(f"fairseq takes neither resume nor checkout=, as in {name!r}.", SYNTAX)
     return setup

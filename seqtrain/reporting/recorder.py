@@ -55,7 +55,8 @@ def rewind(path: str, num_updates: int | None) -> None:
     With None, every whole line stays.
     """
     content = _content(path)
-    kept, undone = [], []
+    kept: list[bytes] = []
+    undone: list[bytes] = []
     for line in _lines(content, path):
         update = line.get("num_updates")
         measures = line["kind"] in ("train", "epoch", "valid") and isinstance(update, int)
