@@ -1,4 +1,4 @@
-"""The big workload on one GPU: Transformer big, 32,768 types, generated pairs of about 30 tokens."""
+"""The big workload on one GPU: Transformer big, 32,768 types, generated pairs of 30 tokens."""
 
 import argparse
 import random

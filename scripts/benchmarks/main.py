@@ -4,12 +4,19 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import decoding, numerics, preprocessing, quality, training
+from benchmarks import decoding, dropout, numerics, preprocessing, quality, training
 from benchmarks.machine import machine
 from benchmarks.workloads import Bench
 
 _USUAL = (preprocessing.preprocess, training.small, training.medium, decoding.decoding)
-_OTHERS = (training.epoch, quality.bleu, numerics.sparse, numerics.clipping, numerics.vectors)
+_OTHERS = (
+    training.epoch,
+    quality.bleu,
+    numerics.sparse,
+    numerics.clipping,
+    numerics.vectors,
+    dropout.dropout,
+)
 MEASURES = {measure.__name__: measure for measure in (*_USUAL, *_OTHERS)}
 
 

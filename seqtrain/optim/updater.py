@@ -120,10 +120,11 @@ class Updater:
 
     def read(self, row: Tensor) -> Outcome:
         numbers = row.cpu().tolist()
-        loss, nll, *counts = numbers[:TOTALS]
+        loss, nll = numbers[:2]
+        tokens, sentences, slots, source_tokens = map(round, numbers[2:TOTALS])
         gnorm, shrink, scale, at_fault, *ratios = numbers[TOTALS:]
         return Outcome(
-            *(loss, nll, *map(round, counts), gnorm, shrink < 1, scale),
+            *(loss, nll, tokens, sentences, slots, source_tokens, gnorm, shrink < 1, scale),
             first_at_fault=self._weights.slots[round(at_fault)].name if at_fault >= 0 else None,
             norm_ratios=self._clipper.named_ratios(ratios) if ratios else None,
         )

@@ -107,8 +107,8 @@ def _vocabulary(
     if checkpoint is not None and (stored := checkpoint.vocabulary) is not None:
         vocabulary = with_inherited_codecs(own, stored)
         if not _adopts_data_vocabulary(settings, start):
-            languages = {"source_lang": own.source_lang, "target_lang": own.target_lang}
-            vocabulary = replace(with_inherited_codecs(stored, own), **languages)
+            kept = with_inherited_codecs(stored, own)
+            vocabulary = replace(kept, source_lang=own.source_lang, target_lang=own.target_lang)
     if settings.trainpref:
         return vocabulary
     return replace(

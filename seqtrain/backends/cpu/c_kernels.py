@@ -90,6 +90,8 @@ def _loss(
     library.call(
         name,
         *(logits, labels.contiguous(), None if weights is None else weights.float().contiguous()),
-        *(results, scratch, scratch.stride(0), rows, size, *map(float, settings), threads),
+        *(results, scratch, scratch.stride(0), rows, size),
+        *map(float, settings),
+        threads,
     )
     return results
