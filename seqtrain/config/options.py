@@ -140,9 +140,13 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-@cache
 def declarations(settings: type) -> tuple[Declaration, ...]:
     """Every option of a settings class, group by group in the order of its bases."""
+    return _declarations(settings)  # behind a plain signature, as mypy finds dataclasses unhashable
+
+
+@cache
+def _declarations(settings: type) -> tuple[Declaration, ...]:
     found: dict[str, Declaration] = {}
     for group in settings.__mro__:
         for declaration in _declared_in(group):

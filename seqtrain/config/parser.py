@@ -52,7 +52,7 @@ def build(
     return built
 
 
-def parse_given(settings: type[Options], argv: Sequence[str], command: str) -> dict[str, Any]:
+def parse_given(settings: type, argv: Sequence[str], command: str) -> dict[str, Any]:
     """Just the options that the command line holds, by name."""
     parser = make_parser(settings, command)
     words = _with_dashes(argv)

@@ -37,14 +37,14 @@ def complete(parsed: TrainSettings, overrides: Mapping[str, Any]) -> TrainSettin
 
         prepared = prepare_text(settings, base) if settings.trainpref else None
         settings = dataclasses.replace(settings, prepared_data=prepared)
-        if settings.recipe is None:
+        if (recipe := settings.recipe) is None:
             return settings
         if settings.share_all_embeddings and "share_all_embeddings" not in {*given, *inherited}:
             vocabulary = DataDirectory(settings.data_options).vocabulary
             if vocabulary.source != vocabulary.target:
                 inherited.update(share_all_embeddings=False, share_decoder_input_output_embed=True)
                 settings = dataclasses.replace(assemble(given, inherited), prepared_data=prepared)
-        logger.info("recipe %s: %s", settings.recipe, _as_flags(settings, settings.recipe))
+        logger.info("recipe %s: %s", recipe, _as_flags(settings, recipe))
         return settings
 
 
