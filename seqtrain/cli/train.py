@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from seqtrain.cli.main import exit_status_of
+from seqtrain.cli.startup import importing_torch
 from seqtrain.config.layers import parse_train_settings
 from seqtrain.config.train import TrainSettings
 
@@ -18,9 +19,10 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainSettings:
 
 def main_gpu(args: TrainSettings) -> None:
     """Train on every visible GPU, or on the CPU. Raises a SeqtrainError unless all went well."""
-    from seqtrain.backends.start import run_native
-    from seqtrain.training.completion import complete
-    from seqtrain.training.job import train
+    with importing_torch():
+        from seqtrain.backends.start import run_native
+        from seqtrain.training.completion import complete
+        from seqtrain.training.job import train
 
     settings = complete(args, {"use_gpu": True} if args.wants_xla else {})
     run_native(partial(train, settings), settings)

@@ -116,15 +116,9 @@ class IncrementalDecoder:
             else:
                 cache[:, :, self._used - x.shape[1] : self._used] = entries.transpose(1, 2)
         keys, values = (cache[:, :, : self._in_view] for cache in self._own[attention])
-        return _attend(query, keys, values, self._ancestry)
+        return self._kernels.attend_in_beams(query, keys, values, self._ancestry)
 
     def _attend_to_source(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
         (query,) = attention.project(x, "q", self._kernels)
         keys, values = self._source[attention]
-        return _attend(query, keys, values, self._source_mask)
-
-
-def _attend(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
-    """query [B, K, H, Dh], keys and values [B, H, L, Dh], mask [B, K or 1, L] -> [B, K, H, Dh]"""
-    heads = F.scaled_dot_product_attention(query.transpose(1, 2), keys, values, mask[:, None])
-    return heads.transpose(1, 2)
+        return self._kernels.attend_in_beams(query, keys, values, self._source_mask)

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from seqtrain.loss import LossKernels
 from seqtrain.model.noise import HEAD_STRIDE, Drop, dropped_ranks, pattern_ranks
+from seqtrain.model.search_kernels import SearchKernels
 from seqtrain.model.visibility import Visibility
 
 _Result = TypeVar("_Result")
@@ -25,7 +26,7 @@ def split_heads(projections: Sequence[Tensor], heads: int) -> list[Tensor]:
     return [part.unflatten(2, (heads, -1)).transpose(1, 2) for part in parts]
 
 
-class Kernels(LossKernels):
+class Kernels(LossKernels, SearchKernels):
     portable_attention_dropout = True
 
     def fused(self, region: Callable[..., _Result], *arguments: Any) -> _Result:

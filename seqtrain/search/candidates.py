@@ -8,9 +8,7 @@ from torch import Tensor
 
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.symbols import PAD, UNK
-
-# Maxima over a multiple of this many groups are vectorised whole, and several times faster.
-_LANES = 64
+from seqtrain.model.search_kernels import SearchKernels
 
 
 class Rules(NamedTuple):
@@ -31,7 +29,9 @@ class Rules(NamedTuple):
         return Rules(self.scores[own], self.banned[own], forced, draws)
 
 
-def candidates(log_probs: Tensor, rules: Rules, options: SearchOptions) -> tuple[Tensor, Tensor]:
+def candidates(
+    log_probs: Tensor, rules: Rules, options: SearchOptions, kernels: SearchKernels
+) -> tuple[Tensor, Tensor]:
     """Total scores, and places (parent * V + token), both [B, C]. Spoils `log_probs` [B, K, V]."""
     log_probs.scatter_(2, rules.banned, -math.inf)
     if options.unkpen:
@@ -42,39 +42,11 @@ def candidates(log_probs: Tensor, rules: Rules, options: SearchOptions) -> tuple
         log_probs.masked_fill_(others & (forced != PAD), -math.inf)
     if rules.draws is None:
         # Twice the beam leaves a full beam even if every hypothesis ends.
-        return best(log_probs, rules.scores, 2 * options.beam)
+        return kernels.best_continuations(log_probs, rules.scores, 2 * options.beam)
     _, width, size = log_probs.shape
     tokens = _sample(log_probs, rules.draws, options)  # [B, K, 1]
     scores = rules.scores + log_probs.gather(2, tokens)[:, :, 0]
     return scores, tokens[:, :, 0] + torch.arange(width, device=tokens.device) * size
-
-
-def best(log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """The `count` highest of scores + log_probs for each sentence, and their places.
-
-    Maxima are far cheaper than a top-k. So the vocabulary is dealt into groups, and only the
-    `count` groups with the highest maxima are searched; the winners cannot lie elsewhere.
-    """
-    rows, width, size = log_probs.shape
-    balanced = math.isqrt(size * count // width)  # makes the two top-k equally long
-    groups = -(-balanced // _LANES) * _LANES
-    depth = size // groups
-    if depth < 4 or width * groups < count:
-        return (log_probs + scores[:, :, None]).flatten(1).topk(min(count, width * size))
-
-    device = log_probs.device
-    dealt = depth * groups  # token t < dealt is in group t % groups
-    peaks = log_probs[:, :, :dealt].unflatten(2, (depth, groups)).amax(2)  # [B, K, groups]
-    chosen = (peaks + scores[:, :, None]).flatten(1).topk(count, sorted=False).indices
-    firsts = chosen // groups * size + chosen % groups  # [B, count]
-    places = (firsts[:, :, None] + torch.arange(depth, device=device) * groups).flatten(1)
-    if dealt < size:
-        starts = torch.arange(width, device=device)[:, None] * size
-        undealt = (starts + torch.arange(dealt, size, device=device)).flatten()
-        places = torch.cat([places, undealt.expand(rows, -1)], dim=1)
-    totals = log_probs.flatten(1).gather(1, places) + scores.gather(1, places // size)
-    totals, winners = totals.topk(count)
-    return totals, places.gather(1, winners)
 
 
 def _sample(log_probs: Tensor, draws: Tensor, options: SearchOptions) -> Tensor:

@@ -63,7 +63,7 @@ class Ensemble:
         logits = model.logits(hidden, self._backend.kernels).float()
         if self._temperature != 1:
             logits /= self._temperature
-        return torch.log_softmax(logits, 2, out=logits)
+        return self._backend.kernels.log_softmax(logits)
 
 
 def _spelled(model: Transformer, sources: Sequence[Source], length: int) -> Tensor | None:

@@ -73,7 +73,8 @@ class _Search:
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         rules, found, start = self._rules(), [], 0
         for log_probs in self.steps.step(self._send(parents), self._send(tokens)):
-            found.append(candidates(log_probs, rules.rows(start, len(log_probs)), self.options))
+            own_rules = rules.rows(start, len(log_probs))
+            found.append(candidates(log_probs, own_rules, self.options, self.backend.kernels))
             start += len(log_probs)
         scores, places = (torch.cat(blocks) for blocks in zip(*found, strict=True))
         del found, log_probs  # a traced graph would store what is still referred to

@@ -15,7 +15,6 @@ from seqtrain.data.collate import pair_batch
 from seqtrain.data.symbols import BOS, EOS, PAD, UNK
 from seqtrain.errors import RunError
 from seqtrain.model.kernels import Kernels
-from seqtrain.search.candidates import best
 from seqtrain.search.decoder import Decoder
 from seqtrain.search.sources import Source
 from tests.support.decoding import PRE_NORM, lively_model, random_lines, word_vocabulary
@@ -142,7 +141,7 @@ def test_grouped_top_k_equals_a_plain_one(width, size, count, seed):
     log_probs[2, :, 3:] = -torch.inf
     scores = torch.randn(3, width, generator=generator)
     totals = (log_probs + scores[:, :, None]).flatten(1)
-    values, places = best(log_probs, scores, count)
+    values, places = Kernels().best_continuations(log_probs, scores, count)
     assert torch.equal(values, totals.topk(min(count, width * size)).values)
     assert torch.equal(totals.gather(1, places), values)
     assert all(len(set(row)) == len(row) for row in places.tolist())

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor, nn
 
-from seqtrain.backends.cpu import c_attention, c_rows
+from seqtrain.backends.cpu import c_attention, c_rows, c_search
 from seqtrain.backends.cpu.kernels import CpuKernels
 from seqtrain.backends.cpu.library import Library, floats, library_for, whole_vectors
 from seqtrain.loss import RowLosses
@@ -56,6 +56,23 @@ class CKernels(CpuKernels):
         plan = c_attention.Plan(library, heads, width, sees, drop, pattern)
         out: Tensor = c_attention.Attention.apply(plan, *projections)
         return out
+
+    def attend_in_beams(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        if (library := self._library(query, keys, values)) is None:
+            return super().attend_in_beams(query, keys, values, mask)
+        return c_search.attend(library, query, keys, values, mask)
+
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        if (library := self._library(logits)) is None:
+            return super().log_softmax(logits)
+        return c_search.log_softmax(library, logits)
+
+    def best_continuations(
+        self, log_probs: Tensor, scores: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        if (library := self._library(log_probs)) is None:
+            return super().best_continuations(log_probs, scores, count)
+        return c_search.best(library, log_probs, scores, count)
 
     def softmax_loss(
         self, logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None

@@ -54,20 +54,12 @@ static void clear_rows(const Problem *p, Heads of, idx first, idx stop) {
         memset(of.data + t * of.stride, 0, p->heads * p->head_width * sizeof(element));
 }
 
-/* [length, width] -> [width, length]. Interleaving a block's halves log2(LANES) times turns it. */
+/* [length, width] -> [width, length] */
 INLINE float *transposed(Tile *tile, const float *from) {
-    float *to = take(tile, tile->width, tile->length);
-    ivec low = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES, high = low + LANES / 2;
-    EACH_VECTOR(s, tile->length) EACH_VECTOR(d, tile->width) {
-        vec block[LANES], next[LANES];
-        UNROLLED for (int i = 0; i < LANES; i++) block[i] = AT(from, (s + i) * tile->width + d);
-        UNROLLED for (int turn = 1; turn < LANES; turn *= 2) {
-            UNROLLED for (int i = 0; i < LANES; i++)
-                next[i] = __builtin_shuffle(block[i / 2], block[(i + LANES) / 2], i % 2 ? high : low);
-            UNROLLED for (int i = 0; i < LANES; i++) block[i] = next[i];
-        }
-        UNROLLED for (int i = 0; i < LANES; i++) AT(to, (d + i) * tile->length + s) = block[i];
-    }
+    idx width = tile->width, length = tile->length;
+    float *to = take(tile, width, length);
+    EACH_VECTOR(s, length) EACH_VECTOR(d, width)
+        transpose_block(from + s * width + d, width, to + d * length + s, length);
     return to;
 }
 

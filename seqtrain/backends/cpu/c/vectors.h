@@ -116,6 +116,19 @@ INLINE void store(element *to, vec x, idx n) {
 #define AT(floats, start) (*(vec *)((floats) + (start)))
 #define EACH_VECTOR(start, n) for (idx start = 0; start < (n); start += LANES)
 
+/* LANES by LANES floats. Interleaving the block's halves log2(LANES) times turns it. */
+INLINE void transpose_block(const float *from, idx from_stride, float *to, idx to_stride) {
+    ivec low = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES, high = low + LANES / 2;
+    vec block[LANES], next[LANES];
+    UNROLLED for (int i = 0; i < LANES; i++) block[i] = AT(from, i * from_stride);
+    UNROLLED for (int turn = 1; turn < LANES; turn *= 2) {
+        UNROLLED for (int i = 0; i < LANES; i++)
+            next[i] = __builtin_shuffle(block[i / 2], block[(i + LANES) / 2], i % 2 ? high : low);
+        UNROLLED for (int i = 0; i < LANES; i++) block[i] = next[i];
+    }
+    UNROLLED for (int i = 0; i < LANES; i++) AT(to, i * to_stride) = block[i];
+}
+
 /* Dropout, as in seqtrain.model.noise. `pattern` is 1 where kept and 0 where dropped. */
 #define PATTERN_MASK ((1 << 17) - 1)
 #define HEAD_STRIDE 7919
