@@ -57,7 +57,7 @@ class Desk:
         return {rank: text and Failure.decode(text).error for rank, text in notes}
 
     def _note(self, key: str, note: list[object]) -> None:
-        self.store.append(key, json.dumps(note) + "\n")
+        self.store.append(key, json.dumps(note) + "\n")  # type: ignore[attr-defined]
 
     def _notes(self, key: str) -> list[list]:
         lines = self.store.get(key).splitlines() if self.store.check([key]) else []
