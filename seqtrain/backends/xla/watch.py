@@ -15,7 +15,7 @@ from contextlib import suppress
 from multiprocessing.process import BaseProcess
 
 from seqtrain.backends.failures import RESUME, Failure, WorkersLost
-from seqtrain.backends.store import Address, announce, connect
+from seqtrain.backends.store import Address, announce, append, connect
 from seqtrain.errors import Interrupted, RunError, SeqtrainError
 
 _PR_SET_PDEATHSIG = 1
@@ -57,7 +57,7 @@ class Desk:
         return {rank: text and Failure.decode(text).error for rank, text in notes}
 
     def _note(self, key: str, note: list[object]) -> None:
-        self.store.append(key, json.dumps(note) + "\n")  # type: ignore[attr-defined]
+        append(self.store, key, json.dumps(note) + "\n")
 
     def _notes(self, key: str) -> list[list]:
         lines = self.store.get(key).splitlines() if self.store.check([key]) else []
