@@ -107,6 +107,11 @@ class ValidEntry:
 
 
 @dataclass(frozen=True)
+class SaveEntry:
+    """A checkpoint is about to be written. The record must never be behind it."""
+
+
+@dataclass(frozen=True)
 class Verdict:
     gate: str
     """The name of its option."""
@@ -126,7 +131,16 @@ class ResultEntry:
     error: str | None = None
 
 
-Entry = RunEntry | UpdateEntry | IntervalEntry | EpochEntry | StepEntry | ValidEntry | ResultEntry
+Entry = (
+    RunEntry
+    | UpdateEntry
+    | IntervalEntry
+    | EpochEntry
+    | StepEntry
+    | ValidEntry
+    | SaveEntry
+    | ResultEntry
+)
 
 
 class Reporter(Protocol):

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from seqtrain.errors import InputError, RunError
 from seqtrain.reporting import record
-from seqtrain.reporting.entries import Entry
+from seqtrain.reporting.entries import Entry, SaveEntry
 from seqtrain.storage import files
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,9 @@ class Recorder:
     def report(self, entry: Entry) -> None:
         if line := record.line_of(entry):
             self._pending.append(record.encode(line))
+        elif isinstance(entry, SaveEntry):
+            self.flush()
+            self._file.wait()
 
     def flush(self) -> None:
         content, self._pending = b"".join(self._pending), []
@@ -108,6 +111,9 @@ class _LocalFile:
             problem = f"cannot write the record: {error.strerror}."
             raise RunError(problem, "Make room, and run the command again.", self._path) from None
 
+    def wait(self) -> None:
+        """An append is on the disk when it returns."""
+
     def close(self) -> None:
         self._file.close()
 
@@ -133,7 +139,10 @@ class _RemoteFile:
     def _upload(self) -> None:
         files.write_bytes(self._url, b"".join(self._parts))
 
-    def close(self) -> None:
-        self._uploader.shutdown()
+    def wait(self) -> None:
         for upload in self._uploads[-1:]:
             upload.result()
+
+    def close(self) -> None:
+        self._uploader.shutdown()
+        self.wait()

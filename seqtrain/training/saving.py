@@ -6,6 +6,7 @@ from seqtrain.checkpoint.contents import Checkpoint, OptimizerState
 from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.checkpoint.names import Occasion
 from seqtrain.model.state import checkpoint_state
+from seqtrain.reporting.entries import SaveEntry
 from seqtrain.training.divergence import require_in_range
 from seqtrain.training.run import Moment, Run
 
@@ -50,7 +51,8 @@ class Saving:
         # A best result is saved when it is found, or checkpoint_best.pt would never hold it.
         if run.settings.no_save or not (moment.saves or moment.is_best):
             return
-        run.reporter.flush()  # the record must never be behind the checkpoint
+        run.reporter.report(SaveEntry())
+        run.reporter.flush()
         if directory is not None:
             directory.wait()  # so that only one copy is in memory
         checkpoint = snapshot(run)

@@ -1,6 +1,8 @@
 import json
 import math
 import os
+import time
+from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -8,8 +10,10 @@ from hypothesis import strategies as st
 
 from seqtrain.config.logging import BasicLogOptions
 from seqtrain.errors import InputError, RunError
+from seqtrain.reporting.entries import SaveEntry
 from seqtrain.reporting.reading import read_curve
 from seqtrain.reporting.record import decode
+from seqtrain.reporting.recorder import Recorder
 from seqtrain.reporting.reporters import open_validation_reporters
 from seqtrain.storage import files
 from tests.reporting.made_up import report, start, update, validation, write_run
@@ -108,3 +112,17 @@ def test_a_validation_is_appended(tmp_path):
 def test_a_line_of_an_unknown_kind_is_never_skipped():
     with pytest.raises(InputError, match="line 2: the kind 'Train'"):
         list(decode(['{"kind": "run"}', '{"kind": "Train"}'], "golden.jsonl"))
+
+
+def test_a_slow_upload_ends_before_a_checkpoint_is_written(monkeypatch, tmp_path):
+    url, upload = f"memory://{tmp_path.name}/metrics.jsonl", files.write_bytes
+
+    def slowly(*arguments):
+        time.sleep(0.1)
+        upload(*arguments)
+
+    monkeypatch.setattr(files, "write_bytes", slowly)
+    with closing(Recorder(url)) as recorder:
+        for entry in (start(), update(1), SaveEntry()):
+            recorder.report(entry)
+        assert json.loads(files.read_bytes(url).splitlines()[-1])["num_updates"] == 1
