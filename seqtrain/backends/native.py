@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from seqtrain.backends.cpu.allocator import keep_freed_memory
 from seqtrain.backends.cpu.c_kernels import CKernels
 from seqtrain.backends.cpu.features import has_fast_bf16
 from seqtrain.backends.cpu.kernels import CpuKernels
@@ -49,8 +50,10 @@ class NativeBackend:
             raise InputError(
                 "--cuda-graphs needs a GPU, but this job is on the CPU.", "Leave it out."
             )
-        if (options.no_c_kernels or options.compile) and self.device.type == "cpu":
-            self.kernels = CpuKernels()
+        if self.device.type == "cpu":
+            keep_freed_memory()
+            if options.no_c_kernels or options.compile:
+                self.kernels = CpuKernels()
         if options.compile:
             from seqtrain.backends.compiling import CompilingKernels  # takes a second
 
