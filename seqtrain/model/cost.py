@@ -1,4 +1,4 @@
-"""The arithmetic that a token costs, by the usual count: six operations for each weight it meets."""
+"""The arithmetic of a token, by the usual count: six operations for each weight it meets."""
 
 from typing import NamedTuple
 
