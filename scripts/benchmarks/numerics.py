@@ -13,9 +13,13 @@ _ROWS, _VECTOR_BYTES, _WIDTH = 500_000, 10**9, 128
 _UNTIED = [flag for flag in SMALL if flag != "--share-all-embeddings"]
 
 
-def _steady(bench: Bench, data: Path, *flags: object) -> Lap:
-    finished, _ = ours(data, bench.fresh_folder(), ["--pack", *flags])
-    return Lap(steady_rate(finished), finished.megabytes)
+def _profiled(bench: Bench, data: Path, *flags: object) -> Lap:
+    """The profile is over before the clock starts."""
+    folder = bench.fresh_folder()
+    finished, _ = ours(data, folder, ["--pack", "--profile", *flags, *for_updates(14, 14)])
+    (phase,) = (line for line in read_lines(folder / "profile.txt") if line.startswith("update "))
+    remark = f"clipping and optimiser {phase.split()[1]} ms"
+    return Lap(steady_rate(finished), finished.megabytes, remark)
 
 
 def sparse(bench: Bench) -> None:
@@ -25,16 +29,16 @@ def sparse(bench: Bench) -> None:
     missing = _ROWS - len(read_lines(dictionary))
     with dictionary.open("a", encoding="utf-8") as file:
         file.writelines(f"unseen{number} 0\n" for number in range(missing))
-    for width in (_WIDTH, 512):
-        sizes = ("--encoder-embed-dim", width, "--encoder-layers", 4)
-        lap = partial(_steady, bench, data, *_UNTIED, *sizes, *for_updates(2, 8))
+    for width, tokens in ((_WIDTH, 2048), (512, 256)):
+        sizes = ("--encoder-embed-dim", width, "--max-tokens", tokens)
+        lap = partial(_profiled, bench, data, *_UNTIED, *sizes)
         contenders = {"dense": lap, "`--sparse-embed-grad`": partial(lap, "--sparse-embed-grad")}
-        race(f"{_ROWS:,} source rows of {width}", "tokens/s", contenders, bench.repeats)
+        race(f"{_ROWS:,} rows of {width}, {tokens:,} tokens", "tokens/s", contenders, bench.repeats)
 
 
 def clipping(bench: Bench) -> None:
     """the small workload with and without per-tensor clipping"""
-    lap = partial(_steady, bench, bench.data, *SMALL, *for_updates(5, 40))
+    lap = partial(_profiled, bench, bench.data, *SMALL)
     clipped = partial(lap, "--clip-tensor-norm", 0.01, "--clip-tensor-relative")
     race("clipping", "tokens/s", {"none": lap, "per tensor, relative": clipped}, bench.repeats)
 

@@ -52,7 +52,7 @@ class Kernels(LossKernels, SearchKernels):
         return (pattern_ranks(offsets[..., None] + channels) >= dropped_ranks(rate)).to(dtype)
 
     def dropout(self, x: Tensor, drop: Drop | None, residual: Tensor | None = None) -> Tensor:
-        """Dropout on x [B, L, D], added to `residual` if there is one."""
+        """Dropout on x [B, L, D]. Given a `residual` to add it to, it may overwrite x."""
         if drop is not None:
             x = x * self.keep_mask(drop.offsets, x.shape[-1], drop.rate, x.dtype) * drop.gain
         return x if residual is None else residual + x

@@ -14,8 +14,9 @@ from seqtrain.model.kernels import Kernels
 from seqtrain.model.noise import Drop
 from seqtrain.model.visibility import Visibility
 
+# Each may overwrite its input.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "relu": F.relu,
+    "relu": F.relu_,
     "relu_squared": lambda x: F.relu(x).square(),
     "gelu": F.gelu,
     "gelu_fast": partial(F.gelu, approximate="tanh"),
@@ -147,7 +148,9 @@ class Layer(nn.Module):
             return module.out_proj.forward(heads.flatten(2), kernels)
 
         def feed_forward(x: Tensor) -> Tensor:
-            x = ACTIVATIONS[options.activation_fn](self.fc1.forward(x, kernels))
+            # From flat rows the product is no view, which autograd would copy when it changes.
+            wide = ACTIVATIONS[options.activation_fn](self.fc1.forward(x.flatten(0, 1), kernels))
+            x = wide.unflatten(0, x.shape[:2])
             x = kernels.dropout(x, drop(ACTIVATION, options.activation_dropout))
             return self.fc2.forward(x, kernels)
 

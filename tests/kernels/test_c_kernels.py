@@ -84,7 +84,7 @@ def test_dropout(subject, rows, width, rate):
     drop = dropping((2, rows), rate)
 
     def compute(kernels, x, residual):
-        return torch.cat([kernels.dropout(x, drop, residual), kernels.dropout(x, drop)])
+        return torch.cat([kernels.dropout(x.clone(), drop, residual), kernels.dropout(x, drop)])
 
     subject.assert_same(compute, subject.random(2, rows, width), subject.random(2, rows, width))
 

@@ -63,16 +63,23 @@ class Dropout(torch.autograd.Function):
         ctx: Any, library: Library, x: Tensor, residual: Tensor | None, drop: Drop, pattern: Tensor
     ) -> Tensor:
         ctx.library, ctx.drop, ctx.pattern = library, drop, pattern
-        return _dropped(ctx, x, None if residual is None else residual.contiguous())
+        if residual is None:
+            return _dropped(ctx, x, None, x.new_empty(x.shape))
+        return _dropped(ctx, x, residual.contiguous(), x.detach().contiguous())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         residual_grad = grad if ctx.needs_input_grad[2] else None
-        return None, _dropped(ctx, grad, None), residual_grad, None, None
+        return (
+            None,
+            _dropped(ctx, grad, None, grad.new_empty(grad.shape)),
+            residual_grad,
+            None,
+            None,
+        )
 
 
-def _dropped(ctx: Any, x: Tensor, residual: Tensor | None) -> Tensor:
-    out = x.new_empty(x.shape)
+def _dropped(ctx: Any, x: Tensor, residual: Tensor | None, out: Tensor) -> Tensor:
     ctx.library.call(
         "dropout",
         *(x.contiguous(), residual, ctx.pattern, ctx.drop.offsets.contiguous(), out),
