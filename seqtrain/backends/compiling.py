@@ -4,7 +4,7 @@ Equal layers share one graph, so a deep model compiles no longer than a shallow 
 still leave for the other workers layer by layer. Validation and decoding run uncompiled.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
 
@@ -12,35 +12,21 @@ import torch
 from torch import Tensor
 from torch._dynamo.utils import counters
 
-from seqtrain.backends.eager import fused_attention
+from seqtrain.backends.eager import FusedAttentionKernels
 from seqtrain.errors import RunError
 from seqtrain.loss import RowLosses, fusable_softmax_loss
 from seqtrain.model.kernels import Kernels
-from seqtrain.model.noise import Drop
-from seqtrain.model.visibility import Visibility
 
 _Result = TypeVar("_Result")
 # Encoder and decoder, each with sizes that are fixed at first and free once they have varied.
 _MOST_GRAPHS = 64
 
 
-class TraceableKernels(Kernels):
-    """What the compiler sees: element-wise operations for it to fuse, and torch's attention."""
+class CompilingKernels(FusedAttentionKernels):
+    """The compiler gets the portable operations, which it fuses, and torch's attention."""
 
-    def __init__(self, portable_attention_dropout: bool) -> None:
-        self.portable_attention_dropout = portable_attention_dropout
-
-    def attention(
-        self, projections: Sequence[Tensor], heads: int, sees: Visibility, drop: Drop | None
-    ) -> Tensor:
-        if drop is not None and self.portable_attention_dropout:
-            return super().attention(projections, heads, sees, drop)
-        return fused_attention(projections, heads, sees, 0.0 if drop is None else drop.rate)
-
-
-class CompilingKernels(TraceableKernels):
     def __init__(self, eager: Kernels) -> None:
-        super().__init__(eager.portable_attention_dropout)
+        self.portable_attention_dropout = eager.portable_attention_dropout
         self._eager = eager
         self._graphs_before = counters["stats"]["unique_graphs"]
         torch._dynamo.config.recompile_limit = _MOST_GRAPHS

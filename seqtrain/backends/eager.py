@@ -35,6 +35,15 @@ class EagerKernels(Kernels):
         return torch.addcmul(residual, x, keep, value=drop.gain)
 
 
+class FusedAttentionKernels(Kernels):
+    def attention(
+        self, projections: Sequence[Tensor], heads: int, sees: Visibility, drop: Drop | None
+    ) -> Tensor:
+        if drop is not None and self.portable_attention_dropout:
+            return super().attention(projections, heads, sees, drop)
+        return fused_attention(projections, heads, sees, 0.0 if drop is None else drop.rate)
+
+
 def fused_attention(
     projections: Sequence[Tensor], heads: int, sees: Visibility, dropout_rate: float = 0.0
 ) -> Tensor:

@@ -10,7 +10,7 @@ MODES = ["--max-tokens 64", "--input_shapes 8x8 4*16", "--pack --max-tokens 64"]
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_s12_training_counts_the_skipped_pair_and_gives_its_line(tmp_path, mode):
+def test_training_counts_the_skipped_pair_and_gives_its_line(tmp_path, mode):
     lines = ["a b", "a " * 15, "a " * 16, "b"]
     for side in ("src", "tgt"):
         (tmp_path / f"text.{side}").write_text("\n".join(lines) + "\n")
@@ -28,7 +28,7 @@ def test_s12_training_counts_the_skipped_pair_and_gives_its_line(tmp_path, mode)
     assert (epoch["nsentences"], epoch["ntokens"]) == (3, 3 + 16 + 2)
 
 
-def test_s28_sampling_is_new_each_epoch_survives_a_resume_and_spares_evaluation(tmp_path):
+def test_sampling_is_new_each_epoch_survives_a_resume_and_spares_evaluation(tmp_path):
     text = write_corpus(tmp_path / "text", train=60, words=30)
 
     def train(name, *flags):

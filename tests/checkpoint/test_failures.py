@@ -61,7 +61,7 @@ main(sys.argv[1:])
 
 
 @pytest.mark.slow
-def test_s15_after_a_kill_inside_a_save_the_same_command_resumes(data, whole, tmp_path):
+def test_after_a_kill_inside_a_save_the_same_command_resumes(data, whole, tmp_path):
     words = ["train", data, *JOB, "--save-dir", tmp_path, "--max-update", "8"]
     command = [sys.executable, "-c", KILLED_IN_THE_THIRD_SAVE, *words]
     killed = subprocess.run(command, env=child_environment(), capture_output=True)
@@ -74,7 +74,7 @@ def test_s15_after_a_kill_inside_a_save_the_same_command_resumes(data, whole, tm
     assert curve(tmp_path) == pytest.approx(curve(whole), abs=1e-5)
 
 
-def test_s15_a_kill_between_the_names_of_the_first_save_costs_none(data, tmp_path):
+def test_a_kill_between_the_names_of_the_first_save_costs_none(data, tmp_path):
     train(data, tmp_path, updates=3)
     complete = {path.name: path.read_bytes() for path in tmp_path.glob("*.pt")}
     for name in ("checkpoint_best.pt", "checkpoint_last.pt"):
@@ -84,7 +84,7 @@ def test_s15_a_kill_between_the_names_of_the_first_save_costs_none(data, tmp_pat
 
 
 @pytest.mark.parametrize("share", [0, 0.5])
-def test_s15_a_damaged_last_checkpoint_is_named_with_the_newest_good_one(data, run, share):
+def test_a_damaged_last_checkpoint_is_named_with_the_newest_good_one(data, run, share):
     last = run / "checkpoint_last.pt"
     os.truncate(last, int(share * last.stat().st_size))
     before = {path.name: path.read_bytes() for path in run.iterdir()}
@@ -97,7 +97,7 @@ def test_s15_a_damaged_last_checkpoint_is_named_with_the_newest_good_one(data, r
     assert len(curve(run)) == 9
 
 
-def test_s16_a_disk_that_fills_in_the_second_save_loses_nothing(data, tmp_path, monkeypatch):
+def test_a_disk_that_fills_in_the_second_save_loses_nothing(data, tmp_path, monkeypatch):
     limits, save = resource.getrlimit(resource.RLIMIT_FSIZE), torch.save
 
     def save_with_little_room(payload, file):
@@ -118,7 +118,7 @@ def test_s16_a_disk_that_fills_in_the_second_save_loses_nothing(data, tmp_path, 
 
 
 @pytest.mark.parametrize("flag", ["--restore-file", "--finetune-from-model"])
-def test_s17_a_missing_checkpoint_stops_the_job_before_it_trains(data, tmp_path, flag):
+def test_a_missing_checkpoint_stops_the_job_before_it_trains(data, tmp_path, flag):
     outcome = train(data, tmp_path / "run", flag, "typo.pt", status=2)
     assert f"typo.pt: {flag} names a file that does not exist" in outcome.err
     assert not list(tmp_path.glob("run/*"))

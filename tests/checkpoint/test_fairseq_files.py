@@ -36,7 +36,7 @@ def old_meter(monkeypatch):
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("flattened", [True, False])
 @pytest.mark.parametrize("tied", [True, False])
-def test_s2_the_forks_layout_loads_with_its_adam_state_and_position(
+def test_the_forks_layout_loads_with_its_adam_state_and_position(
     tmp_path, old_meter, monkeypatch, zipped, flattened, tied
 ):
     ours = tiny_checkpoint(30, share_all_embeddings=tied, decoder_normalize_before=True)
@@ -88,7 +88,7 @@ class Payload:
 
 @pytest.mark.parametrize("zipped", [True, False])
 @pytest.mark.parametrize("culprit", ["mkdir", "eval"])
-def test_s2_an_unsafe_object_is_named_and_never_run(tmp_path, zipped, culprit):
+def test_an_unsafe_object_is_named_and_never_run(tmp_path, zipped, culprit):
     sign = str(tmp_path / "it ran")
     payload = fairseq_payload(tiny_checkpoint())
     payload["args"].hook = {
@@ -117,7 +117,7 @@ def commands_on(path, data, folder):
     ]
 
 
-def test_s2_every_command_takes_a_namespace_and_names_an_unsafe_object(data, tmp_path):
+def test_every_command_takes_a_namespace_and_names_an_unsafe_object(data, tmp_path):
     words = " ".join((data / "dict.src.txt").read_text().split()[::2])
     sizes = {"embed_dim": 32, "ffn_embed_dim": 64}
     options = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}

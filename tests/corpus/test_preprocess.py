@@ -16,20 +16,20 @@ from seqtrain.data.corpus import inputs, tokens
 from tests.support.commands import child_environment
 
 
-def test_s3_carriage_returns_neither_split_lines_nor_enter_tokens(work):
+def test_carriage_returns_neither_split_lines_nor_enter_tokens(work):
     for source, target in ((b"a b\rc\nd\n", b"x\ny\n"), (b"a b c\r\nd\r\n", b"x\r\ny\r\n")):
         work.run(work.paired(source, target))
         assert work.pairs() == [("a b c", "x"), ("d", "y")]
 
 
-def test_s4_byte_order_marks_change_nothing(work):
+def test_byte_order_marks_change_nothing(work):
     work.run(work.paired(b"a b\nb c\n", b"x\ny\n"))
     clean = work.files()
     work.run(work.paired(b"\xef\xbb\xbfa b\n\xef\xbb\xbfb c\n", b"\xef\xbb\xbfx\ny\n"))
     assert work.files() == clean
 
 
-def test_s5_a_blank_line_keeps_the_alignment_and_is_reported(work):
+def test_a_blank_line_keeps_the_alignment_and_is_reported(work):
     corpus = work.paired(b"a\n\nc\n", b"x\ny\nz\n")
     assert "blank pairs: 1 (c.en, line 2), kept" in work.run(corpus)
     assert work.pairs() == [("a", "x"), ("", "y"), ("c", "z")]
@@ -38,7 +38,7 @@ def test_s5_a_blank_line_keeps_the_alignment_and_is_reported(work):
     assert work.open().subset("train", 9).locate(1) == "c.en, line 3"
 
 
-def test_s7_unequal_line_counts_stop_with_both_names(work):
+def test_unequal_line_counts_stop_with_both_names(work):
     said = work.run(work.paired(b"a\nb\nc\n", b"x\ny\n"), status=2)
     assert "c.en has 3 lines, but c.de has 2" in said
     said = work.run(work.paired(b"a\n" * 5000, b"x\n" * 9001), status=2)
@@ -47,13 +47,13 @@ def test_s7_unequal_line_counts_stop_with_both_names(work):
     assert work.pairs() == [("a", "x"), ("b", "y")]
 
 
-def test_s8_another_encoding_stops_with_line_and_remedy(work):
+def test_another_encoding_stops_with_line_and_remedy(work):
     said = work.run(work.paired(b"ok\ncaf\xe9\n", b"x\ny\n"), status=2)
     assert "c.en, line 2: this is not UTF-8" in said
     assert "iconv" in said
 
 
-def test_s9_a_sentencepiece_vocabulary_serves_as_dictionary(work):
+def test_a_sentencepiece_vocabulary_serves_as_dictionary(work):
     corpus = work.paired("▁a ▁b\n", "x\n")
     work.run(corpus, "--srcdict", work.write("by-hand", "▁a 1\n"))
     by_hand = work.files()
@@ -62,7 +62,7 @@ def test_s9_a_sentencepiece_vocabulary_serves_as_dictionary(work):
     assert work.open().vocabulary.source.symbols == ["<s>", "<pad>", "</s>", "<unk>", "▁a"]
 
 
-def test_s10_a_repeated_symbol_stops_unless_it_overwrites(work):
+def test_a_repeated_symbol_stops_unless_it_overwrites(work):
     corpus = work.paired("a b\n", "x\n")
     said = work.run(corpus, "--srcdict", work.write("d", "a 5\nb 3\na 1\n"), status=2)
     assert "'a' is listed twice, on lines 1 and 3" in said

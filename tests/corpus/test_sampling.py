@@ -32,9 +32,7 @@ def ids(pairs):
     return [side.gather(range(len(pairs))).tolist() for side in (pairs.source, pairs.target)]
 
 
-def test_s28_splits_differ_by_epoch_repeat_for_a_seed_and_spell_the_same(
-    work, directory, monkeypatch
-):
+def test_splits_differ_by_epoch_repeat_for_a_seed_and_spell_the_same(work, directory, monkeypatch):
     usual, first = directory.subset("train", 1024), sample(directory)
     others = [usual, sample(directory, epoch=2), sample(directory, seed=2)]
     assert all(ids(other) != ids(first) for other in others)
@@ -44,7 +42,7 @@ def test_s28_splits_differ_by_epoch_repeat_for_a_seed_and_spell_the_same(
 
 
 @pytest.mark.slow
-def test_s28_another_process_draws_the_same(work, directory):
+def test_another_process_draws_the_same(work, directory):
     code = f"""
 from seqtrain.data.directory import DataDirectory, DataOptions
 from seqtrain.data.sampling import SubwordSamplingOptions, resampled

@@ -119,13 +119,13 @@ def test_transformers_gives_our_greedy_output_and_scores(name, tmp_path):
         *(("hf", flag) for flag in {**CTRANSLATE2_ONLY, **NEITHER}),
     ],
 )
-def test_s27_what_a_format_cannot_express_is_refused_by_name(kind, flag, tmp_path):
+def test_what_a_format_cannot_express_is_refused_by_name(kind, flag, tmp_path):
     assert flag in export(checkpoint_of(flag, tmp_path), kind, status=2)
     assert [path.name for path in tmp_path.iterdir()] == ["model.pt"]
 
 
 @pytest.mark.slow
-def test_s27_a_model_from_two_workers_runs_in_both_runtimes(tmp_path):
+def test_a_model_from_two_workers_runs_in_both_runtimes(tmp_path):
     data = make_data(tmp_path, "--spm-vocab-size", "24", task="copy", lengths=(1, 4), train=400)
     seqtrain_process(
         *("train", data, *TINY, "--arch", "transformer_small", "--share-all-embeddings", "--cpu"),

@@ -72,7 +72,7 @@ def parameters(weights):
     return {name: t for name, t in weights.items() if name.endswith((".weight", ".bias"))}
 
 
-def test_s2_numpy_objects_and_omegaconf_settings_are_read(folder):
+def test_numpy_objects_and_omegaconf_settings_are_read(folder):
     plain = load_checkpoint(folder / "bleu/checkpoint_last.pt")
     assert (plain.progress.num_updates, plain.progress.position) == (2, 2)
     assert plain.settings["adam_betas"] == [0.9, 0.98] and isinstance(plain.progress.best, float)

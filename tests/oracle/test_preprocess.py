@@ -161,6 +161,6 @@ def test_remove_bpe_joins_alike(found):
     assert [post_process(text, symbol) for symbol, text in MARKED.items()] == found["joined"]
 
 
-def test_s10_an_overwritten_symbol_gets_fairseqs_id(found):
+def test_an_overwritten_symbol_gets_fairseqs_id(found):
     ours = Dictionary.from_text(Dictionary.load("overwriting.txt").to_text())
     assert [len(ours), ours.index("a"), ours.index("b")] == found["overwritten"]

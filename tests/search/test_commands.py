@@ -177,13 +177,13 @@ def test_a_set_without_references_is_translated_and_not_scored(
     assert "needs references" in seqtrain(*words, "--prefix-size", 1, status=2).err
 
 
-def test_s6_blank_lines_stay_blank(checkpoint):
+def test_blank_lines_stay_blank(checkpoint):
     lines = translate(checkpoint, ["w1", "", " ", "w2"]).out.split("\n")
     assert [bool(line) for line in lines] == [True, False, False, True, False]
     assert translate(checkpoint, []).out == ""
 
 
-def test_s12_a_long_line_is_named_or_cut(checkpoint, tmp_path):
+def test_a_long_line_is_named_or_cut(checkpoint, tmp_path):
     words = random_lines(1, lengths=(40, 40))[0].split()
     lines, output = ["w1", " ".join(words)], tmp_path / "out.txt"
     error = translate(checkpoint, lines, "--output", output, status=2).err
@@ -196,7 +196,7 @@ def test_s12_a_long_line_is_named_or_cut(checkpoint, tmp_path):
     translate(checkpoint, [" ".join(words[:16])], status=2)
 
 
-def test_s25_lines_come_in_input_order_and_alone(checkpoint, tmp_path):
+def test_lines_come_in_input_order_and_alone(checkpoint, tmp_path):
     lines, translator = random_lines(12), package.load(checkpoint, cpu=True, max_len_b=10)
     expected = [translator.translate([line])[0] for line in lines]
     assert translate(checkpoint, lines, "--batch-size", 3).out.splitlines() == expected

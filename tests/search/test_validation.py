@@ -46,7 +46,7 @@ def signed_bleu(output):
     return re.findall(r"(BLEU\|\S+) = (\d+\.\d\d)", output)[-1]
 
 
-def test_s24_validation_generation_and_sacrebleu_agree(pieces, trained):
+def test_validation_generation_and_sacrebleu_agree(pieces, trained):
     run, log = trained
     model, text = ["--path", run / "checkpoint_last.pt", "--cpu", *SEARCH], pieces.parent
     generated = seqtrain("generate", pieces, *model, "--gen-subset", "valid", "--quiet").out

@@ -94,7 +94,7 @@ def installed(requirement, folder):
 
 
 @pytest.mark.slow
-def test_s1_from_a_wheel_and_without_a_compiler_the_demo_learns_german(checkout, tmp_path):
+def test_from_a_wheel_and_without_a_compiler_the_demo_learns_german(checkout, tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, checkout)
     command = installed(next(tmp_path.glob("*.whl")), tmp_path / "environment")
     assert "demo" in command("--help")

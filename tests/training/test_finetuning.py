@@ -51,7 +51,7 @@ def test_the_model_is_inherited_unless_a_flag_says_otherwise(data, base, tmp_pat
 
 
 @pytest.mark.parametrize("sharing", ["", "--share-decoder-input-output-embed"])
-def test_s26_shared_words_keep_their_rows_and_new_ones_get_fresh_rows(tmp_path, sharing):
+def test_shared_words_keep_their_rows_and_new_ones_get_fresh_rows(tmp_path, sharing):
     old = [f"old{n}" for n in range(12)]
     train(preprocessed(tmp_path / "old", old), tmp_path / "base", f"--max-update 1 {sharing}")
     kept, added = old[:4:-1], [f"new{n}" for n in range(20)]

@@ -27,7 +27,7 @@ def assert_same_run(one, other):
 
 
 @pytest.mark.parametrize("flags", ["", "--bf16 --update-freq 2", "--fp16 --fp16-init-scale 1e6"])
-def test_s18_a_resume_in_mid_epoch_is_bit_for_bit(data, tmp_path, flags):
+def test_a_resume_in_mid_epoch_is_bit_for_bit(data, tmp_path, flags):
     train(data, tmp_path / "whole", f"{NOISY} {flags} --max-update 20")
     train(data, tmp_path / "split", f"{NOISY} {flags} --max-update 7")
     train(data, tmp_path / "split", f"{NOISY} {flags} --max-update 20")

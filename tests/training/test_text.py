@@ -76,7 +76,7 @@ def test_what_is_missing_is_named(tmp_path, flags, message):
 
 
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
-def test_s28_sampling_differs_by_epoch_repeats_by_seed_and_survives_a_resume(text, tmp_path, kind):
+def test_sampling_differs_by_epoch_repeats_by_seed_and_survives_a_resume(text, tmp_path, kind):
     plain = f"{text} --spm-vocab-size 120 --spm-model-type {kind}"
     sampled = f"{plain} --sentencepiece-enable-sampling"
     train(None, tmp_path / "plain", f"{plain} --max-epoch 1")

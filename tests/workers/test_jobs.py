@@ -102,7 +102,7 @@ def test_hosts_with_other_data_are_refused(usual, tmp_path):
 
 
 @pytest.mark.parametrize("present", [0, 1])
-def test_s20_a_worker_that_never_joins_is_awaited_aloud_and_named(usual, tmp_path, present):
+def test_a_worker_that_never_joins_is_awaited_aloud_and_named(usual, tmp_path, present):
     words = [*usual, "--distributed-timeout", 1]
     with job(tmp_path, train, words, placed=by_flags, size=2, ranks=[present]) as (fork,):
         awaiting, verdict = fork.output(4).split("error: ")
@@ -114,7 +114,7 @@ def test_s20_a_worker_that_never_joins_is_awaited_aloud_and_named(usual, tmp_pat
     ("twist", "victim", "flags"),
     [("die", 1, []), ("die", 0, ZERO), ("die", 1, FSDP), ("freeze", 1, []), ("freeze", 0, [])],
 )
-def test_s20_a_worker_that_is_lost_at_update_5_is_named(usual, tmp_path, twist, victim, flags):
+def test_a_worker_that_is_lost_at_update_5_is_named(usual, tmp_path, twist, victim, flags):
     words = [*usual, *flags, "--distributed-timeout", 6]
     command = partial(twisted, partial(TWISTS[twist], rank=victim))
     with job(tmp_path, command, words, placed=by_variables, size=2) as forks:
@@ -126,7 +126,7 @@ def test_s20_a_worker_that_is_lost_at_update_5_is_named(usual, tmp_path, twist, 
 @pytest.mark.parametrize(
     ("twist", "flags"), [("exhaust_late", ["--bucket-cap-mb", 0.01]), ("exhaust_early", FSDP)]
 )
-def test_s14_where_a_batch_cannot_be_redone_all_exit_with_a_size(usual, tmp_path, twist, flags):
+def test_where_a_batch_cannot_be_redone_all_exit_with_a_size(usual, tmp_path, twist, flags):
     command = partial(twisted, TWISTS[twist])
     words = [*usual, *flags, "--distributed-timeout", 10]
     with job(tmp_path, command, words, placed=by_variables, size=2) as forks:

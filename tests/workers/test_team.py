@@ -79,13 +79,13 @@ def test_a_taken_port_is_named(store):
 
 
 @pytest.mark.parametrize(("present", "named"), [([0, 2], "ranks 1, 3 did"), ([1], "rank 0 did")])
-def test_s20_workers_that_never_join_are_awaited_aloud_and_named(store, caplog, present, named):
+def test_workers_that_never_join_are_awaited_aloud_and_named(store, caplog, present, named):
     for error in outcomes(store, 4, None, ranks=present, timeout=0.6):
         assert error.exit_status == 4 and f"{named} not join" in str(error)
     assert "waiting" in caplog.text
 
 
-def test_s20_a_leader_that_never_opens_the_store_is_named():
+def test_a_leader_that_never_opens_the_store_is_named():
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         with pytest.raises(WorkersLost, match=r"rank 0 did not join at 127\.0\.0\.1"):

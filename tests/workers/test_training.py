@@ -206,7 +206,7 @@ def test_sharding_spreads_the_state_evenly(runs, sharding):
     assert max(shares) < 1.1 * min(shares)
 
 
-def test_s14_one_worker_redoes_its_batch_in_pieces(runs):
+def test_one_worker_redoes_its_batch_in_pieces(runs):
     assert curve(runs.dir("split")) == pytest.approx(curve(runs.dir(1, "dropout")), abs=1e-3)
     output = (runs.folder / "rank1of2.out").read_text()
     assert "ran out of memory" in output and "rank 1" in output
@@ -220,7 +220,7 @@ def test_a_signal_to_one_worker_stops_all_at_one_saved_update(runs, sharding):
 
 
 @pytest.mark.parametrize(("old", "workers", "new"), RESUMED)
-def test_s19_a_job_resumes_mid_epoch_on_other_workers_and_shardings(runs, old, workers, new):
+def test_a_job_resumes_mid_epoch_on_other_workers_and_shardings(runs, old, workers, new):
     resumed = runs.dir("resumed", old, workers, new)
     assert len(record(resumed, "run")) == 2
     assert curve(resumed) == pytest.approx(curve(runs.dir(1, "dropout")), abs=1e-3)
@@ -234,7 +234,7 @@ def test_s19_a_job_resumes_mid_epoch_on_other_workers_and_shardings(runs, old, w
         assert f"on {workers} workers; it was 4 on 2" in resumed.with_suffix(".log").read_text()
 
 
-def test_s19_each_pair_is_seen_once_an_epoch_across_the_change(runs):
+def test_each_pair_is_seen_once_an_epoch_across_the_change(runs):
     workers = notes(runs.dir("stopped", "plain")) + notes(runs.dir("resumed", "plain", 4, "fsdp"))
     seen = sorted(pair for worker in workers for pair in worker["pairs"])
     assert seen == sorted(2 * list(range(PAIRS)))
