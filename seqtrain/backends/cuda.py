@@ -1,7 +1,5 @@
 """Kernels for CUDA devices."""
 
-
-
 from seqtrain.backends.eager import EagerKernels, FusedAttentionKernels
 
 # Large enough to fill the device; 1 GiB of logits in fp32.

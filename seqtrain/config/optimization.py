@@ -120,10 +120,11 @@ class AverageOptions(Options):
     )
     ema_decay: float = option(0.9999, "the share of it that an update keeps", at_least=0, below=1)
     ema_start_update: int = option(0, "before this update it equals the weights", at_least=0)
+    ema_update_freq: int = option(1, "move it only at every Nth update", at_least=1)
     ema_fp32: bool = option(False, "no effect: it is always fp32")
 
     def check(self) -> None:
-        for name in ("ema_decay", "ema_start_update"):
+        for name in ("ema_decay", "ema_start_update", "ema_update_freq"):
             if name in self.given and not self.store_ema:
                 raise InputError(f"{flag_of(name)} needs --store-ema.")
 

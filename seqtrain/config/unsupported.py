@@ -53,9 +53,7 @@ _LACKING = {
     "max-lr": "A cosine schedule falls from --lr to --min-lr. Give the highest rate as --lr.",
     "fp16-adam-stats": "Adam's state is fp32. To save memory, use --zero-sharding os.",
     "amp-batch-retries": f"An update that overflows is skipped and counted. {_LEAVE_OUT}",
-    "ema-seed-model ema-update-freq": (
-        f"The average starts from the model and follows every update. {_LEAVE_OUT}"
-    ),
+    "ema-seed-model": f"The average starts from the model that is trained. {_LEAVE_OUT}",
     # Many workers
     "model-parallel-size pipeline-model-parallel pipeline-balance pipeline-devices pipeline-chunks "
     "pipeline-encoder-balance pipeline-encoder-devices pipeline-decoder-balance "

@@ -20,6 +20,8 @@ class MovingAverage:
         """After step number `count`. Before --ema-start-update it is a plain copy."""
         options = self._options
         share = 1 - options.ema_decay * (count >= options.ema_start_update)
+        if options.ema_update_freq > 1:
+            share = share * (count % options.ema_update_freq == 0)
         if only_if is not None:
             share = share * only_if
         for average, slot in zip(self._values, self._weights.stepped, strict=True):

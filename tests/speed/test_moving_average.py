@@ -11,9 +11,12 @@ def load(path):
     return torch.load(path, weights_only=True)
 
 
-@pytest.mark.parametrize("extra", [(), ("--bf16",), ("--sparse-embed-grad",)])
-def test_the_average_follows_its_formula_through_a_resume(data, tmp_path, extra):
-    job = (*JOB, *EMA, *extra, "--ema-start-update", 3, "--save-interval-updates", 1)
+@pytest.mark.parametrize(
+    ("extra", "every"), [((), 2), (("--bf16",), 1), (("--sparse-embed-grad",), 1)]
+)
+def test_the_average_follows_its_formula_through_a_resume(data, tmp_path, extra, every):
+    job = (*JOB, *EMA, *extra, "--ema-start-update", 3, "--ema-update-freq", every)
+    job += ("--save-interval-updates", 1)
     for updates in (4, 6):
         seqtrain("train", data, *job, "--max-update", updates, "--save-dir", tmp_path)
     weights = [load(next(tmp_path.glob(f"checkpoint_*_{n}.pt")))["model"] for n in range(2, 7)]
@@ -21,7 +24,7 @@ def test_the_average_follows_its_formula_through_a_resume(data, tmp_path, extra)
     seqtrain("average", "--ema", "--inputs", last, "--output", model)
     for name, actual in load(model)["model"].items():
         expected = weights[0][name]
-        for later in weights[1:]:
+        for later in weights[every::every]:
             expected = 0.75 * expected + 0.25 * later[name]
         torch.testing.assert_close(actual, expected)
 
