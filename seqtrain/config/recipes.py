@@ -17,28 +17,37 @@ _COMMON: dict[str, Any] = {
     "precision": "auto",
     "no_epoch_checkpoints": True,
 }
-_SMALL = {**_COMMON, "arch": "transformer_small", "optimizer": "muon", "spm_vocab_size": 8000}
+_SMALL = {
+    **_COMMON,
+    "arch": "transformer_small",
+    "optimizer": "muon",
+    "lr": [0.01],
+    "muon_lr": 0.014,
+    "lr_decay_fraction": 0.8,
+    "spm_vocab_size": 8000,
+}
 _LARGE = {**_COMMON, "optimizer": "adam", "warmup_updates": 4000, "spm_vocab_size": 32000}
 
 RECIPES: dict[str, dict[str, Any]] = {
     "small-fast": {
         **_SMALL,
-        "max_tokens": 2048,
-        "lr": [0.008],
-        "muon_lr": 0.01,
+        "encoder_layers": 3,
+        "decoder_layers": 3,
+        "max_tokens": 1024,
+        "momentum": 0.9,
         "warmup_updates": 100,
-        "dropout": 0.1,
-        "max_epoch": 7,
+        "dropout": 0.05,
+        "weight_decay": 0.1,
+        "max_epoch": 5,
     },
     "small-best": {
         **_SMALL,
         "max_tokens": 4096,
-        "lr": [0.008],
-        "muon_lr": 0.01,
         "warmup_updates": 200,
-        "dropout": 0.3,
-        "weight_decay": 0.03,
-        "max_epoch": 40,
+        "dropout": 0.2,
+        "rdrop_alpha": 3.0,
+        "weight_decay": 0.05,
+        "max_epoch": 50,
     },
     "base": {
         **_LARGE,
