@@ -69,6 +69,7 @@ RECIPES: dict[str, dict[str, Any]] = {
 
 # A user's choice on the left makes the recipe's values on the right moot, or clash with it.
 _DISPLACES = {
+    "arch": ("encoder_layers", "decoder_layers"),
     "max_update": ("max_epoch",),
     "batch_size": ("max_tokens", "pack"),
     "input_shapes": ("max_tokens",),

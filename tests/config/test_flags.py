@@ -108,6 +108,13 @@ def test_flags_may_lean_on_the_recipe_that_the_data_will_choose():
         parsed("--label-smoothing 0.2")
 
 
+@pytest.mark.parametrize("recipe", ["small-fast", "small-best", "base", "big"])
+def test_a_named_architecture_keeps_its_size_under_a_recipe(recipe):
+    settings = parse_args(["data", "--recipe", recipe, "--arch", "transformer_iwslt_de_en"])
+    sizes = settings.encoder_layers, settings.decoder_layers, settings.encoder_ffn_embed_dim
+    assert sizes == (6, 6, 1024)
+
+
 def test_a_clash_with_a_recipe_names_the_recipe():
     with pytest.raises(InputError, match="The recipe base sets --lr-scheduler"):
         parse_args(["data", "--recipe", "base", "--power", "2"])
