@@ -69,6 +69,8 @@ def assemble(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = Non
     inherited = inherited or {}
     recipe = given.get("recipe", inherited.get("recipe"))
     from_recipe = recipe_values(recipe, given) if recipe in RECIPES else {}
+    if {**inherited, **given}.get("dropout") == 0:
+        from_recipe.pop("rdrop_alpha", None)  # its two passes would be the same
     defaults = {**from_recipe, **inherited}
     defaults = {**architecture_defaults({**defaults, **given}), **defaults}
     try:
