@@ -16,6 +16,7 @@ from seqtrain.config.preprocess import PreparationOptions, PreprocessSettings
 from seqtrain.data.corpus.building import build_directory
 from seqtrain.data.corpus.selection import inputs_by_subset
 from seqtrain.errors import InputError
+from seqtrain.storage.files import cache_home
 
 logger = logging.getLogger(__name__)
 
@@ -43,8 +44,7 @@ def cached_directory(settings: Options) -> Path:
     chosen = {name: value for name, value in settings.to_dict().items() if name in names}
     recipe = PreprocessSettings(given=settings.given & names, **chosen)
     recipe.validate()
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = Path(getattr(settings, "data_cache", None) or home / "seqtrain" / "data")
+    root = Path(getattr(settings, "data_cache", None) or cache_home() / "data")
     folder = root / _cache_key(recipe)
     with contextlib.ExitStack() as stack:
         if not folder.is_dir():

@@ -51,8 +51,7 @@ def local_file(url: files.Location) -> Path:
 
 
 def cache_root() -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("SEQTRAIN_DATA_CACHE") or Path(home, "seqtrain", "data"))
+    return Path(os.environ.get("SEQTRAIN_DATA_CACHE") or files.cache_home() / "data")
 
 
 def _mirror(key: str, base: str, listing: Mapping[str, Mapping[str, Any]]) -> Path:

@@ -30,6 +30,11 @@ USER_MISTAKES = (
 )
 
 
+def cache_home() -> Path:
+    """Where seqtrain keeps what it can make again."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "seqtrain")
+
+
 def is_remote(url: Location) -> bool:
     return remote.protocol_of(os.fspath(url)) != "file"
 

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from seqtrain.backends.cpu.features import description
+from seqtrain.storage.files import cache_home
 
 logger = logging.getLogger(__name__)
 
@@ -78,8 +79,7 @@ def build(dtype: torch.dtype, target: Sequence[str] = ("-march=native",)) -> Lib
     digest = hashlib.sha256(repr((flags, platform.platform(), description())).encode())
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    kept = home / "seqtrain" / "kernels" / f"{digest.hexdigest()[:20]}.so"
+    kept = cache_home() / "kernels" / f"{digest.hexdigest()[:20]}.so"
     if kept.exists():
         return Library(kept)
     with tempfile.TemporaryDirectory() as folder:
