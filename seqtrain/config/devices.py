@@ -43,7 +43,9 @@ class DeviceOptions(Options):
         "how fp32 matrix products may round their inputs: not at all, to about TF32, or to bf16",
     )
     portable_attention_dropout: bool = option(
-        False, "on a GPU, draw attention dropout as every other device does, not in a fused kernel"
+        False,
+        "on a GPU, draw attention dropout as every other device does, not in a fused kernel; "
+        "--checkpoint-activations implies it",
     )
 
     @property
@@ -126,10 +128,6 @@ class DistributedOptions(DeviceOptions, XlaOptions):
     @property
     def fully_sharded(self) -> bool:
         return self.ddp_backend == "fully_sharded"
-
-    @property
-    def shards_state(self) -> bool:
-        return self.fully_sharded or self.zero_sharding == "os" or self.spmd
 
     def check(self) -> None:
         if self.fully_sharded and self.zero_sharding == "os":

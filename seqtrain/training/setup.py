@@ -11,7 +11,6 @@ from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.checkpoint.restore import with_vocabulary
 from seqtrain.checkpoint.start import Start, find_start
 from seqtrain.config.train import TrainSettings
-from seqtrain.data.codec import Codec
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
@@ -32,6 +31,8 @@ def set_up(
 ) -> tuple[Run, DataDirectory, Start | None]:
     """The run, its data in the model's vocabulary, and where it starts from."""
     started = time.monotonic()
+    if settings.checkpoint_activations:  # a layer must drop the same when it is recomputed
+        backend.kernels.portable_attention_dropout = True
     backend.speed_up(settings)
     gates = Gates(settings)
     fingerprint = data.fingerprint(settings.train_subset)
@@ -109,10 +110,4 @@ def _vocabulary(
         if not _adopts_data_vocabulary(settings, start):
             kept = with_inherited_codecs(stored, own)
             vocabulary = replace(kept, source_lang=own.source_lang, target_lang=own.target_lang)
-    if settings.trainpref:
-        return vocabulary
-    return replace(
-        vocabulary,
-        source_codec=Codec.from_options(settings, own.source_lang, vocabulary.source_codec),
-        target_codec=Codec.from_options(settings, own.target_lang, vocabulary.target_codec),
-    )
+    return vocabulary if settings.trainpref else vocabulary.with_codec_flags(settings)

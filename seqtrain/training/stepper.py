@@ -47,6 +47,7 @@ class Stepper:
     def step(self, rounds: list[list[Batch]], share_of_epoch: float) -> Tensor:
         """The step's figures, still on the device."""
         run, key = self._run, self._key()
+        self._seed_fused_dropout()
         self._add_gradients(rounds, key, True)
         updates, epoch = run.progress.num_updates, run.progress.epoch
         rates = [
@@ -62,6 +63,13 @@ class Stepper:
         run = self._run
         key = step_key(run.settings.seed, run.progress.steps)
         return key.to(run.backend.device, non_blocking=True)
+
+    def _seed_fused_dropout(self) -> None:
+        """A GPU's fused attention draws from torch's generator, which no checkpoint holds."""
+        settings, backend = self._run.settings, self._run.backend
+        if settings.attention_dropout and not backend.kernels.portable_attention_dropout:
+            key = int(step_key(settings.seed, self._run.progress.steps))
+            torch.manual_seed(key * backend.team.size + backend.team.rank)
 
     def _add_gradients(self, rounds: list[list[Batch]], key: Tensor, exchanges: bool) -> None:
         """On running out of memory, start over with smaller pieces: the sum stays the same."""
@@ -80,7 +88,7 @@ class Stepper:
                 can_split = shape.rows > 1 and not backend.traces and weights.can_start_over()
                 if not (is_out_of_memory(error) and can_split):
                     raise
-            self._most_slots = _slots(shape) - 1
+            self._most_slots = shape.slots - 1
             logger.log(
                 logging.ERROR if backend.team.rank else logging.WARNING,  # only errors are unmuted
                 "on rank %d, a %s batch ran out of memory; such batches go in pieces now",
@@ -90,22 +98,19 @@ class Stepper:
 
     def _pieces(self, batches: list[Batch]) -> Iterator[list[Batch]]:
         shape = batches[0].shape
-        if _slots(shape) <= self._most_slots or shape.rows == 1:
+        if shape.slots <= self._most_slots or shape.rows == 1:
             yield batches
             return
         for half in split_rows(batches[0]):
             yield from self._pieces([half])
 
     def _add_gradient(self, batch: Batch, key: Tensor, last: bool) -> None:
-        run, weights, loss = self._run, self._run.weights, self._run.settings
+        run, weights, settings = self._run, self._run.weights, self._run.settings
+        kernels, scale = run.backend.kernels, run.updater.scale
         with record_function(FORWARD), weights.precision.forward_context(weights.device):
             losses = weights.model(
-                batch, run.backend.kernels, loss.smoothing, key, run.updater.scale, loss.rdrop_alpha
+                batch, kernels, settings.smoothing, key, scale, settings.rdrop_alpha
             )
         weights.totals.add_(totals_of(batch, losses))
         with record_function(BACKWARD):
             weights.backward(losses.objective, last)
-
-
-def _slots(shape: Shape) -> int:
-    return shape.rows * (shape.source_length + shape.target_length)

@@ -10,6 +10,7 @@ from seqtrain.backends import compiling
 from seqtrain.backends.cuda import CudaKernels
 from seqtrain.config.layers import assemble
 from seqtrain.data.directory import DataDirectory
+from seqtrain.model.kernels import Kernels
 from seqtrain.model.noise import step_key
 from seqtrain.model.transformer import Transformer
 from seqtrain.optim.precision import Precision
@@ -18,6 +19,7 @@ from seqtrain.optim.weights import Weights
 from seqtrain.training.stepper import totals_of
 from tests.batches.corpora import batcher
 from tests.support.commands import TINY, curve, record, seqtrain
+from tests.training.jobs import assert_same_weights, train
 
 JOB = (*TINY, "--cpu", "--pack", "--max-tokens", 256, "--dropout", 0.1, "--max-epoch", 2)
 
@@ -64,6 +66,29 @@ def test_an_update_reads_nothing_back(data, flags):
     figures = updater.step([0.001], 0, key)
     with pytest.raises(NotImplementedError, match="meta"):
         updater.read(figures)
+
+
+@pytest.fixture
+def fused_dropout(monkeypatch):
+    """The CPU takes a GPU's kernels, whose attention dropout is torch's own."""
+    monkeypatch.setattr("seqtrain.backends.native.CKernels", partial(CudaKernels, False))
+    return "--cpu --attention-dropout 0.5"
+
+
+def test_fused_dropout_follows_the_seed_through_a_resume(data, tmp_path, fused_dropout):
+    train(data, tmp_path / "whole", f"{fused_dropout} --max-update 4")
+    for updates in (2, 4):
+        torch.seed()
+        train(data, tmp_path / "split", f"{fused_dropout} --max-update {updates}")
+    assert not record(tmp_path / "whole", "run")[0]["portable_randomness"]
+    assert_same_weights(tmp_path / "whole", tmp_path / "split")
+
+
+def test_a_recomputed_layer_drops_what_it_dropped_before(data, tmp_path, fused_dropout):
+    train(data, tmp_path / "again", f"{fused_dropout} --max-update 2 --checkpoint-activations")
+    with mock.patch.object(Kernels, "recompute", lambda _, layer, x: layer(x)):
+        train(data, tmp_path / "kept", f"{fused_dropout} --max-update 2 --checkpoint-activations")
+    assert_same_weights(tmp_path / "kept", tmp_path / "again")
 
 
 @pytest.mark.parametrize(
