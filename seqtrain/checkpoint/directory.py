@@ -13,6 +13,7 @@ from seqtrain.config.checkpoint import LAST, CheckpointOptions
 from seqtrain.errors import InputError, RunError, SeqtrainError
 from seqtrain.storage import files
 from seqtrain.storage.lock import Lock, lock_directory
+from seqtrain.storage.remote import USER_MISTAKES
 
 __all__ = ["Occasion", "SaveDirectory"]
 
@@ -24,22 +25,22 @@ _OUR_TEMPORARIES = (".checkpoint", ".config.toml.", ".metrics.")
 class SaveDirectory:
     """Held by the one worker that writes. Saves run in the background, one at a time."""
 
-    def __init__(self, options: CheckpointOptions) -> None:
-        self._options = options
+    def __init__(self, options: CheckpointOptions, holds_record: bool = False) -> None:
+        self._options, self._holds_record = options, holds_record
         self._lock: Lock | None = None
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
 
     def __enter__(self) -> "SaveDirectory":
-        if self._options.no_save:
+        if self._options.no_save and not self._holds_record:
             return self
         directory = self._options.save_dir
         try:
             self._lock = lock_directory(directory)  # Its file also proves that we can write here.
         except RunError as error:
-            if not isinstance(error.__cause__, files.USER_MISTAKES):
+            if not isinstance(error.__cause__, USER_MISTAKES):
                 raise
-            remedy = "Choose another --save-dir, or pass --no-save."
+            remedy = "Choose another --save-dir, or pass --no-save and --metrics-file."
             raise InputError(error.problem, remedy, directory) from error
         for name in files.list_names(directory):
             if name.startswith(_OUR_TEMPORARIES) and name.endswith(files.PARTIAL_SUFFIX):

@@ -21,6 +21,8 @@ class Occasion:
     metric: float | None = None
     """--best-checkpoint-metric, if these weights were validated."""
     is_best: bool = False
+    is_precaution: bool = False
+    """A signal or the clock asked for it, so that the job can resume."""
 
 
 def by_score(metric: str = "") -> str:
@@ -50,7 +52,9 @@ def names_due(options: CheckpointOptions, occasion: Occasion, present: list[str]
     ends_interval = occasion.end_of_epoch and epoch % options.save_interval == 0
     if ends_interval and not options.no_epoch_checkpoints:
         due.append(f"checkpoint{epoch}.pt")
-    if options.save_interval_updates and updates and updates % options.save_interval_updates == 0:
+    every = options.save_interval_updates
+    lacks_a_name = occasion.is_precaution and options.no_last_checkpoints and not due
+    if lacks_a_name or (every and updates and updates % every == 0):
         due.append(f"checkpoint_{epoch}_{updates}.pt")
     if occasion.is_best:
         due.append(BEST)

@@ -21,13 +21,6 @@ Location = str | os.PathLike[str]
 PARTIAL_SUFFIX = ".partial"
 # An upload to one of these shows up whole or not at all.
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory")
-USER_MISTAKES = (
-    FileNotFoundError,
-    FileExistsError,
-    PermissionError,
-    IsADirectoryError,
-    NotADirectoryError,
-)
 
 
 def cache_home() -> Path:
@@ -159,7 +152,7 @@ def reading(url: Location) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        kind = InputError if isinstance(error, USER_MISTAKES) else RunError
+        kind = InputError if isinstance(error, remote.USER_MISTAKES) else RunError
         raise kind(f"cannot be read: {cause_of(error)}.", path=url) from error
 
 

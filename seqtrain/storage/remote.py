@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 PAUSES = (0.5, 1, 2, 4, 8, 16, 30)
 """Seconds between attempts, on top of the quick retries of the store's own client."""
-_LASTING = (
+USER_MISTAKES = (
     FileNotFoundError,
     FileExistsError,
     PermissionError,
@@ -36,7 +36,7 @@ def call(url: str, action: Callable[[Any, str], T]) -> T:
     for pause in PAUSES:
         try:
             return _attempt(url, action)
-        except _LASTING:
+        except USER_MISTAKES:
             raise
         except OSError as error:
             logger.warning("%s: %s; trying again in %g s", url, error, pause)

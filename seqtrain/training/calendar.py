@@ -83,7 +83,8 @@ class Calendar:
         )
         moment.logs = updated and settings.line_is_due(updates, moment.step_in_epoch)
         # A signal or the clock asks for a save only: a validation would change the run's course.
-        moment.saves = milestone or every_epoch(settings.save_interval) or save_is_old or signal > 0
+        moment.is_precaution = bool(save_is_old or signal)
+        moment.saves = milestone or every_epoch(settings.save_interval) or moment.is_precaution
         moment.validates = (
             past_warm_start
             and not settings.disable_validation

@@ -18,6 +18,7 @@ from seqtrain.errors import GateError, Interrupted, SeqtrainError
 from seqtrain.reporting.entries import Reporter, ResultEntry, RunEntry
 from seqtrain.reporting.gates import require
 from seqtrain.reporting.log import logging_to, muted
+from seqtrain.reporting.record import FILE_NAME
 from seqtrain.reporting.reporters import Reporters, open_reporters
 from seqtrain.storage import files
 from seqtrain.training.calendar import Calendar
@@ -45,7 +46,10 @@ def train(settings: TrainSettings, backend: Backend) -> None:
             stack.enter_context(muted())
         stack.enter_context(explaining_memory_errors(settings, backend.team.rank))
         data = DataDirectory(settings.data_options)
-        directory = stack.enter_context(SaveDirectory(settings)) if leads else None
+        directory = None
+        if leads:
+            holds_record = not settings.metrics_file
+            directory = stack.enter_context(SaveDirectory(settings, holds_record))
         run, data, start = set_up(settings, backend, data)
         feed, validation = Feed(run, data), Validation(run, data)
         feed.current_epoch()  # so that bad data is refused before anything is written
@@ -75,6 +79,7 @@ def _train(run: Run, feed: Feed, validation: Hook, directory: SaveDirectory | No
         return
     if stops_at_once(run, Saving(run, directory)):
         return
+    # The order matters: validation finds the metric, and what follows may stop or veto the save.
     hooks: list[Hook] = [
         Profiling(run),
         ledger.log,
@@ -105,7 +110,7 @@ def _open_outputs(run: Run, start: Start | None) -> Reporter:
         )
     return open_reporters(
         settings,
-        record_path=settings.metrics_file or files.join(settings.save_dir, "metrics.jsonl"),
+        record_path=settings.metrics_file or files.join(settings.save_dir, FILE_NAME),
         resumed_at=run.progress.num_updates if start and start.resumes else None,
     )
 

@@ -46,6 +46,8 @@ class Moment:
     logs: bool = False
     validates: bool = False
     saves: bool = False
+    is_precaution: bool = False
+    """A signal or the clock asks for the save."""
     finish: str | None = None
     """Why training ends here, if it does."""
     signal: int = 0

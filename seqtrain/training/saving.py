@@ -58,8 +58,6 @@ class Saving:
         checkpoint = snapshot(run)
         if directory is not None:
             require_in_range(run, checkpoint.model)
-            updates = run.progress.num_updates
-            directory.save(
-                checkpoint,
-                Occasion(moment.epoch, updates, moment.ends_epoch, moment.metric, moment.is_best),
-            )
+            place = moment.epoch, run.progress.num_updates, moment.ends_epoch
+            occasion = Occasion(*place, moment.metric, moment.is_best, moment.is_precaution)
+            directory.save(checkpoint, occasion)

@@ -6,6 +6,8 @@ import signal
 
 import pytest
 
+from seqtrain.checkpoint.directory import SaveDirectory
+from seqtrain.config.checkpoint import CheckpointOptions
 from seqtrain.training.ledger import Ledger
 from tests.support.commands import curve, record
 from tests.support.corpora import make_data
@@ -13,6 +15,17 @@ from tests.training.jobs import assert_same_weights, train
 
 NOISY = """--dropout 0.3 --attention-dropout 0.1 --activation-dropout 0.1
     --lr-scheduler inverse_sqrt --warmup-updates 4 --log-interval 3"""
+
+
+def signal_after(monkeypatch, steps):
+    add = Ledger.add
+
+    def add_and_signal(ledger, *step):
+        add(ledger, *step)
+        if ledger._run.progress.steps in steps:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    monkeypatch.setattr(Ledger, "add", add_and_signal)
 
 
 def assert_same_run(one, other):
@@ -43,20 +56,29 @@ def test_a_resume_in_mid_epoch_is_bit_for_bit(data, tmp_path, flags):
     ],
 )
 def test_a_signal_saves_and_the_same_command_goes_on(data, tmp_path, monkeypatch, flags):
-    add = Ledger.add
-
-    def add_and_signal(ledger, *step):
-        add(ledger, *step)
-        if ledger._run.progress.steps in (5, 7):
-            os.kill(os.getpid(), signal.SIGUSR1)
-
     train(data, tmp_path / "whole", flags)
-    monkeypatch.setattr(Ledger, "add", add_and_signal)
+    signal_after(monkeypatch, steps=(5, 7))
     for status in (128 + signal.SIGUSR1, 128 + signal.SIGUSR1, 0):
         train(data, tmp_path / "split", f"{flags} --target_train_loss 100", status)
     assert_same_run(tmp_path / "whole", tmp_path / "split")
     results = record(tmp_path / "split", "result")
     assert [bool(result["gates"]) for result in results] == [False, False, True]
+
+
+def test_a_signal_saves_even_without_last_checkpoints(data, tmp_path, monkeypatch):
+    signal_after(monkeypatch, steps=(3,))
+    for status in (128 + signal.SIGUSR1, 0):
+        train(data, tmp_path, "--max-epoch 1 --no-last-checkpoints", status)
+    assert [start["num_updates"] for start in record(tmp_path, "run")] == [0, 3]
+
+
+def test_a_job_that_saves_nothing_leaves_a_running_jobs_record_alone(data, tmp_path):
+    train(data, tmp_path, "--max-update 2")
+    before = (tmp_path / "metrics.jsonl").read_bytes()
+    with SaveDirectory(CheckpointOptions(save_dir=str(tmp_path))):
+        train(data, tmp_path, "--max-update 3 --no-save", status=2)
+        train(data, tmp_path, f"--max-update 3 --no-save --metrics-file {tmp_path}/other.jsonl")
+    assert (tmp_path / "metrics.jsonl").read_bytes() == before
 
 
 def test_the_record_holds_each_update_once_after_a_kill(data, tmp_path):
