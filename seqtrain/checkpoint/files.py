@@ -61,7 +61,7 @@ def write_checkpoint(checkpoint: Checkpoint, url: files.Location) -> None:
             raise RunError(
                 f"not written, because {name} is not finite at update "
                 f"{checkpoint.progress.num_updates}.",
-                "The earlier checkpoints are untouched. Go on from one with a lower --lr, or "
+                "The earlier checkpoints are untouched. Go on from one with a lower rate, or "
                 "with --clip-norm.",
                 url,
             )

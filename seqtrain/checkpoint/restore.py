@@ -86,4 +86,4 @@ def _overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> di
                 f"--model-overrides names {name!r}, which is not a setting of the model.",
                 f"Did you mean {nearest[0]!r}?" if nearest else "",
             )
-    return {**settings, **overrides}
+    return {**settings, **{name: overrides[name] for name in overrides if name in model}}

@@ -24,7 +24,7 @@ class ExportSettings(LanguageOptions, CodecOptions):
     data: str | None = option(
         None, "data directory; only a checkpoint from fairseq needs it", metavar="DIR"
     )
-    overwrite: bool = option(False, "replace the folder of an earlier export", aliases=["--force"])
+    overwrite: bool = option(False, "replace an earlier export", aliases=["--force"])
 
     def check(self) -> None:
         if not self.output:
@@ -33,6 +33,6 @@ class ExportSettings(LanguageOptions, CodecOptions):
             raise InputError(f"--quantization {self.quantization} needs --format ctranslate2.")
         if (self.source_lang or self.target_lang) and not self.data:
             raise InputError("--source-lang and --target-lang choose the direction of --data.")
-        for name in sorted(self.given & CodecOptions().to_dict().keys()):
+        for name in sorted(self.given & {"data", *CodecOptions().to_dict()}):
             if self.format == "fairseq":
                 raise InputError(f"a fairseq checkpoint has no place for {flag_of(name)}.")

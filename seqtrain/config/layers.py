@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from seqtrain.config.codec import CodecOptions
 from seqtrain.config.file import read_config
 from seqtrain.config.model import architecture_defaults
 from seqtrain.config.numerics import PRECISION_SWITCHES
@@ -21,6 +22,7 @@ from seqtrain.config.xla import environment_asks_for_bf16
 from seqtrain.errors import InputError
 
 _TEXT = [d.name for group in (PreparationOptions, CacheOptions) for d in declarations(group)]
+_CODEC = {declaration.name for declaration in declarations(CodecOptions)}
 _PRECISIONS = ("precision", *PRECISION_SWITCHES)
 # A flag on the left answers the same question as a file's settings on the right, and wins.
 _REPLACES: dict[str, Sequence[str]] = {
@@ -44,6 +46,8 @@ def parse_train_settings(argv: Sequence[str]) -> TrainSettings:
         return assemble_provisionally(flags)
     replaced = {name for flag, value in flags.items() if value for name in _REPLACES.get(flag, ())}
     in_file = read_config(TrainSettings, flags["config"], "train")
+    if "trainpref" not in in_file:
+        replaced -= _CODEC  # they then describe a data directory's text
     in_file = {name: in_file[name] for name in in_file if name not in {*flags, *replaced}}
     try:
         return assemble_provisionally({**in_file, **flags})

@@ -139,7 +139,8 @@ class CacheOptions(Options):
 
     data_cache: str | None = option(
         None,
-        "where data prepared from --trainpref is kept (default: ~/.cache/seqtrain/data)",
+        "where data prepared from --trainpref is kept "
+        "(default: $SEQTRAIN_DATA_CACHE or ~/.cache/seqtrain/data)",
         metavar="DIR",
     )
 

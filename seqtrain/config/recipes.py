@@ -74,6 +74,7 @@ _DISPLACES = {
     "batch_size": ("max_tokens", "pack"),
     "input_shapes": ("max_tokens",),
     "amp": ("precision",),
+    "keep_last_epochs": ("no_epoch_checkpoints",),
     **{
         f"{side}_{name}": ("share_all_embeddings",)
         for side in ("encoder", "decoder")

@@ -16,7 +16,7 @@ from seqtrain.config.preprocess import PreparationOptions, PreprocessSettings
 from seqtrain.data.corpus.building import build_directory
 from seqtrain.data.corpus.selection import inputs_by_subset
 from seqtrain.errors import InputError
-from seqtrain.storage.files import cache_home
+from seqtrain.storage.cache import cache_root
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def cached_directory(settings: Options) -> Path:
     chosen = {name: value for name, value in settings.to_dict().items() if name in names}
     recipe = PreprocessSettings(given=settings.given & names, **chosen)
     recipe.validate()
-    root = Path(getattr(settings, "data_cache", None) or cache_home() / "data")
+    root = Path(getattr(settings, "data_cache", None) or cache_root())
     folder = root / _cache_key(recipe)
     with contextlib.ExitStack() as stack:
         if not folder.is_dir():

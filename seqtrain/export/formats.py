@@ -1,6 +1,5 @@
 """`export`: picks the format's writer, and puts its folder in place whole or not at all."""
 
-import dataclasses
 import logging
 import os
 import secrets
@@ -14,9 +13,7 @@ from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.config.data import DataOptions
 from seqtrain.config.export import ExportSettings
-from seqtrain.data.codec import Codec
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.export.ctranslate2 import write_ctranslate2
 from seqtrain.export.fairseq import export_fairseq
@@ -48,6 +45,8 @@ def _export_file(settings: ExportSettings) -> None:
     if files.list_names(settings.output) or settings.output.endswith("/"):
         remedy = "Name a file, such as model.pt."
         raise InputError("is a folder, but fairseq's format is a file.", remedy, settings.output)
+    if files.exists(settings.output) and not settings.overwrite:
+        raise InputError("exists already.", "Add --overwrite to replace it.", settings.output)
     export_fairseq(load_checkpoint(settings.path), settings.output)
 
 
@@ -57,21 +56,14 @@ def _export_folder(settings: ExportSettings) -> None:
     if settings.data:
         fallback = DataDirectory(DataOptions.from_dict(vars(settings))).vocabulary
     loaded = load_model(settings.path, vocabulary=fallback)
-    model, vocabulary = loaded.model.requires_grad_(False), _flagged(loaded.vocabulary, settings)
+    model = loaded.model.requires_grad_(False)
+    vocabulary = loaded.vocabulary.with_codec_flags(settings)
     with _folder_at(settings.output) as folder:
         if settings.format == "ctranslate2":
             write_ctranslate2(model, vocabulary, folder, settings.quantization)
         else:
             write_huggingface(model, vocabulary, folder)
         write_text_tools(vocabulary, folder)
-
-
-def _flagged(stored: Vocabulary, settings: ExportSettings) -> Vocabulary:
-    return dataclasses.replace(
-        stored,
-        source_codec=Codec.from_options(settings, stored.source_lang, stored.source_codec),
-        target_codec=Codec.from_options(settings, stored.target_lang, stored.target_codec),
-    )
 
 
 def _check_is_free(output: str, overwrite: bool) -> None:

@@ -81,7 +81,10 @@ def _fault_in(outcome: Outcome) -> str:
 
 
 def _diverged(settings: TrainSettings, precision: Precision, update: int, fault: str) -> RunError:
-    remedies = ["a lower --lr", "more --warmup-updates"]
+    rates = "--lr and --muon-lr" if settings.optimizer == "muon" else "--lr"
+    remedies = [f"a lower {rates}", "more --warmup-updates"]
+    if settings.recipe:  # --lr alone would turn off a recipe that was not named
+        remedies[0] = f"--recipe {settings.recipe} with {remedies[0]}"
     if not settings.clip_norm:
         remedies.append("--clip-norm 1")
     if precision.scales_loss:

@@ -24,6 +24,8 @@ def count_pairs(settings: TrainSettings) -> int:
     corpus = PreprocessSettings.from_dict({**vars(settings), "dataset_impl": "mmap"})
     corpus.check()
     inputs, reading = inputs_by_subset(corpus)["train"], reading_for(corpus)
+    if corpus.removes("malformed"):
+        reading.remove_malformed = lambda *_: None  # preparing the text reports them
     return sum(len(block.lines) for source in inputs for block in source.blocks(reading))
 
 

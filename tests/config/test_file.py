@@ -93,6 +93,8 @@ def test_flags_override_the_file_which_overrides_the_recipe(tmp_path, monkeypatc
         ('precision = "auto"', "bin --bf16", "requested_format", "bf16"),
         ("bf16 = true", "bin --precision fp32", "requested_format", "fp32"),
         ('trainpref = "text"\nspm_vocab_size = 50', "bin", "trainpref", []),
+        ('trainpref = "text"\ntokenizer = "moses"', "bin", "tokenizer", None),
+        ('data = "old"\ntokenizer = "moses"', "bin", "tokenizer", "moses"),
         ('data = "bin"', "--trainpref text", "data", None),
         ("num_cores = 8", "bin --cpu", "wants_xla", False),
     ],

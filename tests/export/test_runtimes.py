@@ -179,6 +179,12 @@ def test_an_export_replaces_only_an_earlier_export_and_only_if_told(tmp_path):
     onto_itself = ["--path", checkpoint, "--format", "fairseq", "--output", checkpoint]
     assert "would replace" in seqtrain("export", *onto_itself, status=2).err
     assert "is a folder" in seqtrain("export", *onto_itself[:-1], folder, status=2).err
+    onto_notes = [*onto_itself[:-1], folder / "notes.txt"]
+    assert "--overwrite" in seqtrain("export", *onto_notes, status=2).err
+    assert "no place for --data" in seqtrain("export", *onto_notes, "--data", folder, status=2).err
+    assert (folder / "notes.txt").read_text() == "mine"
+    seqtrain("export", *onto_notes, "--overwrite")
+    assert "model" in torch.load(folder / "notes.txt", weights_only=False)
 
 
 def test_a_folder_goes_to_a_url(tmp_path):

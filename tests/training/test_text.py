@@ -51,6 +51,16 @@ def test_each_recipe_runs_on_a_data_directory_with_two_dictionaries(tmp_path, re
     assert len(curve(tmp_path / "run")) == 1
 
 
+def test_choosing_a_recipe_passes_over_rows_that_are_to_be_removed(tmp_path):
+    rows = [f"a b{n}\tx y{n}" for n in range(20)]
+    (tmp_path / "pairs.tsv").write_text("\n".join([*rows[:9], "alone", *rows[9:], ""]))
+    flags = f"""--trainpref {tmp_path}/pairs.tsv -s en -t de --valid-size 2 --max-epoch 1
+        --data-cache {tmp_path}/cache --save-dir {tmp_path}/run""".split()
+    assert "--remove malformed" in seqtrain("train", *flags, status=2).err
+    seqtrain("train", *flags, "--remove", "malformed")
+    assert sum(curve(tmp_path / "run", "nsentences")) == 18
+
+
 def test_the_cache_follows_the_texts_content(tmp_path):
     flags = f"""--trainpref {tmp_path}/train --valid-size 5 -s en -t de --max-epoch 1
         --data-cache {tmp_path}/cache --no-save"""
