@@ -11,6 +11,7 @@ from seqtrain.config.train import TrainSettings
 from seqtrain.reporting import layers
 from seqtrain.reporting.curves import Curve
 from seqtrain.reporting.reading import read_curve
+from seqtrain.reporting.record import FILE_NAME
 
 LOG = "train.log"
 
@@ -66,7 +67,7 @@ class OwnRun:
             self._start(folder, *words, "--no-save")
 
     def _start(self, folder: Path, *words: str) -> None:
-        places = ["--save-dir", str(folder), "--metrics-file", str(folder / "metrics.jsonl")]
+        places = ["--save-dir", str(folder), "--metrics-file", str(folder / FILE_NAME)]
         command = ["train", *self.job.words_for(self.setup), *places, *words]
         run_module(self.setup, "seqtrain", command, folder / LOG)
 

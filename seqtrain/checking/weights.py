@@ -7,6 +7,7 @@ from torch import Tensor
 
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.checkpoint.keys import is_marker
 from seqtrain.config.numerics import PrecisionOptions
 from seqtrain.errors import GateError
 from seqtrain.reporting.differences import differences_between
@@ -15,8 +16,6 @@ from seqtrain.reporting.reports import Case, Report
 from seqtrain.reporting.tolerances import defaults_for
 
 ROWS_SHOWN = 15
-# fairseq's bookkeeping, which holds no weights.
-NOT_WEIGHTS = (".version", "._float_tensor")
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ def compare_checkpoints(path_a: str, path_b: str, tolerance: float | None) -> Re
     a, b = load_checkpoint(path_a), load_checkpoint(path_b)
     if tolerance is None:
         tolerance = defaults_for([_precision(a), _precision(b)]).weights
-    names = [name for name in a.model | b.model if not name.endswith(NOT_WEIGHTS)]
+    names = [name for name in a.model | b.model if not is_marker(name)]
     gaps = [_gap(name, a.model.get(name), b.model.get(name)) for name in names]
     gaps.sort(key=lambda gap: (not _is_judged(gap), -gap.relative))
     beyond = [gap for gap in gaps if _is_judged(gap) and (gap.problem or gap.relative > tolerance)]

@@ -87,5 +87,5 @@ def _require_alike(other: Checkpoint, url: str, first: Checkpoint, first_url: st
     if differing := _shapes(first.model).items() ^ _shapes(other.model).items():
         raise InputError(f"differs from {first_url} in {min(differing)[0]}.", remedy, url)
     ours, theirs = first.vocabulary, other.vocabulary
-    if ours and theirs and (ours.source, ours.target) != (theirs.source, theirs.target):
+    if ours and theirs and not ours.has_dictionaries_of(theirs):
         raise InputError(f"has other dictionaries than {first_url}.", remedy, url)

@@ -7,6 +7,7 @@ from typing import Any
 from seqtrain.checkpoint.archive import Inert
 from seqtrain.config import values
 from seqtrain.config.model import ARCHITECTURES, ModelOptions, architecture_defaults
+from seqtrain.config.options import flag_of
 from seqtrain.errors import InputError
 
 # Later groups win where two hold one name.
@@ -85,7 +86,5 @@ def _refuse_other_models(settings: Mapping[str, Any], weights: Mapping[str, Any]
         raise InputError(f"this fairseq model ({arch}) is not one seqtrain has.", remedy, url)
     for name in _FOREIGN_FEATURES:
         if settings.get(name):
-            flag = "--" + name.replace("_", "-")
-            raise InputError(
-                f"this model was built with {flag}, which seqtrain lacks.", remedy, url
-            )
+            problem = f"this model was built with {flag_of(name)}, which seqtrain lacks."
+            raise InputError(problem, remedy, url)

@@ -122,8 +122,8 @@ class DecodingOptions(
 
 
 @dataclass(kw_only=True)
-class SubsetOptions(Options):
-    """Subset; interactive accepts these, as in fairseq, and has no use for them."""
+class GenSubsetOptions(Options):
+    """Subset and scores (no effect in interactive)."""
 
     gen_subset: str = option("test", "subset to translate", metavar="NAME")
     num_shards: int = option(1, "deal the batches into this many shards", at_least=1)
@@ -148,7 +148,7 @@ class SubsetOptions(Options):
 
 
 @dataclass(kw_only=True)
-class GenerateSettings(DecodingOptions, SubsetOptions, BleuOptions):
+class GenerateSettings(DecodingOptions, GenSubsetOptions, BleuOptions):
     """Translate a subset of a data directory, in fairseq's S, T, H, D and P lines, and score it."""
 
     def check(self) -> None:
@@ -162,7 +162,7 @@ class GenerateSettings(DecodingOptions, SubsetOptions, BleuOptions):
 
 
 @dataclass(kw_only=True)
-class InteractiveSettings(DecodingOptions, SubsetOptions):
+class InteractiveSettings(DecodingOptions, GenSubsetOptions):
     """Translate lines as they come, in fairseq's S, W, H, D and P lines."""
 
     input: str = option("-", "text to translate; - is standard input", metavar="FILE")

@@ -45,7 +45,7 @@ class JobOptions(Options):
 
 
 @dataclass(kw_only=True)
-class SubsetOptions(Options):
+class ValidSubsetOptions(Options):
     """Validation subsets."""
 
     valid_subset: str = option("valid", "subsets to validate on", metavar="NAME[,NAME...]")
@@ -56,7 +56,7 @@ class SubsetOptions(Options):
 
 
 @dataclass(kw_only=True)
-class ValidationOptions(SubsetOptions):
+class ValidationOptions(ValidSubsetOptions):
     """When to validate."""
 
     validate_interval: int = option(1, "validate every N epochs", at_least=1)

@@ -9,7 +9,7 @@ from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.logging import BasicLogOptions
 from seqtrain.config.no_ops import InferenceNoOpOptions
 from seqtrain.config.options import Options, option
-from seqtrain.config.train import SubsetOptions
+from seqtrain.config.train import ValidSubsetOptions
 from seqtrain.errors import InputError
 
 
@@ -28,7 +28,7 @@ class _Limits(Options):
 class ValidateSettings(
     DataOptions,
     PathOptions,
-    SubsetOptions,
+    ValidSubsetOptions,
     BatchOptions,
     ValidBatchOptions,
     _Limits,

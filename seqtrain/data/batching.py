@@ -8,7 +8,7 @@ import numpy as np
 from seqtrain.config.batching import BatchOptions
 from seqtrain.config.model import PositionLimits
 from seqtrain.data.batch import Batch, Shape
-from seqtrain.data.collate import Run, collate
+from seqtrain.data.collate import JoinedIds, collate
 from seqtrain.data.grouping import Buckets, Dynamic, Grouping, Layout, Packed, fairseq_permutation
 from seqtrain.data.overlong import exceeds, length_limits, report_overlong
 from seqtrain.data.row_length import packed_shape
@@ -27,22 +27,22 @@ class _Text:
     falls_back: np.ndarray
     """[N] bool, True = read from `fallback`."""
 
-    def read(self, indices: np.ndarray) -> tuple[Run, Run | None]:
+    def read(self, indices: np.ndarray) -> tuple[JoinedIds, JoinedIds | None]:
         source = self._side(self.pairs.source, self.fallback.source, indices)
         if self.pairs.target is None or self.fallback.target is None:
             return source, None
         return source, self._side(self.pairs.target, self.fallback.target, indices)
 
-    def _side(self, usual: Sentences, other: Sentences, indices: np.ndarray) -> Run:
+    def _side(self, usual: Sentences, other: Sentences, indices: np.ndarray) -> JoinedIds:
         swapped = self.falls_back[indices]
         if not swapped.any():
-            return Run(usual.gather(indices), usual.lengths[indices].astype(np.int64))
+            return JoinedIds(usual.gather(indices), usual.lengths[indices].astype(np.int64))
         lengths = np.where(swapped, other.lengths[indices], usual.lengths[indices]).astype(np.int64)
         from_other = np.repeat(swapped, lengths)
         ids = np.empty(len(from_other), np.int32)
         ids[from_other] = other.gather(indices[swapped])
         ids[~from_other] = usual.gather(indices[~swapped])
-        return Run(ids, lengths)
+        return JoinedIds(ids, lengths)
 
 
 @dataclass(frozen=True)
@@ -137,9 +137,9 @@ class Batcher:
         """A pure function of data, seed and epoch. Evaluation has one order for all epochs."""
         return Plan(self._text, self._layout(epoch), self._options)
 
-    def describe(self, epoch: int | None = None) -> str:
-        """One line for the log: of this epoch, else of the one planned last, else of the first."""
-        layout = self._latest[1] if epoch is None and self._latest else self._layout(epoch or 1)
+    def describe(self) -> str:
+        """One line for the log: of the epoch planned last, else of the first."""
+        layout = self._latest[1] if self._latest else self._layout(1)
         side = 0 if self._pairs.target is None else 1
         slots = int((layout.shapes[:, 0] * layout.shapes[:, 1 + side]).sum())
         fill = self._lengths[side, self._kept].sum() / max(slots, 1)

@@ -10,7 +10,7 @@ from seqtrain.data.batch import Batch, Shape, Side
 from seqtrain.data.symbols import EOS, PAD
 
 
-class Run(NamedTuple):
+class JoinedIds(NamedTuple):
     """One side of some pairs."""
 
     ids: np.ndarray
@@ -18,7 +18,7 @@ class Run(NamedTuple):
     lengths: np.ndarray
 
     @classmethod
-    def of(cls, sentences: Sequence[Sequence[int]]) -> "Run":
+    def of(cls, sentences: Sequence[Sequence[int]]) -> "JoinedIds":
         ids = [np.asarray(sentence, np.int32) for sentence in sentences]
         lengths = np.array([len(sentence) for sentence in ids], np.int64)
         return cls(np.concatenate([np.empty(0, np.int32), *ids]), lengths)
@@ -29,8 +29,8 @@ class Run(NamedTuple):
 
 
 def collate(
-    source: Run,
-    target: Run | None,
+    source: JoinedIds,
+    target: JoinedIds | None,
     numbers: np.ndarray,
     rows: np.ndarray,
     shape: Shape,
@@ -66,13 +66,15 @@ def source_side(
     left_pad: bool = True,
 ) -> Side:
     """One sentence a row, padded up to `rows` and `length` where they are given."""
-    run, numbers = Run.of(sentences), np.arange(len(sentences))
-    return _side(run, numbers, numbers, (rows or len(sentences), length or run.longest), left_pad)
+    joined, numbers = JoinedIds.of(sentences), np.arange(len(sentences))
+    return _side(
+        joined, numbers, numbers, (rows or len(sentences), length or joined.longest), left_pad
+    )
 
 
 def pair_batch(sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> Batch:
     """One pair a row. Each sentence brings its end marker."""
-    source, target, numbers = Run.of(sources), Run.of(targets), np.arange(len(sources))
+    source, target, numbers = JoinedIds.of(sources), JoinedIds.of(targets), np.arange(len(sources))
     shape = Shape(len(sources), source.longest, target.longest)
     return collate(source, target, numbers, numbers, shape)
 
@@ -93,14 +95,14 @@ def split_rows(batch: Batch) -> tuple[Batch, Batch]:
 
 
 def _side(
-    run: Run, numbers: np.ndarray, rows: np.ndarray, size: tuple[int, int], left_pad: bool
+    joined: JoinedIds, numbers: np.ndarray, rows: np.ndarray, size: tuple[int, int], left_pad: bool
 ) -> Side:
     height, width = size
-    used = np.bincount(rows, run.lengths, minlength=height)  # [B]
+    used = np.bincount(rows, joined.lengths, minlength=height)  # [B]
     if len(used) > height or used.max(initial=0) > width:
         raise ValueError(f"{len(used)} rows of up to {used.max():.0f} do not fit {height}x{width}")
     columns = np.arange(width)
-    # [B, L] bool, True = a real token. In reading order, these slots take the run as it is.
+    # [B, L] bool, True = a real token. In reading order, these slots take the ids as they are.
     real = (columns[::-1] if left_pad else columns) < used[:, None]
 
     def spread(values: np.ndarray, padding: int = 0) -> torch.Tensor:
@@ -108,13 +110,13 @@ def _side(
         slots[real] = values
         return torch.from_numpy(slots)
 
-    starts = np.cumsum(run.lengths) - run.lengths
+    starts = np.cumsum(joined.lengths) - joined.lengths
     segments = np.arange(1, len(rows) + 1) - np.searchsorted(rows, rows)
     return Side(
-        tokens=spread(run.ids, PAD),
-        positions=spread(np.arange(len(run.ids)) - np.repeat(starts, run.lengths)),
-        segments=spread(np.repeat(segments, run.lengths)),
-        sentences=spread(np.repeat(numbers, run.lengths)),
+        tokens=spread(joined.ids, PAD),
+        positions=spread(np.arange(len(joined.ids)) - np.repeat(starts, joined.lengths)),
+        segments=spread(np.repeat(segments, joined.lengths)),
+        sentences=spread(np.repeat(numbers, joined.lengths)),
     )
 
 

@@ -11,6 +11,7 @@ from seqtrain.errors import InputError
 from seqtrain.text.lines import read_lines
 
 OVERWRITE = " #fairseq:overwrite"
+_FILLER = "madeupword"
 _COUNTED = re.compile(r"(.*)[ \t]([-+]?[0-9]{1,20})", re.DOTALL)
 _SCORED = re.compile(r"([^\t]+)\t-?[0-9.]+([eE][-+]?[0-9]+)?")
 
@@ -35,8 +36,8 @@ class Dictionary:
         if size > 0:
             del ranked[max(0, size - len(SPECIAL_SYMBOLS)) :]
         missing = -(len(SPECIAL_SYMBOLS) + len(ranked)) % max(1, padding_factor)
-        taken = {symbol for symbol in ranked if symbol.startswith("madeupword")}
-        fillers = (s for n in itertools.count() if (s := f"madeupword{n:04d}") not in taken)
+        taken = {symbol for symbol in ranked if symbol.startswith(_FILLER)}
+        fillers = (s for n in itertools.count() if (s := f"{_FILLER}{n:04d}") not in taken)
         padding = [(symbol, 0) for symbol in itertools.islice(fillers, missing)]
         return cls([*((symbol, counts[symbol]) for symbol in ranked), *padding])
 
@@ -59,6 +60,11 @@ class Dictionary:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_bytes(self.to_text().encode())
+
+    @property
+    def words(self) -> list[str]:
+        """The symbols, without the special ones and those that only round up the size."""
+        return [s for s in self.symbols[len(SPECIAL_SYMBOLS) :] if not s.startswith(_FILLER)]
 
     def __len__(self) -> int:
         return len(self.symbols)

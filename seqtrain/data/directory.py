@@ -6,7 +6,6 @@ import hashlib
 import logging
 import os
 import re
-from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -55,9 +54,6 @@ class DataDirectory:
         codecs = (layout.load_codec(self._first.path, language) for language in languages)
         return Vocabulary(*languages, source, target, *codecs)
 
-    def has_subset(self, name: str) -> bool:
-        return self._first.has(name)
-
     def has_shards(self, name: str) -> bool:
         return self._first.has(layout.numbered(name, 1))
 
@@ -80,14 +76,14 @@ class DataDirectory:
 
     def validation_subsets(
         self,
-        names: str | Sequence[str],
+        listed: str,
         max_source_positions: int,
         *,
         combine: bool = False,
         ignore_unused: bool = False,
     ) -> list[Pairs]:
         """The subsets of --valid-subset A,B. A valid1 that would go unused is refused."""
-        names = names.split(",") if isinstance(names, str) else names
+        names = listed.split(",")
         unused = [shard for shard in self._first.shards("valid")[1:] if shard not in names]
         if unused and "valid" in names and not (combine or ignore_unused):
             raise InputError(

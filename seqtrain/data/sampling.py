@@ -18,27 +18,18 @@ _CHUNK_SENTENCES = 1024
 
 
 def resampled(
-    pairs: Pairs,
-    vocabulary: Vocabulary,
-    options: SubwordSamplingOptions,
-    seed: int,
-    epoch: int,
-    longest: tuple[int, int] | None = None,
+    pairs: Pairs, vocabulary: Vocabulary, options: SubwordSamplingOptions, seed: int, epoch: int
 ) -> Pairs:
-    """Each split is a pure function of seed, epoch, and the sentence with its number.
-
-    A sentence keeps its usual split where the sampled one would exceed `longest` (source, target).
-    """
+    """Each split is a pure function of seed, epoch, and the sentence with its number."""
     if not options.samples_subwords:
         return pairs
     key = mixed(mixed(np.zeros(1, np.uint64), seed % 2**63), epoch)
-    source_limit, target_limit = longest or (None, None)
     alpha = options.sentencepiece_alpha
     splitter = _Splitter(vocabulary.source, vocabulary.source_codec, alpha)
-    source, target = splitter.resample(pairs.source, mixed(key, 0), source_limit), None
+    source, target = splitter.resample(pairs.source, mixed(key, 0)), None
     if pairs.target is not None:
         splitter = _Splitter(vocabulary.target, vocabulary.target_codec, alpha)
-        target = splitter.resample(pairs.target, mixed(key, 1), target_limit)
+        target = splitter.resample(pairs.target, mixed(key, 1))
     return dataclasses.replace(pairs, source=source, target=target)
 
 
@@ -74,14 +65,12 @@ class _Splitter:
         )
         self._dtype = np.min_scalar_type(len(dictionary))
 
-    def resample(self, sentences: Sentences, key: np.ndarray, limit: int | None) -> Sentences:
+    def resample(self, sentences: Sentences, key: np.ndarray) -> Sentences:
         ids, lengths = [np.zeros(0, self._dtype)], [np.zeros(0, np.int64)]
         for first in range(0, len(sentences), _CHUNK_SENTENCES):
             indices = np.arange(first, min(len(sentences), first + _CHUNK_SENTENCES))
             usual = FlatSentences(sentences.gather(indices), sentences.lengths[indices])
             sampled = self._sample(usual, mixed(key, indices))
-            if limit is not None:
-                sampled = _where(sampled.lengths <= limit, sampled, usual)
             ids.append(sampled.ids.astype(self._dtype))
             lengths.append(sampled.lengths)
         return FlatSentences(np.concatenate(ids), np.concatenate(lengths))
@@ -107,10 +96,3 @@ class _Splitter:
         filled = slots != NONE
         lengths = np.add.reduceat(filled, starts_of(sentence_widths), dtype=np.int64)
         return FlatSentences(slots[filled], lengths)
-
-
-def _where(condition: np.ndarray, first: FlatSentences, second: FlatSentences) -> FlatSentences:
-    """Each sentence from `first` if its condition holds, else from `second`."""
-    lengths = np.where(condition, first.lengths, second.lengths)
-    starts = np.where(condition, first.starts, second.starts + len(first.ids))
-    return FlatSentences(np.append(first.ids, second.ids)[spans(starts, lengths)], lengths)

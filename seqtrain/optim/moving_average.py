@@ -24,6 +24,8 @@ class MovingAverage:
             share = share * (count % options.ema_update_freq == 0)
         if only_if is not None:
             share = share * only_if
+        if not isinstance(share, Tensor) and not share:
+            return
         for average, slot in zip(self._values, self._weights.stepped, strict=True):
             average.add_((slot.value - average) * share)
 

@@ -11,7 +11,7 @@ from seqtrain.reporting.trackers import TensorBoard, WeightsAndBiases
 
 
 class Reporters:
-    """Several reporters as one. With none, it is what workers other than the leader use."""
+    """Several reporters as one."""
 
     def __init__(self, *reporters: Reporter) -> None:
         self._reporters = reporters

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Iterator
 
-from seqtrain.config.decoding import InteractiveSettings, SubsetOptions
+from seqtrain.config.decoding import GenSubsetOptions, InteractiveSettings
 from seqtrain.config.options import declarations
 from seqtrain.search.loading import System, load_system
 from seqtrain.search.output import hypothesis_lines, lines_to
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 def interact(settings: InteractiveSettings) -> None:
     system = load_system(settings)
-    for declaration in declarations(SubsetOptions):
+    for declaration in declarations(GenSubsetOptions):
         if declaration.name in settings.given:
             logger.warning(f"{declaration.flag} has no effect in interactive")
     logger.info("NOTE: hypothesis and token scores are output in base 2")

@@ -51,7 +51,7 @@ def load_system(settings: DecodingOptions) -> System:
     dtype = torch.float16 if settings.fp16 else torch.bfloat16 if settings.bf16 else torch.float32
     placed = [_cast(model, dtype).to(backend.device) for model in models]
     limits = _limits(settings, models)
-    flagged = _with_codec_flags(vocabulary, settings)
+    flagged = vocabulary.with_codec_flags(settings)
     return System(
         Decoder(placed, settings, backend, settings.batch_tokens, settings.batch_size),
         limits,
@@ -79,17 +79,13 @@ def _load_models(
     ]
     first = loaded[0].vocabulary
     for path, member in zip(settings.paths, loaded, strict=True):
-        if not _same_dictionaries(member.vocabulary, first):
+        if not member.vocabulary.has_dictionaries_of(first):
             raise InputError(
                 f"its dictionaries are not those of {settings.paths[0]}.",
                 "The models of an ensemble must share their dictionaries.",
                 path,
             )
     return [member.model for member in loaded], first
-
-
-def _same_dictionaries(first: Vocabulary, second: Vocabulary) -> bool:
-    return first.source == second.source and first.target == second.target
 
 
 def _in_direction_of(
@@ -120,22 +116,11 @@ def _check_direction(
 
 def _with_codecs_of(data: Vocabulary, model: Vocabulary) -> Vocabulary:
     """A model that does not know its subwords learns them from data with its very dictionaries."""
-    if model.source_codec != Codec() or not _same_dictionaries(data, model):
+    if model.source_codec != Codec() or not data.has_dictionaries_of(model):
         return model
     return dataclasses.replace(
         model, source_codec=data.source_codec, target_codec=data.target_codec
     )
-
-
-def _with_codec_flags(stored: Vocabulary, settings: DecodingOptions) -> Vocabulary:
-    source = Codec.from_options(settings, stored.source_lang, stored.source_codec)
-    target = Codec.from_options(settings, stored.target_lang, stored.target_codec)
-    if stored.source_codec.joins_subwords and not source.has_subwords_of(stored.source_codec):
-        logger.warning(
-            "the flags name other subwords than the model was trained on, which spoils its "
-            "translations. Leave them out: the model knows its own."
-        )
-    return dataclasses.replace(stored, source_codec=source, target_codec=target)
 
 
 def _cast(model: Transformer, dtype: torch.dtype) -> Transformer:

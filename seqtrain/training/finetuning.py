@@ -7,14 +7,11 @@ from torch import Tensor
 
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.data.codec import Codec
+from seqtrain.data.symbols import SPECIAL_SYMBOLS
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
-
-
-def same_dictionaries(one: Vocabulary | None, other: Vocabulary) -> bool:
-    return one is not None and (one.source, one.target) == (other.source, other.target)
 
 
 def with_inherited_codecs(vocabulary: Vocabulary, stored: Vocabulary) -> Vocabulary:
@@ -42,10 +39,7 @@ def carried_over(
             if table.shape[1] == state[key].shape[1]:  # otherwise loading names the mismatch
                 table[rows] = state[key][old_rows]
                 state[key] = table
-        old_words, new_words = (
-            {symbol for symbol in dictionary.symbols if not symbol.startswith("madeupword")}
-            for dictionary in (old, new)
-        )
+        old_words, new_words = ({*SPECIAL_SYMBOLS, *each.words} for each in (old, new))
         logger.info(
             "%s vocabulary: %d tokens keep their rows, %d are new, %d are dropped",
             *(side, len(old_words & new_words)),

@@ -5,7 +5,6 @@ import logging
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.config.train import TrainSettings
 from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.symbols import SPECIAL_SYMBOLS
 from seqtrain.data.vectors import load_vectors
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
@@ -13,7 +12,7 @@ from seqtrain.model.embeddings import Table
 from seqtrain.model.state import load_state, matching_parameters
 from seqtrain.model.transformer import Transformer
 from seqtrain.storage.cache import local_file
-from seqtrain.training.finetuning import carried_over, same_dictionaries
+from seqtrain.training.finetuning import carried_over
 
 logger = logging.getLogger(__name__)
 
@@ -21,7 +20,7 @@ logger = logging.getLogger(__name__)
 def initial_model(
     settings: TrainSettings, vocabulary: Vocabulary, checkpoint: Checkpoint | None, origin: str
 ) -> Transformer:
-    complete = checkpoint is not None and same_dictionaries(checkpoint.vocabulary, vocabulary)
+    complete = checkpoint is not None and vocabulary.has_dictionaries_of(checkpoint.vocabulary)
     model = Transformer(settings, vocabulary, None if complete else settings.seed)
     _freeze(model, settings)
     _make_sparse(model, settings)
@@ -92,7 +91,7 @@ def _load_pretrained(model: Transformer, settings: TrainSettings, vocabulary: Vo
 
 def _load_table(path: str, dictionary: Dictionary, table: Table) -> None:
     found = load_vectors(str(local_file(path)), dictionary, table.weight.detach().numpy())
-    words = sum(not s.startswith("madeupword") for s in dictionary.symbols[len(SPECIAL_SYMBOLS) :])
+    words = len(dictionary.words)
     logger.info(
         "%s: %d of %d dictionary words got a vector (%.1f%%); the others keep random rows",
         *(path, found, words, 100 * found / max(words, 1)),

@@ -13,7 +13,7 @@ from seqtrain.backends.protocol import Backend
 from seqtrain.config.batching import BatchOptions
 from seqtrain.config.model import PositionLimits
 from seqtrain.config.optimization import LossOptions
-from seqtrain.config.train import SubsetOptions
+from seqtrain.config.train import ValidSubsetOptions
 from seqtrain.data.batch import Batch
 from seqtrain.data.batching import Batcher, Plan
 from seqtrain.data.collate import split_rows
@@ -54,7 +54,7 @@ class Subset:
 
 
 def validation_pairs(
-    data: DataDirectory, subsets: SubsetOptions, limits: PositionLimits
+    data: DataDirectory, subsets: ValidSubsetOptions, limits: PositionLimits
 ) -> list[Pairs]:
     return data.validation_subsets(
         subsets.valid_subset,

@@ -23,9 +23,9 @@ def directory(request, work, prose):
     return work.open()
 
 
-def sample(directory, seed=1, epoch=1, options=ON, **extra):
+def sample(directory, seed=1, epoch=1, options=ON):
     pairs = directory.subset("train", 1024)
-    return sampling.resampled(pairs, directory.vocabulary, options, seed, epoch, **extra)
+    return sampling.resampled(pairs, directory.vocabulary, options, seed, epoch)
 
 
 def ids(pairs):
@@ -52,14 +52,6 @@ print(pairs.target.gather(range(len(pairs))).tolist())
 """
     printed = subprocess.check_output([sys.executable, "-c", code], env=child_environment())
     assert printed.decode().strip() == str(ids(sample(directory))[1])
-
-
-def test_sampling_makes_no_sentence_too_long(directory):
-    usual = directory.subset("train", 1024).source.lengths
-    limit = int(usual.max()) // 2
-    assert ((sample(directory).source.lengths > limit) & (usual <= limit)).any()
-    limited = sample(directory, longest=(limit, limit)).source.lengths
-    assert (limited[usual <= limit] <= limit).all()
 
 
 def test_splits_are_as_likely_as_in_sentencepiece(directory, prose):

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from seqtrain.data.batch import Shape
-from seqtrain.data.collate import Run, collate
+from seqtrain.data.collate import JoinedIds, collate
 from seqtrain.data.symbols import EOS
 from tests.support.decoding import lively_model, word_vocabulary
 
@@ -33,7 +33,7 @@ def random_pairs(count=9, longest=7, seed=0):
 def batch_of(pairs, rows, shape=None, **padding):
     """`rows` lists the numbers of the pairs in each row."""
     numbers = [number for row in rows for number in row]
-    sides = [Run.of([pairs[number][side] for number in numbers]) for side in (0, 1)]
+    sides = [JoinedIds.of([pairs[number][side] for number in numbers]) for side in (0, 1)]
     widths = (max(sum(len(pairs[n][side]) for n in row) for row in rows) for side in (0, 1))
     places = np.array([place for place, row in enumerate(rows) for _ in row])
     return collate(*sides, np.array(numbers), places, shape or Shape(len(rows), *widths), **padding)
