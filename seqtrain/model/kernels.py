@@ -4,6 +4,7 @@ A backend overrides those that its device does faster another way. The results a
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -39,6 +40,10 @@ class Kernels(LossKernels, SearchKernels):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
 
+    def projection(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """`linear` for a search, which uses one weight many times and never changes it."""
+        return partial(self.linear, weight=weight)
+
     def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
         return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 
@@ -71,6 +76,10 @@ class Kernels(LossKernels, SearchKernels):
             keep = self.keep_mask(offsets, sees.key_length, drop.rate, weights.dtype)
             weights = weights * keep * drop.gain
         return (weights @ value).transpose(1, 2).flatten(2)
+
+    def search_block_rows(self, rows: int, vocabulary_size: int) -> int:
+        """How many hypotheses' logits are made and searched at a time."""
+        return self.loss_chunk_rows(rows, vocabulary_size)
 
     def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         """The ids without repeats and the way back, or `ids, None` where shapes must be fixed."""

@@ -164,9 +164,6 @@ class Transformer(nn.Module):
         states: Tensor = self.decoder(batch, self.encoder(batch.source, kernels, key), kernels, key)
         return states
 
-    def logits(self, hidden: Tensor, kernels: Kernels) -> Tensor:
-        return kernels.linear(hidden, self.decoder.output_projection.weight)
-
     def forward(
         self,
         batch: Batch,

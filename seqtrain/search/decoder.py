@@ -1,10 +1,15 @@
 """Runs the search on batches of sources, in the shapes that the backend wants."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
+from threading import Event
 
 import torch
+from torch import Tensor
 
 from seqtrain.backends.memory import is_out_of_memory
 from seqtrain.backends.protocol import Backend
@@ -14,15 +19,25 @@ from seqtrain.errors import RunError
 from seqtrain.model.transformer import Transformer
 from seqtrain.search.beams import Hypothesis, Request
 from seqtrain.search.ensemble import Ensemble
+from seqtrain.search.lanes import in_two_lanes
 from seqtrain.search.search import search
 from seqtrain.search.sources import Source
 
 _SHORTEST_FIXED_SOURCE = 16
+# More at a time would gain nothing, and push each other's keys out of the processor's cache.
+_CPU_SENTENCES = 128
+
+_Task = tuple[Source, Request]
+Decoded = tuple[Source, list[Hypothesis]]
+"""A source with its n best."""
 
 
 @dataclass(frozen=True)
 class Decoder:
-    """Models that are on the backend's device. One of the two limits on a batch must be set."""
+    """Models on the backend's device, whose weights stay as they are.
+
+    One of the two limits on a batch must be set.
+    """
 
     models: Sequence[Transformer]
     options: SearchOptions
@@ -30,20 +45,43 @@ class Decoder:
     max_tokens: int | None
     batch_size: int | None
 
-    def decode_batch(self, sources: Sequence[Source]) -> list[list[Hypothesis]]:
-        """Each source's n best. As in fairseq, --max-len-a counts the batch's longest source."""
-        longest = self._longest_for(max(len(source.ids) for source in sources))
-        return self._decode(sources, [longest] * len(sources))
+    def decode_batches(self, batches: Iterable[Sequence[Source]]) -> Iterator[Decoded]:
+        """As in fairseq, --max-len-a counts a batch's longest source."""
+        return self._decode_all(
+            [self._task(source, length) for source in batch]
+            for batch in batches
+            for length in [max(len(source.ids) for source in batch)]
+        )
 
-    def decode_each(self, sources: Sequence[Source]) -> Iterator[tuple[Source, list[Hypothesis]]]:
-        """Each source's n best, whatever the other sources are; in order of length."""
+    def decode_each(self, sources: Sequence[Source]) -> Iterator[Decoded]:
+        """Each source's result is its own, whatever the others are. They come longest first."""
+        return self._decode_all(self._by_length(sources))
+
+    @cached_property
+    def _projections(self) -> list[Callable[[Tensor], Tensor]]:
+        weights = (model.decoder.output_projection.weight for model in self.models)
+        return [self.backend.kernels.projection(weight) for weight in weights]
+
+    def _by_length(self, sources: Sequence[Source]) -> Iterator[list[_Task]]:
         ranked = sorted(sources, key=lambda source: -len(source.ids))
         start = 0
         while start < len(ranked):
             batch = ranked[start : start + self._rows_for(len(ranked[start].ids))]
-            limits = [self._longest_for(len(source.ids)) for source in batch]
-            yield from zip(batch, self._decode(batch, limits), strict=True)
+            yield [self._task(source, len(source.ids)) for source in batch]
             start += len(batch)
+
+    def _task(self, source: Source, counted_length: int) -> _Task:
+        return source, Request(source.number, self._longest_for(counted_length), source.prefix)
+
+    def _decode_all(self, batches: Iterable[list[_Task]]) -> Iterator[Decoded]:
+        if self.backend.device.type == "cpu" and not self.backend.traces:
+            parts = (part for batch in batches for part in _even_parts(batch, _CPU_SENTENCES))
+            results = in_two_lanes(self._decode, parts)
+        else:
+            results = (self._decode(batch) for batch in batches)
+        with closing(results):
+            for decoded in results:
+                yield from decoded
 
     def _longest_for(self, source_length: int) -> int:
         positions = min(model.options.max_target_positions for model in self.models)
@@ -57,14 +95,14 @@ class Decoder:
         limits = [self.batch_size, self.max_tokens and max(1, self.max_tokens // slots)]
         return min(limit for limit in limits if limit)
 
-    def _decode(self, sources: Sequence[Source], limits: list[int]) -> list[list[Hypothesis]]:
-        requests = [Request(s.number, n, s.prefix) for s, n in zip(sources, limits, strict=True)]
+    def _decode(self, tasks: list[_Task], abandoned: Event | None = None) -> list[Decoded]:
+        sources, requests = [source for source, _ in tasks], [request for _, request in tasks]
         length = max(len(source.ids) for source in sources)
         try:
             if self.backend.traces:
                 found = list(self._search_in_fixed_shapes(sources, requests, length))
             else:
-                found = self._search(sources, requests, length)
+                found = self._search(sources, requests, length, abandoned)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -73,14 +111,15 @@ class Decoder:
                 f"{self.options.beam:,} ran out of memory.",
                 "Lower --max-tokens, --batch-size or the beam.",
             ) from None
-        for source, hypotheses in zip(sources, found, strict=True):
+        decoded = list(zip(sources, found, strict=True))
+        for source, hypotheses in decoded:
             if not hypotheses:
                 raise RunError(
                     f"no translation of sentence {source.number + 1} has a finite score.",
                     "The weights may have diverged, or overflow in fp16; or the search flags "
                     "ban every token.",
                 )
-        return [hypotheses[: self.options.nbest] for hypotheses in found]
+        return [(source, hypotheses[: self.options.nbest]) for source, hypotheses in decoded]
 
     def _search_in_fixed_shapes(
         self, sources: Sequence[Source], requests: list[Request], length: int
@@ -100,12 +139,23 @@ class Decoder:
 
     @torch.no_grad()
     def _search(
-        self, sources: Sequence[Source], requests: list[Request], length: int
+        self,
+        sources: Sequence[Source],
+        requests: list[Request],
+        length: int,
+        abandoned: Event | None = None,
     ) -> list[list[Hypothesis]]:
         most_steps = self._longest_for(length) + 1
-        steps = Ensemble(self.models, sources, length, most_steps, self.options, self.backend)
+        steps = Ensemble(
+            self.models, self._projections, sources, length, most_steps, self.options, self.backend
+        )
         self.backend.launch()  # so that the first step is the same graph as the others
-        return search(steps, requests, self.options, self.backend)
+        return search(steps, requests, self.options, self.backend, abandoned)
+
+
+def _even_parts(batch: list[_Task], most: int) -> list[list[_Task]]:
+    size = math.ceil(len(batch) / math.ceil(len(batch) / most))
+    return [batch[start : start + size] for start in range(0, len(batch), size)]
 
 
 def _fixed_length(length: int) -> int:

@@ -1,7 +1,7 @@
 """One model or several, as the step function that the search asks for."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -13,8 +13,6 @@ from seqtrain.model.incremental import IncrementalDecoder
 from seqtrain.model.transformer import Transformer
 from seqtrain.search.sources import Source
 
-_FEWEST_BLOCK_ROWS = 256
-
 
 class Ensemble:
     """Averages the probabilities of its models, which share their dictionaries."""
@@ -22,13 +20,15 @@ class Ensemble:
     def __init__(
         self,
         models: Sequence[Transformer],
+        projections: Sequence[Callable[[Tensor], Tensor]],
         sources: Sequence[Source],
         source_length: int,
         most_steps: int,
         options: SearchOptions,
         backend: Backend,
     ) -> None:
-        self._models, self._temperature, self._backend = models, options.temperature, backend
+        self._projections, self._backend = projections, backend
+        self._temperature = options.temperature
         self.vocabulary_size = len(models[0].decoder.output_projection.weight)
         self.most_steps = most_steps
         side = source_side([s.ids for s in sources], length=source_length, left_pad=False)
@@ -46,11 +46,10 @@ class Ensemble:
     def step(self, parents: Tensor, tokens: Tensor) -> Iterator[Tensor]:
         states = [decoder.step(parents, tokens) for decoder in self._decoders]  # [B, K, D]
         count, width = tokens.shape
-        # A block's logits are searched while they are still in the processor's cache.
-        rows = self._backend.kernels.loss_chunk_rows(count * width, self.vocabulary_size)
-        size = count if self._backend.traces else -(-max(rows, _FEWEST_BLOCK_ROWS) // width)
+        rows = self._backend.kernels.search_block_rows(count * width, self.vocabulary_size)
+        size = count if self._backend.traces else -(-rows // width)
         for blocks in zip(*(hidden.split(size) for hidden in states), strict=True):
-            each = list(map(self._log_probs, self._models, blocks))
+            each = list(map(self._log_probs, self._projections, blocks))
             yield (
                 each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))
             )
@@ -59,8 +58,8 @@ class Ensemble:
         for decoder in self._decoders:
             decoder.drop(holes, movers, count)
 
-    def _log_probs(self, model: Transformer, hidden: Tensor) -> Tensor:
-        logits = model.logits(hidden, self._backend.kernels).float()
+    def _log_probs(self, project: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        logits = project(hidden).float()
         if self._temperature != 1:
             logits /= self._temperature
         return self._backend.kernels.log_softmax(logits)

@@ -82,15 +82,17 @@ def _translate(system: System, pairs: Pairs, settings: GenerateSettings, write: 
 
     best: Best = {}
     started = time.perf_counter()
+    batches = (
+        # fairseq's order within a batch
+        sorted(sources_of(pairs, indices, prefix_size), key=lambda source: -len(source.ids))
+        for indices in shard
+    )
     with progress_bar(sum(map(len, shard)), settings.hides_progress) as bar:
-        for indices in shard:
-            sources = sources_of(pairs, indices, prefix_size)
-            sources.sort(key=lambda source: -len(source.ids))  # fairseq's order within a batch
-            found = list(zip(sources, decoder.decode_batch(sources), strict=True))
-            best.update((source.number, hypotheses[0].tokens) for source, hypotheses in found)
+        for source, hypotheses in decoder.decode_batches(batches):
+            best[source.number] = hypotheses[0].tokens
             if not settings.quiet:
-                write(line for item in found for line in _sentence_lines(system, pairs, *item))
-            bar.update(len(sources))
+                write(_sentence_lines(system, pairs, source, hypotheses))
+            bar.update()
     seconds, tokens = time.perf_counter() - started, sum(map(len, best.values()))
     logger.info("NOTE: hypothesis and token scores are output in base 2")
     logger.info(

@@ -6,6 +6,7 @@ stays as a dead row, and every step is the same graph.
 """
 
 from collections.abc import Iterable, Sequence
+from threading import Event
 from typing import Protocol
 
 import numpy as np
@@ -36,10 +37,14 @@ class Steps(Protocol):
 
 
 def search(
-    steps: Steps, requests: Sequence[Request], options: SearchOptions, backend: Backend
+    steps: Steps,
+    requests: Sequence[Request],
+    options: SearchOptions,
+    backend: Backend,
+    abandoned: Event | None = None,
 ) -> list[list[Hypothesis]]:
     """Each request's hypotheses, best first: `options.beam` of them, or all that there are."""
-    return _Search(steps, requests, options, backend).run()
+    return _Search(steps, requests, options, backend).run(abandoned or Event())
 
 
 class _Search:
@@ -55,14 +60,14 @@ class _Search:
             for request in (requests if options.sampling else ())
         ]
 
-    def run(self) -> list[list[Hypothesis]]:
+    def run(self, abandoned: Event) -> list[list[Hypothesis]]:
         beams = self.beams
         parents = np.zeros(beams.scores.shape, np.int64)
         tokens = np.full_like(parents, EOS)
         while True:
             parents = beams.extend(*self._candidates(parents, tokens))
             alive = beams.alive()
-            if not alive.any():
+            if not alive.any() or abandoned.is_set():
                 return [sorted(ended, key=lambda h: -h.score) for ended in beams.ended]
             if not (self.backend.traces or alive.all()):
                 parents = parents[self._drop_finished(alive)]

@@ -70,13 +70,11 @@ class BleuValidator:
             batcher = Batcher(
                 pairs, sizes, model.options, seed=search.seed, training=False, static_shapes=False
             )
-        plan, share = batcher.plan(1), []
+        plan = batcher.plan(1)
+        own = range(team.rank, len(plan), team.size)
         decoder = Decoder([model], search, backend, sizes.max_tokens, sizes.batch_size)
-        for index in range(team.rank, len(plan), team.size):
-            sources = sources_of(pairs, plan.pair_indices(index))
-            for source, found in zip(sources, decoder.decode_batch(sources), strict=True):
-                share.append([source.number, self._renderer.text(found[0].tokens)])
-        return share
+        decoded = decoder.decode_batches(sources_of(pairs, plan.pair_indices(i)) for i in own)
+        return [[source.number, self._renderer.text(best[0].tokens)] for source, best in decoded]
 
 
 def _dynamic(options: BatchOptions) -> BatchOptions:

@@ -167,3 +167,10 @@ def test_a_logit_that_is_not_finite_shows(subject, value, place):
     logits[0, place] = value
     loss, _, gradient = subject.kernels.softmax_loss(logits, torch.tensor([3, 3]), 0, torch.ones(2))
     assert loss.isfinite().tolist() == gradient.isfinite().all(1).tolist() == [False, True]
+
+
+@few
+@given(rows=st.integers(1, 14), depth=st.integers(1, 40), outputs=st.integers(1, 100))
+def test_output_projection(subject, rows, depth, outputs):
+    x, weight = subject.random(rows, 2, depth)[:, 0], subject.random(outputs, depth)
+    subject.assert_close(subject.kernels.projection(weight)(x), x.double() @ weight.double().T)

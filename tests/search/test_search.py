@@ -2,6 +2,8 @@
 
 import itertools
 from collections import Counter
+from threading import Event
+from unittest import mock
 
 import pytest
 import torch
@@ -15,9 +17,12 @@ from seqtrain.data.collate import pair_batch
 from seqtrain.data.symbols import BOS, EOS, PAD, UNK
 from seqtrain.errors import RunError
 from seqtrain.model.kernels import Kernels
+from seqtrain.search.beams import Request
 from seqtrain.search.decoder import Decoder
+from seqtrain.search.ensemble import Ensemble
+from seqtrain.search.search import search
 from seqtrain.search.sources import Source
-from tests.support.decoding import PRE_NORM, lively_model, random_lines, word_vocabulary
+from tests.support.decoding import PRE_NORM, lively_model, random_lines, threads, word_vocabulary
 
 VOCABULARY = word_vocabulary()
 SOURCES = [Source(n, VOCABULARY.source.encode(s.split())) for n, s in enumerate(random_lines(12))]
@@ -47,7 +52,7 @@ def decode(models, sources=SOURCES, batch_size=64, fixed_shapes=False, **flags):
 def uncached(model, source, targets, temperature=1.0):
     """[N, T, V] log-probabilities from the training path, with the portable kernels."""
     hidden = model.hidden(pair_batch([source.ids] * len(targets), targets), Kernels())
-    return (model.logits(hidden, Kernels()) / temperature).log_softmax(-1)
+    return (hidden @ model.decoder.output_projection.weight.T / temperature).log_softmax(-1)
 
 
 def picked(log_probs, tokens):
@@ -207,3 +212,29 @@ def test_a_diverged_model_is_reported(sampling):
     model.decoder.layers[0].fc1.bias[0] = torch.nan
     with pytest.raises(RunError, match="finite score"):
         decode([model], sampling=sampling)
+
+
+@pytest.mark.parametrize("flags", [{}, {"sampling": True}, {"max_len_a": 1.0, "max_len_b": 0}])
+def test_a_batch_in_parts_and_lanes_is_still_one_batch(model, monkeypatch, flags):
+    def decoded():
+        options = SearchOptions(**{"max_len_b": 10, "nbest": 5, **flags})
+        decoder = Decoder([model], options, single_backend(DeviceOptions(cpu=True)), None, 64)
+        return zip(*decoder.decode_batches([SOURCES]), strict=True)
+
+    _, whole = decoded()
+    monkeypatch.setattr("seqtrain.search.decoder._CPU_SENTENCES", 5)
+    with threads(2):
+        sources, in_parts = decoded()
+    assert list(sources) == SOURCES
+    assert_same(in_parts, whole)
+
+
+def test_an_abandoned_search_ends_at_once(model):
+    backend, options = single_backend(DeviceOptions(cpu=True)), SearchOptions(min_len=9)
+    projection = mock.Mock(wraps=backend.kernels.projection(model.decoder.output_projection.weight))
+    abandoned = Event()
+    abandoned.set()
+    with torch.no_grad():
+        steps = Ensemble([model], [projection], SOURCES[:1], 32, 11, options, backend)
+        search(steps, [Request(0, longest=10)], options, backend, abandoned)
+    assert projection.call_count == 1

@@ -2,6 +2,7 @@
 
 import random
 import re
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -87,3 +88,13 @@ def assert_same_lines(ours, theirs, same_order=True):
         if kind in "HDP":
             scores, wanted = ([float(s) for s in f[0].split()] for f in (fields, expected))
             assert scores == pytest.approx(wanted, abs=1e-3), f"{kind}-{number}"
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -1,4 +1,4 @@
-"""Tunes the C library's allocator for training."""
+"""Tunes the C library's allocator for training and decoding."""
 
 import ctypes
 import platform
@@ -7,7 +7,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def keep_freed_memory() -> None:
-    """Or glibc hands activations back to the system, and every update faults them in again."""
+    """Or glibc hands activations back to the system, and every step faults them in again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts

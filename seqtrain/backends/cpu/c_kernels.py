@@ -1,4 +1,4 @@
-"""CPU kernels in C for all but the matrix products, wherever a compiler can build them."""
+"""CPU kernels in C for all but training's matrix products, wherever a compiler can build them."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from seqtrain.backends.cpu import c_attention, c_rows, c_search
+from seqtrain.backends.cpu.features import has_wide_vectors
 from seqtrain.backends.cpu.kernels import CpuKernels
 from seqtrain.backends.cpu.library import Library, floats, library_for, whole_vectors
 from seqtrain.loss import RowLosses
@@ -56,6 +57,12 @@ class CKernels(CpuKernels):
         plan = c_attention.Plan(library, heads, width, sees, drop, pattern)
         out: Tensor = c_attention.Attention.apply(plan, *projections)
         return out
+
+    def projection(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        suits = weight.dtype == torch.float32 and has_wide_vectors()
+        if not suits or torch.is_autocast_enabled("cpu") or not (library := self._library(weight)):
+            return super().projection(weight)
+        return c_search.Projection(library, weight)
 
     def attend_in_beams(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         if (library := self._library(query, keys, values)) is None:

@@ -1,9 +1,31 @@
 """Calls the C kernels of the beam search."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from seqtrain.backends.cpu.library import Library, floats, whole_vectors
+
+_PANEL = 32
+
+
+class Projection:
+    """Lays its weight out once. MKL does that for each product, which a few rows do not repay."""
+
+    def __init__(self, library: Library, weight: Tensor) -> None:
+        self._library, self._outputs = library, len(weight)
+        padded = F.pad(weight.detach(), (0, 0, 0, -self._outputs % _PANEL))
+        self._panels = padded.unflatten(0, (-1, _PANEL)).mT.contiguous()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        *leading, depth = x.shape
+        out = floats(*leading, self._outputs)
+        self._library.call(
+            "project",
+            *(x.float().contiguous(), self._panels, out),
+            *(x.numel() // depth, depth, self._outputs, torch.get_num_threads()),
+        )
+        return out
 
 
 def attend(library: Library, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:

@@ -24,6 +24,10 @@ def has_fast_bf16() -> bool:
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
+def has_wide_vectors() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
 def prefers_onednn() -> bool:
     """Whether oneDNN multiplies fp32 matrices faster than torch's default, MKL.
 

@@ -14,6 +14,7 @@ from seqtrain.model.visibility import Visibility
 
 # A chunk's logits should stay in the cache between the products that use them.
 _LOGITS_IN_A_CHUNK = 1 << 21
+_SEARCHED_ROWS_A_THREAD = 100
 # Below this many multiply-adds, calling oneDNN costs more than it gains.
 _SMALL_PRODUCT = 1 << 22
 
@@ -31,6 +32,9 @@ class CpuKernels(EagerKernels):
 
     def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
         return max(256, _LOGITS_IN_A_CHUNK // vocabulary_size // 64 * 64)
+
+    def search_block_rows(self, rows: int, vocabulary_size: int) -> int:
+        return _SEARCHED_ROWS_A_THREAD * torch.get_num_threads()
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         """F.linear in the quickest library, outside autograd."""

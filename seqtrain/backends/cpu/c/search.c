@@ -1,9 +1,12 @@
 /* The steps of a beam search besides its matrix products. */
 #include "vectors.h"
 
+/* This many sums grow at once, as each addition to one sum waits for the one before. */
+#define SUMS 4
+
 INLINE float dot(const element *a, const element *b, idx width) {
     vec sum = {0};
-    EACH_VECTOR(i, width) sum += load(a + i, width - i) * load(b + i, width - i);
+    UNROLLED EACH_VECTOR(i, width) sum += load(a + i, width - i) * load(b + i, width - i);
     return lane_sum(sum)[0];
 }
 
@@ -21,11 +24,16 @@ INLINE void attend_one(const element *query, const element *keys, const element 
         sum += AT(weights, j) = exponential(shifted);
     }
     vec gain = 1 / lane_sum(sum);
-    EACH_VECTOR(i, width) {
-        vec mixed = {0};
-        for (idx j = 0; j < count; j++)
-            mixed += weights[j] * load(values + seen[j] * width + i, width - i);
-        store(out + i, mixed * gain, width - i);
+    for (idx start = 0; start < width; start += SUMS * LANES) {
+        idx n = least(width - start, SUMS * LANES);
+        vec mixed[SUMS] = {0};
+        for (idx j = 0; j < count; j++) {
+            const element *value = values + seen[j] * width + start;
+            UNROLLED EACH_VECTOR(i, SUMS * LANES)
+                if (i < n) mixed[i / LANES] += weights[j] * load(value + i, n - i);
+        }
+        UNROLLED EACH_VECTOR(i, SUMS * LANES)
+            if (i < n) store(out + start + i, mixed[i / LANES] * gain, n - i);
     }
 }
 

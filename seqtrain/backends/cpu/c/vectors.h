@@ -42,6 +42,8 @@ INLINE vec head_of(vec x, idx n, float filler) {
 INLINE vec larger(vec a, vec b) {
 #ifdef __AVX512F__
     return _mm512_max_ps(a, b);
+#elif defined(__AVX2__) && LANES == 8
+    return __builtin_ia32_maxps256(a, b);
 #else
     return pick(a > b, a, b);
 #endif
