@@ -67,16 +67,8 @@ def source_side(
 ) -> Side:
     """One sentence a row, padded up to `rows` and `length` where they are given."""
     joined, numbers = JoinedIds.of(sentences), np.arange(len(sentences))
-    return _side(
-        joined, numbers, numbers, (rows or len(sentences), length or joined.longest), left_pad
-    )
-
-
-def pair_batch(sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> Batch:
-    """One pair a row. Each sentence brings its end marker."""
-    source, target, numbers = JoinedIds.of(sources), JoinedIds.of(targets), np.arange(len(sources))
-    shape = Shape(len(sources), source.longest, target.longest)
-    return collate(source, target, numbers, numbers, shape)
+    size = rows or len(sentences), length or joined.longest
+    return _side(joined, numbers, numbers, size, left_pad)
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:

@@ -2,14 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
 from threading import Event
 
 import torch
-from torch import Tensor
 
 from seqtrain.backends.memory import is_out_of_memory
 from seqtrain.backends.protocol import Backend
@@ -25,14 +23,14 @@ from seqtrain.search.sources import Source
 
 _SHORTEST_FIXED_SOURCE = 16
 # More at a time would gain nothing, and push each other's keys out of the processor's cache.
-_CPU_SENTENCES = 128
+_SENTENCES_A_THREAD = 128
 
 _Task = tuple[Source, Request]
 Decoded = tuple[Source, list[Hypothesis]]
 """A source with its n best."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Decoder:
     """Models on the backend's device, whose weights stay as they are.
 
@@ -45,22 +43,21 @@ class Decoder:
     max_tokens: int | None
     batch_size: int | None
 
+    def __post_init__(self) -> None:
+        weights = (model.decoder.output_projection.weight for model in self.models)
+        self._projections = [self.backend.kernels.projection(weight) for weight in weights]
+
     def decode_batches(self, batches: Iterable[Sequence[Source]]) -> Iterator[Decoded]:
         """As in fairseq, --max-len-a counts a batch's longest source."""
-        return self._decode_all(
-            [self._task(source, length) for source in batch]
-            for batch in batches
-            for length in [max(len(source.ids) for source in batch)]
-        )
+        return self._decode_all(map(self._under_one_limit, batches))
 
     def decode_each(self, sources: Sequence[Source]) -> Iterator[Decoded]:
-        """Each source's result is its own, whatever the others are. They come longest first."""
+        """A source's result does not depend on the other sources. The longest come first."""
         return self._decode_all(self._by_length(sources))
 
-    @cached_property
-    def _projections(self) -> list[Callable[[Tensor], Tensor]]:
-        weights = (model.decoder.output_projection.weight for model in self.models)
-        return [self.backend.kernels.projection(weight) for weight in weights]
+    def _under_one_limit(self, batch: Sequence[Source]) -> list[_Task]:
+        longest = max(len(source.ids) for source in batch)
+        return [self._task(source, longest) for source in batch]
 
     def _by_length(self, sources: Sequence[Source]) -> Iterator[list[_Task]]:
         ranked = sorted(sources, key=lambda source: -len(source.ids))
@@ -75,7 +72,8 @@ class Decoder:
 
     def _decode_all(self, batches: Iterable[list[_Task]]) -> Iterator[Decoded]:
         if self.backend.device.type == "cpu" and not self.backend.traces:
-            parts = (part for batch in batches for part in _even_parts(batch, _CPU_SENTENCES))
+            most = _SENTENCES_A_THREAD * max(1, torch.get_num_threads() // 2)
+            parts = (part for batch in batches for part in _even_parts(batch, most))
             results = in_two_lanes(self._decode, parts)
         else:
             results = (self._decode(batch) for batch in batches)

@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 
+from seqtrain.backends.cpu.allocator import keep_freed_memory
 from seqtrain.config.decoding import GenerateSettings
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.batching import Batcher
@@ -25,6 +26,7 @@ Best = dict[int, list[int]]
 
 
 def generate(settings: GenerateSettings) -> None:
+    keep_freed_memory()
     system = load_system(settings)
     scorer = Scorer(settings, system.vocabulary.target_lang)
     pairs = _read_subset(system, settings)

@@ -6,9 +6,9 @@ during the other's products.
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import chain, islice
-from threading import Event
+from threading import Barrier, Event
 from typing import TypeVar
 
 import torch
@@ -28,8 +28,7 @@ def in_two_lanes(
     if threads < 2 or len(first) < 2 or torch.is_autocast_enabled("cpu"):  # it holds for one thread
         yield from (work(item, abandoned) for item in chain(first, rest))
         return
-    shares = [threads // 2, threads - threads // 2]
-    lanes = ThreadPoolExecutor(2, "lane", lambda: _take_threads(shares.pop()))
+    lanes = _start_lanes(threads)
     pending: deque[Future[_Result]] = deque()
     try:
         for item in chain(first, rest):
@@ -41,9 +40,17 @@ def in_two_lanes(
     finally:
         abandoned.set()
         lanes.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)
 
 
-def _take_threads(count: int) -> None:
-    torch.get_num_threads()  # A thread's first call copies the count that was last set anywhere.
-    torch.set_num_threads(count)
+def _start_lanes(threads: int) -> ThreadPoolExecutor:
+    """Their shares are equal, so that a result does not depend on which lane was free."""
+    lanes, both = ThreadPoolExecutor(2, "lane"), Barrier(2)
+
+    def take_share() -> None:
+        torch.get_num_threads()  # A thread's first call would undo the next line.
+        torch.set_num_threads(threads // 2)
+        both.wait()
+
+    wait([lanes.submit(take_share) for _ in range(2)])
+    torch.set_num_threads(threads)  # New threads start with the count that was set last.
+    return lanes

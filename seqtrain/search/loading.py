@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import torch
 
-from seqtrain.backends.cpu.allocator import keep_freed_memory
 from seqtrain.backends.start import single_backend
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.config.data import DataOptions
@@ -41,8 +40,6 @@ class System:
 
 def load_system(settings: DecodingOptions) -> System:
     backend = single_backend(settings)
-    if backend.name == "cpu":
-        keep_freed_memory()
     directory = None if settings.data is None else DataDirectory(settings)
     models, vocabulary = _load_models(settings, directory)
     if directory is not None and not (settings.source_lang or settings.target_lang):

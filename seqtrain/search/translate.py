@@ -6,6 +6,7 @@ import logging
 import sys
 import time
 
+from seqtrain.backends.cpu.allocator import keep_freed_memory
 from seqtrain.config.decoding import DEFAULT_BUFFER_LINES, TranslateSettings
 from seqtrain.errors import InputError
 from seqtrain.search.output import lines_to, progress_bar
@@ -21,6 +22,7 @@ def translate_text(settings: TranslateSettings) -> None:
     for flag, path in (("--input", settings.input), *(("--path", p) for p in settings.paths)):
         if "-" not in (path, settings.output) and same_place(path, settings.output):
             raise InputError(f"--output would replace {flag}.", "Choose another name.", path)
+    keep_freed_memory()
     translator = Translator(settings)
     is_typed = settings.input == "-" and sys.stdin.isatty()
     size = settings.buffer_size or (1 if is_typed else DEFAULT_BUFFER_LINES)

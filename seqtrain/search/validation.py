@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+import torch
+
 from seqtrain.backends.protocol import Backend
 from seqtrain.config.batching import BatchOptions
 from seqtrain.config.bleu import BleuOptions, EvalBleuOptions
@@ -36,6 +38,8 @@ class BleuValidator:
             bleu.sacrebleu_tokenizer = "none"
         self._scorer = Scorer(bleu, vocabulary.target_lang)
         self._has_scored = False
+        # Decoding sets this, which changes MKL's mode. A resumed run must train in the same one.
+        torch.set_num_threads(torch.get_num_threads())
 
     def score(
         self, model: Transformer, backend: Backend, pairs: Pairs, batch_options: BatchOptions

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtrain.data.batch import Shape
-from seqtrain.data.collate import concatenate, filler, pair_batch, source_side, split_rows
+from seqtrain.data.collate import concatenate, filler, source_side, split_rows
 from seqtrain.data.steps import steps
 from tests.batches.corpora import MODES, batcher, groups, pair_lengths, pairs_of, unpack
+from tests.model.pairs import padded
 
 small = st.integers(1, 4)
 modes = st.sampled_from(list(MODES.values()))
@@ -87,7 +88,7 @@ def test_a_filler_is_all_padding():
 
 
 def test_rows_split_and_join_again():
-    batch = pair_batch([[5, 2], [2], [6, 7, 2]], [[8, 2], [9, 9, 2], [2]])
+    (batch,) = padded([([5, 2], [8, 2]), ([2], [9, 9, 2]), ([6, 7, 2], [2])])
     assert batch.target.tokens.tolist() == [[2, 8, 1], [2, 9, 9], [2, 1, 1]]
     assert batch.labels.dtype == batch.source.segments.dtype == torch.int32
     halves = split_rows(batch)

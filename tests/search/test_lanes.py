@@ -11,18 +11,17 @@ from tests.support.decoding import threads
 PATIENCE = 60
 
 
-def test_two_items_run_at_once_and_share_the_threads():
+def test_two_items_run_at_once_on_half_of_the_threads_and_others_keep_theirs():
     both = Barrier(2, timeout=PATIENCE)
 
     def work(item, abandoned):
         both.wait()
-        return item, torch.get_num_threads()
+        with ThreadPoolExecutor(1) as bystander:
+            return item, torch.get_num_threads(), bystander.submit(torch.get_num_threads).result()
 
-    with threads(3):
-        items, counts = zip(*in_two_lanes(work, range(30)), strict=True)
-        with ThreadPoolExecutor(1) as later:
-            assert later.submit(torch.get_num_threads).result() == torch.get_num_threads() == 3
-    assert (list(items), set(counts)) == (list(range(30)), {1, 2})
+    with threads(5):
+        assert list(in_two_lanes(work, range(30))) == [(item, 2, 5) for item in range(30)]
+        assert torch.get_num_threads() == 5
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from seqtrain.backends.start import single_backend
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.search import SearchOptions
-from seqtrain.data.collate import pair_batch
 from seqtrain.data.symbols import BOS, EOS, PAD, UNK
 from seqtrain.errors import RunError
 from seqtrain.model.kernels import Kernels
@@ -22,6 +21,7 @@ from seqtrain.search.decoder import Decoder
 from seqtrain.search.ensemble import Ensemble
 from seqtrain.search.search import search
 from seqtrain.search.sources import Source
+from tests.model.pairs import padded
 from tests.support.decoding import PRE_NORM, lively_model, random_lines, threads, word_vocabulary
 
 VOCABULARY = word_vocabulary()
@@ -51,7 +51,8 @@ def decode(models, sources=SOURCES, batch_size=64, fixed_shapes=False, **flags):
 
 def uncached(model, source, targets, temperature=1.0):
     """[N, T, V] log-probabilities from the training path, with the portable kernels."""
-    hidden = model.hidden(pair_batch([source.ids] * len(targets), targets), Kernels())
+    (batch,) = padded([(source.ids, target) for target in targets])
+    hidden = model.hidden(batch, Kernels())
     return (hidden @ model.decoder.output_projection.weight.T / temperature).log_softmax(-1)
 
 
@@ -222,7 +223,7 @@ def test_a_batch_in_parts_and_lanes_is_still_one_batch(model, monkeypatch, flags
         return zip(*decoder.decode_batches([SOURCES]), strict=True)
 
     _, whole = decoded()
-    monkeypatch.setattr("seqtrain.search.decoder._CPU_SENTENCES", 5)
+    monkeypatch.setattr("seqtrain.search.decoder._SENTENCES_A_THREAD", 5)
     with threads(2):
         sources, in_parts = decoded()
     assert list(sources) == SOURCES

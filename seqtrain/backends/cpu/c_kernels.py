@@ -59,8 +59,9 @@ class CKernels(CpuKernels):
         return out
 
     def projection(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
-        suits = weight.dtype == torch.float32 and has_wide_vectors()
-        if not suits or torch.is_autocast_enabled("cpu") or not (library := self._library(weight)):
+        library = self._library(weight)
+        in_fp32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+        if library is None or not (in_fp32 and has_wide_vectors()):
             return super().projection(weight)
         return c_search.Projection(library, weight)
 
