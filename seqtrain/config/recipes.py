@@ -42,12 +42,14 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
     "small-best": {
         **_SMALL,
-        "max_tokens": 4096,
+        "max_tokens": 2048,
+        "lr": [0.008],
+        "muon_lr": 0.01,
         "warmup_updates": 200,
         "dropout": 0.2,
         "rdrop_alpha": 3.0,
-        "weight_decay": 0.05,
-        "max_epoch": 50,
+        "weight_decay": 0.1,
+        "max_epoch": 28,
     },
     "base": {
         **_LARGE,
