@@ -23,7 +23,7 @@ from seqtrain.search.sources import Source
 
 _SHORTEST_FIXED_SOURCE = 16
 # More at a time would gain nothing, and push each other's keys out of the processor's cache.
-_SENTENCES_A_THREAD = 128
+_SENTENCES_A_THREAD = 200
 
 _Task = tuple[Source, Request]
 Decoded = tuple[Source, list[Hypothesis]]
@@ -135,7 +135,6 @@ class Decoder:
             )
             yield from found[: len(real)]
 
-    @torch.no_grad()
     def _search(
         self,
         sources: Sequence[Source],
@@ -144,11 +143,14 @@ class Decoder:
         abandoned: Event | None = None,
     ) -> list[list[Hypothesis]]:
         most_steps = self._longest_for(length) + 1
-        steps = Ensemble(
-            self.models, self._projections, sources, length, most_steps, self.options, self.backend
-        )
-        self.backend.launch()  # so that the first step is the same graph as the others
-        return search(steps, requests, self.options, self.backend, abandoned)
+        models, options, backend = self.models, self.options, self.backend
+        # Inference mode makes each operation cheaper, but XLA cannot trace under it.
+        with torch.no_grad() if backend.traces else torch.inference_mode():
+            steps = Ensemble(
+                models, self._projections, sources, length, most_steps, options, backend
+            )
+            backend.launch()  # so that the first step is the same graph as the others
+            return search(steps, requests, options, backend, abandoned)
 
 
 def _even_parts(batch: list[_Task], most: int) -> list[list[_Task]]:

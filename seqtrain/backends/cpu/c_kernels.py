@@ -32,9 +32,12 @@ class CKernels(CpuKernels):
         return self.fork_norm(x, norm)[1]
 
     def fork_norm(self, x: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
-        # Decoding has few rows at a time, too few to repay the call.
-        if not torch.is_grad_enabled() or (library := self._library(x, norm.weight)) is None:
+        if (library := self._library(x, norm.weight)) is None:
             return x, super().layer_norm(x, norm)
+        if not torch.is_grad_enabled():
+            return x, c_rows.layer_norm(library, x.contiguous(), norm.weight, norm.bias, norm.eps)[
+                0
+            ]
         both: tuple[Tensor, Tensor]
         both = c_rows.LayerNorm.apply(library, x, norm.weight, norm.bias, norm.eps)
         return both

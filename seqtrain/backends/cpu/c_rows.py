@@ -25,6 +25,16 @@ def sum_rows(library: Library, x: Tensor) -> Tensor:
     return total
 
 
+def layer_norm(
+    library: Library, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The norm of a contiguous x, and each row's mean and inverse deviation."""
+    rows, width = _extent(x)
+    out, moments, threads = torch.empty_like(x), floats(rows, 2), torch.get_num_threads()
+    library.call("layer_norm", x, weight, bias, out, moments, rows, width, epsilon, threads)
+    return out, moments
+
+
 class LayerNorm(torch.autograd.Function):
     """Returns x and its norm, so that one backward pass also adds the gradients of the two."""
 
@@ -32,11 +42,8 @@ class LayerNorm(torch.autograd.Function):
     def forward(
         ctx: Any, library: Library, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float
     ) -> tuple[Tensor, Tensor]:
-        rows, width = _extent(x)
         x = x.contiguous()
-        out, moments = torch.empty_like(x), floats(rows, 2)
-        threads = torch.get_num_threads()
-        library.call("layer_norm", x, weight, bias, out, moments, rows, width, epsilon, threads)
+        out, moments = layer_norm(library, x, weight, bias, epsilon)
         ctx.library = library
         ctx.save_for_backward(x, weight, moments)
         ctx.set_materialize_grads(False)
