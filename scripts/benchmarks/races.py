@@ -16,12 +16,17 @@ Contenders = Mapping[str, Callable[[], Lap]]
 
 
 def race(title: str, unit: str, contenders: Contenders, repeats: int) -> None:
-    """Prints a Markdown table, with ratios to the first contender."""
+    """Prints a Markdown table, with ratios to the first contender at the best of its settings.
+
+    In a name, the settings follow a comma.
+    """
     laps: dict[str, list[Lap]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, contender in contenders.items():
             laps[name].append(contender())
-    base = median(lap.rate for lap in next(iter(laps.values())))
+    first = next(iter(laps)).partition(",")[0]
+    baselines = (own for name, own in laps.items() if name.partition(",")[0] == first)
+    base = max(median(lap.rate for lap in own) for own in baselines)
     print(f"\n| {title} | {unit}, median of {repeats} | range | ratio | peak MB | |")
     print("| --- | ---: | ---: | ---: | ---: | --- |")
     for name, own in laps.items():
