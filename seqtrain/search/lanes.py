@@ -38,8 +38,9 @@ def in_two_lanes(
         while pending:
             yield pending.popleft().result()
     finally:
+        lanes.shutdown(wait=False, cancel_futures=True)  # first, or a freed lane takes another item
         abandoned.set()
-        lanes.shutdown(cancel_futures=True)
+        lanes.shutdown()
 
 
 def _start_lanes(threads: int) -> ThreadPoolExecutor:
