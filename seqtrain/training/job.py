@@ -127,8 +127,7 @@ def _run_entry(run: Run) -> RunEntry:
         data_fingerprint=run.progress.data_fingerprint,
         num_updates=run.progress.num_updates,
         precision=run.weights.precision.name,
-        portable_randomness=backend.kernels.portable_attention_dropout
-        or not settings.attention_dropout,
+        portable_randomness=run.has_portable_randomness,
         run_id=run.run_id,
     )
 

@@ -31,6 +31,12 @@ class Run:
     meters: Meters = field(default_factory=Meters)
     started: float = field(default_factory=time.monotonic)
 
+    @property
+    def has_portable_randomness(self) -> bool:
+        """False where a GPU's fused attention draws its own dropout."""
+        portable = self.backend.kernels.portable_attention_dropout
+        return portable or not self.settings.attention_dropout
+
     def wall(self) -> float:
         """Seconds since the run began, over all of its starts."""
         return self.progress.training_seconds + time.monotonic() - self.started

@@ -66,10 +66,10 @@ class Stepper:
 
     def _seed_fused_dropout(self) -> None:
         """A GPU's fused attention draws from torch's generator, which no checkpoint holds."""
-        settings, backend = self._run.settings, self._run.backend
-        if settings.attention_dropout and not backend.kernels.portable_attention_dropout:
-            key = int(step_key(settings.seed, self._run.progress.steps))
-            torch.manual_seed(key * backend.team.size + backend.team.rank)
+        run, team = self._run, self._run.backend.team
+        if not run.has_portable_randomness:
+            key = int(step_key(run.settings.seed, run.progress.steps))
+            torch.manual_seed(key * team.size + team.rank)
 
     def _add_gradients(self, rounds: list[list[Batch]], key: Tensor, exchanges: bool) -> None:
         """On running out of memory, start over with smaller pieces: the sum stays the same."""

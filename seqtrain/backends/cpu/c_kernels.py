@@ -35,9 +35,8 @@ class CKernels(CpuKernels):
         if (library := self._library(x, norm.weight)) is None:
             return x, super().layer_norm(x, norm)
         if not torch.is_grad_enabled():
-            return x, c_rows.layer_norm(library, x.contiguous(), norm.weight, norm.bias, norm.eps)[
-                0
-            ]
+            out, _ = c_rows.layer_norm(library, x.contiguous(), norm.weight, norm.bias, norm.eps)
+            return x, out
         both: tuple[Tensor, Tensor]
         both = c_rows.LayerNorm.apply(library, x, norm.weight, norm.bias, norm.eps)
         return both
