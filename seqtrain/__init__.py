@@ -7,7 +7,7 @@ from seqtrain.errors import GateError, InputError, Interrupted, RunError, Seqtra
 
 if TYPE_CHECKING:
     from seqtrain.cli.train import cli_main, main_gpu, main_tpu, parse_args
-    from seqtrain.search.translator import Translator, load
+    from seqtrain.decode.translate import Translator, load
 
 __version__ = "0.1.0"
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Import on first use, so that commands that need no torch start without it."""
     if name in ("Translator", "load"):
-        return getattr(import_module("seqtrain.search.translator"), name)
+        return getattr(import_module("seqtrain.decode.translate"), name)
     if name in __all__:
         return getattr(import_module("seqtrain.cli.train"), name)
     raise AttributeError(f"module 'seqtrain' has no attribute {name!r}")

@@ -52,14 +52,14 @@ def _main_with_torch_dropout() -> int:
 
     import torch
 
-    from seqtrain.backends.eager import EagerKernels
     from seqtrain.cli.main import main
+    from seqtrain.ops.eager import EagerOps
 
     def drawn(_: Any, offsets: torch.Tensor, width: int, rate: float, dtype: torch.dtype) -> Any:
         return torch.empty(*offsets.shape, width, dtype=dtype).bernoulli_(1 - rate)
 
     torch.manual_seed(int(sys.argv[sys.argv.index("--seed") + 1]))
-    with mock.patch.object(EagerKernels, "keep_mask", drawn):
+    with mock.patch.object(EagerOps, "keep_mask", drawn):
         return main(sys.argv[1:])
 
 

@@ -11,15 +11,15 @@ from benchmarks.processes import run
 def _measure() -> dict[str, object]:
     import torch
 
-    from seqtrain.backends.cpu.features import description, has_fast_bf16
-    from seqtrain.backends.cpu.kernels import CpuKernels
+    from seqtrain.ops.cpu.hardware import description, has_fast_bf16
+    from seqtrain.ops.cpu.torch_ops import TorchCpuOps
 
     def peak(dtype: torch.dtype) -> float:
-        size, kernels, times = 2048, CpuKernels(), []
+        size, ops, times = 2048, TorchCpuOps(), []
         matrix = torch.randn(size, size).to(dtype)
         for _ in range(10):
             began = time.perf_counter()
-            kernels.product(matrix, matrix)
+            ops.product(matrix, matrix)
             times.append(time.perf_counter() - began)
         return 2 * size**3 / min(times)
 

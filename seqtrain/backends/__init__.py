@@ -1,1 +1,1 @@
-"""Devices and workers, behind one protocol."""
+"""A device and its data parallelism."""

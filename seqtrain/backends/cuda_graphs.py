@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqtrain.backends.protocol import Pass
+from seqtrain.backends.base import Pass
 from seqtrain.data.batch import Batch, Shape
 
 # These compile, tune and allocate, none of which may happen while recording.

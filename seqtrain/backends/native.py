@@ -4,19 +4,17 @@ from collections.abc import Sequence
 
 import torch
 
-from seqtrain.backends.cpu.allocator import keep_freed_memory
-from seqtrain.backends.cpu.c_kernels import CKernels
-from seqtrain.backends.cpu.features import has_fast_bf16
-from seqtrain.backends.cpu.kernels import CpuKernels
-from seqtrain.backends.cuda import CudaKernels
+from seqtrain.backends.base import Pass, ProcessGroup
 from seqtrain.backends.cuda_graphs import Replayed
-from seqtrain.backends.protocol import Pass, Team
-from seqtrain.config.devices import DeviceOptions
-from seqtrain.config.speed import SpeedOptions
+from seqtrain.config.devices import DeviceOptions, SpeedOptions
 from seqtrain.data.batch import Batch
 from seqtrain.errors import InputError
-from seqtrain.model.kernels import Kernels
 from seqtrain.model.transformer import Transformer
+from seqtrain.ops.cpu.c_ops import COps
+from seqtrain.ops.cpu.hardware import has_fast_bf16, keep_freed_memory
+from seqtrain.ops.cpu.torch_ops import TorchCpuOps
+from seqtrain.ops.eager import CudaOps
+from seqtrain.ops.reference import Ops
 from seqtrain.optim.precision import Precision
 from seqtrain.optim.weights import Weights
 
@@ -24,17 +22,17 @@ from seqtrain.optim.weights import Weights
 class NativeBackend:
     traces = False
 
-    def __init__(self, device: torch.device, team: Team, options: DeviceOptions) -> None:
-        self.name, self.device, self.team = device.type, device, team
-        self.world_size, self.ranks = team.size, range(team.rank, team.rank + 1)
+    def __init__(self, device: torch.device, group: ProcessGroup, options: DeviceOptions) -> None:
+        self.name, self.device, self.group = device.type, device, group
+        self.world_size, self.ranks = group.size, range(group.rank, group.rank + 1)
         self._replays = False
-        self.kernels: Kernels
+        self.ops: Ops
         if device.type == "cuda":
             torch.cuda.set_device(device)
             torch.set_float32_matmul_precision(options.matmul_precision)
-            self.kernels = CudaKernels(options.portable_attention_dropout)
+            self.ops = CudaOps(options.portable_attention_dropout)
         else:
-            self.kernels = CKernels()
+            self.ops = COps()
 
     def fastest_precision(self) -> str:
         if self.device.type == "cpu":
@@ -53,11 +51,11 @@ class NativeBackend:
         if self.device.type == "cpu":
             keep_freed_memory()
             if options.no_c_kernels or options.compile:
-                self.kernels = CpuKernels()
+                self.ops = TorchCpuOps()
         if options.compile:
-            from seqtrain.backends.compiling import CompilingKernels  # takes a second
+            from seqtrain.ops.compiled import CompiledOps  # takes a second
 
-            self.kernels = CompilingKernels(self.kernels)
+            self.ops = CompiledOps(self.ops)
         self._replays = options.cuda_graphs
 
     def repeated(self, add_gradient: Pass) -> Pass:
@@ -73,7 +71,7 @@ class NativeBackend:
         """Eager operations have started already."""
 
     def compilations(self) -> int | None:
-        return self.kernels.compilations()
+        return self.ops.compilations()
 
     def debug_report(self) -> str:
         if self.device.type == "cuda":

@@ -12,7 +12,7 @@ from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import load_checkpoint, write_checkpoint
 from seqtrain.config.checkpoint import AverageSettings
 from seqtrain.errors import InputError
-from seqtrain.storage import files
+from seqtrain.io import files
 
 logger = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from types import TracebackType
 
 from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.files import write_checkpoint
-from seqtrain.checkpoint.names import BEST, Occasion, names_due, names_surplus
+from seqtrain.checkpoint.names import BEST, SaveReason, names_due, names_surplus
 from seqtrain.config.checkpoint import LAST, CheckpointOptions
 from seqtrain.errors import InputError, RunError, SeqtrainError
-from seqtrain.storage import files
-from seqtrain.storage.lock import Lock, lock_directory
-from seqtrain.storage.remote import USER_MISTAKES
+from seqtrain.io import files
+from seqtrain.io.lock import Lock, lock_directory
+from seqtrain.io.remote import USER_MISTAKES
 
-__all__ = ["Occasion", "SaveDirectory"]
+__all__ = ["SaveDirectory", "SaveReason"]
 
 logger = logging.getLogger(__name__)
 
@@ -61,14 +61,14 @@ class SaveDirectory:
             if self._lock is not None:
                 self._lock.release()
 
-    def save(self, checkpoint: Checkpoint, occasion: Occasion) -> None:
+    def save(self, checkpoint: Checkpoint, reason: SaveReason) -> None:
         """Start writing, once the save before is done. Nobody may change the tensors any more."""
         if self._options.no_save:
             return
         self.wait()
         if self._options.no_save_optimizer_state:
             checkpoint = dataclasses.replace(checkpoint, optimizer=None)
-        self._saving = self._writer.submit(self._write, checkpoint, occasion)
+        self._saving = self._writer.submit(self._write, checkpoint, reason)
 
     def finish_first_save(self, url: str, progress: Progress) -> None:
         """Give the checkpoint that the job resumes from the names that a kill has cost it.
@@ -96,12 +96,12 @@ class SaveDirectory:
     def _url(self, name: str) -> str:
         return files.join(self._options.save_dir, name)
 
-    def _write(self, checkpoint: Checkpoint, occasion: Occasion) -> None:
+    def _write(self, checkpoint: Checkpoint, reason: SaveReason) -> None:
         started = time.monotonic()
         options = self._options
         if self._lock is not None:
             self._lock.confirm()
-        names = names_due(options, occasion, files.list_names(options.save_dir))
+        names = names_due(options, reason, files.list_names(options.save_dir))
         if not names:
             return
         first, *others = map(self._url, names)
@@ -111,12 +111,12 @@ class SaveDirectory:
         logger.info(
             "saved checkpoint %s (epoch %d @ %d updates, score %s) (writing took %.2f seconds)",
             ", ".join([first, *names[1:]]),
-            occasion.epoch,
-            occasion.num_updates,
-            occasion.metric,
+            reason.epoch,
+            reason.num_updates,
+            reason.metric,
             time.monotonic() - started,
         )
-        for name in names_surplus(options, occasion, files.list_names(options.save_dir)):
+        for name in names_surplus(options, reason, files.list_names(options.save_dir)):
             try:
                 files.remove(self._url(name))
             except RunError as error:

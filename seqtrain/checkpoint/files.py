@@ -17,7 +17,7 @@ from seqtrain.checkpoint.fairseq import from_fairseq, is_from_fairseq, updates_i
 from seqtrain.checkpoint.keys import TABLES
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError, RunError
-from seqtrain.storage import files, remote
+from seqtrain.io import files, remote
 
 FORMAT = "seqtrain"
 VERSION = 1

@@ -12,7 +12,7 @@ BY_UPDATE = r"checkpoint_\d+_(\d+)\.pt"
 
 
 @dataclass(frozen=True)
-class Occasion:
+class SaveReason:
     """When a checkpoint was taken."""
 
     epoch: int
@@ -41,26 +41,26 @@ def numbered(names: Iterable[str], pattern: str) -> list[tuple[float, str]]:
     return sorted(((float(match[1]), match[0]) for match in matches if match), reverse=True)
 
 
-def names_due(options: CheckpointOptions, occasion: Occasion, present: list[str]) -> list[str]:
+def names_due(options: CheckpointOptions, reason: SaveReason, present: list[str]) -> list[str]:
     """In the order of writing.
 
     checkpoint_last.pt comes last: a job that is killed before then does this save again, so no
     name is left out.
     """
-    epoch, updates = occasion.epoch, occasion.num_updates
+    epoch, updates = reason.epoch, reason.num_updates
     due = []
-    ends_interval = occasion.end_of_epoch and epoch % options.save_interval == 0
+    ends_interval = reason.end_of_epoch and epoch % options.save_interval == 0
     if ends_interval and not options.no_epoch_checkpoints:
         due.append(f"checkpoint{epoch}.pt")
     every = options.save_interval_updates
-    lacks_a_name = occasion.is_precaution and options.no_last_checkpoints and not due
+    lacks_a_name = reason.is_precaution and options.no_last_checkpoints and not due
     if lacks_a_name or (every and updates and updates % every == 0):
         due.append(f"checkpoint_{epoch}_{updates}.pt")
-    if occasion.is_best:
+    if reason.is_best:
         due.append(BEST)
-    if occasion.metric is not None and options.keep_best_checkpoints > 0:
+    if reason.metric is not None and options.keep_best_checkpoints > 0:
         # The update keeps equal scores apart, which fairseq's random digit does not always do.
-        name = f"checkpoint.best_{options.best_checkpoint_metric}_{occasion.metric:.3f}{updates}.pt"
+        name = f"checkpoint.best_{options.best_checkpoint_metric}_{reason.metric:.3f}{updates}.pt"
         if name in _best_first(options, {*present, name})[: options.keep_best_checkpoints]:
             due.append(name)
     if not options.no_last_checkpoints:
@@ -68,7 +68,7 @@ def names_due(options: CheckpointOptions, occasion: Occasion, present: list[str]
     return due
 
 
-def names_surplus(options: CheckpointOptions, occasion: Occasion, present: list[str]) -> list[str]:
+def names_surplus(options: CheckpointOptions, reason: SaveReason, present: list[str]) -> list[str]:
     """What the --keep-* flags let go.
 
     Numbers beyond the occasion's are left over from before a reset or a step back. They do not
@@ -76,14 +76,14 @@ def names_surplus(options: CheckpointOptions, occasion: Occasion, present: list[
     """
     surplus = []
     if options.keep_last_epochs > 0:
-        epochs = [name for e, name in numbered(present, BY_EPOCH) if e <= occasion.epoch]
+        epochs = [name for e, name in numbered(present, BY_EPOCH) if e <= reason.epoch]
         surplus += epochs[options.keep_last_epochs :]
     if options.keep_interval_updates > 0:
         spared = options.keep_interval_updates_pattern
         updates = [
             name
             for update, name in numbered(present, BY_UPDATE)
-            if update <= occasion.num_updates and not (spared > 0 and update % spared == 0)
+            if update <= reason.num_updates and not (spared > 0 and update % spared == 0)
         ]
         surplus += updates[options.keep_interval_updates :]
     if options.keep_best_checkpoints > 0:

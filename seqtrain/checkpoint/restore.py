@@ -13,9 +13,9 @@ from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.config.model import ModelOptions
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.io.files import Location
 from seqtrain.model.state import load_state
 from seqtrain.model.transformer import Transformer
-from seqtrain.storage.files import Location
 
 logger = logging.getLogger(__name__)
 

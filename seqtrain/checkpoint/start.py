@@ -11,7 +11,7 @@ from seqtrain.checkpoint.names import is_checkpoint
 from seqtrain.config.checkpoint import LAST, RESETS, CheckpointOptions
 from seqtrain.config.options import flag_of
 from seqtrain.errors import InputError
-from seqtrain.storage import files
+from seqtrain.io import files
 
 logger = logging.getLogger(__name__)
 

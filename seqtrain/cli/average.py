@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from seqtrain.config.checkpoint import AverageSettings
 from seqtrain.config.parser import parse
-from seqtrain.reporting.log import logging_to
+from seqtrain.metrics.log import logging_to
 
 Settings = AverageSettings
 

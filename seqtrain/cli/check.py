@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from seqtrain.checking.check import check
-from seqtrain.config.check import CheckSettings as Settings
-from seqtrain.config.check import split_flags
+from seqtrain.config.parity import CheckSettings as Settings
+from seqtrain.config.parity import split_flags
 from seqtrain.config.parser import parse
+from seqtrain.parity.check import check
 
 
 def main(argv: Sequence[str]) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from seqtrain.checking.compare import compare
-from seqtrain.config.compare import CompareSettings as Settings
+from seqtrain.config.parity import CompareSettings as Settings
 from seqtrain.config.parser import parse
+from seqtrain.parity.compare import compare
 
 
 def main(argv: Sequence[str]) -> None:

@@ -8,12 +8,12 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from seqtrain.cli.demo_corpus import write_corpus
 from seqtrain.cli.main import dispatch
 from seqtrain.config.demo import DemoSettings as Settings
 from seqtrain.config.parser import parse
-from seqtrain.demo.corpus import write_corpus
 from seqtrain.errors import GateError, InputError
-from seqtrain.text.lines import read_lines
+from seqtrain.io.text import read_lines
 
 _SIZES = {"test": 200, "valid": 200, "train": 20_000}
 _SHOWN = 8

@@ -4,15 +4,15 @@ import sys
 from collections.abc import Sequence
 
 from seqtrain.cli.startup import importing_torch
-from seqtrain.config.export import ExportSettings as Settings
+from seqtrain.config.convert import ExportSettings as Settings
 from seqtrain.config.parser import parse
-from seqtrain.reporting.log import logging_to
+from seqtrain.metrics.log import logging_to
 
 
 def main(argv: Sequence[str]) -> None:
     settings = parse(Settings, argv, "export")
     with importing_torch():
-        from seqtrain.export.formats import export
+        from seqtrain.convert.export import export
 
     with logging_to(sys.stdout):
         export(settings)

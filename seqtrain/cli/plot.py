@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from seqtrain.config.compare import PlotSettings as Settings
+from seqtrain.config.parity import PlotSettings as Settings
 from seqtrain.config.parser import parse
-from seqtrain.reporting.plot import plot
+from seqtrain.parity.plot import plot
 
 
 def main(argv: Sequence[str]) -> None:

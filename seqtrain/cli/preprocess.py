@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from seqtrain.config.parser import parse
 from seqtrain.config.preprocess import PreprocessSettings
-from seqtrain.data.preprocess import preprocess
-from seqtrain.reporting.log import logging_to
+from seqtrain.metrics.log import logging_to
+from seqtrain.preprocess.prepare import preprocess
 
 Settings = PreprocessSettings
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from seqtrain.cli.main import exit_status_of
 from seqtrain.cli.startup import importing_torch
-from seqtrain.config.layers import parse_train_settings
+from seqtrain.config.resolve import parse_train_settings
 from seqtrain.config.train import TrainSettings
 
 Settings = TrainSettings
@@ -20,9 +20,9 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainSettings:
 def main_gpu(args: TrainSettings) -> None:
     """Train on every visible GPU, or on the CPU. Raises a SeqtrainError unless all went well."""
     with importing_torch():
-        from seqtrain.backends.start import run_native
-        from seqtrain.training.completion import complete
-        from seqtrain.training.job import train
+        from seqtrain.launch.start import run_native
+        from seqtrain.train.completion import complete
+        from seqtrain.train.job import train
 
     settings = complete(args, {"use_gpu": True} if args.wants_xla else {})
     run_native(partial(train, settings), settings)
@@ -30,9 +30,9 @@ def main_gpu(args: TrainSettings) -> None:
 
 def main_tpu(args: TrainSettings) -> None:
     """Train on XLA devices, through xmp.spawn. Raises a SeqtrainError unless all went well."""
-    from seqtrain.backends.start import run_xla
-    from seqtrain.training.completion import complete
-    from seqtrain.training.job import train
+    from seqtrain.launch.start import run_xla
+    from seqtrain.train.completion import complete
+    from seqtrain.train.job import train
 
     settings = complete(args, {} if args.wants_xla else {"tpu": True, "use_gpu": False})
     run_xla(partial(train, settings), settings)

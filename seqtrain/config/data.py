@@ -1,9 +1,12 @@
-"""Where binarised data is, and how it is read."""
+"""Where the data is, how it is tokenised, and how it is batched."""
 
+import dataclasses
+import re
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
-from seqtrain.config.options import Options, option
+from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
 
 DatasetFormat = Literal["mmap", "lazy", "cached", "raw"]
@@ -47,3 +50,161 @@ class DataOptions(LanguageOptions):
             raise InputError(
                 f"--upsample-primary is {self.upsample_primary}, but must be at least 1."
             )
+
+
+@dataclass(kw_only=True)
+class TokenizerOptions(Options):
+    """Tokenisation."""
+
+    tokenizer: Literal["moses", "space"] | None = option(
+        None, "word tokeniser, applied before subwords"
+    )
+    moses_no_dash_splits: bool = option(False, "keep hyphenated words whole")
+    moses_no_escape: bool = option(False, "leave quotes, & and brackets unescaped")
+    bpe: Literal["sentencepiece", "subword_nmt"] | None = option(
+        None, "kind of subwords; implied by the file given for them"
+    )
+    sentencepiece_model: str | None = option(None, "SentencePiece model to apply", metavar="FILE")
+    bpe_codes: str | None = option(None, "subword-nmt codes to apply", metavar="FILE")
+    bpe_separator: str = option("@@", "subword-nmt's mark of an unfinished word")
+
+    @property
+    def subword_kind(self) -> str | None:
+        if self.sentencepiece_model:
+            return "sentencepiece"
+        return "subword_nmt" if self.bpe_codes else self.bpe
+
+    def check(self) -> None:
+        if self.sentencepiece_model and self.bpe_codes:
+            raise InputError("--sentencepiece-model and --bpe-codes exclude each other.")
+        if self.bpe not in (None, self.subword_kind):
+            flag = "--bpe-codes" if self.bpe_codes else "--sentencepiece-model"
+            raise InputError(f"{flag} does not go with --bpe {self.bpe}.", "Leave --bpe out.")
+        if "bpe_separator" in self.given and not self.bpe_codes:
+            raise InputError("--bpe-separator needs --bpe-codes.")
+        for name in ("moses_no_dash_splits", "moses_no_escape"):
+            if getattr(self, name) and self.tokenizer != "moses":
+                raise InputError(f"{flag_of(name)} needs --tokenizer moses.")
+
+
+@dataclass(kw_only=True)
+class SubwordSamplingOptions(Options):
+    """Subword sampling."""
+
+    sentencepiece_enable_sampling: bool = option(
+        False, "split the training text into subwords anew each epoch", aliases=["--spm-sampling"]
+    )
+    sentencepiece_alpha: float | None = option(
+        None,
+        "BPE: chance of skipping a merge (default 0.1); unigram: exponent on the probabilities, "
+        "lower for more variety (default 0.2). Implies sampling",
+        aliases=["--spm-alpha"],
+        at_least=0,
+    )
+
+    @property
+    def samples_subwords(self) -> bool:
+        return self.sentencepiece_enable_sampling or self.sentencepiece_alpha is not None
+
+
+def rows_by_length(word: str) -> list[int]:
+    match = re.fullmatch(r"([0-9]+)[x*]([0-9]+)", word.strip().lower())
+    if not match or 0 in (shape := [int(part) for part in match.groups()]):
+        raise ValueError("expected ROWSxLENGTH, both above 0, such as 256x64")
+    return shape
+
+
+@dataclass(kw_only=True)
+class BatchOptions(Options):
+    """Batches."""
+
+    max_tokens: int | None = option(
+        None, "most slots on either side of one worker's batch, padding included", at_least=1
+    )
+    batch_size: int | None = option(
+        None, "most pairs in one worker's batch", aliases=["--max-sentences"], at_least=1
+    )
+    required_batch_size_multiple: int = option(
+        8, "a dynamic batch with more rows than this has a multiple of it", at_least=1
+    )
+    input_shapes: list[list[int]] = option(
+        [],
+        "fixed shapes of one worker's batches; a pair joins the shortest that holds it",
+        parse=rows_by_length,
+        nargs="+",
+        metavar="BxL",
+    )
+    pack: bool = option(
+        False, "put several pairs in a row, in one shape: from --max-tokens or --input-shapes"
+    )
+    max_shapes: int = option(
+        4,
+        "most shapes that dynamic batches are padded to on a device that compiles each shape",
+        at_least=1,
+    )
+    left_pad_source: bool = option(
+        True, "pad sources on the left; without a value it means False, as in fairseq", bare=False
+    )
+    left_pad_target: bool = option(False, "pad targets on the left", bare=True)
+    skip_invalid_size_inputs_valid_test: bool = option(
+        False, "leave over-long pairs out of validation and test sets instead of stopping"
+    )
+    data_buffer_size: int = option(10, "updates whose batches are prepared ahead", at_least=0)
+    num_workers: int = option(1, "no effect: one thread prepares the batches", at_least=0)
+
+    @property
+    def sizes_batches(self) -> bool:
+        """Whether any flag says how large a batch is."""
+        return bool(self.max_tokens or self.batch_size or self.input_shapes)
+
+    @property
+    def buckets(self) -> list[tuple[int, int]]:
+        """--input-shapes as (rows, length), shortest first."""
+        return sorted(((rows, length) for rows, length in self.input_shapes), key=lambda s: s[1])
+
+    def check(self) -> None:
+        if self.input_shapes and (self.max_tokens or self.batch_size):
+            other = "--max-tokens" if self.max_tokens else "--batch-size"
+            raise InputError(
+                f"--input-shapes and {other} both set the size of a batch.", "Keep one of them."
+            )
+        if self.pack and self.batch_size:
+            raise InputError(
+                "--pack fills rows with any number of pairs, so it cannot keep to --batch-size.",
+                "Give --max-tokens or --input-shapes instead.",
+            )
+        if self.pack and len(self.input_shapes) > 1:
+            raise InputError(
+                f"--pack uses one shape, but --input-shapes lists {len(self.input_shapes)}.",
+                "Keep the one with the longest rows.",
+            )
+        for (rows, length), (next_rows, next_length) in pairwise(self.buckets):
+            if length == next_length or rows <= next_rows:
+                raise InputError(
+                    f"--input-shapes has {rows}x{length} and {next_rows}x{next_length}, "
+                    "but each shape must have longer and fewer rows than the one before it.",
+                    "Write ROWSxLENGTH, such as: --input-shapes 512x32 256x64",
+                )
+
+
+@dataclass(kw_only=True)
+class ValidBatchOptions(Options):
+    """Validation batches."""
+
+    max_tokens_valid: int | None = option(None, "--max-tokens for validation", at_least=1)
+    batch_size_valid: int | None = option(
+        None, "--batch-size for validation", aliases=["--max-sentences-valid"], at_least=1
+    )
+
+    def applied_to(self, options: BatchOptions) -> BatchOptions:
+        """How to batch validation sets, given how training is batched."""
+        training = BatchOptions.from_dict(vars(options))
+        if not (self.max_tokens_valid or self.batch_size_valid):
+            return training
+        return dataclasses.replace(
+            training,
+            max_tokens=self.max_tokens_valid or training.max_tokens,
+            batch_size=self.batch_size_valid or training.batch_size,
+            input_shapes=[],
+            pack=training.pack and not self.batch_size_valid,
+        )

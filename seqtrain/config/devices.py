@@ -1,11 +1,37 @@
-"""Which devices a job runs on, and how its workers find each other."""
+"""Which devices a job runs on, how they are used, and how its workers find each other."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
 from seqtrain.config.options import Options, flag_of, option
-from seqtrain.config.xla import XlaOptions
 from seqtrain.errors import InputError
+
+# In torch_xla each turns every fp32 tensor into a half one, master weights and sums too.
+BF16_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
+FP16_VARIABLES = ("XLA_USE_FP16", "XLA_DOWNCAST_FP16")
+
+
+def is_on(variable: str, environment: Mapping[str, str]) -> bool:
+    return environment.get(variable, "").lower() not in ("", "0", "false")
+
+
+def environment_asks_for_bf16() -> bool:
+    return any(is_on(variable, os.environ) for variable in BF16_VARIABLES)
+
+
+@dataclass(kw_only=True)
+class XlaOptions(Options):
+    """XLA and TPUs."""
+
+    compilation_cache: str | None = option(
+        None,
+        "keep XLA's compiled graphs in this local directory for a restarted job"
+        " (torch_xla 2.9.0 fails to load them, and compiles again); no effect on other devices",
+        metavar="DIR",
+    )
+
 
 # The XLA runtime numbers its own workers and exchanges its own gradients.
 _NATIVE_ONLY = (
@@ -165,3 +191,19 @@ class DistributedOptions(DeviceOptions, XlaOptions):
                     f"{flag_of(name)} does not work on XLA, whose runtime places the workers.",
                     "Leave the flag out.",
                 )
+
+
+@dataclass(kw_only=True)
+class SpeedOptions(Options):
+    """Speed."""
+
+    compile: bool = option(False, "train the layers and the loss through torch.compile")
+    no_c_kernels: bool = option(
+        False, "on the CPU, use only torch's operations, and not our faster ones that gcc builds"
+    )
+    cuda_graphs: bool = option(
+        False, "record each batch shape's forward and backward pass once, and replay it"
+    )
+    profile: bool = option(
+        False, "time ten updates; write profile.txt and trace.json to the save directory"
+    )

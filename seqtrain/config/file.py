@@ -9,7 +9,7 @@ from typing import Any
 from seqtrain.config.options import Declaration, Options, declarations, flag_of
 from seqtrain.config.parser import is_switch, parse_given, word_count
 from seqtrain.errors import InputError
-from seqtrain.text.lines import read_lines
+from seqtrain.io.text import read_lines
 
 if sys.version_info >= (3, 11):
     import tomllib

@@ -1,13 +1,16 @@
 """The command line, derived from the declarations."""
 
 import argparse
+import ast
 import difflib
+import json
+import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
-from seqtrain.config import values
+from seqtrain.config.fairseq import advice_for
 from seqtrain.config.options import (
     REQUIRED,
     Declaration,
@@ -16,13 +19,70 @@ from seqtrain.config.options import (
     declarations,
     flag_of,
 )
-from seqtrain.config.unsupported import advice_for
 from seqtrain.errors import InputError
 
+
+def boolean(word: str) -> bool:
+    if word.lower() not in ("true", "false", "1", "0"):
+        raise ValueError("expected True or False")
+    return word.lower() in ("true", "1")
+
+
+def integer(word: str) -> int:
+    try:
+        return int(word)
+    except ValueError:
+        raise ValueError("expected a whole number") from None
+
+
+def number(word: str) -> float:
+    try:
+        value = float(word)
+    except ValueError:
+        raise ValueError("expected a number") from None
+    if math.isnan(value):
+        raise ValueError("expected a number")
+    return value
+
+
+def _items(word: str) -> list[str]:
+    """The parts of `1,2`, `(1, 2)` or `[1, 2]`."""
+    return word.strip().strip("()[]").rstrip(", ").split(",")
+
+
+def integers(word: str) -> list[int]:
+    return [integer(item) for item in _items(word)]
+
+
+def numbers(word: str) -> list[float]:
+    return [number(item) for item in _items(word)]
+
+
+def number_pair(word: str) -> list[float]:
+    pair = numbers(word)
+    if len(pair) != 2:
+        raise ValueError("expected two numbers, such as '(0.9, 0.98)'")
+    return pair
+
+
+def mapping(word: str) -> dict[str, Any]:
+    """A JSON object, or the Python literal that fairseq's --model-overrides takes."""
+    try:
+        value = json.loads(word)
+    except ValueError:
+        try:
+            value = ast.literal_eval(word)
+        except (ValueError, SyntaxError, TypeError):
+            value = None
+    if not isinstance(value, dict):
+        raise ValueError("""expected a JSON object, such as '{"beam": 5}'""")
+    return value
+
+
 READERS: dict[Any, Callable[[str], Any]] = {
-    bool: values.boolean,
-    int: values.integer,
-    float: values.number,
+    bool: boolean,
+    int: integer,
+    float: number,
 }
 _DASHES = "-–—"  # word processors turn two hyphens into one of the others
 

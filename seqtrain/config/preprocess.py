@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from seqtrain.config.codec import CodecOptions
-from seqtrain.config.data import DatasetFormat, LanguageOptions
-from seqtrain.config.no_ops import PreprocessNoOpOptions
+from seqtrain.config.data import DatasetFormat, LanguageOptions, TokenizerOptions
+from seqtrain.config.fairseq import PreprocessNoOpOptions
 from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
 
@@ -122,7 +121,7 @@ class FilterOptions(Options):
 
 
 @dataclass(kw_only=True)
-class PreparationOptions(CorpusOptions, DictionaryOptions, FilterOptions, CodecOptions):
+class PreparationOptions(CorpusOptions, DictionaryOptions, FilterOptions, TokenizerOptions):
     """All that shapes a data directory, besides its languages."""
 
     def check(self) -> None:

@@ -1,8 +1,10 @@
-"""How translations are searched for."""
+"""How translations are searched for and scored."""
 
 from dataclasses import dataclass
+from typing import Any, Literal
 
-from seqtrain.config.options import Options, option
+from seqtrain.config.options import REQUIRED, Options, declarations, flag_of, option
+from seqtrain.config.parser import build, mapping, word_reader
 from seqtrain.errors import InputError
 
 
@@ -56,3 +58,109 @@ class SearchOptions(Options):
     def longest_translation(self, source_length: int, max_target_positions: int) -> int:
         """In tokens, without the end marker."""
         return min(int(self.max_len_a * source_length + self.max_len_b), max_target_positions - 1)
+
+
+BleuTokenizer = Literal["13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab"]
+
+
+@dataclass(kw_only=True)
+class BleuOptions(Options):
+    """BLEU."""
+
+    sacrebleu_tokenizer: BleuTokenizer | None = option(
+        None,
+        "how sacreBLEU splits words; by default chosen by the target language",
+        aliases=["--tokenize"],
+    )
+    sacrebleu_lowercase: bool = option(False, "ignore case in BLEU", aliases=["--ignore-case"])
+
+
+@dataclass(kw_only=True)
+class EvalBleuOptions(BleuOptions):
+    """BLEU during training."""
+
+    eval_bleu: bool = option(False, "translate the validation set and report its BLEU")
+    eval_bleu_args: dict[str, Any] = option(
+        {},
+        """search flags for --eval-bleu, such as '{"beam": 4, "lenpen": 0.6}'""",
+        parse=mapping,
+        metavar="JSON",
+    )
+    eval_bleu_detok: Literal["space", "moses"] = option("space", "detokenise before scoring")
+    eval_bleu_detok_args: dict[str, Any] = option(
+        {},
+        """settings of the detokeniser, such as '{"target_lang": "de"}'""",
+        parse=mapping,
+        metavar="JSON",
+    )
+    eval_bleu_remove_bpe: str | None = option(
+        None,
+        "join subwords before scoring, as generate's --remove-bpe; "
+        "data with a SentencePiece model needs no flag",
+        bare="@@ ",
+        metavar="SYMBOL",
+    )
+    eval_tokenized_bleu: bool = option(False, "the same as --sacrebleu-tokenizer none")
+    eval_bleu_print_samples: bool = option(False, "log a few translations at each validation")
+
+    def check(self) -> None:
+        self.eval_bleu_search()
+        if self.eval_tokenized_bleu and self.sacrebleu_tokenizer not in (None, "none"):
+            raise InputError(
+                "--eval-tokenized-bleu and --sacrebleu-tokenizer contradict each other."
+            )
+        for declaration in declarations(EvalBleuOptions):
+            name = declaration.name
+            chosen = name in self.given and getattr(self, name) != declaration.default
+            # --no-eval-bleu may switch off what a configuration file has set up.
+            if chosen and not self.eval_bleu and "eval_bleu" not in self.given:
+                raise InputError(f"{flag_of(name)} does nothing without --eval-bleu.")
+
+    def eval_bleu_search(self) -> SearchOptions:
+        readers = {d.name: word_reader(d) for d in declarations(SearchOptions)}
+        given = {}
+        for key, value in self.eval_bleu_args.items():
+            name = str(key).replace("-", "_")
+            if name not in readers:
+                raise InputError(
+                    f"--eval-bleu-args has no setting {key!r}.",
+                    f"Choose among {', '.join(readers)}.",
+                )
+            try:
+                given[name] = readers[name](str(value))
+            except ValueError as error:
+                raise InputError(f"--eval-bleu-args, {key}: {error}, found {value!r}.") from None
+        return build(SearchOptions, given)
+
+
+@dataclass(kw_only=True)
+class ScoreSettings(BleuOptions):
+    """Score translations with sacreBLEU's BLEU and chrF."""
+
+    sys: list[str] = option(
+        ["-"],
+        "translations, one a line; - is standard input. "
+        "Each further file is tested for significance against the first",
+        aliases=["-s"],
+        metavar="FILE",
+    )
+    ref: list[str] = option(
+        REQUIRED, "references, one a line; one file or several", aliases=["-r"], metavar="FILE"
+    )
+    target_lang: str | None = option(
+        None,
+        "language of the text, which picks the tokeniser; by default the suffix of --ref",
+        aliases=["-t"],
+        metavar="LANG",
+    )
+    order: int = option(4, "longest n-gram of BLEU", aliases=["-o"], at_least=1, at_most=20)
+    sentence_bleu: bool = option(False, "print each line's BLEU in place of the corpus's scores")
+    resamples: int = option(1000, "bootstrap samples of the significance test", at_least=100)
+    json: bool = option(False, "print the scores as JSON Lines")
+    sacrebleu: bool = option(False, "accepted for fairseq's sake; scoring is always sacreBLEU's")
+
+    def check(self) -> None:
+        if [*self.sys, *self.ref].count("-") > 1:
+            raise InputError("standard input can serve only one of --sys and --ref.")
+        if self.sentence_bleu and len(self.sys) > 1:
+            raise InputError("--sentence-bleu takes one --sys file.")

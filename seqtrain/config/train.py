@@ -1,27 +1,47 @@
-"""The settings of `train`."""
+"""The settings of `train` and `validate`."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from seqtrain.config.batching import BatchOptions, ValidBatchOptions
-from seqtrain.config.bleu import EvalBleuOptions
 from seqtrain.config.checkpoint import CheckpointOptions
-from seqtrain.config.codec import CodecOptions, SubwordSamplingOptions
-from seqtrain.config.data import DataOptions
-from seqtrain.config.devices import DistributedOptions
-from seqtrain.config.embeddings import EmbeddingOptions
-from seqtrain.config.gates import GateOptions
-from seqtrain.config.logging import LogOptions
-from seqtrain.config.model import ModelOptions
-from seqtrain.config.no_ops import NoOpOptions
-from seqtrain.config.numerics import UpdateOptions
-from seqtrain.config.optimization import ScheduleOptions
+from seqtrain.config.data import (
+    BatchOptions,
+    DataOptions,
+    SubwordSamplingOptions,
+    TokenizerOptions,
+    ValidBatchOptions,
+)
+from seqtrain.config.decode import PathOptions
+from seqtrain.config.devices import DeviceOptions, DistributedOptions, SpeedOptions
+from seqtrain.config.fairseq import InferenceNoOpOptions, NoOpOptions
+from seqtrain.config.metrics import BasicLogOptions, GateOptions, LogOptions
+from seqtrain.config.model import ModelOptions, ParameterOptions
+from seqtrain.config.optim import ScheduleOptions, UpdateOptions
 from seqtrain.config.options import Options, declarations, flag_of, option
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
-from seqtrain.config.probe import ProbeOptions
 from seqtrain.config.recipes import RecipeName
-from seqtrain.config.speed import SpeedOptions
+from seqtrain.config.search import EvalBleuOptions
 from seqtrain.errors import InputError
+
+
+@dataclass(kw_only=True)
+class ProbeOptions(Options):
+    """Looking into a run."""
+
+    stop_at_update: int | None = option(
+        None,
+        "save and stop once this many updates are made; unlike --max-update, it leaves the"
+        " schedule alone and adds no validation",
+        at_least=0,
+    )
+    probe_layers: int | None = option(
+        None,
+        "write summaries of this update's batch, weights, layer outputs and gradients"
+        " to SAVE_DIR/layers.json",
+        at_least=1,
+        metavar="UPDATE",
+    )
+
 
 VALIDATION_METRICS = ("loss", "nll_loss", "ppl", "bleu")
 
@@ -71,7 +91,7 @@ class TrainSettings(
     DataOptions,
     BatchOptions,
     ModelOptions,
-    EmbeddingOptions,
+    ParameterOptions,
     ScheduleOptions,
     UpdateOptions,
     ValidationOptions,
@@ -189,4 +209,34 @@ class TrainSettings(
 
 
 # With a data directory, these tell how its text was tokenised, for the checkpoint to remember.
-_CODEC_OPTIONS = {declaration.name for declaration in declarations(CodecOptions)}
+_CODEC_OPTIONS = {declaration.name for declaration in declarations(TokenizerOptions)}
+
+
+@dataclass(kw_only=True)
+class _Limits(Options):
+    """Length limits and order."""
+
+    max_source_positions: int | None = option(
+        None, "longest source, if below the model's own limit", at_least=1
+    )
+    max_target_positions: int | None = option(None, "the same for targets", at_least=1)
+    seed: int = option(1, "decides which pairs of equal length share a batch", at_least=0)
+
+
+@dataclass(kw_only=True)
+class ValidateSettings(
+    DataOptions,
+    PathOptions,
+    ValidSubsetOptions,
+    BatchOptions,
+    ValidBatchOptions,
+    _Limits,
+    DeviceOptions,
+    BasicLogOptions,
+    InferenceNoOpOptions,
+):
+    """Measure a checkpoint's loss, under the criterion that it was trained with."""
+
+    def check(self) -> None:
+        if len(self.paths) > 1:
+            raise InputError("validate measures one model.", "Give --path one file.")

@@ -1,1 +1,1 @@
-"""From text to batches."""
+"""Dictionaries, tokenizers, datasets and batches."""

@@ -1,13 +1,14 @@
-"""The one kind of batch that every batching mode makes."""
+"""The one kind of batch that every batching mode makes, and how sentences are laid out in it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from seqtrain.data.shape import Shape
-
-__all__ = ["Batch", "Shape", "Side"]
+from seqtrain.data.dictionary import EOS, PAD
+from seqtrain.data.shapes import Shape
 
 
 class Side(NamedTuple):
@@ -42,3 +43,113 @@ class Batch(NamedTuple):
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(self.source.map(change), self.target.map(change), change(self.labels))
+
+
+class JoinedIds(NamedTuple):
+    """One side of some pairs."""
+
+    ids: np.ndarray
+    """The sentences end to end."""
+    lengths: np.ndarray
+
+    @classmethod
+    def of(cls, sentences: Sequence[Sequence[int]]) -> "JoinedIds":
+        ids = [np.asarray(sentence, np.int32) for sentence in sentences]
+        lengths = np.array([len(sentence) for sentence in ids], np.int64)
+        return cls(np.concatenate([np.empty(0, np.int32), *ids]), lengths)
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths.max(initial=1))
+
+
+def collate(
+    source: JoinedIds,
+    target: JoinedIds | None,
+    numbers: np.ndarray,
+    rows: np.ndarray,
+    shape: Shape,
+    *,
+    left_pad_source: bool = True,
+    left_pad_target: bool = False,
+) -> Batch:
+    """Pair k, which is number `numbers[k]` of the corpus, goes into row `rows[k]`; rows ascend."""
+    sources = _side(source, numbers, rows, (shape.rows, shape.source_length), left_pad_source)
+    size = (shape.rows, shape.target_length)
+    if target is None:
+        return Batch(sources, _blank_side(size), _blank(size, PAD))
+    labels = _side(target, numbers, rows, size, left_pad_target)
+    inputs = labels.tokens.numpy().copy()
+    inputs[:, 1:] = labels.tokens.numpy()[:, :-1]
+    inputs[labels.positions.numpy() == 0] = EOS
+    inputs[labels.segments.numpy() == 0] = PAD
+    return Batch(sources, labels._replace(tokens=torch.from_numpy(inputs)), labels.tokens)
+
+
+def filler(shape: Shape) -> Batch:
+    """All padding, so that it weighs nothing."""
+    size = (shape.rows, shape.target_length)
+    source = _blank_side((shape.rows, shape.source_length))
+    return Batch(source, _blank_side(size), _blank(size, PAD))
+
+
+def source_side(
+    sentences: Sequence[Sequence[int]],
+    *,
+    rows: int | None = None,
+    length: int | None = None,
+    left_pad: bool = True,
+) -> Side:
+    """One sentence a row, padded up to `rows` and `length` where they are given."""
+    joined, numbers = JoinedIds.of(sentences), np.arange(len(sentences))
+    size = rows or len(sentences), length or joined.longest
+    return _side(joined, numbers, numbers, size, left_pad)
+
+
+def concatenate(batches: Sequence[Batch]) -> Batch:
+    """The rows of all the batches, whose lengths must agree."""
+    sources, targets, labels = zip(*batches, strict=True)
+    source, target = (
+        Side(*map(torch.cat, zip(*sides, strict=True))) for sides in (sources, targets)
+    )
+    return Batch(source, target, torch.cat(labels))
+
+
+def split_rows(batch: Batch) -> tuple[Batch, Batch]:
+    """The two halves of a batch; the first gets the odd row."""
+    half = (batch.shape.rows + 1) // 2
+    return batch.map(lambda tensor: tensor[:half]), batch.map(lambda tensor: tensor[half:])
+
+
+def _side(
+    joined: JoinedIds, numbers: np.ndarray, rows: np.ndarray, size: tuple[int, int], left_pad: bool
+) -> Side:
+    height, width = size
+    used = np.bincount(rows, joined.lengths, minlength=height)  # [B]
+    if len(used) > height or used.max(initial=0) > width:
+        raise ValueError(f"{len(used)} rows of up to {used.max():.0f} do not fit {height}x{width}")
+    columns = np.arange(width)
+    # [B, L] bool, True = a real token. In reading order, these slots take the ids as they are.
+    real = (columns[::-1] if left_pad else columns) < used[:, None]
+
+    def spread(values: np.ndarray, padding: int = 0) -> torch.Tensor:
+        slots = np.full(size, padding, np.int32)
+        slots[real] = values
+        return torch.from_numpy(slots)
+
+    starts = np.cumsum(joined.lengths) - joined.lengths
+    segments = np.arange(1, len(rows) + 1) - np.searchsorted(rows, rows)
+    return Side(
+        tokens=spread(joined.ids, PAD),
+        positions=spread(np.arange(len(joined.ids)) - np.repeat(starts, joined.lengths)),
+        segments=spread(np.repeat(segments, joined.lengths)),
+        sentences=spread(np.repeat(numbers, joined.lengths)),
+    )
+
+
+def _blank(size: tuple[int, int], value: int) -> torch.Tensor:
+    return torch.full(size, value, dtype=torch.int32)
+
+
+def _blank_side(size: tuple[int, int]) -> Side:
+    return Side(*(_blank(size, value) for value in (PAD, 0, 0, 0)))

@@ -6,9 +6,12 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from seqtrain.data.symbols import BOS, EOS, PAD, SPECIAL_SYMBOLS, UNK
 from seqtrain.errors import InputError
-from seqtrain.text.lines import read_lines
+from seqtrain.io.text import read_lines
+
+BOS, PAD, EOS, UNK = range(4)
+SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
+
 
 OVERWRITE = " #fairseq:overwrite"
 _FILLER = "madeupword"

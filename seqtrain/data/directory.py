@@ -1,4 +1,4 @@
-"""The data that a command is given: its vocabulary, and its subsets as pairs."""
+"""The data that a command is given: its vocabulary, and its subsets as datasets."""
 
 import copy
 import dataclasses
@@ -6,27 +6,129 @@ import hashlib
 import logging
 import os
 import re
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 
 from seqtrain.config.data import DataOptions
 from seqtrain.data import layout
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.folder import Folder
-from seqtrain.data.sentences import (
+from seqtrain.data.dataset import (
+    Dataset,
+    InMemorySentences,
     JoinedSentences,
-    Pairs,
     RemappedSentences,
     Sentences,
     TruncatedSentences,
 )
-from seqtrain.data.symbols import SPECIAL_SYMBOLS, UNK
+from seqtrain.data.dictionary import SPECIAL_SYMBOLS, UNK, Dictionary
+from seqtrain.data.indexed import data_path, index_path, read_indexed
+from seqtrain.data.layout import Origins
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.io.text import read_lines
 
 logger = logging.getLogger(__name__)
+
+
+class Folder:
+    def __init__(self, path: Path, source_lang: str | None, target_lang: str | None, raw: bool):
+        """A language that is None is taken from the names of the files."""
+        try:
+            self._names = {entry.name for entry in path.iterdir()}
+        except OSError as error:
+            problem = f"this is no data directory: {error.strerror}."
+            raise InputError(problem, "`seqtrain preprocess` makes one.", path) from None
+        self.path, self._raw = path, raw
+        self.languages = self._languages(source_lang, target_lang)
+
+    def has(self, split: str) -> bool:
+        return self._direction(split) is not None
+
+    def shards(self, split: str) -> list[str]:
+        """`split`, then split1, split2, ... up to the first gap."""
+        names = [split]
+        while self.has(name := layout.numbered(split, len(names))):
+            names.append(name)
+        return names
+
+    def has_target(self, split: str) -> bool:
+        stem = self._stem(split, self.languages[1])
+        return self._exists(stem.name) or data_path(stem).name in self._names
+
+    def dictionary(self, language: str) -> Dictionary:
+        path = self.path / layout.dictionary_name(language)
+        if path.name not in self._names:
+            present = ", ".join(sorted(n for n in self._names if n.startswith("dict."))) or "none"
+            remedy = f"Check -s and -t, or copy it here. The dictionaries here: {present}."
+            raise InputError("there is no such dictionary.", remedy, path)
+        return Dictionary.load(path)
+
+    def read(self, split: str, source: Dictionary, target: Dictionary | None) -> Dataset:
+        source_stem, target_stem = (self._stem(split, language) for language in self.languages)
+        sources = self._sentences(source_stem, source)
+        targets = None if target is None else self._sentences(target_stem, target)
+        if targets is not None and len(targets) != len(sources):
+            raise InputError(
+                f"{source_stem} has {len(sources):,} sentences, but {target_stem} has "
+                f"{len(targets):,}.",
+                "Align the two texts line by line and preprocess them anew.",
+            )
+        origins = cache(lambda: self._origins(split, len(sources)))
+        return Dataset(split, sources, targets, lambda index: origins().locate(index))
+
+    def _languages(self, source: str | None, target: str | None) -> tuple[str, str]:
+        if source and target:
+            return source, target
+        pairs = layout.language_pairs(self._names)
+        fitting = [p for p in pairs if source in (None, p[0]) and target in (None, p[1])]
+        fitting = fitting or [(b, a) for a, b in pairs if b == source or a == target]
+        if len(fitting) == 1:
+            return fitting[0]
+        if not pairs:
+            remedy = "Turn text into a data directory with `seqtrain preprocess`."
+            raise InputError("there is no binarised data here.", remedy, self.path)
+        listed = ", ".join("-".join(pair) for pair in pairs)
+        problem = f"the languages are not clear; this directory holds {listed}."
+        raise InputError(problem, "Name them with -s and -t.", self.path)
+
+    def _exists(self, stem: str) -> bool:
+        return (stem if self._raw else index_path(Path(stem)).name) in self._names
+
+    def _direction(self, split: str) -> tuple[str, str] | None:
+        """The order of the languages in this split's file names."""
+        source, target = self.languages
+        for first, second in ((source, target), (target, source)):
+            if self._exists(layout.side_name(split, first, second, source)):
+                return first, second
+        return None
+
+    def _stem(self, split: str, language: str) -> Path:
+        if direction := self._direction(split):
+            return self.path / layout.side_name(split, *direction, language)
+        source, target = self.languages
+        stem = layout.side_name(split, source, target, source)
+        splits = sorted(filter(self.has, {name.partition(".")[0] for name in self._names} - {""}))
+        if stem in self._names or f"{stem}.idx" in self._names:
+            remedy = f"{'Leave out' if self._raw else 'Add'} --dataset-impl raw."
+        elif splits:
+            remedy = f"Its subsets are: {', '.join(splits)}."
+        else:
+            remedy = "Check -s and -t against the names of the files."
+        missing = stem if self._raw else f"{stem}.idx"
+        raise InputError(f"there is no subset {split!r} ({missing}).", remedy, self.path)
+
+    def _sentences(self, stem: Path, dictionary: Dictionary) -> Sentences:
+        if self._raw:
+            return InMemorySentences(dictionary.encode(line.split()) for line in read_lines(stem))
+        return read_indexed(stem, len(dictionary))
+
+    def _origins(self, split: str, count: int) -> Origins:
+        name = layout.origins_name(split, *(self._direction(split) or self.languages))
+        if name in self._names and (origins := Origins.load(self.path / name)).count == count:
+            return origins
+        return Origins([str(self._stem(split, self.languages[0]))], [(0, 0, 1)], count)
+
 
 _FINGERPRINT_SENTENCES = 50_000
 
@@ -45,24 +147,24 @@ class DataDirectory:
         self.source_lang, self.target_lang = self._first.languages
         self._dictionaries: dict[str, Dictionary] = {}
         self._tables: dict[str, np.ndarray] = {}
-        self._training: tuple[object, Pairs] | None = None
+        self._training: tuple[object, Dataset] | None = None
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         languages = self._first.languages
         source, target = map(self._dictionary, languages)
-        codecs = (layout.load_codec(self._first.path, language) for language in languages)
-        return Vocabulary(*languages, source, target, *codecs)
+        tokenizers = (layout.load_tokenizer(self._first.path, language) for language in languages)
+        return Vocabulary(*languages, source, target, *tokenizers)
 
     def has_shards(self, name: str) -> bool:
         return self._first.has(layout.numbered(name, 1))
 
-    def subset(self, name: str, max_source_positions: int, *, combine: bool = False) -> Pairs:
+    def subset(self, name: str, max_source_positions: int, *, combine: bool = False) -> Dataset:
         """With `combine`, NAME1, NAME2, ... follow NAME."""
         shards = self._first.shards(name) if combine else [name]
         return self._load(self._first, shards, max_source_positions)
 
-    def training(self, subset: str, epoch: int, max_source_positions: int) -> Pairs:
+    def training(self, subset: str, epoch: int, max_source_positions: int) -> Dataset:
         """The pairs of an epoch (from 1); the same object for as long as they are the same."""
         location = self._locations[(epoch - 1) % len(self._locations)]
         key = (location, subset, max_source_positions)
@@ -81,7 +183,7 @@ class DataDirectory:
         *,
         combine: bool = False,
         ignore_unused: bool = False,
-    ) -> list[Pairs]:
+    ) -> list[Dataset]:
         """The subsets of --valid-subset A,B. A valid1 that would go unused is refused."""
         names = listed.split(",")
         unused = [shard for shard in self._first.shards("valid")[1:] if shard not in names]
@@ -109,15 +211,15 @@ class DataDirectory:
         """The same text in the ids of another vocabulary, such as a checkpoint's."""
         remapped = copy.copy(self)
         remapped.vocabulary, remapped._tables, remapped._training = vocabulary, {}, None
-        for language, theirs, codec in (
-            (self.source_lang, vocabulary.source, vocabulary.source_codec),
-            (self.target_lang, vocabulary.target, vocabulary.target_codec),
+        for language, theirs, tokenizer in (
+            (self.source_lang, vocabulary.source, vocabulary.source_tokenizer),
+            (self.target_lang, vocabulary.target, vocabulary.target_tokenizer),
         ):
             has_dictionary = (self._first.path / layout.dictionary_name(language)).exists()
             if not has_dictionary or self._dictionary(language) == theirs:
                 continue
-            our_model = layout.load_codec(self._first.path, language).sentencepiece_model
-            if our_model and codec.sentencepiece_model not in (None, our_model):
+            our_model = layout.load_tokenizer(self._first.path, language).sentencepiece_model
+            if our_model and tokenizer.sentencepiece_model not in (None, our_model):
                 raise self._mismatch("was split by another SentencePiece model than the model's")
             remapped._tables[language] = self._id_table(language, theirs)
         return remapped
@@ -143,7 +245,7 @@ class DataDirectory:
     def _open(self, location: str, source_lang: str | None, target_lang: str | None) -> Folder:
         path = Path(location)
         if "://" in location:
-            from seqtrain.storage.cache import local_directory  # fsspec is slow to import
+            from seqtrain.io.cache import local_directory  # fsspec is slow to import
 
             path = local_directory(location)
         return Folder(path, source_lang, target_lang, raw=self._options.dataset_impl == "raw")
@@ -163,7 +265,7 @@ class DataDirectory:
                     path,
                 )
 
-    def _load(self, folder: Folder, shards: list[str], limit: int, repeats: int = 1) -> Pairs:
+    def _load(self, folder: Folder, shards: list[str], limit: int, repeats: int = 1) -> Dataset:
         parts = [self._read(folder, shard) for shard in shards]
         if len(parts) == 1 and repeats > 1:
             logger.warning("--upsample-primary has no effect, as there is no %s1", shards[0])
@@ -172,7 +274,7 @@ class DataDirectory:
             pairs = _truncated(pairs, limit)
         return pairs
 
-    def _read(self, folder: Folder, shard: str) -> Pairs:
+    def _read(self, folder: Folder, shard: str) -> Dataset:
         source, target = folder.languages
         target_dictionary = self._dictionary(target) if folder.has_target(shard) else None
         pairs = folder.read(shard, self._dictionary(source), target_dictionary)
@@ -192,7 +294,7 @@ def _locations(data: str) -> list[str]:
     return re.findall(r"(?:\w+::)*[\w+]+://[^/:]*(?::\d+)?[^:]*|[^:]+", data) or [data]
 
 
-def _joined(parts: list[Pairs]) -> Pairs:
+def _joined(parts: list[Dataset]) -> Dataset:
     targets = [part.target for part in parts if part.target is not None]
     if 0 < len(targets) < len(parts):
         lacking = next(part.name for part in parts if part.target is None)
@@ -206,10 +308,10 @@ def _joined(parts: list[Pairs]) -> Pairs:
         return part.locate(index)
 
     source = JoinedSentences([part.source for part in parts])
-    return Pairs(parts[0].name, source, JoinedSentences(targets) if targets else None, locate)
+    return Dataset(parts[0].name, source, JoinedSentences(targets) if targets else None, locate)
 
 
-def _truncated(pairs: Pairs, limit: int) -> Pairs:
+def _truncated(pairs: Dataset, limit: int) -> Dataset:
     cut = np.flatnonzero(pairs.source.lengths > limit)
     if not len(cut):
         return pairs

@@ -8,10 +8,9 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from seqtrain.config.batching import BatchOptions
-from seqtrain.data.covering import costliest_shapes, covering_shapes, smallest_holding
+from seqtrain.config.data import BatchOptions
 from seqtrain.data.packing import pack
-from seqtrain.data.shape import Shape, aligned
+from seqtrain.data.shapes import Shape, aligned, costliest_shapes, covering_shapes, smallest_holding
 
 
 class Layout(NamedTuple):

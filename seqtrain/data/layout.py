@@ -1,12 +1,15 @@
-"""The files of a data directory: fairseq's, and those that record its tokeniser and sources."""
+"""The files of a data directory: fairseq's, and those that record its tokenizer and sources."""
 
+import bisect
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from seqtrain.data import subwords
-from seqtrain.data.codec import Codec
+import numpy as np
+
+from seqtrain.data.tokenizer import Tokenizer, read_sentencepiece_model, sentencepiece_state
 from seqtrain.errors import InputError
 
 SENTENCEPIECE_MODEL = "sentencepiece.model"
@@ -67,16 +70,16 @@ def read_json(path: Path, key: str, kind: type) -> Any:
     return content[key]
 
 
-def save_codecs(folder: Path, codecs: Mapping[str, Codec], earlier: Path) -> None:
+def save_tokenizers(folder: Path, tokenizers: Mapping[str, Tokenizer], earlier: Path) -> None:
     """A SentencePiece model gets a file that any tool can load; the rest goes into codecs.json.
 
     The entries that the directory `earlier` has for other languages are kept.
     """
     states = read_json(earlier / CODECS, "languages", dict) if (earlier / CODECS).exists() else {}
-    for language, codec in codecs.items():
-        state = codec.to_state()
-        if codec.sentencepiece_model is not None:
-            (folder / SENTENCEPIECE_MODEL).write_bytes(codec.sentencepiece_model)
+    for language, tokenizer in tokenizers.items():
+        state = tokenizer.to_state()
+        if tokenizer.sentencepiece_model is not None:
+            (folder / SENTENCEPIECE_MODEL).write_bytes(tokenizer.sentencepiece_model)
             del state["bpe"], state["model"]
         if state:
             states[language] = state
@@ -84,11 +87,37 @@ def save_codecs(folder: Path, codecs: Mapping[str, Codec], earlier: Path) -> Non
         write_json(folder / CODECS, {"languages": states})
 
 
-def load_codec(folder: Path, language: str) -> Codec:
+def load_tokenizer(folder: Path, language: str) -> Tokenizer:
     state = {}
     if (folder / SENTENCEPIECE_MODEL).exists():
-        model = subwords.read_sentencepiece_model(folder / SENTENCEPIECE_MODEL)
-        state.update(subwords.sentencepiece_state(model))
+        model = read_sentencepiece_model(folder / SENTENCEPIECE_MODEL)
+        state.update(sentencepiece_state(model))
     if (folder / CODECS).exists():
         state.update(read_json(folder / CODECS, "languages", dict).get(language, {}))
-    return Codec.from_state(state)
+    return Tokenizer.from_state(state)
+
+
+@dataclass(frozen=True)
+class Origins:
+    files: Sequence[str]
+    runs: Sequence[Sequence[int]]
+    """(first pair, file, first line) of each stretch of consecutive lines."""
+    count: int
+
+    @classmethod
+    def of(cls, files: Sequence[str], file_numbers: np.ndarray, lines: np.ndarray) -> "Origins":
+        breaks = (np.diff(file_numbers, prepend=-1) != 0) | (np.diff(lines, prepend=0) != 1)
+        firsts = np.flatnonzero(breaks)
+        runs = np.stack([firsts, file_numbers[firsts], lines[firsts]], axis=1)
+        return cls(files, runs.tolist(), len(lines))
+
+    @classmethod
+    def load(cls, path: Path) -> "Origins":
+        return cls(**read_json(path, "origins", dict))
+
+    def save(self, path: Path) -> None:
+        write_json(path, {"origins": vars(self)})
+
+    def locate(self, index: int) -> str:
+        first, file, line = self.runs[bisect.bisect(self.runs, index, key=lambda run: run[0]) - 1]
+        return f"{self.files[file]}, line {line + index - first}"

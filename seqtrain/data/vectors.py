@@ -7,11 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.symbols import PAD, SPECIAL_SYMBOLS
+from seqtrain.data.dictionary import PAD, SPECIAL_SYMBOLS, Dictionary
 from seqtrain.errors import InputError
-from seqtrain.text.chunks import first_bytes, read_chunks
-from seqtrain.text.lines import read_lines
+from seqtrain.io.text import first_bytes, read_chunks, read_lines
 
 logger = logging.getLogger(__name__)
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from seqtrain.config.codec import CodecOptions
-from seqtrain.data.codec import Codec
+from seqtrain.config.data import TokenizerOptions
 from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -18,21 +18,23 @@ class Vocabulary:
     target_lang: str
     source: Dictionary
     target: Dictionary
-    source_codec: Codec = field(default_factory=Codec)
-    target_codec: Codec = field(default_factory=Codec)
+    source_tokenizer: Tokenizer = field(default_factory=Tokenizer)
+    target_tokenizer: Tokenizer = field(default_factory=Tokenizer)
 
     def has_dictionaries_of(self, other: "Vocabulary | None") -> bool:
         return other is not None and (self.source, self.target) == (other.source, other.target)
 
-    def with_codec_flags(self, options: CodecOptions) -> "Vocabulary":
-        source = Codec.from_options(options, self.source_lang, self.source_codec)
-        target = Codec.from_options(options, self.target_lang, self.target_codec)
-        if self.source_codec.joins_subwords and not source.has_subwords_of(self.source_codec):
+    def with_tokenizer_flags(self, options: TokenizerOptions) -> "Vocabulary":
+        source = Tokenizer.from_options(options, self.source_lang, self.source_tokenizer)
+        target = Tokenizer.from_options(options, self.target_lang, self.target_tokenizer)
+        if self.source_tokenizer.joins_subwords and not source.has_subwords_of(
+            self.source_tokenizer
+        ):
             logger.warning(
                 "the flags name other subwords than the model's own, which spoils its "
                 "translations. Leave them out."
             )
-        return replace(self, source_codec=source, target_codec=target)
+        return replace(self, source_tokenizer=source, target_tokenizer=target)
 
     def to_state(self) -> dict[str, Any]:
         return {
@@ -40,8 +42,8 @@ class Vocabulary:
             "target_lang": self.target_lang,
             "source": self.source.to_text(),
             "target": self.target.to_text(),
-            "source_codec": self.source_codec.to_state(),
-            "target_codec": self.target_codec.to_state(),
+            "source_codec": self.source_tokenizer.to_state(),
+            "target_codec": self.target_tokenizer.to_state(),
         }
 
     @classmethod
@@ -51,6 +53,6 @@ class Vocabulary:
             state["target_lang"],
             Dictionary.from_text(state["source"]),
             Dictionary.from_text(state["target"]),
-            Codec.from_state(state["source_codec"]),
-            Codec.from_state(state["target_codec"]),
+            Tokenizer.from_state(state["source_codec"]),
+            Tokenizer.from_state(state["target_codec"]),
         )

@@ -13,7 +13,7 @@ RowSink = Callable[[Tensor, Tensor, Tensor], None]
 """Takes ids [N] int64, their rows' gradients [N, D], and [N] bool, True = a real lookup."""
 
 
-class Table(nn.Module):
+class Embedding(nn.Module):
     """Rows looked up by id.
 
     Autograd would sum the gradients of a repeated row in the table's own format, where bf16 stops
@@ -47,7 +47,7 @@ class Table(nn.Module):
         return rows
 
 
-class LearnedPositions(Table):
+class LearnedPositions(Embedding):
     def __init__(self, max_positions: int, width: int) -> None:
         super().__init__(max_positions + FIRST_POSITION, width)
 

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqtrain.data.batch import Side
-from seqtrain.model.kernels import Kernels
 from seqtrain.model.layers import Attention
-from seqtrain.model.noise import Drop
 from seqtrain.model.transformer import Transformer
+from seqtrain.ops.dropout import DropoutMask
+from seqtrain.ops.reference import Ops
 
 # Fused attention is quickest on a multiple of this many keys.
 _KEY_MULTIPLE = 16
@@ -23,14 +23,14 @@ class IncrementalDecoder:
     def __init__(
         self,
         model: Transformer,
-        kernels: Kernels,
+        ops: Ops,
         source: Side,
         encoded: Tensor,  # [B, S, D]
         beam: int,
         fixed_steps: int | None,
     ) -> None:
         """With `fixed_steps`, all steps have the same shapes. Without, caches grow as needed."""
-        self._decoder, self._kernels = model.decoder, kernels
+        self._decoder, self._kernels = model.decoder, ops
         self._fixed = fixed_steps is not None
         rows, source_length = source.tokens.shape
         slots = beam * (fixed_steps or source_length + 4)
@@ -45,7 +45,7 @@ class IncrementalDecoder:
             own, cross = layer.self_attn, layer.encoder_attn
             assert isinstance(own, Attention) and isinstance(cross, Attention)
             self._projections[own] = own.stacked("qkv")
-            projected = cross.project(encoded, "kv", kernels)
+            projected = cross.project(encoded, "kv", ops)
             padded = (F.pad(part.transpose(1, 2), (0, 0, 0, extra)) for part in projected)
             self._source[cross] = [part.contiguous() for part in padded]
             _, _, heads, head_width = projected[0].shape
@@ -107,7 +107,7 @@ class IncrementalDecoder:
             if self._used > cache[0].shape[2]:
                 cache[:] = [torch.cat([old, torch.empty_like(old)], dim=2) for old in cache]
 
-    def _attend_to_self(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
+    def _attend_to_self(self, attention: Attention, x: Tensor, drop: DropoutMask | None) -> Tensor:
         projected = self._kernels.linear(x, *self._projections[attention])
         query, *new = projected.unflatten(2, (3, attention.heads, -1)).unbind(2)  # [B, K, H, Dh]
         for cache, entries in zip(self._own[attention], new, strict=True):
@@ -118,7 +118,9 @@ class IncrementalDecoder:
         keys, values = (cache[:, :, : self._in_view] for cache in self._own[attention])
         return self._kernels.attend_in_beams(query, keys, values, self._ancestry)
 
-    def _attend_to_source(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
+    def _attend_to_source(
+        self, attention: Attention, x: Tensor, drop: DropoutMask | None
+    ) -> Tensor:
         (query,) = attention.project(x, "q", self._kernels)
         keys, values = self._source[attention]
         return self._kernels.attend_in_beams(query, keys, values, self._source_mask)

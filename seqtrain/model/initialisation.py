@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqtrain.data.symbols import PAD
-from seqtrain.model.embeddings import Table
+from seqtrain.data.dictionary import PAD
+from seqtrain.model.embeddings import Embedding
 from seqtrain.model.layers import Attention, Linear
 
 
@@ -19,7 +19,7 @@ def initialise(model: nn.Module, seed: int) -> None:
         role = name.rpartition(".")[2]
         if role == "importance":
             module.get_parameter("weight").fill_(1.0)
-        elif isinstance(module, Table):
+        elif isinstance(module, Embedding):
             draw.normal(module.weight, module.weight.shape[1] ** -0.5)
             if role != "table":
                 module.weight[PAD] = 0

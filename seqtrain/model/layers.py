@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqtrain.config.model import ModelOptions
-from seqtrain.model.kernels import Kernels
-from seqtrain.model.noise import Drop
-from seqtrain.model.visibility import Visibility
+from seqtrain.ops.dropout import DropoutMask
+from seqtrain.ops.mask import AttentionMask
+from seqtrain.ops.reference import Ops
 
 # Each may overwrite its input.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -39,8 +39,8 @@ class Linear(nn.Module):
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
 
-    def forward(self, x: Tensor, kernels: Kernels) -> Tensor:
-        return kernels.linear(x, self.weight, self.bias)
+    def forward(self, x: Tensor, ops: Ops) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)
 
 
 class Attention(nn.Module):
@@ -59,9 +59,9 @@ class Attention(nn.Module):
             return projections[0].weight, projections[0].bias
         return torch.cat([p.weight for p in projections]), torch.cat([p.bias for p in projections])
 
-    def project(self, x: Tensor, parts: str, kernels: Kernels) -> Sequence[Tensor]:
+    def project(self, x: Tensor, parts: str, ops: Ops) -> Sequence[Tensor]:
         """x [B, L, D] -> one [B, L, H, Dh] for each of `parts`, from a single matmul."""
-        projected = kernels.linear(x, *self.stacked(parts))
+        projected = ops.linear(x, *self.stacked(parts))
         heads = projected.unflatten(-1, (len(parts) * self.heads, -1))
         return heads.chunk(len(parts), dim=-2) if len(parts) > 1 else [heads]
 
@@ -69,30 +69,30 @@ class Attention(nn.Module):
 class Attend(Protocol):
     """Where an attention finds its keys: in whole sentences, or in a decoding cache."""
 
-    def __call__(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
+    def __call__(self, attention: Attention, x: Tensor, drop: DropoutMask | None) -> Tensor:
         """x [B, T, D] -> the heads' results [B, T, D] or [B, T, H, Dh], not yet projected."""
 
 
 @dataclass(frozen=True)
 class AttendToSelf:
-    sees: Visibility
-    kernels: Kernels
+    mask: AttentionMask
+    ops: Ops
 
-    def __call__(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
-        projected = self.kernels.linear(x, *attention.stacked("qkv"))
-        return self.kernels.attention([projected], attention.heads, self.sees, drop)
+    def __call__(self, attention: Attention, x: Tensor, drop: DropoutMask | None) -> Tensor:
+        projected = self.ops.linear(x, *attention.stacked("qkv"))
+        return self.ops.attention([projected], attention.heads, self.mask, drop)
 
 
 @dataclass(frozen=True)
 class AttendToSource:
     encoded: Tensor  # [B, S, D]
-    sees: Visibility
-    kernels: Kernels
+    mask: AttentionMask
+    ops: Ops
 
-    def __call__(self, attention: Attention, x: Tensor, drop: Drop | None) -> Tensor:
-        query = attention.q_proj.forward(x, self.kernels)
-        source = self.kernels.linear(self.encoded, *attention.stacked("kv"))
-        return self.kernels.attention([query, source], attention.heads, self.sees, drop)
+    def __call__(self, attention: Attention, x: Tensor, drop: DropoutMask | None) -> Tensor:
+        query = attention.q_proj.forward(x, self.ops)
+        source = self.ops.linear(self.encoded, *attention.stacked("kv"))
+        return self.ops.attention([query, source], attention.heads, self.mask, drop)
 
 
 class Layer(nn.Module):
@@ -121,45 +121,43 @@ class Layer(nn.Module):
     def forward(
         self,
         x: Tensor,  # [B, L, D]
-        kernels: Kernels,
+        ops: Ops,
         attend_to_self: Attend,
         attend_to_source: Attend | None = None,
         offsets: Tensor | None = None,  # [SITES_PER_LAYER, B, L] int32; None turns dropout off
     ) -> Tensor:
-        return kernels.fused(
-            Layer._compute, self, x, kernels, attend_to_self, attend_to_source, offsets
-        )
+        return ops.fused(Layer._compute, self, x, ops, attend_to_self, attend_to_source, offsets)
 
     def _compute(
         self,
         x: Tensor,
-        kernels: Kernels,
+        ops: Ops,
         attend_to_self: Attend,
         attend_to_source: Attend | None,
         offsets: Tensor | None,
     ) -> Tensor:
         options = self.options
 
-        def drop(site: int, rate: float) -> Drop | None:
-            return Drop(offsets[site], rate) if rate and offsets is not None else None
+        def drop(site: int, rate: float) -> DropoutMask | None:
+            return DropoutMask(offsets[site], rate) if rate and offsets is not None else None
 
         def attention(module: Attention, attend: Attend, site: int, x: Tensor) -> Tensor:
             heads = attend(module, x, drop(site, options.attention_dropout))
-            return module.out_proj.forward(heads.flatten(2), kernels)
+            return module.out_proj.forward(heads.flatten(2), ops)
 
         def feed_forward(x: Tensor) -> Tensor:
             # From flat rows the product is no view, which autograd would copy when it changes.
-            wide = ACTIVATIONS[options.activation_fn](self.fc1.forward(x.flatten(0, 1), kernels))
+            wide = ACTIVATIONS[options.activation_fn](self.fc1.forward(x.flatten(0, 1), ops))
             x = wide.unflatten(0, x.shape[:2])
-            x = kernels.dropout(x, drop(ACTIVATION, options.activation_dropout))
-            return self.fc2.forward(x, kernels)
+            x = ops.dropout(x, drop(ACTIVATION, options.activation_dropout))
+            return self.fc2.forward(x, ops)
 
         def add(
             x: Tensor, sublayer: Callable[[Tensor], Tensor], norm: nn.LayerNorm, site: int
         ) -> Tensor:
-            x, branch = kernels.fork_norm(x, norm) if self.pre_norm else (x, x)
-            x = kernels.dropout(sublayer(branch), drop(site, options.dropout), residual=x)
-            return x if self.pre_norm else kernels.layer_norm(x, norm)
+            x, branch = ops.fork_norm(x, norm) if self.pre_norm else (x, x)
+            x = ops.dropout(sublayer(branch), drop(site, options.dropout), residual=x)
+            return x if self.pre_norm else ops.layer_norm(x, norm)
 
         own = partial(attention, self.self_attn, attend_to_self, SELF_WEIGHTS)
         x = add(x, own, self.self_attn_layer_norm, SELF_OUTPUT)

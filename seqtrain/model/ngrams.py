@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqtrain.config.embeddings import NgramOptions
-from seqtrain.data.symbols import SPECIAL_SYMBOLS
-from seqtrain.model.embeddings import Table
-from seqtrain.model.kernels import Kernels
+from seqtrain.config.model import NgramOptions
+from seqtrain.data.dictionary import SPECIAL_SYMBOLS
+from seqtrain.model.embeddings import Embedding
+from seqtrain.ops.reference import Ops
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 NO_NGRAM = -1
@@ -45,8 +45,8 @@ class NgramBags(nn.Module):
     def __init__(self, options: NgramOptions, words: Sequence[str], width: int) -> None:
         super().__init__()
         self.options = options
-        self.table = Table(options.char_ngram_buckets, width, DTYPES[options.char_ngram_dtype])
-        self.importance = Table(options.char_ngram_buckets, 1, torch.float32)
+        self.table = Embedding(options.char_ngram_buckets, width, DTYPES[options.char_ngram_dtype])
+        self.importance = Embedding(options.char_ngram_buckets, 1, torch.float32)
         self.register_buffer("buckets_of", self.spell(words), persistent=False)
 
     def spell(self, words: Sequence[str]) -> Tensor:
@@ -67,11 +67,11 @@ class NgramBags(nn.Module):
             row[: len(ngrams)] = [known[ngram] for ngram in ngrams]
         return torch.from_numpy(buckets)
 
-    def forward(self, tokens: Tensor, kernels: Kernels, spelled: Tensor | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, ops: Ops, spelled: Tensor | None = None) -> Tensor:
         """tokens [B, S] -> [B, S, D] fp32. `spelled` [B, S, K] stands in for their buckets."""
         if spelled is not None:
             return self._bags(spelled)
-        words, way_back = kernels.distinct(tokens.long())
+        words, way_back = ops.distinct(tokens.long())
         bags = self._bags(F.embedding(words, self.buckets_of))
         return bags if way_back is None else F.embedding(way_back, bags)
 

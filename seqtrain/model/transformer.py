@@ -10,10 +10,8 @@ from seqtrain.config.model import ModelOptions
 from seqtrain.data.batch import Batch, Side
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
-from seqtrain.loss import Losses, smoothed_cross_entropy
-from seqtrain.model.embeddings import LearnedPositions, Sinusoids, Table
+from seqtrain.model.embeddings import Embedding, LearnedPositions, Sinusoids
 from seqtrain.model.initialisation import initialise
-from seqtrain.model.kernels import Kernels
 from seqtrain.model.layers import (
     SITES_PER_LAYER,
     Attend,
@@ -23,8 +21,10 @@ from seqtrain.model.layers import (
     Linear,
 )
 from seqtrain.model.ngrams import NgramBags
-from seqtrain.model.noise import Drop, scramble, window_offsets
-from seqtrain.model.visibility import Visibility
+from seqtrain.ops.dropout import DropoutMask, scramble, window_offsets
+from seqtrain.ops.loss import Losses, smoothed_cross_entropy
+from seqtrain.ops.mask import AttentionMask
+from seqtrain.ops.reference import Ops
 
 _FIRST_DECODER_SITE = 1 << 12
 
@@ -32,7 +32,7 @@ _FIRST_DECODER_SITE = 1 << 12
 class Stack(nn.Module):
     """What encoder and decoder have in common: embeddings, layers and a last norm."""
 
-    def __init__(self, options: ModelOptions, side: str, embed_tokens: Table) -> None:
+    def __init__(self, options: ModelOptions, side: str, embed_tokens: Embedding) -> None:
         super().__init__()
         width, ffn_width, heads, depth, pre_norm, learned_positions = (
             getattr(options, f"{side}_{name}")
@@ -64,7 +64,7 @@ class Stack(nn.Module):
         self,
         embedded: Tensor,  # [B, L, D]: rows of `embed_tokens`
         positions: Tensor,  # [B, L], or what broadcasts to it
-        kernels: Kernels,
+        ops: Ops,
         attend_to_self: Attend,
         attend_to_source: Attend | None = None,
         offsets: Tensor | None = None,  # [sites, B, L] int32; None turns dropout off
@@ -73,21 +73,21 @@ class Stack(nn.Module):
         if self.embed_positions is not None:
             x = x + self.embed_positions.at(positions).to(x.dtype)
         if self.layernorm_embedding is not None:
-            x = kernels.layer_norm(x, self.layernorm_embedding)
+            x = ops.layer_norm(x, self.layernorm_embedding)
         if offsets is not None and self.options.dropout:
-            x = kernels.dropout(x, Drop(offsets[-1], self.options.dropout))
+            x = ops.dropout(x, DropoutMask(offsets[-1], self.options.dropout))
         recompute = self.options.checkpoint_activations and torch.is_grad_enabled()
         for index, layer in enumerate(self.layers):
             own_sites = slice(index * SITES_PER_LAYER, (index + 1) * SITES_PER_LAYER)
             apply = partial(
                 layer,
-                kernels=kernels,
+                ops=ops,
                 attend_to_self=attend_to_self,
                 attend_to_source=attend_to_source,
                 offsets=None if offsets is None else offsets[own_sites],
             )
-            x = kernels.recompute(apply, x) if recompute else apply(x)
-        return x if self.layer_norm is None else kernels.layer_norm(x, self.layer_norm)
+            x = ops.recompute(apply, x) if recompute else apply(x)
+        return x if self.layer_norm is None else ops.layer_norm(x, self.layer_norm)
 
     def offsets_for(self, side: Side, key: Tensor | None) -> Tensor | None:
         options = self.options
@@ -98,7 +98,7 @@ class Stack(nn.Module):
 class Encoder(Stack):
     def __init__(self, options: ModelOptions, vocabulary: Vocabulary) -> None:
         width = options.encoder_embed_dim
-        super().__init__(options, "encoder", Table(len(vocabulary.source), width))
+        super().__init__(options, "encoder", Embedding(len(vocabulary.source), width))
         self.embed_ngrams = None
         if options.encoder_char_ngrams:
             self.embed_ngrams = NgramBags(options, vocabulary.source.symbols, width)
@@ -106,39 +106,37 @@ class Encoder(Stack):
     def forward(
         self,
         source: Side,
-        kernels: Kernels,
+        ops: Ops,
         key: Tensor | None = None,
         spelled: Tensor | None = None,  # [B, S, K]: n-gram buckets from the text itself
     ) -> Tensor:
         """-> [B, S, D]"""
         embedded = self.embed_tokens(source.tokens, source.segments > 0)
         if self.embed_ngrams is not None:
-            bags = self.embed_ngrams(source.tokens, kernels, spelled)
+            bags = self.embed_ngrams(source.tokens, ops, spelled)
             embedded = (embedded + bags).to(embedded.dtype)
-        attend = AttendToSelf(Visibility.of_sentence(source, source), kernels)
+        attend = AttendToSelf(AttentionMask.of_sentence(source, source), ops)
         offsets = self.offsets_for(source, key)
-        return self.transform(embedded, source.positions, kernels, attend, None, offsets)
+        return self.transform(embedded, source.positions, ops, attend, None, offsets)
 
 
 class Decoder(Stack):
-    def __init__(self, options: ModelOptions, size: int, shared: Table | None) -> None:
+    def __init__(self, options: ModelOptions, size: int, shared: Embedding | None) -> None:
         width = options.decoder_embed_dim
-        super().__init__(options, "decoder", Table(size, width) if shared is None else shared)
+        super().__init__(options, "decoder", Embedding(size, width) if shared is None else shared)
         # Sharing the module, and not just its parameter, keeps the tie when it changes device.
         tied = options.share_all_embeddings or options.share_decoder_input_output_embed
         self.output_projection = self.embed_tokens if tied else Linear(width, size, bias=False)
 
-    def forward(
-        self, batch: Batch, encoded: Tensor, kernels: Kernels, key: Tensor | None = None
-    ) -> Tensor:
+    def forward(self, batch: Batch, encoded: Tensor, ops: Ops, key: Tensor | None = None) -> Tensor:
         """-> [B, T, D], before the output projection"""
         target = batch.target
         return self.transform(
             self.embed_tokens(target.tokens, target.segments > 0),
             target.positions,
-            kernels,
-            AttendToSelf(Visibility.causal(target), kernels),
-            AttendToSource(encoded, Visibility.of_sentence(target, batch.source), kernels),
+            ops,
+            AttendToSelf(AttentionMask.causal(target), ops),
+            AttendToSource(encoded, AttentionMask.of_sentence(target, batch.source), ops),
             self.offsets_for(target, key),
         )
 
@@ -159,23 +157,23 @@ class Transformer(nn.Module):
         if seed is not None:
             initialise(self, seed)
 
-    def hidden(self, batch: Batch, kernels: Kernels, key: Tensor | None = None) -> Tensor:
+    def hidden(self, batch: Batch, ops: Ops, key: Tensor | None = None) -> Tensor:
         """The decoder's output [B, T, D]. Dropout draws from `key`, and is off without one."""
-        states: Tensor = self.decoder(batch, self.encoder(batch.source, kernels, key), kernels, key)
+        states: Tensor = self.decoder(batch, self.encoder(batch.source, ops, key), ops, key)
         return states
 
     def forward(
         self,
         batch: Batch,
-        kernels: Kernels,
+        ops: Ops,
         smoothing: float = 0.0,
         key: Tensor | None = None,
         scale: Tensor | float = 1.0,
         rdrop_alpha: float = 0.0,
     ) -> Losses:
-        hidden = self.hidden(batch, kernels, key).flatten(0, 1)
+        hidden = self.hidden(batch, ops, key).flatten(0, 1)
         if rdrop_alpha and key is not None:
-            again = self.hidden(batch, kernels, scramble(key + 1)).flatten(0, 1)
+            again = self.hidden(batch, ops, scramble(key + 1)).flatten(0, 1)
             hidden = torch.stack([hidden, again])
         return smoothed_cross_entropy(
             hidden,
@@ -183,7 +181,7 @@ class Transformer(nn.Module):
             batch.labels.flatten().long(),
             (batch.target.segments > 0).flatten().float(),
             smoothing,
-            kernels,
+            ops,
             scale,
             rdrop_alpha,
         )

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from seqtrain.config.numerics import ClipOptions
+from seqtrain.config.optim import ClipOptions
 from seqtrain.model.state import matching_parameters
 from seqtrain.optim.weights import Weights
 

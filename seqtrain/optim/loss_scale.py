@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from seqtrain.config.numerics import PrecisionOptions
+from seqtrain.config.optim import PrecisionOptions
 
 _FIELDS = ("scale", "skipped", "clean_steps", "steps_at_scale", "overflows_at_scale")
 _LARGEST_SCALE = 2.0**120

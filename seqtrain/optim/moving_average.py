@@ -5,14 +5,14 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from seqtrain.config.optimization import AverageOptions
+from seqtrain.config.optim import EmaOptions
 from seqtrain.optim.weights import Weights
 
 
 class MovingAverage:
     """It is fp32, and spread over the workers as the optimiser's state is."""
 
-    def __init__(self, options: AverageOptions, weights: Weights) -> None:
+    def __init__(self, options: EmaOptions, weights: Weights) -> None:
         self._options, self._weights = options, weights
         self._values = [slot.value.to(torch.float32, copy=True) for slot in weights.stepped]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from seqtrain.config.optimization import OptimizerOptions
+from seqtrain.config.optim import OptimizerOptions
 from seqtrain.optim.optimizers import Adam, StateShapes, Tick
 from seqtrain.optim.slots import Target
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqtrain.config.optimization import OptimizerOptions
+from seqtrain.config.optim import OptimizerOptions
 from seqtrain.optim.slots import Target
 
 StateShapes = dict[str, tuple[int, ...]]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqtrain.config.numerics import PrecisionOptions
+from seqtrain.config.optim import PrecisionOptions
 from seqtrain.model.ngrams import DTYPES
-from seqtrain.model.noise import scramble
+from seqtrain.ops.dropout import scramble
 
 
 @dataclass(frozen=True)

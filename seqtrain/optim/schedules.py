@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from seqtrain.config.optimization import ScheduleOptions
+from seqtrain.config.optim import ScheduleOptions
 
 
 @dataclass

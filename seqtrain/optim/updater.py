@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from seqtrain.config.numerics import UpdateOptions
-from seqtrain.config.optimization import OptimizerOptions
+from seqtrain.config.optim import OptimizerOptions, UpdateOptions
 from seqtrain.errors import InputError
 from seqtrain.optim import optimizers
 from seqtrain.optim.clipping import Clipper

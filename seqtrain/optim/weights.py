@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from seqtrain.model.embeddings import Table
+from seqtrain.model.embeddings import Embedding
 from seqtrain.model.transformer import Transformer
 from seqtrain.optim.precision import Precision
 from seqtrain.optim.slots import Slot, SparseSlot, State
@@ -45,7 +45,7 @@ class Weights:
         for name, parameter in list(self.model.named_parameters()):
             owner_name, _, attribute = name.rpartition(".")
             owner = self.model.get_submodule(owner_name)
-            table = owner if isinstance(owner, Table) else None
+            table = owner if isinstance(owner, Embedding) else None
             exact = parameter.detach()
             dtype = (table and table.fixed_dtype) or self.precision.dtype
             if dtype != exact.dtype:

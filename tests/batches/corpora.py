@@ -3,11 +3,11 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from seqtrain.config.batching import BatchOptions
+from seqtrain.config.data import BatchOptions
 from seqtrain.config.model import PositionLimits
-from seqtrain.data.batching import Batcher
-from seqtrain.data.sentences import FlatSentences, Pairs
-from seqtrain.data.symbols import EOS, PAD
+from seqtrain.data.dataset import Dataset, FlatSentences
+from seqtrain.data.dictionary import EOS, PAD
+from seqtrain.data.sampler import BatchSampler
 
 MODES = {
     "tokens": {"max_tokens": 96},
@@ -27,7 +27,7 @@ def pairs_of(lengths, name="train", seed=0, targets=True):
         ids = rng.integers(4, 1000, side.sum())
         ids[np.cumsum(side) - 1] = EOS
         sides.append(FlatSentences(ids, side))
-    return Pairs(name, sides[0], sides[1] if targets else None)
+    return Dataset(name, sides[0], sides[1] if targets else None)
 
 
 def caption_lengths(count, seed=0, ratio=1.02):
@@ -38,12 +38,12 @@ def caption_lengths(count, seed=0, ratio=1.02):
     return np.column_stack([source, target]).round().clip(2, 56).astype(np.int64)
 
 
-def batcher(
+def sampler(
     pairs, *, seed=1, training=True, static=False, limit=1024, like=None, fallback=None, **flags
 ):
     limits = PositionLimits(max_source_positions=limit, max_target_positions=limit)
     how = {"seed": seed, "training": training, "static_shapes": static}
-    return Batcher(pairs, BatchOptions(**flags), limits, like=like, fallback=fallback, **how)
+    return BatchSampler(pairs, BatchOptions(**flags), limits, like=like, fallback=fallback, **how)
 
 
 def groups(plan):

@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from seqtrain.config.batching import BatchOptions, ValidBatchOptions
+from seqtrain.config.data import BatchOptions, ValidBatchOptions
 from seqtrain.config.parser import parse
 from seqtrain.errors import InputError
 

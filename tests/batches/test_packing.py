@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtrain.data import packing
-from seqtrain.data.row_length import packed_shape
-from tests.batches.corpora import batcher, caption_lengths, groups, pair_lengths, pairs_of
+from seqtrain.data.shapes import packed_shape
+from tests.batches.corpora import caption_lengths, groups, pair_lengths, pairs_of, sampler
 
 
 def checked_packing(lengths, room, seed=0):
@@ -35,7 +35,7 @@ def test_rows_are_nearly_full(length):
 
 def test_the_pairs_of_a_batch_are_a_random_draw():
     lengths = caption_lengths(6000)
-    made = batcher(pairs_of(lengths), pack=True, input_shapes=[[16, 64]])
+    made = sampler(pairs_of(lengths), pack=True, input_shapes=[[16, 64]])
     batches = groups(made.plan(1))[:-1]
     # A batch's mean, of length or of place in the corpus, strays no more than a random sample's.
     for values in (lengths[:, 1], np.arange(len(lengths))):

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seqtrain.config.batching import BatchOptions
+from seqtrain.config.data import BatchOptions
 from seqtrain.config.parser import parse
-from seqtrain.data.covering import cheapest_spans, covering_shapes, smallest_holding
-from seqtrain.data.shape_advice import suggest_shapes
-from tests.batches.corpora import batcher, caption_lengths, pairs_of
+from seqtrain.data.shapes import cheapest_spans, covering_shapes, smallest_holding
+from seqtrain.preprocess.report import suggest_shapes
+from tests.batches.corpora import caption_lengths, pairs_of, sampler
 from tests.support.commands import ROOT
 
 
@@ -52,7 +52,7 @@ def follow_advice(lengths):
         flags, fill = re.match(r"(.*) fills (\d+)%", line).groups()
         options = parse(BatchOptions, flags.split(), "train")
         assert all(number % 8 == 0 for shape in options.input_shapes for number in shape)
-        yield line, int(fill), batcher(pairs_of(lengths), **options.to_dict())
+        yield line, int(fill), sampler(pairs_of(lengths), **options.to_dict())
 
 
 def test_suggested_shapes_fill_as_promised():
@@ -79,5 +79,5 @@ def test_there_is_no_suggestion_without_a_usable_pair():
 
 @pytest.mark.slow
 def test_suggesting_needs_no_torch():
-    code = "import sys, seqtrain.data.shape_advice; sys.exit('torch' in sys.modules)"
+    code = "import sys, seqtrain.preprocess.report; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], cwd=ROOT).returncode == 0

@@ -5,10 +5,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtrain.data.batch import Shape
-from seqtrain.data.collate import concatenate, filler, source_side, split_rows
-from seqtrain.data.steps import steps
-from tests.batches.corpora import MODES, batcher, groups, pair_lengths, pairs_of, unpack
+from seqtrain.data.batch import Shape, concatenate, filler, source_side, split_rows
+from seqtrain.data.loader import load_steps
+from tests.batches.corpora import MODES, groups, pair_lengths, pairs_of, sampler, unpack
 from tests.model.pairs import padded
 
 small = st.integers(1, 4)
@@ -22,11 +21,11 @@ def numbers(batch):
 
 @given(pair_lengths, modes, small, small, st.integers(0, 3), st.integers(0, 3))
 def test_workers_take_the_batches_round_robin(lengths, mode, workers, freq, start, ahead):
-    plan = batcher(pairs_of(lengths), **mode).plan(1)
+    plan = sampler(pairs_of(lengths), **mode).plan(1)
     deal = {"start": start, "world_size": workers, "update_freq": freq, "ahead": ahead}
     dealt, position = [], start
     for step in zip(
-        *(steps(plan, ranks=range(r, r + 1), **deal) for r in range(workers)), strict=True
+        *(load_steps(plan, ranks=range(r, r + 1), **deal) for r in range(workers)), strict=True
     ):
         position = min(position + workers * freq, len(plan))
         assert {worker.end for worker in step} == {position}
@@ -39,10 +38,10 @@ def test_workers_take_the_batches_round_robin(lengths, mode, workers, freq, star
 
 @given(pair_lengths, modes, small)
 def test_hosts_of_one_program_agree_on_each_rounds_shape(lengths, mode, freq):
-    made = batcher(pairs_of(lengths), static=True, **mode)
+    made = sampler(pairs_of(lengths), static=True, **mode)
     plan, start = made.plan(1), 0
     deal = {"start": 0, "world_size": 4, "update_freq": freq, "ahead": 1}
-    hosts = (steps(plan, ranks=ranks, **deal) for ranks in (range(2), range(2, 4)))
+    hosts = (load_steps(plan, ranks=ranks, **deal) for ranks in (range(2), range(2, 4)))
     for first, second in zip(*hosts, strict=True):
         dealt = []
         for here, there in zip(first.batches, second.batches, strict=True):
@@ -70,7 +69,7 @@ class WatchedPlan:
 
 def test_batches_are_prepared_ahead_by_a_thread_that_ends_on_closing():
     plan = WatchedPlan()
-    coming = steps(plan, ahead=3, **ALONE)
+    coming = load_steps(plan, ahead=3, **ALONE)
     next(coming)
     assert plan.built[3].wait(60)
     coming.close()
@@ -79,7 +78,7 @@ def test_batches_are_prepared_ahead_by_a_thread_that_ends_on_closing():
 
 def test_a_failure_while_preparing_reaches_the_loop():
     with pytest.raises(OSError, match="disk"):
-        list(steps(WatchedPlan(), ahead=3, **ALONE))
+        list(load_steps(WatchedPlan(), ahead=3, **ALONE))
 
 
 def test_a_filler_is_all_padding():

@@ -3,7 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from seqtrain.checking import processes, runs
+from seqtrain.parity import runs
+from seqtrain.parity import runs as processes
 from tests.checking import faults
 from tests.support.commands import seqtrain
 

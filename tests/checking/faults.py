@@ -11,13 +11,13 @@ from unittest.mock import patch
 import torch.distributed as dist
 
 import seqtrain
-from seqtrain.backends.distributed.summed import SummedWeights
-from seqtrain.config.optimization import LossOptions
-from seqtrain.model.visibility import Visibility
+from seqtrain.backends.data_parallel import SummedWeights
+from seqtrain.config.optim import CriterionOptions
+from seqtrain.ops.mask import AttentionMask
 from seqtrain.optim.schedules import Schedule
 from seqtrain.optim.updater import Updater
 from seqtrain.optim.weights import TOKENS, Weights
-from seqtrain.training.feed import Epoch
+from seqtrain.train.feed import Epoch
 
 
 def checkout_with(fault, folder):
@@ -35,18 +35,18 @@ def schedule_off_by_one():
 
 
 def more_smoothing():
-    return patch.object(LossOptions, "smoothing", property(lambda o: o.label_smoothing + 0.01))
+    return patch.object(CriterionOptions, "smoothing", property(lambda o: o.label_smoothing + 0.01))
 
 
 def leaking_mask():
-    causal = Visibility.causal
+    causal = AttentionMask.causal
 
     def leaking(side):
-        sees = causal(side)
-        sees.first = (sees.first - 1).clamp(min=0)
-        return sees
+        mask = causal(side)
+        mask.first = (mask.first - 1).clamp(min=0)
+        return mask
 
-    return patch.object(Visibility, "causal", staticmethod(leaking))
+    return patch.object(AttentionMask, "causal", staticmethod(leaking))
 
 
 def mean_of_means():

@@ -2,7 +2,7 @@
 
 import pytest
 
-from seqtrain.reporting import layers
+from seqtrain.parity import layers
 from tests.checking.jobs import PADDED, XLA_PYTHON, check, needs_xla
 from tests.golden.jobs import JOBS, golden
 from tests.support.commands import curve, record, seqtrain

@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 import pytest
 import torch
 
-from seqtrain.checking.job import Job
-from seqtrain.config.check import CheckSettings
+from seqtrain.config.parity import CheckSettings
+from seqtrain.parity.job import Job
 from tests.checking.jobs import PADDED, check
 from tests.support.commands import child_environment, curve, record, seqtrain
 

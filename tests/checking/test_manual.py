@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from seqtrain.reporting.tolerances import DEFAULTS
+from seqtrain.metrics.tolerances import DEFAULTS
 from tests.support.commands import ROOT, seqtrain
 
 PAGE = (ROOT / "docs" / "ci.md").read_text()

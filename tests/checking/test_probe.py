@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtrain.reporting import layers
-from seqtrain.training.summaries import Summariser
+from seqtrain.parity import layers
+from seqtrain.parity.summaries import Summariser
 from tests.checking.jobs import JOB, PADDED
 from tests.support.commands import curve, record, seqtrain
 

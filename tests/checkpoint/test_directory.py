@@ -4,7 +4,7 @@ import threading
 import pytest
 import torch
 
-from seqtrain.checkpoint.directory import Occasion, SaveDirectory
+from seqtrain.checkpoint.directory import SaveDirectory, SaveReason
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.config.checkpoint import CheckpointOptions
 from seqtrain.errors import InputError, RunError
@@ -20,8 +20,8 @@ def files_after_a_run(folder, **flags):
     with SaveDirectory(CheckpointOptions(save_dir=str(folder), **flags)) as directory:
         for update, score in SCORES.items():
             is_best = all(sign * score <= sign * s for u, s in SCORES.items() if u < update)
-            occasion = Occasion((update + 3) // 4, update, update % 4 == 0, score, is_best)
-            directory.save(tiny_checkpoint(update, encoder_layers=0), occasion)
+            reason = SaveReason((update + 3) // 4, update, update % 4 == 0, score, is_best)
+            directory.save(tiny_checkpoint(update, encoder_layers=0), reason)
     return {p.name[10:-3]: load_checkpoint(p).progress.num_updates for p in folder.glob("*")}
 
 
@@ -66,7 +66,7 @@ def test_equal_scores_do_not_overwrite_each_other(tmp_path):
     options = CheckpointOptions(save_dir=str(tmp_path), keep_best_checkpoints=2)
     with SaveDirectory(options) as directory:
         for update, score in ((14, 3.602), (21, 3.596), (28, 3.596)):
-            directory.save(tiny_checkpoint(update), Occasion(1, update, False, score))
+            directory.save(tiny_checkpoint(update), SaveReason(1, update, False, score))
     kept = tmp_path.glob("checkpoint.best_*")
     assert {load_checkpoint(path).progress.num_updates for path in kept} == {21, 28}
 
@@ -74,7 +74,7 @@ def test_equal_scores_do_not_overwrite_each_other(tmp_path):
 def test_leftovers_of_a_longer_run_do_not_push_out_new_checkpoints(tmp_path):
     files_after_a_run(tmp_path)
     with SaveDirectory(CheckpointOptions(save_dir=str(tmp_path), keep_last_epochs=1)) as directory:
-        directory.save(tiny_checkpoint(1), Occasion(1, 1, True))
+        directory.save(tiny_checkpoint(1), SaveReason(1, 1, True))
     assert load_checkpoint(tmp_path / "checkpoint1.pt").progress.num_updates == 1
 
 
@@ -93,10 +93,10 @@ def test_training_goes_on_during_a_save_and_a_failed_one_prunes_nothing(tmp_path
         raise OSError(5, "Input/output error")
 
     with SaveDirectory(CheckpointOptions(save_dir=str(tmp_path), keep_last_epochs=1)) as directory:
-        directory.save(tiny_checkpoint(1), Occasion(1, 1, True))
+        directory.save(tiny_checkpoint(1), SaveReason(1, 1, True))
         directory.wait()
         monkeypatch.setattr(torch, "save", fail_later)
-        directory.save(tiny_checkpoint(2), Occasion(2, 2, True))
+        directory.save(tiny_checkpoint(2), SaveReason(2, 2, True))
         directory.raise_failure()
         may_fail.set()
         with pytest.raises(RunError, match=r"checkpoint2\.pt: cannot be written: Input/output"):

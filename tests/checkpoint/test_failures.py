@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.storage import lock
+from seqtrain.io import lock
 from tests.checkpoint.tiny import assert_same_tensors
 from tests.support.commands import ROOT, TINY, child_environment, curve, seqtrain
 

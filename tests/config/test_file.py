@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from seqtrain import InputError, parse_args
 from seqtrain.config.file import config_text
-from seqtrain.config.layers import assemble, choices_that_repeat
 from seqtrain.config.recipes import RECIPES
+from seqtrain.config.resolve import assemble, choices_that_repeat
 
 TEXT = """# Größer
 data = "bin"

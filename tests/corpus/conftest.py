@@ -45,8 +45,8 @@ class Workspace:
     def texts(pairs, vocabulary):
         return [
             (
-                vocabulary.source_codec.decode(vocabulary.source.decode(pairs.source[i])),
-                vocabulary.target_codec.decode(vocabulary.target.decode(pairs.target[i])),
+                vocabulary.source_tokenizer.decode(vocabulary.source.decode(pairs.source[i])),
+                vocabulary.target_tokenizer.decode(vocabulary.target.decode(pairs.target[i])),
             )
             for i in range(len(pairs))
         ]

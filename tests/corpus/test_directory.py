@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from seqtrain.config.data import DataOptions
 from seqtrain.data import indexed, layout
+from seqtrain.data.dataset import InMemorySentences, JoinedSentences, TruncatedSentences
 from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.directory import DataDirectory, _locations
-from seqtrain.data.sentences import InMemorySentences, JoinedSentences, TruncatedSentences
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 

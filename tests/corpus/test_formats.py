@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtrain.config.preprocess import CorpusOptions
-from seqtrain.data.corpus.inputs import find_inputs
-from seqtrain.data.corpus.rows import Reading
 from seqtrain.errors import InputError
+from seqtrain.preprocess.inputs import find_inputs
+from seqtrain.preprocess.rows import Reading
 
 PAIRS = [("a b", "x y"), ("c", "z ö")]
 TEXT = st.text('ab ,;"\\<&ü\u2028大', min_size=1).map(lambda text: f"w{text}.")

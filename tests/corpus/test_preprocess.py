@@ -11,8 +11,8 @@ import pytest
 from seqtrain.config.data import DataOptions
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.data import indexed
-from seqtrain.data import preprocess as preprocessing
-from seqtrain.data.corpus import inputs, tokens
+from seqtrain.preprocess import inputs, tokens
+from seqtrain.preprocess import prepare as preprocessing
 from tests.support.commands import child_environment
 
 
@@ -117,7 +117,7 @@ def test_nothing_that_other_files_of_a_directory_rely_on_is_replaced(work):
     source_only = ["--only-source", "--srcdict", "bin/dict.en.txt", "--tokenizer", "moses"]
     assert "train.en-de.de.idx" in work.run("c", *source_only, into="bin", status=2)
     work.run(None, "--testpref", "c", *source_only, into="bin")
-    assert work.open().vocabulary.target_codec.describe() == "moses + sentencepiece"
+    assert work.open().vocabulary.target_tokenizer.describe() == "moses + sentencepiece"
 
 
 def test_a_full_disk_leaves_nothing(work, monkeypatch):

@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 import sentencepiece
 
-from seqtrain.config.codec import SubwordSamplingOptions
-from seqtrain.data import sampling
-from seqtrain.data.sentences import InMemorySentences, Pairs
+from seqtrain.config.data import SubwordSamplingOptions
+from seqtrain.data import subword_sampling as sampling
+from seqtrain.data.dataset import Dataset, InMemorySentences
 from seqtrain.errors import InputError
 from tests.support.commands import child_environment
 
@@ -57,12 +57,12 @@ print(pairs.target.gather(range(len(pairs))).tolist())
 def test_splits_are_as_likely_as_in_sentencepiece(directory, prose):
     vocabulary, draws, alpha = directory.vocabulary, 6000, 0.3
     word = next(word for word in " ".join(prose[0]).split() if len(word) == 8)
-    usual = vocabulary.source.encode(vocabulary.source_codec.encode(word))
-    pairs = Pairs("p", InMemorySentences([usual] * draws))
+    usual = vocabulary.source.encode(vocabulary.source_tokenizer.encode(word))
+    pairs = Dataset("p", InMemorySentences([usual] * draws))
     options = SubwordSamplingOptions(sentencepiece_alpha=alpha)
     drawn = sampling.resampled(pairs, vocabulary, options, 1, 1).source
     ours = Counter(" ".join(vocabulary.source.decode(drawn[i])) for i in range(draws))
-    model = vocabulary.source_codec.sentencepiece_model
+    model = vocabulary.source_tokenizer.sentencepiece_model
     encode = sentencepiece.SentencePieceProcessor(model_proto=model).encode
     flags = {"out_type": str, "enable_sampling": True, "alpha": alpha, "nbest_size": -1}
     theirs = Counter(map(" ".join, encode([word] * draws, num_threads=1, **flags)))

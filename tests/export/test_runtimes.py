@@ -156,7 +156,7 @@ def test_the_exported_tokenizer_splits_as_sentencepiece_does(model, tmp_path):
     folder = export(lively_checkpoint(tmp_path / "model.pt", vocabulary, **model), "hf")
     tokenizer = AutoTokenizer.from_pretrained(folder)
     for line in [*LINES, " w1\u00a0 ｗ2 é "]:
-        ids = vocabulary.source.encode(vocabulary.source_codec.encode(line))
+        ids = vocabulary.source.encode(vocabulary.source_tokenizer.encode(line))
         assert tokenizer(line).input_ids == ids
     assert tokenizer.decode(tokenizer(LINES[0]).input_ids, skip_special_tokens=True) == LINES[0]
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from seqtrain.model.noise import step_key
+from seqtrain.ops.dropout import step_key
 from seqtrain.optim.precision import round_stochastically
 from tests.numerics.rig import OPTIMIZERS, Rig, assert_identical, assert_near
 from tests.numerics.runs import all_features, last, train

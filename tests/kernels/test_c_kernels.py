@@ -8,12 +8,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seqtrain.backends.cpu.c_kernels import CKernels
-from seqtrain.backends.cpu.library import build
-from seqtrain.model.kernels import Kernels
-from seqtrain.model.noise import PATTERN_SIZE, Drop
-from seqtrain.model.visibility import Visibility
-from tests.batches.corpora import batcher, pairs_of
+from seqtrain.ops.cpu.c_ops import COps
+from seqtrain.ops.cpu.library import build
+from seqtrain.ops.dropout import PATTERN_SIZE, DropoutMask
+from seqtrain.ops.mask import AttentionMask
+from seqtrain.ops.reference import Ops
+from tests.batches.corpora import pairs_of, sampler
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="the C kernels need Linux")
 
@@ -31,7 +31,7 @@ few = settings(max_examples=15)
 class Subject:
     def __init__(self, dtype, target):
         library = cache(lambda wanted: build(wanted, target))
-        self.dtype, self.kernels = dtype, CKernels(library)
+        self.dtype, self.ops = dtype, COps(library)
 
     def random(self, *size, scale=1.0):
         return (torch.randn(size) * scale).to(self.dtype)
@@ -43,9 +43,9 @@ class Subject:
     def assert_same(self, compute, *inputs):
         """In value and in every gradient."""
         results = []
-        for kernels, dtype in ((self.kernels, self.dtype), (Kernels(), torch.float64)):
+        for ops, dtype in ((self.ops, self.dtype), (Ops(), torch.float64)):
             leaves = [x.to(dtype, copy=True).requires_grad_() for x in inputs]
-            out = compute(kernels, *leaves)
+            out = compute(ops, *leaves)
             upstream = torch.randn(out.shape, generator=torch.Generator().manual_seed(0))
             out.backward(upstream.to(self.dtype).to(dtype))
             results.append([out, *(leaf.grad for leaf in leaves)])
@@ -62,17 +62,17 @@ def subject(request):
 def dropping(size, rate):
     """Some windows run over the pattern's end."""
     offsets = torch.randint(PATTERN_SIZE - 100, PATTERN_SIZE, size, dtype=torch.int32)
-    return Drop(offsets, rate) if rate else None
+    return DropoutMask(offsets, rate) if rate else None
 
 
 @few
 @given(rows=st.integers(1, 40), width=st.integers(3, 70))
 def test_layer_norm_with_its_bypass(subject, rows, width):
-    def compute(kernels, x, weight, bias):
+    def compute(ops, x, weight, bias):
         norm = torch.nn.LayerNorm(width, elementwise_affine=False)
         del norm.weight, norm.bias
         norm.weight, norm.bias = weight, bias
-        return torch.cat([*kernels.fork_norm(x, norm), kernels.layer_norm(x, norm)])
+        return torch.cat([*ops.fork_norm(x, norm), ops.layer_norm(x, norm)])
 
     x = subject.random(2, rows, width) + 1
     subject.assert_same(compute, x, subject.random(width), subject.random(width))
@@ -83,8 +83,8 @@ def test_layer_norm_with_its_bypass(subject, rows, width):
 def test_dropout(subject, rows, width, rate):
     drop = dropping((2, rows), rate)
 
-    def compute(kernels, x, residual):
-        return torch.cat([kernels.dropout(x.clone(), drop, residual), kernels.dropout(x, drop)])
+    def compute(ops, x, residual):
+        return torch.cat([ops.dropout(x.clone(), drop, residual), ops.dropout(x, drop)])
 
     subject.assert_same(compute, subject.random(2, rows, width), subject.random(2, rows, width))
 
@@ -93,7 +93,7 @@ def test_dropout(subject, rows, width, rate):
 @given(rows=st.integers(1, 70), width=st.integers(1, 40))
 def test_sum_rows(subject, rows, width):
     x = subject.random(rows, width)
-    subject.assert_close(subject.kernels.sum_rows(x), x.double().sum(0))
+    subject.assert_close(subject.ops.sum_rows(x), x.double().sum(0))
 
 
 @settings(max_examples=30)
@@ -107,17 +107,19 @@ def test_sum_rows(subject, rows, width):
 )
 def test_attention(subject, lengths, packed, kind, heads, head_width, rate):
     sizes = {"pack": True, "input_shapes": [[7, 48]]} if packed else {"batch_size": 6}
-    source, target, _ = batcher(pairs_of(lengths), **sizes).plan(1).batch(0)
+    source, target, _ = sampler(pairs_of(lengths), **sizes).plan(1).batch(0)
     queries = source if kind == "encoder" else target
-    sees = (
-        Visibility.causal(target) if kind == "causal" else Visibility.of_sentence(queries, source)
+    mask = (
+        AttentionMask.causal(target)
+        if kind == "causal"
+        else AttentionMask.of_sentence(queries, source)
     )
     width, drop = heads * head_width, dropping(queries.tokens.shape, rate)
     sides = [(target, 1), (source, 2)] if kind == "cross" else [(queries, 3)]
     projections = [subject.random(*side.tokens.shape, parts * width) for side, parts in sides]
 
-    def compute(kernels, *inputs):
-        return kernels.attention(inputs, heads, sees, drop) * (queries.segments > 0)[..., None]
+    def compute(ops, *inputs):
+        return ops.attention(inputs, heads, mask, drop) * (queries.segments > 0)[..., None]
 
     subject.assert_same(compute, *projections)
 
@@ -137,7 +139,7 @@ def test_softmax_loss(subject, size, smoothing, scale):
     exact, weights = logits.double().requires_grad_(), torch.rand(5)
     expected = plain_loss(exact, labels, smoothing)
     expected.backward(weights.double())
-    loss, nll, gradient = subject.kernels.softmax_loss(logits, labels, smoothing, weights)
+    loss, nll, gradient = subject.ops.softmax_loss(logits, labels, smoothing, weights)
     torch.testing.assert_close(loss, expected.float(), rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(nll, plain_loss(exact, labels, 0).float(), rtol=1e-5, atol=1e-5)
     subject.assert_close(gradient, exact.grad)
@@ -153,8 +155,8 @@ def test_twin_loss_is_r_drop(subject, size, smoothing, alpha):
     loss = plain_loss(exact, labels.repeat(2), smoothing).view(2, -1).mean(0)
     objective = loss + alpha / 4 * both_ways
     objective.backward(weights.double())
-    for kernels in (subject.kernels, Kernels()):
-        rows = kernels.twin_loss(logits.clone(), labels, smoothing, alpha, weights)
+    for ops in (subject.ops, Ops()):
+        rows = ops.twin_loss(logits.clone(), labels, smoothing, alpha, weights)
         subject.assert_close(rows.objective, objective)
         subject.assert_close(rows.loss, loss)
         subject.assert_close(rows.logit_grad, exact.grad)
@@ -165,7 +167,7 @@ def test_twin_loss_is_r_drop(subject, size, smoothing, alpha):
 def test_a_logit_that_is_not_finite_shows(subject, value, place):
     logits = subject.random(2, 21)
     logits[0, place] = value
-    loss, _, gradient = subject.kernels.softmax_loss(logits, torch.tensor([3, 3]), 0, torch.ones(2))
+    loss, _, gradient = subject.ops.softmax_loss(logits, torch.tensor([3, 3]), 0, torch.ones(2))
     assert loss.isfinite().tolist() == gradient.isfinite().all(1).tolist() == [False, True]
 
 
@@ -173,4 +175,4 @@ def test_a_logit_that_is_not_finite_shows(subject, value, place):
 @given(rows=st.integers(1, 14), depth=st.integers(1, 40), outputs=st.integers(1, 100))
 def test_output_projection(subject, rows, depth, outputs):
     x, weight = subject.random(rows, 2, depth)[:, 0], subject.random(outputs, depth)
-    subject.assert_close(subject.kernels.projection(weight)(x), x.double() @ weight.double().T)
+    subject.assert_close(subject.ops.projection(weight)(x), x.double() @ weight.double().T)

@@ -4,7 +4,7 @@ import platform
 import pytest
 import torch
 
-from seqtrain.backends.cpu.library import library_for
+from seqtrain.ops.cpu.library import library_for
 from tests.support.commands import TINY, curve, seqtrain
 
 DROPOUTS = ("--dropout", 0.2, "--attention-dropout", 0.2, "--activation-dropout", 0.2)

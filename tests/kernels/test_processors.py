@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from seqtrain.backends import native
-from seqtrain.backends.cpu import kernels
+from seqtrain.ops.cpu import torch_ops as ops
 from tests.support.commands import TINY, curve, seqtrain
 
 JOB = (*TINY, "--cpu", "--pack", "--max-tokens", 128, "--max-update", 6, "--dropout", 0.1)
@@ -12,7 +12,7 @@ JOB = (*TINY, "--cpu", "--pack", "--max-tokens", 128, "--max-update", 6, "--drop
 
 def curves_with_and_without(feature, data, folder, monkeypatch, *flags):
     for present in (True, False):
-        monkeypatch.setattr(kernels, feature, lambda present=present: present)
+        monkeypatch.setattr(ops, feature, lambda present=present: present)
         seqtrain("train", data, *JOB, *flags, "--save-dir", folder / str(present))
         generate = ("--path", folder / str(present) / "checkpoint_last.pt", "--max-len-b", 3)
         seqtrain("generate", data, "--cpu", "--quiet", *generate)
@@ -22,7 +22,7 @@ def curves_with_and_without(feature, data, folder, monkeypatch, *flags):
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 @pytest.mark.parametrize("flags", [(), ("--no-c-kernels", "--rdrop-alpha", 1), ("--fp16",)])
 def test_onednn_gives_the_same_curve(data, tmp_path, monkeypatch, flags):
-    monkeypatch.setattr(kernels, "_SMALL_PRODUCT", 0)
+    monkeypatch.setattr(ops, "_SMALL_PRODUCT", 0)
     onednn, default = curves_with_and_without("prefers_onednn", data, tmp_path, monkeypatch, *flags)
     assert onednn == pytest.approx(default, rel=1e-2 if "--fp16" in flags else 1e-4)
 

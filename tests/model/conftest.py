@@ -1,12 +1,10 @@
 import pytest
 
-from seqtrain.backends.cpu.c_kernels import CKernels
-from seqtrain.backends.cpu.kernels import CpuKernels
-from seqtrain.model.kernels import Kernels
+from seqtrain.ops.cpu.c_ops import COps
+from seqtrain.ops.cpu.torch_ops import TorchCpuOps
+from seqtrain.ops.reference import Ops
 
 
-@pytest.fixture(
-    scope="session", params=[Kernels, CpuKernels, CKernels], ids=["portable", "torch", "c"]
-)
-def kernels(request):
+@pytest.fixture(scope="session", params=[Ops, TorchCpuOps, COps], ids=["portable", "torch", "c"])
+def ops(request):
     return request.param()

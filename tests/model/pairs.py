@@ -5,9 +5,8 @@ import random
 import numpy as np
 import torch
 
-from seqtrain.data.batch import Shape
-from seqtrain.data.collate import JoinedIds, collate
-from seqtrain.data.symbols import EOS
+from seqtrain.data.batch import JoinedIds, Shape, collate
+from seqtrain.data.dictionary import EOS
 from tests.support.decoding import lively_model, word_vocabulary
 
 VOCABULARY = word_vocabulary(20)
@@ -64,13 +63,13 @@ def packed(pairs):
     return [batch_of(pairs, rows, Shape(len(rows) + 1, 24, 27))]
 
 
-def loss_and_gradients(model, batches, kernels, key=None):
+def loss_and_gradients(model, batches, ops, key=None):
     """Both for a target token."""
     model.zero_grad()
     tokens = sum(int((batch.target.segments > 0).sum()) for batch in batches)
     total = 0.0
     for batch in batches:
-        losses = model(batch, kernels, 0.1, key)
+        losses = model(batch, ops, 0.1, key)
         losses.objective.backward()
         total += losses.loss.item()
     return total / tokens, {name: p.grad / tokens for name, p in model.named_parameters()}

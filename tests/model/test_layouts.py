@@ -7,9 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seqtrain.data.batch import Shape
-from seqtrain.data.collate import filler
-from seqtrain.model.noise import step_key
+from seqtrain.data.batch import Shape, filler
+from seqtrain.ops.dropout import step_key
 from tests.model.pairs import (
     DROPOUTS,
     assert_same,
@@ -34,36 +33,36 @@ MODELS = {
 
 @pytest.mark.parametrize("key", [None, step_key(1, 5)], ids=["no dropout", "three dropouts"])
 @pytest.mark.parametrize("options", MODELS.values(), ids=MODELS)
-def test_every_layout_equals_the_pairs_taken_one_by_one(kernels, options, key):
+def test_every_layout_equals_the_pairs_taken_one_by_one(ops, options, key):
     model, pairs = trainable_model(**options, **DROPOUTS), random_pairs()
-    expected = loss_and_gradients(model, one_by_one(pairs), kernels, key)
+    expected = loss_and_gradients(model, one_by_one(pairs), ops, key)
     for layout in LAYOUTS:
-        assert_same(loss_and_gradients(model, layout(pairs), kernels, key), expected)
+        assert_same(loss_and_gradients(model, layout(pairs), ops, key), expected)
 
 
 @settings(max_examples=15)
 @given(count=st.integers(1, 8), longest=st.integers(1, 8), seed=st.integers(0, 999))
-def test_any_pairs_give_the_same_packed_and_padded(kernels, count, longest, seed):
+def test_any_pairs_give_the_same_packed_and_padded(ops, count, longest, seed):
     model, pairs = trainable_model(**DROPOUTS), random_pairs(count, longest, seed)
     ours, expected = (
-        loss_and_gradients(model, layout(pairs), kernels, step_key(seed, 0))
+        loss_and_gradients(model, layout(pairs), ops, step_key(seed, 0))
         for layout in (packed, padded)
     )
     assert_same(ours, expected)
 
 
 @pytest.mark.parametrize("name", DROPOUTS)
-def test_each_dropout_acts_and_draws_from_the_key(kernels, name):
+def test_each_dropout_acts_and_draws_from_the_key(ops, name):
     model, (batch,) = trainable_model(**{"dropout": 0.0, name: 0.2}), packed(random_pairs())
     keys = [None, step_key(1, 0), step_key(1, 1), step_key(2, 0), step_key(1, 0)]
-    losses = [model(batch, kernels, 0.0, key).loss.item() for key in keys]
+    losses = [model(batch, ops, 0.0, key).loss.item() for key in keys]
     assert len(set(losses)) == 4
     assert losses[1] == losses[-1]
 
 
-def test_a_filler_batch_weighs_nothing(kernels):
+def test_a_filler_batch_weighs_nothing(ops):
     model = trainable_model(**MODELS["n-grams"], **DROPOUTS)
-    losses = model(filler(Shape(2, 5, 6)), kernels, 0.1, step_key(1, 0))
+    losses = model(filler(Shape(2, 5, 6)), ops, 0.1, step_key(1, 0))
     losses.objective.backward()
     assert (losses.loss, losses.nll) == (0, 0)
     assert all(torch.equal(p.grad, torch.zeros_like(p)) for p in model.parameters())

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from seqtrain.loss import smoothed_cross_entropy
+from seqtrain.ops.loss import smoothed_cross_entropy
 
 
 def inputs(tokens, width, vocabulary, seed=0):
@@ -27,8 +27,8 @@ def resizing_loss(hidden, projection, labels, mask, smoothing):
     return -(smoothed * log_probs).sum(), -(label * log_probs).sum()
 
 
-def assert_matches(kernels, tensors, smoothing, scale=1.0):
-    losses = smoothed_cross_entropy(*tensors, smoothing, kernels, scale)
+def assert_matches(ops, tensors, smoothing, scale=1.0):
+    losses = smoothed_cross_entropy(*tensors, smoothing, ops, scale)
     loss, nll = resizing_loss(*tensors, smoothing)
     assert [x.item() for x in losses] == pytest.approx(
         [loss.item() * scale, loss.item(), nll.item()], rel=1e-5, abs=1e-5 * scale
@@ -46,34 +46,34 @@ def assert_matches(kernels, tensors, smoothing, scale=1.0):
     scale=st.sampled_from([1.0, 128.0]),
 )
 def test_value_and_gradients_equal_the_resizing_formula(
-    kernels, tokens, width, vocabulary, smoothing, scale
+    ops, tokens, width, vocabulary, smoothing, scale
 ):
-    assert_matches(kernels, inputs(tokens, width, vocabulary), smoothing, scale)
+    assert_matches(ops, inputs(tokens, width, vocabulary), smoothing, scale)
 
 
-def test_they_do_across_chunks(kernels):
-    assert_matches(kernels, inputs(2500, 4, 1003), 0.1)
+def test_they_do_across_chunks(ops):
+    assert_matches(ops, inputs(2500, 4, 1003), 0.1)
 
 
-def test_without_gradients_the_value_is_the_same(kernels):
+def test_without_gradients_the_value_is_the_same(ops):
     tensors = inputs(30, 8, 21)
     with torch.no_grad():
-        losses = smoothed_cross_entropy(*tensors, 0.1, kernels)
+        losses = smoothed_cross_entropy(*tensors, 0.1, ops)
         assert losses.loss.item() == pytest.approx(resizing_loss(*tensors, 0.1)[0].item())
 
 
-def test_a_frozen_projection_still_passes_the_gradient_on(kernels):
+def test_a_frozen_projection_still_passes_the_gradient_on(ops):
     hidden, projection, *rest = inputs(30, 8, 21)
-    smoothed_cross_entropy(hidden, projection.detach(), *rest, 0.1, kernels).objective.backward()
+    smoothed_cross_entropy(hidden, projection.detach(), *rest, 0.1, ops).objective.backward()
     (expected,) = torch.autograd.grad(resizing_loss(hidden, projection, *rest, 0.1)[0], hidden)
     torch.testing.assert_close(hidden.grad, expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_half_model_gets_its_loss_summed_in_fp32(kernels, dtype):
+def test_a_half_model_gets_its_loss_summed_in_fp32(ops, dtype):
     hidden, projection, *rest = inputs(3000, 2, 11)
     halves = hidden.to(dtype), projection.to(dtype)
-    loss = smoothed_cross_entropy(*halves, *rest, 0.1, kernels).loss
+    loss = smoothed_cross_entropy(*halves, *rest, 0.1, ops).loss
     assert loss.dtype == torch.float32
     assert loss.item() == pytest.approx(resizing_loss(*halves, *rest, 0.1)[0].item(), rel=3e-4)
 
@@ -91,7 +91,7 @@ class Shapes(TorchDispatchMode):
         return result
 
 
-def test_the_whole_logits_are_never_held(kernels):
+def test_the_whole_logits_are_never_held(ops):
     tokens, vocabulary = 2048, 8000
     tensors, saved = inputs(tokens, 4, vocabulary), []
 
@@ -100,19 +100,17 @@ def test_the_whole_logits_are_never_held(kernels):
         return tensor
 
     with Shapes() as shapes, torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-        smoothed_cross_entropy(*tensors, 0.1, kernels).objective.backward()
+        smoothed_cross_entropy(*tensors, 0.1, ops).objective.backward()
     assert vocabulary <= max(shape.numel() for shape in shapes.seen) <= tokens * vocabulary / 4
     assert 0 < sum(saved) <= tensors[0].numel() + tensors[1].numel()
 
 
-def test_no_shape_depends_on_the_padding(kernels):
+def test_no_shape_depends_on_the_padding(ops):
     def shapes_with(real):
         hidden, projection, labels, _ = inputs(30, 8, 21)
         mask = (torch.arange(30) < real).float()
         with Shapes() as shapes:
-            smoothed_cross_entropy(
-                hidden, projection, labels, mask, 0.1, kernels
-            ).objective.backward()
+            smoothed_cross_entropy(hidden, projection, labels, mask, 0.1, ops).objective.backward()
         return shapes.seen
 
     assert shapes_with(3) == shapes_with(29)

@@ -4,13 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from seqtrain.config.layers import parse_train_settings
 from seqtrain.config.model import ModelOptions
-from seqtrain.data.symbols import PAD
+from seqtrain.config.resolve import parse_train_settings
+from seqtrain.data.dictionary import PAD
 from seqtrain.errors import InputError
-from seqtrain.model.noise import step_key
 from seqtrain.model.state import checkpoint_state, load_state
 from seqtrain.model.transformer import Transformer
+from seqtrain.ops.dropout import step_key
 from tests.model.pairs import (
     DROPOUTS,
     VOCABULARY,
@@ -89,7 +89,7 @@ def embedded(stack, tokens):
 
 @torch.no_grad()
 @pytest.mark.parametrize(("pre_norm", "activation"), [(False, "relu"), (True, "gelu")])
-def test_it_computes_what_torchs_own_layers_do(kernels, pre_norm, activation):
+def test_it_computes_what_torchs_own_layers_do(ops, pre_norm, activation):
     model = trainable_model(**dict.fromkeys(PRE_NORM, pre_norm), activation_fn=activation)
     (batch,) = one_by_one([([5, 9, 7, 2], [6, 11, 4, 8, 2])])
     source = embedded(model.encoder, batch.source.tokens)
@@ -103,7 +103,7 @@ def test_it_computes_what_torchs_own_layers_do(kernels, pre_norm, activation):
     target = model.decoder.layer_norm(target) if pre_norm else target
     logits = target[0] @ model.decoder.output_projection.weight.T
     expected = nn.functional.cross_entropy(logits, batch.labels[0].long(), reduction="sum")
-    torch.testing.assert_close(model(batch, kernels).loss, expected)
+    torch.testing.assert_close(model(batch, ops).loss, expected)
 
 
 TABLES = [
@@ -116,7 +116,7 @@ TABLES = [
     ("option", "tied"),
     [("share_all_embeddings", TABLES), ("share_decoder_input_output_embed", TABLES[1:])],
 )
-def test_a_shared_table_is_one_tensor_and_gets_every_gradient(kernels, option, tied):
+def test_a_shared_table_is_one_tensor_and_gets_every_gradient(ops, option, tied):
     shared, apart, batches = (
         trainable_model(**{option: True}),
         trainable_model(),
@@ -125,7 +125,7 @@ def test_a_shared_table_is_one_tensor_and_gets_every_gradient(kernels, option, t
     assert len({shared.get_parameter(name) for name in TABLES}) == 4 - len(tied)
     load_state(apart, checkpoint_state(shared), "shared")
     (loss, gradients), (expected, parts) = (
-        loss_and_gradients(model, batches, kernels) for model in (shared, apart)
+        loss_and_gradients(model, batches, ops) for model in (shared, apart)
     )
     assert loss == pytest.approx(expected)
     torch.testing.assert_close(gradients[tied[0]], sum(parts[name] for name in tied))
@@ -166,16 +166,16 @@ def test_weights_of_another_model_are_refused(options, message):
     ],
     ids=str,
 )
-def test_each_option_takes_effect_and_every_parameter_learns(kernels, options):
+def test_each_option_takes_effect_and_every_parameter_learns(ops, options):
     batches = packed(random_pairs())
-    loss, gradients = loss_and_gradients(trainable_model(**options), batches, kernels)
-    assert loss != loss_and_gradients(trainable_model(), batches, kernels)[0]
+    loss, gradients = loss_and_gradients(trainable_model(**options), batches, ops)
+    assert loss != loss_and_gradients(trainable_model(), batches, ops)[0]
     for name, gradient in gradients.items():
         # Softmax ignores what is added to all keys alike.
         assert gradient.abs().max() > 0 or name.endswith("k_proj.bias"), name
 
 
-def test_checkpointed_activations_give_the_same_gradients_and_keep_less(kernels):
+def test_checkpointed_activations_give_the_same_gradients_and_keep_less(ops):
     def run(recomputes):
         model, kept = trainable_model(**DROPOUTS, checkpoint_activations=recomputes), []
 
@@ -184,7 +184,7 @@ def test_checkpointed_activations_give_the_same_gradients_and_keep_less(kernels)
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-            result = loss_and_gradients(model, packed(random_pairs()), kernels, step_key(1, 0))
+            result = loss_and_gradients(model, packed(random_pairs()), ops, step_key(1, 0))
         return result, sum(kept)
 
     (ours, few), (expected, many) = run(True), run(False)

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from seqtrain.config.layers import parse_train_settings
-from seqtrain.model.embeddings import Table
-from seqtrain.model.noise import step_key
+from seqtrain.config.resolve import parse_train_settings
+from seqtrain.model.embeddings import Embedding
+from seqtrain.ops.dropout import step_key
 from seqtrain.optim.precision import Precision
 from seqtrain.optim.slots import MaskedSlot
 from seqtrain.optim.updater import Updater
@@ -43,7 +43,7 @@ class Rig:
         for name, value in values.items():
             parameter = nn.Parameter(torch.as_tensor(value, dtype=torch.float32).clone())
             if name == "table":
-                self.model.table = Table(*parameter.shape)
+                self.model.table = Embedding(*parameter.shape)
                 self.model.table.weight = parameter
                 self.model.table.sparse = self.settings.sparse_embed_grad
             else:

@@ -3,11 +3,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtrain.backends.cpu.kernels import CpuKernels
-from seqtrain.config.embeddings import NgramOptions
-from seqtrain.data.symbols import SPECIAL_SYMBOLS
-from seqtrain.model.kernels import Kernels
+from seqtrain.config.model import NgramOptions
+from seqtrain.data.dictionary import SPECIAL_SYMBOLS
 from seqtrain.model.ngrams import DTYPES, NO_NGRAM, NgramBags, character_ngrams, fnv1a, weighted_bag
+from seqtrain.ops.cpu.torch_ops import TorchCpuOps
+from seqtrain.ops.reference import Ops
 from seqtrain.optim.precision import Precision
 from seqtrain.optim.weights import Weights
 from tests.numerics.rig import MaskedWeights
@@ -48,7 +48,7 @@ def test_the_worked_bag():
     assert weights.grad[weights != 0].tolist() == [5, 17, 9]
 
 
-def gradients(bags, tokens, upstream, route, kernels):
+def gradients(bags, tokens, upstream, route, ops):
     """The bags, and the gradients of table and weights after two batches."""
     weights = None
     if route != "autograd":
@@ -56,7 +56,7 @@ def gradients(bags, tokens, upstream, route, kernels):
         kind = MaskedWeights if route == "masked" else Weights
         weights = kind(bags, Precision("fp16"), torch.device("cpu"))
     for _ in range(2):
-        result = bags(tokens, kernels)
+        result = bags(tokens, ops)
         result.backward(upstream / 2)
     if weights is None:
         return result, bags.table.weight.grad, bags.importance.weight.grad
@@ -74,7 +74,7 @@ def test_gradients_beyond_the_range_of_the_half_table_stay_finite(route):
     bags.table.weight.data.fill_(300)
     bags.importance.weight.data.fill_(1000)
     upstream = torch.full((1, 1, 2), 200.0)
-    _, rows, weights = gradients(bags, torch.tensor([[0]]), upstream, route, Kernels())
+    _, rows, weights = gradients(bags, torch.tensor([[0]]), upstream, route, Ops())
     assert (rows.tolist(), weights.item()) == ([[200_000] * 2], 120_000)
 
 
@@ -84,7 +84,7 @@ def test_gradients_beyond_the_range_of_the_half_table_stay_finite(route):
     buckets=st.integers(1, 12),
     most=st.integers(1, 9),
     dtype=st.sampled_from(list(DTYPES)),
-    make_kernels=st.sampled_from([Kernels, CpuKernels]),
+    make_kernels=st.sampled_from([Ops, TorchCpuOps]),
     seed=st.integers(0, 99),
 )
 def test_both_gradients_match_float64(route, words, buckets, most, dtype, make_kernels, seed):

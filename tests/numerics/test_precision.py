@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from seqtrain.config.numerics import PrecisionOptions
+from seqtrain.config.optim import PrecisionOptions
 from seqtrain.errors import RunError
-from seqtrain.model.noise import step_key
+from seqtrain.ops.dropout import step_key
 from seqtrain.optim.loss_scale import LossScale
 from seqtrain.optim.precision import round_stochastically
-from seqtrain.training.divergence import Watchdog
+from seqtrain.train.divergence import Watchdog
 from tests.numerics.rig import OPTIMIZERS, SGD, Rig, assert_identical, assert_near
 
 CPU = torch.device("cpu")

@@ -7,8 +7,8 @@ import shutil
 import pytest
 import torch
 
-from seqtrain.backends.cpu.features import has_fast_bf16
 from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.ops.cpu.hardware import has_fast_bf16
 from tests.numerics.rig import OPTIMIZERS, assert_identical
 from tests.numerics.runs import NGRAMS, all_features, assert_same_run, last, train
 from tests.support.commands import curve, record, seqtrain

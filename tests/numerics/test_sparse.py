@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from seqtrain.data.symbols import PAD
+from seqtrain.data.dictionary import PAD
 from tests.numerics.rig import OPTIMIZERS, SGD, Rig, assert_identical, assert_near
 from tests.numerics.runs import NGRAMS, last, train
 from tests.support.commands import curve

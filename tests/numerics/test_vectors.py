@@ -8,8 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.symbols import PAD, UNK
+from seqtrain.data.dictionary import PAD, UNK, Dictionary
 from seqtrain.data.vectors import load_vectors
 from seqtrain.errors import InputError
 from tests.numerics.runs import last, train, write_vectors

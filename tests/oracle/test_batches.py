@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from seqtrain.config.batching import BatchOptions
-from seqtrain.config.data import DataOptions
+from seqtrain.config.data import BatchOptions, DataOptions
 from seqtrain.config.model import PositionLimits
 from seqtrain.config.parser import parse
-from seqtrain.data.batching import Batcher
 from seqtrain.data.directory import DataDirectory
+from seqtrain.data.sampler import BatchSampler
 from tests.support.corpora import make_data
 from tests.support.fairseq import fairseq_python, needs_fairseq
 
@@ -94,7 +93,7 @@ def rows(plan, index):
 @pytest.mark.parametrize("case", CASES, ids=[flags for _, _, flags in CASES])
 def test_batches_are_fairseqs(corpus, answers, case, subset):
     seed, limit, flags = case
-    batcher = Batcher(
+    sampler = BatchSampler(
         DataDirectory(parse(DataOptions, [str(corpus)], "train")).subset(subset, limit),
         parse(BatchOptions, flags.split(), "train"),
         PositionLimits(max_source_positions=limit, max_target_positions=limit),
@@ -103,6 +102,6 @@ def test_batches_are_fairseqs(corpus, answers, case, subset):
         static_shapes=False,
     )
     for epoch in EPOCHS:
-        plan, theirs = batcher.plan(epoch), answers[CASES.index(case)][f"{subset} {epoch}"]
+        plan, theirs = sampler.plan(epoch), answers[CASES.index(case)][f"{subset} {epoch}"]
         assert len(theirs) > 3
         assert [rows(plan, index) for index in range(len(plan))] == theirs

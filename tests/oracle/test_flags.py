@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from seqtrain.config import parser
-from seqtrain.config.layers import parse_train_settings
+from seqtrain.config.fairseq import HOME_COMMANDS, LACKING
 from seqtrain.config.model import ARCHITECTURES, ModelOptions
 from seqtrain.config.options import declarations
-from seqtrain.config.unsupported import HOME_COMMANDS, LACKING
+from seqtrain.config.resolve import parse_train_settings
 from seqtrain.errors import InputError
 from tests.support.fairseq import fairseq_python, needs_fairseq
 

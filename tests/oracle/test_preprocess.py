@@ -7,11 +7,10 @@ import random
 import pytest
 import sentencepiece
 
-from seqtrain.config.codec import CodecOptions
-from seqtrain.config.data import DataOptions
-from seqtrain.data.codec import Codec, post_process
+from seqtrain.config.data import DataOptions, TokenizerOptions
 from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.directory import DataDirectory
+from seqtrain.data.tokenizer import Tokenizer, post_process
 from tests.support.commands import seqtrain
 from tests.support.fairseq import fairseq_python, needs_fairseq
 
@@ -149,12 +148,12 @@ def test_what_fairseq_wrote_is_read_as_fairseq_reads_it(found, case):
 
 
 @pytest.mark.parametrize("case", range(len(CODECS)))
-def test_codecs_split_and_join_alike(found, case):
-    built = Codec.from_options(CodecOptions(**CODECS[case]), "en", Codec())
-    codec = Codec.from_state(json.loads(json.dumps(built.to_state())))
+def test_tokenizers_split_and_join_alike(found, case):
+    built = Tokenizer.from_options(TokenizerOptions(**CODECS[case]), "en", Tokenizer())
+    tokenizer = Tokenizer.from_state(json.loads(json.dumps(built.to_state())))
     encoded, decoded = found["codecs"][case]
-    assert [codec.encode(line) for line in RAW] == encoded
-    assert [codec.decode(tokens) for tokens in encoded] == decoded
+    assert [tokenizer.encode(line) for line in RAW] == encoded
+    assert [tokenizer.decode(tokens) for tokens in encoded] == decoded
 
 
 def test_remove_bpe_joins_alike(found):

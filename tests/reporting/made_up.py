@@ -3,26 +3,20 @@
 import io
 from contextlib import closing
 
-from seqtrain.config.logging import LogOptions
-from seqtrain.reporting.entries import (
-    Figures,
-    ResultEntry,
-    RunEntry,
-    UpdateEntry,
-    ValidEntry,
-)
-from seqtrain.reporting.log import logging_to
-from seqtrain.reporting.reporters import open_reporters
+from seqtrain.config.metrics import LogOptions
+from seqtrain.metrics.entries import ResultEntry, RunEntry, TrainMetrics, UpdateEntry, ValidEntry
+from seqtrain.metrics.log import logging_to
+from seqtrain.metrics.reporters import open_reporters
 
 
-def figures(n, **changes):
+def metrics(n, **changes):
     usual = {"epoch": 1, "updates": 1, "loss": 5 - n / 100, "nll_loss": 4 - n / 100, "gnorm": 2.0}
     usual |= {"lr": n / 1e4, "ntokens": 100, "nsentences": 10, "seconds": 0.5, "wall": n / 2}
-    return Figures(num_updates=n, fill=0.9, **usual | changes)
+    return TrainMetrics(num_updates=n, fill=0.9, **usual | changes)
 
 
 def update(n, **changes):
-    return UpdateEntry(figures(n, **changes))
+    return UpdateEntry(metrics(n, **changes))
 
 
 def start(**changes):

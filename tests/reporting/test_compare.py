@@ -169,5 +169,5 @@ def test_refusals(tmp_path, usual):
 
 def test_comparing_records_imports_no_torch(usual):
     imports = seqtrain_process("compare", usual, usual, env={"PYTHONPROFILEIMPORTTIME": "1"}).err
-    assert "seqtrain.reporting.comparison" in imports
+    assert "seqtrain.parity.comparison" in imports
     assert " torch\n" not in imports

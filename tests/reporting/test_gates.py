@@ -4,11 +4,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from seqtrain.config.gates import GateOptions
+from seqtrain.config.metrics import GateOptions
 from seqtrain.errors import GateError, InputError
-from seqtrain.reporting.entries import EpochEntry, IntervalEntry, ResultEntry
-from seqtrain.reporting.gates import Gates, require
-from tests.reporting.made_up import figures, report, start, update, validation, write_run
+from seqtrain.metrics.entries import EpochEntry, IntervalEntry, ResultEntry
+from seqtrain.metrics.gates import Gates, require
+from tests.reporting.made_up import metrics, report, start, update, validation, write_run
 
 ALL_GATES = {"target_train_loss": 9, "target_valid_loss": 9, "target_bleu": 1}
 ALL_GATES |= {"target_wps": 1, "max_compiles": 9}
@@ -24,7 +24,7 @@ def fed(entries, state=None, **options):
 
 
 def epoch(**changes):
-    return EpochEntry(figures(5, **changes), complete=True)
+    return EpochEntry(metrics(5, **changes), complete=True)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_golden_goes_on_after_a_restart_but_only_with_the_same_curve(tmp_path):
 
 
 def test_golden_may_be_a_log_of_intervals(tmp_path):
-    means = figures(2, updates=2, loss=4.985, nll_loss=3.985, ntokens=200, nsentences=20)
+    means = metrics(2, updates=2, loss=4.985, nll_loss=3.985, ntokens=200, nsentences=20)
     log = tmp_path / "log"
     log.write_text(report([IntervalEntry(means, 2, 8)], log_format="json"))
     state = fed([update(1)], golden=str(log)).state()

@@ -10,15 +10,15 @@ import threading
 import pytest
 
 from seqtrain.errors import InputError
-from seqtrain.reporting.entries import EpochEntry, IntervalEntry, StepEntry
-from seqtrain.reporting.log import logging_to, muted
-from tests.reporting.made_up import figures, report, validation
+from seqtrain.metrics.entries import EpochEntry, IntervalEntry, StepEntry
+from seqtrain.metrics.log import logging_to, muted
+from tests.reporting.made_up import metrics, report, validation
 
 logger = logging.getLogger("seqtrain.example")
 
 SUMS = {"updates": 4, "loss": 5.57849, "nll_loss": 3.0, "ntokens": 1001, "nsentences": 50}
-INTERVAL = IntervalEntry(figures(4, **SUMS, seconds=2, clip=25.0), 4, 8)
-EPOCH = EpochEntry(figures(4, **SUMS, seconds=2), complete=True)
+INTERVAL = IntervalEntry(metrics(4, **SUMS, seconds=2, clip=25.0), 4, 8)
+EPOCH = EpochEntry(metrics(4, **SUMS, seconds=2), complete=True)
 VALID = validation(4, bleu=31.256, best={"bleu": 31.256})
 
 
@@ -66,12 +66,12 @@ def test_suppressing_the_loss_spares_the_epoch_line():
 
 @pytest.mark.parametrize("loss", [math.nan, math.inf, 5000.0])
 def test_a_diverged_loss_is_printed(loss):
-    assert f"loss {loss:g} " in report([EpochEntry(figures(1, loss=loss, nll_loss=loss), True)])
+    assert f"loss {loss:g} " in report([EpochEntry(metrics(1, loss=loss, nll_loss=loss), True)])
 
 
 @pytest.mark.parametrize("speed", [10_001, 1_234_567])
 def test_a_shell_pipeline_finds_the_training_speed(speed):
-    printed = report([INTERVAL, VALID, EpochEntry(figures(4, ntokens=speed, seconds=1), True)])
+    printed = report([INTERVAL, VALID, EpochEntry(metrics(4, ntokens=speed, seconds=1), True)])
     pipeline = r"grep -F '| wps ' | tail -n 1 | sed 's/.*| wps \([0-9]*\).*/\1/'"
     found = subprocess.run(pipeline, shell=True, input=printed, capture_output=True, text=True)
     assert int(found.stdout) == speed

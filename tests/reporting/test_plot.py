@@ -5,9 +5,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from seqtrain.reporting.curves import Curve, Point
-from seqtrain.reporting.panels import MAX_POINTS, panel_of
-from seqtrain.reporting.reading import read_curve
+from seqtrain.metrics.curves import Curve, Point, read_curve
+from seqtrain.parity.plot import MAX_POINTS, panel_of
 from tests.reporting.made_up import validation, write_run
 from tests.support.commands import seqtrain
 

@@ -8,14 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtrain.config.logging import BasicLogOptions
+from seqtrain.config.metrics import BasicLogOptions
 from seqtrain.errors import InputError, RunError
-from seqtrain.reporting.entries import SaveEntry
-from seqtrain.reporting.reading import read_curve
-from seqtrain.reporting.record import decode
-from seqtrain.reporting.recorder import Recorder
-from seqtrain.reporting.reporters import open_validation_reporters
-from seqtrain.storage import files
+from seqtrain.io import files
+from seqtrain.metrics.curves import read_curve
+from seqtrain.metrics.entries import SaveEntry
+from seqtrain.metrics.record import Recorder, decode
+from seqtrain.metrics.reporters import open_validation_reporters
 from tests.reporting.made_up import report, start, update, validation, write_run
 
 

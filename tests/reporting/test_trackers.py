@@ -5,13 +5,13 @@ import sys
 import pytest
 
 from seqtrain.errors import InputError
-from seqtrain.reporting.entries import EpochEntry, IntervalEntry, ResultEntry
-from tests.reporting.made_up import figures, report, start, validation, write_run
+from seqtrain.metrics.entries import EpochEntry, IntervalEntry, ResultEntry
+from tests.reporting.made_up import metrics, report, start, validation, write_run
 from tests.support.commands import child_environment
 
 
 def interval(n, loss):
-    return IntervalEntry(figures(n, loss=loss), n, 8)
+    return IntervalEntry(metrics(n, loss=loss), n, 8)
 
 
 def scalars(folder, key):
@@ -26,7 +26,7 @@ def test_tensorboard_reads_each_update_once_after_a_resume(tmp_path):
     pytest.importorskip("tensorboard")
     first = [start(), interval(2, 5.0), validation(2, bleu=7.5), interval(4, 9.0)]
     report(first, tensorboard_logdir=str(tmp_path))
-    second = [start(num_updates=2), interval(4, 4.0), EpochEntry(figures(4, loss=4.5), True)]
+    second = [start(num_updates=2), interval(4, 4.0), EpochEntry(metrics(4, loss=4.5), True)]
     report(second, tensorboard_logdir=str(tmp_path))
     assert scalars(tmp_path / "train_inner", "loss") == [(2, 5.0), (4, 4.0)]
     assert scalars(tmp_path / "train", "loss") == [(4, 4.5)]

@@ -5,7 +5,7 @@ from threading import Barrier, current_thread
 import pytest
 import torch
 
-from seqtrain.search.lanes import in_two_lanes
+from seqtrain.decode.generator import in_two_lanes
 from tests.support.decoding import threads
 
 PATIENCE = 60

@@ -10,17 +10,17 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtrain.backends.start import single_backend
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.search import SearchOptions
-from seqtrain.data.symbols import BOS, EOS, PAD, UNK
+from seqtrain.data.dictionary import BOS, EOS, PAD, UNK
+from seqtrain.decode.beams import Request
+from seqtrain.decode.ensemble import Ensemble
+from seqtrain.decode.generator import SequenceGenerator
+from seqtrain.decode.search import search
+from seqtrain.decode.text import Source
 from seqtrain.errors import RunError
-from seqtrain.model.kernels import Kernels
-from seqtrain.search.beams import Request
-from seqtrain.search.decoder import Decoder
-from seqtrain.search.ensemble import Ensemble
-from seqtrain.search.search import search
-from seqtrain.search.sources import Source
+from seqtrain.launch.start import single_backend
+from seqtrain.ops.reference import Ops
 from tests.model.pairs import padded
 from tests.support.decoding import PRE_NORM, lively_model, random_lines, threads, word_vocabulary
 
@@ -44,7 +44,7 @@ def decode(models, sources=SOURCES, batch_size=64, fixed_shapes=False, **flags):
     backend = single_backend(DeviceOptions(cpu=True))
     backend.traces = fixed_shapes
     flags = {"max_len_b": 10, "nbest": flags.get("beam", 5), **flags}
-    decoder = Decoder(models, SearchOptions(**flags), backend, None, batch_size)
+    decoder = SequenceGenerator(models, SearchOptions(**flags), backend, None, batch_size)
     found = {source.number: hypotheses for source, hypotheses in decoder.decode_each(sources)}
     return [found[source.number] for source in sources]
 
@@ -52,7 +52,7 @@ def decode(models, sources=SOURCES, batch_size=64, fixed_shapes=False, **flags):
 def uncached(model, source, targets, temperature=1.0):
     """[N, T, V] log-probabilities from the training path, with the portable kernels."""
     (batch,) = padded([(source.ids, target) for target in targets])
-    hidden = model.hidden(batch, Kernels())
+    hidden = model.hidden(batch, Ops())
     return (hidden @ model.decoder.output_projection.weight.T / temperature).log_softmax(-1)
 
 
@@ -147,7 +147,7 @@ def test_grouped_top_k_equals_a_plain_one(width, size, count, seed):
     log_probs[2, :, 3:] = -torch.inf
     scores = torch.randn(3, width, generator=generator)
     totals = (log_probs + scores[:, :, None]).flatten(1)
-    values, places = Kernels().best_continuations(log_probs, scores, count)
+    values, places = Ops().best_continuations(log_probs, scores, count)
     assert torch.equal(values, totals.topk(min(count, width * size)).values)
     assert torch.equal(totals.gather(1, places), values)
     assert all(len(set(row)) == len(row) for row in places.tolist())
@@ -219,11 +219,13 @@ def test_a_diverged_model_is_reported(sampling):
 def test_a_batch_in_parts_and_lanes_is_still_one_batch(model, monkeypatch, flags):
     def decoded():
         options = SearchOptions(**{"max_len_b": 10, "nbest": 5, **flags})
-        decoder = Decoder([model], options, single_backend(DeviceOptions(cpu=True)), None, 64)
+        decoder = SequenceGenerator(
+            [model], options, single_backend(DeviceOptions(cpu=True)), None, 64
+        )
         return zip(*decoder.decode_batches([SOURCES]), strict=True)
 
     _, whole = decoded()
-    monkeypatch.setattr("seqtrain.search.decoder._SENTENCES_A_THREAD", 5)
+    monkeypatch.setattr("seqtrain.decode.generator._SENTENCES_A_THREAD", 5)
     with threads(2):
         sources, in_parts = decoded()
     assert list(sources) == SOURCES
@@ -232,7 +234,7 @@ def test_a_batch_in_parts_and_lanes_is_still_one_batch(model, monkeypatch, flags
 
 def test_an_abandoned_search_ends_at_once(model):
     backend, options = single_backend(DeviceOptions(cpu=True)), SearchOptions(min_len=9)
-    projection = mock.Mock(wraps=backend.kernels.projection(model.decoder.output_projection.weight))
+    projection = mock.Mock(wraps=backend.ops.projection(model.decoder.output_projection.weight))
     abandoned = Event()
     abandoned.set()
     with torch.no_grad():

@@ -6,18 +6,18 @@ from unittest import mock
 import pytest
 import torch
 
-from seqtrain.backends import compiling
-from seqtrain.backends.cuda import CudaKernels
-from seqtrain.config.layers import assemble
+from seqtrain.config.resolve import assemble
 from seqtrain.data.directory import DataDirectory
-from seqtrain.model.kernels import Kernels
-from seqtrain.model.noise import step_key
 from seqtrain.model.transformer import Transformer
+from seqtrain.ops import compiled as compiling
+from seqtrain.ops.dropout import step_key
+from seqtrain.ops.eager import CudaOps
+from seqtrain.ops.reference import Ops
 from seqtrain.optim.precision import Precision
 from seqtrain.optim.updater import Updater
 from seqtrain.optim.weights import Weights
-from seqtrain.training.stepper import totals_of
-from tests.batches.corpora import batcher
+from seqtrain.train.stepper import totals_of
+from tests.batches.corpora import sampler
 from tests.support.commands import TINY, curve, record, seqtrain
 from tests.training.jobs import assert_same_weights, train
 
@@ -57,10 +57,10 @@ def test_an_update_reads_nothing_back(data, flags):
     model = Transformer(settings, directory.vocabulary, seed=1)
     weights = Weights(model, Precision("bf16"), device)
     updater = Updater(settings, weights, world_size=1, traced=False)
-    batch = batcher(directory.subset("train", 1024), pack=True, max_tokens=256).plan(1).batch(0)
+    batch = sampler(directory.subset("train", 1024), pack=True, max_tokens=256).plan(1).batch(0)
     batch, key = batch.map(lambda tensor: tensor.to(device)), step_key(1, 0).to(device)
 
-    losses = model(batch, CudaKernels(False), 0.1, key, updater.scale, settings.rdrop_alpha)
+    losses = model(batch, CudaOps(False), 0.1, key, updater.scale, settings.rdrop_alpha)
     weights.totals.add_(totals_of(batch, losses))
     weights.backward(losses.objective, last=True)
     figures = updater.step([0.001], 0, key)
@@ -71,7 +71,7 @@ def test_an_update_reads_nothing_back(data, flags):
 @pytest.fixture
 def fused_dropout(monkeypatch):
     """The CPU takes a GPU's kernels, whose attention dropout is torch's own."""
-    monkeypatch.setattr("seqtrain.backends.native.CKernels", partial(CudaKernels, False))
+    monkeypatch.setattr("seqtrain.backends.native.CKernels", partial(CudaOps, False))
     return "--cpu --attention-dropout 0.5"
 
 
@@ -86,7 +86,7 @@ def test_fused_dropout_follows_the_seed_through_a_resume(data, tmp_path, fused_d
 
 def test_a_recomputed_layer_drops_what_it_dropped_before(data, tmp_path, fused_dropout):
     train(data, tmp_path / "again", f"{fused_dropout} --max-update 2 --checkpoint-activations")
-    with mock.patch.object(Kernels, "recompute", lambda _, layer, x: layer(x)):
+    with mock.patch.object(Ops, "recompute", lambda _, layer, x: layer(x)):
         train(data, tmp_path / "kept", f"{fused_dropout} --max-update 2 --checkpoint-activations")
     assert_same_weights(tmp_path / "kept", tmp_path / "again")
 

@@ -1,6 +1,6 @@
 import pytest
 
-from seqtrain.storage import lock, remote
+from seqtrain.io import lock, remote
 from tests.support.bucket import serving
 
 

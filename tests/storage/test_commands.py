@@ -6,7 +6,7 @@ import os
 import pytest
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.storage import files, lock
+from seqtrain.io import files, lock
 from tests.checkpoint.tiny import assert_same_tensors
 from tests.support.commands import TINY, curve, seqtrain
 

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from seqtrain.errors import InputError, RunError
-from seqtrain.storage import cache, files
+from seqtrain.io import cache, files
 
 
 def test_what_is_written_can_be_listed_read_copied_and_removed(place):

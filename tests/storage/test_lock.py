@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from seqtrain.errors import InputError, RunError
-from seqtrain.storage import files, lock
+from seqtrain.io import files, lock
 from tests.support.commands import child_environment
 
 HOLDER = """

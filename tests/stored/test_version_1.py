@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from seqtrain.reporting.reading import read_curve
+from seqtrain.metrics.curves import read_curve
 from tests.support.commands import curve, record, seqtrain
 
 STORED = Path(__file__).with_name("version_1")

@@ -10,8 +10,7 @@ import torch
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import write_checkpoint
 from seqtrain.config.model import ModelOptions
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.symbols import BOS, EOS
+from seqtrain.data.dictionary import BOS, EOS, Dictionary
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.model.state import checkpoint_state
 from seqtrain.model.transformer import Transformer

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtrain.errors import InputError
-from seqtrain.text.lines import MAX_LINE_CHARACTERS, read_lines
+from seqtrain.io.text import MAX_LINE_CHARACTERS, read_lines
 
 COMPRESSORS = [
     gzip.compress,

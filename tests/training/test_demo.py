@@ -10,9 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from seqtrain.demo import words
-from seqtrain.demo.corpus import write_corpus
-from seqtrain.demo.grammar import Clause, Phrase, sentence
+from seqtrain.cli import demo_corpus as words
+from seqtrain.cli.demo_corpus import Clause, Phrase, sentence, write_corpus
 from tests.support.commands import ROOT, seqtrain
 
 NOUNS = {noun.english: noun for noun in words.BEINGS + words.THINGS}

@@ -11,7 +11,7 @@ import pytest
 
 import seqtrain
 import train
-from seqtrain.backends import start
+from seqtrain.launch import start
 from tests.support.commands import ROOT, TINY, curve, record
 
 without_xla = pytest.mark.skipif(

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.demo.corpus import write_corpus
+from seqtrain.cli.demo_corpus import write_corpus
 from tests.support.commands import curve, record, seqtrain
 from tests.training.jobs import assert_same_weights, train, weights
 
@@ -128,7 +128,7 @@ def test_text_gets_the_models_tokeniser_under_a_recipe_and_from_the_saved_config
         load_checkpoint(run / "checkpoint_last.pt").vocabulary for run in (base, first)
     )
     assert after.source == before.source
-    assert after.source_codec.sentencepiece_model == before.source_codec.sentencepiece_model
+    assert after.source_tokenizer.sentencepiece_model == before.source_tokenizer.sentencepiece_model
     assert_same_weights(first, second)
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.config.checkpoint import CheckpointOptions
-from seqtrain.training.ledger import Ledger
+from seqtrain.train.ledger import Ledger
 from tests.support.commands import curve, record
 from tests.support.corpora import make_data
 from tests.training.jobs import assert_same_weights, train

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from seqtrain.training import calendar
+from seqtrain.train import calendar
 from tests.support.commands import curve, record, seqtrain
 from tests.training.jobs import checkpoint, train, weights
 

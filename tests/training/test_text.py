@@ -5,8 +5,8 @@ import re
 import pytest
 
 from seqtrain import parse_args
+from seqtrain.cli.demo_corpus import write_corpus
 from seqtrain.config.recipes import RECIPES, recipe_for
-from seqtrain.demo.corpus import write_corpus
 from tests.support.commands import TINY_MODEL, curve, record, seqtrain
 from tests.support.corpora import make_data
 from tests.training.jobs import assert_same_weights, train

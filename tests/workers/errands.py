@@ -6,9 +6,9 @@ import time
 from functools import partial
 from pathlib import Path
 
-from seqtrain.backends.supervisor import supervise
 from seqtrain.cli.main import exit_status_of
 from seqtrain.errors import GateError, Interrupted
+from seqtrain.launch.supervisor import supervise
 
 
 def report_for_duty(folder, rank):

@@ -14,8 +14,8 @@ _CONTEXT.set_forkserver_preload(
     [
         "tests.workers.jobs",
         "tests.workers.forks",
-        "seqtrain.backends.distributed.launch",
-        "seqtrain.backends.distributed.sharded",
+        "seqtrain.launch.native",
+        "seqtrain.backends.fsdp",
         "torch._dynamo",  # which FSDP2 imports at its first forward pass
     ]
 )

@@ -12,13 +12,13 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from seqtrain.backends.distributed.backend import DistributedBackend
-from seqtrain.backends.start import run_native
+from seqtrain.backends.distributed import DistributedBackend
 from seqtrain.cli.main import exit_status_of
 from seqtrain.cli.train import parse_args
 from seqtrain.errors import Interrupted
+from seqtrain.launch.start import run_native
 from seqtrain.optim.slots import SparseSlot
-from seqtrain.training.job import train
+from seqtrain.train.job import train
 
 
 @dataclass
@@ -32,7 +32,7 @@ class Observed(DistributedBackend):
     """Notes the pairs that it is given and the all-reduces that it starts."""
 
     def __init__(self, backend, settings, twist):
-        super().__init__(backend.device, backend.team, settings)
+        super().__init__(backend.device, backend.group, settings)
         self.twist, self.pairs, self.sums = twist, [], []
         self.updates = self.scatters = 0
 
@@ -89,11 +89,11 @@ def train_each(trainings, backend):
                 train(settings, observed)
             except Interrupted as error:
                 stop = error
-        file = Path(settings.save_dir, f"notes{backend.team.rank}.json")
+        file = Path(settings.save_dir, f"notes{backend.group.rank}.json")
         file.write_text(json.dumps(observed.notes()))
         if stop:
             raise stop
-        backend.team.gather(None)
+        backend.group.gather(None)
 
 
 def launch(trainings, placing_flags):
@@ -116,7 +116,7 @@ def exhaust_memory(*_):
 
 
 def at_update_5(backend, rank=1):
-    return backend.team.rank == rank and backend.updates == 4
+    return backend.group.rank == rank and backend.updates == 4
 
 
 def run_out_of_memory_early(backend, batch):
@@ -135,7 +135,7 @@ def _exhaust_memory_at_gradient(_layer, inputs):
 
 
 def receive(number, backend, batch, rank=1):
-    if at_update_5(backend, rank) and not backend.team.received_signal():
+    if at_update_5(backend, rank) and not backend.group.received_signal():
         os.kill(os.getpid(), number)
 
 

@@ -6,9 +6,9 @@ from functools import partial
 
 import pytest
 
-from seqtrain.backends.store import Address, serve
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.cli.train import main as train
+from seqtrain.launch.store import Address, serve
 from tests.support.commands import TINY, curve, record, seqtrain
 from tests.support.corpora import write_corpus
 from tests.workers.forks import Fork, by_flags, by_slurm, by_variables, job

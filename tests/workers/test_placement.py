@@ -1,10 +1,10 @@
 import pytest
 
-from seqtrain.backends.distributed.placement import Placement, first_host, place
-from seqtrain.backends.store import Address
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.config.parser import parse
 from seqtrain.errors import InputError
+from seqtrain.launch.placement import Placement, first_host, place
+from seqtrain.launch.store import Address
 
 TORCHRUN = {
     "RANK": "5",

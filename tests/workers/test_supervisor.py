@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from seqtrain.backends.signals import STOP_SIGNALS, StopSignals
+from seqtrain.launch.supervisor import STOP_SIGNALS, StopSignals
 from tests.workers.processes import is_running, output_of, started, wait_for
 
 pytestmark = pytest.mark.slow

@@ -9,10 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from seqtrain.backends.failures import Failure, WorkersLost
-from seqtrain.backends.store import Address, announce, connect, serve
-from seqtrain.backends.team import Solo, StoreTeam
 from seqtrain.errors import GateError, InputError, Interrupted, RunError, SeqtrainError
+from seqtrain.launch.group import SingleProcess, StoreGroup
+from seqtrain.launch.store import Address, Failure, WorkersLost, announce, connect, serve
 
 
 @pytest.fixture
@@ -26,8 +25,8 @@ def outcomes(store, size, work, *, ranks=None, timeout=30, **team_options):
 
     def worker(rank):
         try:
-            with StoreTeam(store, rank, size, timeout, **team_options) as team:
-                return work(team)
+            with StoreGroup(store, rank, size, timeout, **team_options) as group:
+                return work(group)
         except Exception as error:
             return error
 
@@ -40,31 +39,31 @@ def test_every_worker_gets_every_value_in_the_order_of_ranks(store):
     def value(rank, turn):
         return {"rank": rank, "text": f'],["é\n{turn}', "list": [None, 0.1 * turn]}
 
-    seen = outcomes(store, 12, lambda team: [team.gather(value(team.rank, t)) for t in range(5)])
+    seen = outcomes(store, 12, lambda group: [group.gather(value(group.rank, t)) for t in range(5)])
     assert seen == [[[value(rank, turn) for rank in range(12)] for turn in range(5)]] * 12
 
 
 def test_a_team_of_one_treats_values_as_a_larger_team_does(store):
     value = {1: (2, 3)}
-    assert outcomes(store, 1, lambda team: team.gather(value)) == [Solo().gather(value)]
+    assert outcomes(store, 1, lambda group: group.gather(value)) == [SingleProcess().gather(value)]
 
 
 def test_meetings_leave_no_keys_behind(store):
-    def work(team):
+    def work(group):
         for _ in range(300):
-            team.gather(0)
+            group.gather(0)
 
     assert outcomes(store, 3, work) == [None] * 3
     assert store.num_keys() < 15
 
 
 def test_a_restarted_job_is_not_confused_by_the_keys_of_the_last(store):
-    def fail(team):
-        team.gather("old")
+    def fail(group):
+        group.gather("old")
         raise RunError("the first attempt failed.")
 
     outcomes(store, 3, fail)
-    assert outcomes(store, 2, lambda team: team.gather("new"), ranks=[1, 0]) == [["new"] * 2] * 2
+    assert outcomes(store, 2, lambda group: group.gather("new"), ranks=[1, 0]) == [["new"] * 2] * 2
 
 
 def test_the_store_of_one_host_listens_on_loopback_only(store):
@@ -114,22 +113,22 @@ def test_all_workers_of_a_lost_host_are_named_also_to_one_that_is_blocked(store)
         abandoned.append(error.ranks)
         released.set()
 
-    def work(team):
-        team.gather(0)
-        if team.rank >= 2:
-            team._heartbeat.stop()
-        if team.rank >= 1:
+    def work(group):
+        group.gather(0)
+        if group.rank >= 2:
+            group._heartbeat.stop()
+        if group.rank >= 1:
             released.wait(60)  # as if in a collective
-        team.gather(0)
+        group.gather(0)
 
     leader, *_ = outcomes(store, 4, work, timeout=2, abandon=abandon)
     assert leader.exit_status == 4 and "ranks 2, 3 gave no sign" in str(leader)
     assert abandoned[0] == [2, 3]
 
 
-def slow_leader(team):
-    time.sleep(2.5 if team.rank == 0 else 0)
-    return team.gather(team.rank)
+def slow_leader(group):
+    time.sleep(2.5 if group.rank == 0 else 0)
+    return group.gather(group.rank)
 
 
 def test_a_slow_leader_is_not_taken_for_dead(store):
@@ -146,23 +145,23 @@ def test_heartbeat_timeout_limits_a_slow_worker_too(store):
     [InputError("bad.", "Mend it.", "a.txt", 7), GateError("too slow."), RunError("disk full.")],
 )
 def test_one_workers_error_becomes_everyones(store, error):
-    def work(team):
-        if team.rank == 1:
+    def work(group):
+        if group.rank == 1:
             raise error
-        team.gather(0)
+        group.gather(0)
 
     assert [(type(e), str(e)) for e in outcomes(store, 3, work)] == [(type(error), str(error))] * 3
 
 
 def test_a_bug_keeps_its_traceback_and_ends_the_others(store):
-    leader, culprit = outcomes(store, 2, lambda team: team.gather(1 / (1 - team.rank)))
+    leader, culprit = outcomes(store, 2, lambda group: group.gather(1 / (1 - group.rank)))
     assert isinstance(culprit, ZeroDivisionError)
     assert leader.exit_status == 1 and "rank 1 failed with ZeroDivisionError" in str(leader)
 
 
 def test_a_last_save_that_fails_outweighs_the_signal(store):
-    def work(team):
-        if team.rank == 1:
+    def work(group):
+        if group.rank == 1:
             raise Interrupted(signal.SIGTERM)
         time.sleep(0.1)
         raise RunError("disk full.")
@@ -171,7 +170,7 @@ def test_a_last_save_that_fails_outweighs_the_signal(store):
 
 
 def test_a_worker_that_ends_early_does_not_leave_the_others_waiting(store):
-    leader, _ = outcomes(store, 2, lambda team: team.rank or team.gather(0))
+    leader, _ = outcomes(store, 2, lambda group: group.rank or group.gather(0))
     assert "rank 1 ended while the others went on" in str(leader)
 
 

@@ -10,7 +10,7 @@ import torch
 from filelock import FileLock
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.reporting.layers import FILE_NAME, first_layer, read_summaries
+from seqtrain.parity.layers import FILE_NAME, first_layer, read_summaries
 from tests.support.commands import TINY, TINY_MODEL, curve, record, seqtrain
 from tests.support.corpora import make_data
 from tests.workers.forks import by_flags, by_slurm, job

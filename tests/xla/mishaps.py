@@ -6,7 +6,7 @@ import threading
 
 import torch
 
-from seqtrain.training.job import train
+from seqtrain.train.job import train
 
 
 def train_into_trouble(settings, backend):
@@ -20,12 +20,12 @@ def train_into_trouble(settings, backend):
         backend.launch()
         huge.cpu()
 
-    backend.transfer = (backend.transfer, stuck, greedy)[backend.team.rank]
+    backend.transfer = (backend.transfer, stuck, greedy)[backend.group.rank]
     train(settings, backend)
 
 
 def die(backend):
-    backend.team.gather(None)
-    if backend.team.rank == 1:
+    backend.group.gather(None)
+    if backend.group.rank == 1:
         os.kill(os.getpid(), signal.SIGKILL)
     threading.Event().wait()

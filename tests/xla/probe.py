@@ -11,10 +11,10 @@ from unittest import mock
 
 import torch
 
-from seqtrain.backends.xla.launch import run_replicas
 from seqtrain.cli.train import parse_args
-from seqtrain.training.completion import complete
-from seqtrain.training.job import train
+from seqtrain.launch.xla import run_replicas
+from seqtrain.train.completion import complete
+from seqtrain.train.job import train
 from tests.support.commands import TINY, curve, record, seqtrain
 
 QUIET = ["--log-interval", "1000", "--no-epoch-checkpoints"]
@@ -73,19 +73,19 @@ def on_xla(jobs, *device_flags):
 def _train_each(jobs, backend):
     for settings in jobs:
         spy = Spy(backend)
-        backend.team.gather(None)
+        backend.group.gather(None)
         known, compiled = spy.fallbacks(), backend.compilations()
-        backend.team.gather(None)
+        backend.group.gather(None)
         train(settings, spy)
-        backend.team.gather(None)
+        backend.group.gather(None)
         notes = spy.notes()
         notes["fallbacks"] = [name for name, n in spy.fallbacks().items() if n != known.get(name)]
         notes["own_compiles"] = notes["compiles"] - compiled
-        if backend.team.size > 1:
+        if backend.group.size > 1:
             notes["tpu_sum"] = spy.sum_as_on_a_tpu()
         if backend.name == "spmd":
             notes["host_sum"] = backend._mesh.sum_over_hosts(torch.tensor([3.0, 4.0])).tolist()
-        Path(settings.save_dir, f"notes-{backend.team.rank}.json").write_text(json.dumps(notes))
+        Path(settings.save_dir, f"notes-{backend.group.rank}.json").write_text(json.dumps(notes))
         del spy
         gc.collect()  # a sum that still waits in an old job's tensors would join the next graph
 
@@ -159,16 +159,16 @@ class Spy:
 
         from seqtrain.backends.xla import runtime
 
-        team, graph = self._backend.team, None
-        for turn in range(team.size):
-            team.gather(None)
-            if turn == team.rank:
+        group, graph = self._backend.group, None
+        for turn in range(group.size):
+            group.gather(None)
+            if turn == group.rank:
                 with mock.patch.object(runtime, "on_cpu_device", return_value=False):
                     self._weights.reduce()
                 graph = describe(graph_of(self._weights.summands()))
                 torch_xla._XLAC._clear_pending_irs(str(self.device))
                 torch_xla._XLAC._set_all_reduce_token(str(self.device), None)
-        team.gather(None)
+        group.gather(None)
         return graph
 
     def _count(self, metric):

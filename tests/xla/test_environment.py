@@ -5,11 +5,12 @@ import socket
 import pytest
 import torch
 
-from seqtrain.backends.store import Address, connect, serve
-from seqtrain.backends.xla import environment, pod
-from seqtrain.backends.xla.watch import Desk, Watch
-from seqtrain.config.xla import environment_asks_for_bf16
+from seqtrain.backends.xla import environment
+from seqtrain.config.devices import environment_asks_for_bf16
 from seqtrain.errors import InputError, RunError
+from seqtrain.launch import xla_replica as pod
+from seqtrain.launch.store import Address, connect, serve
+from seqtrain.launch.xla_monitor import Desk, Watch
 from tests.support.commands import TINY, seqtrain
 
 

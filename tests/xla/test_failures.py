@@ -4,10 +4,10 @@ from functools import partial
 
 import pytest
 
-from seqtrain.backends.xla.launch import run_replicas
 from seqtrain.cli.train import parse_args
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import RunError
+from seqtrain.launch.xla import run_replicas
 from tests.support.commands import TINY
 from tests.xla import mishaps
 

@@ -1,1 +1,1 @@
-"""TPUs, through torch_xla. Only `launch`, `environment` and `watch` load without it."""
+"""TPUs, through torch_xla. Only `environment` loads without it."""

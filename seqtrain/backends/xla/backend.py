@@ -7,14 +7,14 @@ import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 from torch import Tensor
 
-from seqtrain.backends.protocol import Pass, Team
+from seqtrain.backends.base import Pass, ProcessGroup
 from seqtrain.backends.xla import runtime
-from seqtrain.backends.xla.kernels import XlaKernels
 from seqtrain.backends.xla.weights import ReplicaWeights
-from seqtrain.config.speed import SpeedOptions
+from seqtrain.config.devices import SpeedOptions
 from seqtrain.data.batch import Batch, Side
-from seqtrain.model.kernels import Kernels
 from seqtrain.model.transformer import Transformer
+from seqtrain.ops.reference import Ops
+from seqtrain.ops.xla import XlaOps
 from seqtrain.optim.precision import Precision
 from seqtrain.optim.weights import Weights
 
@@ -23,16 +23,16 @@ class ReplicaBackend:
     name = "xla"
     traces = True
 
-    def __init__(self, team: Team) -> None:
-        self.device, self.team = torch_xla.device(), team
-        self.world_size, self.ranks = team.size, range(team.rank, team.rank + 1)
-        self.kernels: Kernels = XlaKernels()
+    def __init__(self, group: ProcessGroup) -> None:
+        self.device, self.group = torch_xla.device(), group
+        self.world_size, self.ranks = group.size, range(group.rank, group.rank + 1)
+        self.ops: Ops = XlaOps()
 
     def fastest_precision(self) -> str:
         return "fp32" if runtime.on_cpu_device() else "bf16"
 
     def hold(self, model: Transformer, precision: Precision) -> Weights:
-        return ReplicaWeights(model, precision, self.device, self.team)
+        return ReplicaWeights(model, precision, self.device, self.group)
 
     def speed_up(self, options: SpeedOptions) -> None:
         """The settings have refused all of it already."""

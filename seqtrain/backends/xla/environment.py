@@ -6,7 +6,7 @@ from importlib import import_module, metadata
 
 import torch
 
-from seqtrain.config.xla import BF16_VARIABLES, FP16_VARIABLES, is_on
+from seqtrain.config.devices import BF16_VARIABLES, FP16_VARIABLES, is_on
 from seqtrain.errors import InputError
 
 INSTALL = (

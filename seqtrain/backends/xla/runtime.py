@@ -1,15 +1,19 @@
-"""The settings and counters of torch_xla's runtime, which all replicas of a process share."""
+"""torch_xla's runtime: its settings, its counters and sums over its replicas."""
 
 import logging
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
 
+import torch
+import torch.nn.functional as F
 import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.debug.metrics as metrics
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
+from torch import Tensor
 from torch_xla.backends import get_mat_mul_precision, set_mat_mul_precision
 
 from seqtrain.errors import InputError
@@ -69,3 +73,32 @@ def wait_for_device() -> None:
 def compilations() -> int:
     compiled = metrics.metric_data("CompileTime")
     return compiled[0] if compiled else 0
+
+
+def all_reduce(tensors: list[Tensor]) -> None:
+    """Sum in place, as part of the graph being traced. Pinned layouts keep a TPU's data intact."""
+    xm.all_reduce(xm.REDUCE_SUM, tensors, pin_layout=True)
+
+
+def all_reduce_on_cpu_device(
+    tensors: list[Tensor], replicas: int, meet: Callable[[], object]
+) -> None:
+    """The same for XLA's CPU device, where the plain all-reduce deadlocks.
+
+    That device also aborts when a replica comes ten seconds late. So the replicas finish all other
+    work and `meet` on the host, and the sum is a graph too small to set them apart as it compiles.
+    """
+    sizes = [tensor.numel() for tensor in tensors]
+    flat = F.pad(torch.cat([tensor.flatten() for tensor in tensors]), (0, -sum(sizes) % replicas))
+    launch()
+    wait_for_device()
+    meet()
+    among = {"groups": [list(range(replicas))], "pin_layout": False, "use_global_device_ids": True}
+    flat = xm.reduce_scatter(xm.REDUCE_SUM, flat, 1.0, 0, replicas, channel_id=1, **among)
+    flat = xm.all_gather(flat, 0, channel_id=2, **among)
+    launch()
+    wait_for_device()
+    start = 0
+    for tensor, size in zip(tensors, sizes, strict=True):
+        tensor.copy_(flat[start : start + size].view_as(tensor))
+        start += size

@@ -9,13 +9,12 @@ import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch import Tensor
 
-from seqtrain.backends.protocol import Team
+from seqtrain.backends.base import ProcessGroup
 from seqtrain.backends.xla.backend import ReplicaBackend
-from seqtrain.backends.xla.kernels import SpmdKernels
 from seqtrain.backends.xla.weights import XlaWeights
-from seqtrain.data.batch import Batch
-from seqtrain.data.collate import concatenate
+from seqtrain.data.batch import Batch, concatenate
 from seqtrain.model.transformer import Transformer
+from seqtrain.ops.xla import SpmdOps
 from seqtrain.optim.precision import Precision
 from seqtrain.optim.slots import Slot, State
 from seqtrain.optim.weights import Weights, cpu_copy
@@ -107,11 +106,11 @@ class SpmdBackend(ReplicaBackend):
 
     name = "spmd"
 
-    def __init__(self, team: Team, mesh: Mesh) -> None:
-        super().__init__(team)
-        self._mesh, self.kernels = mesh, SpmdKernels()
+    def __init__(self, group: ProcessGroup, mesh: Mesh) -> None:
+        super().__init__(group)
+        self._mesh, self.ops = mesh, SpmdOps()
         self.world_size = mesh.size
-        self.ranks = range(team.rank * mesh.local_size, (team.rank + 1) * mesh.local_size)
+        self.ranks = range(group.rank * mesh.local_size, (group.rank + 1) * mesh.local_size)
 
     def hold(self, model: Transformer, precision: Precision) -> Weights:
         return SpmdWeights(model, precision, self.device, self._mesh)

@@ -8,8 +8,9 @@ import torch_xla.core.xla_builder as builder
 import torch_xla.core.xla_op_registry as registry
 from torch import Tensor
 
-from seqtrain.backends.protocol import Team
-from seqtrain.backends.xla import collectives, runtime
+from seqtrain.backends.base import ProcessGroup
+from seqtrain.backends.xla import runtime
+from seqtrain.backends.xla.runtime import all_reduce, all_reduce_on_cpu_device
 from seqtrain.model.transformer import Transformer
 from seqtrain.optim.precision import Precision
 from seqtrain.optim.slots import MaskedSlot, Slot, State
@@ -50,10 +51,10 @@ class ReplicaWeights(XlaWeights):
     """Batches hold no collective, so replicas may run different shapes; they meet in `reduce`."""
 
     def __init__(
-        self, model: Transformer, precision: Precision, device: torch.device, team: Team
+        self, model: Transformer, precision: Precision, device: torch.device, group: ProcessGroup
     ) -> None:
         super().__init__(model, precision, device)
-        self._team = team
+        self._team = group
         runtime.launch()  # the casts and zeros must not become part of the first batch's graph
 
     def reduce(self) -> None:
@@ -61,9 +62,9 @@ class ReplicaWeights(XlaWeights):
             return
         if runtime.on_cpu_device():
             meet = partial(self._team.gather, None)
-            collectives.all_reduce_on_cpu_device(self.summands(), self._team.size, meet)
+            all_reduce_on_cpu_device(self.summands(), self._team.size, meet)
         else:
-            collectives.all_reduce(self.summands())
+            all_reduce(self.summands())
 
     def gather_states(self, states: Mapping[str, State]) -> dict[str, State]:
         # Every replica holds the same, and the host has no room for a copy from each.

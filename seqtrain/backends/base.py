@@ -1,0 +1,84 @@
+"""What training and decoding ask of a device and of the other workers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from seqtrain.config.devices import SpeedOptions
+from seqtrain.data.batch import Batch
+from seqtrain.model.transformer import Transformer
+from seqtrain.ops.reference import Ops
+from seqtrain.optim.precision import Precision
+from seqtrain.optim.weights import Weights
+
+Pass = Callable[[Batch, Tensor, bool], None]
+"""Adds a batch's gradient, given its dropout key and whether it is the update's last batch."""
+
+
+class ProcessGroup(Protocol):
+    """The workers of a job, meeting on the host. All make the same calls in the same order.
+
+    A call that a worker fails to join in time raises RunError with that worker's rank.
+    """
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every worker's value, by rank. Values are what JSON can hold."""
+
+    def received_signal(self) -> int:
+        """The signal that asked this worker to save and stop, or 0. Not a meeting."""
+
+
+class Backend(Protocol):
+    name: str
+    """For the record: cpu, cuda, xla or spmd."""
+    device: torch.device
+    group: ProcessGroup
+    ops: Ops
+    world_size: int
+    """How many batches the job takes side by side."""
+    ranks: range
+    """Which of them this worker takes: one, except where one program drives many devices."""
+    traces: bool
+    """True where each new shape is compiled, and a read by the host stalls the device."""
+
+    def fastest_precision(self) -> str:
+        """The fastest format that is safe on this hardware: fp32, bf16 or fp16."""
+
+    def hold(self, model: Transformer, precision: Precision) -> Weights:
+        """Take over an fp32 CPU model for training."""
+
+    def speed_up(self, options: SpeedOptions) -> None:
+        """Take on what training asks for, or refuse it."""
+
+    def repeated(self, add_gradient: Pass) -> Pass:
+        """The same pass, in the form that is quickest to run again and again."""
+
+    def transfer(self, batches: Sequence[Batch]) -> Batch:
+        """One batch for each of `ranks`, as a single batch on the device."""
+
+    def launch(self) -> None:
+        """Start the work queued so far, without waiting for it. It ends a traced graph."""
+
+    def compilations(self) -> int | None:
+        """How many graphs have been compiled so far; None where none ever is."""
+
+    def debug_report(self) -> str:
+        """The runtime's own metrics, for --metrics_debug."""
+
+
+# The CPU's allocator and XLA raise plain errors that only their text tells apart.
+_SIGNS = ("can't allocate memory", "bad_alloc", "RESOURCE_EXHAUSTED", "Out of memory allocating")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError | ValueError) and any(s in str(error) for s in _SIGNS)

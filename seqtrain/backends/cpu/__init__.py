@@ -1,1 +1,0 @@
-"""What makes the CPU fast."""

@@ -1,1 +1,0 @@
-"""Many workers on CPUs or GPUs, over torch.distributed."""

@@ -1,0 +1,126 @@
+"""--ddp-backend fully_sharded: FSDP2 keeps a share of every parameter's rows on each worker.
+
+The fp32 shards are the masters. A layer is gathered in the model's format just before it runs,
+and its gradient is summed and scattered in fp32 after every batch, so it never stays whole.
+--no-reshard-after-forward trades memory for traffic: the gradient then travels once an update.
+"""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from seqtrain.backends.data_parallel import all_gather_rows
+from seqtrain.model.transformer import Transformer
+from seqtrain.optim.precision import Precision
+from seqtrain.optim.slots import Slot, State
+from seqtrain.optim.weights import Weights, cpu_copy
+
+
+class ShardSlot(Slot):
+    """`parameter` has the whole shape; master and gradient are this worker's rows."""
+
+    def __init__(self, name: str, parameter: Tensor) -> None:
+        super().__init__(name, parameter, _own_rows(parameter), is_table=False)
+
+    def collect(self) -> None:
+        # FSDP2 may move the shard at its first forward pass, and makes the gradient anew.
+        self.master = _own_rows(self.parameter)
+        grad = self.parameter.grad
+        self.grad = self._empty_gradient() if grad is None else _own_rows(grad)
+
+    def clear(self) -> None:
+        self.grad = self.grad.new_zeros(0)
+
+
+class ShardedWeights(Weights):
+    def __init__(
+        self, model: Transformer, precision: Precision, device: torch.device, reshards: bool
+    ) -> None:
+        self._reshards = reshards
+        self._rows = {name: len(parameter) for name, parameter in model.named_parameters()}
+        hollow = {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()}
+        self._stand_in = copy.deepcopy(model, hollow).to(device)
+        super().__init__(model, precision, device)
+
+    def _place(self) -> list[Slot]:
+        model = self.model
+        mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
+        policy = MixedPrecisionPolicy(
+            self.precision.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+        )
+        # The root keeps the tables, which the backward pass needs first and last.
+        for module in (*model.encoder.layers, *model.decoder.layers, model):
+            reshards = self._reshards and module is not model
+            unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
+            unit.set_gradient_divide_factor(1.0)  # the update divides by its own count
+            unit.set_force_sum_reduction_for_comms(True)
+        self._shards = dict(model.named_parameters())
+        return [ShardSlot(name, p) for name, p in self._shards.items() if p.requires_grad]
+
+    def backward(self, objective: Tensor, last: bool) -> None:
+        # A rehearsal has no last batch. What it leaves behind is the gradient of padding: zero.
+        cast(FSDPModule, self.model).set_requires_gradient_sync(last or self._reshards)
+        super().backward(objective, last)
+
+    def can_start_over(self) -> bool:
+        return False
+
+    def reduce(self) -> None:
+        dist.all_reduce(self.totals)
+        for slot in self.slots:
+            assert isinstance(slot, ShardSlot)
+            slot.collect()
+
+    def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
+        powers = super().norms(tensors, order) ** order
+        dist.all_reduce(powers)
+        return powers ** (1 / order)
+
+    def place_state(self, slot: Slot, whole: Tensor) -> Tensor:
+        share = _share(len(whole))
+        return super().place_state(slot, whole[dist.get_rank() * share :][:share])
+
+    def gather_states(self, states: Mapping[str, State]) -> dict[str, State]:
+        def gather(name: str, own: Tensor) -> Tensor:
+            whole = _join_rows(own, self._rows[name])
+            return cpu_copy(whole) if dist.get_rank() == 0 else torch.empty(0)
+
+        return {
+            name: {key: gather(name, tensor) for key, tensor in state.items()}
+            for name, state in states.items()
+        }
+
+    @contextmanager
+    def whole_model(self) -> Iterator[Transformer]:
+        """A plain copy, since workers take unequal numbers of steps through it."""
+        try:
+            for name, parameter in self._stand_in.named_parameters():
+                own = _own_rows(self._shards[name]).to(self.precision.dtype)
+                parameter.data = _join_rows(own, self._rows[name])
+            yield self._stand_in
+        finally:
+            for parameter in self._stand_in.parameters():
+                parameter.data = parameter.new_empty(0)
+
+
+def _own_rows(sharded: Tensor) -> Tensor:
+    assert isinstance(sharded, DTensor)
+    with torch.no_grad():
+        return sharded.to_local().detach()
+
+
+def _share(rows: int) -> int:
+    """The rows of each worker, as torch.chunk cuts them: the last may get fewer, or none."""
+    return -(-rows // dist.get_world_size())
+
+
+def _join_rows(own: Tensor, rows: int) -> Tensor:
+    return torch.cat(all_gather_rows(own, _share(rows)))[:rows]

@@ -1,1 +1,0 @@
-"""Holding whole jobs and checkpoints against each other."""

@@ -1,0 +1,204 @@
+"""The settings of `generate`, `interactive` and `translate`."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from seqtrain.config.data import BatchOptions, DataOptions, TokenizerOptions
+from seqtrain.config.devices import DeviceOptions
+from seqtrain.config.fairseq import InferenceNoOpOptions
+from seqtrain.config.options import REQUIRED, Options, option
+from seqtrain.config.parser import mapping
+from seqtrain.config.search import BleuOptions, SearchOptions
+from seqtrain.errors import InputError
+
+DEFAULT_MAX_TOKENS = 12_000
+DEFAULT_BUFFER_LINES = 4000
+
+
+@dataclass(kw_only=True)
+class PathOptions(Options):
+    """Model."""
+
+    path: str = option(REQUIRED, "checkpoint; with A:B, an ensemble", metavar="FILE")
+    model_overrides: dict[str, Any] = option(
+        {},
+        """settings to replace in the checkpoint, such as '{"max_source_positions": 2048}'""",
+        parse=mapping,
+        metavar="JSON",
+    )
+    fp16: bool = option(False, "run the model in fp16", aliases=["--memory-efficient-fp16"])
+    bf16: bool = option(False, "run the model in bf16", aliases=["--memory-efficient-bf16"])
+    task: Literal["translation"] = option("translation", "the only task")
+
+    @property
+    def paths(self) -> list[str]:
+        # The colon of a URL's scheme or port separates nothing.
+        return re.split(r":(?!//|[0-9]+/)", self.path)
+
+    def check(self) -> None:
+        if self.fp16 and self.bf16:
+            raise InputError("--fp16 and --bf16 exclude each other.")
+        if not all(self.paths):
+            raise InputError(f"--path {self.path!r} has an empty part.", "Write FILE or FILE:FILE.")
+
+
+@dataclass(kw_only=True)
+class InputOptions(Options):
+    """Batches."""
+
+    max_tokens: int | None = option(
+        None,
+        f"most tokens in a batch (default: {DEFAULT_MAX_TOKENS} without --batch-size)",
+        at_least=1,
+    )
+    batch_size: int | None = option(
+        None, "most sentences in a batch", aliases=["--max-sentences"], at_least=1
+    )
+    required_batch_size_multiple: int = option(
+        8, "a batch of generate with more rows than this has a multiple of it", at_least=1
+    )
+    max_source_positions: int | None = option(
+        None, "longest source, end marker included, if below the model's own limit", at_least=1
+    )
+    max_target_positions: int | None = option(
+        None, "the same for references; --max-len-b is what limits translations", at_least=1
+    )
+    skip_invalid_size_inputs_valid_test: bool = option(
+        False, "leave over-long sentences untranslated instead of stopping"
+    )
+    left_pad_source: bool = option(True, "no effect: padding changes no result", bare=False)
+    left_pad_target: bool = option(False, "no effect: padding changes no result", bare=True)
+    num_workers: int = option(1, "no effect: decoding needs no loader", at_least=0)
+    data_buffer_size: int = option(10, "no effect: decoding needs no loader", at_least=0)
+
+    @property
+    def batch_tokens(self) -> int | None:
+        return self.max_tokens or (None if self.batch_size else DEFAULT_MAX_TOKENS)
+
+    def batch_options(self) -> BatchOptions:
+        return BatchOptions.from_dict({**vars(self), "max_tokens": self.batch_tokens})
+
+
+@dataclass(kw_only=True)
+class OutputOptions(Options):
+    """Output."""
+
+    post_process: str | None = option(
+        None,
+        "join subwords by deleting this mark ('@@ ' if none is given), or name a scheme such as "
+        "sentencepiece. A model that knows its subwords needs no flag",
+        aliases=["--remove-bpe"],
+        bare="@@ ",
+        metavar="SYMBOL",
+    )
+    no_progress_bar: bool = option(False, "show no progress bar on a terminal")
+    log_format: Literal["tqdm", "simple", "json", "none"] | None = option(
+        None, "anything but tqdm means --no-progress-bar"
+    )
+    log_interval: int = option(100, "no effect outside training", at_least=1)
+    log_file: str | None = option(None, "also append the log to this file", metavar="FILE")
+
+    @property
+    def hides_progress(self) -> bool:
+        return self.no_progress_bar or self.log_format not in (None, "tqdm")
+
+
+@dataclass(kw_only=True)
+class DecodingOptions(
+    PathOptions,
+    SearchOptions,
+    InputOptions,
+    OutputOptions,
+    TokenizerOptions,
+    DataOptions,
+    DeviceOptions,
+    InferenceNoOpOptions,
+):
+    """What all three commands take."""
+
+
+@dataclass(kw_only=True)
+class GenSubsetOptions(Options):
+    """Subset and scores (no effect in interactive)."""
+
+    gen_subset: str = option("test", "subset to translate", metavar="NAME")
+    num_shards: int = option(1, "deal the batches into this many shards", at_least=1)
+    shard_id: int = option(0, "the shard to translate, from 0", at_least=0)
+    prefix_size: int = option(0, "start with this many tokens of the reference", at_least=0)
+    score_reference: bool = option(False, "score the references in place of translating")
+    quiet: bool = option(False, "print the scores only")
+    results_path: str | None = option(None, "write to DIR/generate-SUBSET.txt", metavar="DIR")
+    scoring: Literal["bleu", "sacrebleu", "chrf"] | None = option(
+        None,
+        "the score on the last line (default: sacrebleu if the model knows its subwords, "
+        "else fairseq's bleu on tokens)",
+    )
+    sacrebleu: bool = option(False, "no effect: sacreBLEU is always printed")
+
+    def check(self) -> None:
+        if self.shard_id >= self.num_shards:
+            raise InputError(
+                f"--shard-id is {self.shard_id}, but --num-shards {self.num_shards} counts from 0 "
+                f"to {self.num_shards - 1}."
+            )
+
+
+@dataclass(kw_only=True)
+class GenerateSettings(DecodingOptions, GenSubsetOptions, BleuOptions):
+    """Translate a subset of a data directory, in fairseq's S, T, H, D and P lines, and score it."""
+
+    def check(self) -> None:
+        if self.data is None:
+            raise InputError(
+                "this command needs DATA, a data directory.",
+                "To translate a text file, use `seqtrain translate`.",
+            )
+        if self.score_reference and (self.sampling or self.prefix_size):
+            raise InputError("--score-reference goes with neither --sampling nor --prefix-size.")
+
+
+@dataclass(kw_only=True)
+class InteractiveSettings(DecodingOptions, GenSubsetOptions):
+    """Translate lines as they come, in fairseq's S, W, H, D and P lines."""
+
+    input: str = option("-", "text to translate; - is standard input", metavar="FILE")
+    buffer_size: int = option(0, "lines to read before translating; 0 means 1", at_least=0)
+
+    def check(self) -> None:
+        if (self.batch_size or 1) > max(self.buffer_size, 1):
+            raise InputError(
+                f"--batch-size {self.batch_size} is more than the lines that are read at a time.",
+                f"Add --buffer-size {self.batch_size} or more.",
+            )
+
+
+@dataclass(kw_only=True)
+class TranslateSettings(DecodingOptions):
+    """Translate plain text, line for line. Only a checkpoint from fairseq needs DATA."""
+
+    input: str = option(
+        "-", "text to translate; - is standard input", aliases=["-i"], metavar="FILE"
+    )
+    output: str = option(
+        "-", "where to write; - is standard output", aliases=["-o"], metavar="FILE"
+    )
+    output_format: Literal["text", "jsonl"] | None = option(
+        None, "jsonl gives the n best with their scores (default: jsonl if --nbest is above 1)"
+    )
+    buffer_size: int | None = option(
+        None,
+        "lines that are read, sorted by length and translated together "
+        f"(default: {DEFAULT_BUFFER_LINES}, or 1 from a terminal)",
+        at_least=1,
+    )
+    quiet: bool = option(False, "report no progress")
+
+    def check(self) -> None:
+        if not (self.input and self.output):
+            raise InputError("--input or --output is empty.", "Name a file, or - for a pipe.")
+        if self.output_format == "text" and self.nbest > 1:
+            raise InputError(
+                f"--output-format text has one line for each input line, not --nbest {self.nbest}.",
+                "Use --output-format jsonl.",
+            )

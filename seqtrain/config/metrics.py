@@ -1,0 +1,107 @@
+"""Options for log lines, the record, trackers, reports and gates."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from seqtrain.config.options import Options, declarations, option
+from seqtrain.errors import InputError
+
+
+@dataclass(kw_only=True)
+class BasicLogOptions(Options):
+    """Logs."""
+
+    log_format: Literal["tqdm", "simple", "json", "none"] | None = option(
+        None, "how figures are printed; by default tqdm on a terminal and simple off it"
+    )
+    log_interval: int = option(
+        100, "updates between two log lines; no effect outside training", at_least=1
+    )
+    no_progress_bar: bool = option(False, "print plain lines on a terminal too")
+    log_file: str | None = option(None, "also append the log to this file", metavar="FILE")
+    metrics_file: str | None = option(
+        None,
+        "the record: one JSON object a line (training's default: SAVE_DIR/metrics.jsonl)",
+        metavar="FILE",
+    )
+
+
+@dataclass(kw_only=True)
+class ReportOptions(Options):
+    """Reports for CI."""
+
+    junit_xml: str | None = option(None, "write the verdicts as JUnit XML", metavar="FILE")
+    json: str | None = option(None, "write the verdicts and figures as JSON", metavar="FILE")
+    markdown: str | None = option(None, "write a summary for a pull request", metavar="FILE")
+
+
+@dataclass(kw_only=True)
+class LogOptions(BasicLogOptions, ReportOptions):
+    """Training logs and trackers."""
+
+    log_steps: int | None = option(
+        None, "log at every Nth step of each epoch, in place of --log-interval", at_least=1
+    )
+    suppress_loss_report: bool = option(
+        False, "leave loss, nll_loss, ppl and gnorm out of mid-epoch lines; the record keeps them"
+    )
+    metrics_debug: bool = option(False, "print the device runtime's metrics after each epoch")
+    tensorboard_logdir: str | None = option(None, "write TensorBoard events here", metavar="DIR")
+    wandb_project: str | None = option(
+        None, "send figures to this Weights & Biases project", metavar="NAME"
+    )
+
+    def check(self) -> None:
+        if self.wandb_project and set(self.wandb_project) & set("/\\#?%:"):
+            raise InputError(
+                f"--wandb-project is {self.wandb_project!r}, but cannot hold any of / \\ # ? % :",
+                "Give the project's name alone; WANDB_ENTITY names the team.",
+            )
+
+    @property
+    def updates_between_logs(self) -> int:
+        return self.log_steps or self.log_interval
+
+    def line_is_due(self, num_updates: int, step_in_epoch: int) -> bool:
+        """--log_steps counts within the epoch, and --log-interval over the whole run."""
+        count = step_in_epoch if self.log_steps else num_updates
+        return count % self.updates_between_logs == 0
+
+
+@dataclass(kw_only=True)
+class ToleranceOptions(Options):
+    """How far two curves may differ (the defaults depend on the precision)."""
+
+    loss_tolerance: float | None = option(None, "in bits per token", at_least=0)
+    gnorm_tolerance: float | None = option(None, "as a share of the gradient norm", at_least=0)
+    lr_tolerance: float | None = option(None, "as a share of the learning rate", at_least=0)
+
+
+@dataclass(kw_only=True)
+class GateOptions(ToleranceOptions):
+    """Gates: the run exits 3 unless all hold."""
+
+    target_train_loss: float | None = option(None, "the last epoch's loss must be below this")
+    target_valid_loss: float | None = option(
+        None, "the last validation loss on the first subset must be below this"
+    )
+    target_bleu: float | None = option(
+        None, "the last validation BLEU on the first subset must reach this; needs --eval-bleu"
+    )
+    target_wps: float | None = option(
+        None, "the last epoch must reach this many real target tokens a second", at_least=0
+    )
+    max_compiles: int | None = option(
+        None, "at most this many graphs may be compiled; fails where none ever is", at_least=0
+    )
+    golden: str | None = option(
+        None, "stop at the first update that leaves this stored curve", metavar="RECORD"
+    )
+
+    def check(self) -> None:
+        # --eval-bleu belongs to another group of the same command.
+        if self.target_bleu is not None and not getattr(self, "eval_bleu", True):
+            raise InputError("--target-bleu has no BLEU to judge.", "Add --eval-bleu.")
+        for tolerance in declarations(ToleranceOptions):
+            if self.golden is None and getattr(self, tolerance.name) is not None:
+                raise InputError(f"{tolerance.flag} has no curve to apply to.", "Add --golden.")

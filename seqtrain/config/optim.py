@@ -1,0 +1,333 @@
+"""The loss, the optimiser and its schedule, precision and clipping."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from seqtrain.config.options import Options, flag_of, option
+from seqtrain.config.parser import integers, number_pair, numbers
+from seqtrain.errors import InputError
+
+
+def refuse_unused(options: Options, choice: str, users: dict[str, tuple[str, ...]]) -> None:
+    """Refuse a given option that means nothing under the value of the option `choice`."""
+    chosen = getattr(options, choice)
+    for name, choices in users.items():
+        if name in options.given and chosen not in choices:
+            raise InputError(
+                f"{flag_of(name)} means nothing with {flag_of(choice)} {chosen}.",
+                f"Leave it out, or use {flag_of(choice)} {' or '.join(choices)}.",
+            )
+
+
+@dataclass(kw_only=True)
+class CriterionOptions(Options):
+    """Loss."""
+
+    criterion: Literal["cross_entropy", "label_smoothed_cross_entropy"] = option(
+        "cross_entropy", "the loss"
+    )
+    label_smoothing: float = option(
+        0.0, "share of the label's probability spread over the other tokens", at_least=0, below=1
+    )
+    sentence_avg: bool = option(False, "divide the loss by sentences instead of tokens")
+    rdrop_alpha: float = option(
+        0.0,
+        "run each batch twice under different dropout, and pull the two predictions together "
+        "with this weight (R-Drop); 0: one pass",
+        at_least=0,
+    )
+
+    @property
+    def smoothing(self) -> float:
+        return self.label_smoothing if self.criterion == "label_smoothed_cross_entropy" else 0.0
+
+    def check(self) -> None:
+        if self.label_smoothing:
+            refuse_unused(self, "criterion", {"label_smoothing": ("label_smoothed_cross_entropy",)})
+
+
+@dataclass(kw_only=True)
+class OptimizerOptions(Options):
+    """Optimiser."""
+
+    optimizer: Literal["adam", "sgd", "nag", "adagrad", "adafactor", "muon"] = option(
+        "adam", "muon takes the layers' matrices and leaves the rest to adam"
+    )
+    lr: list[float] = option(
+        [0.25],
+        "learning rate; with --lr-scheduler fixed, a list gives one an epoch",
+        aliases=["--learning-rate"],
+        parse=numbers,
+        metavar="X[,X...]",
+        at_least=0,
+    )
+    update_freq: list[int] = option(
+        [1],
+        "batches that each worker adds up for an update; a list gives one an epoch",
+        parse=integers,
+        metavar="N[,N...]",
+        at_least=1,
+    )
+    weight_decay: float = option(0.0, "weight decay", aliases=["--wd"], at_least=0)
+    adam_betas: list[float] = option(
+        [0.9, 0.999], "Adam's betas", parse=number_pair, metavar="PAIR", at_least=0, below=1
+    )
+    adam_eps: float = option(1e-8, "Adam's epsilon", above=0)
+    momentum: float | None = option(
+        None, "momentum (default: 0 for sgd, 0.99 for nag, 0.95 for muon)", at_least=0, below=1
+    )
+    muon_lr: float = option(0.01, "Muon's rate when the schedule is at --lr", at_least=0)
+    adafactor_eps: list[float] = option(
+        [1e-30, 1e-3],
+        "Adafactor's floors for the squared gradient and the parameter's scale",
+        parse=number_pair,
+        metavar="PAIR",
+    )
+    clip_threshold: float = option(1.0, "Adafactor's limit on an update's RMS", above=0)
+    decay_rate: float = option(-0.8, "exponent of Adafactor's second-moment decay", at_most=0)
+    beta1: float | None = option(None, "gives Adafactor a first moment", at_least=0, below=1)
+    scale_parameter: bool = option(False, "Adafactor scales the rate by the parameter's RMS")
+    relative_step: bool = option(False, "Adafactor sets its own rate from the step count")
+    warmup_init: bool = option(False, "that rate begins with a warm-up")
+
+    def batches_per_update(self, epoch: int) -> int:
+        return self.update_freq[min(epoch, len(self.update_freq)) - 1]
+
+    def check(self) -> None:
+        adafactor = ("adafactor_eps", "clip_threshold", "decay_rate", "beta1", "scale_parameter")
+        users: dict[str, tuple[str, ...]] = {
+            "adam_betas": ("adam", "muon"),
+            "adam_eps": ("adam", "muon"),
+            "momentum": ("sgd", "nag", "muon"),
+            "muon_lr": ("muon",),
+            **dict.fromkeys((*adafactor, "relative_step", "warmup_init"), ("adafactor",)),
+        }
+        refuse_unused(self, "optimizer", users)
+        if self.warmup_init and not self.relative_step:
+            raise InputError("--warmup-init needs --relative-step.")
+        if self.relative_step and "lr" in self.given:
+            raise InputError("--relative-step sets the learning rate itself.", "Leave out --lr.")
+        if self.optimizer == "muon" and not self.lr[0]:
+            raise InputError("--optimizer muon needs an --lr above 0.")
+
+
+@dataclass(kw_only=True)
+class EmaOptions(Options):
+    """Moving average of the weights."""
+
+    store_ema: bool = option(
+        False, "keep one in the checkpoints; `seqtrain average --ema` makes a model of it"
+    )
+    ema_decay: float = option(0.9999, "the share of it that an update keeps", at_least=0, below=1)
+    ema_start_update: int = option(0, "before this update it equals the weights", at_least=0)
+    ema_update_freq: int = option(1, "move it only at every Nth update", at_least=1)
+    ema_fp32: bool = option(False, "no effect: it is always fp32")
+
+    def check(self) -> None:
+        for name in ("ema_decay", "ema_start_update", "ema_update_freq"):
+            if name in self.given and not self.store_ema:
+                raise InputError(f"{flag_of(name)} needs --store-ema.")
+
+
+@dataclass(kw_only=True)
+class StopOptions(Options):
+    """When to stop."""
+
+    max_epoch: int = option(0, "stop after this epoch; 0: never", aliases=["--me"], at_least=0)
+    max_update: int = option(0, "stop after this update; 0: never", aliases=["--mu"], at_least=0)
+    stop_time_hours: float = option(0.0, "stop after this long in all; 0: never", at_least=0)
+    stop_min_lr: float = option(-1.0, "stop before an epoch once the rate has fallen this low")
+    patience: int = option(-1, "stop after this many validations without gain; -1: never")
+
+
+@dataclass(kw_only=True)
+class ScheduleOptions(OptimizerOptions, StopOptions):
+    """Learning rate schedule."""
+
+    lr_scheduler: Literal[
+        "fixed", "inverse_sqrt", "cosine", "polynomial_decay", "reduce_lr_on_plateau", "hold_decay"
+    ] = option("fixed", "hold_decay warms up, holds, and falls linearly to the run's end")
+    warmup_updates: int | None = option(
+        None, "updates of warm-up (default: 4000 for inverse_sqrt, else 0)", at_least=0
+    )
+    warmup_init_lr: float = option(-1.0, "the rate at which warm-up starts; below 0: the lowest")
+    lr_shrink: float = option(0.1, "factor of each annealing step, cosine cycle or plateau")
+    force_anneal: int | None = option(None, "fixed: shrink from this epoch on", aliases=["--fa"])
+    min_lr: float | None = option(
+        None, "cosine: the lowest rate (default: 0); otherwise the same as --stop-min-lr"
+    )
+    lr_period_updates: float = option(
+        -1.0, "cosine: first cycle's length; below 0: to --max-update"
+    )
+    t_mult: float = option(1.0, "cosine: each cycle's length over the last one's", at_least=1)
+    total_num_update: float | None = option(None, "polynomial_decay: where the decay ends", above=0)
+    end_learning_rate: float = option(0.0, "polynomial_decay, hold_decay: last rate", at_least=0)
+    power: float = option(1.0, "polynomial_decay: the exponent")
+    lr_patience: int = option(0, "reduce_lr_on_plateau: epochs without gain to bear", at_least=0)
+    lr_threshold: float = option(1e-4, "reduce_lr_on_plateau: relative gain that counts")
+    lr_decay_fraction: float = option(
+        0.6, "hold_decay: the share of the run over which the rate falls", above=0, at_most=1
+    )
+
+    @property
+    def warmup(self) -> int:
+        if self.warmup_updates is None:
+            return 4000 if self.lr_scheduler == "inverse_sqrt" else 0
+        return self.warmup_updates
+
+    @property
+    def stopping_rate(self) -> float:
+        if self.min_lr is None or self.lr_scheduler == "cosine":
+            return self.stop_min_lr
+        return self.min_lr
+
+    def check(self) -> None:
+        kind = self.lr_scheduler
+        users: dict[str, tuple[str, ...]] = {
+            "warmup_init_lr": ("inverse_sqrt", "cosine", "reduce_lr_on_plateau"),
+            "lr_shrink": ("fixed", "cosine", "reduce_lr_on_plateau"),
+            "force_anneal": ("fixed",),
+            "end_learning_rate": ("polynomial_decay", "hold_decay"),
+            "lr_decay_fraction": ("hold_decay",),
+            **dict.fromkeys(("lr_period_updates", "t_mult"), ("cosine",)),
+            **dict.fromkeys(("total_num_update", "power"), ("polynomial_decay",)),
+            **dict.fromkeys(("lr_patience", "lr_threshold"), ("reduce_lr_on_plateau",)),
+        }
+        refuse_unused(self, "lr_scheduler", users)
+        if len(self.lr) > 1 and kind != "fixed":
+            raise InputError(f"--lr-scheduler {kind} takes one --lr.", "A list needs `fixed`.")
+        if kind != "cosine" and {"min_lr", "stop_min_lr"} <= self.given:
+            raise InputError("--min-lr means --stop-min-lr here.", "Give only one of them.")
+        if kind == "cosine" and self.lr_period_updates <= 0 and self.max_update <= self.warmup:
+            raise InputError(
+                "--lr-scheduler cosine does not know how long its cycle is.",
+                "Give --lr-period-updates, or a --max-update beyond the warm-up.",
+            )
+        if kind == "polynomial_decay" and self.total_num_update is None:
+            raise InputError("--lr-scheduler polynomial_decay needs --total-num-update.")
+        if kind == "hold_decay" and not (self.max_update or self.max_epoch):
+            raise InputError("--lr-scheduler hold_decay needs --max-update or --max-epoch.")
+
+
+# Each switch, and the format that it means.
+PRECISION_SWITCHES = {
+    "fp16": "fp16",
+    "memory_efficient_fp16": "fp16",
+    "amp": "fp16",
+    "bf16": "bf16",
+    "memory_efficient_bf16": "bf16",
+}
+_LOSS_SCALE_OPTIONS = (
+    *("fp16_init_scale", "fp16_scale_window", "fp16_scale_tolerance"),
+    *("min_loss_scale", "threshold_loss_scale"),
+)
+
+
+@dataclass(kw_only=True)
+class PrecisionOptions(Options):
+    """Precision."""
+
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = option(
+        "fp32", "the model's format; auto takes the fastest that is safe on the hardware"
+    )
+    bf16: bool = option(False, "a bf16 model with fp32 master weights")
+    fp16: bool = option(False, "an fp16 model with fp32 master weights and a dynamic loss scale")
+    memory_efficient_bf16: bool = option(False, "--bf16 without masters, rounding stochastically")
+    memory_efficient_fp16: bool = option(False, "--fp16 without masters")
+    amp: bool = option(False, "an fp32 model under autocast: to fp16, or with --bf16 to bf16")
+    fp16_init_scale: float = option(
+        128.0, "the first loss scale", aliases=["--amp-init-scale"], above=0, at_most=1e30
+    )
+    fp16_scale_window: int | None = option(
+        None,
+        "clean updates before the scale doubles (default: 16384 over the batches of an update)",
+        aliases=["--amp-scale-window"],
+        at_least=1,
+    )
+    fp16_scale_tolerance: float = option(
+        0.0, "share of steps that may overflow before the scale halves", at_least=0, at_most=1
+    )
+    min_loss_scale: float = option(1e-4, "give up when the scale falls this low", at_least=0)
+    threshold_loss_scale: float | None = option(None, "never halve the scale below this", above=0)
+
+    @property
+    def requested_format(self) -> str:
+        """fp32, bf16, fp16 or auto."""
+        formats = self._switched_formats()
+        if formats:
+            return min(formats)
+        return "fp16" if self.amp and self.precision == "fp32" else self.precision
+
+    def _switched_formats(self) -> set[str]:
+        return {
+            f for name, f in PRECISION_SWITCHES.items() if name != "amp" and getattr(self, name)
+        }
+
+    def check(self) -> None:
+        formats = self._switched_formats() | (
+            {self.precision} if "precision" in self.given else set()
+        )
+        if len(formats) > 1 or (self.amp and "fp32" in formats):
+            raise InputError(
+                "the precision flags ask for different formats.", "Give only one of them."
+            )
+        if self.amp and (self.memory_efficient_bf16 or self.memory_efficient_fp16):
+            raise InputError(
+                "--amp keeps fp32 weights, which --memory-efficient-* does without.", "Choose one."
+            )
+        if self.requested_format in ("fp32", "bf16"):
+            for name in sorted(self.given.intersection(_LOSS_SCALE_OPTIONS)):
+                raise InputError(
+                    f"{flag_of(name)} means nothing in {self.requested_format}, "
+                    "which has no loss scale.",
+                    "Leave it out, or use --fp16.",
+                )
+
+
+@dataclass(kw_only=True)
+class ClipOptions(Options):
+    """Gradient clipping."""
+
+    clip_norm: float = option(0.0, "limit on the whole gradient's L2 norm; 0: none", at_least=0)
+    clip_tensor_norm: float | None = option(None, "limit on each tensor's gradient norm", above=0)
+    clip_tensor_norm_type: Literal["l1", "l2"] = option("l2", "that norm")
+    clip_tensor_relative: bool = option(False, "multiply that limit by the parameter's own norm")
+    clip_tensor_floor: float = option(1e-3, "the least that a parameter's norm counts as", above=0)
+    clip_tensor_value: list[float] | None = option(
+        None, "clamp each element of the gradient", nargs=2, metavar=("MIN", "MAX")
+    )
+    clip_tensor_include: list[str] = option([], "clip only these tensors", metavar="GLOB")
+    clip_tensor_exclude: list[str] = option([], "never clip these tensors", metavar="GLOB")
+    log_norm_ratio: bool = option(
+        False, "record each tensor's gradient norm over its parameter norm, before clipping"
+    )
+
+    def check(self) -> None:
+        by_norm, by_value = self.clip_tensor_norm is not None, self.clip_tensor_value is not None
+        if by_norm and by_value:
+            raise InputError(
+                "--clip-tensor-norm and --clip-tensor-value are two ways to clip a tensor.",
+                "Choose one; either composes with --clip-norm.",
+            )
+        if self.clip_tensor_value is not None:
+            low, high = self.clip_tensor_value
+            if not low <= 0 <= high or low == high:
+                raise InputError(
+                    f"--clip-tensor-value {low:g} {high:g} is not a range around 0.",
+                    "Give MIN <= 0 <= MAX, so that a zero gradient stays zero.",
+                )
+        ratios = self.log_norm_ratio
+        for name, is_used, needed in (
+            ("clip_tensor_relative", by_norm, "--clip-tensor-norm"),
+            ("clip_tensor_norm_type", by_norm or ratios, "--clip-tensor-norm"),
+            ("clip_tensor_floor", self.clip_tensor_relative or ratios, "--clip-tensor-relative"),
+            ("clip_tensor_include", by_norm or by_value or ratios, "--clip-tensor-norm or -value"),
+            ("clip_tensor_exclude", by_norm or by_value or ratios, "--clip-tensor-norm or -value"),
+        ):
+            if name in self.given and getattr(self, name) and not is_used:
+                raise InputError(f"{flag_of(name)} needs {needed}.")
+
+
+@dataclass(kw_only=True)
+class UpdateOptions(CriterionOptions, OptimizerOptions, EmaOptions, PrecisionOptions, ClipOptions):
+    """All that an update depends on."""

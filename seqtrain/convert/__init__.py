@@ -1,0 +1,1 @@
+"""Models in the formats of fairseq, transformers and CTranslate2."""

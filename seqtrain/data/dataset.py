@@ -1,0 +1,114 @@
+"""Sentences as ids, and views that join, cut or translate them without copying."""
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from seqtrain.data.dictionary import EOS
+
+Indices = np.ndarray | Sequence[int]
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each run starts when runs of these lengths lie end to end."""
+    return np.cumsum(lengths, dtype=np.int64) - lengths
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The ranges `start .. start + length`, end to end."""
+    return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
+
+
+class Sentences:
+    """One side of a corpus. Subclasses provide `lengths` and `gather`."""
+
+    lengths: np.ndarray  # [N] int64, end marker included
+
+    def gather(self, indices: Indices) -> np.ndarray:
+        """The int64 ids of these sentences, end to end."""
+        raise NotImplementedError
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.gather([index])
+
+
+class FlatSentences(Sentences):
+    """Sentences that lie end to end in one array."""
+
+    def __init__(self, ids: np.ndarray, lengths: np.ndarray) -> None:
+        self.ids, self.lengths = ids, lengths.astype(np.int64)
+        self.starts = starts_of(self.lengths)
+
+    def gather(self, indices: Indices) -> np.ndarray:
+        indices = np.asarray(indices, np.int64)
+        return self.ids[spans(self.starts[indices], self.lengths[indices])].astype(np.int64)
+
+
+class InMemorySentences(FlatSentences):
+    def __init__(self, sentences: Iterable[Sequence[int] | np.ndarray]) -> None:
+        listed = list(sentences)
+        ids = np.fromiter(itertools.chain.from_iterable(listed), np.int32)
+        super().__init__(ids, np.fromiter(map(len, listed), np.int64))
+
+
+class JoinedSentences(Sentences):
+    """Several corpora, one after the other."""
+
+    def __init__(self, parts: Sequence[Sentences]) -> None:
+        self._parts = parts
+        self._firsts = starts_of(np.array([len(part) for part in parts]))
+        self.lengths = np.concatenate([part.lengths for part in parts])
+
+    def gather(self, indices: Indices) -> np.ndarray:
+        indices = np.asarray(indices, np.int64)
+        owners = np.searchsorted(self._firsts, indices, side="right") - 1
+        token_owners = np.repeat(owners, self.lengths[indices])
+        ids = np.empty(len(token_owners), np.int64)
+        for owner in np.unique(owners):
+            local = indices[owners == owner] - self._firsts[owner]
+            ids[token_owners == owner] = self._parts[owner].gather(local)
+        return ids
+
+
+class TruncatedSentences(Sentences):
+    """At most `limit` ids of each sentence, the last of them the end marker."""
+
+    def __init__(self, whole: Sentences, limit: int) -> None:
+        self._whole, self.lengths = whole, np.minimum(whole.lengths, limit)
+
+    def gather(self, indices: Indices) -> np.ndarray:
+        indices = np.asarray(indices, np.int64)
+        kept = self.lengths[indices]
+        ids = self._whole.gather(indices)[spans(starts_of(self._whole.lengths[indices]), kept)]
+        ids[np.cumsum(kept) - 1] = EOS
+        return ids
+
+
+class RemappedSentences(Sentences):
+    """Each id replaced by its entry in `table`."""
+
+    def __init__(self, original: Sentences, table: np.ndarray) -> None:
+        self._original, self._table, self.lengths = original, table, original.lengths
+
+    def gather(self, indices: Indices) -> np.ndarray:
+        return self._table[self._original.gather(indices)]
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    name: str
+    source: Sentences
+    target: Sentences | None = None
+    locator: Callable[[int], str] | None = None
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def locate(self, index: int) -> str:
+        """Where a pair came from, as "FILE, line N"."""
+        return self.locator(int(index)) if self.locator else f"{self.name}, line {index + 1}"

@@ -1,0 +1,111 @@
+"""BLEU of the model in training, for --eval-bleu."""
+
+import logging
+from typing import Any
+
+import torch
+
+from seqtrain.backends.base import Backend
+from seqtrain.config.data import BatchOptions, TokenizerOptions
+from seqtrain.config.search import BleuOptions, EvalBleuOptions
+from seqtrain.data.dataset import Dataset
+from seqtrain.data.sampler import BatchSampler
+from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.decode.generator import SequenceGenerator
+from seqtrain.decode.scoring import Scorer
+from seqtrain.decode.text import Renderer, sources_of
+from seqtrain.errors import InputError
+from seqtrain.metrics.log import muted
+from seqtrain.model.transformer import Transformer
+
+logger = logging.getLogger(__name__)
+
+SAMPLES = 3
+_DETOKENIZER_SETTINGS = ("source_lang", "target_lang", "moses_no_dash_splits", "moses_no_escape")
+
+
+class BleuValidator:
+    def __init__(self, options: EvalBleuOptions, vocabulary: Vocabulary) -> None:
+        self._search = options.eval_bleu_search()
+        self._prints_samples = options.eval_bleu_print_samples
+        tokenizer = _target_tokenizer(options, vocabulary)
+        self._renderer = Renderer(vocabulary.target, tokenizer, options.eval_bleu_remove_bpe)
+        bleu = BleuOptions.from_dict(vars(options))
+        if options.eval_tokenized_bleu:
+            bleu.sacrebleu_tokenizer = "none"
+        self._scorer = Scorer(bleu, vocabulary.target_lang)
+        self._has_scored = False
+        # Decoding sets this, which changes MKL's mode. A resumed run must train in the same one.
+        torch.set_num_threads(torch.get_num_threads())
+
+    def score(
+        self, model: Transformer, backend: Backend, pairs: Dataset, batch_options: BatchOptions
+    ) -> float:
+        """Every worker calls this, translates its share of the batches, and gets the same score."""
+        if pairs.target is None:
+            raise InputError(f"--eval-bleu needs references, but {pairs.name} has no target side.")
+        share = self._translate_share(model, backend, pairs, _dynamic(batch_options))
+        numbered = sorted(entry for part in backend.group.gather(share) for entry in part)
+        if not numbered:
+            raise InputError(f"--eval-bleu has no pair of {pairs.name} to translate.")
+        hypotheses = [text for _, text in numbered]
+        references = [self._renderer.reference(pairs.target[number]) for number, _ in numbered]
+        if not self._has_scored:
+            self._scorer.suggest_tokenizer(references)
+            self._has_scored = True
+        if self._prints_samples:
+            for hypothesis, reference in zip(hypotheses[:SAMPLES], references, strict=False):
+                logger.info(f"example hypothesis: {hypothesis}")
+                logger.info(f"example reference: {reference}")
+        bleu = self._scorer.bleu(hypotheses, [references])
+        logger.info(f"{pairs.name}: {bleu}; {self._renderer.describe()}")
+        logger.info(f"{pairs.name}: {self._scorer.chrf(hypotheses, [references])}")
+        return bleu.value
+
+    def _translate_share(
+        self, model: Transformer, backend: Backend, pairs: Dataset, sizes: BatchOptions
+    ) -> list[list[Any]]:
+        """[number, text] of each sentence in this worker's batches."""
+        search, group = self._search, backend.group
+        with muted():  # The pass for the loss has reported the over-long pairs.
+            sampler = BatchSampler(
+                pairs, sizes, model.options, seed=search.seed, training=False, static_shapes=False
+            )
+        plan = sampler.plan(1)
+        own = range(group.rank, len(plan), group.size)
+        decoder = SequenceGenerator([model], search, backend, sizes.max_tokens, sizes.batch_size)
+        decoded = decoder.decode_batches(sources_of(pairs, plan.pair_indices(i)) for i in own)
+        return [[source.number, self._renderer.text(best[0].tokens)] for source, best in decoded]
+
+
+def _dynamic(options: BatchOptions) -> BatchOptions:
+    """The batches that `generate` would make with as many slots: one sentence a row."""
+    slots = max((rows * length for rows, length in options.buckets), default=options.max_tokens)
+    return BatchOptions(
+        max_tokens=slots,
+        batch_size=options.batch_size,
+        required_batch_size_multiple=options.required_batch_size_multiple,
+        skip_invalid_size_inputs_valid_test=True,
+    )
+
+
+def _target_tokenizer(options: EvalBleuOptions, vocabulary: Vocabulary) -> Tokenizer:
+    settings = options.eval_bleu_detok_args
+    for key in settings:
+        if key not in _DETOKENIZER_SETTINGS:
+            raise InputError(
+                f"--eval-bleu-detok-args has no setting {key!r}.",
+                f"Choose among {', '.join(_DETOKENIZER_SETTINGS)}.",
+            )
+    if options.eval_bleu_detok != "moses":
+        if settings:
+            raise InputError("--eval-bleu-detok-args needs --eval-bleu-detok moses.")
+        return vocabulary.target_tokenizer
+    # The other settings concern the way from text to tokens only.
+    language = str(settings.get("target_lang", vocabulary.target_lang))
+    tokenizer = Tokenizer.from_options(
+        TokenizerOptions(tokenizer="moses"), language, vocabulary.target_tokenizer
+    )
+    tokenizer.decode([])  # A missing package should stop the run now, not after an epoch.
+    return tokenizer

@@ -1,0 +1,141 @@
+"""From a command's flags to models on a device, and to the vocabulary that goes with them."""
+
+import dataclasses
+import logging
+from dataclasses import dataclass
+
+import torch
+
+from seqtrain.checkpoint.restore import load_model
+from seqtrain.config.data import DataOptions
+from seqtrain.config.decode import DecodingOptions
+from seqtrain.config.model import PositionLimits
+from seqtrain.data.directory import DataDirectory
+from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.decode.generator import SequenceGenerator
+from seqtrain.decode.text import Renderer, SourceReader
+from seqtrain.errors import InputError
+from seqtrain.launch.start import single_backend
+from seqtrain.model.embeddings import Embedding
+from seqtrain.model.transformer import Transformer
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class System:
+    """All that it takes to translate."""
+
+    decoder: SequenceGenerator
+    limits: PositionLimits
+    reader: SourceReader
+    source: Renderer
+    target: Renderer
+    vocabulary: Vocabulary
+    """As stored with the model or its data, before any flag."""
+    directory: DataDirectory | None
+
+
+def load_system(settings: DecodingOptions) -> System:
+    backend = single_backend(settings)
+    directory = None if settings.data is None else DataDirectory(settings)
+    models, vocabulary = _load_models(settings, directory)
+    if directory is not None and not (settings.source_lang or settings.target_lang):
+        directory = _in_direction_of(vocabulary, directory, settings)
+    _check_direction(vocabulary, directory, settings)
+    if directory is not None:
+        vocabulary = _with_tokenizers_of(directory.vocabulary, vocabulary)
+
+    dtype = torch.float16 if settings.fp16 else torch.bfloat16 if settings.bf16 else torch.float32
+    placed = [_cast(model, dtype).to(backend.device) for model in models]
+    limits = _limits(settings, models)
+    flagged = vocabulary.with_tokenizer_flags(settings)
+    return System(
+        SequenceGenerator(placed, settings, backend, settings.batch_tokens, settings.batch_size),
+        limits,
+        SourceReader(
+            flagged,
+            limits.max_source_positions,
+            truncate=settings.truncate_source,
+            skip=settings.skip_invalid_size_inputs_valid_test,
+        ),
+        Renderer(flagged.source, flagged.source_tokenizer, settings.post_process),
+        Renderer(flagged.target, flagged.target_tokenizer, settings.post_process),
+        vocabulary,
+        directory,
+    )
+
+
+def _load_models(
+    settings: DecodingOptions, directory: DataDirectory | None
+) -> tuple[list[Transformer], Vocabulary]:
+    logger.info(f"loading model(s) from {settings.path}")
+    fallback = None if directory is None else directory.vocabulary
+    loaded = [
+        load_model(path, vocabulary=fallback, overrides=settings.model_overrides)
+        for path in settings.paths
+    ]
+    first = loaded[0].vocabulary
+    for path, member in zip(settings.paths, loaded, strict=True):
+        if not member.vocabulary.has_dictionaries_of(first):
+            raise InputError(
+                f"its dictionaries are not those of {settings.paths[0]}.",
+                "The models of an ensemble must share their dictionaries.",
+                path,
+            )
+    return [member.model for member in loaded], first
+
+
+def _in_direction_of(
+    model: Vocabulary, directory: DataDirectory, options: DataOptions
+) -> DataDirectory:
+    data = directory.vocabulary
+    if (data.target_lang, data.source_lang) != (model.source_lang, model.target_lang):
+        return directory
+    languages = {"source_lang": model.source_lang, "target_lang": model.target_lang}
+    return DataDirectory(DataOptions.from_dict({**vars(options), **languages}))
+
+
+def _check_direction(
+    model: Vocabulary, directory: DataDirectory | None, flags: DataOptions
+) -> None:
+    own = model.source_lang, model.target_lang
+    asked = flags.source_lang or own[0], flags.target_lang or own[1]
+    if directory is not None:
+        asked = directory.vocabulary.source_lang, directory.vocabulary.target_lang
+    if asked == own:
+        return
+    problem = f"the model was trained on {own[0]} to {own[1]}, not {asked[0]} to {asked[1]}"
+    # Data may call its languages otherwise, and one dictionary may serve both directions.
+    if directory is None or (asked == own[::-1] and model.source != model.target):
+        raise InputError(f"{problem}.", "Leave out --source-lang and --target-lang.")
+    logger.warning(problem)
+
+
+def _with_tokenizers_of(data: Vocabulary, model: Vocabulary) -> Vocabulary:
+    """A model that does not know its subwords learns them from data with its very dictionaries."""
+    if model.source_tokenizer != Tokenizer() or not data.has_dictionaries_of(model):
+        return model
+    return dataclasses.replace(
+        model, source_tokenizer=data.source_tokenizer, target_tokenizer=data.target_tokenizer
+    )
+
+
+def _cast(model: Transformer, dtype: torch.dtype) -> Transformer:
+    for module in model.modules():
+        own = module.fixed_dtype if isinstance(module, Embedding) else None
+        for parameter in module.parameters(recurse=False):
+            parameter.data = parameter.data.to(own or dtype)
+    return model.requires_grad_(False)
+
+
+def _limits(settings: DecodingOptions, models: list[Transformer]) -> PositionLimits:
+    def least(name: str) -> int:
+        limits = [getattr(options, name) for options in (settings, *(m.options for m in models))]
+        return min(limit for limit in limits if limit is not None)
+
+    return PositionLimits(
+        max_source_positions=least("max_source_positions"),
+        max_target_positions=least("max_target_positions"),
+    )

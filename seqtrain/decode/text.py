@@ -1,0 +1,125 @@
+"""From a line of text to the ids that are translated, and from ids back to text."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from seqtrain.data.dataset import Dataset
+from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.tokenizer import Tokenizer, post_process
+from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.errors import InputError
+from seqtrain.io.text import composed, has_loose_accents
+
+logger = logging.getLogger(__name__)
+
+_MOST_BUFFERED_CHARACTERS = 16_000_000
+
+
+@dataclass(frozen=True)
+class Source:
+    number: int
+    """The sentence's place in the input, from 0."""
+    ids: Sequence[int]
+    """With the end marker."""
+    words: Sequence[str] | None = None
+    """The tokens as they were written, where the text is at hand."""
+    prefix: Sequence[int] = ()
+    """Target ids that every translation starts with."""
+
+
+def sources_of(pairs: Dataset, indices: np.ndarray, prefix_size: int = 0) -> list[Source]:
+    """Sources of binarised pairs, each to start with `prefix_size` tokens of its reference."""
+    target = pairs.target if prefix_size else None
+    return [
+        Source(
+            number=index,
+            ids=pairs.source[index].tolist(),
+            prefix=() if target is None else target[index][:prefix_size].tolist(),
+        )
+        for index in indices.tolist()
+    ]
+
+
+@dataclass(frozen=True)
+class SourceReader:
+    vocabulary: Vocabulary
+    limit: int
+    """The longest source, end marker included."""
+    truncate: bool
+    skip: bool
+
+    def read(self, line: str, number: int, input_name: str) -> Source | None:
+        """None for a line that is skipped as too long."""
+        if has_loose_accents(line) and self._knows_only_composed_letters:
+            line = composed(line)
+        words = self.vocabulary.source_tokenizer.encode(line)
+        if len(words) >= self.limit:
+            problem = (
+                f"{len(words)} tokens and the end marker are more than the limit of {self.limit}"
+            )
+            if not (self.truncate or self.skip):
+                remedy = "Split the line into sentences, or cut it with --truncate-source."
+                raise InputError(f"{problem}.", remedy, input_name, number + 1)
+            outcome = f"truncated to {self.limit - 1}" if self.truncate else "not translated"
+            logger.warning(f"{input_name}, line {number + 1}: {problem}; {outcome}")
+            if not self.truncate:
+                return None
+            words = words[: self.limit - 1]
+        return Source(number, self.vocabulary.source.encode(words), words)
+
+    @cached_property
+    def _knows_only_composed_letters(self) -> bool:
+        return not any(map(has_loose_accents, self.vocabulary.source.symbols))
+
+
+def buffers(lines: Iterable[str], size: int) -> Iterator[list[tuple[int, str]]]:
+    """Numbered lines, `size` at a time; fewer if they are very long. It never reads ahead."""
+    buffer, characters = [], 0
+    for number, line in enumerate(lines):
+        buffer.append((number, line))
+        characters += len(line)
+        if len(buffer) == size or characters > _MOST_BUFFERED_CHARACTERS:
+            yield buffer
+            buffer, characters = [], 0
+    if buffer:
+        yield buffer
+
+
+# Binarised references have lost their unknown words. What stands for them is one word under every
+# tokeniser that splits at spaces, and no translation holds it.
+UNKNOWN_IN_REFERENCE = "UNKNOWNTOKENINREF"
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """One language's ids as text."""
+
+    dictionary: Dictionary
+    tokenizer: Tokenizer
+    remove_bpe: str | None = None
+
+    def tokens(self, ids: Iterable[int], unk: str = "<unk>") -> str:
+        """What the model wrote, after --remove-bpe."""
+        return post_process(" ".join(self.dictionary.decode(ids, unk)), self.remove_bpe)
+
+    def text(self, ids: Iterable[int], unk: str = "<unk>") -> str:
+        """What a reader wants. Subwords are joined once, by the codec if that knows them."""
+        if self.tokenizer.joins_subwords:
+            return self.tokenizer.decode(self.dictionary.decode(ids, unk))
+        return self.tokenizer.decode(self.tokens(ids, unk).split())
+
+    def reference(self, ids: Iterable[int]) -> str:
+        return self.text(ids, UNKNOWN_IN_REFERENCE)
+
+    def describe(self) -> str:
+        joined = self.tokenizer.joins_subwords or self.remove_bpe not in (None, "none")
+        subwords = "subwords joined" if joined else "subwords not joined"
+        if self.tokenizer.detokenizes:
+            return f"{subwords}, text detokenized"
+        if self.tokenizer.sentencepiece_model is not None or self.remove_bpe == "sentencepiece":
+            return f"{subwords}, text detokenized to the form that SentencePiece was given"
+        return f"{subwords}, text not detokenized"

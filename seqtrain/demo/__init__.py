@@ -1,1 +1,0 @@
-"""A synthetic English-German corpus for `seqtrain demo`."""

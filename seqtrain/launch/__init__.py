@@ -1,0 +1,1 @@
+"""Starts a job's workers, and sees to it that they end together."""

@@ -1,0 +1,1 @@
+"""Logs, the record, trackers, reports and gates. Imports no torch."""

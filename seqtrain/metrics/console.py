@@ -1,0 +1,162 @@
+"""fairseq's named and rounded statistics, its `simple` and `json` lines, and the progress bar."""
+
+import json
+import logging
+import math
+import sys
+
+from tqdm import tqdm
+
+from seqtrain.config.metrics import BasicLogOptions
+from seqtrain.metrics.entries import (
+    Entry,
+    EpochEntry,
+    IntervalEntry,
+    StepEntry,
+    TrainMetrics,
+    ValidEntry,
+)
+
+logger = logging.getLogger(__name__)
+
+Stats = dict[str, float]
+Summary = IntervalEntry | EpochEntry | ValidEntry
+"""The entries that make a log line."""
+LOSS_KEYS = ("loss", "nll_loss", "ppl", "gnorm")
+
+
+def tagged_stats(entry: Summary, suppress_loss: bool = False) -> tuple[str, Stats]:
+    if isinstance(entry, IntervalEntry):
+        hidden = LOSS_KEYS if suppress_loss else ()
+        stats = _training(entry.metrics)
+        return "train_inner", {key: value for key, value in stats.items() if key not in hidden}
+    if isinstance(entry, EpochEntry):
+        return "train", _training(entry.metrics)
+    return entry.subset, _validation(entry)
+
+
+def shown(value: float) -> str:
+    """fairseq's %g, except that counts keep every digit: scripts test them as integers."""
+    return str(value) if isinstance(value, int) else f"{value:g}"
+
+
+def _training(metrics: TrainMetrics) -> Stats:
+    return _present(
+        **_losses(metrics.loss, metrics.nll_loss),
+        wps=round(metrics.wps),
+        ups=round(_ratio(metrics.updates, metrics.seconds), 2),
+        wpb=round(_ratio(metrics.ntokens, metrics.updates), 1),
+        bsz=round(_ratio(metrics.nsentences, metrics.updates), 1),
+        num_updates=metrics.num_updates,
+        lr=metrics.lr,
+        gnorm=round(metrics.gnorm, 3),
+        clip=_rounded(metrics.clip, 1),
+        loss_scale=_rounded(metrics.loss_scale, 4),
+        skipped=metrics.skipped or None,
+        compiles=metrics.compiles,
+        train_wall=round(metrics.seconds),
+        wall=round(metrics.wall),
+    )
+
+
+def _validation(entry: ValidEntry) -> Stats:
+    best = {f"best_{name}": round(x, 2 if name == "bleu" else 3) for name, x in entry.best.items()}
+    return _present(
+        **_losses(entry.loss, entry.nll_loss),
+        bleu=_rounded(entry.bleu, 2),
+        wps=round(_ratio(entry.ntokens, entry.seconds)),
+        wpb=round(_ratio(entry.ntokens, entry.batches), 1),
+        bsz=round(_ratio(entry.nsentences, entry.batches), 1),
+        num_updates=entry.num_updates,
+        **best,
+    )
+
+
+def _losses(loss: float, nll_loss: float) -> Stats:
+    ppl = math.inf if nll_loss >= 1024 else 2.0**nll_loss
+    return {"loss": round(loss, 3), "nll_loss": round(nll_loss, 3), "ppl": round(ppl, 2)}
+
+
+def _ratio(total: float, count: float) -> float:
+    return total / count if count else 0.0
+
+
+def _rounded(value: float | None, digits: int) -> float | None:
+    return None if value is None else round(value, digits)
+
+
+def _present(**stats: float | None) -> Stats:
+    return {key: value for key, value in stats.items() if value is not None}
+
+
+BAR_KEYS = ("loss", "wps", "lr", "gnorm", "loss_scale", "compiles", "num_updates")
+
+
+class Console:
+    def __init__(self, options: BasicLogOptions, suppress_loss: bool = False) -> None:
+        self._format = options.log_format or "tqdm"
+        if self._format == "tqdm" and (options.no_progress_bar or not sys.stderr.isatty()):
+            self._format = "simple"
+        # A bar leaves nothing behind, so a file or a pipe still gets the lines.
+        self._bar_replaces_lines = sys.stdout.isatty() and not options.log_file
+        self._suppress_loss = suppress_loss
+        self._bar: tqdm | None = None
+
+    def report(self, entry: Entry) -> None:
+        if self._format == "none":
+            return
+        if isinstance(entry, StepEntry) and self._format == "tqdm":
+            self._advance(entry)
+        if not isinstance(entry, Summary):
+            return
+        tag, stats = tagged_stats(entry, self._suppress_loss)
+        if isinstance(entry, EpochEntry):
+            self.close()
+        if isinstance(entry, IntervalEntry) and self._bar is not None:
+            self._bar.set_postfix({key: shown(stats[key]) for key in BAR_KEYS if key in stats})
+            if self._bar_replaces_lines:
+                return
+        line = _json_line if self._format == "json" else _simple_line
+        logger.info("%s", line(entry, tag, stats), extra={"tag": tag})
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+    def _advance(self, step: StepEntry) -> None:
+        if self._bar is None:
+            self._bar = tqdm(
+                desc=f"epoch {step.epoch:03d}",
+                total=step.steps_in_epoch,
+                initial=max(step.step_in_epoch - 1, 0),
+                leave=False,
+                dynamic_ncols=True,
+                file=sys.stderr,
+            )
+        self._bar.update(step.step_in_epoch - self._bar.n)
+
+
+def _simple_line(entry: Summary, tag: str, stats: Stats) -> str:
+    if isinstance(entry, IntervalEntry):
+        place = f"{entry.step_in_epoch:5d} / {entry.steps_in_epoch}"
+        metrics = ", ".join(f"{key}={shown(value)}" for key, value in stats.items())
+        return f"epoch {entry.metrics.epoch:03d}:  {place} {metrics}"
+    if isinstance(entry, ValidEntry):
+        start = f"epoch {entry.epoch:03d} | valid on '{tag}' subset"
+    else:
+        start = f"epoch {entry.metrics.epoch:03d}"
+    return " | ".join([start, *(f"{key} {shown(value)}" for key, value in stats.items())])
+
+
+def _json_line(entry: Summary, tag: str, stats: Stats) -> str:
+    epoch = entry.epoch if isinstance(entry, ValidEntry) else entry.metrics.epoch
+    start: dict[str, float] = {"epoch": epoch}
+    prefix = f"{tag}_"
+    if isinstance(entry, IntervalEntry):
+        start["update"] = round(epoch - 1 + entry.step_in_epoch / entry.steps_in_epoch, 3)
+        prefix = ""
+    return json.dumps(start | {prefix + key: shown(value) for key, value in stats.items()})

@@ -1,0 +1,154 @@
+"""What training hands to its reporters. Losses are in base 2, and all figures are global."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunEntry:
+    """A start, fresh or resumed."""
+
+    settings: dict[str, Any]
+    versions: dict[str, str]
+    backend: str
+    world_size: int
+    data_fingerprint: str
+    num_updates: int
+    """Updates made before this start."""
+    precision: str
+    portable_randomness: bool
+    """False when attention dropout is left to a fused GPU kernel."""
+    run_id: str = ""
+    """The same at every start of one job, so that a tracker can go on where it stopped."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainMetrics:
+    """Sums and means over one or more updates."""
+
+    epoch: int
+    num_updates: int
+    """The number of the last of them."""
+    updates: int
+    loss: float
+    nll_loss: float
+    gnorm: float
+    lr: float
+    """The next update's, as fairseq logs it."""
+    ntokens: int
+    nsentences: int
+    seconds: float
+    """Time spent training, without validation and saving."""
+    wall: float
+    fill: float
+    """The share of target slots that hold real tokens."""
+    clip: float | None = None
+    """Percentage of updates that --clip-norm shortened; None without it."""
+    loss_scale: float | None = None
+    skipped: int | None = None
+    """Overflows in the run so far; None without a loss scale."""
+    compiles: int | None = None
+    flops: float | None = None
+    """Model FLOP a second."""
+    norm_ratios: dict[str, float] | None = None
+
+    @property
+    def wps(self) -> float:
+        return self.ntokens / self.seconds if self.seconds else 0.0
+
+
+@dataclass(frozen=True)
+class UpdateEntry:
+    """One update: the record's `train` line. These arrive in bursts, when the device is read."""
+
+    metrics: TrainMetrics
+
+
+@dataclass(frozen=True)
+class IntervalEntry:
+    """The updates since the last log line: fairseq's `train_inner`."""
+
+    metrics: TrainMetrics
+    step_in_epoch: int
+    steps_in_epoch: int
+
+
+@dataclass(frozen=True)
+class EpochEntry:
+    """An epoch's end, or as much of it as was trained when the run stopped."""
+
+    metrics: TrainMetrics
+    complete: bool
+
+
+@dataclass(frozen=True)
+class StepEntry:
+    """A step was handed to the device. It moves the progress bar and holds nothing to read back."""
+
+    epoch: int
+    step_in_epoch: int
+    steps_in_epoch: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValidEntry:
+    subset: str
+    epoch: int
+    num_updates: int
+    loss: float
+    nll_loss: float
+    ntokens: int
+    nsentences: int
+    batches: int
+    seconds: float
+    bleu: float | None = None
+    best: dict[str, float] = field(default_factory=dict)
+    """The best value so far of the checkpoint metric, by its name, on the first subset."""
+
+
+@dataclass(frozen=True)
+class SaveEntry:
+    """A checkpoint is about to be written. The record must never be behind it."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    gate: str
+    """The name of its option."""
+    target: float | str
+    value: float | None
+    """None when there was nothing to judge."""
+    passed: bool
+    explanation: str
+
+
+@dataclass(frozen=True)
+class ResultEntry:
+    status: int
+    """The exit status."""
+    num_updates: int
+    verdicts: list[Verdict] = field(default_factory=list)
+    error: str | None = None
+
+
+Entry = (
+    RunEntry
+    | UpdateEntry
+    | IntervalEntry
+    | EpochEntry
+    | StepEntry
+    | ValidEntry
+    | SaveEntry
+    | ResultEntry
+)
+
+
+class Reporter(Protocol):
+    """The one door by which numbers leave. A reporter ignores the entries it has no use for."""
+
+    def report(self, entry: Entry) -> None: ...
+
+    def flush(self) -> None:
+        """Make what was reported durable; called after each burst and before each save."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,220 @@
+"""A command's verdicts as JUnit XML, JSON and Markdown."""
+
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+from xml.etree import ElementTree
+
+from seqtrain.config.metrics import ReportOptions
+from seqtrain.config.options import flag_of
+from seqtrain.errors import GateError, InputError
+from seqtrain.io import files
+from seqtrain.metrics.entries import Entry, EpochEntry, ResultEntry, RunEntry, ValidEntry
+from seqtrain.metrics.record import line_of, strict
+
+FORMAT = 1
+
+Outcome = Literal["passed", "failed", "skipped", "error"]
+Table = Sequence[Sequence[str]]
+"""Rows of cells; the first is the heading."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One thing that was judged: a gate, a quantity or a set-up."""
+
+    name: str
+    outcome: Outcome
+    message: str
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    command: str
+    status: int
+    summary: str
+    cases: list[Case]
+    table: Table
+    notes: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    """Figures for scripts; only the JSON report holds them."""
+
+
+def conclude(report: Report, options: ReportOptions) -> None:
+    """Print and write a report, and end the command with its status."""
+    write_reports(report, options)
+    print(as_text(report))
+    if report.status:
+        sys.stdout.flush()
+        raise GateError(report.summary)
+    print(report.summary)
+
+
+def check_destinations(options: ReportOptions, inputs: Sequence[str] = ()) -> None:
+    """Refuse a report that cannot be written before the work, not after it."""
+    taken = {os.path.abspath(path) for path in inputs}
+    for path in (options.junit_xml, options.json, options.markdown):
+        if path is None:
+            continue
+        check_destination(path)
+        if os.path.abspath(path) in taken:
+            raise InputError("a report would overwrite this file.", "Give it another name.", path)
+        taken.add(os.path.abspath(path))
+
+
+def check_destination(path: str) -> None:
+    if files.is_remote(path):
+        return
+    nearest = target = os.path.abspath(files.local_path(path))
+    if os.path.isdir(nearest) or path.endswith("/"):
+        raise InputError("this is a folder.", "Name a file.", path)
+    while not os.path.exists(nearest):
+        nearest = os.path.dirname(nearest)
+    is_blocked = nearest != target and not os.path.isdir(nearest)
+    if is_blocked or not os.access(nearest, os.W_OK):
+        raise InputError(f"cannot write in {nearest}.", "Choose another place.", path)
+
+
+def write_reports(report: Report, options: ReportOptions) -> None:
+    formats = ((options.junit_xml, _junit), (options.json, _json), (options.markdown, _markdown))
+    for path, render in formats:
+        if path is not None:
+            files.write_bytes(path, render(report).encode(errors="backslashreplace"))
+
+
+def as_text(report: Report) -> str:
+    widths = [max(map(len, column)) for column in zip(*report.table, strict=True)]
+    rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in report.table]
+    return printable("\n".join([*rows, "", *report.notes]).rstrip())
+
+
+def _json(report: Report) -> str:
+    head = {"format": FORMAT, "command": report.command, "status": report.status}
+    cases = [vars(case) for case in report.cases]
+    body = {"passed": report.status == 0, "summary": report.summary, "cases": cases}
+    return json.dumps(strict(head | body | report.details), indent=2, allow_nan=False) + "\n"
+
+
+def _junit(report: Report) -> str:
+    outcomes = [case.outcome for case in report.cases]
+    name = f"seqtrain.{report.command}"
+    counts = {
+        "tests": str(len(outcomes)),
+        "failures": str(outcomes.count("failed")),
+        "errors": str(outcomes.count("error")),
+        "skipped": str(outcomes.count("skipped")),
+        "time": f"{sum(case.seconds for case in report.cases):.3f}",
+    }
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(root, "testsuite", counts, name=name)
+    for case in report.cases:
+        labels = {"classname": name, "name": printable(case.name), "time": f"{case.seconds:.3f}"}
+        element = ElementTree.SubElement(suite, "testcase", labels)
+        message = printable(case.message)
+        if case.outcome == "passed":
+            ElementTree.SubElement(element, "system-out").text = message
+        else:
+            tag = "failure" if case.outcome == "failed" else case.outcome
+            ElementTree.SubElement(element, tag, message=message.partition("\n")[0]).text = message
+    ElementTree.SubElement(suite, "system-out").text = as_text(report)
+    ElementTree.indent(root)
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
+
+
+def printable(text: str) -> str:
+    """XML has no way to hold most control characters."""
+    return re.sub("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+
+
+def _markdown(report: Report) -> str:
+    verdict = "passed" if report.status == 0 else f"failed (exit status {report.status})"
+    rows = ["| " + " | ".join(map(_literal, row)) + " |" for row in report.table]
+    rows.insert(1, "|" + " --- |" * len(report.table[0]))
+    notes = [f"- {_literal(note)}" for note in report.notes]
+    title = f"### seqtrain {report.command}: {verdict}"
+    parts = [title, _literal(report.summary), "\n".join(rows), "\n".join(notes)]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _literal(text: str) -> str:
+    """Text that Markdown shows as it is, on one line."""
+    return re.sub(r"([\\`*_\[\]<>|&~#@$!])", r"\\\1", " ".join(printable(text).split()))
+
+
+class RunReport:
+    def __init__(self, options: ReportOptions) -> None:
+        check_destinations(options)
+        self._options = options
+        self._run: RunEntry | None = None
+        self._epoch: EpochEntry | None = None
+        self._valid: dict[str, ValidEntry] = {}
+
+    def report(self, entry: Entry) -> None:
+        if isinstance(entry, RunEntry):
+            self._run = entry
+        elif isinstance(entry, EpochEntry):
+            self._epoch = entry
+        elif isinstance(entry, ValidEntry):
+            self._valid[entry.subset] = entry
+        elif isinstance(entry, ResultEntry):
+            write_reports(self._report(entry), self._options)
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def _report(self, result: ResultEntry) -> Report:
+        seconds = self._epoch.metrics.wall if self._epoch else 0.0
+        if result.status in (0, GateError.exit_status):
+            cases = [Case("training", "passed", f"ended at update {result.num_updates}", seconds)]
+        else:
+            cases = [Case("training", "error", result.error or f"status {result.status}", seconds)]
+        cases += [
+            Case(
+                flag_of(verdict.gate), "passed" if verdict.passed else "failed", verdict.explanation
+            )
+            for verdict in result.verdicts
+        ]
+        if result.status and all(case.outcome == "passed" for case in cases):
+            cases.append(Case("gates", "failed", result.error or "a gate failed"))
+        failed = [case for case in cases if case.outcome != "passed"]
+        rows = [(case.name, case.outcome, case.message) for case in cases]
+        return Report(
+            command="train",
+            status=result.status,
+            summary=f"{len(cases) - len(failed)} of {len(cases)} checks passed.",
+            cases=cases,
+            table=[("check", "verdict", "detail"), *rows],
+            notes=self._notes(),
+            details=self._details(result),
+        )
+
+    def _notes(self) -> list[str]:
+        notes = []
+        if run := self._run:
+            notes.append(f"Ran on {run.backend} in {run.precision}, world size {run.world_size}.")
+        if self._epoch:
+            last = self._epoch.metrics
+            notes.append(
+                f"Epoch {last.epoch}: loss {last.loss:.3f}, {last.wps:.0f} tokens a second."
+            )
+        for valid in self._valid.values():
+            bleu = "" if valid.bleu is None else f", BLEU {valid.bleu:.2f}"
+            notes.append(f"Subset {valid.subset}: loss {valid.loss:.3f}{bleu}.")
+        return notes
+
+    def _details(self, result: ResultEntry) -> dict[str, Any]:
+        return {
+            "num_updates": result.num_updates,
+            "gates": [vars(verdict) for verdict in result.verdicts],
+            "run": self._run and line_of(self._run),
+            "epoch": self._epoch and line_of(self._epoch),
+            "valid": [line_of(valid) for valid in self._valid.values()],
+        }

@@ -1,0 +1,1 @@
+"""The fast forms for the CPU."""

@@ -1,0 +1,50 @@
+"""What this CPU is good at, and how its memory is best allocated."""
+
+import ctypes
+import platform
+from functools import cache
+from itertools import takewhile
+
+import torch
+
+_IDENTIFYING = ("vendor_id", "model name", "flags", "Features", "CPU part")
+
+
+@cache
+def description() -> str:
+    """The processor's maker, model and instructions; empty where the system does not tell."""
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8") as lines:
+            first_core = takewhile(str.strip, lines)
+            return "".join(line for line in first_core if line.startswith(_IDENTIFYING))
+    except OSError:
+        return ""
+
+
+def has_fast_bf16() -> bool:
+    """Without these instructions, bf16 saves memory but no time."""
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def has_wide_vectors() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def prefers_onednn() -> bool:
+    """Whether oneDNN multiplies fp32 matrices faster than torch's default, MKL.
+
+    MKL leaves AVX-512 unused on AMD's processors, which halves its speed there.
+    """
+    wide = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_supported()
+    return wide and "AuthenticAMD" in description()
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Or glibc hands activations back to the system, and every step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)

@@ -1,0 +1,114 @@
+"""Builds the C kernels for this processor at first use, and calls them."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from seqtrain.io.files import cache_home
+from seqtrain.ops.cpu.hardware import description
+
+logger = logging.getLogger(__name__)
+
+_SOURCES = Path(__file__).with_name("c")
+_FLAGS = ("-O2", "-fPIC", "-fopenmp", "-fno-math-errno", "-Wno-psabi")
+_FORMATS = {torch.float32: (), torch.bfloat16: ("-DBF16",)}
+
+Argument = Tensor | ctypes.Structure | float | None
+
+
+class Library:
+    def __init__(self, path: Path) -> None:
+        self._functions = ctypes.CDLL(str(path))
+
+    def call(self, name: str, *arguments: Argument) -> None:
+        """Tensors, structures and None go as pointers, ints as int64 and floats as double."""
+        function = getattr(self._functions, name)
+        function.restype = None
+        function(*map(_to_c, arguments))
+
+
+def _to_c(argument: Argument) -> object:
+    if isinstance(argument, Tensor):
+        return ctypes.c_void_p(argument.data_ptr())
+    if isinstance(argument, int):
+        return ctypes.c_int64(argument)
+    if isinstance(argument, float):
+        return ctypes.c_double(argument)
+    return None if argument is None else ctypes.byref(argument)
+
+
+def floats(*size: int) -> Tensor:
+    """Memory for a kernel to fill, whatever torch's default format and device are."""
+    return torch.empty(size, dtype=torch.float32, device="cpu")
+
+
+def whole_vectors(length: int) -> int:
+    """`length`, padded for the widest vectors that the kernels may be built with."""
+    return -(-length // 16) * 16
+
+
+@cache
+def library_for(dtype: torch.dtype) -> Library | None:
+    """None where it cannot be had: torch's own operations then do the work, more slowly."""
+    if dtype not in _FORMATS:
+        return None
+    try:
+        return build(dtype)
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        lines = (getattr(error, "stderr", None) or str(error)).strip().splitlines()
+        cause = next((line for line in lines if "error" in line), lines[0])
+        logger.info("the CPU runs without the C kernels, which need gcc on Linux: %s", cause)
+        return None
+
+
+def build(dtype: torch.dtype, target: Sequence[str] = ("-march=native",)) -> Library:
+    flags = [*_FLAGS, *_FORMATS[dtype], *target]
+    # Hosts with unlike processors may share a home directory.
+    digest = hashlib.sha256(repr((flags, platform.platform(), description())).encode())
+    for source in sorted(_SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    kept = cache_home() / "kernels" / f"{digest.hexdigest()[:20]}.so"
+    if kept.exists():
+        return Library(kept)
+    with tempfile.TemporaryDirectory() as folder:
+        built = _compile(flags, Path(folder))
+        try:
+            _keep(built, kept)
+        except OSError:  # a home that cannot be written costs only the time to compile
+            return Library(built)
+    return Library(kept)
+
+
+def _compile(flags: Sequence[str], folder: Path) -> Path:
+    compiler = shlex.split(os.environ.get("CC") or "gcc")
+    whole = folder / "kernels.c"
+    whole.write_text("".join(f'#include "{c.name}"\n' for c in sorted(_SOURCES.glob("*.c"))))
+    for step in (
+        [*flags, "-I", str(_SOURCES), "-c", whole.name],
+        # No OpenMP runtime is linked. A second one's threads would fight with torch's.
+        ["-shared", "kernels.o", "-lm", "-o", "kernels.so"],
+    ):
+        subprocess.run([*compiler, *step], cwd=folder, check=True, capture_output=True, text=True)
+    return folder / "kernels.so"
+
+
+def _keep(built: Path, kept: Path) -> None:
+    """Whole or absent, though several workers may build at once."""
+    kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
+        copy = shutil.copy(built, folder)
+        with open(copy, "rb") as file:
+            os.fsync(file.fileno())
+        os.replace(copy, kept)

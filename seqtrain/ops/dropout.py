@@ -1,0 +1,67 @@
+"""Dropout as a pure function of seed, step, sentence, position and place in the model.
+
+There is one fixed, cyclic pattern of kept and dropped elements. A token's mask is the window of
+that pattern that starts at the token's own hashed offset. So the mask is the same on every device,
+under any batching, and there is no generator state to save.
+"""
+
+import hashlib
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqtrain.data.batch import Side
+
+PATTERN_SIZE = 1 << 17
+# How far apart in the pattern the windows of a token's attention heads start.
+HEAD_STRIDE = 7919
+_LOW_31_BITS = (1 << 31) - 1
+
+
+class DropoutMask(NamedTuple):
+    """One application of dropout."""
+
+    offsets: Tensor  # [B, L] int32: where each token's window starts
+    rate: float
+
+    @property
+    def gain(self) -> float:
+        return 1.0 / (1.0 - self.rate)
+
+
+def step_key(seed: int, step: int) -> Tensor:
+    """[1] int32. A tensor, so that a compiled graph takes it as an input."""
+    digest = hashlib.blake2b(f"{seed} {step}".encode(), digest_size=4).digest()
+    return torch.tensor([int.from_bytes(digest, "little") & _LOW_31_BITS], dtype=torch.int32)
+
+
+def scramble(values: Tensor) -> Tensor:
+    """Hash int32 values to 31 bits. No negative value is shifted: devices differ on those."""
+    for multiplier in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B5):
+        values = (values * multiplier) & _LOW_31_BITS
+        values = values ^ (values >> 15)
+    return values
+
+
+def window_offsets(side: Side, key: Tensor, sites: range) -> Tensor:
+    """[sites, B, L] int32: every token's offset at each of the model's dropout sites."""
+    token = scramble(scramble(side.sentences ^ key) + side.positions)
+    site = torch.arange(sites.start, sites.stop, dtype=torch.int32, device=token.device)
+    return scramble(token + site[:, None, None] * 0x9E3779) & (PATTERN_SIZE - 1)
+
+
+def pattern_ranks(indices: Tensor) -> Tensor:
+    """A fixed permutation of the pattern's indices; those that rank lowest are dropped.
+
+    As it is a permutation, the dropped share is the rate to within 1 / PATTERN_SIZE.
+    """
+    ranks = indices & (PATTERN_SIZE - 1)
+    for multiplier, shift in ((0x2F0B, 8), (0x35A7, 7), (0x1D6D, 9), (0x2B59, 8)):
+        ranks = (ranks * multiplier + 0x9E37) & (PATTERN_SIZE - 1)
+        ranks = ranks ^ (ranks >> shift)
+    return ranks
+
+
+def dropped_ranks(rate: float) -> int:
+    return round(rate * PATTERN_SIZE)

@@ -1,0 +1,73 @@
+"""Eager operations."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqtrain.ops.dropout import PATTERN_SIZE, DropoutMask
+from seqtrain.ops.mask import AttentionMask
+from seqtrain.ops.reference import Ops, split_heads
+
+
+class EagerOps(Ops):
+    def __init__(self) -> None:
+        self._patterns: dict[tuple[float, torch.dtype], Tensor] = {}
+
+    def pattern(self, rate: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """The dropout pattern twice over, so that every window lies within it."""
+        if (rate, dtype) not in self._patterns:
+            start = torch.zeros((), dtype=torch.int32, device=device)
+            self._patterns[rate, dtype] = super().keep_mask(start, 2 * PATTERN_SIZE, rate, dtype)
+        return self._patterns[rate, dtype]
+
+    def keep_mask(self, offsets: Tensor, width: int, rate: float, dtype: torch.dtype) -> Tensor:
+        """Copying windows of the pattern is far cheaper than hashing each element."""
+        windows = self.pattern(rate, dtype, offsets.device).unfold(0, width, 1)
+        starts = offsets.flatten() & (PATTERN_SIZE - 1)
+        return windows.index_select(0, starts).view(*offsets.shape, width)
+
+    def dropout(
+        self, x: Tensor, drop: DropoutMask | None, residual: Tensor | None = None
+    ) -> Tensor:
+        if drop is None or residual is None:
+            return super().dropout(x, drop, residual)
+        keep = self.keep_mask(drop.offsets, x.shape[-1], drop.rate, x.dtype)
+        return torch.addcmul(residual, x, keep, value=drop.gain)
+
+
+class FusedAttentionKernels(Ops):
+    def attention(
+        self,
+        projections: Sequence[Tensor],
+        heads: int,
+        mask: AttentionMask,
+        drop: DropoutMask | None,
+    ) -> Tensor:
+        if drop is not None and self.portable_attention_dropout:
+            return super().attention(projections, heads, mask, drop)
+        return fused_attention(projections, heads, mask, 0.0 if drop is None else drop.rate)
+
+
+def fused_attention(
+    projections: Sequence[Tensor], heads: int, mask: AttentionMask, dropout_rate: float = 0.0
+) -> Tensor:
+    """Kernels.attention through torch's fused kernels, whose dropout is torch's own."""
+    query, key, value = split_heads(projections, heads)
+    bias = mask.bias(query.dtype)
+    mixed = F.scaled_dot_product_attention(query, key, value, bias, dropout_rate)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+# Large enough to fill the device; 1 GiB of logits in fp32.
+_LOGITS_IN_A_CHUNK = 1 << 28
+
+
+class CudaOps(EagerOps, FusedAttentionKernels):
+    def __init__(self, portable_attention_dropout: bool) -> None:
+        super().__init__()
+        self.portable_attention_dropout = portable_attention_dropout
+
+    def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
+        return max(256, min(_LOGITS_IN_A_CHUNK // vocabulary_size, -(-rows // 2)) // 128 * 128)

@@ -1,0 +1,1 @@
+"""Compares runs, checkpoints and whole jobs, and plots their curves."""

@@ -1,0 +1,260 @@
+"""The `plot` command: the curves of runs as a picture, or as one self-contained HTML page."""
+
+import io
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from html import escape
+from statistics import fmean
+from typing import Any
+
+from seqtrain.config.metrics import ToleranceOptions
+from seqtrain.config.parity import PlotSettings
+from seqtrain.errors import InputError, import_extra
+from seqtrain.io import files
+from seqtrain.metrics.curves import Curve, Point, read_curve
+from seqtrain.metrics.reports import check_destination, printable
+from seqtrain.parity.comparison import aligned, compare_curves
+
+MAX_POINTS = 1500
+
+Series = list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    x_label: str
+    lines: list[Series]
+    """One for each run."""
+    dots: list[Series]
+    """Likewise, its validations on the first subset."""
+
+    @property
+    def is_empty(self) -> bool:
+        return not any(self.lines) and not any(self.dots)
+
+
+def panel_of(metric: str, curves: Sequence[Curve]) -> Panel:
+    nothing: list[Series] = [[] for _ in curves]
+    if metric == "difference":
+        gaps = [_thinned(_loss_gaps(curves[0], curve), max) for curve in curves[1:]]
+        return Panel(f"Distance in loss from {curves[0].name}", "update", [[], *gaps], nothing)
+    if metric == "bleu":
+        scores = [_series(_validations(curve), "bleu") for curve in curves]
+        return Panel("Validation BLEU", "update", scores, scores)
+    if metric == "bleu-time":
+        scores = [_bleu_by_minute(curve) for curve in curves]
+        return Panel("Validation BLEU against time", "minutes", scores, scores)
+    lines = [_thinned(_series(curve.points, metric), fmean) for curve in curves]
+    if metric in ("loss", "nll_loss"):
+        dots = [_series(_validations(curve), metric) for curve in curves]
+        title = {"loss": "Loss", "nll_loss": "Negative log-likelihood"}[metric]
+        key = " (dots: validation)" if any(dots) else ""
+        return Panel(f"{title}, bits per token{key}", "update", lines, dots)
+    titles = {"lr": "Learning rate", "gnorm": "Gradient norm", "wps": "Target tokens a second"}
+    return Panel(titles[metric], "update", lines, nothing)
+
+
+def _validations(curve: Curve) -> list[Point]:
+    return next(iter(curve.validations.values()), [])
+
+
+def _series(points: Sequence[Point], key: str) -> Series:
+    return [(point.last, point.values[key]) for point in points if key in point.values]
+
+
+def _bleu_by_minute(curve: Curve) -> Series:
+    scored = [point.values for point in _validations(curve)]
+    return [(v["wall"] / 60, v["bleu"]) for v in scored if "bleu" in v and "wall" in v]
+
+
+def _loss_gaps(a: Curve, b: Curve) -> Series:
+    pairs = [(x.last, x.values.get("loss"), y.values.get("loss")) for x, y in aligned(a, b)]
+    return [(update, abs(x - y)) for update, x, y in pairs if x is not None and y is not None]
+
+
+def _thinned(series: Series, combine: Callable[[list[float]], float]) -> Series:
+    """At most MAX_POINTS points. A value that is not finite is never averaged away."""
+    size = math.ceil(len(series) / MAX_POINTS) or 1
+    thinned = []
+    for group in (series[start : start + size] for start in range(0, len(series), size)):
+        values = [value for _, value in group]
+        is_finite = all(map(math.isfinite, values))
+        thinned.append((group[-1][0], combine(values) if is_finite else math.nan))
+    return thinned
+
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+# Equal runs lie on top of each other; dashes let the lower one show.
+DASHES = ("solid", "dashed", "dashdot", "dotted")
+PANEL_INCHES = (5.6, 3.3)
+STYLE = {
+    "axes.grid": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "grid.color": "#e6e6e6",
+    "svg.fonttype": "none",
+}
+
+
+def colour_of(run: int) -> str:
+    return COLOURS[run % len(COLOURS)]
+
+
+def draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: str) -> bytes:
+    """The panels, by metric, in two columns, under a legend of the runs' names if one is given."""
+    matplotlib = import_extra("matplotlib", "`seqtrain plot`")
+    figures = import_extra("matplotlib.figure", "`seqtrain plot`")
+    columns = min(len(panels), 2)
+    rows = math.ceil(len(panels) / columns)
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        size = (PANEL_INCHES[0] * columns, PANEL_INCHES[1] * rows + 0.25 * len(legend))
+        figure = figures.Figure(figsize=size, layout="constrained")
+        for place, (metric, panel) in enumerate(panels.items(), start=1):
+            handles = _draw_panel(figure.add_subplot(rows, columns, place), metric, panel)
+        if legend:
+            box = figure.legend(handles, legend, loc="outside upper left", frameon=False)
+            for text in box.get_texts():
+                text.set_parse_math(False)
+        picture = io.BytesIO()
+        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        metadata = unsigned if picture_format == "svg" else None
+        figure.savefig(picture, format=picture_format, dpi=130, metadata=metadata)
+    return picture.getvalue()
+
+
+def _draw_panel(axes: Any, metric: str, panel: Panel) -> list[Any]:
+    handles = []
+    for run, (line, dots) in enumerate(zip(panel.lines, panel.dots, strict=True)):
+        look = {"color": colour_of(run), "gid": f"run{run}-{metric}"}
+        xs, ys = [x for x, _ in line], [y for _, y in line]
+        dash, marker = DASHES[run % len(DASHES)], "." if len(line) == 1 else None
+        handles += axes.plot(xs, ys, linestyle=dash, linewidth=1.3, marker=marker, **look)
+        look["gid"] += "-dots"
+        axes.plot([x for x, _ in dots], [y for _, y in dots], "o", markersize=4, **look)
+        # Crosses along the top edge mark the values that cannot be drawn.
+        lost = [x for x, y in line if not math.isfinite(y)]
+        if lost:
+            look["gid"] += "-lost"
+            axes.plot(lost, [0.97] * len(lost), "x", transform=axes.get_xaxis_transform(), **look)
+    values = [y for line in panel.lines for _, y in line if math.isfinite(y)]
+    if metric == "difference" and any(values):
+        axes.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
+    if metric == "gnorm" and values and max(values) > 30 * min(values) > 0:
+        axes.set_yscale("log")
+    if metric in ("difference", "wps", "lr"):
+        axes.set_ylim(bottom=0)
+    if panel.x_label == "update":
+        axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.set_title(panel.title, parse_math=False)
+    axes.set_xlabel(panel.x_label)
+    return handles
+
+
+_CSS = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1a1a1a; background: #fff;
+       max-width: 76rem; margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: break-word }
+h1 { font-size: 1.4rem } h2 { font-size: 1.05rem; margin: 1.5rem 0 .3rem }
+.runs { overflow-x: auto } label { cursor: pointer }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #ddd; text-align: left }
+main { display: grid; gap: 1rem; margin-top: 1.5rem;
+       grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)) }
+figure { margin: 0 } svg { width: 100%; height: auto }
+"""
+HEADING = ("run", "backend", "precision", "updates", "last loss", "last validation loss")
+
+
+def page(panels: Mapping[str, Panel], curves: Sequence[Curve]) -> str:
+    # A run's checkbox hides its lines, whose ids start with its number.
+    switches = "\n".join(
+        f'body:has(#show{run}:not(:checked)) [id^="run{run}-"] {{ display: none }}'
+        for run in range(len(curves))
+    )
+    heading = "".join(f"<th>{name}</th>" for name in HEADING)
+    rows = "\n".join(_row(run, curve) for run, curve in enumerate(curves))
+    figures = "\n".join(_figure(metric, panel) for metric, panel in panels.items())
+    comparisons = "\n".join(_comparison(curves[0], curve) for curve in curves[1:])
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<link rel="icon" href="data:,">
+<title>{escape(", ".join(curve.name for curve in curves))}</title>
+<style>{_CSS}{switches}</style>
+<h1>Training curves</h1>
+<div class="runs"><table><tr>{heading}</tr>
+{rows}
+</table></div>
+<main>
+{figures}
+</main>
+{comparisons}
+</html>
+"""
+
+
+def _row(run: int, curve: Curve) -> str:
+    look = f'style="accent-color: {colour_of(run)}"'
+    name = (
+        f'<label><input type="checkbox" id="show{run}" checked {look}> {escape(curve.name)}</label>'
+    )
+    losses = [
+        f"{points[-1].values['loss']:.3f}" if points and "loss" in points[-1].values else "-"
+        for points in (curve.points, next(iter(curve.validations.values()), []))
+    ]
+    facts = [curve.run.get("backend", "-"), curve.run.get("precision", "-"), curve.end, *losses]
+    cells = [name, *(escape(str(fact)) for fact in facts)]
+    return "<tr>" + "".join(f"<td>{cell}</td>" for cell in cells) + "</tr>"
+
+
+def _figure(metric: str, panel: Panel) -> str:
+    svg = draw({metric: panel}, [], "svg").decode()
+    return f'<figure aria-label="{escape(panel.title)}">{svg[svg.index("<svg") :]}</figure>'
+
+
+def _comparison(first: Curve, other: Curve) -> str:
+    comparison = compare_curves(first, other, ToleranceOptions())
+    items = [comparison.summary, *comparison.remarks, *map(str, comparison.differences)]
+    listed = "".join(f"<li>{escape(item)}</li>" for item in items)
+    return f"<h2>{escape(first.name)} against {escape(other.name)}</h2><ul>{listed}</ul>"
+
+
+USUAL_METRICS = ("loss", "difference", "lr", "gnorm", "wps", "bleu", "bleu-time")
+NEEDS_BLEU = "Train with --eval-bleu."
+REMEDIES = {
+    "bleu": NEEDS_BLEU,
+    "bleu-time": NEEDS_BLEU,
+    "difference": "Name two runs or more that have updates in common.",
+}
+
+
+def plot(settings: PlotSettings) -> None:
+    check_destination(settings.output)
+    curves = [read_curve(run) for run in settings.runs]
+    for curve, label in zip(curves, settings.labels or settings.runs, strict=True):
+        if not curve.points and not curve.validations:
+            raise InputError("this record holds no figures yet.", path=curve.name)
+        curve.name = printable(label)
+    panels = _panels(settings.metric, curves)
+    if settings.picture_format == "html":
+        content = page(panels, curves).encode(errors="backslashreplace")
+    else:
+        content = draw(panels, [curve.name for curve in curves], settings.picture_format)
+    files.write_bytes(settings.output, content)
+    print(f"wrote {settings.output}")
+
+
+def _panels(asked: Sequence[str], curves: Sequence[Curve]) -> dict[str, Panel]:
+    panels = {metric: panel_of(metric, curves) for metric in asked or USUAL_METRICS}
+    drawn = {metric: panel for metric, panel in panels.items() if not panel.is_empty}
+    for metric in asked or ["loss"]:
+        if metric not in drawn:
+            raise InputError(f"no run has figures for --metric {metric}.", REMEDIES.get(metric, ""))
+    return drawn

@@ -1,0 +1,105 @@
+"""A corpus that was read once: its text in a scratch file, and a few numbers a pair in memory."""
+
+import dataclasses
+import itertools
+import marshal
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from seqtrain.data.layout import Origins
+from seqtrain.errors import InputError
+from seqtrain.preprocess.inputs import Input
+from seqtrain.preprocess.rows import EXAMPLES, Reading, Tally
+
+
+@dataclass(frozen=True)
+class Progress:
+    shown: bool
+
+    @contextmanager
+    def bar(self, label: str, total: int | None = None) -> Iterator[Callable[[int], object]]:
+        """Gives the function that advances the bar."""
+        if not self.shown:
+            yield lambda count: None
+            return
+        from tqdm import tqdm
+
+        with tqdm(desc=label, total=total, unit=" pairs", unit_scale=True, leave=False) as bar:
+            yield bar.update
+
+
+# The hashes are Python's: they differ between processes, so only their equality may matter.
+_MEASURES = np.dtype([("file", "i4"), ("line", "i8"), ("hash", "i8", 2), ("characters", "i4", 2)])
+
+
+@dataclass(frozen=True, eq=False)
+class Corpus:
+    name: str
+    files: Sequence[str]
+    side_count: int
+    measures: np.ndarray  # [N] _MEASURES; the pairs of numbers are for source and target
+    spool: Path
+    kept: np.ndarray  # [pairs in the spool] bool, True = one of these N
+
+    @classmethod
+    def read(
+        cls, name: str, inputs: Sequence[Input], reading: Reading, spool: Path, progress: Progress
+    ) -> "Corpus":
+        parts = [np.zeros(0, _MEASURES)]
+        with open(spool, "wb") as file, progress.bar(f"reading {name}") as advance:
+            for number, source in enumerate(inputs):
+                earlier = len(parts)
+                for lines, sides in source.blocks(reading):
+                    marshal.dump(["\n".join(side).encode() for side in sides], file)
+                    parts.append(_measured(number, lines, sides))
+                    advance(len(lines))
+                if len(parts) == earlier:
+                    raise InputError("there is no text here.", "Check the file.", source.files[0])
+        measures, files = np.concatenate(parts), [source.files[0] for source in inputs]
+        kept = np.ones(len(measures), bool)
+        return cls(name, files, 1 + reading.with_target, measures, spool, kept)
+
+    def __len__(self) -> int:
+        return len(self.measures)
+
+    def select(self, chosen: np.ndarray, name: str | None = None) -> "Corpus":
+        """The pairs where `chosen` ([N] bool) is True."""
+        kept = self.kept.copy()
+        kept[self.kept] = chosen
+        measures = self.measures[chosen]
+        return dataclasses.replace(self, name=name or self.name, measures=measures, kept=kept)
+
+    def blocks(self) -> Iterator[list[list[str]]]:
+        """The text, a block at a time: its sources, then its targets if there are any."""
+        with open(self.spool, "rb") as file:
+            done = 0
+            while done < len(self.kept):
+                sides = [side.decode().split("\n") for side in marshal.load(file)]
+                kept = self.kept[done : done + len(sides[0])].tolist()
+                done += len(kept)
+                if any(kept):
+                    yield [list(itertools.compress(side, kept)) for side in sides]
+
+    def place(self, index: int | np.integer) -> tuple[str, int]:
+        return self.files[self.measures["file"][index]], int(self.measures["line"][index])
+
+    def tally(self, marked: np.ndarray) -> Tally:
+        indices = np.flatnonzero(marked)
+        return Tally(len(indices), [self.place(index) for index in indices[:EXAMPLES]])
+
+    def origins(self) -> Origins:
+        return Origins.of(self.files, self.measures["file"], self.measures["line"])
+
+
+def _measured(file: int, lines: Sequence[int], sides: Sequence[Sequence[str]]) -> np.ndarray:
+    measures = np.zeros(len(lines), _MEASURES)
+    measures["file"], measures["line"] = file, lines
+    for side, texts in enumerate(sides):
+        stripped = list(map(str.strip, texts))
+        measures["hash"][:, side] = np.fromiter(map(hash, stripped), np.int64)
+        measures["characters"][:, side] = np.fromiter(map(len, stripped), np.int32)
+    return measures

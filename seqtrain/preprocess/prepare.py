@@ -1,0 +1,121 @@
+"""From parallel text to a data directory, where the user says or in a cache."""
+
+import contextlib
+import dataclasses
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from seqtrain import __version__
+from seqtrain.config.data import LanguageOptions
+from seqtrain.config.options import Options, declarations
+from seqtrain.config.preprocess import PreparationOptions, PreprocessSettings
+from seqtrain.errors import InputError, RunError
+from seqtrain.io.cache import cache_root
+from seqtrain.preprocess.build import build_directory
+from seqtrain.preprocess.selection import inputs_by_subset
+
+logger = logging.getLogger(__name__)
+
+
+def preprocess(settings: PreprocessSettings) -> None:
+    """Write the data directory and log its report. After a failure, nothing has changed."""
+    _build_and_report(settings)
+    logger.info("wrote %s", settings.destdir)
+
+
+def _build_and_report(settings: PreprocessSettings) -> None:
+    for line in build_directory(settings):
+        logger.info("%s", line)
+
+
+def cached_directory(settings: Options) -> Path:
+    """The data directory for the text that `settings` names, prepared unless it is in the cache.
+
+    `settings` has the languages, PreparationOptions and CacheOptions. Its other options, the seed
+    among them, play no part: runs that differ in those hold out the same pairs.
+    """
+    import filelock
+
+    names = {d.name for group in (LanguageOptions, PreparationOptions) for d in declarations(group)}
+    chosen = {name: value for name, value in settings.to_dict().items() if name in names}
+    recipe = PreprocessSettings(given=settings.given & names, **chosen)
+    recipe.validate()
+    root = Path(getattr(settings, "data_cache", None) or cache_root())
+    folder = root / _cache_key(recipe)
+    with contextlib.ExitStack() as stack:
+        if not folder.is_dir():
+            try:
+                root.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(filelock.FileLock(f"{folder}.lock"))
+            except OSError as error:
+                problem = f"the cache cannot be written: {error.strerror}."
+                raise InputError(problem, "Choose a folder with --data-cache.", root) from None
+        if not folder.is_dir():  # another process may have made it while this one waited
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            _build_and_report(dataclasses.replace(recipe, destdir=str(partial)))
+            partial.rename(folder)
+    logger.info("the prepared data and its report are in %s", folder)
+    return folder
+
+
+def _cache_key(recipe: PreprocessSettings) -> str:
+    """Of the settings and of the files' content; their paths do not matter."""
+    key = {**recipe.to_dict(), "version": __version__, "workers": None}
+    key.update(trainpref=None, validpref=None, testpref=None)
+    for name in ("srcdict", "tgtdict", "sentencepiece_model", "bpe_codes"):
+        key[name] = key[name] and _digest(getattr(recipe, name))
+    key["text"] = {
+        subset: [[source.format, *map(_digest, source.files)] for source in inputs]
+        for subset, inputs in inputs_by_subset(recipe).items()
+    }
+    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def _digest(path: str) -> str:
+    if os.path.exists(path) and not os.path.isfile(path):
+        remedy = "Save the text to a file, or run `seqtrain preprocess` on it."
+        raise InputError("only regular files can be cached.", remedy, path)
+    digest = hashlib.sha256()
+    try:
+        with open(path, "rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}.", "Check the path.", path) from None
+    return digest.hexdigest()
+
+
+@contextlib.contextmanager
+def staged(destination: Path) -> Iterator[tuple[Path, Path]]:
+    """Gives (output, scratch) folders. The output's files move to `destination` on success."""
+    created = [folder for folder in (destination, *destination.parents) if not folder.exists()]
+    try:
+        destination.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=destination))
+    except OSError as error:
+        problem = f"the data directory cannot be made: {error.strerror}."
+        raise InputError(problem, "Choose another folder.", destination) from None
+    try:
+        (output := scratch / "output").mkdir()
+        yield output, scratch
+        # Dictionaries go last: until they are there, the same command can be run again.
+        for file in sorted(output.iterdir(), key=lambda file: file.name.startswith("dict.")):
+            os.replace(file, destination / file.name)
+        created = []
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        problem = f"the data could not be written: {error.strerror}."
+        raise RunError(problem, "Free some space, or choose another folder.", destination) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for folder in created:
+            with contextlib.suppress(OSError):
+                folder.rmdir()

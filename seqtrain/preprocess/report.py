@@ -1,0 +1,173 @@
+"""The data report, and the --input_shapes that it suggests."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from seqtrain.config.preprocess import PreprocessSettings
+from seqtrain.data import layout
+from seqtrain.data.dictionary import UNK, Dictionary
+from seqtrain.data.shapes import ALIGNMENT, GOOD_FILL, aligned, cheapest_spans, trial_fill
+from seqtrain.data.tokenizer import WORD_START
+from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
+from seqtrain.preprocess.rows import Tally
+from seqtrain.preprocess.selection import Subset
+from seqtrain.preprocess.tokens import END, Tokens
+
+_FLAWS = {
+    "blank": "blank pairs",
+    "duplicate": "duplicate pairs",
+    "copied": "pairs whose target copies the source",
+    "ratio": "pairs with an extreme length ratio",
+    "shifted": "pairs in a likely shift of the alignment",
+    "overlap": "pairs whose source is also in a validation or test set",
+}
+_SUSPECT_UNKNOWN_SHARE = 0.2
+
+
+@dataclass(frozen=True)
+class Side:
+    """One language of a subset, on its way into the data directory."""
+
+    language: str | None
+    tokens: Tokens
+    dictionary: Dictionary
+    ids: np.ndarray  # the dictionary's id for each provisional one
+
+
+def subset_report(
+    subset: Subset, sides: Sequence[Side], settings: PreprocessSettings
+) -> Iterator[str]:
+    corpus = subset.corpus
+    origin = "held out of" if subset.held_out else "from"
+    unit = "pairs" if len(sides) == 2 else "sentences"
+    yield f"{corpus.name}: {len(corpus):,} {unit} {origin} {', '.join(corpus.files)}"
+    for side in sides:
+        yield from _side_report(subset, side)
+    for what, tally in subset.skipped.items():
+        yield f"  {what}: {tally.count:,}, left out ({_places(tally)})"
+    for kind, tally in subset.flaws.items():
+        if tally.count:
+            fate = "kept" if corpus.name != "train" else f"kept; --remove {kind} leaves them out"
+            if corpus.name == "train" and settings.removes(kind):
+                fate = f"removed, see {layout.REMOVED}"
+            yield f"  {_FLAWS[kind]}: {tally.count:,} ({_places(tally)}), {fate}"
+    if absent := [kind for kind, tally in subset.flaws.items() if not tally.count]:
+        yield f"  none found: {', '.join(absent)}"
+
+
+def _side_report(subset: Subset, side: Side) -> Iterator[str]:
+    lengths, label = side.tokens.lengths, side.language or "text"
+    total = int(lengths.sum())
+    unknown, holders = side.tokens.occurrences(side.ids == UNK)
+    median, high = np.sort(lengths)[[len(lengths) // 2, len(lengths) * 99 // 100]]
+    examples = f" ({_places(subset.corpus.tally(holders))})" if unknown else ""
+    yield (
+        f"  {label}: {total:,} tokens, end markers included; length median {median}, "
+        f"99% {high}, longest {lengths.max()} (line {subset.corpus.place(lengths.argmax())[1]}); "
+        f"{unknown / total:.2%} unknown{examples}"
+    )
+    if unknown > _SUSPECT_UNKNOWN_SHARE * total and _lacks_subwords(side):
+        yield f"  {label}: the dictionary holds subwords, but the text is not split into them; "
+        yield "    add --sentencepiece-model or --bpe-codes"
+    special = side.ids < UNK
+    special[END] = False
+    count, holders = side.tokens.occurrences(special)
+    if count:
+        places = _places(subset.corpus.tally(holders))
+        yield f"  {label}: <s>, <pad> or </s> in the text: {count:,} ({places}), read as markers"
+    loose = np.array([has_loose_accents(symbol) for symbol in side.tokens.symbols])
+    count, holders = side.tokens.occurrences(loose)
+    if count:
+        places = _places(subset.corpus.tally(holders))
+        yield f"  {label}: tokens with accents as separate characters: {count:,} ({places}), kept"
+        yield f"    They differ from the same words with composed letters. {HOW_TO_COMPOSE}"
+
+
+def _lacks_subwords(side: Side) -> bool:
+    def has_marks(symbols: list[str]) -> bool:
+        return any(s.startswith(WORD_START) or s.endswith("@@") for s in symbols)
+
+    return has_marks(side.dictionary.symbols) and not has_marks(side.tokens.symbols)
+
+
+def _places(tally: Tally) -> str:
+    parts = []
+    for file, places in itertools.groupby(tally.places, key=lambda place: place[0]):
+        lines = [str(line) for _, line in places]
+        parts.append(f"{file}, line{'s' if len(lines) > 1 else ''} {', '.join(lines)}")
+    return "; ".join(parts) + (", ..." if tally.count > len(tally.places) else "")
+
+
+TOKENS = 16384
+"""Slots on each side of a suggested batch: those of 256x64, the TPU fork's usual size."""
+BUCKETS = 3
+LONGEST = 1024
+"""The default position limit."""
+RARE = 0.001
+"""The share of pairs that a suggestion may leave out to get much shorter rows."""
+
+
+def suggest_shapes(source_lengths: np.ndarray, target_lengths: np.ndarray) -> str:
+    """One line for buckets and one for packing; empty if no pair could be trained on.
+
+    Lengths include the end marker.
+    """
+    lengths = np.stack([source_lengths, target_lengths]).astype(np.int32)
+    widths = lengths.max(axis=0)
+    usable = widths[widths <= LONGEST]
+    if not len(usable):
+        return ""
+    limit = _length_limit(usable)
+    lines = []
+    for suggest in (_buckets, _packed):
+        flags, fill, longest = suggest(lengths[:, widths <= limit])
+        line = f"{flags} fills {fill:.0%} of target slots"
+        if skipped := int((widths > longest).sum()):
+            line += f" and skips {skipped:,} of {len(widths):,} pairs as too long"
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _length_limit(widths: np.ndarray) -> int:
+    longest = aligned(int(widths.max()))
+    usual = aligned(int(np.quantile(widths, 1 - RARE, method="higher")))
+    return usual if 2 * usual <= longest else longest
+
+
+def _shape(length: int) -> str:
+    return f"{_rows(length)}x{length}"
+
+
+def _rows(length: int) -> int:
+    return TOKENS // length // ALIGNMENT * ALIGNMENT
+
+
+def _buckets(lengths: np.ndarray) -> tuple[str, float, int]:
+    widths, pairs = np.unique(aligned(lengths.max(axis=0)), return_counts=True)
+    before, ends = np.append(0, np.cumsum(pairs)), np.append(0, widths)
+    # [first, end]: the bucket for the widths first to end - 1, its last batch completed by filler
+    members = before[None, :] - before[:, None]
+    rows = np.array([1, *map(_rows, widths)])
+    slots = np.ceil(members / rows) * rows * ends
+    # A bucket must have fewer rows than the one before it, so only the last width with each
+    # number of rows may end one.
+    may_end = np.append(rows[:-1] != rows[1:], True)
+    spans = cheapest_spans(np.where((members > 0) & may_end, slots, np.inf), BUCKETS)
+    flags = "--input_shapes " + " ".join(_shape(int(ends[end])) for _, end in spans)
+    return flags, lengths[1].sum() / sum(slots[span] for span in spans), int(widths[-1])
+
+
+def _packed(lengths: np.ndarray) -> tuple[str, float, int]:
+    # A TPU's tiles are 128 wide, so rows are 64 long or a multiple of 128.
+    longest = int(lengths.max())
+    fitting = [length for length in (64, *range(128, LONGEST + 1, 128)) if length >= longest]
+    fills = {}
+    for length in fitting[:3]:
+        fills[length] = trial_fill(lengths, (length, length))
+        if fills[length].max() >= GOOD_FILL:
+            break
+    best = max(fills, key=lambda length: fills[length].max())
+    return f"--pack --input_shapes {_shape(best)}", float(fills[best][1]), best

@@ -1,0 +1,143 @@
+"""Splits a corpus into tokens once, and numbers them before there is a dictionary.
+
+Provisional ids go to a scratch file. Counting and binarising are then array operations on it.
+"""
+
+import itertools
+import multiprocessing
+import os
+import signal
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.errors import RunError
+from seqtrain.preprocess.corpus import Corpus, Progress
+
+END = 0
+"""The provisional id of the end marker. Its symbol is the empty string, which no token can be."""
+
+_CHUNK_TOKENS = 1 << 22
+_PAIRS_PER_WORKER = 25_000  # fewer do not repay the start of a process
+
+
+class _Numbering:
+    """Gives each new symbol the next id."""
+
+    def __init__(self) -> None:
+        self._ids: dict[str, int] = defaultdict(itertools.count(END + 1).__next__, {"": END})
+
+    def ids(self, symbols: Iterable[str]) -> np.ndarray:
+        return np.fromiter(map(self._ids.__getitem__, symbols), np.int32)
+
+    @property
+    def symbols(self) -> list[str]:
+        return list(self._ids)
+
+
+@dataclass(frozen=True)
+class _Numbered:
+    """A block's tokens under a numbering of its own."""
+
+    symbols: list[str]
+    ids: np.ndarray
+    lengths: np.ndarray
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One side of a subset."""
+
+    symbols: list[str]  # by provisional id
+    lengths: np.ndarray  # [N], end marker included
+    path: Path
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        with open(self.path, "rb") as file:
+            while chunk := file.read(4 * _CHUNK_TOKENS):
+                yield np.frombuffer(chunk, np.int32)
+
+    def counts(self) -> dict[str, int]:
+        totals = np.zeros(len(self.symbols), np.int64)
+        for chunk in self.chunks():
+            totals += np.bincount(chunk, minlength=len(totals))
+        return dict(zip(self.symbols[END + 1 :], totals[END + 1 :].tolist(), strict=True))
+
+    def occurrences(self, marked: np.ndarray) -> tuple[int, np.ndarray]:
+        """How many tokens are of the `marked` symbols, and which sentences ([N] bool) hold one."""
+        ends, holders = np.cumsum(self.lengths), np.zeros(len(self.lengths), bool)
+        count = done = 0
+        for chunk in self.chunks() if marked.any() else ():
+            positions = done + np.flatnonzero(marked[chunk])
+            holders[np.searchsorted(ends, positions, side="right")] = True
+            count, done = count + len(positions), done + len(chunk)
+        return count, holders
+
+
+def tokenise(
+    corpus: Corpus, tokenizers: Sequence[Tokenizer], workers: int, scratch: Path, progress: Progress
+) -> list[Tokens]:
+    workers = min(workers, os.cpu_count() or 1, len(corpus) // _PAIRS_PER_WORKER)
+    if workers > 1:
+        blocks = _in_processes(corpus.blocks(), tokenizers, workers)
+    else:
+        blocks = (list(map(_numbered, sides, tokenizers)) for sides in corpus.blocks())
+    paths = [scratch / f"{corpus.name}.{side}.ids" for side in range(corpus.side_count)]
+    numberings = [_Numbering() for _ in paths]
+    lengths: list[list[np.ndarray]] = [[] for _ in paths]
+    with ExitStack() as stack, progress.bar(f"splitting {corpus.name}", len(corpus)) as advance:
+        files = [stack.enter_context(open(path, "wb")) for path in paths]
+        for block in blocks:
+            for side, part in enumerate(block):
+                files[side].write(numberings[side].ids(part.symbols)[part.ids].tobytes())
+                lengths[side].append(part.lengths)
+            advance(len(block[0].lengths))
+    return [
+        Tokens(numbering.symbols, np.concatenate(parts), path)
+        for numbering, parts, path in zip(numberings, lengths, paths, strict=True)
+    ]
+
+
+def _numbered(lines: list[str], tokenizer: Tokenizer) -> _Numbered:
+    sentences, numbering = tokenizer.encode_all(lines), _Numbering()
+    lengths = np.fromiter(map(len, sentences), np.int64)
+    ids = numbering.ids(itertools.chain.from_iterable(sentences))
+    return _Numbered(numbering.symbols, np.insert(ids, np.cumsum(lengths), END), lengths + 1)
+
+
+def _in_processes(
+    blocks: Iterator[list[list[str]]], tokenizers: Sequence[Tokenizer], workers: int
+) -> Iterator[list[_Numbered]]:
+    """In order, with few blocks under way. Spawned, since the caller may have threads."""
+    states = [tuple(tokenizer.to_state().items()) for tokenizer in tokenizers]
+    context, quiet = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_IGN)
+    pending: deque[Future[list[_Numbered]]] = deque()
+    try:
+        with ProcessPoolExecutor(workers, context, signal.signal, quiet) as pool:
+            for sides in blocks:
+                pending.append(pool.submit(_number_block, sides, states))
+                if len(pending) > 2 * workers:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+    except BrokenProcessPool:
+        raise RunError("a tokenising process died.", "Try fewer --workers.") from None
+
+
+_TokenizerState = tuple[tuple[str, str], ...]
+
+
+def _number_block(sides: list[list[str]], states: list[_TokenizerState]) -> list[_Numbered]:
+    return list(map(_numbered, sides, map(_loaded_tokenizer, states)))
+
+
+@lru_cache(maxsize=2)
+def _loaded_tokenizer(state: _TokenizerState) -> Tokenizer:
+    return Tokenizer(dict(state))

@@ -1,1 +1,0 @@
-"""Logs, the run record, gates, comparisons and plots. Imports no torch."""

@@ -1,1 +1,0 @@
-"""Decoding: beam search, sampling and scoring."""

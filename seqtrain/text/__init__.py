@@ -1,1 +1,0 @@
-"""Reading the text files that people really have."""

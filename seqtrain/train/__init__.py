@@ -1,0 +1,1 @@
+"""The Trainer, and what it is built from and reports to."""
