@@ -1,5 +1,6 @@
 """What training and decoding ask of a device and of the other workers."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -10,17 +11,18 @@ from seqtrain.config.devices import SpeedOptions
 from seqtrain.data.batch import Batch
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.reference import Ops
+from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import Precision
-from seqtrain.optim.weights import Weights
 
-Pass = Callable[[Batch, Tensor, bool], None]
+ForwardBackward = Callable[[Batch, Tensor, bool], None]
 """Adds a batch's gradient, given its dropout key and whether it is the update's last batch."""
 
 
 class ProcessGroup(Protocol):
-    """The workers of a job, meeting on the host. All make the same calls in the same order.
+    """The workers of a job, as they reach each other on the host.
 
-    A call that a worker fails to join in time raises RunError with that worker's rank.
+    All make the same calls in the same order. A call that a worker fails to join in time raises
+    RunError with that worker's rank.
     """
 
     @property
@@ -33,7 +35,23 @@ class ProcessGroup(Protocol):
         """Every worker's value, by rank. Values are what JSON can hold."""
 
     def received_signal(self) -> int:
-        """The signal that asked this worker to save and stop, or 0. Not a meeting."""
+        """The signal that asked this worker to save and stop, or 0. It waits for no other."""
+
+
+class SingleProcess:
+    """A group of one."""
+
+    rank = 0
+    size = 1
+
+    def __init__(self, received_signal: Callable[[], int] = lambda: 0) -> None:
+        self._received_signal = received_signal
+
+    def gather(self, value: Any) -> list[Any]:
+        return [json.loads(json.dumps(value))]
+
+    def received_signal(self) -> int:
+        return self._received_signal()
 
 
 class Backend(Protocol):
@@ -52,19 +70,19 @@ class Backend(Protocol):
     def fastest_precision(self) -> str:
         """The fastest format that is safe on this hardware: fp32, bf16 or fp16."""
 
-    def hold(self, model: Transformer, precision: Precision) -> Weights:
+    def configure(self, options: SpeedOptions, *, recomputes: bool) -> None:
+        """Choose the `ops` for training, or refuse the options. `recomputes`: layers run twice."""
+
+    def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
         """Take over an fp32 CPU model for training."""
 
-    def speed_up(self, options: SpeedOptions) -> None:
-        """Take on what training asks for, or refuse it."""
-
-    def repeated(self, add_gradient: Pass) -> Pass:
-        """The same pass, in the form that is quickest to run again and again."""
+    def capture(self, forward_backward: ForwardBackward) -> ForwardBackward:
+        """The same function, in the form that is quickest to run again and again."""
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         """One batch for each of `ranks`, as a single batch on the device."""
 
-    def launch(self) -> None:
+    def mark_step(self) -> None:
         """Start the work queued so far, without waiting for it. It ends a traced graph."""
 
     def compilations(self) -> int | None:

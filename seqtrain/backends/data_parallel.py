@@ -1,10 +1,6 @@
-"""Data parallelism.
+"""Data parallelism over torch.distributed, plain and with ZeRO. Gradients are summed in fp32."""
 
-Parameters are dealt out whole, so optimisers that need a whole matrix work unchanged.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,130 +8,185 @@ from torch import Tensor
 
 from seqtrain.backends.base import ProcessGroup
 from seqtrain.model.transformer import Transformer
+from seqtrain.optim.master import FlatParameter, MasterParameter, SparseParameter, State, flatten
+from seqtrain.optim.parameters import Parameters, cpu_copy
 from seqtrain.optim.precision import Precision
-from seqtrain.optim.slots import Slot, SparseSlot, State
-from seqtrain.optim.weights import Weights, cpu_copy
-
-# Fused kernels take their slow path on tensors that start off a 16-byte boundary.
-_ALIGNMENT = 8
 
 
-class SummedWeights(Weights):
-    """Gradients lie in buckets. In an update's last backward pass, each leaves when it is full.
+class DataParallel(Parameters):
+    """Every worker holds everything, and each flat buffer's gradient is one all-reduce.
 
-    All workers send the buckets in one order, whatever order autograd fills them in.
+    In an update's last backward pass, a buffer leaves as soon as it is complete. All workers send
+    them in one order, whatever order autograd fills them in.
     """
 
     def __init__(
-        self, model: Transformer, precision: Precision, device: torch.device, bucket_bytes: float
+        self,
+        model: Transformer,
+        precision: Precision,
+        device: torch.device,
+        num_sums: int,
+        buffer_bytes: float,
     ) -> None:
-        _copy_from_leader(model, device)
-        super().__init__(model, precision, device)
-        dense = [slot for slot in reversed(self.slots) if not isinstance(slot, SparseSlot)]
-        early = list(_in_groups([slot for slot in dense if not slot.is_table], bucket_bytes))
-        tables = [slot for slot in dense if slot.is_table]
-        self._members = [{slot.name for slot in group} for group in early]
-        self._buckets = [self._bucket(group) for group in early]
-        # What is complete only after the backward pass travels in one last bucket.
-        last, (self.totals, *grads) = lay_flat([self.totals, *(slot.grad for slot in tables)])
-        for slot, grad in zip(tables, grads, strict=True):
-            slot.grad = grad
-        self._buckets.append(last)
-        self._finished: set[str] | None = None
+        _broadcast_parameters(model, device)
+        super().__init__(model, precision, device, num_sums, buffer_bytes)
+        self._flat = [buffer for buffer in self.buffers if isinstance(buffer, FlatParameter)]
+        self._early = [buffer for buffer in self._flat if not buffer.is_embedding]
+        # What is complete only after the backward pass travels in one last message.
+        late = self._flat[len(self._early) :]
+        self._last_message, (self.sums, *grads) = flatten([self.sums, *(b.grad for b in late)])
+        for buffer, grad in zip(late, grads, strict=True):
+            buffer.set_grad(grad)
+        self._complete: set[MasterParameter] | None = None
         self._sent: list[dist.Work] = []
 
-    @staticmethod
-    def _bucket(slots: list[Slot]) -> Tensor:
-        flat, grads = lay_flat([slot.grad for slot in slots])
-        for slot, grad in zip(slots, grads, strict=True):
-            slot.grad = grad
-        return flat
-
-    def backward(self, objective: Tensor, last: bool) -> None:
-        self._finished = set() if last else None
+    def backward(self, loss: Tensor, *, is_last: bool) -> None:
+        self._complete = set() if is_last else None
         try:
-            super().backward(objective, last)
+            super().backward(loss, is_last=is_last)
         finally:
-            self._finished = None
+            self._complete = None
 
-    def _take_gradient(self, slot: Slot, parameter: Tensor) -> None:
-        super()._take_gradient(slot, parameter)
-        if self._finished is None:
+    def _take_gradient(self, parameter: MasterParameter, weight: Tensor) -> None:
+        super()._take_gradient(parameter, weight)
+        if self._complete is None:
             return
-        self._finished.add(slot.name)
-        for members in self._members[len(self._sent) :]:
-            if not members <= self._finished:
+        self._complete.add(parameter)
+        for buffer in self._early[len(self._sent) :]:
+            if not self._complete.issuperset(buffer.members):
                 break
-            self._send_next()
+            self._send(buffer.grad)
 
-    def _send_next(self) -> None:
-        self._sent.append(dist.all_reduce(self._buckets[len(self._sent)], async_op=True))
+    def _send(self, tensor: Tensor) -> None:
+        self._sent.append(dist.all_reduce(tensor, async_op=True))
 
-    def can_start_over(self) -> bool:
-        return not self._sent
+    def start_over(self) -> bool:
+        return not self._sent and super().start_over()
 
-    def reduce(self) -> None:
-        while len(self._sent) < len(self._buckets):
-            self._send_next()
-        for slot in self.slots:
-            if isinstance(slot, SparseSlot):
-                _sum_rows(slot)
-        self._await_sent()
+    def all_reduce(self) -> None:
+        for buffer in self._early[len(self._sent) :]:
+            self._send(buffer.grad)
+        self._send(self._last_message)
+        for parameter in self.buffers:
+            if isinstance(parameter, SparseParameter):
+                _all_reduce_rows(parameter)
+        self._wait()
 
-    def clear(self) -> None:
-        self._await_sent()
-        super().clear()
+    def zero_grad(self) -> None:
+        self._wait()
+        super().zero_grad()
 
-    def _await_sent(self) -> None:
+    def _wait(self) -> None:
         sent, self._sent = self._sent, []
         for work in sent:
             work.wait()
 
 
-def lay_flat(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """One buffer, and a copy of each tensor as a view of it."""
-    sizes = [-(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
-    flat = tensors[0].new_zeros(sum(sizes))
-    parts = zip(flat.split(sizes), tensors, strict=True)
-    return flat, [part[: tensor.numel()].view_as(tensor).copy_(tensor) for part, tensor in parts]
+class ZeroDataParallel(DataParallel):
+    """--zero-sharding os: one worker keeps a parameter's master and optimiser state, and steps it.
+
+    No parameter is cut, so optimisers that need a whole matrix work unchanged.
+    """
+
+    def __init__(
+        self,
+        model: Transformer,
+        precision: Precision,
+        device: torch.device,
+        num_sums: int,
+        buffer_bytes: float,
+        group: ProcessGroup,
+    ) -> None:
+        self._group = group
+        # A buffer has one owner, so at the same size it would be complete that much later.
+        super().__init__(model, precision, device, num_sums, buffer_bytes / group.size)
+        self._owner |= {buffer: self._owner[buffer.members[0]] for buffer in self.buffers}
+        for parameter, owner in self._owner.items():
+            if owner != group.rank:
+                parameter.master = None
+        self._own_indices = [i for i, p in enumerate(self.trained) if self._owner[p] == group.rank]
+        self._own_places = torch.tensor(self._own_indices, dtype=torch.int64, device=device)
+
+    def _flatten(self, buffer_bytes: float) -> list[MasterParameter]:
+        owners = balance([parameter.weight.numel() for parameter in self.trained], self._group.size)
+        self._owner = dict(zip(self.trained, owners, strict=True))
+        return super()._flatten(buffer_bytes)
+
+    def _buffer_kind(self, parameter: MasterParameter) -> Hashable:
+        return self._owner[parameter], super()._buffer_kind(parameter)
+
+    @property
+    def own_buffers(self) -> list[MasterParameter]:
+        return [buffer for buffer in self.buffers if self._owner[buffer] == self._group.rank]
+
+    def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
+        """Each from its owner, who alone has the master."""
+        norms = torch.zeros(len(tensors), device=self.device)
+        if self._own_indices:
+            norms[self._own_places] = super().norms([tensors[i] for i in self._own_indices], order)
+        dist.all_reduce(norms)
+        return norms
+
+    def copy_to_model(self) -> None:
+        super().copy_to_model()
+        sent = [dist.broadcast(b.weight, self._owner[b], async_op=True) for b in self._flat]
+        for buffer in self.buffers:
+            if isinstance(buffer, SparseParameter) and len(buffer.rows):
+                weight = buffer.weight.detach()
+                changed = weight[buffer.rows]
+                dist.broadcast(changed, self._owner[buffer])
+                weight[buffer.rows] = changed
+        for work in sent:
+            work.wait()
+
+    def gather(self, states: Mapping[str, State]) -> dict[str, State]:
+        own = {name: {kind: t.shape for kind, t in state.items()} for name, state in states.items()}
+        shapes = {name: kinds for part in self._group.gather(own) for name, kinds in part.items()}
+        whole: dict[str, State] = {}
+        for parameter in self.trained:
+            name, state = parameter.name, whole.setdefault(parameter.name, {})
+            for kind, shape in shapes[name].items():
+                if name in states:
+                    tensor = states[name][kind].to(self.device, torch.float32)
+                else:
+                    tensor = torch.empty(shape, device=self.device)
+                dist.broadcast(tensor, self._owner[parameter])
+                state[kind] = cpu_copy(tensor) if self._group.rank == 0 else torch.empty(0)
+        return whole
 
 
-def _in_groups(slots: list[Slot], limit_bytes: float) -> Iterator[list[Slot]]:
-    group, size = [], 0
-    for slot in slots:
-        group.append(slot)
-        size += slot.grad.nbytes
-        if size >= limit_bytes:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+def balance(sizes: Sequence[int], workers: int) -> list[int]:
+    """An owner for each size: the largest first, each to the worker that has least so far."""
+    owners, loads = [0] * len(sizes), [0] * workers
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        owners[index] = loads.index(min(loads))
+        loads[owners[index]] += sizes[index]
+    return owners
 
 
-def _copy_from_leader(model: Transformer, device: torch.device) -> None:
+def _broadcast_parameters(model: Transformer, device: torch.device) -> None:
     """Hosts with different processors may round one seed's initial weights differently."""
     for parameter in model.parameters():
-        travelling = parameter.detach().to(device)
-        dist.broadcast(travelling, src=0)
-        parameter.detach().copy_(travelling)
+        on_device = parameter.detach().to(device)
+        dist.broadcast(on_device, src=0)
+        parameter.detach().copy_(on_device)
 
 
-def _sum_rows(slot: SparseSlot) -> None:
+def _all_reduce_rows(sparse: SparseParameter) -> None:
     """NCCL has no sparse tensors, so every worker gets all ids and rows, and merges them."""
-    slot.coalesce()
-    counts = torch.cat(all_gather_rows(slot.rows.new_tensor([len(slot.rows)]), 1)).tolist()
-    ids, grads = (
-        [
-            part[:count]
-            for part, count in zip(all_gather_rows(own, max(1, *counts)), counts, strict=True)
-        ]
-        for own in (slot.rows, slot.grad)
-    )
-    slot.rows, places = torch.cat(ids).unique(return_inverse=True)
-    slot.grad = slot.grad.new_zeros(len(slot.rows), slot.grad.shape[1])
+    sparse.coalesce()
+    counts = torch.cat(all_gather_rows(sparse.rows.new_tensor([len(sparse.rows)]), 1)).tolist()
+
+    def of_each_worker(own: Tensor) -> list[Tensor]:
+        parts = all_gather_rows(own, max(1, *counts))
+        return [part[:count] for part, count in zip(parts, counts, strict=True)]
+
+    ids, grads = of_each_worker(sparse.rows), of_each_worker(sparse.grad)
+    sparse.rows, places = torch.cat(ids).unique(return_inverse=True)
+    sparse.grad = sparse.grad.new_zeros(len(sparse.rows), sparse.grad.shape[1])
     # One worker's rows at a time: none repeats, so even a GPU adds them in the same order for all.
     for own_places, own_grads in zip(places.split(counts), grads, strict=True):
-        slot.grad.index_add_(0, own_places, own_grads)
+        sparse.grad.index_add_(0, own_places, own_grads)
 
 
 def all_gather_rows(own: Tensor, rows: int) -> list[Tensor]:
@@ -145,85 +196,3 @@ def all_gather_rows(own: Tensor, rows: int) -> list[Tensor]:
     parts = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, padded)
     return parts
-
-
-def deal(sizes: Sequence[int], workers: int) -> list[int]:
-    """An owner for each size: the largest first, each to the worker that has least so far."""
-    owners, loads = [0] * len(sizes), [0] * workers
-    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
-        owners[index] = loads.index(min(loads))
-        loads[owners[index]] += sizes[index]
-    return owners
-
-
-class ZeroWeights(SummedWeights):
-    def __init__(
-        self,
-        model: Transformer,
-        precision: Precision,
-        device: torch.device,
-        bucket_bytes: float,
-        group: ProcessGroup,
-    ) -> None:
-        super().__init__(model, precision, device, bucket_bytes)
-        self._team = group
-        owners = deal([slot.parameter.numel() for slot in self.slots], group.size)
-        self._owner = {slot.name: owner for slot, owner in zip(self.slots, owners, strict=True)}
-        self._own = [index for index, owner in enumerate(owners) if owner == group.rank]
-        self._own_places = torch.tensor(self._own, dtype=torch.int64, device=device)
-        groups: dict[tuple[int, torch.dtype], list[Slot]] = defaultdict(list)
-        for slot, owner in zip(self.slots, owners, strict=True):
-            if owner != group.rank:
-                slot.master = None
-            if not isinstance(slot, SparseSlot):
-                groups[owner, slot.parameter.dtype].append(slot)
-        self._parcels = [(owner, _parcel(slots)) for (owner, _), slots in groups.items()]
-
-    @property
-    def stepped(self) -> list[Slot]:
-        return [self.slots[index] for index in self._own]
-
-    def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
-        """Each from its owner, who alone has the master."""
-        assert len(tensors) == len(self.slots)
-        norms = torch.zeros(len(tensors), device=self.device)
-        if self._own:
-            norms[self._own_places] = super().norms([tensors[i] for i in self._own], order)
-        dist.all_reduce(norms)
-        return norms
-
-    def publish(self) -> None:
-        super().publish()
-        sent = [dist.broadcast(parcel, owner, async_op=True) for owner, parcel in self._parcels]
-        for slot in self.slots:
-            if isinstance(slot, SparseSlot) and len(slot.rows):
-                table = slot.parameter.detach()
-                changed = table[slot.rows]
-                dist.broadcast(changed, self._owner[slot.name])
-                table[slot.rows] = changed
-        for work in sent:
-            work.wait()
-
-    def gather_states(self, states: Mapping[str, State]) -> dict[str, State]:
-        own = {name: {key: t.shape for key, t in state.items()} for name, state in states.items()}
-        shapes = {name: keys for part in self._team.gather(own) for name, keys in part.items()}
-        whole: dict[str, State] = {name: {} for name in self._owner if name in shapes}
-        for name, state in whole.items():
-            for key, shape in shapes[name].items():
-                if name in states:
-                    tensor = states[name][key].to(self.device, torch.float32)
-                else:
-                    tensor = torch.empty(shape, device=self.device)
-                dist.broadcast(tensor, self._owner[name])
-                state[key] = cpu_copy(tensor) if self._team.rank == 0 else torch.empty(0)
-        return whole
-
-
-def _parcel(slots: list[Slot]) -> Tensor:
-    """Move the slots' parameters into one buffer, so that they travel as one message."""
-    flat, views = lay_flat([slot.parameter.detach() for slot in slots])
-    for slot, view in zip(slots, views, strict=True):
-        slot.parameter.data = view
-        if slot.master is not None and slot.master.dtype == view.dtype:
-            slot.master = view
-    return flat

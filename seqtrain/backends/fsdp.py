@@ -19,82 +19,92 @@ from torch.distributed.tensor import DTensor
 
 from seqtrain.backends.data_parallel import all_gather_rows
 from seqtrain.model.transformer import Transformer
+from seqtrain.optim.master import MasterParameter, State
+from seqtrain.optim.parameters import Parameters, cpu_copy
 from seqtrain.optim.precision import Precision
-from seqtrain.optim.slots import Slot, State
-from seqtrain.optim.weights import Weights, cpu_copy
 
 
-class ShardSlot(Slot):
-    """`parameter` has the whole shape; master and gradient are this worker's rows."""
+class ShardedParameter(MasterParameter):
+    """`weight` has the whole shape; master and gradient are this worker's rows."""
 
-    def __init__(self, name: str, parameter: Tensor) -> None:
-        super().__init__(name, parameter, _own_rows(parameter), is_table=False)
+    def __init__(self, name: str, weight: Tensor) -> None:
+        super().__init__(name, weight, _own_rows(weight))
 
-    def collect(self) -> None:
+    def refresh(self) -> None:
         # FSDP2 may move the shard at its first forward pass, and makes the gradient anew.
-        self.master = _own_rows(self.parameter)
-        grad = self.parameter.grad
-        self.grad = self._empty_gradient() if grad is None else _own_rows(grad)
+        self.master = _own_rows(self.weight)
+        self.grad = self._zeros() if self.weight.grad is None else _own_rows(self.weight.grad)
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         self.grad = self.grad.new_zeros(0)
 
 
-class ShardedWeights(Weights):
+class FullySharded(Parameters):
     def __init__(
-        self, model: Transformer, precision: Precision, device: torch.device, reshards: bool
+        self,
+        model: Transformer,
+        precision: Precision,
+        device: torch.device,
+        num_sums: int,
+        *,
+        reshards: bool,
     ) -> None:
         self._reshards = reshards
         self._rows = {name: len(parameter) for name, parameter in model.named_parameters()}
-        hollow = {id(p): nn.Parameter(torch.empty(0), False) for p in model.parameters()}
-        self._stand_in = copy.deepcopy(model, hollow).to(device)
-        super().__init__(model, precision, device)
+        # The copy has the same modules, but neither their parameters nor a second vocabulary.
+        memo: dict[int, object] = {id(part): part for part in (model.ops, model.vocabulary)}
+        for parameter in model.parameters():
+            memo[id(parameter)] = nn.Parameter(torch.empty(0), requires_grad=False)
+        self._unsharded = copy.deepcopy(model, memo).to(device)
+        super().__init__(model, precision, device, num_sums)
 
-    def _place(self) -> list[Slot]:
+    def _move_to_device(self) -> list[MasterParameter]:
         model = self.model
         mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
         policy = MixedPrecisionPolicy(
             self.precision.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
         )
-        # The root keeps the tables, which the backward pass needs first and last.
+        # The root keeps the embeddings, which the backward pass needs first and last.
         for module in (*model.encoder.layers, *model.decoder.layers, model):
             reshards = self._reshards and module is not model
             unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
             unit.set_gradient_divide_factor(1.0)  # the update divides by its own count
             unit.set_force_sum_reduction_for_comms(True)
         self._shards = dict(model.named_parameters())
-        return [ShardSlot(name, p) for name, p in self._shards.items() if p.requires_grad]
+        return [ShardedParameter(name, p) for name, p in self._shards.items() if p.requires_grad]
 
-    def backward(self, objective: Tensor, last: bool) -> None:
-        # A rehearsal has no last batch. What it leaves behind is the gradient of padding: zero.
-        cast(FSDPModule, self.model).set_requires_gradient_sync(last or self._reshards)
-        super().backward(objective, last)
+    def _flatten(self, buffer_bytes: float) -> list[MasterParameter]:
+        return self.trained  # FSDP2 lays out its own memory
 
-    def can_start_over(self) -> bool:
+    def backward(self, loss: Tensor, *, is_last: bool) -> None:
+        # A warm-up has no last batch. What it leaves behind is the gradient of padding: zero.
+        cast(FSDPModule, self.model).set_requires_gradient_sync(is_last or self._reshards)
+        super().backward(loss, is_last=is_last)
+
+    def start_over(self) -> bool:
         return False
 
-    def reduce(self) -> None:
-        dist.all_reduce(self.totals)
-        for slot in self.slots:
-            assert isinstance(slot, ShardSlot)
-            slot.collect()
+    def all_reduce(self) -> None:
+        dist.all_reduce(self.sums)
+        for parameter in self.trained:
+            cast(ShardedParameter, parameter).refresh()
 
     def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
         powers = super().norms(tensors, order) ** order
         dist.all_reduce(powers)
         return powers ** (1 / order)
 
-    def place_state(self, slot: Slot, whole: Tensor) -> Tensor:
+    def _place(self, whole: Tensor) -> Tensor:
         share = _share(len(whole))
-        return super().place_state(slot, whole[dist.get_rank() * share :][:share])
+        return super()._place(whole[dist.get_rank() * share :][:share])
 
-    def gather_states(self, states: Mapping[str, State]) -> dict[str, State]:
-        def gather(name: str, own: Tensor) -> Tensor:
+    def gather(self, states: Mapping[str, State]) -> dict[str, State]:
+        def whole_of(name: str, own: Tensor) -> Tensor:
             whole = _join_rows(own, self._rows[name])
             return cpu_copy(whole) if dist.get_rank() == 0 else torch.empty(0)
 
         return {
-            name: {key: gather(name, tensor) for key, tensor in state.items()}
+            name: {kind: whole_of(name, tensor) for kind, tensor in state.items()}
             for name, state in states.items()
         }
 
@@ -102,12 +112,12 @@ class ShardedWeights(Weights):
     def whole_model(self) -> Iterator[Transformer]:
         """A plain copy, since workers take unequal numbers of steps through it."""
         try:
-            for name, parameter in self._stand_in.named_parameters():
+            for name, parameter in self._unsharded.named_parameters():
                 own = _own_rows(self._shards[name]).to(self.precision.dtype)
                 parameter.data = _join_rows(own, self._rows[name])
-            yield self._stand_in
+            yield self._unsharded
         finally:
-            for parameter in self._stand_in.parameters():
+            for parameter in self._unsharded.parameters():
                 parameter.data = parameter.new_empty(0)
 
 

@@ -1,13 +1,16 @@
-"""The CPU or one CUDA device, in eager PyTorch."""
+"""The CPU and CUDA devices, in eager PyTorch."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
-from seqtrain.backends.base import Pass, ProcessGroup
-from seqtrain.backends.cuda_graphs import Replayed
-from seqtrain.config.devices import DeviceOptions, SpeedOptions
-from seqtrain.data.batch import Batch
+from seqtrain.backends.base import ForwardBackward, ProcessGroup
+from seqtrain.backends.data_parallel import DataParallel, ZeroDataParallel
+from seqtrain.config.devices import DeviceOptions, DistributedOptions, SpeedOptions
+from seqtrain.data.batch import Batch, Shape
 from seqtrain.errors import InputError
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.cpu.c_ops import COps
@@ -15,8 +18,11 @@ from seqtrain.ops.cpu.hardware import has_fast_bf16, keep_freed_memory
 from seqtrain.ops.cpu.torch_ops import TorchCpuOps
 from seqtrain.ops.eager import CudaOps
 from seqtrain.ops.reference import Ops
+from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import Precision
-from seqtrain.optim.weights import Weights
+
+# These compile, tune and allocate, none of which may happen during a capture.
+_WARM_UP_PASSES = 2
 
 
 class NativeBackend:
@@ -25,7 +31,8 @@ class NativeBackend:
     def __init__(self, device: torch.device, group: ProcessGroup, options: DeviceOptions) -> None:
         self.name, self.device, self.group = device.type, device, group
         self.world_size, self.ranks = group.size, range(group.rank, group.rank + 1)
-        self._replays = False
+        self._speed = SpeedOptions()
+        self._compilations: Callable[[], int | None] = lambda: None
         self.ops: Ops
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -40,26 +47,38 @@ class NativeBackend:
         generation = torch.cuda.get_device_capability(self.device)[0]
         return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
 
-    def hold(self, model: Transformer, precision: Precision) -> Weights:
-        return Weights(model, precision, self.device)
-
-    def speed_up(self, options: SpeedOptions) -> None:
+    def configure(self, options: SpeedOptions, *, recomputes: bool) -> None:
         if options.cuda_graphs and self.device.type != "cuda":
             raise InputError(
                 "--cuda-graphs needs a GPU, but this job is on the CPU.", "Leave it out."
             )
+        self._speed = options
         if self.device.type == "cpu":
             keep_freed_memory()
             if options.no_c_kernels or options.compile:
                 self.ops = TorchCpuOps()
+        if recomputes:  # a layer must drop the same elements the second time
+            self.ops.portable_attention_dropout = True
         if options.compile:
             from seqtrain.ops.compiled import CompiledOps  # takes a second
 
             self.ops = CompiledOps(self.ops)
-        self._replays = options.cuda_graphs
+            self._compilations = self.ops.compilations
 
-    def repeated(self, add_gradient: Pass) -> Pass:
-        return Replayed(add_gradient) if self._replays else add_gradient
+    def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
+        model.bind(self.ops)
+        if self._speed.compile:
+            from seqtrain.ops.compiled import compile_for_training
+
+            for layer in (*model.encoder.layers, *model.decoder.layers):
+                compile_for_training(layer)
+        return self._parameters(model, precision, num_sums)
+
+    def _parameters(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
+        return Parameters(model, precision, self.device, num_sums)
+
+    def capture(self, forward_backward: ForwardBackward) -> ForwardBackward:
+        return CudaGraphs(forward_backward) if self._speed.cuda_graphs else forward_backward
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         (batch,) = batches
@@ -67,13 +86,92 @@ class NativeBackend:
             return batch
         return batch.map(lambda tensor: tensor.pin_memory().to(self.device, non_blocking=True))
 
-    def launch(self) -> None:
+    def mark_step(self) -> None:
         """Eager operations have started already."""
 
     def compilations(self) -> int | None:
-        return self.ops.compilations()
+        return self._compilations()
 
     def debug_report(self) -> str:
         if self.device.type == "cuda":
             return torch.cuda.memory_summary(self.device, abbreviated=True)
         return torch.__config__.parallel_info()
+
+
+class DistributedBackend(NativeBackend):
+    """One of several workers, on the CPU or on a GPU of its own."""
+
+    def __init__(
+        self, device: torch.device, group: ProcessGroup, options: DistributedOptions
+    ) -> None:
+        super().__init__(device, group, options)
+        self._options = options
+        self._fastest = set(group.gather(super().fastest_precision()))
+
+    def fastest_precision(self) -> str:
+        """One format for all, also on unlike hardware."""
+        return min(self._fastest) if len(self._fastest) == 1 else "fp32"
+
+    def _parameters(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
+        options, device = self._options, self.device
+        self.group.gather(None)  # this barrier has no deadline for a slow worker; a collective has
+        if options.fully_sharded:
+            from seqtrain.backends.fsdp import FullySharded  # takes a second or more
+
+            reshards = not options.no_reshard_after_forward
+            return FullySharded(model, precision, device, num_sums, reshards=reshards)
+        bucket_bytes = options.bucket_cap_mb * 2**20
+        if options.zero_sharding == "os":
+            return ZeroDataParallel(model, precision, device, num_sums, bucket_bytes, self.group)
+        return DataParallel(model, precision, device, num_sums, bucket_bytes)
+
+
+class _Graph(NamedTuple):
+    graph: torch.cuda.CUDAGraph
+    inputs: list[Tensor]
+
+
+class CudaGraphs:
+    """--cuda-graphs: a batch's forward and backward pass as one launch, captured for each shape.
+
+    That is sound because a pass reads nothing back, draws its dropout from `key`, and adds its
+    results into tensors that stay in place. Workers exchange gradients after a replay, not in it.
+    """
+
+    def __init__(self, forward_backward: ForwardBackward) -> None:
+        self._forward_backward = forward_backward
+        self._passes: Counter[Shape] = Counter()
+        self._graphs: dict[Shape, _Graph] = {}
+        self._stream = torch.cuda.Stream()
+        self._memory = torch.cuda.graph_pool_handle()  # shared, as no result outlives its pass
+
+    def __call__(self, batch: Batch, key: Tensor, is_last: bool) -> None:
+        shape = batch.shape
+        self._passes[shape] += 1
+        if self._passes[shape] <= _WARM_UP_PASSES:
+            self._warm_up(batch, key)
+            return
+        if shape not in self._graphs:
+            self._graphs[shape] = self._capture(batch.map(Tensor.clone), key.clone())
+        graph, inputs = self._graphs[shape]
+        torch._foreach_copy_(inputs, _tensors(batch, key))
+        graph.replay()
+
+    def _warm_up(self, batch: Batch, key: Tensor) -> None:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        try:
+            with torch.cuda.stream(self._stream):
+                self._forward_backward(batch, key, False)
+        finally:
+            torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _capture(self, batch: Batch, key: Tensor) -> _Graph:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's watchdog thread goes on calling CUDA meanwhile.
+        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
+            self._forward_backward(batch, key, False)
+        return _Graph(graph, _tensors(batch, key))
+
+
+def _tensors(batch: Batch, key: Tensor) -> list[Tensor]:
+    return [*batch.source, *batch.target, batch.labels, key]

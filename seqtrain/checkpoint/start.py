@@ -2,7 +2,9 @@
 
 import logging
 import posixpath
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from seqtrain.checkpoint.archive import DamagedCheckpoint
 from seqtrain.checkpoint.contents import Checkpoint
@@ -35,15 +37,17 @@ class Start:
     reset_dataloader: bool = False
 
 
-def find_start(options: CheckpointOptions, data_fingerprint: str = "") -> Start | None:
-    """None means afresh. `options` are all of the job's settings, not just this group."""
+def find_start(
+    options: CheckpointOptions, settings: Mapping[str, Any], data_fingerprint: str = ""
+) -> Start | None:
+    """None means afresh. `settings` are all of the job's, by name."""
     if not _start_flags(options):
         last = files.join(options.save_dir, LAST)
         if files.exists(last) and not options.no_last_checkpoints:
             return Start(last, resumes=True)
     url, latest = _latest(options) or ("", None)
     if latest is not None:
-        changed = _changed_marks(options, latest, data_fingerprint)
+        changed = _changed_marks(settings, latest, data_fingerprint)
         if not changed or (options.finetune_from_model and posixpath.basename(url) == LAST):
             if flags := _start_flags(options):
                 logger.info(
@@ -102,11 +106,10 @@ def _latest(options: CheckpointOptions) -> tuple[str, Checkpoint] | None:
         return None
 
 
-def _changed_marks(options: CheckpointOptions, stored: Checkpoint, fingerprint: str) -> list[str]:
+def _changed_marks(settings: Mapping[str, Any], stored: Checkpoint, fingerprint: str) -> list[str]:
     """How the command that wrote a checkpoint differs from this one."""
     if stored.vocabulary is None:
         return ["being fairseq's"]
-    settings = options.to_dict()
     changed = [
         flag_of(name)
         for name in _MARKS_OF_A_JOB

@@ -1,1 +1,1 @@
-"""One module a command: flags in, one call down, errors to exit statuses."""
+"""The command line: flags in, one call down, errors to exit statuses."""

@@ -5,13 +5,13 @@ import io
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 from seqtrain.cli.demo_corpus import write_corpus
 from seqtrain.cli.main import dispatch
-from seqtrain.config.demo import DemoSettings as Settings
-from seqtrain.config.parser import parse
+from seqtrain.config.demo import DemoSettings
+from seqtrain.config.options import flag_of
 from seqtrain.errors import GateError, InputError
 from seqtrain.io.text import read_lines
 
@@ -24,8 +24,7 @@ _TRAINING = """
 """
 
 
-def main(argv: Sequence[str]) -> None:
-    settings = parse(Settings, argv, "demo")
+def demo(settings: DemoSettings) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # umlauts, in an ASCII locale
     with _folder(settings.output) as folder:
@@ -36,16 +35,23 @@ def main(argv: Sequence[str]) -> None:
         )
         data, run, output = folder / "data", folder / "run", folder / "test.out"
         _run(
-            *("preprocess", "-s", "en", "-t", "de", "--spm-vocab-size", 600),
-            *("--trainpref", folder / "train", "--validpref", folder / "valid", "--destdir", data),
+            "preprocess -s en -t de --spm-vocab-size 600",
+            trainpref=folder / "train",
+            validpref=folder / "valid",
+            destdir=data,
         )
         _run(
-            *("train", data, *_TRAINING.split()),
-            *("--max-update", settings.max_update, "--seed", settings.seed, "--save-dir", run),
+            f"train {shlex.quote(str(data))} {_TRAINING}",
+            max_update=settings.max_update,
+            seed=settings.seed,
+            save_dir=run,
         )
         _run(
-            *("translate", "--cpu", "--path", run / "checkpoint_last.pt", "--max-len-b", 40),
-            *("--input", folder / "test.en", "--output", output),
+            "translate --cpu",
+            path=run / "checkpoint_last.pt",
+            max_len_b=40,
+            input=folder / "test.en",
+            output=output,
         )
         _judge([folder / "test.en", folder / "test.de", output], settings.target_correct)
 
@@ -67,8 +73,10 @@ def _folder(output: str | None) -> Iterator[Path]:
     yield folder
 
 
-def _run(*words: object) -> None:
-    argv = [str(word) for word in words]
+def _run(command: str, **flags: object) -> None:
+    argv = shlex.split(command)
+    for name, value in flags.items():
+        argv += [flag_of(name), str(value)]
     print(f"\n$ seqtrain {shlex.join(argv)}", flush=True)
     dispatch(argv)
 

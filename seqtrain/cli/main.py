@@ -6,28 +6,11 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from importlib import import_module
 from typing import NoReturn
 
 from seqtrain import __version__
+from seqtrain.cli.commands import COMMANDS
 from seqtrain.errors import InputError, Interrupted, RunError, SeqtrainError
-
-# Each is a module of this package with `main(argv)` and its `Settings`.
-COMMANDS = {
-    "demo": "run the whole workflow on a built-in synthetic corpus",
-    "preprocess": "turn parallel text into a data directory",
-    "train": "train a model",
-    "validate": "measure a checkpoint's loss on a subset",
-    "generate": "decode a subset and score it",
-    "interactive": "decode standard input, in fairseq's format",
-    "translate": "plain text in, plain text out, line for line",
-    "score": "BLEU and chrF of a translation",
-    "average": "average checkpoints",
-    "export": "hand a model to another runtime",
-    "compare": "hold two runs against each other",
-    "check": "run one job under several set-ups and compare them",
-    "plot": "draw the curves of runs",
-}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -83,7 +66,7 @@ def dispatch(argv: Sequence[str]) -> None:
     elif argv[0] == "--version":
         print(f"seqtrain {__version__}")
     elif argv[0] in COMMANDS:
-        import_module(f"seqtrain.cli.{argv[0]}").main(argv[1:])
+        COMMANDS[argv[0]].run(argv[1:])
     else:
         nearest = difflib.get_close_matches(argv[0], COMMANDS, n=1)
         hint = f"Did you mean `seqtrain {nearest[0]}`?" if nearest else _overview()
@@ -91,7 +74,7 @@ def dispatch(argv: Sequence[str]) -> None:
 
 
 def _overview() -> str:
-    rows = "\n".join(f"  {name:<12} {job}" for name, job in COMMANDS.items())
+    rows = "\n".join(f"  {name:<12} {command.summary}" for name, command in COMMANDS.items())
     return (
         f"usage: seqtrain COMMAND [flags]\n\n{rows}\n\n`seqtrain COMMAND --help` lists its flags."
     )

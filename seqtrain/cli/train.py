@@ -3,13 +3,15 @@
 import sys
 from collections.abc import Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
+from seqtrain.cli.commands import importing_torch
 from seqtrain.cli.main import exit_status_of
-from seqtrain.cli.startup import importing_torch
-from seqtrain.config.resolve import parse_train_settings
-from seqtrain.config.train import TrainSettings
+from seqtrain.config.resolve import given_values, parse_train_settings
+from seqtrain.config.train import TrainConfig, TrainSettings
 
-Settings = TrainSettings
+if TYPE_CHECKING:
+    from seqtrain.backends.base import Backend
 
 
 def parse_args(argv: Sequence[str] | None = None) -> TrainSettings:
@@ -21,21 +23,29 @@ def main_gpu(args: TrainSettings) -> None:
     """Train on every visible GPU, or on the CPU. Raises a SeqtrainError unless all went well."""
     with importing_torch():
         from seqtrain.launch.start import run_native
-        from seqtrain.train.completion import complete
-        from seqtrain.train.job import train
+        from seqtrain.train.configure import configure
 
-    settings = complete(args, {"use_gpu": True} if args.wants_xla else {})
-    run_native(partial(train, settings), settings)
+    cfg = configure(given_values(args) | ({"use_gpu": True} if args.wants_xla else {}))
+    run_native(partial(run_worker, cfg), cfg.distributed)
 
 
 def main_tpu(args: TrainSettings) -> None:
     """Train on XLA devices, through xmp.spawn. Raises a SeqtrainError unless all went well."""
     from seqtrain.launch.start import run_xla
-    from seqtrain.train.completion import complete
+    from seqtrain.train.configure import configure
+
+    cfg = configure(
+        given_values(args) | ({} if args.wants_xla else {"tpu": True, "use_gpu": False})
+    )
+    run_xla(partial(run_worker, cfg), cfg.distributed)
+
+
+def run_worker(cfg: TrainConfig, backend: "Backend") -> None:
+    from seqtrain.parity.probe import LayerProbe
     from seqtrain.train.job import train
 
-    settings = complete(args, {} if args.wants_xla else {"tpu": True, "use_gpu": False})
-    run_xla(partial(train, settings), settings)
+    update = cfg.probe.probe_layers
+    train(cfg, backend, callbacks=[] if update is None else [LayerProbe(update)])
 
 
 def main(argv: Sequence[str]) -> None:

@@ -196,9 +196,8 @@ class ValidBatchOptions(Options):
         None, "--batch-size for validation", aliases=["--max-sentences-valid"], at_least=1
     )
 
-    def applied_to(self, options: BatchOptions) -> BatchOptions:
+    def validation_batches(self, training: BatchOptions) -> BatchOptions:
         """How to batch validation sets, given how training is batched."""
-        training = BatchOptions.from_dict(vars(options))
         if not (self.max_tokens_valid or self.batch_size_valid):
             return training
         return dataclasses.replace(

@@ -32,6 +32,10 @@ class PathOptions(Options):
     task: Literal["translation"] = option("translation", "the only task")
 
     @property
+    def format(self) -> str:
+        return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
+
+    @property
     def paths(self) -> list[str]:
         # The colon of a URL's scheme or port separates nothing.
         return re.split(r":(?!//|[0-9]+/)", self.path)

@@ -42,13 +42,6 @@ _NATIVE_ONLY = (
     "device_id",
     "nprocs_per_node",
 )
-# FSDP2 cuts each tensor by rows, holds it in fp32, and gathers all in one format.
-_NOT_FULLY_SHARDED = (
-    "sparse_embed_grad",
-    "encoder_char_ngrams",
-    "memory_efficient_bf16",
-    "memory_efficient_fp16",
-)
 
 
 @dataclass(kw_only=True)
@@ -167,19 +160,6 @@ class DistributedOptions(DeviceOptions, XlaOptions):
             raise InputError(f"--distributed-port is {self.distributed_port}, which is no port.")
         if self.wants_xla:
             self._check_xla()
-        if self.fully_sharded:
-            self._check_fully_sharded()
-
-    def _check_fully_sharded(self) -> None:
-        """Other groups declare these options, so a command may lack them."""
-        refused = [flag_of(name) for name in _NOT_FULLY_SHARDED if getattr(self, name, None)]
-        if (optimizer := getattr(self, "optimizer", None)) in ("adafactor", "muon"):
-            refused.append(f"--optimizer {optimizer}")
-        if refused:
-            raise InputError(
-                f"{refused[0]} does not work with --ddp-backend fully_sharded.",
-                "Use --zero-sharding os instead, which works with every option.",
-            )
 
     def _check_xla(self) -> None:
         if self.fully_sharded or self.zero_sharding == "os":

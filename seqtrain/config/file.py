@@ -6,8 +6,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import tomli_w
+
 from seqtrain.config.options import Declaration, Options, declarations, flag_of
-from seqtrain.config.parser import is_switch, parse_given, word_count
+from seqtrain.config.parser import is_switch, opposite, unknown_flag, word_count, word_reader
 from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
 
@@ -41,39 +43,41 @@ def read_config(settings: type[Options], path: str, command: str) -> dict[str, A
     given: dict[str, Any] = {}
     for key, value in table.items():
         try:
-            found = _setting(settings, key, value, command)
-            for name in found.keys() & given.keys():
+            name, setting = _setting(settings, key, value, command)
+            if name in given:
                 raise InputError(f"{flag_of(name)} is set a second time.", "Keep one of the lines.")
         except InputError as error:
             starts = re.compile(rf"""\s*[\["']*{re.escape(key)}["']?\s*[=\].]""")
             line = next((n for n, text in enumerate(lines, 1) if starts.match(text)), None)
             raise InputError(error.problem, error.remedy, path, line) from None
-        given.update(found)
+        if setting is not None:
+            given[name] = setting
     return given
 
 
-def _setting(settings: type[Options], key: str, value: Any, command: str) -> dict[str, Any]:
+def _setting(settings: type[Options], key: str, value: Any, command: str) -> tuple[str, Any]:
+    """The name and value of the option that one line sets. An empty list sets None."""
     name = key.lstrip("-").replace("-", "_")
-    flag, declaration = flag_of(name), _by_name(settings).get(name)
     if name in ("config", "help"):
-        raise InputError(f"{flag} cannot stand in a configuration file.")
+        raise InputError(f"{flag_of(name)} cannot stand in a configuration file.")
+    by_name = _by_name(settings)
+    negated = {opposite(d.name): d for d in declarations(settings) if is_switch(d)}
+    declaration = by_name.get(name) or negated.get(name)
     if declaration is None:
         if isinstance(value, dict):
             raise InputError(f"[{key}] is a table.", "Put all settings at the top level.")
-        found = parse_given(settings, [flag], command)  # refuses all but a switch's opposite
-        if not name or not isinstance(value, bool):
-            raise InputError(f"{key} is {value!r}, but must be true or false.")
-        return dict.fromkeys(found, not value)
+        raise unknown_flag(settings, flag_of(name), command)
     if is_switch(declaration):
         if not isinstance(value, bool):
             raise InputError(f"{key} is {value!r}, but must be true or false.")
-        return {declaration.name: value}
+        return declaration.name, value if name in by_name else not value
     _check_kind(declaration, key, value)
-    if declaration.spec.positional:
-        return {declaration.name: str(value)}
-    found = parse_given(settings, _words(declaration, value), command)
-    declaration.check_range(found.get(declaration.name))
-    return found
+    try:
+        setting = _converted(declaration, value)
+    except ValueError as error:
+        raise InputError(f"{key}: {error}, found {value!r}.") from None
+    declaration.check_range(setting)
+    return declaration.name, setting
 
 
 def _by_name(settings: type[Options]) -> dict[str, Declaration]:
@@ -90,7 +94,9 @@ def _check_kind(declaration: Declaration, key: str, value: Any) -> None:
     items = value if isinstance(value, list) and (declaration.is_list or joins_names) else [value]
     for item in items:
         if declaration.item_type is str and isinstance(item, bool | list):
-            raise InputError(f"{key} is {_toml(item)}, but must be text in quotes.")
+            raise InputError(
+                f"{key} is {json.dumps(item, default=str)}, but must be text in quotes."
+            )
         if isinstance(item, str) and re.search(r"[\x00-\x1f]", item):
             raise InputError(
                 f"{key} is {item!r}: between double quotes, a backslash starts an escape.",
@@ -98,29 +104,28 @@ def _check_kind(declaration: Declaration, key: str, value: Any) -> None:
             )
 
 
-def _words(declaration: Declaration, value: Any) -> list[str]:
-    """The command line that says the same."""
-    flag = declaration.flag
+def _converted(declaration: Declaration, value: Any) -> Any:
+    """The option's own reader takes the value, so a file accepts every form that a flag does."""
+    read, count = word_reader(declaration), word_count(declaration)
     if isinstance(value, str) and declaration.spec.nargs:
-        return [flag, *value.split()]
-    if not isinstance(value, list):
-        return [f"{flag}={json.dumps(value, default=str) if isinstance(value, dict) else value}"]
-    items = ["x".join(map(str, item)) if isinstance(item, list) else str(item) for item in value]
-    if not items:
-        return []
-    return [flag, *items] if word_count(declaration) else [f"{flag}={','.join(items)}"]
+        value = value.split()
+    elif value == []:
+        return None
+    words = [_as_word(item) for item in (value if isinstance(value, list) else [value])]
+    if not (declaration.is_list and count):
+        return read(",".join(words))
+    if not words or count not in ("+", len(words)):
+        raise ValueError(f"expected {'one or more' if count == '+' else count} values")
+    return [read(word) for word in words]
+
+
+def _as_word(item: Any) -> str:
+    if isinstance(item, dict):
+        return json.dumps(item, default=str)
+    return "x".join(map(str, item)) if isinstance(item, list) else str(item)
 
 
 def config_text(values: Mapping[str, Any]) -> str:
-    lines = [f"{name} = {_toml(value)}" for name, value in values.items()]
-    return "\n".join([f"{_VERSION_KEY} = {FORMAT_VERSION}", *lines, ""])
-
-
-def _toml(value: Any) -> str:
-    if isinstance(value, dict):
-        return _toml(json.dumps(value))
-    if isinstance(value, list):
-        return f"[{', '.join(map(_toml, value))}]"
-    if isinstance(value, float):
-        return repr(value)
-    return json.dumps(value, ensure_ascii=False, default=str).replace("\x7f", "\\u007f")
+    # A mapping may hold None, which TOML lacks, so it is written as the JSON that its flag takes.
+    table = {name: json.dumps(v) if isinstance(v, dict) else v for name, v in values.items()}
+    return tomli_w.dumps({_VERSION_KEY: FORMAT_VERSION, **table})

@@ -99,9 +99,6 @@ class GateOptions(ToleranceOptions):
     )
 
     def check(self) -> None:
-        # --eval-bleu belongs to another group of the same command.
-        if self.target_bleu is not None and not getattr(self, "eval_bleu", True):
-            raise InputError("--target-bleu has no BLEU to judge.", "Add --eval-bleu.")
         for tolerance in declarations(ToleranceOptions):
             if self.golden is None and getattr(self, tolerance.name) is not None:
                 raise InputError(f"{tolerance.flag} has no curve to apply to.", "Add --golden.")

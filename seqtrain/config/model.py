@@ -1,8 +1,9 @@
 """The shape of the model, and which of its parameters are trained."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
@@ -68,44 +69,74 @@ Activation = Literal[
 ]
 
 
-def _sizes(width: int, ffn: int, heads: int, layers: int) -> dict[str, Any]:
-    sizes = {"embed_dim": width, "ffn_embed_dim": ffn, "attention_heads": heads, "layers": layers}
-    return {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()}
+class Architecture(NamedTuple):
+    defaults: Mapping[str, Any]
+    """Values for the model's options, by name."""
+    decoder_follows_encoder: bool = False
+    """Whether the encoder's widths, where they are chosen, are the decoder's defaults."""
+
+
+def _sizes(width: int, ffn_width: int, heads: int, layers: int) -> dict[str, Any]:
+    return {
+        "encoder_embed_dim": width,
+        "encoder_ffn_embed_dim": ffn_width,
+        "encoder_attention_heads": heads,
+        "encoder_layers": layers,
+        "decoder_embed_dim": width,
+        "decoder_ffn_embed_dim": ffn_width,
+        "decoder_attention_heads": heads,
+        "decoder_layers": layers,
+    }
 
 
 _PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
 _BIG = {**_sizes(1024, 4096, 16, 6), "dropout": 0.3}
-ARCHITECTURES: dict[str, dict[str, Any]] = {
-    "transformer": {},
-    "transformer_wmt_en_de": {},
-    "transformer_tiny": _sizes(64, 64, 2, 2),
-    "transformer_small": {**_sizes(128, 256, 4, 4), **_PRE_NORM},
-    "transformer_iwslt_de_en": _sizes(512, 1024, 4, 6),
-    "transformer_vaswani_wmt_en_de_big": _BIG,
-    "transformer_vaswani_wmt_en_fr_big": {**_BIG, "dropout": 0.1},
-    "transformer_wmt_en_de_big": {**_BIG, "attention_dropout": 0.1},
-    "transformer_wmt_en_de_big_t2t": {
-        **_BIG,
-        **_PRE_NORM,
-        "attention_dropout": 0.1,
-        "activation_dropout": 0.1,
-    },
+
+# What --arch chooses from. An entry here is all that a new name needs.
+ARCHITECTURES = {
+    "transformer": Architecture({}, decoder_follows_encoder=True),
+    "transformer_wmt_en_de": Architecture({}, decoder_follows_encoder=True),
+    "transformer_tiny": Architecture(_sizes(64, 64, 2, 2), decoder_follows_encoder=True),
+    "transformer_small": Architecture({**_sizes(128, 256, 4, 4), **_PRE_NORM}),
+    "transformer_iwslt_de_en": Architecture(_sizes(512, 1024, 4, 6)),
+    "transformer_vaswani_wmt_en_de_big": Architecture(_BIG),
+    "transformer_vaswani_wmt_en_fr_big": Architecture({**_BIG, "dropout": 0.1}),
+    "transformer_wmt_en_de_big": Architecture({**_BIG, "attention_dropout": 0.1}),
+    "transformer_wmt_en_de_big_t2t": Architecture(
+        {**_BIG, **_PRE_NORM, "attention_dropout": 0.1, "activation_dropout": 0.1}
+    ),
 }
-_DECODER_FOLLOWS_ENCODER = ("transformer", "transformer_wmt_en_de", "transformer_tiny")
+_DECODER_WIDTHS = {
+    "encoder_embed_dim": "decoder_embed_dim",
+    "encoder_ffn_embed_dim": "decoder_ffn_embed_dim",
+}
 
 
 def architecture_defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """What --arch implies for the model options, given those that are already chosen."""
-    arch = chosen.get("arch", "transformer")
-    if arch not in ARCHITECTURES:
+    name = chosen.get("arch", "transformer")
+    if name not in ARCHITECTURES:
         raise InputError(
-            f"there is no architecture {arch!r}.", f"Choose among {', '.join(ARCHITECTURES)}."
+            f"there is no architecture {name!r}.", f"Choose among {', '.join(ARCHITECTURES)}."
         )
-    defaults = dict(ARCHITECTURES[arch])
-    for size in ("embed_dim", "ffn_embed_dim"):
-        if arch in _DECODER_FOLLOWS_ENCODER and f"encoder_{size}" in chosen:
-            defaults[f"decoder_{size}"] = chosen[f"encoder_{size}"]
+    defaults = dict(ARCHITECTURES[name].defaults)
+    if ARCHITECTURES[name].decoder_follows_encoder:
+        defaults |= {
+            own: chosen[other] for other, own in _DECODER_WIDTHS.items() if other in chosen
+        }
     return defaults
+
+
+class StackOptions(NamedTuple):
+    """The options in which encoder and decoder may differ."""
+
+    width: int
+    ffn_width: int
+    heads: int
+    layers: int
+    pre_norm: bool
+    learned_positions: bool
+    max_positions: int
 
 
 @dataclass(kw_only=True)
@@ -114,6 +145,13 @@ class PositionLimits(Options):
 
     max_source_positions: int = option(1024, "longest source, end marker included", at_least=1)
     max_target_positions: int = option(1024, "longest target, end marker included", at_least=1)
+
+    def lowered(self, source: int | None, target: int | None) -> "PositionLimits":
+        """These limits, or the given ones where they are lower."""
+        return PositionLimits(
+            max_source_positions=min(self.max_source_positions, source or sys.maxsize),
+            max_target_positions=min(self.max_target_positions, target or sys.maxsize),
+        )
 
 
 @dataclass(kw_only=True)
@@ -160,14 +198,39 @@ class ModelOptions(PositionLimits, NgramOptions):
         False, "recompute each layer in the backward pass, to save memory"
     )
 
-    def check(self) -> None:
-        for side, width, heads in (
-            ("encoder", self.encoder_embed_dim, self.encoder_attention_heads),
-            ("decoder", self.decoder_embed_dim, self.decoder_attention_heads),
-        ):
-            if width % heads:
+    @property
+    def encoder(self) -> StackOptions:
+        return StackOptions(
+            width=self.encoder_embed_dim,
+            ffn_width=self.encoder_ffn_embed_dim,
+            heads=self.encoder_attention_heads,
+            layers=self.encoder_layers,
+            pre_norm=self.encoder_normalize_before,
+            learned_positions=self.encoder_learned_pos,
+            max_positions=self.max_source_positions,
+        )
+
+    @property
+    def decoder(self) -> StackOptions:
+        return StackOptions(
+            width=self.decoder_embed_dim,
+            ffn_width=self.decoder_ffn_embed_dim,
+            heads=self.decoder_attention_heads,
+            layers=self.decoder_layers,
+            pre_norm=self.decoder_normalize_before,
+            learned_positions=self.decoder_learned_pos,
+            max_positions=self.max_target_positions,
+        )
+
+    @property
+    def has_dropout(self) -> bool:
+        return bool(self.dropout or self.attention_dropout or self.activation_dropout)
+
+    def check_resolved(self) -> None:
+        for side, stack in (("encoder", self.encoder), ("decoder", self.decoder)):
+            if stack.width % stack.heads:
                 raise InputError(
-                    f"--{side}-embed-dim {width} cannot be split among {heads} heads.",
+                    f"--{side}-embed-dim {stack.width} cannot be split among {stack.heads} heads.",
                     f"Make it a multiple of --{side}-attention-heads.",
                 )
         if self.share_all_embeddings and self.encoder_embed_dim != self.decoder_embed_dim:
@@ -176,6 +239,10 @@ class ModelOptions(PositionLimits, NgramOptions):
                 f"{self.encoder_embed_dim} and the decoder {self.decoder_embed_dim}.",
                 "Set --encoder-embed-dim and --decoder-embed-dim alike.",
             )
+
+    def check(self) -> None:
+        if "arch" in self.given:  # no recipe changes its sizes
+            ModelOptions.check_resolved(self)
         if self.share_all_embeddings and self.encoder_char_ngrams:
             raise InputError(
                 "--encoder-char-ngrams cannot work with --share-all-embeddings: the decoder would "

@@ -1,31 +1,28 @@
 """The loss, the optimiser and its schedule, precision and clipping."""
 
+import pkgutil
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
-from seqtrain.config.options import Options, flag_of, option
+from seqtrain.config.options import Options, flag_of, option, unused_under
 from seqtrain.config.parser import integers, number_pair, numbers
 from seqtrain.errors import InputError
 
+CROSS_ENTROPIES = ("cross_entropy", "label_smoothed_cross_entropy")
 
-def refuse_unused(options: Options, choice: str, users: dict[str, tuple[str, ...]]) -> None:
-    """Refuse a given option that means nothing under the value of the option `choice`."""
-    chosen = getattr(options, choice)
-    for name, choices in users.items():
-        if name in options.given and chosen not in choices:
-            raise InputError(
-                f"{flag_of(name)} means nothing with {flag_of(choice)} {chosen}.",
-                f"Leave it out, or use {flag_of(choice)} {' or '.join(choices)}.",
-            )
+
+def criterion_names() -> list[str]:
+    """Each module of train/criterions is one. They need torch, so they are only listed here."""
+    modules = pkgutil.iter_modules([str(Path(__file__).parents[1] / "train" / "criterions")])
+    return sorted({*CROSS_ENTROPIES, *(module.name for module in modules)})
 
 
 @dataclass(kw_only=True)
 class CriterionOptions(Options):
     """Loss."""
 
-    criterion: Literal["cross_entropy", "label_smoothed_cross_entropy"] = option(
-        "cross_entropy", "the loss"
-    )
+    criterion: str = option("cross_entropy", "the loss", choices=criterion_names())
     label_smoothing: float = option(
         0.0, "share of the label's probability spread over the other tokens", at_least=0, below=1
     )
@@ -39,11 +36,17 @@ class CriterionOptions(Options):
 
     @property
     def smoothing(self) -> float:
-        return self.label_smoothing if self.criterion == "label_smoothed_cross_entropy" else 0.0
+        """A value that a recipe or a stored run left behind counts only under its criterion."""
+        counts = self.criterion == "label_smoothed_cross_entropy" or "label_smoothing" in self.given
+        return self.label_smoothing if counts else 0.0
 
-    def check(self) -> None:
+    def unused(self) -> dict[str, InputError]:
+        users: dict[str, tuple[str, ...]] = {}
         if self.label_smoothing:
-            refuse_unused(self, "criterion", {"label_smoothing": ("label_smoothed_cross_entropy",)})
+            users["label_smoothing"] = ("label_smoothed_cross_entropy",)
+        if self.rdrop_alpha:
+            users["rdrop_alpha"] = CROSS_ENTROPIES
+        return unused_under("--criterion", self.criterion, users)
 
 
 @dataclass(kw_only=True)
@@ -93,7 +96,7 @@ class OptimizerOptions(Options):
     def batches_per_update(self, epoch: int) -> int:
         return self.update_freq[min(epoch, len(self.update_freq)) - 1]
 
-    def check(self) -> None:
+    def unused(self) -> dict[str, InputError]:
         adafactor = ("adafactor_eps", "clip_threshold", "decay_rate", "beta1", "scale_parameter")
         users: dict[str, tuple[str, ...]] = {
             "adam_betas": ("adam", "muon"),
@@ -102,11 +105,16 @@ class OptimizerOptions(Options):
             "muon_lr": ("muon",),
             **dict.fromkeys((*adafactor, "relative_step", "warmup_init"), ("adafactor",)),
         }
-        refuse_unused(self, "optimizer", users)
+        unused = unused_under("--optimizer", self.optimizer, users)
+        if self.relative_step:
+            unused["lr"] = InputError(
+                "--relative-step sets the learning rate itself.", "Leave out --lr."
+            )
+        return unused
+
+    def check(self) -> None:
         if self.warmup_init and not self.relative_step:
             raise InputError("--warmup-init needs --relative-step.")
-        if self.relative_step and "lr" in self.given:
-            raise InputError("--relative-step sets the learning rate itself.", "Leave out --lr.")
         if self.optimizer == "muon" and not self.lr[0]:
             raise InputError("--optimizer muon needs an --lr above 0.")
 
@@ -181,8 +189,7 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
             return self.stop_min_lr
         return self.min_lr
 
-    def check(self) -> None:
-        kind = self.lr_scheduler
+    def unused(self) -> dict[str, InputError]:
         users: dict[str, tuple[str, ...]] = {
             "warmup_init_lr": ("inverse_sqrt", "cosine", "reduce_lr_on_plateau"),
             "lr_shrink": ("fixed", "cosine", "reduce_lr_on_plateau"),
@@ -193,7 +200,10 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
             **dict.fromkeys(("total_num_update", "power"), ("polynomial_decay",)),
             **dict.fromkeys(("lr_patience", "lr_threshold"), ("reduce_lr_on_plateau",)),
         }
-        refuse_unused(self, "lr_scheduler", users)
+        return unused_under("--lr-scheduler", self.lr_scheduler, users)
+
+    def check(self) -> None:
+        kind = self.lr_scheduler
         if len(self.lr) > 1 and kind != "fixed":
             raise InputError(f"--lr-scheduler {kind} takes one --lr.", "A list needs `fixed`.")
         if kind != "cosine" and {"min_lr", "stop_min_lr"} <= self.given:
@@ -217,9 +227,13 @@ PRECISION_SWITCHES = {
     "bf16": "bf16",
     "memory_efficient_bf16": "bf16",
 }
+_DIFFERENT_FORMATS = ("the precision flags ask for different formats.", "Give only one of them.")
 _LOSS_SCALE_OPTIONS = (
-    *("fp16_init_scale", "fp16_scale_window", "fp16_scale_tolerance"),
-    *("min_loss_scale", "threshold_loss_scale"),
+    "fp16_init_scale",
+    "fp16_scale_window",
+    "fp16_scale_tolerance",
+    "min_loss_scale",
+    "threshold_loss_scale",
 )
 
 
@@ -268,20 +282,22 @@ class PrecisionOptions(Options):
             {self.precision} if "precision" in self.given else set()
         )
         if len(formats) > 1 or (self.amp and "fp32" in formats):
-            raise InputError(
-                "the precision flags ask for different formats.", "Give only one of them."
-            )
+            raise InputError(*_DIFFERENT_FORMATS)
         if self.amp and (self.memory_efficient_bf16 or self.memory_efficient_fp16):
             raise InputError(
                 "--amp keeps fp32 weights, which --memory-efficient-* does without.", "Choose one."
             )
-        if self.requested_format in ("fp32", "bf16"):
-            for name in sorted(self.given.intersection(_LOSS_SCALE_OPTIONS)):
-                raise InputError(
-                    f"{flag_of(name)} means nothing in {self.requested_format}, "
-                    "which has no loss scale.",
-                    "Leave it out, or use --fp16.",
-                )
+
+    def unused(self) -> dict[str, InputError]:
+        chosen, unused = self.requested_format, {}
+        if self._switched_formats() - {self.precision}:
+            unused["precision"] = InputError(*_DIFFERENT_FORMATS)
+        for name in _LOSS_SCALE_OPTIONS if chosen in ("fp32", "bf16") else ():
+            unused[name] = InputError(
+                f"{flag_of(name)} means nothing in {chosen}, which has no loss scale.",
+                "Leave it out, or use --fp16.",
+            )
+        return unused
 
 
 @dataclass(kw_only=True)
@@ -329,5 +345,5 @@ class ClipOptions(Options):
 
 
 @dataclass(kw_only=True)
-class UpdateOptions(CriterionOptions, OptimizerOptions, EmaOptions, PrecisionOptions, ClipOptions):
-    """All that an update depends on."""
+class OptimOptions(ScheduleOptions, EmaOptions, PrecisionOptions, ClipOptions):
+    """All that turns gradients into new weights."""

@@ -7,7 +7,7 @@ import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 from seqtrain.errors import InputError
 
@@ -28,6 +28,8 @@ class Spec:
     bare: Any = None
     """The value of a flag that is given without one."""
     positional: bool = False
+    choices: Sequence[str] = ()
+    """For a choice that no Literal can list."""
     at_least: float | None = None
     above: float | None = None
     below: float | None = None
@@ -40,6 +42,20 @@ def option(default: Any, help: str, **spec: Any) -> Any:
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def unused_under(
+    flag: str, chosen: str, users: Mapping[str, Sequence[str]]
+) -> dict[str, InputError]:
+    """For `Options.unused`. `users` lists, for each option, the choices of `flag` that read it."""
+    return {
+        name: InputError(
+            f"{flag_of(name)} means nothing with {flag} {chosen}.",
+            f"Leave it out, or use {flag} {' or '.join(choices)}.",
+        )
+        for name, choices in users.items()
+        if chosen not in choices
+    }
 
 
 def flag_of(name: str) -> str:
@@ -70,7 +86,7 @@ class Declaration:
     @property
     def choices(self) -> tuple[str, ...]:
         literal = typing.get_origin(self.item_type) is Literal
-        return typing.get_args(self.item_type) if literal else ()
+        return typing.get_args(self.item_type) if literal else tuple(self.spec.choices)
 
     def check_type(self, value: Any) -> None:
         """For a value that a program has set, and that no reader has seen."""
@@ -109,22 +125,52 @@ class Declaration:
 class Options:
     """A group of options. The first line of a subclass's docstring is its title in --help.
 
-    A command's settings inherit from its groups, so they are flat, and each part of the program
-    asks for just the group that it reads.
+    A command's settings inherit from its groups, so they are flat. Each part of the program takes
+    only the group that it reads. Every group's own `check`, `check_resolved` and `unused` run, so
+    none of them calls super().
     """
+
+    examples: ClassVar[str] = ""
+    common_flags: ClassVar[tuple[str, ...]] = ()
+    """A command's --help opens with these two, where it has them."""
 
     given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The names that the user chose, as opposed to defaults."""
 
     def check(self) -> None:
-        """Refuse combinations that cannot work. Every group's own runs; do not call super()."""
+        """Refuse combinations that cannot work."""
 
-    def validate(self) -> None:
+    def check_resolved(self) -> None:
+        """Refuse those that a recipe could still mend. It runs once the recipe is known."""
+
+    def unused(self) -> dict[str, InputError]:
+        """The options that mean nothing beside the others' values, and the error for giving one."""
+        return {}
+
+    def validate(self, *, resolved: bool = True) -> None:
         for declaration in declarations(type(self)):
             declaration.check_range(getattr(self, declaration.name))
-        for group in reversed(type(self).__mro__):
-            if "check" in vars(group):
-                vars(group)["check"](self)
+        for check in self._of_each_group("check"):
+            check(self)
+        if not resolved:
+            return
+        for name, error in self.unused_in_any_group().items():
+            if name in self.given:
+                raise error
+        for check in self._of_each_group("check_resolved"):
+            check(self)
+
+    def unused_in_any_group(self) -> dict[str, InputError]:
+        found = (unused(self) for unused in self._of_each_group("unused"))
+        return {name: error for errors in found for name, error in errors.items()}
+
+    def _of_each_group(self, method: str) -> list[Callable[..., Any]]:
+        groups = reversed(type(self).__mro__)
+        return [vars(group)[method] for group in groups if method in vars(group)]
+
+    def group(self, kind: type[GroupT]) -> GroupT:
+        """A copy of the options that `kind` declares."""
+        return dataclasses.replace(kind.from_dict(vars(self)), given=self.given & names_in(kind))
 
     def to_dict(self) -> dict[str, Any]:
         """The settings as JSON would hold them."""
@@ -138,6 +184,10 @@ class Options:
 
 def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def names_in(*groups: type) -> frozenset[str]:
+    return frozenset(declaration.name for group in groups for declaration in declarations(group))
 
 
 def declarations(settings: type) -> tuple[Declaration, ...]:

@@ -3,9 +3,11 @@
 import argparse
 import ast
 import difflib
+import inspect
 import json
 import math
 import re
+import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NoReturn
@@ -97,17 +99,12 @@ def parse(settings: type[GroupT], argv: Sequence[str], command: str) -> GroupT:
     return build(settings, parse_given(settings, argv, command))
 
 
-def build(
-    settings: type[GroupT], given: Mapping[str, Any], defaults: Mapping[str, Any] | None = None
-) -> GroupT:
-    """Checked settings: what the user gave, over `defaults`, over the declared defaults."""
-    chosen = {**(defaults or {}), **given}
-    missing = [
-        d.flag for d in declarations(settings) if d.default is REQUIRED and d.name not in chosen
-    ]
-    if missing:
+def build(settings: type[GroupT], given: Mapping[str, Any]) -> GroupT:
+    """Checked settings: what the user gave, over the declared defaults."""
+    required = (d for d in declarations(settings) if d.default is REQUIRED)
+    if missing := [declaration.flag for declaration in required if declaration.name not in given]:
         raise InputError(f"this command needs {' and '.join(missing)}.", "See its --help.")
-    built = settings(given=frozenset(given), **chosen)
+    built = settings(given=frozenset(given), **given)
     built.validate()
     return built
 
@@ -116,17 +113,18 @@ def parse_given(settings: type, argv: Sequence[str], command: str) -> dict[str, 
     """Just the options that the command line holds, by name."""
     parser = make_parser(settings, command)
     words = _with_dashes(argv)
-    _refuse_unknown_flags(parser, words, command)
+    _refuse_unknown_flags(settings, words, command)
     given = vars(parser.parse_intermixed_args(words))
     return {name: value for name, value in given.items() if value is not None and value != []}
 
 
-@cache  # a configuration file is parsed line by line
+@cache
 def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParser:
     parser = _Parser(
         prog=f"seqtrain {command}",
         usage=f"%(prog)s {_positional_usage(settings)}[flags]",
-        description=settings.__doc__,
+        description=_description(settings),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
         epilog="Every long flag takes dashes or underscores. --no-X and --X undo each other.",
         allow_abbrev=False,
     )
@@ -142,6 +140,22 @@ def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParse
             off = {"action": "store_false", "default": None, "help": argparse.SUPPRESS}
             group.add_argument(flag_of(opposite(declaration.name)), dest=declaration.name, **off)
     return parser
+
+
+def _description(settings: type[Options]) -> str:
+    parts = [inspect.cleandoc(settings.__doc__ or ""), settings.examples]
+    if settings.common_flags:
+        by_name = {declaration.name: declaration for declaration in declarations(settings)}
+        rows = (_summary(by_name[name]) for name in settings.common_flags)
+        parts.append("\n".join(["common flags (all are listed below):", *rows]))
+    return "\n\n".join(filter(None, parts))
+
+
+def _summary(declaration: Declaration) -> str:
+    flag = f"  {declaration.flag:<23}"
+    return textwrap.fill(
+        declaration.spec.help, 100, initial_indent=flag, subsequent_indent=" " * len(flag)
+    )
 
 
 def opposite(switch: str) -> str:
@@ -232,21 +246,25 @@ def _with_dashes(argv: Sequence[str]) -> list[str]:
     return words
 
 
-def _refuse_unknown_flags(parser: argparse.ArgumentParser, words: list[str], command: str) -> None:
-    known = parser._option_string_actions
+def _refuse_unknown_flags(settings: type, words: list[str], command: str) -> None:
+    known = make_parser(settings, command)._option_string_actions
     for word in words:  # argparse would read -seed as -s eed
         meant = "--" + word.partition("=")[0].lstrip(_DASHES).replace("_", "-")
         if word.startswith(tuple(_DASHES)) and not word.startswith("--") and meant in known:
             raise InputError(f"{word} does not start with two hyphens.", f"Did you mean {meant}?")
     for flag in (word.partition("=")[0] for word in words if _is_long_flag(word)):
-        if flag in known:
-            continue
-        if advice := advice_for(flag):
-            raise InputError(f"{flag} is a fairseq flag that `{parser.prog}` lacks.", advice)
-        listed = [name for name, action in known.items() if action.help != argparse.SUPPRESS]
-        # fairseq takes the start of a flag for the flag.
-        nearest = [name for name in listed if name.startswith(flag)]
-        if len(nearest) != 1:
-            nearest = difflib.get_close_matches(flag, listed, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else f"See `{parser.prog} --help`."
-        raise InputError(f"`seqtrain {command}` has no flag {flag}.", hint)
+        if flag not in known:
+            raise unknown_flag(settings, flag, command)
+
+
+def unknown_flag(settings: type, flag: str, command: str) -> InputError:
+    if advice := advice_for(flag):
+        return InputError(f"{flag} is a fairseq flag that `seqtrain {command}` lacks.", advice)
+    known = make_parser(settings, command)._option_string_actions
+    listed = [name for name, action in known.items() if action.help != argparse.SUPPRESS]
+    # fairseq takes the start of a flag for the flag.
+    nearest = [name for name in listed if name.startswith(flag)]
+    if len(nearest) != 1:
+        nearest = difflib.get_close_matches(flag, listed, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"See `seqtrain {command} --help`."
+    return InputError(f"`seqtrain {command}` has no flag {flag}.", hint)

@@ -90,10 +90,11 @@ class DictionaryOptions(Options):
     def joins_dictionaries(self) -> bool:
         return self.joined_dictionary or self.spm_vocab_size is not None
 
+    def unused(self) -> dict[str, InputError]:
+        names = ("spm_model_type", "spm_sample_size") if self.spm_vocab_size is None else ()
+        return {name: InputError(f"{flag_of(name)} needs --spm-vocab-size.") for name in names}
+
     def check(self) -> None:
-        for name in ("spm_model_type", "spm_sample_size"):
-            if name in self.given and self.spm_vocab_size is None:
-                raise InputError(f"{flag_of(name)} needs --spm-vocab-size.")
         if self.spm_vocab_size and (self.srcdict or self.tgtdict):
             raise InputError(
                 "a SentencePiece model learned now would not fit a dictionary made before.",

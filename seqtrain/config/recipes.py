@@ -77,11 +77,10 @@ _DISPLACES = {
     "input_shapes": ("max_tokens",),
     "amp": ("precision",),
     "keep_last_epochs": ("no_epoch_checkpoints",),
-    **{
-        f"{side}_{name}": ("share_all_embeddings",)
-        for side in ("encoder", "decoder")
-        for name in ("embed_path", "freeze_embed")
-    },
+    "encoder_embed_path": ("share_all_embeddings",),
+    "decoder_embed_path": ("share_all_embeddings",),
+    "encoder_freeze_embed": ("share_all_embeddings",),
+    "decoder_freeze_embed": ("share_all_embeddings",),
     "encoder_char_ngrams": ("share_all_embeddings",),
     "sparse_embed_grad": ("share_all_embeddings",),
     "share_decoder_input_output_embed": ("share_all_embeddings",),
@@ -92,9 +91,11 @@ _DISPLACES = {
 _OPTIMISER_CHOICES = ("optimizer", "lr", "lr_scheduler")
 
 
-def recipe_values(name: str, given: Collection[str]) -> dict[str, Any]:
+def recipe_values(name: str | None, given: Collection[str]) -> dict[str, Any]:
+    """What the recipe sets beside the options that the user gave. An unknown one sets nothing."""
     displaced = {other for chosen in given for other in _DISPLACES.get(chosen, ())}
-    return {key: value for key, value in RECIPES[name].items() if key not in displaced}
+    values = RECIPES.get(name or "", {})
+    return {key: value for key, value in values.items() if key not in displaced}
 
 
 def leaves_recipe_open(given: Collection[str]) -> bool:

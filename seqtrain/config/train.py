@@ -16,8 +16,8 @@ from seqtrain.config.devices import DeviceOptions, DistributedOptions, SpeedOpti
 from seqtrain.config.fairseq import InferenceNoOpOptions, NoOpOptions
 from seqtrain.config.metrics import BasicLogOptions, GateOptions, LogOptions
 from seqtrain.config.model import ModelOptions, ParameterOptions
-from seqtrain.config.optim import ScheduleOptions, UpdateOptions
-from seqtrain.config.options import Options, declarations, flag_of, option
+from seqtrain.config.optim import CriterionOptions, OptimOptions
+from seqtrain.config.options import Options, flag_of, names_in, option
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.config.recipes import RecipeName
 from seqtrain.config.search import EvalBleuOptions
@@ -76,7 +76,7 @@ class ValidSubsetOptions(Options):
 
 
 @dataclass(kw_only=True)
-class ValidationOptions(ValidSubsetOptions):
+class ValidationOptions(ValidSubsetOptions, ValidBatchOptions, EvalBleuOptions):
     """When to validate."""
 
     validate_interval: int = option(1, "validate every N epochs", at_least=1)
@@ -86,50 +86,94 @@ class ValidationOptions(ValidSubsetOptions):
 
 
 @dataclass(kw_only=True)
+class TrainDataOptions(DataOptions, PreparationOptions, CacheOptions, SubwordSamplingOptions):
+    """The data: a directory, or text and how to prepare it."""
+
+    def check(self) -> None:
+        if bool(self.data) == bool(self.trainpref):
+            raise InputError(
+                "training needs either a data directory or --trainpref.",
+                "As in: seqtrain train data-bin, or: seqtrain train --trainpref train "
+                "--validpref valid -s en -t de",
+            )
+        # With a data directory, a tokenizer's flags tell the checkpoint how its text was split.
+        text_only = names_in(PreparationOptions, CacheOptions) - names_in(TokenizerOptions)
+        if self.data and (given := self.given & text_only):
+            raise InputError(
+                f"{flag_of(min(given))} shapes text that --trainpref names, but the data "
+                "directory is prepared already.",
+                "Give the flag to `seqtrain preprocess`.",
+            )
+
+
+_EXAMPLES = """\
+examples:
+  seqtrain train --trainpref corpus/train --validpref corpus/valid -s en -t de
+  seqtrain train data-bin --recipe base --max-epoch 10 --save-dir run
+  seqtrain train data-bin --arch transformer_iwslt_de_en --optimizer adam --lr 5e-4 \\
+      --lr-scheduler inverse_sqrt --max-tokens 4096 --max-epoch 30
+
+The same command again resumes the run."""
+_COMMON_FLAGS = """
+    trainpref validpref source_lang target_lang recipe config arch max_tokens lr max_epoch
+    max_update precision eval_bleu finetune_from_model save_dir tpu
+"""
+# FSDP2 cuts each tensor by rows, holds it in fp32, and gathers all in one format.
+_NOT_FULLY_SHARDED = (
+    "sparse_embed_grad",
+    "encoder_char_ngrams",
+    "memory_efficient_bf16",
+    "memory_efficient_fp16",
+)
+
+
+@dataclass(kw_only=True)
 class TrainSettings(
     JobOptions,
-    DataOptions,
+    TrainDataOptions,
     BatchOptions,
     ModelOptions,
     ParameterOptions,
-    ScheduleOptions,
-    UpdateOptions,
+    CriterionOptions,
+    OptimOptions,
     ValidationOptions,
-    ValidBatchOptions,
-    EvalBleuOptions,
     CheckpointOptions,
     GateOptions,
     LogOptions,
     ProbeOptions,
     DistributedOptions,
     SpeedOptions,
-    PreparationOptions,
-    CacheOptions,
-    SubwordSamplingOptions,
     NoOpOptions,
 ):
     """Train a translation model on a data directory, or on text with --trainpref."""
 
-    prepared_data: str | None = field(default=None, repr=False)
-    """The data directory made from --trainpref, once there is one."""
-    as_assembled: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    # This is the flat object that `parse_args` returns. Training itself reads a TrainConfig.
+
+    examples = _EXAMPLES
+    common_flags = tuple(_COMMON_FLAGS.split())
+
+    as_parsed: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """Tells the attributes that a program has set since from the defaults."""
 
     def check(self) -> None:
-        self._check_data()
         self._check_validation()
         self._check_speed()
+        self._check_fully_sharded()
         if self.sparse_embed_grad and self.optimizer == "adafactor":
             raise InputError(
                 "--sparse-embed-grad cannot work with adafactor, whose statistics span all rows.",
                 "Use another --optimizer.",
             )
-        if self.rdrop_alpha and not (
-            self.dropout or self.attention_dropout or self.activation_dropout
-        ):
-            raise InputError("--rdrop-alpha needs dropout, or its two passes would be the same.")
+        if self.target_bleu is not None and not self.eval_bleu:
+            raise InputError("--target-bleu has no BLEU to judge.", "Add --eval-bleu.")
         if self.keep_vocabulary and not self.starts_from:
             raise InputError("--keep-vocabulary needs --finetune-from-model or --restore-file.")
+
+    def check_resolved(self) -> None:
+        if self.rdrop_alpha and not self.has_dropout:
+            raise InputError("--rdrop-alpha needs dropout, or its two passes would be the same.")
+        if self.cuda_graphs and not (self.pack or self.input_shapes):
+            raise InputError("--cuda-graphs needs fixed shapes.", "Add --pack or --input_shapes.")
 
     @property
     def starts_from(self) -> str | None:
@@ -138,26 +182,15 @@ class TrainSettings(
             self.restore_file if "restore_file" in self.given else None
         )
 
-    @property
-    def data_options(self) -> DataOptions:
-        return DataOptions.from_dict({**vars(self), "data": self.prepared_data or self.data})
-
-    def _check_data(self) -> None:
-        if bool(self.data) == bool(self.trainpref):
+    def _check_fully_sharded(self) -> None:
+        refused = [flag_of(name) for name in _NOT_FULLY_SHARDED if getattr(self, name)]
+        if self.optimizer in ("adafactor", "muon"):
+            refused.append(f"--optimizer {self.optimizer}")
+        if refused and self.fully_sharded:
             raise InputError(
-                "training needs either a data directory or --trainpref.",
-                "As in: seqtrain train data-bin, or: seqtrain train --trainpref train "
-                "--validpref valid -s en -t de",
+                f"{refused[0]} does not work with --ddp-backend fully_sharded.",
+                "Use --zero-sharding os instead, which works with every option.",
             )
-        if self.trainpref:
-            return
-        for declaration in declarations(CacheOptions) + declarations(PreparationOptions):
-            if declaration.name in self.given - _CODEC_OPTIONS:
-                raise InputError(
-                    f"{declaration.flag} shapes text that --trainpref names, but the data "
-                    "directory is prepared already.",
-                    "Give the flag to `seqtrain preprocess`.",
-                )
 
     def _check_speed(self) -> None:
         for name in ("compile", "cuda_graphs", "no_c_kernels"):
@@ -166,16 +199,12 @@ class TrainSettings(
                     f"{flag_of(name)} does not work on XLA, which compiles every step itself.",
                     "Leave it out.",
                 )
-        if not self.cuda_graphs:
-            return
-        if not (self.pack or self.input_shapes):
-            raise InputError("--cuda-graphs needs fixed shapes.", "Add --pack or --input_shapes.")
         for flag, is_on in (
             ("--sparse-embed-grad", self.sparse_embed_grad),
             ("--ddp-backend fully_sharded", self.fully_sharded),
             ("--probe-layers", self.probe_layers is not None),
         ):
-            if is_on:
+            if is_on and self.cuda_graphs:
                 raise InputError(
                     f"--cuda-graphs cannot record {flag}, which needs the host within a pass.",
                     "Leave one of them out.",
@@ -208,8 +237,30 @@ class TrainSettings(
                 )
 
 
-# With a data directory, these tell how its text was tokenised, for the checkpoint to remember.
-_CODEC_OPTIONS = {declaration.name for declaration in declarations(TokenizerOptions)}
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig:
+    """A job's settings once they are resolved, in the groups that its parts take."""
+
+    job: JobOptions
+    data: TrainDataOptions
+    """Its `data` names a directory, also where that was prepared from text."""
+    batch: BatchOptions
+    valid_batch: BatchOptions
+    model: ModelOptions
+    parameters: ParameterOptions
+    criterion: CriterionOptions
+    optim: OptimOptions
+    validation: ValidationOptions
+    checkpoint: CheckpointOptions
+    gates: GateOptions
+    log: LogOptions
+    probe: ProbeOptions
+    distributed: DistributedOptions
+    speed: SpeedOptions
+    flat: dict[str, Any]
+    """Every setting by name, as checkpoints and the record store them."""
+    explicit: dict[str, Any]
+    """Those that repeat the run, for config.toml."""
 
 
 @dataclass(kw_only=True)

@@ -30,7 +30,7 @@ def position_table(stack: Stack, limit: int) -> Tensor:
     """[limit, D]: what is added at positions 0, 1, ..., whether learned, sinusoid or nothing."""
     if stack.embed_positions is None:
         return torch.zeros(limit, stack.embed_tokens.weight.shape[1])
-    return stack.embed_positions.at(torch.arange(limit))
+    return stack.embed_positions(torch.arange(limit))
 
 
 def distinct_symbols(dictionary: Dictionary) -> list[str]:

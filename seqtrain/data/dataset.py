@@ -105,6 +105,8 @@ class Dataset:
     source: Sentences
     target: Sentences | None = None
     locator: Callable[[int], str] | None = None
+    unsampled: "Dataset | None" = None
+    """Where subwords are sampled, the same pairs in their usual subwords."""
 
     def __len__(self) -> int:
         return len(self.source)

@@ -22,6 +22,9 @@ _SCORED = re.compile(r"([^\t]+)\t-?[0-9.]+([eE][-+]?[0-9]+)?")
 class Dictionary:
     """Ids 0 to 3 are the special symbols; the entries of the file follow."""
 
+    bos, pad, eos, unk = BOS, PAD, EOS, UNK
+    special_symbols = SPECIAL_SYMBOLS
+
     def __init__(self, entries: Iterable[tuple[str, int]] = ()) -> None:
         """From (symbol, count). A repeated symbol takes a new id, and the old one stays unused."""
         listed = [*((symbol, 0) for symbol in SPECIAL_SYMBOLS), *entries]

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from seqtrain.config.data import DataOptions
+from seqtrain.config.train import ValidSubsetOptions
 from seqtrain.data import layout
 from seqtrain.data.dataset import (
     Dataset,
@@ -177,17 +178,12 @@ class DataDirectory:
         return self._training[1]
 
     def validation_subsets(
-        self,
-        listed: str,
-        max_source_positions: int,
-        *,
-        combine: bool = False,
-        ignore_unused: bool = False,
+        self, options: ValidSubsetOptions, max_source_positions: int
     ) -> list[Dataset]:
         """The subsets of --valid-subset A,B. A valid1 that would go unused is refused."""
-        names = listed.split(",")
+        names, combine = options.valid_subset.split(","), options.combine_valid_subsets
         unused = [shard for shard in self._first.shards("valid")[1:] if shard not in names]
-        if unused and "valid" in names and not (combine or ignore_unused):
+        if unused and "valid" in names and not (combine or options.ignore_unused_valid_subsets):
             raise InputError(
                 f"the subset {', '.join(unused)} would not be used.",
                 "List it in --valid-subset, or add --combine-val or --ignore-unused-valid-subsets.",

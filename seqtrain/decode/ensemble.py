@@ -29,7 +29,7 @@ class Ensemble:
     ) -> None:
         self._projections, self._backend = projections, backend
         self._temperature = options.temperature
-        self.vocabulary_size = len(models[0].decoder.output_projection.weight)
+        self.vocabulary_size = len(models[0].output_weight)
         self.most_steps = most_steps
         side = source_side([s.ids for s in sources], length=source_length, left_pad=False)
         side = side.map(lambda tensor: tensor.to(backend.device))
@@ -37,10 +37,10 @@ class Ensemble:
         for model in models:
             spelled = _spelled(model, sources, source_length)
             spelled = None if spelled is None else spelled.to(backend.device)
-            encoded = model.encoder(side, backend.ops, spelled=spelled)
+            encoded = model.encoder(side, spelled=spelled)
             fixed_steps = most_steps if backend.traces else None
             self._decoders.append(
-                IncrementalDecoder(model, backend.ops, side, encoded, options.beam, fixed_steps)
+                IncrementalDecoder(model.decoder, side, encoded, options.beam, fixed_steps)
             )
 
     def step(self, parents: Tensor, tokens: Tensor) -> Iterator[Tensor]:

@@ -50,7 +50,7 @@ class SequenceGenerator:
     batch_size: int | None
 
     def __post_init__(self) -> None:
-        weights = (model.decoder.output_projection.weight for model in self.models)
+        weights = (model.bind(self.backend.ops).output_weight for model in self.models)
         self._projections = [self.backend.ops.projection(weight) for weight in weights]
 
     def decode_batches(self, batches: Iterable[Sequence[Source]]) -> Iterator[Decoded]:
@@ -155,7 +155,7 @@ class SequenceGenerator:
             steps = Ensemble(
                 models, self._projections, sources, length, most_steps, options, backend
             )
-            backend.launch()  # so that the first step is the same graph as the others
+            backend.mark_step()  # so that the first step is the same graph as the others
             return search(steps, requests, options, backend, abandoned)
 
 

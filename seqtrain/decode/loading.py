@@ -4,8 +4,6 @@ import dataclasses
 import logging
 from dataclasses import dataclass
 
-import torch
-
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.config.data import DataOptions
 from seqtrain.config.decode import DecodingOptions
@@ -17,7 +15,7 @@ from seqtrain.decode.generator import SequenceGenerator
 from seqtrain.decode.text import Renderer, SourceReader
 from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
-from seqtrain.model.embeddings import Embedding
+from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
@@ -47,8 +45,7 @@ def load_system(settings: DecodingOptions) -> System:
     if directory is not None:
         vocabulary = _with_tokenizers_of(directory.vocabulary, vocabulary)
 
-    dtype = torch.float16 if settings.fp16 else torch.bfloat16 if settings.bf16 else torch.float32
-    placed = [_cast(model, dtype).to(backend.device) for model in models]
+    placed = [model.for_inference(backend.device, DTYPES[settings.format]) for model in models]
     limits = _limits(settings, models)
     flagged = vocabulary.with_tokenizer_flags(settings)
     return System(
@@ -122,20 +119,8 @@ def _with_tokenizers_of(data: Vocabulary, model: Vocabulary) -> Vocabulary:
     )
 
 
-def _cast(model: Transformer, dtype: torch.dtype) -> Transformer:
-    for module in model.modules():
-        own = module.fixed_dtype if isinstance(module, Embedding) else None
-        for parameter in module.parameters(recurse=False):
-            parameter.data = parameter.data.to(own or dtype)
-    return model.requires_grad_(False)
-
-
 def _limits(settings: DecodingOptions, models: list[Transformer]) -> PositionLimits:
-    def least(name: str) -> int:
-        limits = [getattr(options, name) for options in (settings, *(m.options for m in models))]
-        return min(limit for limit in limits if limit is not None)
-
-    return PositionLimits(
-        max_source_positions=least("max_source_positions"),
-        max_target_positions=least("max_target_positions"),
-    )
+    limits = models[0].options.lowered(settings.max_source_positions, settings.max_target_positions)
+    for other in (model.options for model in models[1:]):
+        limits = limits.lowered(other.max_source_positions, other.max_target_positions)
+    return limits

@@ -18,7 +18,7 @@ from seqtrain.backends.base import Backend
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.dictionary import EOS, PAD, UNK
 from seqtrain.decode.beams import Beams, Hypothesis, Request
-from seqtrain.ops.reference import SearchKernels
+from seqtrain.ops.reference import Ops
 
 
 class Rules(NamedTuple):
@@ -40,7 +40,7 @@ class Rules(NamedTuple):
 
 
 def candidates(
-    log_probs: Tensor, rules: Rules, options: SearchOptions, ops: SearchKernels
+    log_probs: Tensor, rules: Rules, options: SearchOptions, ops: Ops
 ) -> tuple[Tensor, Tensor]:
     """Total scores, and places (parent * V + token), both [B, C]. Spoils `log_probs` [B, K, V]."""
     log_probs.scatter_(2, rules.banned, -math.inf)
@@ -143,7 +143,7 @@ class _Search:
             start += len(log_probs)
         scores, places = (torch.cat(blocks) for blocks in zip(*found, strict=True))
         del found, log_probs  # a traced graph would store what is still referred to
-        self.backend.launch()
+        self.backend.mark_step()
         parents, tokens = np.divmod(
             places.cpu().numpy().astype(np.int64), self.steps.vocabulary_size
         )

@@ -146,22 +146,6 @@ _FOREVER = timedelta(days=20)
 _CALLED_OFF = b"-"
 
 
-class SingleProcess:
-    """A team of one."""
-
-    rank = 0
-    size = 1
-
-    def __init__(self, received_signal: Callable[[], int] = int) -> None:
-        self._received_signal = received_signal
-
-    def gather(self, value: Any) -> list[Any]:
-        return [json.loads(json.dumps(value))]
-
-    def received_signal(self) -> int:
-        return self._received_signal()
-
-
 class StoreGroup:
     """One worker's place in a team. Building it waits for all; do the work inside `with`.
 

@@ -11,11 +11,11 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from seqtrain.backends.base import Backend
-from seqtrain.backends.native import NativeBackend
+from seqtrain.backends.base import Backend, SingleProcess
+from seqtrain.backends.native import DistributedBackend, NativeBackend
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import InputError, SeqtrainError
-from seqtrain.launch.group import SingleProcess, StoreGroup
+from seqtrain.launch.group import StoreGroup
 from seqtrain.launch.placement import Placement, choose_device, count_gpus, place, usable_cores
 from seqtrain.launch.store import Address, Failure, WorkersLost, announce, clone, connect, serve
 from seqtrain.launch.supervisor import Lifeline, StopSignals, exit_at_once, flush_streams, supervise
@@ -110,8 +110,6 @@ class _Worker:
         )
 
     def _work_in(self, group: StoreGroup) -> None:
-        from seqtrain.backends.distributed import DistributedBackend
-
         with group:
             device = self._take_device(group.rank)
             self._open_collectives(group, device)

@@ -28,8 +28,8 @@ def single_backend(options: DeviceOptions) -> Backend:
 
         return single_backend(options)
 
+    from seqtrain.backends.base import SingleProcess
     from seqtrain.backends.native import NativeBackend
-    from seqtrain.launch.group import SingleProcess
     from seqtrain.launch.placement import choose_device
 
     return NativeBackend(choose_device(options), SingleProcess(), options)

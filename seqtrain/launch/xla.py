@@ -10,11 +10,10 @@ from collections.abc import Callable
 from concurrent.futures import BrokenExecutor
 from dataclasses import dataclass
 
-from seqtrain.backends.base import Backend
+from seqtrain.backends.base import Backend, SingleProcess
 from seqtrain.backends.xla.environment import load_torch_xla, require_torch_xla
 from seqtrain.config.devices import DeviceOptions, DistributedOptions, environment_asks_for_bf16
 from seqtrain.errors import RunError
-from seqtrain.launch.group import SingleProcess
 from seqtrain.launch.store import RESUME, Address, serve
 from seqtrain.launch.supervisor import Lifeline, flush_streams, supervise
 from seqtrain.launch.xla_monitor import Desk, Watch, tie_forks_to_this_process

@@ -18,14 +18,14 @@ import torch_xla.runtime as xr
 from torch import Tensor
 from torch.distributed import TCPStore
 
-from seqtrain.backends.base import Backend, ProcessGroup
+from seqtrain.backends.base import Backend, ProcessGroup, SingleProcess
 from seqtrain.backends.xla import runtime
 from seqtrain.backends.xla.backend import ReplicaBackend
 from seqtrain.backends.xla.runtime import all_reduce, all_reduce_on_cpu_device
 from seqtrain.backends.xla.spmd import Mesh, SpmdBackend
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import InputError, SeqtrainError
-from seqtrain.launch.group import SingleProcess, StoreGroup
+from seqtrain.launch.group import StoreGroup
 from seqtrain.launch.store import Address, as_ours, connect, serve
 from seqtrain.launch.supervisor import flush_streams
 from seqtrain.launch.xla_monitor import Desk
@@ -149,7 +149,7 @@ class Replica:
 def _sum_over_replicas(values: Tensor) -> Tensor:
     total = values.to(torch_xla.device())
     if runtime.on_cpu_device():
-        all_reduce_on_cpu_device([total], xr.world_size(), meet=lambda: None)
+        all_reduce_on_cpu_device([total], xr.world_size(), barrier=lambda: None)
     else:
         all_reduce([total])
         torch_xla.sync()

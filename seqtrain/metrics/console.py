@@ -43,6 +43,7 @@ def shown(value: float) -> str:
 def _training(metrics: TrainMetrics) -> Stats:
     return _present(
         **_losses(metrics.loss, metrics.nll_loss),
+        **_extra(metrics.extra),
         wps=round(metrics.wps),
         ups=round(_ratio(metrics.updates, metrics.seconds), 2),
         wpb=round(_ratio(metrics.ntokens, metrics.updates), 1),
@@ -63,6 +64,7 @@ def _validation(entry: ValidEntry) -> Stats:
     best = {f"best_{name}": round(x, 2 if name == "bleu" else 3) for name, x in entry.best.items()}
     return _present(
         **_losses(entry.loss, entry.nll_loss),
+        **_extra(entry.extra),
         bleu=_rounded(entry.bleu, 2),
         wps=round(_ratio(entry.ntokens, entry.seconds)),
         wpb=round(_ratio(entry.ntokens, entry.batches), 1),
@@ -70,6 +72,10 @@ def _validation(entry: ValidEntry) -> Stats:
         num_updates=entry.num_updates,
         **best,
     )
+
+
+def _extra(means: dict[str, float] | None) -> Stats:
+    return {name: round(mean, 3) for name, mean in (means or {}).items()}
 
 
 def _losses(loss: float, nll_loss: float) -> Stats:

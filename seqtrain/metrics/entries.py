@@ -51,6 +51,8 @@ class TrainMetrics:
     flops: float | None = None
     """Model FLOP a second."""
     norm_ratios: dict[str, float] | None = None
+    extra: dict[str, float] | None = None
+    """The criterion's further sums, each as its mean over the target tokens."""
 
     @property
     def wps(self) -> float:
@@ -102,6 +104,7 @@ class ValidEntry:
     batches: int
     seconds: float
     bleu: float | None = None
+    extra: dict[str, float] | None = None
     best: dict[str, float] = field(default_factory=dict)
     """The best value so far of the checkpoint metric, by its name, on the first subset."""
 

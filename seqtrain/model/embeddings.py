@@ -1,61 +1,76 @@
-"""Token and position embeddings."""
+"""Embeddings of tokens, of positions and of character n-grams."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# fairseq's position tables keep rows 0 and 1 for nothing and for padding.
+from seqtrain.config.model import NgramOptions
+from seqtrain.data.dictionary import Dictionary
+from seqtrain.model.base import UNSEEDED, Init, Seedable, UsesOps
+
+DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+# fairseq's position tables keep row 0 for nothing and row 1 for padding.
 FIRST_POSITION = 2
+NO_NGRAM = -1
 
 RowSink = Callable[[Tensor, Tensor, Tensor], None]
 """Takes ids [N] int64, their rows' gradients [N, D], and [N] bool, True = a real lookup."""
 
 
-class Embedding(nn.Module):
-    """Rows looked up by id.
+class Embedding(Seedable, nn.Embedding):
+    """An embedding whose gradient is summed in fp32.
 
-    Autograd would sum the gradients of a repeated row in the table's own format, where bf16 stops
-    counting at 256. So training sets `sink`, which gets them unsummed and adds them in fp32.
+    Autograd would sum the gradients of a repeated row in the weight's own format, where bf16 stops
+    counting at 256. So training sets `grad_sink`, which gets them unsummed.
     """
 
-    def __init__(self, rows: int, width: int, fixed_dtype: torch.dtype | None = None) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(rows, width))
+    def __init__(
+        self,
+        rows: int,
+        width: int,
+        padding_idx: int | None = None,
+        fixed_dtype: torch.dtype | None = None,
+    ) -> None:
+        """With a `fixed_dtype`, it keeps that format whatever the model's is."""
+        super().__init__(rows, width, padding_idx)
         self.fixed_dtype = fixed_dtype
-        """The table's format whatever the model's is."""
-        self.sparse = False
-        """Whether an update touches only the rows that were looked up."""
-        self.sink: RowSink | None = None
+        self.grad_sink: RowSink | None = None
 
-    def forward(self, ids: Tensor, real: Tensor | None, upcast: bool = False) -> Tensor:
+    def reset_parameters(self, init: Init = UNSEEDED) -> None:
+        init.normal(self.weight, self.embedding_dim**-0.5)
+        if self.padding_idx is not None:
+            self.weight.detach()[self.padding_idx] = 0
+
+    def forward(self, ids: Tensor, real: Tensor | None = None, *, upcast: bool = False) -> Tensor:
         """ids [...] -> [..., D]. `real` is False at padding; None means that there is none."""
-        weight, sink, ids = self.weight, self.sink, ids.long()
-        training = torch.is_grad_enabled() and weight.requires_grad
+        weight, sink, ids = self.weight, self.grad_sink, ids.long()
         rows = F.embedding(ids, weight.detach()).to(self.fixed_dtype or weight.dtype)
         rows = rows.float() if upcast else rows
-        if training and sink is None:
-            # Adds zero, through which the gradient bypasses the rounding to the table's format.
+        if not (torch.is_grad_enabled() and weight.requires_grad):
+            return rows
+        if sink is None:
+            # Adds zero, through which the gradient bypasses the rounding to the weight's format.
             exact = F.embedding(ids, weight.float())
-            rows = rows + (exact - exact.detach()).to(rows.dtype)
-        elif training and sink is not None:
-            used = torch.ones_like(ids, dtype=torch.bool) if real is None else real
-            rows.requires_grad_().register_hook(
-                lambda grad: sink(ids.flatten(), grad.flatten(0, -2), used.flatten())
-            )
+            return rows + (exact - exact.detach()).to(rows.dtype)
+        used = torch.ones_like(ids, dtype=torch.bool) if real is None else real
+        rows.requires_grad_().register_hook(
+            lambda grad: sink(ids.flatten(), grad.flatten(0, -2), used.flatten())
+        )
         return rows
 
 
 class LearnedPositions(Embedding):
     def __init__(self, max_positions: int, width: int) -> None:
-        super().__init__(max_positions + FIRST_POSITION, width)
+        super().__init__(max_positions + FIRST_POSITION, width, padding_idx=FIRST_POSITION - 1)
 
-    def at(self, positions: Tensor) -> Tensor:
-        return self.forward(positions + FIRST_POSITION, None)
+    def forward(self, ids: Tensor, real: Tensor | None = None, *, upcast: bool = False) -> Tensor:
+        return super().forward(ids + FIRST_POSITION, real, upcast=upcast)
 
 
-class Sinusoids(nn.Module):
+class SinusoidalPositions(nn.Module):
     """All sines, then all cosines, as fairseq lays them out."""
 
     table: Tensor
@@ -68,5 +83,79 @@ class Sinusoids(nn.Module):
         table = F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 2))
         self.register_buffer("table", table.float(), persistent=False)
 
-    def at(self, positions: Tensor) -> Tensor:
+    def forward(self, positions: Tensor) -> Tensor:
         return F.embedding(positions.long(), self.table)
+
+
+def character_ngrams(word: str, shortest: int, longest: int) -> list[str]:
+    """The n-grams of `<word>`, shortest first, so that a cut keeps those most widely shared."""
+    marked = f"<{word}>"
+    return [
+        marked[start : start + length]
+        for length in range(shortest, longest + 1)
+        for start in range(len(marked) - length + 1)
+    ]
+
+
+def fnv1a(text: str) -> int:
+    """32-bit FNV-1a with sign-extended bytes, as fastText hashes."""
+    value = 2166136261
+    for byte in text.encode():
+        value = ((value ^ (byte | 0xFFFFFF00 if byte > 127 else byte)) * 16777619) & 0xFFFFFFFF
+    return value
+
+
+def weighted_bag(rows: Tensor, weights: Tensor) -> Tensor:
+    """rows [..., K, D], weights [..., K] -> [..., D]. No matmul, which autocast would round."""
+    return (rows * weights[..., None]).sum(-2)
+
+
+class NgramEmbedding(UsesOps, Seedable, nn.Module):
+    """A word as a weighted bag of its hashed character n-grams."""
+
+    buckets_of: Tensor
+
+    def __init__(self, options: NgramOptions, dictionary: Dictionary, width: int) -> None:
+        super().__init__()
+        self.options, self.special_symbols = options, dictionary.special_symbols
+        buckets = options.char_ngram_buckets
+        self.table = Embedding(buckets, width, fixed_dtype=DTYPES[options.char_ngram_dtype])
+        self.importance = Embedding(buckets, 1, fixed_dtype=torch.float32)
+        self.register_buffer("buckets_of", self.spell(dictionary.symbols), persistent=False)
+        self.reset_parameters()
+
+    def reset_parameters(self, init: Init = UNSEEDED) -> None:
+        nn.init.ones_(self.importance.weight)
+
+    def spell(self, words: Sequence[str]) -> Tensor:
+        """[words, K] int32: each word's buckets, then NO_NGRAM."""
+        options = self.options
+        assert options.encoder_char_ngrams is not None
+        shortest, longest = options.encoder_char_ngrams
+        limit = options.char_ngram_max_per_token
+        buckets = np.full((len(words), limit), NO_NGRAM, dtype=np.int32)
+        known: dict[str, int] = {}
+        for row, word in zip(buckets, words, strict=True):
+            if word in self.special_symbols:
+                continue
+            ngrams = character_ngrams(word, shortest, longest)[:limit]
+            for ngram in ngrams:
+                if ngram not in known:
+                    known[ngram] = fnv1a(ngram) % options.char_ngram_buckets
+            row[: len(ngrams)] = [known[ngram] for ngram in ngrams]
+        return torch.from_numpy(buckets)
+
+    def forward(self, tokens: Tensor, spelled: Tensor | None = None) -> Tensor:
+        """tokens [B, S] -> [B, S, D] fp32. `spelled` [B, S, K] stands in for their buckets."""
+        if spelled is not None:
+            return self._bags(spelled)
+        words, inverse = self.ops.unique(tokens.long())
+        bags = self._bags(F.embedding(words, self.buckets_of))
+        return bags if inverse is None else F.embedding(inverse, bags)
+
+    def _bags(self, buckets: Tensor) -> Tensor:
+        real = buckets != NO_NGRAM
+        buckets = buckets.clamp(min=0)
+        share = real.float() / real.float().sum(-1, keepdim=True).clamp(min=1)
+        weights = self.importance(buckets, real, upcast=True)[..., 0] * share
+        return weighted_bag(self.table(buckets, real, upcast=True), weights)

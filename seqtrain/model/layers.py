@@ -1,18 +1,18 @@
-"""Transformer layers. Their parameters have fairseq's names, in fairseq's order."""
+"""The Transformer layer and its parts. Their parameters have fairseq's names and distributions."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqtrain.config.model import ModelOptions
+from seqtrain.config.model import ModelOptions, StackOptions
+from seqtrain.model.base import UNSEEDED, Init, Seedable, UsesOps
 from seqtrain.ops.dropout import DropoutMask
 from seqtrain.ops.mask import AttentionMask
-from seqtrain.ops.reference import Ops
 
 # Each may overwrite its input.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -26,24 +26,38 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "swish": F.silu,
 }
 
-# The places in a layer where dropout draws.
-SELF_WEIGHTS, SELF_OUTPUT, SOURCE_WEIGHTS, SOURCE_OUTPUT, ACTIVATION, FFN_OUTPUT = range(6)
-SITES_PER_LAYER = 6
+
+class Linear(UsesOps, Seedable, nn.Linear):
+    def reset_parameters(self, init: Init = UNSEEDED) -> None:
+        for parameter in self.parameters():
+            init.uniform(parameter, self.in_features**-0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ops.linear(x, self.weight, self.bias)
 
 
-class Linear(nn.Module):
-    """Holds a projection's parameters, without drawing from torch's global generator."""
-
-    def __init__(self, inputs: int, outputs: int, bias: bool = True) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(outputs, inputs))
-        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
-
-    def forward(self, x: Tensor, ops: Ops) -> Tensor:
-        return ops.linear(x, self.weight, self.bias)
+class LayerNorm(UsesOps, nn.LayerNorm):
+    def forward(self, x: Tensor) -> Tensor:
+        return self.ops.layer_norm(x, self)
 
 
-class Attention(nn.Module):
+def fused_weights(*projections: Linear) -> tuple[Tensor, Tensor]:
+    """The weight and bias that make several projections of one input a single matmul."""
+    return torch.cat([p.weight for p in projections]), torch.cat([p.bias for p in projections])
+
+
+class KVCache(Protocol):
+    """The keys and values that one attention has seen so far in a search."""
+
+    weight: Tensor
+    bias: Tensor
+    """They project a new position: to its query, and in self-attention its key and value."""
+
+    def extend(self, projected: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Take in a new position, and return the arguments of `Ops.beam_attention`."""
+
+
+class Attention(UsesOps, Seedable, nn.Module):
     def __init__(self, width: int, heads: int, key_width: int) -> None:
         super().__init__()
         self.heads = heads
@@ -51,117 +65,116 @@ class Attention(nn.Module):
         self.v_proj = Linear(key_width, width)
         self.q_proj = Linear(width, width)
         self.out_proj = Linear(width, width)
+        self.reset_parameters()
 
-    def stacked(self, parts: str) -> tuple[Tensor, Tensor]:
-        """The weights and biases of "q", "kv" or "qkv" as one projection."""
-        projections = [getattr(self, f"{part}_proj") for part in parts]
-        if len(projections) == 1:
-            return projections[0].weight, projections[0].bias
-        return torch.cat([p.weight for p in projections]), torch.cat([p.bias for p in projections])
+    def reset_parameters(self, init: Init = UNSEEDED) -> None:
+        def xavier(projection: Linear, gain: float) -> None:
+            init.uniform(projection.weight, gain * math.sqrt(6 / sum(projection.weight.shape)))
 
-    def project(self, x: Tensor, parts: str, ops: Ops) -> Sequence[Tensor]:
-        """x [B, L, D] -> one [B, L, H, Dh] for each of `parts`, from a single matmul."""
-        projected = ops.linear(x, *self.stacked(parts))
-        heads = projected.unflatten(-1, (len(parts) * self.heads, -1))
-        return heads.chunk(len(parts), dim=-2) if len(parts) > 1 else [heads]
-
-
-class Attend(Protocol):
-    """Where an attention finds its keys: in whole sentences, or in a decoding cache."""
-
-    def __call__(self, attention: Attention, x: Tensor, drop: DropoutMask | None) -> Tensor:
-        """x [B, T, D] -> the heads' results [B, T, D] or [B, T, H, Dh], not yet projected."""
-
-
-@dataclass(frozen=True)
-class AttendToSelf:
-    mask: AttentionMask
-    ops: Ops
-
-    def __call__(self, attention: Attention, x: Tensor, drop: DropoutMask | None) -> Tensor:
-        projected = self.ops.linear(x, *attention.stacked("qkv"))
-        return self.ops.attention([projected], attention.heads, self.mask, drop)
-
-
-@dataclass(frozen=True)
-class AttendToSource:
-    encoded: Tensor  # [B, S, D]
-    mask: AttentionMask
-    ops: Ops
-
-    def __call__(self, attention: Attention, x: Tensor, drop: DropoutMask | None) -> Tensor:
-        query = attention.q_proj.forward(x, self.ops)
-        source = self.ops.linear(self.encoded, *attention.stacked("kv"))
-        return self.ops.attention([query, source], attention.heads, self.mask, drop)
-
-
-class Layer(nn.Module):
-    """An encoder layer or, given the encoder's width as `source_width`, a decoder layer."""
-
-    def __init__(
-        self,
-        options: ModelOptions,
-        width: int,
-        ffn_width: int,
-        heads: int,
-        pre_norm: bool,
-        source_width: int | None,
-    ) -> None:
-        super().__init__()
-        self.options, self.pre_norm = options, pre_norm
-        self.self_attn = Attention(width, heads, width)
-        self.self_attn_layer_norm = nn.LayerNorm(width)
-        if source_width is not None:
-            self.encoder_attn = Attention(width, heads, source_width)
-            self.encoder_attn_layer_norm = nn.LayerNorm(width)
-        self.fc1 = Linear(width, ffn_width)
-        self.fc2 = Linear(ffn_width, width)
-        self.final_layer_norm = nn.LayerNorm(width)
+        same_widths = self.k_proj.in_features == self.q_proj.in_features
+        for projection in (self.k_proj, self.v_proj, self.q_proj):
+            xavier(projection, math.sqrt(0.5) if same_widths else 1.0)
+            init.uniform(projection.bias, projection.in_features**-0.5)
+        xavier(self.out_proj, 1.0)
+        nn.init.zeros_(self.out_proj.bias)
 
     def forward(
         self,
-        x: Tensor,  # [B, L, D]
-        ops: Ops,
-        attend_to_self: Attend,
-        attend_to_source: Attend | None = None,
-        offsets: Tensor | None = None,  # [SITES_PER_LAYER, B, L] int32; None turns dropout off
+        x: Tensor,  # [B, T, D]
+        mask: AttentionMask | None,
+        memory: Tensor | None = None,  # [B, S, D]
+        dropout: DropoutMask | None = None,
+        cache: KVCache | None = None,
     ) -> Tensor:
-        return ops.fused(Layer._compute, self, x, ops, attend_to_self, attend_to_source, offsets)
+        """x attends to `memory`, or else to itself. A `cache` stands in for mask and memory."""
+        if cache is not None:
+            projected = self.ops.linear(x, cache.weight, cache.bias)
+            heads = self.ops.beam_attention(*cache.extend(projected)).flatten(2)
+        else:
+            assert mask is not None
+            heads = self.ops.attention(self._project(x, memory), self.heads, mask, dropout)
+        return self.out_proj(heads)
 
-    def _compute(
+    def _project(self, x: Tensor, memory: Tensor | None) -> list[Tensor]:
+        if memory is None:
+            return [self.ops.linear(x, *fused_weights(self.q_proj, self.k_proj, self.v_proj))]
+        return [self.q_proj(x), self.ops.linear(memory, *fused_weights(self.k_proj, self.v_proj))]
+
+
+class LayerDropout(NamedTuple):
+    """The places in a layer where dropout draws. None means no dropout there."""
+
+    self_attn_weights: DropoutMask | None = None
+    self_attn_output: DropoutMask | None = None
+    encoder_attn_weights: DropoutMask | None = None
+    encoder_attn_output: DropoutMask | None = None
+    activation: DropoutMask | None = None
+    ffn_output: DropoutMask | None = None
+
+    @classmethod
+    def at(cls, offsets: Tensor, options: ModelOptions) -> "LayerDropout":
+        """`offsets` [6, B, L] int32 has a row for each place."""
+        attention, output = options.attention_dropout, options.dropout
+        rates = (attention, output, attention, output, options.activation_dropout, output)
+        return cls(*(DropoutMask(offsets[i], r) if r else None for i, r in enumerate(rates)))
+
+
+class LayerCache(NamedTuple):
+    self_attn: KVCache | None = None
+    encoder_attn: KVCache | None = None
+
+
+NO_DROPOUT, NO_CACHE = LayerDropout(), LayerCache()
+
+
+class TransformerLayer(UsesOps, nn.Module):
+    """An encoder layer or, given the encoder's width as `memory_width`, a decoder layer."""
+
+    def __init__(self, sizes: StackOptions, activation: str, memory_width: int | None) -> None:
+        super().__init__()
+        self.pre_norm, self.activation = sizes.pre_norm, activation
+        self.attends_to_encoder = memory_width is not None
+        self.self_attn = Attention(sizes.width, sizes.heads, sizes.width)
+        self.self_attn_layer_norm = LayerNorm(sizes.width)
+        if memory_width is not None:
+            self.encoder_attn = Attention(sizes.width, sizes.heads, memory_width)
+            self.encoder_attn_layer_norm = LayerNorm(sizes.width)
+        self.fc1 = Linear(sizes.width, sizes.ffn_width)
+        self.fc2 = Linear(sizes.ffn_width, sizes.width)
+        self.final_layer_norm = LayerNorm(sizes.width)
+
+    def forward(
         self,
-        x: Tensor,
-        ops: Ops,
-        attend_to_self: Attend,
-        attend_to_source: Attend | None,
-        offsets: Tensor | None,
+        x: Tensor,  # [B, T, D]
+        mask: AttentionMask | None = None,
+        memory: Tensor | None = None,  # [B, S, D]
+        memory_mask: AttentionMask | None = None,
+        dropout: LayerDropout = NO_DROPOUT,
+        cache: LayerCache = NO_CACHE,
     ) -> Tensor:
-        options = self.options
+        residual, x = self._branch(x, self.self_attn_layer_norm)
+        x = self.self_attn(x, mask, None, dropout.self_attn_weights, cache.self_attn)
+        x = self._add(residual, x, self.self_attn_layer_norm, dropout.self_attn_output)
 
-        def drop(site: int, rate: float) -> DropoutMask | None:
-            return DropoutMask(offsets[site], rate) if rate and offsets is not None else None
+        if self.attends_to_encoder:
+            residual, x = self._branch(x, self.encoder_attn_layer_norm)
+            x = self.encoder_attn(
+                x, memory_mask, memory, dropout.encoder_attn_weights, cache.encoder_attn
+            )
+            x = self._add(residual, x, self.encoder_attn_layer_norm, dropout.encoder_attn_output)
 
-        def attention(module: Attention, attend: Attend, site: int, x: Tensor) -> Tensor:
-            heads = attend(module, x, drop(site, options.attention_dropout))
-            return module.out_proj.forward(heads.flatten(2), ops)
+        residual, x = self._branch(x, self.final_layer_norm)
+        # From flat rows the product is no view, which autograd would copy when it changes.
+        x = ACTIVATIONS[self.activation](self.fc1(x.flatten(0, 1))).unflatten(0, x.shape[:2])
+        x = self.fc2(self.ops.dropout(x, dropout.activation))
+        return self._add(residual, x, self.final_layer_norm, dropout.ffn_output)
 
-        def feed_forward(x: Tensor) -> Tensor:
-            # From flat rows the product is no view, which autograd would copy when it changes.
-            wide = ACTIVATIONS[options.activation_fn](self.fc1.forward(x.flatten(0, 1), ops))
-            x = wide.unflatten(0, x.shape[:2])
-            x = ops.dropout(x, drop(ACTIVATION, options.activation_dropout))
-            return self.fc2.forward(x, ops)
+    def _branch(self, x: Tensor, norm: LayerNorm) -> tuple[Tensor, Tensor]:
+        """The residual, and a sublayer's input."""
+        return self.ops.residual_and_norm(x, norm) if self.pre_norm else (x, x)
 
-        def add(
-            x: Tensor, sublayer: Callable[[Tensor], Tensor], norm: nn.LayerNorm, site: int
-        ) -> Tensor:
-            x, branch = ops.fork_norm(x, norm) if self.pre_norm else (x, x)
-            x = ops.dropout(sublayer(branch), drop(site, options.dropout), residual=x)
-            return x if self.pre_norm else ops.layer_norm(x, norm)
-
-        own = partial(attention, self.self_attn, attend_to_self, SELF_WEIGHTS)
-        x = add(x, own, self.self_attn_layer_norm, SELF_OUTPUT)
-        if attend_to_source is not None:
-            source = partial(attention, self.encoder_attn, attend_to_source, SOURCE_WEIGHTS)
-            x = add(x, source, self.encoder_attn_layer_norm, SOURCE_OUTPUT)
-        return add(x, feed_forward, self.final_layer_norm, FFN_OUTPUT)
+    def _add(
+        self, residual: Tensor, x: Tensor, norm: LayerNorm, dropout: DropoutMask | None
+    ) -> Tensor:
+        x = self.ops.dropout(x, dropout, residual)
+        return x if self.pre_norm else norm(x)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from seqtrain.errors import InputError
-from seqtrain.model.embeddings import Sinusoids
+from seqtrain.model.embeddings import SinusoidalPositions
 from seqtrain.model.transformer import Transformer
 
 # Below 3, fairseq drops a pre-norm stack's last norm without a word.
@@ -30,7 +30,7 @@ def checkpoint_state(
     state = {key: values[name] for key, name in first_names(model).items()}
     for side, stack in (("encoder", model.encoder), ("decoder", model.decoder)):
         state[f"{side}.version"] = torch.tensor([_FAIRSEQ_STACK_VERSION])
-        if isinstance(stack.embed_positions, Sinusoids):
+        if isinstance(stack.embed_positions, SinusoidalPositions):
             state[f"{side}.embed_positions._float_tensor"] = torch.zeros(1)
     return state
 

@@ -5,25 +5,24 @@ still leave for the other workers layer by layer. Validation and decoding run un
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch._dynamo.utils import counters
 
 from seqtrain.errors import RunError
-from seqtrain.ops.eager import FusedAttentionKernels
-from seqtrain.ops.loss import RowLosses, fusable_softmax_loss
-from seqtrain.ops.reference import Ops
+from seqtrain.ops.eager import FusedAttentionOps
+from seqtrain.ops.reference import Ops, RowLosses, fusable_softmax_loss
 
 _Result = TypeVar("_Result")
 # Encoder and decoder, each with sizes that are fixed at first and free once they have varied.
 _MOST_GRAPHS = 64
 
 
-class CompiledOps(FusedAttentionKernels):
-    """The compiler gets the portable operations, which it fuses, and torch's attention."""
+class CompiledOps(FusedAttentionOps):
+    """The compiler gets the reference operations, which it fuses, and torch's attention."""
 
     def __init__(self, eager: Ops) -> None:
         self.portable_attention_dropout = eager.portable_attention_dropout
@@ -34,16 +33,13 @@ class CompiledOps(FusedAttentionKernels):
     def compilations(self) -> int:
         return int(counters["stats"]["unique_graphs"] - self._graphs_before)
 
-    def fused(self, region: Callable[..., _Result], *arguments: Any) -> _Result:
-        return _run(region, *arguments) if torch.is_grad_enabled() else region(*arguments)
-
     def keep_mask(self, offsets: Tensor, width: int, rate: float, dtype: torch.dtype) -> Tensor:
         if torch.compiler.is_compiling():
             return super().keep_mask(offsets, width, rate, dtype)
         return self._eager.keep_mask(offsets, width, rate, dtype)
 
-    def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
-        return self._eager.distinct(ids)
+    def unique(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        return self._eager.unique(ids)
 
     def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
         # Equal chunks share a graph.
@@ -59,10 +55,21 @@ class CompiledOps(FusedAttentionKernels):
             return fusable_softmax_loss(logits, labels, smoothing, weights)
         return _run(fusable_softmax_loss, logits, labels, smoothing, weights)
 
-    def twin_loss(
+    def rdrop_loss(
         self, logits: Tensor, labels: Tensor, smoothing: float, alpha: float, weights: Tensor
     ) -> RowLosses:
-        return _run(Ops.twin_loss, self, logits, labels, smoothing, alpha, weights)
+        return _run(Ops.rdrop_loss, self, logits, labels, smoothing, alpha, weights)
+
+
+def compile_for_training(layer: nn.Module) -> None:
+    # Unlike `layer.compile()`, this leaves the hooks of FSDP2 and of the layer probe outside.
+    layer.forward = partial(_forward, layer)
+
+
+def _forward(layer: nn.Module, *arguments: Any, **named: Any) -> Any:
+    forward = type(layer).forward
+    run = partial(_run, forward) if torch.is_grad_enabled() else forward
+    return run(layer, *arguments, **named)
 
 
 @cache
@@ -70,9 +77,9 @@ def _compiled(region: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(region, fullgraph=True)
 
 
-def _run(region: Callable[..., _Result], *arguments: Any) -> _Result:
+def _run(region: Callable[..., _Result], *arguments: Any, **named: Any) -> _Result:
     try:
-        result: _Result = _compiled(region)(*arguments)
+        result: _Result = _compiled(region)(*arguments, **named)
     except torch._dynamo.exc.BackendCompilerFailed as error:
         raise RunError(
             f"torch.compile failed: {str(error.inner_exception).splitlines()[0]}",

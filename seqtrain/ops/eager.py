@@ -1,4 +1,4 @@
-"""Eager operations."""
+"""Fast forms for any device that runs operations one by one, and those for CUDA."""
 
 from collections.abc import Sequence
 
@@ -29,31 +29,31 @@ class EagerOps(Ops):
         return windows.index_select(0, starts).view(*offsets.shape, width)
 
     def dropout(
-        self, x: Tensor, drop: DropoutMask | None, residual: Tensor | None = None
+        self, x: Tensor, dropout: DropoutMask | None, residual: Tensor | None = None
     ) -> Tensor:
-        if drop is None or residual is None:
-            return super().dropout(x, drop, residual)
-        keep = self.keep_mask(drop.offsets, x.shape[-1], drop.rate, x.dtype)
-        return torch.addcmul(residual, x, keep, value=drop.gain)
+        if dropout is None or residual is None:
+            return super().dropout(x, dropout, residual)
+        keep = self.keep_mask(dropout.offsets, x.shape[-1], dropout.rate, x.dtype)
+        return torch.addcmul(residual, x, keep, value=dropout.gain)
 
 
-class FusedAttentionKernels(Ops):
+class FusedAttentionOps(Ops):
     def attention(
         self,
         projections: Sequence[Tensor],
         heads: int,
         mask: AttentionMask,
-        drop: DropoutMask | None,
+        dropout: DropoutMask | None,
     ) -> Tensor:
-        if drop is not None and self.portable_attention_dropout:
-            return super().attention(projections, heads, mask, drop)
-        return fused_attention(projections, heads, mask, 0.0 if drop is None else drop.rate)
+        if dropout is not None and self.portable_attention_dropout:
+            return super().attention(projections, heads, mask, dropout)
+        return fused_attention(projections, heads, mask, 0.0 if dropout is None else dropout.rate)
 
 
 def fused_attention(
     projections: Sequence[Tensor], heads: int, mask: AttentionMask, dropout_rate: float = 0.0
 ) -> Tensor:
-    """Kernels.attention through torch's fused kernels, whose dropout is torch's own."""
+    """`Ops.attention` through torch's fused kernels, whose dropout is torch's own."""
     query, key, value = split_heads(projections, heads)
     bias = mask.bias(query.dtype)
     mixed = F.scaled_dot_product_attention(query, key, value, bias, dropout_rate)
@@ -64,7 +64,7 @@ def fused_attention(
 _LOGITS_IN_A_CHUNK = 1 << 28
 
 
-class CudaOps(EagerOps, FusedAttentionKernels):
+class CudaOps(EagerOps, FusedAttentionOps):
     def __init__(self, portable_attention_dropout: bool) -> None:
         super().__init__()
         self.portable_attention_dropout = portable_attention_dropout

@@ -1,4 +1,4 @@
-"""Which keys each query may attend to. It derives from the segment ids alone."""
+"""The attention mask: which keys each query may attend to. Segment ids alone decide."""
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ class AttentionMask:
         self._biases: dict[torch.dtype, Tensor] = {}
 
     @classmethod
-    def of_sentence(cls, queries: Side, keys: Side) -> "AttentionMask":
+    def same_sentence(cls, queries: Side, keys: Side) -> "AttentionMask":
         """Each query sees the whole of its own sentence among the keys."""
         length = keys.segments.shape[1]
         slots = torch.arange(length, dtype=torch.int32, device=keys.segments.device)

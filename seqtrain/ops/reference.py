@@ -1,12 +1,13 @@
-"""The operations.
+"""Every operation that the model, the loss and the search are made of, in its reference form.
 
-A backend overrides those that its device does faster another way. The results agree up to rounding.
+A subclass overrides those that its device does faster another way, and calls `super()` for a case
+that it cannot do. The results agree up to rounding.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +15,153 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from seqtrain.ops.dropout import HEAD_STRIDE, DropoutMask, dropped_ranks, pattern_ranks
-from seqtrain.ops.loss import LossKernels
 from seqtrain.ops.mask import AttentionMask
 
 # Maxima over a multiple of this many groups are vectorised whole, and several times faster.
-_LANES = 64
+_VECTOR_WIDTH = 64
 
 
-class SearchKernels:
-    def attend_in_beams(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+class RowLosses(NamedTuple):
+    """For each of N tokens."""
+
+    objective: Tensor
+    """The loss, and any penalty on top of it."""
+    loss: Tensor
+    nll: Tensor
+    logit_grad: Tensor | None
+
+
+def split_heads(projections: Sequence[Tensor], heads: int) -> list[Tensor]:
+    """One [B, T, 3D], or [B, T, D] and [B, S, 2D] -> query, key and value, each [B, H, L, Dh]"""
+    width = sum(x.shape[2] for x in projections) // 3
+    parts = (part for x in projections for part in x.split(width, dim=2))
+    return [part.unflatten(2, (heads, -1)).transpose(1, 2) for part in parts]
+
+
+class Ops:
+    portable_attention_dropout = True
+    """False where a fused attention kernel draws its dropout from torch's generator."""
+
+    # The model
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return F.linear(x, weight, bias)
+
+    def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
+        return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
+
+    def residual_and_norm(self, x: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+        """x for the residual path, and its norm for the branch."""
+        return x, self.layer_norm(x, norm)
+
+    def keep_mask(self, offsets: Tensor, width: int, rate: float, dtype: torch.dtype) -> Tensor:
+        """[..., width]: 1 where an element is kept, 0 where it is dropped."""
+        channels = torch.arange(width, dtype=torch.int32, device=offsets.device)
+        return (pattern_ranks(offsets[..., None] + channels) >= dropped_ranks(rate)).to(dtype)
+
+    def dropout(
+        self, x: Tensor, dropout: DropoutMask | None, residual: Tensor | None = None
+    ) -> Tensor:
+        """Dropout on x [B, L, D]. Given a `residual` to add it to, it may overwrite x."""
+        if dropout is not None:
+            x = (
+                x
+                * self.keep_mask(dropout.offsets, x.shape[-1], dropout.rate, x.dtype)
+                * dropout.gain
+            )
+        return x if residual is None else residual + x
+
+    def attention(
+        self,
+        projections: Sequence[Tensor],
+        heads: int,
+        mask: AttentionMask,
+        dropout: DropoutMask | None,
+    ) -> Tensor:
+        """`projections` as for `split_heads` -> [B, T, D]"""
+        query, key, value = split_heads(projections, heads)
+        scores = (query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)  # [B, H, T, S]
+        weights = (scores + mask.bias(scores.dtype)).softmax(-1)
+        if dropout is not None:
+            head = torch.arange(heads, dtype=torch.int32, device=query.device)
+            # Counting from the sentence's first key makes the mask independent of its place.
+            offsets = (dropout.offsets - mask.first)[:, None, :] + head[:, None] * HEAD_STRIDE
+            keep = self.keep_mask(offsets, mask.key_length, dropout.rate, weights.dtype)
+            weights = weights * keep * dropout.gain
+        return (weights @ value).transpose(1, 2).flatten(2)
+
+    def unique(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The ids without repeats and their inverse, or `ids, None` where shapes must be fixed."""
+        return ids, None
+
+    def recompute(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        """`layer(x)`, keeping none of its activations for the backward pass."""
+        out: Tensor = checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)
+        return out
+
+    # The loss
+
+    def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
+        # A traced loop unrolls into the graph, so keep it short.
+        return -(-rows // 8)
+
+    def matmul(self, left: Tensor, right: Tensor) -> Tensor:
+        return left @ right
+
+    def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+        """Add to an fp32 sum, which starts as None."""
+        product = self.matmul(left, right)
+        return product.float() if total is None else total.add_(product)
+
+    def softmax_loss(
+        self, logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Each row's loss and NLL [N] and, given `weights`, the weighted gradient [N, V].
+
+        It may overwrite `logits`.
+        """
+        spread = smoothing / (logits.shape[1] - 1)
+        on_label = 1.0 - smoothing - spread
+        log_probs = logits.log_softmax(-1, dtype=torch.float32)
+        nll = -log_probs.gather(1, labels[:, None])[:, 0]
+        loss = on_label * nll - spread * log_probs.sum(-1) if smoothing else nll
+        if weights is None:
+            return loss, nll, None
+        gradient = log_probs.exp_().sub_(spread)
+        gradient.scatter_add_(1, labels[:, None], torch.full_like(nll[:, None], -on_label))
+        return loss, nll, gradient.mul_(weights[:, None]).to(logits.dtype)
+
+    def rdrop_loss(
+        self, logits: Tensor, labels: Tensor, smoothing: float, alpha: float, weights: Tensor
+    ) -> RowLosses:
+        """R-Drop (Liang et al., 2021), for the logits [2N, V] of two passes, one after the other.
+
+        The objective is their mean loss plus alpha / 4 times KL(p, q) + KL(q, p). That sum equals
+        the sum of (p - q) times the gap between their logits. It may overwrite `logits`.
+        """
+        both = logits.float().unflatten(0, (2, -1))  # [2, N, V]
+        probabilities, gaps = both.softmax(-1), both - both.flip(0)
+        mean_gaps = (probabilities * gaps).sum(-1, keepdim=True)
+        pull = probabilities * (gaps - mean_gaps + 1) - probabilities.flip(0)
+        pull = (pull * (weights * (alpha / 4))[:, None]).flatten(0, 1)
+        losses, nlls, gradient = self.softmax_loss(
+            both.flatten(0, 1), labels.repeat(2), smoothing, weights.repeat(2) / 2
+        )
+        loss, nll = losses.view(2, -1).mean(0), nlls.view(2, -1).mean(0)
+        objective = loss + alpha / 4 * mean_gaps.sum((0, 2))
+        return RowLosses(objective, loss, nll, pull.add_(gradient).to(logits.dtype))
+
+    # The search
+
+    def projection(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        """`linear` for a search, which uses one weight many times and never changes it."""
+        return partial(self.linear, weight=weight)
+
+    def search_block_rows(self, rows: int, vocabulary_size: int) -> int:
+        """How many hypotheses' logits are made and searched at a time."""
+        return self.loss_chunk_rows(rows, vocabulary_size)
+
+    def beam_attention(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         """query [B, K, H, Dh], keys and values [B, H, L, Dh] -> [B, K, H, Dh]
 
         `mask` [B, K or 1, L] is 0 where a key is visible, and else -inf.
@@ -31,7 +170,7 @@ class SearchKernels:
         return heads.transpose(1, 2)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
-        """Over the last axis. Spoils `logits`."""
+        """Over the last axis. It may overwrite `logits`."""
         return torch.log_softmax(logits, -1, out=logits)
 
     def best_continuations(
@@ -41,12 +180,12 @@ class SearchKernels:
 
         Where fewer are finite, the places of the others mean nothing.
 
-        Maxima are far cheaper than a top-k. So the vocabulary is dealt into groups, and only the
+        Maxima are far cheaper than a top-k. So the vocabulary is split into groups, and only the
         `count` groups with the highest maxima are searched; the winners cannot lie elsewhere.
         """
         rows, width, size = log_probs.shape
         balanced = math.isqrt(size * count // width)  # makes the two top-k equally long
-        groups = -(-balanced // _LANES) * _LANES
+        groups = -(-balanced // _VECTOR_WIDTH) * _VECTOR_WIDTH
         depth = size // groups
         if depth < 4 or width * groups < count:
             return (log_probs + scores[:, :, None]).flatten(1).topk(min(count, width * size))
@@ -66,81 +205,18 @@ class SearchKernels:
         return totals, places.gather(1, winners)
 
 
-_Result = TypeVar("_Result")
-
-
-def split_heads(projections: Sequence[Tensor], heads: int) -> list[Tensor]:
-    """One [B, T, 3D], or [B, T, D] and [B, S, 2D] -> query, key and value, each [B, H, L, Dh]"""
-    width = sum(x.shape[2] for x in projections) // 3
-    parts = (part for x in projections for part in x.split(width, dim=2))
-    return [part.unflatten(2, (heads, -1)).transpose(1, 2) for part in parts]
-
-
-class Ops(LossKernels, SearchKernels):
-    portable_attention_dropout = True
-
-    def fused(self, region: Callable[..., _Result], *arguments: Any) -> _Result:
-        """Call a function that a compiler may take whole."""
-        return region(*arguments)
-
-    def compilations(self) -> int | None:
-        return None
-
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(x, weight, bias)
-
-    def projection(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
-        """`linear` for a search, which uses one weight many times and never changes it."""
-        return partial(self.linear, weight=weight)
-
-    def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
-        return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
-
-    def fork_norm(self, x: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
-        """x for the residual path, and its norm for the branch."""
-        return x, self.layer_norm(x, norm)
-
-    def keep_mask(self, offsets: Tensor, width: int, rate: float, dtype: torch.dtype) -> Tensor:
-        """[..., width]: 1 where an element is kept, 0 where it is dropped."""
-        channels = torch.arange(width, dtype=torch.int32, device=offsets.device)
-        return (pattern_ranks(offsets[..., None] + channels) >= dropped_ranks(rate)).to(dtype)
-
-    def dropout(
-        self, x: Tensor, drop: DropoutMask | None, residual: Tensor | None = None
-    ) -> Tensor:
-        """Dropout on x [B, L, D]. Given a `residual` to add it to, it may overwrite x."""
-        if drop is not None:
-            x = x * self.keep_mask(drop.offsets, x.shape[-1], drop.rate, x.dtype) * drop.gain
-        return x if residual is None else residual + x
-
-    def attention(
-        self,
-        projections: Sequence[Tensor],
-        heads: int,
-        mask: AttentionMask,
-        drop: DropoutMask | None,
-    ) -> Tensor:
-        """`projections` as for `split_heads` -> [B, T, D]"""
-        query, key, value = split_heads(projections, heads)
-        scores = (query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)  # [B, H, T, S]
-        weights = (scores + mask.bias(scores.dtype)).softmax(-1)
-        if drop is not None:
-            head = torch.arange(heads, dtype=torch.int32, device=query.device)
-            # Counting from the sentence's first key makes the mask independent of its place.
-            offsets = (drop.offsets - mask.first)[:, None, :] + head[:, None] * HEAD_STRIDE
-            keep = self.keep_mask(offsets, mask.key_length, drop.rate, weights.dtype)
-            weights = weights * keep * drop.gain
-        return (weights @ value).transpose(1, 2).flatten(2)
-
-    def search_block_rows(self, rows: int, vocabulary_size: int) -> int:
-        """How many hypotheses' logits are made and searched at a time."""
-        return self.loss_chunk_rows(rows, vocabulary_size)
-
-    def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The ids without repeats and the way back, or `ids, None` where shapes must be fixed."""
-        return ids, None
-
-    def recompute(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """`layer(x)`, keeping none of its activations for the backward pass."""
-        out: Tensor = checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)
-        return out
+def fusable_softmax_loss(
+    logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """For compilers: a comparison fuses with the softmax, where a gather or a scatter would not."""
+    spread = smoothing / (logits.shape[1] - 1)
+    on_label = 1.0 - smoothing - spread
+    symbols = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+    is_label = symbols == labels.int()[:, None]  # [N, V] bool
+    log_probs = logits.float().log_softmax(-1)
+    nll = -log_probs.masked_fill(~is_label, 0).sum(-1)
+    loss = on_label * nll - spread * log_probs.sum(-1) if smoothing else nll
+    if weights is None:
+        return loss, nll, None
+    gradient = log_probs.exp() - spread - on_label * is_label.float()
+    return loss, nll, (gradient * weights[:, None]).to(logits.dtype)

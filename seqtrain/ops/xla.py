@@ -1,4 +1,4 @@
-"""The model's operations as XLA likes them: element by element, for its compiler to fuse."""
+"""Fast forms for XLA: written element by element, so that its compiler fuses them."""
 
 from collections.abc import Callable
 
@@ -7,8 +7,7 @@ import torch_xla.core.xla_model as xm
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from seqtrain.ops.loss import fusable_softmax_loss
-from seqtrain.ops.reference import Ops
+from seqtrain.ops.reference import Ops, fusable_softmax_loss
 
 _LOGITS_PER_CHUNK = 1 << 25
 _MOST_CHUNKS = 8  # the loop over them unrolls into the graph

@@ -1,5 +1,10 @@
-"""fp16's dynamic loss scale. It lives on the device and never needs the host to decide."""
+"""fp16's dynamic loss scale. It lives on the device, and skips a step without asking the host.
 
+The host thus learns late how many steps were skipped, yet the learning rate depends on that. So it
+sends the rate for each count that is possible, and the device picks.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +16,41 @@ _FIELDS = ("scale", "skipped", "clean_steps", "steps_at_scale", "overflows_at_sc
 _LARGEST_SCALE = 2.0**120
 
 
-class LossScale:
+class LossScaler:
+    """For fp32 and bf16, which scale nothing and skip nothing: there an overflow ends the run."""
+
+    most_unknown_skips = 0
+
+    @property
+    def scale(self) -> Tensor | float:
+        return 1.0
+
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss
+
+    def schedule(self, number: int, known_skips: int, rate: Callable[[int], float]) -> Tensor:
+        """What `pick` takes. `rate(k)` is the learning rate if k further steps were skipped."""
+        rates = map(rate, range(self.most_unknown_skips + 1))
+        return torch.tensor([number, known_skips, *rates], dtype=torch.float32)
+
+    def pick(self, schedule: Tensor) -> tuple[Tensor, Tensor]:
+        """This step's learning rate, and its number."""
+        return schedule[2], schedule[0]
+
+    def update(self, grad_norm: Tensor) -> Tensor | None:
+        """Whether the step is to be made; None means always."""
+        return None
+
+
+class DynamicLossScaler(LossScaler):
     def __init__(
-        self, options: PrecisionOptions, batches_per_update: int, device: torch.device
+        self,
+        options: PrecisionOptions,
+        batches_per_update: int,
+        device: torch.device,
+        most_unknown_skips: int,
     ) -> None:
-        self._options = options
+        self._options, self.most_unknown_skips = options, most_unknown_skips
         self._window = options.fp16_scale_window or max(1, 2**14 // batches_per_update)
         self._state = torch.tensor([options.fp16_init_scale, 0, 0, 0, 0]).float().to(device)
 
@@ -23,13 +58,18 @@ class LossScale:
     def scale(self) -> Tensor:
         return self._state[0]
 
-    @property
-    def skipped(self) -> Tensor:
-        return self._state[1]
+    def scaled(self, loss: Tensor) -> Tensor:
+        return loss * self.scale
 
-    def update(self, finite: Tensor) -> None:
+    def pick(self, schedule: Tensor) -> tuple[Tensor, Tensor]:
+        number, known_skips, rates = schedule[0], schedule[1], schedule[2:]
+        unknown_skips = self._state[1] - known_skips
+        choices = torch.arange(len(rates), dtype=torch.float32, device=rates.device)
+        return (rates * (choices == unknown_skips).float()).sum(), number - unknown_skips
+
+    def update(self, grad_norm: Tensor) -> Tensor:
         """Halve after too many overflows; double after a window of clean steps."""
-        options = self._options
+        options, finite = self._options, grad_norm.isfinite()
         scale, skipped, clean, steps, overflows = self._state.unbind()
         overflowed = (~finite).float()
         clean, steps, overflows = (clean + 1) * finite.float(), steps + 1, overflows + overflowed
@@ -41,11 +81,12 @@ class LossScale:
         same = (~(halve | double)).float()
         counters = [skipped + overflowed, clean * same, steps * same, overflows * same]
         self._state.copy_(torch.stack([scale, *counters]))
+        return finite
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return dict(zip(_FIELDS, self._state.cpu().tolist(), strict=True))
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any]) -> None:
         """A fairseq checkpoint has only the scale."""
         values = [state.get("scale", self._options.fp16_init_scale)]
         values += [state.get(name, 0) for name in _FIELDS[1:]]

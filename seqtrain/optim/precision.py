@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from seqtrain.config.optim import PrecisionOptions
-from seqtrain.model.ngrams import DTYPES
+from seqtrain.model.embeddings import DTYPES
 from seqtrain.ops.dropout import scramble
 
 
@@ -24,9 +24,14 @@ class Precision:
     @classmethod
     def chosen(cls, options: PrecisionOptions, fastest: str) -> "Precision":
         name = fastest if options.requested_format == "auto" else options.requested_format
-        frugal = options.memory_efficient_bf16 or options.memory_efficient_fp16
+        memory_efficient = options.memory_efficient_bf16 or options.memory_efficient_fp16
         cheap = torch.bfloat16 if name == fastest == "bf16" else torch.float32
-        return cls(name, not frugal, options.amp and name != "fp32", cheap)
+        return cls(
+            name,
+            keeps_masters=not memory_efficient,
+            autocasts=options.amp and name != "fp32",
+            cheap_dtype=cheap,
+        )
 
     @property
     def dtype(self) -> torch.dtype:
@@ -37,7 +42,7 @@ class Precision:
     def scales_loss(self) -> bool:
         return self.name == "fp16"
 
-    def forward_context(self, device: torch.device) -> AbstractContextManager[object]:
+    def autocast(self, device: torch.device) -> AbstractContextManager[object]:
         return torch.autocast(device.type, DTYPES[self.name]) if self.autocasts else nullcontext()
 
     def __str__(self) -> str:

@@ -16,8 +16,8 @@ class _Plateau:
     bad_epochs: int = 0
 
 
-class Schedule:
-    def __init__(self, options: ScheduleOptions, maximize: bool = False) -> None:
+class Scheduler:
+    def __init__(self, options: ScheduleOptions, *, maximize: bool = False) -> None:
         self._options, self._maximize = options, maximize
         self._peak, self._warmup = options.lr[0], options.warmup
         self._plateau = _Plateau()
@@ -26,9 +26,11 @@ class Schedule:
         """The rate of the update that follows `updates` finished ones."""
         match self._options.lr_scheduler:
             case "fixed":
-                return self._fixed(epoch) * self._climb(updates)
+                return self._fixed(epoch) * self._warmup_factor(updates)
             case "hold_decay":
-                return self._hold_decay(updates, epoch - 1 + share_of_epoch) * self._climb(updates)
+                return self._hold_decay(updates, epoch - 1 + share_of_epoch) * self._warmup_factor(
+                    updates
+                )
             case "inverse_sqrt":
                 return self._inverse_sqrt(updates)
             case "cosine":
@@ -37,7 +39,7 @@ class Schedule:
                 return self._polynomial(updates)
             case "reduce_lr_on_plateau":
                 if updates < self._warmup:
-                    return self._ramp(updates, 0.0)
+                    return self._warmup_rate(updates, 0.0)
                 return self._peak * self._plateau.factor
 
     def observe(self, metric: float, updates: int) -> None:
@@ -54,16 +56,16 @@ class Schedule:
         if plateau.bad_epochs > options.lr_patience:
             plateau.factor, plateau.bad_epochs = plateau.factor * options.lr_shrink, 0
 
-    def state(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return asdict(self._plateau)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        self._plateau = _Plateau(**{k: v for k, v in state.items() if k in self.state()})
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._plateau = _Plateau(**{k: v for k, v in state.items() if k in self.state_dict()})
 
-    def _climb(self, updates: int) -> float:
+    def _warmup_factor(self, updates: int) -> float:
         return min(1.0, (updates + 1) / max(self._warmup, 1))
 
-    def _ramp(self, updates: int, lowest: float) -> float:
+    def _warmup_rate(self, updates: int, lowest: float) -> float:
         start = self._options.warmup_init_lr if self._options.warmup_init_lr >= 0 else lowest
         return start + updates * (self._peak - start) / self._warmup
 
@@ -84,14 +86,14 @@ class Schedule:
 
     def _inverse_sqrt(self, updates: int) -> float:
         if updates < self._warmup:
-            return self._ramp(updates, 0.0)
+            return self._warmup_rate(updates, 0.0)
         return self._peak * math.sqrt(max(self._warmup, 1) / max(updates, 1))
 
     def _cosine(self, updates: int) -> float:
         options = self._options
         lowest = options.min_lr or 0.0
         if updates < self._warmup:
-            return self._ramp(updates, lowest)
+            return self._warmup_rate(updates, lowest)
         period = options.lr_period_updates
         if period <= 0:
             period = options.max_update - self._warmup

@@ -1,8 +1,11 @@
 """The steps from text to the files of a data directory."""
 
+import contextlib
 import dataclasses
+import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -12,9 +15,8 @@ from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.data import indexed, layout
 from seqtrain.data.dictionary import EOS, Dictionary
 from seqtrain.data.tokenizer import Tokenizer, sentencepiece_state
-from seqtrain.errors import InputError
+from seqtrain.errors import InputError, RunError
 from seqtrain.preprocess.corpus import Corpus, Progress
-from seqtrain.preprocess.prepare import staged
 from seqtrain.preprocess.report import Side, subset_report, suggest_shapes
 from seqtrain.preprocess.selection import Subset, inputs_by_subset, select_subsets
 from seqtrain.preprocess.tokens import END, Tokens, tokenise
@@ -164,3 +166,32 @@ def _stranded_targets(settings: PreprocessSettings) -> Iterator[Path]:
             stem = layout.side_name(name, *pair, settings.target_lang)
             paths = (Path(settings.destdir, stem + suffix) for suffix in (".idx", ""))
             yield from filter(Path.exists, paths)
+
+
+@contextlib.contextmanager
+def staged(destination: Path) -> Iterator[tuple[Path, Path]]:
+    """Gives (output, scratch) folders. The output's files move to `destination` on success."""
+    created = [folder for folder in (destination, *destination.parents) if not folder.exists()]
+    try:
+        destination.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=destination))
+    except OSError as error:
+        problem = f"the data directory cannot be made: {error.strerror}."
+        raise InputError(problem, "Choose another folder.", destination) from None
+    try:
+        (output := scratch / "output").mkdir()
+        yield output, scratch
+        # Dictionaries go last: until they are there, the same command can be run again.
+        for file in sorted(output.iterdir(), key=lambda file: file.name.startswith("dict.")):
+            os.replace(file, destination / file.name)
+        created = []
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        problem = f"the data could not be written: {error.strerror}."
+        raise RunError(problem, "Free some space, or choose another folder.", destination) from None
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+        for folder in created:
+            with contextlib.suppress(OSError):
+                folder.rmdir()

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from seqtrain.config.train import TrainSettings
+from seqtrain.config.train import TrainConfig
 from seqtrain.errors import RunError
 from seqtrain.optim.precision import Precision
-from seqtrain.optim.updater import Outcome
-from seqtrain.train.run import Moment, Run
+from seqtrain.train.metrics import StepMetrics
+from seqtrain.train.state import Score
 
 logger = logging.getLogger(__name__)
 
@@ -19,77 +19,76 @@ logger = logging.getLogger(__name__)
 _HOPELESS_STREAK = 100
 
 
-class Watchdog:
-    def __init__(self, settings: TrainSettings, precision: Precision) -> None:
-        self._settings, self._precision = settings, precision
+class DivergenceCheck:
+    def __init__(self, cfg: TrainConfig, precision: Precision) -> None:
+        self._cfg, self._precision = cfg, precision
         self._scale, self._streak = math.nan, 0
         self._loss, self._updates = 0.0, 0
 
-    def inspect(self, outcome: Outcome, update: int) -> None:
-        same_scale, self._scale = outcome.loss_scale == self._scale, outcome.loss_scale
-        self._streak = self._streak + 1 if same_scale and not outcome.finite else 0
-        self._loss, self._updates = outcome.loss, update if outcome.finite else update - 1
-        if outcome.finite:
+    def check(self, step: StepMetrics, update: int) -> None:
+        """`update` is the number that the step has, unless it overflowed."""
+        same_scale, self._scale = step.loss_scale == self._scale, step.loss_scale
+        self._streak = self._streak + 1 if same_scale and not step.is_finite else 0
+        self._loss, self._updates = step.sums.loss, update if step.is_finite else update - 1
+        if step.is_finite:
             return
-        floor, threshold = self._settings.min_loss_scale, self._settings.threshold_loss_scale
-        is_stuck = self._scale <= (threshold or 0) or self._settings.fp16_scale_tolerance == 1
+        options, scale = self._cfg.optim, step.loss_scale
+        is_stuck = scale <= (options.threshold_loss_scale or 0) or options.fp16_scale_tolerance == 1
         if not self._precision.scales_loss:
             detail = ""
-        elif self._scale <= floor:
-            detail = f", and the loss scale is at its floor, {floor:g}"
+        elif scale <= options.min_loss_scale:
+            detail = f", and the loss scale is at its floor, {options.min_loss_scale:g}"
         elif is_stuck and self._streak >= _HOPELESS_STREAK:
-            detail = f", for {self._streak} steps in a row at the loss scale {self._scale:g}"
+            detail = f", for {self._streak} steps in a row at the loss scale {scale:g}"
         else:
+            where = step.first_at_fault or "the gradient norm"
             logger.info(
-                "update %d overflowed in %s and is skipped; the loss scale is now %g",
-                *(update, outcome.first_at_fault or "the gradient norm", self._scale),
+                f"update {update} overflowed in {where} and is skipped; "
+                f"the loss scale is now {scale:g}"
             )
             return
-        raise _diverged(self._settings, self._precision, update, _fault_in(outcome) + detail)
+        raise self._diverged(update, _fault_in(step) + detail)
 
-    def vet(self, moment: Moment) -> None:
-        """The hook that keeps a model whose loss is not finite from replacing a checkpoint.
+    def allows_save(self, score: Score, *, wanted: bool, is_final: bool) -> bool:
+        """A model whose loss is not finite replaces no checkpoint, and cannot be a run's result.
 
         Its weights may be finite, and in fp16 one batch may be to blame, so the run goes on.
         """
-        loss = self._loss if moment.metric is None else moment.metric
+        loss = self._loss if score.value is None else score.value
         if math.isfinite(loss):
-            return
-        fault = f"the {'loss' if moment.metric is None else 'validation loss'} is {loss}"
-        if moment.finish:
-            raise _diverged(self._settings, self._precision, self._updates, fault)
-        if moment.saves and not self._settings.no_save:
+            return wanted
+        fault = f"the {'loss' if score.value is None else 'validation loss'} is {loss}"
+        if is_final:
+            raise self._diverged(self._updates, fault)
+        if wanted and not self._cfg.checkpoint.no_save:
             logger.warning("not saving at update %d, as %s", self._updates, fault)
-            moment.saves = False
+        return False
+
+    def check_weights(self, values: Mapping[str, Tensor], update: int) -> None:
+        """A master can be finite where the fp16 weight that is rounded from it is not."""
+        if not self._precision.scales_loss:
+            return
+        for name, value in values.items():
+            if not torch.stack(value.aminmax()).half().isfinite().all():
+                raise self._diverged(update, f"{name} has left the range of fp16")
+
+    def _diverged(self, update: int, fault: str) -> RunError:
+        optim, recipe = self._cfg.optim, self._cfg.job.recipe
+        rates = "--lr and --muon-lr" if optim.optimizer == "muon" else "--lr"
+        remedies = [f"a lower {rates}", "more --warmup-updates"]
+        if recipe:  # --lr alone would turn off a recipe that was not named
+            remedies[0] = f"--recipe {recipe} with {remedies[0]}"
+        if not optim.clip_norm:
+            remedies.append("--clip-norm 1")
+        if self._precision.scales_loss:
+            remedies.append("--bf16 in place of fp16")
+        return RunError(
+            f"training diverged at update {update}: {fault}.",
+            f"Try {', '.join(remedies[:-1])} or {remedies[-1]}. Saved checkpoints are untouched.",
+        )
 
 
-def require_in_range(run: Run, values: Mapping[str, Tensor]) -> None:
-    """A master can be finite where the fp16 weight that is rounded from it is not."""
-    precision = run.weights.precision
-    if not precision.scales_loss:
-        return
-    for name, value in values.items():
-        if not torch.stack(value.aminmax()).half().isfinite().all():
-            fault = f"{name} has left the range of fp16"
-            raise _diverged(run.settings, precision, run.progress.num_updates, fault)
-
-
-def _fault_in(outcome: Outcome) -> str:
-    name = outcome.first_at_fault
+def _fault_in(step: StepMetrics) -> str:
+    name, loss = step.first_at_fault, step.sums.loss
     fault = f"the gradient of {name} is not finite" if name else "the gradient norm overflowed"
-    return fault if math.isfinite(outcome.loss) else f"the loss is {outcome.loss}, {fault}"
-
-
-def _diverged(settings: TrainSettings, precision: Precision, update: int, fault: str) -> RunError:
-    rates = "--lr and --muon-lr" if settings.optimizer == "muon" else "--lr"
-    remedies = [f"a lower {rates}", "more --warmup-updates"]
-    if settings.recipe:  # --lr alone would turn off a recipe that was not named
-        remedies[0] = f"--recipe {settings.recipe} with {remedies[0]}"
-    if not settings.clip_norm:
-        remedies.append("--clip-norm 1")
-    if precision.scales_loss:
-        remedies.append("--bf16 in place of fp16")
-    return RunError(
-        f"training diverged at update {update}: {fault}.",
-        f"Try {', '.join(remedies[:-1])} or {remedies[-1]}. Saved checkpoints are untouched.",
-    )
+    return fault if math.isfinite(loss) else f"the loss is {loss}, {fault}"

@@ -1,149 +1,175 @@
-"""One worker's part in a training job, from its settings to its verdict."""
+"""One worker's part in a training job: it builds the Trainer, runs it, and reports the verdict."""
 
 import logging
 import platform
 import sys
+import uuid
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from functools import partial
+from dataclasses import asdict
 
 from seqtrain import __version__
-from seqtrain.backends.base import Backend
+from seqtrain.backends.base import Backend, ProcessGroup
+from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.directory import SaveDirectory
-from seqtrain.checkpoint.start import Start
+from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.checkpoint.restore import with_vocabulary
+from seqtrain.checkpoint.start import Start, find_start
 from seqtrain.config.file import config_text
-from seqtrain.config.resolve import choices_that_repeat
-from seqtrain.config.train import TrainSettings
-from seqtrain.data.directory import DataDirectory
-from seqtrain.errors import GateError, Interrupted, SeqtrainError
+from seqtrain.config.train import TrainConfig
+from seqtrain.data.task import TASKS, Task
+from seqtrain.errors import GateError, InputError, SeqtrainError
 from seqtrain.io import files
+from seqtrain.metrics import record
 from seqtrain.metrics.entries import Reporter, ResultEntry, RunEntry
 from seqtrain.metrics.gates import require
 from seqtrain.metrics.log import logging_to, muted
-from seqtrain.metrics.record import FILE_NAME
 from seqtrain.metrics.reporters import Reporters, open_reporters
-from seqtrain.train.calendar import Calendar
-from seqtrain.train.feed import Feed
-from seqtrain.train.layer_probe import LayerProbe, stop_when_asked, stops_at_once
-from seqtrain.train.ledger import Ledger
-from seqtrain.train.loop import Hook, train_until_stop
+from seqtrain.train.callbacks import Callback, Profiler, RuntimeMetrics
+from seqtrain.train.checkpointing import restore
+from seqtrain.train.initial_model import initial_model, model_vocabulary
 from seqtrain.train.memory import explaining_memory_errors
-from seqtrain.train.profiling import Profiling
-from seqtrain.train.run import Moment, Run
-from seqtrain.train.saving import Saving
-from seqtrain.train.setup import set_up
-from seqtrain.train.validation import Validation
+from seqtrain.train.state import TrainState
+from seqtrain.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
 _REPORTED_PACKAGES = ("torch", "torch_xla", "numpy", "sentencepiece", "sacrebleu")
 
 
-def train(settings: TrainSettings, backend: Backend) -> None:
-    leads = backend.group.rank == 0
+def train(cfg: TrainConfig, backend: Backend, callbacks: Sequence[Callback] = ()) -> None:
+    rank = backend.group.rank
     with ExitStack() as stack:
-        stack.enter_context(logging_to(sys.stdout, settings.log_file if leads else None))
-        if not leads:
+        stack.enter_context(logging_to(sys.stdout, None if rank else cfg.log.log_file))
+        if rank:
             stack.enter_context(muted())
-        stack.enter_context(explaining_memory_errors(settings, backend.group.rank))
-        data = DataDirectory(settings.data_options)
-        directory = None
-        if leads:
-            holds_record = not settings.metrics_file
-            directory = stack.enter_context(SaveDirectory(settings, holds_record))
-        run, data, start = set_up(settings, backend, data)
-        feed, validation = Feed(run, data), Validation(run, data)
-        feed.current_epoch()  # so that bad data is refused before anything is written
-        if directory is not None and start is not None and start.resumes:
-            directory.finish_first_save(start.url, run.progress)
+        stack.enter_context(explaining_memory_errors(cfg.batch, rank))
+        task, directory = TASKS[cfg.job.task](cfg), None
+        if rank == 0:
+            directory = SaveDirectory(cfg.checkpoint, holds_record=not cfg.log.metrics_file)
+            stack.enter_context(directory)
+        callbacks = [*_built_in_callbacks(cfg, rank), *callbacks]
+        trainer, start = build_trainer(cfg, backend, task, directory, callbacks)
 
-        if leads:
-            outputs = stack.enter_context(closing(_open_outputs(run, start)))
-            run.reporter = Reporters(outputs, run.gates)
+        # Bad input has been refused by now, so files may change.
+        if directory is not None:
+            resumes = start is not None and start.resumes
+            if start is not None and resumes:
+                directory.finish_first_save(start.url, trainer.state)
+            outputs = _open_outputs(cfg, trainer.state.num_updates if resumes else None)
+            trainer.reporter = Reporters(stack.enter_context(closing(outputs)), trainer.gates)
         try:
-            with explaining_memory_errors(settings, backend.group.rank):
-                run.reporter.report(_run_entry(run))
-                _train(run, feed, validation, directory)
-            require(run.gates.verdicts())
+            with explaining_memory_errors(cfg.batch, rank):
+                trainer.reporter.report(_run_entry(trainer))
+                trainer.fit()
+            require(trainer.gates.verdicts())
         except SeqtrainError as error:
             with suppress(SeqtrainError):  # a full disk must not hide what went wrong first
-                _report_result(run, error)
+                _report_result(trainer, error)
             raise
-        _report_result(run, None)
+        _report_result(trainer, None)
 
 
-def _train(run: Run, feed: Feed, validation: Hook, directory: SaveDirectory | None) -> None:
-    ledger = Ledger(run)
-    calendar = Calendar(run, ledger)
-    if reason := calendar.reason_to_finish(calendar.is_out_of_time(run.progress.training_seconds)):
-        logger.info("nothing was trained, as this job had finished already: %s", reason)
-        return
-    if stops_at_once(run, Saving(run, directory)):
-        return
-    # The order matters: validation finds the metric, and what follows may stop or veto the save.
-    hooks: list[Hook] = [
-        Profiling(run),
-        ledger.log,
-        validation,
-        calendar.reconsider,
-        ledger.sum_up_epoch,
-        ledger.watchdog.vet,
-        partial(stop_when_asked, run, ledger),
-        Saving(run, directory),
-        LayerProbe(run, ledger),
-        partial(_report_runtime_metrics, run),
-    ]
-    end = train_until_stop(run, feed, ledger, calendar, hooks)
-    if directory is not None:
-        directory.wait()
-    if not end.finish:
-        saved = "" if run.settings.no_save else "The same command resumes from here."
-        raise Interrupted(end.signal, saved)
-    logger.info("done training in %.1f seconds: %s", run.wall(), end.finish)
+def build_trainer(
+    cfg: TrainConfig,
+    backend: Backend,
+    task: Task,
+    directory: SaveDirectory | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> tuple[Trainer, Start | None]:
+    """Afresh, or from the checkpoint that the result names."""
+    state = TrainState(world_size=backend.world_size, data_fingerprint=task.fingerprint())
+    backend.configure(cfg.speed, recomputes=cfg.model.checkpoint_activations)
+    start, state.run_id = _agree_on_start(cfg, backend.group, state.data_fingerprint)
+    checkpoint = None
+    if start is not None:
+        checkpoint = with_vocabulary(load_checkpoint(start.url), task.vocabulary, start.url)
+        if start.resumes and checkpoint.run_id:
+            state.run_id = checkpoint.run_id
+    _require_same_inputs(backend.group, state.data_fingerprint, checkpoint)
 
-
-def _open_outputs(run: Run, start: Start | None) -> Reporter:
-    settings = run.settings
-    if not settings.no_save:
-        text = config_text(choices_that_repeat(settings))
-        files.write_bytes(
-            files.join(settings.save_dir, "config.toml"), text.encode(errors="replace")
-        )
-    return open_reporters(
-        settings,
-        record_path=settings.metrics_file or files.join(settings.save_dir, FILE_NAME),
-        resumed_at=run.progress.num_updates if start and start.resumes else None,
+    task.use_vocabulary(model_vocabulary(cfg, task.vocabulary, checkpoint, start))
+    model = initial_model(cfg, task.vocabulary, checkpoint, start.url if start else "")
+    trainer = Trainer(cfg, backend, task, model, state, directory, callbacks)
+    if checkpoint is not None and start is not None:
+        restore(trainer, checkpoint, start)
+    logger.info(
+        f"training on {backend.world_size} {backend.name} device(s) in {trainer.precision}; an "
+        f"update takes {backend.world_size * cfg.optim.batches_per_update(state.epoch)} batch(es)"
     )
+    # fairseq may save with the whole epoch consumed.
+    if state.position >= trainer.loader.batches_in(state.epoch):
+        state.start_next_epoch()
+    return trainer, start
 
 
-def _run_entry(run: Run) -> RunEntry:
-    settings, backend = run.settings, run.backend
+def _built_in_callbacks(cfg: TrainConfig, rank: int) -> list[Callback]:
+    callbacks: list[Callback] = []
+    if cfg.speed.profile and rank == 0:
+        callbacks.append(Profiler())
+    if cfg.log.metrics_debug:
+        callbacks.append(RuntimeMetrics())
+    return callbacks
+
+
+def _agree_on_start(
+    cfg: TrainConfig, group: ProcessGroup, fingerprint: str
+) -> tuple[Start | None, str]:
+    """Rank 0 looks, so that all begin at one checkpoint. Also returns a fresh run id."""
+    proposal = None
+    if group.rank == 0:
+        found = find_start(cfg.checkpoint, cfg.flat, fingerprint)
+        proposal = [found and asdict(found), uuid.uuid4().hex]
+    start, run_id = group.gather(proposal)[0]
+    return start and Start(**start), run_id
+
+
+def _require_same_inputs(
+    group: ProcessGroup, fingerprint: str, checkpoint: Checkpoint | None
+) -> None:
+    identity = checkpoint and [checkpoint.run_id, checkpoint.progress.steps]
+    views = group.gather({"training data": fingerprint, "checkpoint": identity})
+    for rank, view in enumerate(views):
+        for what, value in view.items():
+            if value != views[0][what]:
+                raise InputError(
+                    f"the worker of rank {rank} has another {what} than that of rank 0.",
+                    "Give all hosts the same files, on a shared disk or in a bucket.",
+                )
+
+
+def _open_outputs(cfg: TrainConfig, resumed_at: int | None) -> Reporter:
+    save_dir = cfg.checkpoint.save_dir
+    if not cfg.checkpoint.no_save:
+        text = config_text(cfg.explicit)
+        files.write_bytes(files.join(save_dir, "config.toml"), text.encode(errors="replace"))
+    record_path = cfg.log.metrics_file or files.join(save_dir, record.FILE_NAME)
+    return open_reporters(cfg.log, record_path=record_path, resumed_at=resumed_at)
+
+
+def _run_entry(trainer: Trainer) -> RunEntry:
     loaded = {name: sys.modules[name] for name in _REPORTED_PACKAGES if name in sys.modules}
     versions = {name: str(getattr(module, "__version__", "")) for name, module in loaded.items()}
     return RunEntry(
-        settings=settings.to_dict(),
+        settings=trainer.cfg.flat,
         versions={"seqtrain": __version__, "python": platform.python_version(), **versions},
-        backend=backend.name,
-        world_size=backend.world_size,
-        data_fingerprint=run.progress.data_fingerprint,
-        num_updates=run.progress.num_updates,
-        precision=run.weights.precision.name,
-        portable_randomness=run.has_portable_randomness,
-        run_id=run.run_id,
+        backend=trainer.backend.name,
+        world_size=trainer.backend.world_size,
+        data_fingerprint=trainer.state.data_fingerprint,
+        num_updates=trainer.state.num_updates,
+        precision=trainer.precision.name,
+        portable_randomness=trainer.has_portable_randomness,
+        run_id=trainer.state.run_id,
     )
 
 
-def _report_result(run: Run, error: SeqtrainError | None) -> None:
-    judged = error is None or isinstance(error, GateError)
+def _report_result(trainer: Trainer, error: SeqtrainError | None) -> None:
+    was_judged = error is None or isinstance(error, GateError)
     entry = ResultEntry(
         status=0 if error is None else error.exit_status,
-        num_updates=run.progress.num_updates,
-        verdicts=run.gates.verdicts() if judged else [],
+        num_updates=trainer.state.num_updates,
+        verdicts=trainer.gates.verdicts() if was_judged else [],
         error=None if error is None else str(error),
     )
-    run.reporter.report(entry)
-    run.reporter.flush()
-
-
-def _report_runtime_metrics(run: Run, moment: Moment) -> None:
-    if run.settings.metrics_debug and (moment.ends_epoch or moment.finish):
-        logger.info("runtime metrics:\n%s", run.backend.debug_report())
+    trainer.reporter.report(entry)
+    trainer.reporter.flush()

@@ -1,11 +1,66 @@
-"""What to try after training has run out of memory."""
+"""Running out of memory: a batch goes through in pieces, or the job says which size to try."""
 
-from collections.abc import Iterator
+import logging
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from seqtrain.backends.base import is_out_of_memory
+from seqtrain.backends.base import Backend, is_out_of_memory
 from seqtrain.config.data import BatchOptions
+from seqtrain.data.batch import Batch, split_rows
 from seqtrain.errors import RunError
+
+logger = logging.getLogger(__name__)
+
+
+class Piece(NamedTuple):
+    batches: Sequence[Batch]
+    """One for each of the worker's ranks."""
+    is_last: bool
+
+
+class BatchSplitter:
+    """Halves the batches of a size that has exhausted memory. Their sums stay the same."""
+
+    def __init__(self, backend: Backend, start_over: Callable[[], bool]) -> None:
+        """`start_over` drops what the pieces so far have added, or says that it cannot."""
+        self._backend, self._start_over = backend, start_over
+        self._most_slots = math.inf
+
+    def pieces(self, rounds: Sequence[Sequence[Batch]]) -> Iterator[Piece]:
+        """When one runs out of memory under `retrying_if_out_of_memory`, they begin again."""
+        limit = None
+        while limit != self._most_slots:
+            limit = self._most_slots
+            pieces = [piece for batches in rounds for piece in self._split(batches)]
+            for index, batches in enumerate(pieces, 1):
+                yield Piece(batches, is_last=index == len(pieces))
+                if limit != self._most_slots:
+                    break
+
+    @contextmanager
+    def retrying_if_out_of_memory(self, piece: Piece) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            shape, rank = piece.batches[0].shape, self._backend.group.rank
+            can_split = shape.rows > 1 and not self._backend.traces
+            if not (is_out_of_memory(error) and can_split and self._start_over()):
+                raise
+            self._most_slots = shape.slots - 1
+            logger.log(
+                logging.ERROR if rank else logging.WARNING,  # other ranks log only errors
+                f"on rank {rank}, a {shape} batch ran out of memory; such batches go in pieces now",
+            )
+
+    def _split(self, batches: Sequence[Batch]) -> Iterator[Sequence[Batch]]:
+        shape = batches[0].shape
+        if shape.slots <= self._most_slots or shape.rows == 1:
+            yield batches
+            return
+        for half in split_rows(batches[0]):
+            yield from self._split([half])
 
 
 @contextmanager
@@ -13,20 +68,18 @@ def explaining_memory_errors(options: BatchOptions, rank: int) -> Iterator[None]
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error):
-            raise out_of_memory(options, rank) from None
-        raise
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            f"the worker of rank {rank} ran out of memory.",
+            f"Try {_halved(options)} with twice the --update-freq, or --checkpoint-activations.",
+        ) from None
 
 
-def out_of_memory(options: BatchOptions, rank: int) -> RunError:
+def _halved(options: BatchOptions) -> str:
     if options.max_tokens:
-        smaller = f"--max-tokens {max(1, options.max_tokens // 2)}"
-    elif options.batch_size:
-        smaller = f"--batch-size {max(1, options.batch_size // 2)}"
-    else:
-        shapes = (f"{max(1, rows // 2)}x{length}" for rows, length in options.buckets)
-        smaller = f"--input-shapes {' '.join(shapes)}"
-    return RunError(
-        f"the worker of rank {rank} ran out of memory.",
-        f"Try {smaller} with twice the --update-freq, or --checkpoint-activations.",
-    )
+        return f"--max-tokens {max(1, options.max_tokens // 2)}"
+    if options.batch_size:
+        return f"--batch-size {max(1, options.batch_size // 2)}"
+    shapes = (f"{max(1, rows // 2)}x{length}" for rows, length in options.buckets)
+    return f"--input-shapes {' '.join(shapes)}"

@@ -1,171 +1,178 @@
-"""The loss on held-out pairs. Workers share the batches, and each pair counts once."""
+"""The loss on held-out pairs, in training and in the `validate` command.
 
-import math
+Workers share the batches, and each pair counts once.
+"""
+
 import time
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from seqtrain.backends.base import Backend, is_out_of_memory
+from seqtrain.backends.base import Backend
+from seqtrain.checkpoint.restore import load_model
 from seqtrain.config.data import BatchOptions
 from seqtrain.config.model import PositionLimits
 from seqtrain.config.optim import CriterionOptions
-from seqtrain.config.train import ValidSubsetOptions
-from seqtrain.data.batch import Batch, split_rows
+from seqtrain.config.train import TrainConfig, ValidateSettings
+from seqtrain.data.batch import Batch
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.loader import load_steps
-from seqtrain.data.sampler import BatchSampler, EpochBatches
+from seqtrain.data.sampler import BatchSampler
+from seqtrain.data.task import Task
 from seqtrain.decode.eval_bleu import BleuValidator
 from seqtrain.errors import InputError
-from seqtrain.metrics.entries import ValidEntry
+from seqtrain.launch.start import single_backend
+from seqtrain.metrics.entries import Reporter, ValidEntry
+from seqtrain.metrics.reporters import open_validation_reporters
+from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
-from seqtrain.optim.weights import LOSS, NLL, SENTENCES, TOKENS, TOTALS
-from seqtrain.train.meters import bits
-from seqtrain.train.run import Moment, Run
-from seqtrain.train.stepper import totals_of
+from seqtrain.train.criterions import Criterion, build_criterion
+from seqtrain.train.memory import BatchSplitter
+from seqtrain.train.metrics import SumLayout, bits, means
+from seqtrain.train.state import Score, TrainState
+
+_DEFAULT_MAX_TOKENS = 4096
 
 
-@dataclass(frozen=True)
-class Subset:
-    pairs: Dataset
-    plan: EpochBatches
+class ValidationSet:
+    """One subset, in batches."""
 
-    @classmethod
-    def batched(
-        cls,
-        pairs: Dataset,
+    def __init__(
+        self,
+        dataset: Dataset,
         sizes: BatchOptions,
         limits: PositionLimits,
-        backend: Backend,
         seed: int,
-    ) -> "Subset":
-        if pairs.target is None:
-            raise InputError(f"{pairs.name} has no target side, so it has no loss.")
-        sampler = BatchSampler(
-            pairs, sizes, limits, seed=seed, training=False, static_shapes=backend.traces
-        )
-        plan = sampler.plan(1)
-        if not len(plan):
+        backend: Backend,
+        criterion: Criterion,
+    ) -> None:
+        if dataset.target is None:
+            raise InputError(f"{dataset.name} has no target side, so it has no loss.")
+        self.dataset, self._backend, self._criterion = dataset, backend, criterion
+        self._batches = BatchSampler(
+            dataset, sizes, limits, seed=seed, training=False, static_shapes=backend.traces
+        ).plan(1)
+        if not len(self._batches):
             raise InputError(
-                f"{pairs.name} has no pair to validate on.",
+                f"{dataset.name} has no pair to validate on.",
                 "Choose another --valid-subset, or train with --disable-validation.",
             )
-        return cls(pairs, plan)
+        self._layout = SumLayout(criterion)
+        self._parts: list[Tensor] = []
+        self._splitter = BatchSplitter(backend, self._drop_parts)
+
+    @torch.no_grad()
+    def measure(self, model: Transformer, epoch: int, num_updates: int) -> ValidEntry:
+        backend, started = self._backend, time.monotonic()
+        total = torch.zeros(len(self._layout)).to(backend.device)
+        steps = load_steps(
+            self._batches,
+            start=0,
+            world_size=backend.world_size,
+            ranks=backend.ranks,
+            update_freq=1,
+            ahead=2,
+        )
+        with closing(steps):
+            for batches in (batches for step in steps for batches in step.batches):
+                total.add_(self._sums(model, batches))
+                backend.mark_step()
+        shares = backend.group.gather(total.cpu().tolist())
+        if len(backend.ranks) > 1:  # a program that drives many devices has summed over all
+            shares = shares[:1]
+        sums = self._layout.read([sum(column) for column in zip(*shares, strict=True)])
+        samples = sums.sentences if self._criterion.options.sentence_avg else sums.tokens
+        return ValidEntry(
+            subset=self.dataset.name,
+            epoch=epoch,
+            num_updates=num_updates,
+            loss=bits(sums.loss, samples),
+            nll_loss=bits(sums.nll, sums.tokens),
+            extra=means(sums.extra, sums.tokens),
+            ntokens=sums.tokens,
+            nsentences=sums.sentences,
+            batches=len(self._batches),
+            seconds=time.monotonic() - started,
+        )
+
+    def _sums(self, model: Transformer, batches: list[Batch]) -> Tensor:
+        for piece in self._splitter.pieces([batches]):
+            with self._splitter.retrying_if_out_of_memory(piece):
+                batch = self._backend.transfer(piece.batches)
+                _, sums = self._criterion(model, batch, None, 1.0)
+                self._parts.append(self._layout.stack(batch, sums))
+        total = sum(self._parts[1:], start=self._parts[0])
+        self._parts.clear()
+        return total
+
+    def _drop_parts(self) -> bool:
+        self._parts.clear()
+        return True
 
 
-def validation_pairs(
-    data: DataDirectory, subsets: ValidSubsetOptions, limits: PositionLimits
-) -> list[Dataset]:
-    return data.validation_subsets(
-        subsets.valid_subset,
-        limits.max_source_positions,
-        combine=subsets.combine_valid_subsets,
-        ignore_unused=subsets.ignore_unused_valid_subsets,
-    )
+class Validator:
+    """All that training measures at a validation: each subset's loss, and its BLEU if asked."""
+
+    def __init__(
+        self, cfg: TrainConfig, task: Task, backend: Backend, criterion: Criterion
+    ) -> None:
+        options = cfg.validation
+        self._backend, self._sizes, self._saving = backend, cfg.valid_batch, cfg.checkpoint
+        self._bleu = BleuValidator(options, task.vocabulary) if options.eval_bleu else None
+        self._subsets = [
+            ValidationSet(dataset, cfg.valid_batch, cfg.model, cfg.job.seed, backend, criterion)
+            for dataset in ([] if options.disable_validation else task.validation_sets())
+        ]
+
+    def run(self, model: Transformer, epoch: int, state: TrainState, reporter: Reporter) -> Score:
+        """Report every subset. The first one's score goes into the `state`."""
+        metric, score = self._saving.best_checkpoint_metric, Score()
+        for subset in self._subsets:
+            entry = subset.measure(model, epoch, state.num_updates)
+            if self._bleu is not None:
+                bleu = self._bleu.score(model, self._backend, subset.dataset, self._sizes)
+                entry = replace(entry, bleu=bleu)
+            if subset is self._subsets[0]:
+                maximize = self._saving.maximize_best_checkpoint_metric
+                score = state.record_score(_ranking_metric(entry, metric), maximize=maximize)
+                entry = replace(entry, best={} if state.best is None else {metric: state.best})
+            reporter.report(entry)
+        reporter.flush()
+        return score
 
 
-@torch.no_grad()
-def measure(
-    model: Transformer,
-    backend: Backend,
-    subset: Subset,
-    loss: CriterionOptions,
-    epoch: int,
-    update: int,
-) -> ValidEntry:
-    started = time.monotonic()
-    totals = torch.zeros(TOTALS).to(backend.device)
-    dealt = load_steps(
-        subset.plan,
-        start=0,
-        world_size=backend.world_size,
-        ranks=backend.ranks,
-        update_freq=1,
-        ahead=2,
-    )
-    with closing(dealt):
-        for batches in (batches for step in dealt for batches in step.batches):
-            totals.add_(_totals(model, backend, batches, loss.smoothing))
-            backend.launch()
-    shares = backend.group.gather(totals.cpu().tolist())
-    # A program that drives many devices has summed over all of them already.
-    sums = shares[0] if len(backend.ranks) > 1 else [sum(x) for x in zip(*shares, strict=True)]
-    return ValidEntry(
-        subset=subset.pairs.name,
-        epoch=epoch,
-        num_updates=update,
-        loss=bits(sums[LOSS], sums[SENTENCES if loss.sentence_avg else TOKENS]),
-        nll_loss=bits(sums[NLL], sums[TOKENS]),
-        ntokens=round(sums[TOKENS]),
-        nsentences=round(sums[SENTENCES]),
-        batches=len(subset.plan),
-        seconds=time.monotonic() - started,
-    )
-
-
-def _totals(model: Transformer, backend: Backend, batches: list[Batch], smoothing: float) -> Tensor:
-    """A batch that exhausts memory goes through in halves."""
-    try:
-        batch = backend.transfer(batches)
-        return totals_of(batch, model(batch, backend.ops, smoothing))
-    except Exception as error:
-        if not is_out_of_memory(error) or backend.traces or batches[0].shape.rows == 1:
-            raise
-    first, second = (_totals(model, backend, [half], smoothing) for half in split_rows(batches[0]))
-    return first + second
-
-
-class Validation:
-    """The hook that validates, and keeps track of the best result."""
-
-    def __init__(self, run: Run, data: DataDirectory) -> None:
-        settings = run.settings
-        self._run = run
-        self._sizes = settings.applied_to(settings)
-        self._bleu = BleuValidator(settings, run.vocabulary) if settings.eval_bleu else None
-        self._subsets = []
-        if not settings.disable_validation:
-            self._subsets = [
-                Subset.batched(pairs, self._sizes, settings, run.backend, settings.seed)
-                for pairs in validation_pairs(data, settings, settings)
-            ]
-
-    def __call__(self, moment: Moment) -> None:
-        if not moment.validates:
-            return
-        run, weights = self._run, self._run.weights
-        with weights.whole_model() as model, weights.precision.forward_context(weights.device):
-            for subset in self._subsets:
-                update = run.progress.num_updates
-                entry = measure(model, run.backend, subset, run.settings, moment.epoch, update)
-                if self._bleu:
-                    bleu = self._bleu.score(model, run.backend, subset.pairs, self._sizes)
-                    entry = replace(entry, bleu=bleu)
-                if subset is self._subsets[0]:
-                    entry = self._rank(entry, moment)
-                run.reporter.report(entry)
-        run.reporter.flush()
-
-    def _rank(self, entry: ValidEntry, moment: Moment) -> ValidEntry:
-        settings, progress = self._run.settings, self._run.progress
-        name = settings.best_checkpoint_metric
-        metric = moment.metric = _rounded_metric(entry, name)
-        sign = 1 if settings.maximize_best_checkpoint_metric else -1
-        gain = sign * (metric - (-sign * math.inf if progress.best is None else progress.best))
-        moment.is_best = gain >= 0  # never for a NaN
-        progress.validations_without_gain = 0 if gain > 0 else progress.validations_without_gain + 1
-        if moment.is_best:
-            progress.best = metric
-        if moment.ends_epoch:
-            self._run.schedule.observe(metric, progress.num_updates)
-        return replace(entry, best={} if progress.best is None else {name: progress.best})
-
-
-def _rounded_metric(entry: ValidEntry, name: str) -> float:
-    """To the digits of the log, which is what fairseq ranks by."""
+def _ranking_metric(entry: ValidEntry, name: str) -> float:
+    """--best-checkpoint-metric to the digits of the log, which is what fairseq ranks by."""
     if name == "ppl":
         return round(2 ** min(entry.nll_loss, 1000), 2)
     return round(float(getattr(entry, name)), 2 if name == "bleu" else 3)
+
+
+def validate(settings: ValidateSettings) -> None:
+    """The `validate` command."""
+    data = DataDirectory(settings)
+    loaded = load_model(
+        settings.path, vocabulary=data.vocabulary, overrides=settings.model_overrides
+    )
+    data = data.remapped_to(loaded.vocabulary)
+    backend = single_backend(settings)
+    model = loaded.model.for_inference(backend.device, DTYPES[settings.format]).bind(backend.ops)
+    criterion = build_criterion(CriterionOptions.from_dict(loaded.settings))
+
+    limits = model.options.lowered(settings.max_source_positions, settings.max_target_positions)
+    sizes = settings.validation_batches(settings.group(BatchOptions))
+    if not sizes.sizes_batches:
+        sizes = replace(sizes, max_tokens=_DEFAULT_MAX_TOKENS)
+    subsets = [
+        ValidationSet(dataset, sizes, limits, settings.seed, backend, criterion)
+        for dataset in data.validation_subsets(settings, limits.max_source_positions)
+    ]
+    progress = loaded.progress
+    epoch = max(1, progress.epoch - (progress.position == 0))
+    with closing(open_validation_reporters(settings)) as reporter:
+        for subset in subsets:
+            reporter.report(subset.measure(model, epoch, progress.num_updates))
+        reporter.flush()

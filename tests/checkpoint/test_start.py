@@ -30,6 +30,11 @@ def saved_by(flags, url=LAST):
     write_checkpoint(tiny_checkpoint(encoder_layers=0, settings=job(flags).to_dict()), url)
 
 
+def start_of(flags, fingerprint=""):
+    settings = job(flags)
+    return find_start(settings, settings.to_dict(), fingerprint)
+
+
 @pytest.fixture(autouse=True)
 def in_a_folder_with_a_base_model(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -49,10 +54,10 @@ def in_a_folder_with_a_base_model(tmp_path, monkeypatch):
     ],
 )
 def test_a_first_start_does_as_asked_and_a_requeued_one_resumes(flags, expected):
-    assert find_start(job(flags), "data") == expected
+    assert start_of(flags, "data") == expected
     saved_by(flags)
-    assert find_start(job(flags), "data") == RESUME
-    assert find_start(job(f"{flags} --max-update 9"), "data") == RESUME
+    assert start_of(flags, "data") == RESUME
+    assert start_of(f"{flags} --max-update 9", "data") == RESUME
 
 
 @pytest.mark.parametrize(
@@ -68,19 +73,19 @@ def test_a_first_start_does_as_asked_and_a_requeued_one_resumes(flags, expected)
 )
 def test_another_command_in_an_old_directory_gets_its_way(before, now, data, expected):
     saved_by(before)
-    assert find_start(job(now), data) == expected
+    assert start_of(now, data) == expected
 
 
 @pytest.mark.parametrize("flags", ["", "--no-last-checkpoints", "--restore-file base.pt"])
 def test_without_a_last_checkpoint_a_job_resumes_from_its_newest(flags):
     saved_by(flags, "run/checkpoint1.pt")
     saved_by(flags, "run/checkpoint_2_7.pt")
-    assert find_start(job(flags)) == Start("run/checkpoint_2_7.pt", resumes=True)
+    assert start_of(flags) == Start("run/checkpoint_2_7.pt", resumes=True)
 
 
 def test_starting_afresh_among_another_commands_checkpoints_is_not_quiet(caplog):
     saved_by("", "run/checkpoint1.pt")
-    assert find_start(job("--lr 1")) is None
+    assert start_of("--lr 1") is None
     assert "not resuming from run/checkpoint1.pt" in caplog.text
 
 
@@ -88,14 +93,14 @@ def test_damage_never_sends_a_requeued_job_back_to_its_base_model(tmp_path):
     saved_by("--restore-file base.pt", "run/checkpoint1.pt")
     (tmp_path / LAST).touch()
     with pytest.raises(InputError, match=r"newest good checkpoint there is run/checkpoint1\.pt"):
-        find_start(job("--restore-file base.pt"))
-    assert find_start(job("--restore-file run/checkpoint1.pt")) == Start("run/checkpoint1.pt", True)
+        start_of("--restore-file base.pt")
+    assert start_of("--restore-file run/checkpoint1.pt") == Start("run/checkpoint1.pt", True)
 
 
 def test_a_name_in_the_save_directory_gets_a_hint():
     saved_by("", "run/checkpoint1.pt")
     with pytest.raises(InputError, match=r"Did you mean run/checkpoint1\.pt"):
-        find_start(job("--restore-file checkpoint1.pt"))
+        start_of("--restore-file checkpoint1.pt")
 
 
 @pytest.mark.parametrize("flag", ["--reset-meters", "--restore-file base.pt"])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from seqtrain import InputError, parse_args
 from seqtrain.config.file import config_text
 from seqtrain.config.recipes import RECIPES
-from seqtrain.config.resolve import assemble, choices_that_repeat
+from seqtrain.config.resolve import explicit_values, resolve
 
 TEXT = """# Größer
 data = "bin"
@@ -124,15 +124,15 @@ CHOICES = [
 def test_a_written_file_gives_the_same_settings(tmp_path_factory, recipe, choices, name):
     words = ["bin", "--recipe", recipe, f"--save-dir=./{name}", *" ".join(choices).split()]
     settings = parse_args(words)
-    again = loaded(tmp_path_factory.mktemp("config"), config_text(choices_that_repeat(settings)))
+    again = loaded(tmp_path_factory.mktemp("config"), config_text(explicit_values(settings)))
     before, after = values(settings), values(again)
     changed = [key for key in before if before[key] != after[key]]
     for key in changed:  # only what the choices left without meaning may be dropped
         with pytest.raises(InputError, match=r"means nothing|different formats"):
-            assemble({**choices_that_repeat(again), key: getattr(settings, key)})
+            resolve({**explicit_values(again), key: getattr(settings, key)})
 
 
 def test_inherited_sizes_are_written_out():
     inherited = {"arch": "transformer_tiny", "encoder_embed_dim": 32, "decoder_embed_dim": 64}
-    again = assemble(choices_that_repeat(assemble({"data": "bin"}, inherited)))
+    again = resolve(explicit_values(resolve({"data": "bin"}, inherited)))
     assert (again.encoder_embed_dim, again.decoder_embed_dim) == (32, 64)

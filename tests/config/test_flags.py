@@ -2,12 +2,11 @@
 
 import subprocess
 import sys
-from importlib import import_module
 
 import pytest
 
 from seqtrain import InputError, parse_args
-from seqtrain.cli.main import COMMANDS
+from seqtrain.cli.commands import COMMANDS
 from seqtrain.config.options import declarations
 from tests.support.commands import ROOT, TINY, child_environment, seqtrain
 
@@ -19,7 +18,7 @@ def parsed(line):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_lists_every_flag_under_its_group(command):
     text = seqtrain(command, "--help").out
-    for declaration in declarations(import_module(f"seqtrain.cli.{command}").Settings):
+    for declaration in declarations(COMMANDS[command].settings):
         assert f"\n{declaration.group}:\n" in text
         assert declaration.spec.positional or f" {declaration.flag}" in text
 

@@ -5,7 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.checking.jobs import PACKED, PADDED
+from tests.parity.jobs import PACKED, PADDED
 from tests.support.commands import record, seqtrain
 from tests.support.corpora import make_data
 

@@ -1,6 +1,6 @@
 """After a deliberate change to the computation, run `python -m tests.golden.jobs`.
 
-tests/checking/test_backends.py holds the other backends to the same curves.
+tests/parity/test_backends.py holds the other backends to the same curves.
 """
 
 import pytest

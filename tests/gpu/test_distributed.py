@@ -5,8 +5,8 @@ import signal
 import pytest
 import torch
 
+from tests.launch.processes import output_of, started, wait_for
 from tests.support.commands import TINY, curve, record, seqtrain_process
-from tests.workers.processes import output_of, started, wait_for
 
 pytestmark = [
     pytest.mark.slow,
@@ -66,5 +66,5 @@ def test_a_signal_saves_a_checkpoint_that_one_gpu_resumes(data, tmp_path, shardi
 
 def test_a_worker_that_waits_in_nccl_for_a_dead_one_ends(data, tmp_path):
     words = [*JOB, *TWO, "--max-update", 12, "--distributed-timeout", 60, "--save-dir", tmp_path]
-    with started("-m", "tests.workers.jobs", data, *words) as job:
+    with started("-m", "tests.launch.jobs", data, *words) as job:
         assert "rank 1 was killed by SIGKILL" in output_of(job, 4)

@@ -5,8 +5,8 @@ import torch
 
 from seqtrain.ops.dropout import step_key
 from seqtrain.optim.precision import round_stochastically
-from tests.numerics.rig import OPTIMIZERS, Rig, assert_identical, assert_near
-from tests.numerics.runs import all_features, last, train
+from tests.optim.rig import OPTIMIZERS, Rig, assert_identical, assert_near
+from tests.optim.runs import all_features, last, train
 from tests.support.commands import curve, record
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -25,7 +25,7 @@ def test_fp16_updates_and_skips_are_the_cpus(name, clipping):
     for step, size in enumerate([1, 1e6, 2, 3]):
         gradient = torch.randn(3, 4, generator=torch.Generator().manual_seed(step)) * size
         rows = list(zip([0, 2, 2], gradient.tolist(), strict=True))
-        assert {rig.step(matrix=gradient, table=rows).finite for rig in rigs} == {size < 1e6}
+        assert {rig.step(matrix=gradient, table=rows).is_finite for rig in rigs} == {size < 1e6}
     for tensor in ("matrix", "table"):
         assert_near(rigs[0][tensor], rigs[1][tensor], 1e-4)
 

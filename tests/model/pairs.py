@@ -5,8 +5,10 @@ import random
 import numpy as np
 import torch
 
+from seqtrain.config.optim import CriterionOptions
 from seqtrain.data.batch import JoinedIds, Shape, collate
 from seqtrain.data.dictionary import EOS
+from seqtrain.train.criterions import build_criterion
 from tests.support.decoding import lively_model, word_vocabulary
 
 VOCABULARY = word_vocabulary(20)
@@ -63,15 +65,21 @@ def packed(pairs):
     return [batch_of(pairs, rows, Shape(len(rows) + 1, 24, 27))]
 
 
+def sums_of(model, batch, ops, key=None, smoothing=0.0):
+    """The loss to backpropagate, and the criterion's sums."""
+    options = CriterionOptions(criterion="label_smoothed_cross_entropy", label_smoothing=smoothing)
+    return build_criterion(options)(model.bind(ops), batch, key, 1.0)
+
+
 def loss_and_gradients(model, batches, ops, key=None):
     """Both for a target token."""
     model.zero_grad()
     tokens = sum(int((batch.target.segments > 0).sum()) for batch in batches)
     total = 0.0
     for batch in batches:
-        losses = model(batch, ops, 0.1, key)
-        losses.objective.backward()
-        total += losses.loss.item()
+        loss, sums = sums_of(model, batch, ops, key, smoothing=0.1)
+        loss.backward()
+        total += sums["loss"].item()
     return total / tokens, {name: p.grad / tokens for name, p in model.named_parameters()}
 
 

@@ -18,6 +18,7 @@ from tests.model.pairs import (
     packed,
     padded,
     random_pairs,
+    sums_of,
     trainable_model,
 )
 from tests.support.decoding import PRE_NORM
@@ -55,14 +56,14 @@ def test_any_pairs_give_the_same_packed_and_padded(ops, count, longest, seed):
 def test_each_dropout_acts_and_draws_from_the_key(ops, name):
     model, (batch,) = trainable_model(**{"dropout": 0.0, name: 0.2}), packed(random_pairs())
     keys = [None, step_key(1, 0), step_key(1, 1), step_key(2, 0), step_key(1, 0)]
-    losses = [model(batch, ops, 0.0, key).loss.item() for key in keys]
+    losses = [sums_of(model, batch, ops, key)[0].item() for key in keys]
     assert len(set(losses)) == 4
     assert losses[1] == losses[-1]
 
 
 def test_a_filler_batch_weighs_nothing(ops):
     model = trainable_model(**MODELS["n-grams"], **DROPOUTS)
-    losses = model(filler(Shape(2, 5, 6)), ops, 0.1, step_key(1, 0))
-    losses.objective.backward()
-    assert (losses.loss, losses.nll) == (0, 0)
+    loss, sums = sums_of(model, filler(Shape(2, 5, 6)), ops, step_key(1, 0), smoothing=0.1)
+    loss.backward()
+    assert sums == {"loss": 0, "nll_loss": 0}
     assert all(torch.equal(p.grad, torch.zeros_like(p)) for p in model.parameters())

@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-from seqtrain.config.model import ModelOptions
+from seqtrain.config.model import ARCHITECTURES, Architecture, ModelOptions
 from seqtrain.config.resolve import parse_train_settings
 from seqtrain.data.dictionary import PAD
 from seqtrain.errors import InputError
+from seqtrain.model.base import initialize
+from seqtrain.model.layers import Linear, TransformerLayer
 from seqtrain.model.state import checkpoint_state, load_state
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.dropout import step_key
@@ -19,6 +21,7 @@ from tests.model.pairs import (
     one_by_one,
     packed,
     random_pairs,
+    sums_of,
     trainable_model,
 )
 from tests.support.decoding import PRE_NORM, word_vocabulary
@@ -103,7 +106,8 @@ def test_it_computes_what_torchs_own_layers_do(ops, pre_norm, activation):
     target = model.decoder.layer_norm(target) if pre_norm else target
     logits = target[0] @ model.decoder.output_projection.weight.T
     expected = nn.functional.cross_entropy(logits, batch.labels[0].long(), reduction="sum")
-    torch.testing.assert_close(model(batch, ops).loss, expected)
+    torch.testing.assert_close(sums_of(model, batch, ops)[0], expected)
+    torch.testing.assert_close(model.logits(model(batch))[0], logits, atol=1e-4, rtol=1e-4)
 
 
 TABLES = [
@@ -202,6 +206,31 @@ def test_initial_weights_depend_on_the_seed_and_the_name_alone():
     for name, value in first.items():
         assert torch.equal(value, deeper[name])
         assert value.dim() == 1 or not torch.equal(value, other[name])
+
+
+def test_a_layer_built_on_its_own_initialises_itself():
+    layer = TransformerLayer(named("transformer_small").decoder, "relu", memory_width=128)
+    assert layer.fc1.weight.std().item() == pytest.approx((3 * 128) ** -0.5, rel=0.05)
+    assert layer.encoder_attn.q_proj.weight.std().item() == pytest.approx(256**-0.5, rel=0.05)
+
+
+@pytest.mark.parametrize("kind", [Linear, nn.Linear])
+def test_a_new_module_gets_values_that_follow_the_seed(kind):
+    def gate(seed):
+        model = Transformer(named("transformer_tiny"), VOCABULARY, None)
+        model.encoder.layers[0].self_attn.gate = gate = kind(64, 64)
+        gate.weight.data.fill_(torch.nan)
+        initialize(model, seed)
+        return gate.weight.detach()
+
+    assert gate(1).std() == pytest.approx((3 * 64) ** -0.5, rel=0.05)
+    assert torch.equal(gate(1), gate(1)) and not torch.equal(gate(1), gate(2))
+
+
+def test_a_new_architecture_is_one_entry(monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "shallow", Architecture({"decoder_layers": 1}))
+    model = Transformer(named("shallow"), VOCABULARY, None)
+    assert (len(model.encoder.layers), len(model.decoder.layers)) == (6, 1)
 
 
 def test_initial_weights_have_fairseqs_spreads():

@@ -2,11 +2,11 @@
 
 import argparse
 import json
-from importlib import import_module
 from pathlib import Path
 
 import pytest
 
+from seqtrain.cli import commands
 from seqtrain.config import parser
 from seqtrain.config.fairseq import HOME_COMMANDS, LACKING
 from seqtrain.config.model import ARCHITECTURES, ModelOptions
@@ -26,7 +26,7 @@ MODELS = [
 
 
 def our_parser(command):
-    return parser.make_parser(import_module(f"seqtrain.cli.{command}").Settings, command)
+    return parser.make_parser(commands.COMMANDS[command].settings, command)
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,7 @@ def test_every_flag_is_taken_in_fairseqs_form_or_refused_by_name(theirs, command
                 other_form.append(flag)
             continue
         with pytest.raises(InputError) as refusal:
-            parser._refuse_unknown_flags(ours, [flag], command)
+            parser.parse_given(commands.COMMANDS[command].settings, [flag], command)
         if not refusal.value.problem.startswith(f"{flag} is a fairseq flag"):
             unknown.append(flag)
     assert not unknown and not other_form
@@ -70,7 +70,7 @@ def test_the_architectures_are_fairseqs(theirs):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_defaults_are_fairseqs(theirs, command):
     differing = {}
-    for declared in declarations(import_module(f"seqtrain.cli.{command}").Settings):
+    for declared in declarations(commands.COMMANDS[command].settings):
         expected = theirs["flags"][command].get(declared.flag, {}).get("default")
         if isinstance(expected, str) and declared.spec.parse:
             expected = declared.spec.parse(expected)

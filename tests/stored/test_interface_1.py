@@ -9,12 +9,12 @@ import dataclasses
 import inspect
 import json
 import pickle
-from importlib import import_module
 
 import pytest
 
 import seqtrain
 import train
+from seqtrain.cli.commands import COMMANDS
 from seqtrain.config.options import REQUIRED, declarations
 from seqtrain.config.parser import parse_given
 from tests.stored.test_version_1 import CHECKPOINT, EXPECTED, STORED
@@ -25,7 +25,7 @@ FLAGS = [json.loads(line) for line in (STORED / "flags.jsonl").read_text().split
 
 @pytest.mark.parametrize("command", sorted({name for row in FLAGS for name in row["commands"]}))
 def test_every_flag_parses_as_it_did_and_has_its_default(command):
-    settings = import_module(f"seqtrain.cli.{command}").Settings
+    settings = COMMANDS[command].settings
     declared = {declaration.name: declaration for declaration in declarations(settings)}
     for row in (row for row in FLAGS if command in row["commands"]):
         name = row["name"]

@@ -17,7 +17,7 @@ def train_into_trouble(settings, backend):
 
     def greedy(batches):
         huge = torch.zeros(1, 1).to(backend.device).expand(2**24, 2**24) + 1
-        backend.launch()
+        backend.mark_step()
         huge.cpu()
 
     backend.transfer = (backend.transfer, stuck, greedy)[backend.group.rank]

@@ -12,8 +12,9 @@ from unittest import mock
 import torch
 
 from seqtrain.cli.train import parse_args
+from seqtrain.config.resolve import given_values
 from seqtrain.launch.xla import run_replicas
-from seqtrain.train.completion import complete
+from seqtrain.train.configure import configure
 from seqtrain.train.job import train
 from tests.support.commands import TINY, curve, record, seqtrain
 
@@ -64,9 +65,12 @@ class Job:
 def on_xla(jobs, *device_flags):
     """One launch trains them in turn, since starting torch_xla takes seconds."""
     waiting = [job for job in jobs.values() if not job.notes]
-    settings = [complete(parse_args([*job.flags, *map(str, device_flags)]), {}) for job in waiting]
+    settings = [
+        configure(given_values(parse_args([*job.flags, *map(str, device_flags)])))
+        for job in waiting
+    ]
     if settings:
-        run_replicas(partial(_train_each, settings), settings[0])
+        run_replicas(partial(_train_each, settings), settings[0].distributed)
     return jobs
 
 
@@ -85,7 +89,9 @@ def _train_each(jobs, backend):
             notes["tpu_sum"] = spy.sum_as_on_a_tpu()
         if backend.name == "spmd":
             notes["host_sum"] = backend._mesh.sum_over_hosts(torch.tensor([3.0, 4.0])).tolist()
-        Path(settings.save_dir, f"notes-{backend.group.rank}.json").write_text(json.dumps(notes))
+        Path(settings.checkpoint.save_dir, f"notes-{backend.group.rank}.json").write_text(
+            json.dumps(notes)
+        )
         del spy
         gc.collect()  # a sum that still waits in an old job's tensors would join the next graph
 
@@ -107,33 +113,33 @@ def describe(graph):
 
 
 class Spy:
-    """A backend that passes every call on, and takes notes at each launch."""
+    """A backend that passes every call on, and takes notes at each step that it marks."""
 
     def __init__(self, backend):
         import torch_xla.debug.metrics
 
         self._backend, self._metrics = backend, torch_xla.debug.metrics
-        self._weights = self._pending = None
+        self._params = self._pending = None
         self._states, self._updates, self._graphs = [], [], {}
         self._sentences = []
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
 
-    def hold(self, model, precision):
-        weights = self._weights = self._backend.hold(model, precision)
-        reduce, place_state = weights.reduce, weights.place_state
+    def prepare(self, *arguments):
+        params = self._params = self._backend.prepare(*arguments)
+        reduce, place_state = params.all_reduce, params._place
 
         def noted_reduce():
             reduce()
             self._pending = "update"
 
-        def noted_place_state(slot, whole):
-            self._states.append(place_state(slot, whole))
+        def noted_place_state(whole):
+            self._states.append(place_state(whole))
             return self._states[-1]
 
-        weights.reduce, weights.place_state = noted_reduce, noted_place_state
-        return weights
+        params.all_reduce, params._place = noted_reduce, noted_place_state
+        return params
 
     def transfer(self, batches):
         if torch.is_grad_enabled():
@@ -143,13 +149,15 @@ class Spy:
                 self._sentences += side.sentences[firsts].tolist()
         return self._backend.transfer(batches)
 
-    def launch(self):
+    def mark_step(self):
         kind, self._pending = self._pending, None
         if kind and kind not in self._graphs:
-            slots = self._weights.slots
-            results = [s.value for s in slots] if kind == "update" else self._weights.summands()
+            trained = self._params.trained
+            results = (
+                [each.value for each in trained] if kind == "update" else self._params.summands()
+            )
             self._graphs[kind] = {**describe(graph_of(results)), "first_after": len(self._updates)}
-        self._backend.launch()
+        self._backend.mark_step()
         if kind == "update":
             self._updates.append({"reads": self._count("TransferFromDeviceTime")})
 
@@ -164,8 +172,8 @@ class Spy:
             group.gather(None)
             if turn == group.rank:
                 with mock.patch.object(runtime, "on_cpu_device", return_value=False):
-                    self._weights.reduce()
-                graph = describe(graph_of(self._weights.summands()))
+                    self._params.all_reduce()
+                graph = describe(graph_of(self._params.summands()))
                 torch_xla._XLAC._clear_pending_irs(str(self.device))
                 torch_xla._XLAC._set_all_reduce_token(str(self.device), None)
         group.gather(None)
@@ -182,7 +190,7 @@ class Spy:
     def notes(self):
         import torch_xla
 
-        model, slots = self._weights.model, self._weights.slots
+        model, trained = self._params.model, self._params.trained
         tables = model.encoder.embed_tokens, model.decoder.embed_tokens
         aliased = self._metrics.metric_data("InputOutputAliasCount")
         sharding = torch_xla._XLAC._get_xla_sharding_spec
@@ -192,15 +200,15 @@ class Spy:
             "graphs": self._graphs,
             "sentences": self._sentences,
             "tables": len({id(t.weight) for t in (*tables, model.decoder.output_projection)}),
-            "slots": len(slots),
+            "trained": len(trained),
             "most_reused_buffers": max(count for _, count in aliased[2]) if aliased else 0,
             "formats": {
-                "parameters": sorted({str(slot.parameter.dtype) for slot in slots}),
-                "sums": sorted({str(tensor.dtype) for tensor in self._weights.summands()}),
-                "values": sorted({str(slot.value.dtype) for slot in slots}),
+                "parameters": sorted({str(each.weight.dtype) for each in trained}),
+                "sums": sorted({str(tensor.dtype) for tensor in self._params.summands()}),
+                "values": sorted({str(each.value.dtype) for each in trained}),
             },
             "shardings": {
-                "parameters": sorted({sharding(slot.parameter) for slot in slots}),
+                "parameters": sorted({sharding(each.weight) for each in trained}),
                 "states": [sharding(tensor) for tensor in self._states],
             },
         }

@@ -6,8 +6,8 @@ import signal
 import pytest
 import torch
 
+from tests.launch.processes import output_of, started
 from tests.support.commands import ROOT, TINY, curve, record, seqtrain
-from tests.workers.processes import output_of, started
 
 pytestmark = pytest.mark.slow
 

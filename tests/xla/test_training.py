@@ -86,7 +86,9 @@ def test_one_shape_takes_few_graphs_and_they_reuse_their_buffers(jobs):
     for launch, most in (("one", 5), ("two", 8), ("eight", 7)):
         notes = jobs.launch(launch)["plain"].notes[0]
         assert notes["own_compiles"] <= most
-        assert notes["most_reused_buffers"] >= 3 * notes["slots"]  # weights and Adam's two moments
+        assert (
+            notes["most_reused_buffers"] >= 3 * notes["trained"]
+        )  # weights and Adam's two moments
 
 
 def test_lengths_up_to_200_take_the_shapes_that_were_rehearsed(jobs):
@@ -142,7 +144,7 @@ def test_the_moving_average_and_bleu_are_the_cpus(jobs):
 def test_spmd_shards_the_optimisers_state_and_keeps_the_model_whole(jobs):
     (notes,) = jobs.launch("spmd")["plain"].notes
     assert notes["shardings"]["parameters"] == ["{replicated}"]
-    assert len(notes["shardings"]["states"]) == 2 * notes["slots"]
+    assert len(notes["shardings"]["states"]) == 2 * notes["trained"]
     assert all("devices=" in spec for spec in notes["shardings"]["states"])
     assert notes["host_sum"] == [3, 4]
 

@@ -1,22 +1,28 @@
-"""The backend of one XLA replica."""
+"""One XLA replica: its backend, and the model's parameters on it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 
+import torch
 import torch_xla
+import torch_xla.core.xla_builder as builder
 import torch_xla.core.xla_model as xm
+import torch_xla.core.xla_op_registry as registry
 import torch_xla.debug.metrics as metrics
 from torch import Tensor
 
-from seqtrain.backends.base import Pass, ProcessGroup
+from seqtrain.backends.base import ForwardBackward, ProcessGroup
 from seqtrain.backends.xla import runtime
-from seqtrain.backends.xla.weights import ReplicaWeights
 from seqtrain.config.devices import SpeedOptions
 from seqtrain.data.batch import Batch, Side
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.reference import Ops
 from seqtrain.ops.xla import XlaOps
+from seqtrain.optim.master import MaskedParameter, MasterParameter, State
+from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import Precision
-from seqtrain.optim.weights import Weights
+
+_bitcast = registry.register("bitcast", lambda operand, to: operand.bitcast(to))
 
 
 class ReplicaBackend:
@@ -31,14 +37,14 @@ class ReplicaBackend:
     def fastest_precision(self) -> str:
         return "fp32" if runtime.on_cpu_device() else "bf16"
 
-    def hold(self, model: Transformer, precision: Precision) -> Weights:
-        return ReplicaWeights(model, precision, self.device, self.group)
+    def configure(self, options: SpeedOptions, *, recomputes: bool) -> None:
+        """The settings have refused all of the options already."""
 
-    def speed_up(self, options: SpeedOptions) -> None:
-        """The settings have refused all of it already."""
+    def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
+        return ReplicaParameters(model.bind(self.ops), precision, self.device, num_sums, self.group)
 
-    def repeated(self, add_gradient: Pass) -> Pass:
-        return add_gradient
+    def capture(self, forward_backward: ForwardBackward) -> ForwardBackward:
+        return forward_backward
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         (batch,) = batches
@@ -52,11 +58,75 @@ class ReplicaBackend:
         fields = len(Side._fields)
         return Batch(Side(*tensors[:fields]), Side(*tensors[fields:-1]), tensors[-1])
 
-    def launch(self) -> None:
-        runtime.launch()
+    def mark_step(self) -> None:
+        runtime.mark_step()
 
     def compilations(self) -> int | None:
         return runtime.compilations()
 
     def debug_report(self) -> str:
         return str(metrics.metrics_report())
+
+
+class XlaParameters(Parameters):
+    """What replicas and an SPMD program have in common."""
+
+    has_fused_kernels = False
+
+    def _sparse_parameter(
+        self, name: str, weight: Tensor, master: Tensor | None
+    ) -> MasterParameter:
+        return MaskedParameter(name, weight, master)
+
+    def _flatten(self, buffer_bytes: float) -> list[MasterParameter]:
+        return self.trained  # XLA has no views: a write to one would copy its whole buffer
+
+    def backward(self, loss: Tensor, *, is_last: bool) -> None:
+        # Tracing computes nothing, so autograd's own threads would only add hand-overs.
+        with torch.autograd.set_multithreading_enabled(False):
+            loss.backward()
+
+    def start_over(self) -> bool:
+        return False  # a graph that fails takes the buffers that it was given along
+
+    def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
+        if order == 1:
+            return torch.stack([tensor.abs().sum() for tensor in tensors])
+        return torch.stack([(tensor * tensor).sum() for tensor in tensors]).sqrt()
+
+    def bitcast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        # `view(dtype)` falls back to the host.
+        result: Tensor = _bitcast(tensor, to=builder.Op.from_torch_type(dtype))
+        return result
+
+    def summands(self) -> list[Tensor]:
+        return [self.sums, *(tensor for buffer in self.buffers for tensor in buffer.summands())]
+
+
+class ReplicaParameters(XlaParameters):
+    """Only `all_reduce` holds a collective, so replicas may run batches of different shapes."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        precision: Precision,
+        device: torch.device,
+        num_sums: int,
+        group: ProcessGroup,
+    ) -> None:
+        super().__init__(model, precision, device, num_sums)
+        self._team = group
+        runtime.mark_step()  # the casts and zeros must not become part of the first batch's graph
+
+    def all_reduce(self) -> None:
+        if self._team.size == 1:
+            return
+        if runtime.on_cpu_device():
+            barrier = partial(self._team.gather, None)
+            runtime.all_reduce_on_cpu_device(self.summands(), self._team.size, barrier)
+        else:
+            runtime.all_reduce(self.summands())
+
+    def gather(self, states: Mapping[str, State]) -> dict[str, State]:
+        # Every replica holds the same, and the host has no room for a copy from each.
+        return super().gather(states) if self._team.rank == 0 else {}

@@ -19,7 +19,7 @@ from torch_xla.backends import get_mat_mul_precision, set_mat_mul_precision
 from seqtrain.errors import InputError
 
 _PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
-_launching = threading.Lock()
+_marking = threading.Lock()
 
 
 def on_cpu_device() -> bool:
@@ -54,14 +54,14 @@ def keep_compilations(directory: str, matmul_precision: str) -> None:
         xr.initialize_cache(str(own))
 
 
-def launch() -> None:
+def mark_step() -> None:
     """End the graph being traced and start it, without waiting for it."""
     if not on_cpu_device():
         torch_xla.sync()
         return
     # Here the replicas share one cache of graphs. Taking turns, only the first of them compiles.
     wait_for_device()
-    with _launching:
+    with _marking:
         torch_xla.sync()
 
 
@@ -81,22 +81,23 @@ def all_reduce(tensors: list[Tensor]) -> None:
 
 
 def all_reduce_on_cpu_device(
-    tensors: list[Tensor], replicas: int, meet: Callable[[], object]
+    tensors: list[Tensor], replicas: int, barrier: Callable[[], object]
 ) -> None:
     """The same for XLA's CPU device, where the plain all-reduce deadlocks.
 
     That device also aborts when a replica comes ten seconds late. So the replicas finish all other
-    work and `meet` on the host, and the sum is a graph too small to set them apart as it compiles.
+    work and wait at a `barrier` on the host, and the sum is a graph too small to set them apart as
+    it compiles.
     """
     sizes = [tensor.numel() for tensor in tensors]
     flat = F.pad(torch.cat([tensor.flatten() for tensor in tensors]), (0, -sum(sizes) % replicas))
-    launch()
+    mark_step()
     wait_for_device()
-    meet()
+    barrier()
     among = {"groups": [list(range(replicas))], "pin_layout": False, "use_global_device_ids": True}
     flat = xm.reduce_scatter(xm.REDUCE_SUM, flat, 1.0, 0, replicas, channel_id=1, **among)
     flat = xm.all_gather(flat, 0, channel_id=2, **among)
-    launch()
+    mark_step()
     wait_for_device()
     start = 0
     for tensor, size in zip(tensors, sizes, strict=True):

@@ -10,14 +10,13 @@ import torch_xla.runtime as xr
 from torch import Tensor
 
 from seqtrain.backends.base import ProcessGroup
-from seqtrain.backends.xla.backend import ReplicaBackend
-from seqtrain.backends.xla.weights import XlaWeights
+from seqtrain.backends.xla.backend import ReplicaBackend, XlaParameters
 from seqtrain.data.batch import Batch, concatenate
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.xla import SpmdOps
+from seqtrain.optim.master import State
+from seqtrain.optim.parameters import Parameters, cpu_copy
 from seqtrain.optim.precision import Precision
-from seqtrain.optim.slots import Slot, State
-from seqtrain.optim.weights import Weights, cpu_copy
 
 _AXIS = "data"
 
@@ -54,40 +53,45 @@ class Mesh:
         return total.cpu()
 
 
-class SpmdWeights(XlaWeights):
+class SpmdParameters(XlaParameters):
     """The model is whole on every device. Gradient sums, masters and state are sharded.
 
-    The compiler places the collectives, so `reduce` has nothing left to do.
+    The compiler places the collectives, so `all_reduce` has nothing left to do.
     """
 
     def __init__(
-        self, model: Transformer, precision: Precision, device: torch.device, mesh: Mesh
+        self,
+        model: Transformer,
+        precision: Precision,
+        device: torch.device,
+        num_sums: int,
+        mesh: Mesh,
     ) -> None:
-        super().__init__(model, precision, device)
+        super().__init__(model, precision, device, num_sums)
         self._mesh = mesh
         self._pin_layout()
         torch_xla.sync()
 
     def _pin_layout(self) -> None:
         """Left to itself the compiler would lay its results out anew, and compile again."""
-        self._mesh.replicate(self.totals)
-        for slot in self.slots:
-            self._mesh.replicate(slot.parameter)
-            for tensor in slot.summands():
+        self._mesh.replicate(self.sums)
+        for parameter in self.trained:
+            self._mesh.replicate(parameter.weight)
+            for tensor in parameter.summands():
                 self._mesh.shard(tensor)
-            if slot.master is not None and slot.master.dtype != slot.parameter.dtype:
-                self._mesh.shard(slot.master)
+            if parameter.has_own_master:
+                self._mesh.shard(parameter.value)
 
-    def clear(self) -> None:
-        super().clear()
+    def zero_grad(self) -> None:
+        super().zero_grad()
         self._pin_layout()
 
-    def place_state(self, slot: Slot, whole: Tensor) -> Tensor:
-        state = super().place_state(slot, whole)
+    def _place(self, whole: Tensor) -> Tensor:
+        state = super()._place(whole)
         self._mesh.shard(state)
         return state
 
-    def gather_states(self, states: Mapping[str, State]) -> dict[str, State]:
+    def gather(self, states: Mapping[str, State]) -> dict[str, State]:
         return {
             name: {key: self._whole(tensor) for key, tensor in state.items()}
             for name, state in states.items()
@@ -112,8 +116,8 @@ class SpmdBackend(ReplicaBackend):
         self.world_size = mesh.size
         self.ranks = range(group.rank * mesh.local_size, (group.rank + 1) * mesh.local_size)
 
-    def hold(self, model: Transformer, precision: Precision) -> Weights:
-        return SpmdWeights(model, precision, self.device, self._mesh)
+    def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
+        return SpmdParameters(model.bind(self.ops), precision, self.device, num_sums, self._mesh)
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         return self._send(concatenate(batches), self._mesh.own_rows)

@@ -1,4 +1,4 @@
-"""Kernels for the CPU, made of torch's own operations."""
+"""Fast forms for the CPU that are made of torch's own operations."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -65,7 +65,7 @@ class TorchCpuOps(EagerOps):
             return F.linear(x, weight, bias)
         if not torch.is_grad_enabled():
             return self.product(x, weight, bias)
-        out: Tensor = _Linear.apply(self, x, weight, bias)
+        out: Tensor = _LinearFunction.apply(self, x, weight, bias)
         return out
 
     def attention(
@@ -73,22 +73,22 @@ class TorchCpuOps(EagerOps):
         projections: Sequence[Tensor],
         heads: int,
         mask: AttentionMask,
-        drop: DropoutMask | None,
+        dropout: DropoutMask | None,
     ) -> Tensor:
         dtype = projections[0].dtype
         if dtype in self._widened and not torch.is_autocast_enabled("cpu"):
-            return self.attention([x.float() for x in projections], heads, mask, drop).to(dtype)
+            return self.attention([x.float() for x in projections], heads, mask, dropout).to(dtype)
         # In half formats, the fused kernel's backward pass is the slower choice.
-        if drop is None and dtype == torch.float32:
+        if dropout is None and dtype == torch.float32:
             return fused_attention(projections, heads, mask)
-        return super().attention(projections, heads, mask, drop)
+        return super().attention(projections, heads, mask, dropout)
 
-    def distinct(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+    def unique(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         unique: tuple[Tensor, Tensor] = ids.unique(return_inverse=True)
         return unique
 
 
-class _Linear(torch.autograd.Function):
+class _LinearFunction(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, ops: TorchCpuOps, x: Tensor, weight: Tensor, bias: Tensor | None

@@ -44,8 +44,8 @@ void softmax_loss(element *logits, const int64_t *labels, const float *weights, 
     }
 }
 
-/* LossKernels.twin_loss. `logits` is [2, rows, size], and `results` [3, rows]. */
-void twin_loss(element *logits, const int64_t *labels, const float *weights, float *results,
+/* LossKernels.rdrop_loss. `logits` is [2, rows, size], and `results` [3, rows]. */
+void rdrop_loss(element *logits, const int64_t *labels, const float *weights, float *results,
                float *scratch, idx stride, idx rows, idx size, double smoothing, double alpha,
                idx threads) {
     float spread = smoothing / (size - 1), on_label = 1 - smoothing - spread, pull = alpha / 2;

@@ -37,10 +37,10 @@ INLINE void attend_one(const element *query, const element *keys, const element 
     }
 }
 
-/* SearchKernels.attend_in_beams, which spends nothing on a masked key. `query` and `out` are
+/* SearchKernels.beam_attention, which spends nothing on a masked key. `query` and `out` are
    [rows, beam, heads, width]; `keys` and `values` have `room` slots a head, `length` of them in
    use; `mask` is [rows, masks, length]. `scratch` has 2 * `stride` floats for each thread. */
-void attend_in_beams(const element *query, const element *keys, const element *values,
+void beam_attention(const element *query, const element *keys, const element *values,
                      const float *mask, element *out, float *scratch, idx stride, idx rows,
                      idx beam, idx heads, idx width, idx room, idx length, idx masks, idx threads) {
 #pragma omp parallel for num_threads(threads)

@@ -131,7 +131,7 @@ INLINE void transpose_block(const float *from, idx from_stride, float *to, idx t
     UNROLLED for (int i = 0; i < LANES; i++) AT(to, i * to_stride) = block[i];
 }
 
-/* Dropout, as in seqtrain.model.noise. `pattern` is 1 where kept and 0 where dropped. */
+/* Dropout, as in seqtrain.ops.dropout. `pattern` is 1 where kept and 0 where dropped. */
 #define PATTERN_MASK ((1 << 17) - 1)
 #define HEAD_STRIDE 7919
 INLINE vec kept(const element *pattern, idx offset) {

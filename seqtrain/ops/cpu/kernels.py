@@ -1,0 +1,323 @@
+"""Calls the C kernels of the folder `c`, with their scratch memory and their gradients."""
+
+from collections.abc import Sequence
+from ctypes import Structure, c_double, c_int64, c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from seqtrain.ops.cpu.library import Library, floats, whole_vectors
+from seqtrain.ops.dropout import DropoutMask
+from seqtrain.ops.mask import AttentionMask
+
+# loss.c
+
+
+def loss(
+    library: Library,
+    name: str,
+    logits: Tensor,
+    labels: Tensor,
+    weights: Tensor | None,
+    *settings: float,
+) -> Tensor:
+    rows, size, threads = len(labels), logits.shape[1], torch.get_num_threads()
+    results = floats(3, rows)
+    scratch = floats(threads, 2 * whole_vectors(size + 1))
+    library.call(
+        name,
+        logits,
+        labels.contiguous(),
+        None if weights is None else weights.float().contiguous(),
+        results,
+        scratch,
+        scratch.stride(0),
+        rows,
+        size,
+        *map(float, settings),
+        threads,
+    )
+    return results
+
+
+# attention.c
+
+_POINTERS = ("segments", "first", "stop", "offsets", "pattern", "scratch")
+_SIZES = ("scratch_stride", "rows", "queries", "keys", "heads", "head_width", "threads")
+
+
+class _Heads(Structure):
+    _fields_ = (("data", c_void_p), ("stride", c_int64))
+
+
+class _CProblem(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in _POINTERS),
+        *((name, c_int64) for name in _SIZES),
+        ("gain", c_double),
+    )
+
+
+@dataclass(frozen=True)
+class AttentionProblem:
+    """All that an attention needs besides its projections."""
+
+    library: Library
+    heads: int
+    width: int
+    mask: AttentionMask
+    dropout: DropoutMask | None
+    pattern: Tensor | None
+
+    def call(self, name: str, operands: Sequence[Tensor]) -> None:
+        """Each operand is contiguous [B, L, n * D], and stands for n arguments."""
+        mask, dropout, threads = self.mask, self.dropout, torch.get_num_threads()
+        rows, queries = mask.first.shape
+        head_width = self.width // self.heads
+        longest = whole_vectors(max(queries, mask.key_length))
+        # The backward pass has nine tiles of tokens by channels and two of queries by keys.
+        scratch = floats(threads, longest * (9 * whole_vectors(head_width) + 2 * longest))
+        indices = [x.contiguous() for x in (mask.segments, mask.first, mask.stop)]
+        offsets = None if dropout is None else dropout.offsets.contiguous()
+        as_struct = _CProblem(
+            *(x if x is None else x.data_ptr() for x in (*indices, offsets, self.pattern, scratch)),
+            scratch.stride(0),
+            rows,
+            queries,
+            mask.key_length,
+            self.heads,
+            head_width,
+            threads,
+            1.0 if dropout is None else dropout.gain,
+        )
+        parts = (
+            _Heads(x.data_ptr() + start * x.element_size(), x.shape[2])
+            for x in operands
+            for start in range(0, x.shape[2], self.width)
+        )
+        self.library.call(name, as_struct, *parts)
+
+
+class AttentionFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, problem: AttentionProblem, *projections: Tensor) -> Tensor:
+        inputs = [x.contiguous() for x in projections]
+        out = inputs[0].new_empty(*inputs[0].shape[:2], problem.width)
+        problem.call("attention", [*inputs, out])
+        ctx.problem = problem
+        ctx.save_for_backward(*inputs)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = ctx.saved_tensors
+        grads = [torch.empty_like(x) for x in inputs]
+        ctx.problem.call("attention_backward", [*inputs, out_grad.contiguous(), *grads])
+        return None, *grads
+
+
+# rows.c
+
+_BLOCKS = 16
+
+
+def _extent(x: Tensor) -> tuple[int, int]:
+    return x.numel() // x.shape[-1], x.shape[-1]
+
+
+def sum_rows(library: Library, x: Tensor) -> Tensor:
+    rows, width = _extent(x)
+    total, scratch = x.new_empty(width), floats(_BLOCKS, whole_vectors(width))
+    library.call(
+        "sum_rows",
+        x.contiguous(),
+        total,
+        scratch,
+        scratch.stride(0),
+        rows,
+        width,
+        torch.get_num_threads(),
+    )
+    return total
+
+
+def layer_norm(
+    library: Library, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float
+) -> tuple[Tensor, Tensor]:
+    """The norm of a contiguous x, and each row's mean and inverse deviation."""
+    rows, width = _extent(x)
+    out, moments, threads = torch.empty_like(x), floats(rows, 2), torch.get_num_threads()
+    library.call("layer_norm", x, weight, bias, out, moments, rows, width, epsilon, threads)
+    return out, moments
+
+
+class LayerNormFunction(torch.autograd.Function):
+    """Returns x and its norm, so that one backward pass also adds the gradients of the two."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, library: Library, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        x = x.contiguous()
+        out, moments = layer_norm(library, x, weight, bias, epsilon)
+        ctx.library = library
+        ctx.save_for_backward(x, weight, moments)
+        ctx.set_materialize_grads(False)
+        return x, out
+
+    @staticmethod
+    def backward(ctx: Any, bypass: Tensor | None, out_grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, moments = ctx.saved_tensors
+        rows, width = _extent(x)
+        grads = torch.empty_like(x), torch.empty_like(weight), torch.empty_like(weight)
+        scratch = floats(_BLOCKS, 2 * whole_vectors(width))
+        ctx.library.call(
+            "layer_norm_backward",
+            x,
+            weight,
+            moments,
+            out_grad.contiguous(),
+            None if bypass is None else bypass.contiguous(),
+            *grads,
+            scratch,
+            scratch.stride(0),
+            rows,
+            width,
+            torch.get_num_threads(),
+        )
+        return None, *grads, None
+
+
+class DropoutFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        library: Library,
+        x: Tensor,
+        residual: Tensor | None,
+        dropout: DropoutMask,
+        pattern: Tensor,
+    ) -> Tensor:
+        ctx.library, ctx.dropout, ctx.pattern = library, dropout, pattern
+        if residual is None:
+            return _dropped(ctx, x, None, x.new_empty(x.shape))
+        return _dropped(ctx, x, residual.contiguous(), x.detach().contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        residual_grad = grad if ctx.needs_input_grad[2] else None
+        return (
+            None,
+            _dropped(ctx, grad, None, grad.new_empty(grad.shape)),
+            residual_grad,
+            None,
+            None,
+        )
+
+
+def _dropped(ctx: Any, x: Tensor, residual: Tensor | None, out: Tensor) -> Tensor:
+    ctx.library.call(
+        "dropout",
+        x.contiguous(),
+        residual,
+        ctx.pattern,
+        ctx.dropout.offsets.contiguous(),
+        out,
+        *_extent(x),
+        ctx.dropout.gain,
+        torch.get_num_threads(),
+    )
+    return out
+
+
+# search.c and logits.c
+
+_PANEL = 32
+
+
+class Projection:
+    """Lays its weight out once. MKL does that for each product, which a few rows do not repay."""
+
+    def __init__(self, library: Library, weight: Tensor) -> None:
+        self._library, self._outputs = library, len(weight)
+        padded = F.pad(weight.detach(), (0, 0, 0, -self._outputs % _PANEL))
+        self._panels = padded.unflatten(0, (-1, _PANEL)).mT.contiguous()
+
+    def __call__(self, x: Tensor) -> Tensor:
+        *leading, depth = x.shape
+        out = floats(*leading, self._outputs)
+        self._library.call(
+            "project",
+            x.float().contiguous(),
+            self._panels,
+            out,
+            x.numel() // depth,
+            depth,
+            self._outputs,
+            torch.get_num_threads(),
+        )
+        return out
+
+
+def beam_attention(
+    library: Library, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor
+) -> Tensor:
+    rows, beam, heads, width = query.shape
+    length, threads = keys.shape[2], torch.get_num_threads()
+    # The caches are usually the filled start of longer ones, and must not be copied.
+    room = keys.stride(1) // width
+    if not keys.stride() == values.stride() == (heads * room * width, room * width, width, 1):
+        keys, values, room = keys.contiguous(), values.contiguous(), length
+    query = query.contiguous()
+    out, scratch = torch.empty_like(query), floats(threads, 2, whole_vectors(length))
+    library.call(
+        "beam_attention",
+        query,
+        keys,
+        values,
+        mask.float().contiguous(),
+        out,
+        scratch,
+        scratch.shape[2],
+        rows,
+        beam,
+        heads,
+        width,
+        room,
+        length,
+        mask.shape[1],
+        threads,
+    )
+    return out
+
+
+def log_softmax(library: Library, logits: Tensor) -> Tensor:
+    logits, size = logits.contiguous(), logits.shape[-1]
+    rows = logits.numel() // size
+    library.call("log_softmax_in_place", logits, rows, size, torch.get_num_threads())
+    return logits
+
+
+def best_continuations(
+    library: Library, log_probs: Tensor, scores: Tensor, count: int
+) -> tuple[Tensor, Tensor]:
+    rows, beam, size = log_probs.shape
+    count = min(count, beam * size)
+    totals = floats(rows, count)
+    places = torch.empty_like(totals, dtype=torch.int64)
+    library.call(
+        "best_continuations",
+        log_probs.float().contiguous(),
+        scores.float().contiguous(),
+        totals,
+        places,
+        rows,
+        beam,
+        size,
+        count,
+        torch.get_num_threads(),
+    )
+    return totals, places

@@ -1,0 +1,44 @@
+"""An exponential moving average of the weights, for --store-ema."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from seqtrain.config.optim import EmaOptions
+from seqtrain.optim.optimizers import StepInputs
+from seqtrain.optim.parameters import Parameters
+
+
+class MovingAverage:
+    """It is fp32, and spread over the workers as the optimiser's state is."""
+
+    def __init__(self, options: EmaOptions, params: Parameters) -> None:
+        self._options, self._params = options, params
+        self._averages = {b: b.value.to(torch.float32, copy=True) for b in params.own_buffers}
+
+    def update(self, inputs: StepInputs) -> None:
+        """After the optimiser's step. Before --ema-start-update it is a plain copy."""
+        options = self._options
+        share = 1 - options.ema_decay * (inputs.number >= options.ema_start_update)
+        if options.ema_update_freq > 1:
+            share = share * (inputs.number % options.ema_update_freq == 0)
+        if inputs.finite is not None:
+            share = share * inputs.finite
+        if share.is_cpu and not share:  # on the CPU, looking waits for nothing and saves the work
+            return
+        for buffer, average in self._averages.items():
+            average.add_((buffer.value - average) * share)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """As `Parameters.gather_values` gives it."""
+        own = {
+            member.name: part
+            for buffer, average in self._averages.items()
+            for member, part in zip(buffer.members, buffer.split(average), strict=True)
+        }
+        return self._params.gather_values(own)
+
+    def load_state_dict(self, values: Mapping[str, Tensor]) -> None:
+        states = self._params.scatter(lambda parameter: {"value": values[parameter.name]})
+        self._averages = {buffer: states[buffer]["value"] for buffer in self._averages}

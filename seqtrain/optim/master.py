@@ -1,0 +1,209 @@
+"""A trained parameter with its fp32 master and fp32 gradient, alone or flattened with others."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+State = dict[str, Tensor]
+"""What an optimiser keeps for one parameter, by kind."""
+
+# Views start at multiples of this many elements, or matmuls and fused kernels take a slow path.
+_ALIGNMENT = 32
+
+
+class StepTensors(NamedTuple):
+    """What an optimiser changes, in place. All fp32."""
+
+    value: Tensor
+    grad: Tensor
+    state: State
+
+
+class MasterParameter:
+    """A parameter whose gradient is dense, and whose every element is updated."""
+
+    def __init__(
+        self, name: str, weight: Tensor, master: Tensor | None, *, is_embedding: bool = False
+    ) -> None:
+        self.name = name
+        self.weight = weight
+        """What the model computes with."""
+        self.master = master
+        """Its fp32 value: the weight itself in fp32, and None where no masters are kept."""
+        self.is_embedding = is_embedding
+        """An embedding gets rows until the backward pass is over, so it is never ready early."""
+        self.grad = self._zeros()
+
+    @property
+    def members(self) -> Sequence["MasterParameter"]:
+        """The model's parameters that this stands for."""
+        return [self]
+
+    @property
+    def value(self) -> Tensor:
+        """The most exact copy."""
+        return self.weight.detach() if self.master is None else self.master
+
+    @property
+    def has_own_master(self) -> bool:
+        return self.master is not None and self.master.dtype != self.weight.dtype
+
+    @property
+    def dense_grad(self) -> Tensor:
+        return self.grad
+
+    def _zeros(self) -> Tensor:
+        return torch.zeros_like(self.value, dtype=torch.float32)
+
+    def split(self, tensor: Tensor) -> list[Tensor]:
+        """Each member's part of a tensor that is laid out like `value`."""
+        return [tensor]
+
+    def add_rows(self, ids: Tensor, rows: Tensor, real: Tensor) -> None:
+        """A RowSink. Padding's rows are zero, so they need no masking here."""
+        self.grad.index_add_(0, ids, rows.float())
+
+    def summands(self) -> list[Tensor]:
+        """The tensors of fixed shape that must be summed over the workers, in place."""
+        return [self.grad]
+
+    def zero_grad(self) -> None:
+        for tensor in self.summands():
+            tensor.zero_()
+
+    @contextmanager
+    def stepping(self, value: Tensor, state: State) -> Iterator[StepTensors]:
+        """The part of `value` and `state` that this update may change."""
+        yield StepTensors(value, self.grad, state)
+
+    def copy_to_model(self) -> None:
+        if self.has_own_master:
+            self.weight.detach().copy_(self.value)
+
+
+class FlatParameter(MasterParameter):
+    """Dense parameters of one format, end to end. Their own tensors become views of this one's."""
+
+    def __init__(self, members: Sequence[MasterParameter]) -> None:
+        first, self._members = members[0], members
+        weight, weights = flatten([member.weight.detach() for member in members])
+        master, masters = weight, weights
+        if first.has_own_master:
+            master, masters = flatten([member.value for member in members])
+        super().__init__(
+            f"{first.name} to {members[-1].name}",
+            weight,
+            None if first.master is None else master,
+            is_embedding=first.is_embedding,
+        )
+        for member, own_weight, own_master in zip(members, weights, masters, strict=True):
+            member.weight.data = own_weight
+            member.master = None if self.master is None else own_master
+        self.set_grad(self.grad)
+
+    def set_grad(self, grad: Tensor) -> None:
+        self.grad = grad
+        for member, part in zip(self._members, self.split(grad), strict=True):
+            member.grad = part
+
+    @property
+    def members(self) -> Sequence[MasterParameter]:
+        return self._members
+
+    def split(self, tensor: Tensor) -> list[Tensor]:
+        return _views(tensor, [member.weight for member in self._members])
+
+
+class SparseParameter(MasterParameter):
+    """An embedding whose gradient holds only the rows looked up: `grad[i]` is row `rows[i]`."""
+
+    def __init__(self, name: str, weight: Tensor, master: Tensor | None) -> None:
+        super().__init__(name, weight, master, is_embedding=True)
+        self.rows = torch.zeros(0, dtype=torch.int64, device=weight.device)
+        self._pieces: list[tuple[Tensor, Tensor]] = []
+
+    @property
+    def dense_grad(self) -> Tensor:
+        return super()._zeros().index_add_(0, self.rows, self.grad)
+
+    def _zeros(self) -> Tensor:
+        return self.weight.new_zeros(0, self.weight.shape[1], dtype=torch.float32)
+
+    def add_rows(self, ids: Tensor, rows: Tensor, real: Tensor) -> None:
+        self._pieces.append((ids[real], rows[real].float()))
+
+    def coalesce(self) -> None:
+        """Merge the added rows into `rows` and `grad`, each row once: norms need that."""
+        if self._pieces:
+            pieces = [(self.rows, self.grad), *self._pieces]
+            ids, grads = (torch.cat(part) for part in zip(*pieces, strict=True))
+            self.rows, places = ids.unique(return_inverse=True)
+            self.grad = grads.new_zeros(len(self.rows), grads.shape[1]).index_add_(0, places, grads)
+            self._pieces.clear()
+
+    def summands(self) -> list[Tensor]:
+        return []
+
+    def zero_grad(self) -> None:
+        self.rows, self.grad = self.rows[:0], self._zeros()
+        self._pieces.clear()
+
+    @contextmanager
+    def stepping(self, value: Tensor, state: State) -> Iterator[StepTensors]:
+        rows = self.rows
+        part = StepTensors(value[rows], self.grad, {kind: t[rows] for kind, t in state.items()})
+        yield part
+        value[rows] = part.value
+        for kind, tensor in state.items():
+            tensor[rows] = part.state[kind]
+
+    def copy_to_model(self) -> None:
+        if self.has_own_master:
+            self.weight.detach()[self.rows] = self.value[self.rows].to(self.weight.dtype)
+
+
+class MaskedParameter(MasterParameter):
+    """What SparseParameter computes, in fixed shapes: rows that were not looked up are put back."""
+
+    def __init__(self, name: str, weight: Tensor, master: Tensor | None) -> None:
+        super().__init__(name, weight, master, is_embedding=True)
+        self.lookups = weight.new_zeros(len(weight), dtype=torch.float32)
+
+    def add_rows(self, ids: Tensor, rows: Tensor, real: Tensor) -> None:
+        super().add_rows(ids, rows, real)
+        self.lookups.index_add_(0, ids, real.float())
+
+    def summands(self) -> list[Tensor]:
+        return [self.grad, self.lookups]
+
+    @contextmanager
+    def stepping(self, value: Tensor, state: State) -> Iterator[StepTensors]:
+        with changing_only_where(self.lookups[:, None] > 0, [value, *state.values()]):
+            yield StepTensors(value, self.grad, state)
+
+
+@contextmanager
+def changing_only_where(allowed: Tensor, tensors: list[Tensor]) -> Iterator[None]:
+    """Undo the block's changes where `allowed` is False: a decision that the host never sees."""
+    before = [tensor.clone() for tensor in tensors]
+    yield
+    for tensor, old in zip(tensors, before, strict=True):
+        tensor.copy_(torch.where(allowed, tensor, old))
+
+
+def flatten(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """One buffer, and a copy of each tensor as a view of it. The gaps between them hold zeros."""
+    flat = tensors[0].new_zeros(sum(map(_padded_size, tensors)))
+    return flat, [view.copy_(own) for view, own in zip(_views(flat, tensors), tensors, strict=True)]
+
+
+def _views(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    parts = zip(flat.split([_padded_size(tensor) for tensor in like]), like, strict=True)
+    return [part[: tensor.numel()].view(tensor.shape) for part, tensor in parts]
+
+
+def _padded_size(tensor: Tensor) -> int:
+    return tensor.numel() + -tensor.numel() % _ALIGNMENT

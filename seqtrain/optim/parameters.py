@@ -1,0 +1,207 @@
+"""A model's parameters in training, on one worker.
+
+Backends subclass `Parameters` to sum over workers, to shard, or to suit a device that traces.
+"""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from seqtrain.model.embeddings import Embedding
+from seqtrain.model.transformer import Transformer
+from seqtrain.optim.master import FlatParameter, MasterParameter, SparseParameter, State, flatten
+from seqtrain.optim.precision import Precision
+
+BUFFER_BYTES = 25 << 20
+"""Of gradients in a flat buffer. Its size also bounds an optimiser's temporaries."""
+
+
+class Parameters:
+    """An update is `backward` for each batch, `all_reduce`, an optimiser's step and `zero_grad`."""
+
+    has_fused_kernels = True
+    """False where a compiler fuses the plain operations, and torch's fused ones do not run."""
+
+    def __init__(
+        self,
+        model: Transformer,
+        precision: Precision,
+        device: torch.device,
+        num_sums: int,
+        buffer_bytes: float = BUFFER_BYTES,
+    ) -> None:
+        """Takes over an fp32 model on the CPU."""
+        self.model, self.precision, self.device = model, precision, device
+        self.frozen = {
+            name: parameter.detach().clone()
+            for name, parameter in model.named_parameters()
+            if not parameter.requires_grad
+        }
+        """On the CPU in fp32, so that saving never rounds them."""
+        self.trained = self._move_to_device()
+        """Every trained parameter, a tied one once, in the model's order."""
+        self.buffers = self._flatten(buffer_bytes)
+        """The same memory in few pieces, for whatever treats all elements alike."""
+        self.sums = torch.zeros(num_sums, device=device)
+        """This update's losses and counts, which are summed along with its gradients."""
+
+    @property
+    def own_buffers(self) -> list[MasterParameter]:
+        """Those whose optimiser state this worker keeps."""
+        return self.buffers
+
+    @property
+    def own(self) -> list[MasterParameter]:
+        """Their members, in the model's order."""
+        members = {member for buffer in self.own_buffers for member in buffer.members}
+        return [parameter for parameter in self.trained if parameter in members]
+
+    # Setting up
+
+    def _move_to_device(self) -> list[MasterParameter]:
+        """Cast the model too, and send its gradients to their fp32 sums."""
+        self.model.to(self.device)
+        trained = []
+        for name, weight in list(self.model.named_parameters()):
+            module_name, _, attribute = name.rpartition(".")
+            module = self.model.get_submodule(module_name)
+            embedding = module if isinstance(module, Embedding) else None
+            fixed_dtype = embedding and embedding.fixed_dtype
+            exact, dtype = weight.detach(), fixed_dtype or self.precision.dtype
+            if dtype != exact.dtype:
+                weight = torch.nn.Parameter(exact.to(dtype), weight.requires_grad)
+                setattr(module, attribute, weight)
+            if not weight.requires_grad:
+                continue
+            # The n-gram table's small updates would vanish in fp16, so it always has a master.
+            has_master = self.precision.keeps_masters or fixed_dtype or dtype == exact.dtype
+            master = exact if has_master else None
+            if embedding and embedding.sparse:
+                parameter = self._sparse_parameter(name, weight, master)
+            else:
+                parameter = MasterParameter(name, weight, master, is_embedding=bool(embedding))
+            if embedding:
+                embedding.grad_sink = parameter.add_rows
+            weight.register_post_accumulate_grad_hook(partial(self._take_gradient, parameter))
+            trained.append(parameter)
+        return trained
+
+    def _sparse_parameter(
+        self, name: str, weight: Tensor, master: Tensor | None
+    ) -> MasterParameter:
+        return SparseParameter(name, weight, master)
+
+    def _flatten(self, buffer_bytes: float) -> list[MasterParameter]:
+        """In the order in which the backward pass completes them."""
+        runs: list[list[MasterParameter]] = []
+        latest: dict[Hashable, list[MasterParameter]] = {}
+        sparse = [parameter for parameter in self.trained if isinstance(parameter, SparseParameter)]
+        for parameter in (parameter for parameter in self.trained if parameter not in sparse):
+            run = latest.get(kind := self._buffer_kind(parameter))
+            if run is None or sum(member.grad.nbytes for member in run) >= buffer_bytes:
+                runs.append(run := [])
+                latest[kind] = run
+            run.append(parameter)
+        flat = [FlatParameter(run) for run in reversed(runs)]
+        return [*sorted(flat, key=lambda buffer: buffer.is_embedding), *sparse]
+
+    def _buffer_kind(self, parameter: MasterParameter) -> Hashable:
+        """Only parameters of one kind share a buffer."""
+        return parameter.is_embedding, parameter.weight.dtype, parameter.master is None
+
+    # An update
+
+    def backward(self, loss: Tensor, *, is_last: bool) -> None:
+        """Add a batch's gradient. Only in an update's last batch may an exchange begin."""
+        loss.backward()
+
+    def _take_gradient(self, parameter: MasterParameter, weight: Tensor) -> None:
+        """Runs during the backward pass, as soon as autograd has finished a parameter."""
+        if weight.grad is not None:
+            parameter.grad.add_(weight.grad)
+            weight.grad = None
+
+    def start_over(self) -> bool:
+        """Drop the update's gradients so far, if this worker can redo them without the others."""
+        self.zero_grad()
+        return True
+
+    def all_reduce(self) -> None:
+        """Sum gradients and `sums` over the workers. Afterwards all hold the same."""
+        for buffer in self.buffers:
+            if isinstance(buffer, SparseParameter):
+                buffer.coalesce()
+
+    def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
+        """[len(trained)]: the L1 or L2 norms of the whole tensors that these are the shards of."""
+        return torch.stack(torch._foreach_norm(list(tensors), order))
+
+    def bitcast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """The same bits, read as another type of their width."""
+        return tensor.view(dtype)
+
+    def copy_to_model(self) -> None:
+        """Round the masters into the weights."""
+        for buffer in self.buffers:
+            buffer.copy_to_model()
+
+    def zero_grad(self) -> None:
+        self.sums.zero_()
+        for buffer in self.buffers:
+            buffer.zero_grad()
+        for parameter in self.trained:
+            parameter.weight.grad = None
+
+    # State that goes with the parameters, to and from whole tensors on the CPU
+
+    def scatter(self, whole: Callable[[MasterParameter], State]) -> dict[MasterParameter, State]:
+        """The state of each of `own` on the device, and of each of `own_buffers` as one tensor."""
+        states: dict[MasterParameter, State] = {}
+        for buffer in self.own_buffers:
+            for member in buffer.members:
+                states[member] = {kind: self._place(t) for kind, t in whole(member).items()}
+            if isinstance(buffer, FlatParameter):
+                states[buffer] = _flatten_states([states[member] for member in buffer.members])
+        return states
+
+    def _place(self, whole: Tensor) -> Tensor:
+        """This worker's part of a whole tensor, on the device."""
+        return whole.to(self.device, torch.float32, copy=True)
+
+    def gather(self, states: Mapping[str, State]) -> dict[str, State]:
+        """Whole CPU copies of all workers' `states`. All call this; only rank 0's result counts."""
+        return {
+            name: {kind: cpu_copy(tensor) for kind, tensor in state.items()}
+            for name, state in states.items()
+        }
+
+    def gather_values(self, values: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        """Every parameter's most exact value, or else `values`, in the same way."""
+        if values is None:
+            values = {parameter.name: parameter.value for parameter in self.own}
+        states = self.gather({name: {"value": value} for name, value in values.items()})
+        return {**self.frozen, **{name: state["value"] for name, state in states.items()}}
+
+    @contextmanager
+    def whole_model(self) -> Iterator[Transformer]:
+        """The model for validation and decoding, which each worker may then run on its own."""
+        yield self.model
+
+
+def _flatten_states(states: Sequence[State]) -> State:
+    """A buffer for each kind of state. The tensors in `states` are replaced by views of them."""
+    flat = {}
+    for kind in dict.fromkeys(kind for state in states for kind in state):
+        holders = [state for state in states if kind in state]
+        flat[kind], views = flatten([state[kind] for state in holders])
+        for state, view in zip(holders, views, strict=True):
+            state[kind] = view
+    return flat
+
+
+def cpu_copy(tensor: Tensor) -> Tensor:
+    copy = tensor.detach().cpu().float()
+    return copy.clone() if tensor.is_cpu and tensor.dtype == torch.float32 else copy

@@ -1,0 +1,155 @@
+"""Resolves what the flags leave to the data and to a checkpoint, before any worker starts.
+
+With --trainpref, this also prepares the text, once, in the cache.
+"""
+
+import dataclasses
+import logging
+import sys
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from seqtrain.checkpoint.contents import Checkpoint
+from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.config.checkpoint import LAST
+from seqtrain.config.data import TokenizerOptions
+from seqtrain.config.model import ModelOptions
+from seqtrain.config.options import flag_of, names_in
+from seqtrain.config.preprocess import DictionaryOptions, PreprocessSettings
+from seqtrain.config.recipes import leaves_recipe_open, recipe_for, recipe_values
+from seqtrain.config.resolve import grouped, resolve
+from seqtrain.config.train import TrainConfig, TrainSettings
+from seqtrain.data.directory import DataDirectory
+from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.errors import InputError
+from seqtrain.io import files
+from seqtrain.metrics.log import logging_to
+from seqtrain.preprocess.prepare import cached_directory
+from seqtrain.preprocess.selection import inputs_by_subset, reading_for
+
+logger = logging.getLogger(__name__)
+
+
+def configure(given: Mapping[str, Any]) -> TrainConfig:
+    """`given` is what the user chose."""
+    flags = resolve(given)
+    with logging_to(sys.stdout, flags.log_file):
+        base = _base_checkpoint(flags)
+        inherited = {} if base is None else _inherited_from(base, flags)
+        if leaves_recipe_open(given):
+            inherited["recipe"] = recipe_for(_count_pairs(dataclasses.replace(flags, **inherited)))
+        settings = resolve(given, inherited)
+        prepared = _prepare_text(settings, base) if settings.trainpref else None
+        if settings.recipe is not None:
+            if settings.share_all_embeddings and "share_all_embeddings" not in {*given, *inherited}:
+                _share_what_the_data_allows(settings, prepared)
+            logger.info("recipe %s: %s", settings.recipe, _recipe_as_flags(settings))
+    return grouped(settings, prepared)
+
+
+def _base_checkpoint(flags: TrainSettings) -> Checkpoint | None:
+    """The model that this run builds on. A requeued job may have only its own copy left."""
+    if flags.starts_from is None or ("arch" in flags.given and not flags.trainpref):
+        return None
+    for url in (flags.starts_from, files.join(flags.save_dir, LAST)):
+        if files.exists(url):
+            return load_checkpoint(url)
+    return None  # the job names the missing file
+
+
+def _inherited_from(base: Checkpoint, flags: TrainSettings) -> dict[str, Any]:
+    inherited = {} if "arch" in flags.given else ModelOptions.from_dict(base.settings).to_dict()
+    if flags.trainpref and base.vocabulary is not None:
+        inherited["source_lang"] = flags.source_lang or base.vocabulary.source_lang
+        inherited["target_lang"] = flags.target_lang or base.vocabulary.target_lang
+        if _leaves_tokenizer_open(flags):
+            inherited["spm_vocab_size"] = None  # the checkpoint's subwords, not a recipe's
+    return inherited
+
+
+def _count_pairs(flags: TrainSettings) -> int:
+    if not flags.trainpref:
+        return len(DataDirectory(flags).subset(flags.train_subset, sys.maxsize, combine=True))
+    corpus = PreprocessSettings.from_dict({**vars(flags), "dataset_impl": "mmap"})
+    corpus.check()
+    inputs, reading = inputs_by_subset(corpus)["train"], reading_for(corpus)
+    if corpus.removes("malformed"):
+        reading.remove_malformed = lambda *_: None  # preparing the text reports them
+    return sum(len(block.lines) for source in inputs for block in source.blocks(reading))
+
+
+def _share_what_the_data_allows(settings: TrainSettings, prepared: str | None) -> None:
+    """A recipe shares all embeddings, which takes one dictionary for both languages."""
+    data = DataDirectory(dataclasses.replace(settings, data=prepared or settings.data))
+    if data.vocabulary.source != data.vocabulary.target:
+        settings.share_all_embeddings, settings.share_decoder_input_output_embed = False, True
+
+
+def _recipe_as_flags(settings: TrainSettings) -> str:
+    """The recipe's settings as they stand after the user's flags."""
+    words = []
+    for name in recipe_values(settings.recipe, settings.given):
+        value = getattr(settings, name)
+        if value is True:
+            words.append(flag_of(name))
+        elif value is not False and value is not None:
+            text = ",".join(map(str, value)) if isinstance(value, list) else value
+            words.append(f"{flag_of(name)} {text}")
+    return " ".join(words)
+
+
+def _prepare_text(settings: TrainSettings, base: Checkpoint | None) -> str:
+    """The data directory. A model to fine-tune lends it what the flags do not ask for anew."""
+    if not (settings.validpref or settings.valid_size or settings.disable_validation):
+        raise InputError(
+            "there is no text to validate on.",
+            "Name it with --validpref, hold out pairs with --valid-size 1000, "
+            "or pass --disable-validation.",
+        )
+    inherited = base.vocabulary if base else None
+    if inherited is None:
+        if base and not (settings.srcdict and (settings.tgtdict or settings.joined_dictionary)):
+            # A new dictionary of the same size would load, and every row would be another word's.
+            raise InputError(
+                "this checkpoint comes from fairseq, and holds no dictionaries for the text.",
+                "Give those it was trained with, as --srcdict and --tgtdict.",
+                settings.starts_from,
+            )
+        return str(cached_directory(settings))
+    changes: dict[str, Any] = {}
+    with tempfile.TemporaryDirectory() as folder:
+        if _leaves_tokenizer_open(settings):
+            changes |= _tokenizer_flags(inherited.source_tokenizer, Path(folder))
+            if not settings.given & names_in(DictionaryOptions):
+                logger.info("the text gets the checkpoint's tokeniser and dictionaries")
+                changes |= _dictionary_flags(inherited, Path(folder))
+        return str(cached_directory(dataclasses.replace(settings, **changes)))
+
+
+def _leaves_tokenizer_open(settings: TrainSettings) -> bool:
+    return not settings.given & {*names_in(TokenizerOptions), "spm_vocab_size"}
+
+
+def _dictionary_flags(vocabulary: Vocabulary, folder: Path) -> dict[str, Any]:
+    vocabulary.source.save(folder / "source.txt")
+    vocabulary.target.save(folder / "target.txt")
+    return {"srcdict": str(folder / "source.txt"), "tgtdict": str(folder / "target.txt")}
+
+
+def _tokenizer_flags(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
+    state, subwords = tokenizer.to_state(), folder / "subwords"
+    flags: dict[str, Any] = {}
+    if tokenizer.detokenizes:
+        flags["tokenizer"] = state["tokenizer"]
+        flags["moses_no_dash_splits"] = state["dash_splits"] == "no"
+        flags["moses_no_escape"] = state["escape"] == "no"
+    if tokenizer.sentencepiece_model:
+        subwords.write_bytes(tokenizer.sentencepiece_model)
+        flags["sentencepiece_model"] = str(subwords)
+    elif tokenizer.joins_subwords:
+        subwords.write_text(state["codes"], encoding="utf-8")
+        flags.update(bpe_codes=str(subwords), bpe_separator=state["separator"])
+    return flags

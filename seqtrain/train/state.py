@@ -1,0 +1,195 @@
+"""The counters of a run, and what they make due after a step."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from seqtrain.backends.base import ProcessGroup
+from seqtrain.checkpoint.contents import Progress
+from seqtrain.config.train import TrainConfig
+from seqtrain.optim.schedules import Scheduler
+from seqtrain.train.loader import TrainBatches
+
+
+class Score(NamedTuple):
+    """--best-checkpoint-metric on the first subset, where a step was followed by a validation."""
+
+    value: float | None = None
+    is_best: bool = False
+
+
+@dataclass
+class TrainState(Progress):
+    """The host learns only at the next flush whether a step was an update, or an overflow.
+
+    Until then it is `unconfirmed`, and `num_updates` leaves it out.
+    """
+
+    run_id: str = ""
+    unconfirmed: int = 0
+    skipped: int = 0
+    """Confirmed steps that overflowed."""
+    optimizer_steps: int = 0
+    """Confirmed updates since the optimiser's state was new."""
+    started: float = field(default_factory=time.monotonic)
+
+    @property
+    def expected_updates(self) -> int:
+        """Too high after an overflow, but never too low."""
+        return self.num_updates + self.unconfirmed
+
+    def wall(self) -> float:
+        """Seconds since the run began, over all of its starts."""
+        return self.training_seconds + time.monotonic() - self.started
+
+    def advance(self, batches: TrainBatches) -> None:
+        """Count a step that was handed to the device."""
+        self.steps += 1
+        self.unconfirmed += 1
+        self.position, self.update_freq = batches.end, batches.update_freq
+        if batches.ends_epoch:
+            self.start_next_epoch()
+
+    def start_next_epoch(self) -> None:
+        self.epoch, self.position = self.epoch + 1, 0
+
+    def confirm_step(self, *, skipped: bool) -> None:
+        self.unconfirmed -= 1
+        if skipped:
+            self.skipped += 1
+        else:
+            self.num_updates += 1
+            self.optimizer_steps += 1
+
+    def record_score(self, score: float, *, maximize: bool) -> Score:
+        """A tie counts as the best so far, and a NaN never does."""
+        sign = 1 if maximize else -1
+        gain = sign * (score - (-sign * math.inf if self.best is None else self.best))
+        self.validations_without_gain = 0 if gain > 0 else self.validations_without_gain + 1
+        if gain >= 0:
+            self.best = score
+        return Score(score, is_best=gain >= 0)
+
+    def progress(self) -> Progress:
+        """What a checkpoint keeps."""
+        stored = {each.name: getattr(self, each.name) for each in dataclasses.fields(Progress)}
+        return Progress(**{**stored, "training_seconds": self.wall()})
+
+
+class Due(NamedTuple):
+    """What is to happen after a step."""
+
+    log: bool
+    validate: bool
+    save: bool
+    is_precaution: bool
+    """A signal or the clock asks for the save."""
+    stop: str | None
+    """Why training ends here, if it does."""
+    pause: str | None
+    """The same for --stop-at-update, which saves but does not validate."""
+    signal: int
+
+
+class _Requests(NamedTuple):
+    """Clocks and signals differ between workers, so any one of them decides for all."""
+
+    signal: int
+    is_out_of_time: bool
+    save_is_old: bool
+
+
+class Triggers:
+    """Decides what is due, alike on every worker."""
+
+    def __init__(
+        self, cfg: TrainConfig, state: TrainState, scheduler: Scheduler, group: ProcessGroup
+    ) -> None:
+        self._cfg, self._state, self._scheduler, self._group = cfg, state, scheduler, group
+        self._last_save = time.monotonic()
+
+    def due(self, batches: TrainBatches, flush: Callable[[], None], *, must_flush: bool) -> Due:
+        """Before anything is due, `flush` confirms the steps so far: the count may be too high."""
+        requests, confirmed_before = self._poll(), self._state.num_updates
+        due = self._due(batches, requests, confirmed_before)
+        if any(due) or batches.ends_epoch or must_flush:
+            flush()
+            due = self._due(batches, requests, confirmed_before)
+        if due.save:
+            self._last_save = time.monotonic()
+        return due
+
+    def reason_to_stop(self, *, is_out_of_time: bool = False) -> str | None:
+        options, state = self._cfg.optim, self._state
+        updates = state.expected_updates
+        if 0 < options.max_update <= updates:
+            return f"--max-update {options.max_update} is reached"
+        if 0 < options.max_epoch < state.epoch:
+            return f"--max-epoch {options.max_epoch} is reached"
+        if 0 < options.patience <= state.validations_without_gain:
+            return f"{options.patience} validations in a row brought no gain (--patience)"
+        if is_out_of_time:
+            return f"--stop-time-hours {options.stop_time_hours:g} is reached"
+        if state.position == 0 and updates >= options.warmup:
+            rate = self._scheduler.rate(updates, max(1, state.epoch - 1), float(updates > 0))
+            if rate <= options.stopping_rate:
+                return f"the learning rate, {rate:g}, is down to {options.stopping_rate:g}"
+        return None
+
+    def reason_finished_before(self) -> str | None:
+        """Why an earlier start has left this one nothing to do."""
+        return self.reason_to_stop(is_out_of_time=self._is_late(self._state.training_seconds))
+
+    def reason_to_pause(self) -> str | None:
+        update = self._cfg.probe.stop_at_update
+        if update is None or self._state.expected_updates < update:
+            return None
+        return f"--stop-at-update {update} is reached"
+
+    def _is_late(self, seconds: float) -> bool:
+        return 0 < self._cfg.optim.stop_time_hours * 3600 < seconds
+
+    def _poll(self) -> _Requests:
+        age = time.monotonic() - self._last_save
+        own = _Requests(
+            signal=self._group.received_signal(),
+            is_out_of_time=self._is_late(self._state.wall()),
+            save_is_old=0 < self._cfg.checkpoint.save_interval_minutes * 60 < age,
+        )
+        return _Requests(*map(max, zip(*self._group.gather(own), strict=True)))
+
+    def _due(self, batches: TrainBatches, requests: _Requests, confirmed_before: int) -> Due:
+        saving, validation = self._cfg.checkpoint, self._cfg.validation
+        updates = self._state.expected_updates
+        has_updated = updates > confirmed_before
+
+        def every_update(interval: int) -> bool:
+            return has_updated and interval > 0 and updates % interval == 0
+
+        def every_epoch(interval: int) -> bool:
+            return batches.ends_epoch and batches.epoch % interval == 0
+
+        stop = self.reason_to_stop(is_out_of_time=requests.is_out_of_time)
+        may_validate = updates >= validation.validate_after_updates
+        validates_and_saves = bool(stop) or (
+            may_validate and every_update(saving.save_interval_updates)
+        )
+        validates = (
+            validates_and_saves
+            or every_epoch(validation.validate_interval)
+            or every_update(validation.validate_interval_updates)
+        )
+        # A signal or the clock asks for a save only: a validation would change the run's course.
+        is_precaution = bool(requests.save_is_old or requests.signal)
+        return Due(
+            log=has_updated and self._cfg.log.line_is_due(updates, batches.step),
+            validate=validates and may_validate and not validation.disable_validation,
+            save=validates_and_saves or every_epoch(saving.save_interval) or is_precaution,
+            is_precaution=is_precaution,
+            stop=stop,
+            pause=self.reason_to_pause(),
+            signal=requests.signal,
+        )

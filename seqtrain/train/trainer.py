@@ -1,0 +1,270 @@
+"""The Trainer: `fit` is the loop, and `train_step` one update.
+
+It is the same on every device and for any number of workers. The backend holds the differences.
+"""
+
+import logging
+from collections.abc import Generator, Sequence
+from contextlib import closing
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from seqtrain.backends.base import Backend
+from seqtrain.checkpoint.directory import SaveDirectory, SaveReason
+from seqtrain.config.train import TrainConfig
+from seqtrain.data.batch import Batch, Shape, filler
+from seqtrain.data.task import Task
+from seqtrain.errors import Interrupted
+from seqtrain.metrics.entries import Reporter, SaveEntry, StepEntry
+from seqtrain.metrics.gates import Gates
+from seqtrain.model.transformer import Transformer
+from seqtrain.ops.dropout import step_key
+from seqtrain.optim.clipping import Clipper
+from seqtrain.optim.ema import MovingAverage
+from seqtrain.optim.loss_scale import DynamicLossScaler, LossScaler
+from seqtrain.optim.optimizers import OPTIMIZERS, StepInputs
+from seqtrain.optim.precision import Precision
+from seqtrain.optim.schedules import Scheduler
+from seqtrain.train import checkpointing
+from seqtrain.train.callbacks import BACKWARD, FORWARD, TRANSFER, UPDATE, Callback, Callbacks
+from seqtrain.train.criterions import build_criterion
+from seqtrain.train.divergence import DivergenceCheck
+from seqtrain.train.loader import TrainBatches, TrainLoader
+from seqtrain.train.memory import BatchSplitter
+from seqtrain.train.metrics import MetricsBuffer, SumLayout, TrainMeters
+from seqtrain.train.state import Due, Score, TrainState, Triggers
+from seqtrain.train.validation import Validator
+
+logger = logging.getLogger(__name__)
+
+
+class Trainer:
+    def __init__(
+        self,
+        cfg: TrainConfig,
+        backend: Backend,
+        task: Task,
+        model: Transformer,
+        state: TrainState,
+        directory: SaveDirectory | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        """`model` is fp32, on the CPU. Only rank 0 has the `directory`."""
+        self.cfg, self.backend, self.model, self.state = cfg, backend, model, state
+        self.directory, self.callbacks = directory, Callbacks(callbacks)
+        self.precision = Precision.chosen(cfg.optim, backend.fastest_precision())
+        self.criterion = build_criterion(cfg.criterion)
+        self.sums = SumLayout(self.criterion)
+
+        self.params = backend.prepare(model, self.precision, len(self.sums))
+        self.clipper = Clipper(cfg.optim, self.params)
+        self.optimizer = OPTIMIZERS[cfg.optim.optimizer](cfg.optim, self.params)
+        self.ema = MovingAverage(cfg.optim, self.params) if cfg.optim.store_ema else None
+        self.scheduler = Scheduler(
+            cfg.optim, maximize=cfg.checkpoint.maximize_best_checkpoint_metric
+        )
+        self.buffer = MetricsBuffer(cfg, self.sums, self.params, self.clipper.chosen)
+        self.scaler = LossScaler()
+        if self.precision.scales_loss:
+            batches = backend.world_size * cfg.optim.update_freq[0]
+            unread = self.buffer.capacity - 1
+            self.scaler = DynamicLossScaler(cfg.optim, batches, backend.device, unread)
+
+        self.loader = TrainLoader(cfg, task, backend)
+        self.splitter = BatchSplitter(backend, self.params.start_over)
+        self.validator = Validator(cfg, task, backend, self.criterion)
+        self.triggers = Triggers(cfg, state, self.scheduler, backend.group)
+        self.divergence = DivergenceCheck(cfg, self.precision)
+        self.meters = TrainMeters(cfg, state, backend, model, self.precision)
+        self.gates = Gates(cfg.gates)
+        self.reporter: Reporter = self.gates
+        """Rank 0 adds the log, the record and the trackers."""
+        self._forward_backward = backend.capture(self.forward_backward)
+
+    # One update. `forward_backward` and `update` are functions of tensors alone, and read nothing
+    # back from the device. That is what lets CUDA capture them, and XLA compile each once.
+
+    def train_step(self, batches: TrainBatches) -> Tensor:
+        """Returns the step's metrics, still on the device."""
+        key = self._dropout_key()
+        for piece in self.splitter.pieces(batches.rounds):
+            with self.splitter.retrying_if_out_of_memory(piece):
+                self._forward_backward(self._transfer(piece.batches), key, piece.is_last)
+                self.backend.mark_step()
+        with record_function(UPDATE):
+            metrics = self.update(self._schedule(batches.share_before), key)
+            self.backend.mark_step()
+        return metrics
+
+    def forward_backward(self, batch: Batch, key: Tensor, is_last: bool) -> None:
+        """Add a batch's gradient and sums to those of the update."""
+        with record_function(FORWARD), self.precision.autocast(self.backend.device):
+            loss, sums = self.criterion(self.model, batch, key, self.scaler.scale)
+        self.params.sums.add_(self.sums.stack(batch, sums))
+        with record_function(BACKWARD):
+            self.params.backward(self.scaler.scaled(loss), is_last=is_last)
+
+    def update(self, schedule: Tensor, key: Tensor) -> Tensor:
+        """Reduce, divide once by the tokens of all batches and workers, clip, and step."""
+        self.params.all_reduce()
+        unscale = 1 / (self.sums.sample_size(self.params.sums) * self.scaler.scale)
+        self.callbacks.on_gradients(self, unscale)
+        stats = self.clipper.clip(unscale)
+        lr, number = self.scaler.pick(schedule)
+        inputs = StepInputs(lr, number, finite=self.scaler.update(stats.norm))
+        self.optimizer.step(inputs, key)
+        if self.ema is not None:
+            self.ema.update(inputs)
+        metrics = self.buffer.pack(self.params.sums, stats, self.scaler.scale)
+        self.params.zero_grad()
+        return metrics
+
+    # The loop
+
+    def fit(self) -> None:
+        """Train until a stopping rule holds. A signal raises Interrupted, after a save."""
+        if self._has_nothing_to_do():
+            return
+        self.callbacks.on_train_start(self)
+        with closing(self._batches()) as all_batches:
+            for batches in all_batches:
+                metrics = self.train_step(batches)
+                due = self._count_step(batches, metrics)
+                self.callbacks.on_step_end(self, due)
+
+                if due.log:
+                    self.meters.report_interval(self.reporter, batches)
+                score, stop = Score(), due.stop
+                if due.validate:
+                    score = self.validate(batches)
+                    stop = stop or self.triggers.reason_to_stop()  # patience may have run out
+                if batches.ends_epoch or stop:
+                    self.meters.report_epoch(self.reporter, is_complete=batches.ends_epoch)
+
+                # A best score is saved when it is found, or checkpoint_best.pt would never hold it.
+                save = due.save or score.is_best or bool(stop)
+                save = self.divergence.allows_save(score, wanted=save, is_final=bool(stop))
+                if save or due.pause:
+                    self.save(self._save_reason(batches, due, score))
+                if batches.ends_epoch or stop or due.pause:
+                    self.callbacks.on_epoch_end(self)
+                if stop or due.pause or due.signal:
+                    break
+        self._finish(stop or due.pause, due.signal)
+
+    def flush_metrics(self) -> None:
+        """Read the steps so far from the device, and count and report those that were updates."""
+        for step in self.buffer.flush():
+            self.divergence.check(step, self.state.num_updates + 1)
+            self.state.confirm_step(skipped=not step.is_finite)
+            if step.is_finite:
+                lr = self.scheduler.rate(self.state.num_updates, step.epoch, step.share_of_epoch)
+                self.meters.report_update(self.reporter, step, lr)
+        self.reporter.flush()
+
+    def validate(self, batches: TrainBatches) -> Score:
+        with self.params.whole_model() as model, self.precision.autocast(self.backend.device):
+            score = self.validator.run(model, batches.epoch, self.state, self.reporter)
+        if batches.ends_epoch and score.value is not None:
+            self.scheduler.observe(score.value, self.state.num_updates)
+        self.buffer.restart_clock()
+        return score
+
+    def save(self, reason: SaveReason) -> None:
+        """All workers call this together. Rank 0 then writes in the background."""
+        if self.cfg.checkpoint.no_save:
+            return
+        self.reporter.report(SaveEntry())
+        self.reporter.flush()
+        if self.directory is not None:
+            self.directory.wait()  # so that only one copy is in memory
+        checkpoint = checkpointing.snapshot(self)
+        if self.directory is not None:
+            self.divergence.check_weights(checkpoint.model, self.state.num_updates)
+            self.directory.save(checkpoint, reason)
+        self.buffer.restart_clock()
+
+    @property
+    def has_portable_randomness(self) -> bool:
+        """False where a GPU's fused attention draws its own dropout."""
+        return self.backend.ops.portable_attention_dropout or not self.cfg.model.attention_dropout
+
+    # The parts of those
+
+    def _has_nothing_to_do(self) -> bool:
+        if reason := self.triggers.reason_finished_before():
+            logger.info("nothing was trained, as this job had finished already: %s", reason)
+            return True
+        if reason := self.triggers.reason_to_pause():
+            if self.state.num_updates == 0:  # `check` takes the initial weights this way
+                self.save(SaveReason(self.state.epoch, 0, end_of_epoch=False))
+            logger.info("nothing was trained: %s", reason)
+        return reason is not None
+
+    def _batches(self) -> Generator[TrainBatches, None, None]:
+        """From where the state says, epoch after epoch."""
+        while True:
+            self._warm_up(self.loader.new_shapes(self.state.epoch))
+            self.buffer.restart_clock()
+            yield from self.loader.rest_of_epoch(self.state.epoch, self.state.position)
+
+    def _warm_up(self, shapes: Sequence[Shape]) -> None:
+        """Run these shapes on padding, so that they compile, or exhaust memory, at the start."""
+        for shape in shapes:
+            key = self._dropout_key()
+            for piece in self.splitter.pieces([[filler(shape)] * len(self.backend.ranks)]):
+                with self.splitter.retrying_if_out_of_memory(piece):
+                    self._forward_backward(self._transfer(piece.batches), key, False)
+                    self.backend.mark_step()
+        self.params.zero_grad()
+        self.backend.mark_step()
+
+    def _transfer(self, batches: Sequence[Batch]) -> Batch:
+        with record_function(TRANSFER):
+            return self.backend.transfer(batches)
+
+    def _dropout_key(self) -> Tensor:
+        key, group = step_key(self.cfg.job.seed, self.state.steps), self.backend.group
+        if not self.has_portable_randomness:  # no checkpoint holds torch's generator
+            torch.manual_seed(int(key) * group.size + group.rank)
+        return key.to(self.backend.device, non_blocking=True)
+
+    def _schedule(self, share_of_epoch: float) -> Tensor:
+        state = self.state
+
+        def rate(skips: int) -> float:
+            updates = max(0, state.expected_updates - skips)
+            return self.scheduler.rate(updates, state.epoch, share_of_epoch)
+
+        number = state.optimizer_steps + state.unconfirmed + 1
+        schedule = self.scaler.schedule(number, state.skipped, rate)
+        return schedule.to(self.backend.device, non_blocking=True)
+
+    def _count_step(self, batches: TrainBatches, metrics: Tensor) -> Due:
+        """Move the state on by one step, and say what that makes due."""
+        self.buffer.add(metrics, batches, self.state.wall())
+        self.state.advance(batches)
+        self.reporter.report(StepEntry(batches.epoch, batches.step, batches.steps_in_epoch))
+        if self.directory is not None:
+            self.directory.raise_failure()  # of a save in the background
+        return self.triggers.due(batches, self.flush_metrics, must_flush=self.buffer.is_full)
+
+    def _save_reason(self, batches: TrainBatches, due: Due, score: Score) -> SaveReason:
+        return SaveReason(
+            epoch=batches.epoch,
+            num_updates=self.state.num_updates,
+            end_of_epoch=batches.ends_epoch,
+            metric=score.value,
+            is_best=score.is_best,
+            is_precaution=due.is_precaution,
+        )
+
+    def _finish(self, reason: str | None, signal: int) -> None:
+        if self.directory is not None:
+            self.directory.wait()
+        if reason is None:
+            saved = "" if self.cfg.checkpoint.no_save else "The same command resumes from here."
+            raise Interrupted(signal, saved)
+        logger.info("done training in %.1f seconds: %s", self.state.wall(), reason)

@@ -1,0 +1,109 @@
+"""What can be known of the GPU's step without a GPU."""
+
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from seqtrain.backends.base import SingleProcess
+from seqtrain.backends.native import NativeBackend
+from seqtrain.config.resolve import grouped, resolve
+from seqtrain.data.task import TranslationTask
+from seqtrain.ops import compiled
+from seqtrain.ops.eager import CudaOps
+from seqtrain.ops.reference import Ops
+from seqtrain.train.job import build_trainer
+from tests.support.commands import TINY, curve, record, seqtrain
+from tests.train.jobs import assert_same_weights, train
+
+JOB = (*TINY, "--cpu", "--pack", "--max-tokens", 256, "--dropout", 0.1, "--max-epoch", 2)
+
+
+def compiled_and_plain(data, folder, *flags):
+    torch.compiler.reset()
+    compiled._compiled.cache_clear()
+    seqtrain("train", data, *JOB, *flags, "--save-dir", folder / "compiled", "--compile")
+    seqtrain("train", data, *JOB, *flags, "--save-dir", folder / "plain")
+    assert curve(folder / "compiled") == pytest.approx(curve(folder / "plain"), abs=1e-3)
+    return {entry["compiles"] for entry in record(folder / "compiled", "train")}
+
+
+@pytest.mark.slow
+def test_three_whole_graphs_serve_every_update(data, tmp_path):
+    """A graph break would be an error. The graphs: an encoder layer, a decoder layer, the loss."""
+    deep = ("--encoder-layers", 2, "--decoder-layers", 2, "--decoder-normalize-before")
+    noisy = ("--attention-dropout", 0.1, "--activation-dropout", 0.1, "--rdrop-alpha", 1)
+    with mock.patch("torch.compile", partial(torch.compile, backend="aot_eager")):
+        assert compiled_and_plain(data, tmp_path, *deep, *noisy) == {3}
+
+
+@pytest.fixture(scope="module")
+def fused_adam_on_meta():
+    """torch has this kernel for the CPU and CUDA only. It changes no shape."""
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("_fused_adam_.tensor_lr", lambda *_, **__: None, "Meta")
+    yield
+    del library
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16", "memory_efficient_bf16"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"optimizer": "adam", "clip_norm": 1.0, "store_ema": True},
+        {"optimizer": "muon", "rdrop_alpha": 1.0, "clip_tensor_norm": 1.0},
+        {"optimizer": "adafactor", "clip_tensor_value": [-1.0, 1.0]},
+    ],
+    ids=["adam", "muon", "adafactor"],
+)
+def test_a_step_reads_nothing_back(data, flags, precision, fused_adam_on_meta):
+    """The meta device has no values, so any read of one raises."""
+    job = {"data": str(data), "arch": "transformer_tiny", "max_tokens": 256, "pack": True}
+    cfg = grouped(resolve({**job, **flags, precision: True}))
+    backend = NativeBackend(torch.device("meta"), SingleProcess(), cfg.distributed)
+    backend.ops, backend.fastest_precision = CudaOps(False), lambda: "bf16"
+    backend.transfer = lambda batches: batches[0].map(lambda tensor: tensor.to("meta"))
+    trainer, _ = build_trainer(cfg, backend, TranslationTask(cfg))
+    batches = next(trainer.loader.rest_of_epoch(1, 0))
+    trainer.buffer.add(trainer.train_step(batches), batches, wall=0)
+    with pytest.raises(NotImplementedError, match="meta"):
+        trainer.flush_metrics()
+
+
+@pytest.fixture
+def fused_dropout(monkeypatch):
+    """The CPU takes a GPU's kernels, whose attention dropout is torch's own."""
+    monkeypatch.setattr("seqtrain.backends.native.COps", partial(CudaOps, False))
+    return "--cpu --attention-dropout 0.5"
+
+
+def test_fused_dropout_follows_the_seed_through_a_resume(data, tmp_path, fused_dropout):
+    train(data, tmp_path / "whole", f"{fused_dropout} --max-update 4")
+    for updates in (2, 4):
+        torch.seed()
+        train(data, tmp_path / "split", f"{fused_dropout} --max-update {updates}")
+    assert not record(tmp_path / "whole", "run")[0]["portable_randomness"]
+    assert_same_weights(tmp_path / "whole", tmp_path / "split")
+
+
+def test_a_recomputed_layer_drops_what_it_dropped_before(data, tmp_path, fused_dropout):
+    train(data, tmp_path / "again", f"{fused_dropout} --max-update 2 --checkpoint-activations")
+    with mock.patch.object(Ops, "recompute", lambda _, layer, x: layer(x)):
+        train(data, tmp_path / "kept", f"{fused_dropout} --max-update 2 --checkpoint-activations")
+    assert_same_weights(tmp_path / "kept", tmp_path / "again")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--cpu", "--pack", "--cuda-graphs"), "needs a GPU"),
+        (("--cuda-graphs",), "fixed shapes"),
+        (("--pack", "--cuda-graphs", "--sparse-embed-grad"), "--sparse-embed-grad"),
+        (("--tpu", "--compile"), "XLA"),
+    ],
+)
+def test_refusals(data, tmp_path, flags, cause):
+    job = ("train", data, *TINY, "--max-tokens", 256, "--save-dir", tmp_path, *flags)
+    assert cause in seqtrain(*job, status=2).err
+    assert not list(tmp_path.iterdir())

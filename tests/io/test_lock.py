@@ -1,0 +1,76 @@
+import errno
+import fcntl
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from seqtrain.errors import InputError, RunError
+from seqtrain.io import files, lock
+from tests.support.commands import child_environment
+
+HOLDER = """
+import sys
+from seqtrain.io import lock
+lock.BEAT_SECONDS = 0.2
+held = lock.lock_directory(sys.argv[1])
+print("held", flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.mark.slow
+def test_a_live_job_keeps_others_out_and_a_killed_one_does_not(place, monkeypatch):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    command = [sys.executable, "-c", HOLDER, place]
+    with subprocess.Popen(command, env=child_environment(), **pipes) as holder:
+        try:
+            assert holder.stdout.readline() == b"held\n"
+            with monkeypatch.context() as patient, pytest.raises(InputError) as refusal:
+                patient.setattr(lock, "SILENT_BEATS", 500)
+                lock.lock_directory(place)
+            assert f"process {holder.pid} on" in str(refusal.value)
+        finally:
+            holder.kill()
+    assert files.list_names(place) == [lock.LOCK_NAME]
+    lock.lock_directory(place).release()
+    assert files.list_names(place) == []
+
+
+def test_a_stalled_job_that_lost_its_lease_is_told_and_leaves_it_alone(bucket):
+    stalled = lock.lock_directory(bucket)
+    stalled._released.set()  # No more renewals, as when its host freezes.
+    stalled._thread.join()
+    successor = lock.lock_directory(bucket)
+    with pytest.raises(RunError, match="taken over"):
+        stalled.confirm()
+    stalled.release()
+    assert files.list_names(bucket) == [lock.LOCK_NAME]
+    successor.confirm()
+    successor.release()
+
+
+def test_a_job_whose_directory_was_cleared_and_taken_is_told(tmp_path):
+    first = lock.lock_directory(f"{tmp_path}/run")
+    shutil.rmtree(tmp_path / "run")
+    second = lock.lock_directory(f"{tmp_path}/run")
+    with pytest.raises(RunError, match="taken over"):
+        first.confirm()
+    first.release()
+    second.confirm()
+    second.release()
+
+
+def test_a_disk_without_file_locks_gets_a_lease(tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
+    monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lock, "SILENT_BEATS", 500)
+    held = lock.lock_directory(str(tmp_path))
+    with pytest.raises(InputError, match="is running in this save directory"):
+        lock.lock_directory(str(tmp_path))
+    held.release()

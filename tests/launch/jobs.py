@@ -1,0 +1,155 @@
+"""Work for real workers. One launch can run many trainings."""
+
+import json
+import os
+import signal
+import sys
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from seqtrain.backends.native import DistributedBackend
+from seqtrain.cli.main import exit_status_of
+from seqtrain.cli.train import parse_args, run_worker
+from seqtrain.config.resolve import grouped
+from seqtrain.errors import Interrupted
+from seqtrain.launch.start import run_native
+from seqtrain.optim.master import SparseParameter
+
+
+@dataclass
+class Training:
+    flags: list
+    twist: object = None
+    """Called with the backend before each of its batches, from the first update on."""
+
+
+class Observed(DistributedBackend):
+    """Notes the pairs that it is given and the all-reduces that it starts."""
+
+    def __init__(self, backend, settings, twist):
+        super().__init__(backend.device, backend.group, settings)
+        self.twist, self.pairs, self.sums = twist, [], []
+        self.updates = self.scatters = 0
+
+    def prepare(self, model, *rest):
+        self.params = params = super().prepare(model, *rest)
+        reduce = params.all_reduce
+        if self._options.fully_sharded:
+            model.decoder.layers[0].set_all_reduce_hook(self._count_scatter)
+
+        def counting_reduce():
+            self.updates += 1
+            reduce()
+
+        params.all_reduce = counting_reduce
+        return params
+
+    def _count_scatter(self, _shard):
+        self.scatters += 1
+
+    def transfer(self, batches):
+        (batch,) = batches
+        if torch.is_grad_enabled():
+            if self.twist:
+                self.twist(self, batch)
+            firsts = (batch.target.segments > 0) & (batch.target.positions == 0)
+            self.pairs += batch.target.sentences[firsts].tolist()
+        return super().transfer(batches)
+
+    def all_reduce(self, original, tensor, **options):
+        in_backward = torch._C._current_graph_task_id() >= 0
+        self.sums.append([str(tensor.dtype), tensor.numel(), in_backward])
+        return original(tensor, **options)
+
+    def notes(self):
+        with self.params.whole_model() as model:
+            digest = [p.detach().double().sum().item() for p in model.parameters()]
+        return {
+            "pairs": self.pairs,
+            "sums": self.sums,
+            "updates": self.updates,
+            "scatters": self.scatters,
+            "digest": digest,
+            "stepped": sum(parameter.value.numel() for parameter in self.params.own),
+            "sparse": sum(isinstance(buffer, SparseParameter) for buffer in self.params.buffers),
+        }
+
+
+def train_each(trainings, backend):
+    for training in trainings:
+        settings = parse_args([str(word) for word in training.flags])
+        observed, stop = Observed(backend, settings, training.twist), None
+        with mock.patch.object(dist, "all_reduce", partial(observed.all_reduce, dist.all_reduce)):
+            try:
+                run_worker(grouped(settings), observed)
+            except Interrupted as error:
+                stop = error
+        file = Path(settings.save_dir, f"notes{backend.group.rank}.json")
+        file.write_text(json.dumps(observed.notes()))
+        if stop:
+            raise stop
+        backend.group.gather(None)
+
+
+def launch(trainings, placing_flags):
+    options = parse_args([str(word) for word in (*trainings[0].flags, *placing_flags)])
+    run_native(partial(train_each, trainings), options)
+
+
+def twisted(twist, words):
+    """`seqtrain train WORDS`, with a twist."""
+    launch([Training(words, twist)], [])
+
+
+def notes(save_dir):
+    """What each worker noted, by rank."""
+    return [json.loads(file.read_text()) for file in sorted(Path(save_dir).glob("notes*.json"))]
+
+
+def exhaust_memory(*_):
+    torch.empty(1 << 58)
+
+
+def at_update_5(backend, rank=1):
+    return backend.group.rank == rank and backend.updates == 4
+
+
+def run_out_of_memory_early(backend, batch):
+    if at_update_5(backend) and len(batch.labels) > 2:
+        exhaust_memory()
+
+
+def run_out_of_memory_mid_exchange(backend, batch):
+    if at_update_5(backend):
+        first_layer = backend.params.model.encoder.layers[0]
+        first_layer.register_forward_pre_hook(_exhaust_memory_at_gradient)
+
+
+def _exhaust_memory_at_gradient(_layer, inputs):
+    inputs[0].register_hook(exhaust_memory)
+
+
+def receive(number, backend, batch, rank=1):
+    if at_update_5(backend, rank) and not backend.group.received_signal():
+        os.kill(os.getpid(), number)
+
+
+def die_once(backend, batch):
+    if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
+        receive(signal.SIGKILL, backend, batch)
+
+
+TWISTS = {
+    "die": partial(receive, signal.SIGKILL),
+    "freeze": partial(receive, signal.SIGSTOP),
+    "exhaust_early": run_out_of_memory_early,
+    "exhaust_late": run_out_of_memory_mid_exchange,
+}
+
+if __name__ == "__main__":
+    sys.exit(exit_status_of(partial(twisted, die_once, sys.argv[1:])))

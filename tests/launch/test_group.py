@@ -1,0 +1,184 @@
+"""Meetings and failures, with workers as threads around a real store."""
+
+import pickle
+import signal
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from seqtrain.backends.base import SingleProcess
+from seqtrain.errors import GateError, InputError, Interrupted, RunError, SeqtrainError
+from seqtrain.launch.group import StoreGroup
+from seqtrain.launch.store import Address, Failure, WorkersLost, announce, connect, serve
+
+
+@pytest.fixture
+def store():
+    return serve(Address())
+
+
+def outcomes(store, size, work, *, ranks=None, timeout=30, **team_options):
+    """What each worker returned or raised."""
+    team_options.setdefault("abandon", lambda error: None)
+
+    def worker(rank):
+        try:
+            with StoreGroup(store, rank, size, timeout, **team_options) as group:
+                return work(group)
+        except Exception as error:
+            return error
+
+    ranks = range(size) if ranks is None else ranks
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        return list(pool.map(worker, ranks))
+
+
+def test_every_worker_gets_every_value_in_the_order_of_ranks(store):
+    def value(rank, turn):
+        return {"rank": rank, "text": f'],["é\n{turn}', "list": [None, 0.1 * turn]}
+
+    seen = outcomes(store, 12, lambda group: [group.gather(value(group.rank, t)) for t in range(5)])
+    assert seen == [[[value(rank, turn) for rank in range(12)] for turn in range(5)]] * 12
+
+
+def test_a_team_of_one_treats_values_as_a_larger_team_does(store):
+    value = {1: (2, 3)}
+    assert outcomes(store, 1, lambda group: group.gather(value)) == [SingleProcess().gather(value)]
+
+
+def test_meetings_leave_no_keys_behind(store):
+    def work(group):
+        for _ in range(300):
+            group.gather(0)
+
+    assert outcomes(store, 3, work) == [None] * 3
+    assert store.num_keys() < 15
+
+
+def test_a_restarted_job_is_not_confused_by_the_keys_of_the_last(store):
+    def fail(group):
+        group.gather("old")
+        raise RunError("the first attempt failed.")
+
+    outcomes(store, 3, fail)
+    assert outcomes(store, 2, lambda group: group.gather("new"), ranks=[1, 0]) == [["new"] * 2] * 2
+
+
+def test_the_store_of_one_host_listens_on_loopback_only(store):
+    with socket.socket() as other:
+        other.bind(("127.0.0.2", store.port))  # taken, if the store listened on all addresses
+        assert other.getsockname()[1] == store.port
+
+
+def test_a_taken_port_is_named(store):
+    with pytest.raises(RunError, match=f"cannot meet at 127.0.0.1:{store.port}"):
+        serve(Address(port=store.port))
+
+
+@pytest.mark.parametrize(("present", "named"), [([0, 2], "ranks 1, 3 did"), ([1], "rank 0 did")])
+def test_workers_that_never_join_are_awaited_aloud_and_named(store, caplog, present, named):
+    for error in outcomes(store, 4, None, ranks=present, timeout=0.6):
+        assert error.exit_status == 4 and f"{named} not join" in str(error)
+    assert "waiting" in caplog.text
+
+
+def test_a_leader_that_never_opens_the_store_is_named():
+    with socket.socket() as unanswered:
+        unanswered.bind(("127.0.0.1", 0))
+        with pytest.raises(WorkersLost, match=r"rank 0 did not join at 127\.0\.0\.1"):
+            connect(Address(*unanswered.getsockname()), seconds=0.2)
+
+
+def test_a_signal_ends_the_wait_for_missing_workers(store):
+    (stop,) = outcomes(store, 2, None, ranks=[0], timeout=1.5, received_signal=lambda: 15)
+    assert stop.exit_status == 143
+
+
+def test_two_workers_of_one_rank_are_refused(store):
+    for error in outcomes(store, 3, None, ranks=[0, 1, 1], timeout=5):
+        assert "its own --distributed-rank" in str(error)
+
+
+def test_a_death_before_all_have_joined_ends_the_wait(store):
+    announce(store, WorkersLost([2], "was killed"))
+    assert [error.ranks for error in outcomes(store, 3, None, ranks=[0, 1])] == [[2], [2]]
+
+
+def test_all_workers_of_a_lost_host_are_named_also_to_one_that_is_blocked(store):
+    released, abandoned = threading.Event(), []
+
+    def abandon(error):
+        abandoned.append(error.ranks)
+        released.set()
+
+    def work(group):
+        group.gather(0)
+        if group.rank >= 2:
+            group._heartbeat.stop()
+        if group.rank >= 1:
+            released.wait(60)  # as if in a collective
+        group.gather(0)
+
+    leader, *_ = outcomes(store, 4, work, timeout=2, abandon=abandon)
+    assert leader.exit_status == 4 and "ranks 2, 3 gave no sign" in str(leader)
+    assert abandoned[0] == [2, 3]
+
+
+def slow_leader(group):
+    time.sleep(2.5 if group.rank == 0 else 0)
+    return group.gather(group.rank)
+
+
+def test_a_slow_leader_is_not_taken_for_dead(store):
+    assert outcomes(store, 2, slow_leader, timeout=1.5) == [[0, 1]] * 2
+
+
+def test_heartbeat_timeout_limits_a_slow_worker_too(store):
+    for error in outcomes(store, 2, slow_leader, timeout=4, stall_seconds=0.5):
+        assert "rank 0 made no progress" in str(error)
+
+
+@pytest.mark.parametrize(
+    "error",
+    [InputError("bad.", "Mend it.", "a.txt", 7), GateError("too slow."), RunError("disk full.")],
+)
+def test_one_workers_error_becomes_everyones(store, error):
+    def work(group):
+        if group.rank == 1:
+            raise error
+        group.gather(0)
+
+    assert [(type(e), str(e)) for e in outcomes(store, 3, work)] == [(type(error), str(error))] * 3
+
+
+def test_a_bug_keeps_its_traceback_and_ends_the_others(store):
+    leader, culprit = outcomes(store, 2, lambda group: group.gather(1 / (1 - group.rank)))
+    assert isinstance(culprit, ZeroDivisionError)
+    assert leader.exit_status == 1 and "rank 1 failed with ZeroDivisionError" in str(leader)
+
+
+def test_a_last_save_that_fails_outweighs_the_signal(store):
+    def work(group):
+        if group.rank == 1:
+            raise Interrupted(signal.SIGTERM)
+        time.sleep(0.1)
+        raise RunError("disk full.")
+
+    assert [error.exit_status for error in outcomes(store, 2, work)] == [4, 4]
+
+
+def test_a_worker_that_ends_early_does_not_leave_the_others_waiting(store):
+    leader, _ = outcomes(store, 2, lambda group: group.rank or group.gather(0))
+    assert "rank 1 ended while the others went on" in str(leader)
+
+
+@pytest.mark.parametrize(
+    "error", [WorkersLost([3, 4], "died"), Interrupted(10, "Saved."), SeqtrainError("a bug")]
+)
+def test_errors_survive_the_store_and_the_pipe(error):
+    by_store = Failure.decode(Failure(error, 1).encode().encode()).error
+    for copy in (by_store, pickle.loads(pickle.dumps(error))):
+        assert (str(copy), copy.exit_status) == (str(error), error.exit_status)

@@ -1,0 +1,135 @@
+"""Whole jobs of two processes: how they start, and how they end when something goes wrong."""
+
+import os
+import signal
+from functools import partial
+
+import pytest
+
+from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.cli.train import main as train
+from seqtrain.launch.store import Address, serve
+from tests.launch.forks import Fork, by_flags, by_slurm, by_variables, job
+from tests.launch.jobs import TWISTS, twisted
+from tests.launch.processes import output_of, started, wait_for
+from tests.support.commands import TINY, curve, record, seqtrain
+from tests.support.corpora import write_corpus
+
+pytestmark = pytest.mark.slow
+
+JOB = [*TINY, "--cpu", "--max-tokens", 64, "--dropout", 0.1, "--log-interval", 1]
+ZERO, FSDP = ["--zero-sharding", "os"], ["--ddp-backend", "fully_sharded"]
+
+
+@pytest.fixture
+def usual(data, tmp_path):
+    return [data, *JOB, "--max-update", 8, "--save-dir", tmp_path, "--distributed-timeout", 20]
+
+
+def alone(data, save_dir, updates):
+    """The losses that two workers must give."""
+    seqtrain(
+        "train", data, *JOB, "--update-freq", 2, "--max-update", updates, "--save-dir", save_dir
+    )
+    return pytest.approx(curve(save_dir), abs=1e-3)
+
+
+def last_update(save_dir):
+    return load_checkpoint(str(save_dir / "checkpoint_last.pt")).progress.num_updates
+
+
+def test_the_command_starts_its_workers_and_a_signal_to_it_saves(data, usual, tmp_path):
+    words = [*usual, "--max-update", 10**6, "--distributed-world-size", 2]
+    words += ["--distributed-timeout", 300]
+    with Fork(tmp_path / "out", train, words) as command:
+        wait_for(lambda: "num_updates 2" in command.log.read_text() or command.process.exitcode)
+        os.kill(command.process.pid, signal.SIGTERM)
+        output = command.output(128 + signal.SIGTERM)
+    assert output.count("training on 2 cpu") == output.count("stopped by SIGTERM") == 1
+    assert "Warning" not in output
+    assert curve(tmp_path) == alone(data, tmp_path / "alone", last_update(tmp_path))
+
+
+def test_torchrun_restarts_a_job_that_lost_a_worker(data, usual, tmp_path):
+    rendezvous = serve(Address())  # torchrun's own stores would listen on every interface
+    with started(
+        *("-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"),
+        *("--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{rendezvous.port}"),
+        *("--rdzv-conf=is_host=false", "--local-addr=127.0.0.1"),
+        *("-m", "tests.launch.jobs", *usual, "--save-interval-updates", 2),
+        *("--distributed-timeout", 60),
+        TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1,
+    ) as torchrun:
+        output_of(torchrun, 0)
+    assert [run["num_updates"] for run in record(tmp_path, "run")] == [0, 4]
+    assert curve(tmp_path) == alone(data, tmp_path / "alone", 8)
+
+
+@pytest.mark.parametrize(("placed", "logs"), [(by_slurm, 1), (by_flags, 2)])
+def test_a_failed_gate_is_every_workers_status_and_once_in_each_log(usual, tmp_path, placed, logs):
+    words = [*usual, "--target-valid-loss", 0.001]
+    with job(tmp_path, train, words, placed=placed, size=2) as forks:
+        output = "".join(fork.output(3) for fork in forks)
+    assert output.count("error: ") == logs
+
+
+def test_workers_that_start_from_text_agree_on_one_copy(tmp_path):
+    text = write_corpus(tmp_path / "text")
+    words = ["-s", "src", "-t", "tgt", "--trainpref", text / "train", "--validpref", text / "valid"]
+    words += [
+        *JOB,
+        "--max-update",
+        2,
+        "--save-dir",
+        tmp_path / "run",
+        "--data-cache",
+        tmp_path / "cache",
+    ]
+    with job(tmp_path, train, words, placed=by_slurm, size=2) as forks:
+        for fork in forks:
+            fork.output(0)
+    assert len(curve(tmp_path / "run")) == 2
+    assert len(list(tmp_path.glob("cache/*/dict.src.txt"))) == 1
+
+
+def test_hosts_with_other_data_are_refused(usual, tmp_path):
+    def placed(rank, size, port):
+        flags, _ = by_flags(rank, size, port)
+        return [*flags, "--train-subset", ["train", "valid"][rank]], {}
+
+    with job(tmp_path, train, usual, placed=placed, size=2) as (leader, follower):
+        assert "rank 1 has another training data" in leader.output(2) + follower.output(2)
+
+
+@pytest.mark.parametrize("present", [0, 1])
+def test_a_worker_that_never_joins_is_awaited_aloud_and_named(usual, tmp_path, present):
+    words = [*usual, "--distributed-timeout", 1]
+    with job(tmp_path, train, words, placed=by_flags, size=2, ranks=[present]) as (fork,):
+        awaiting, verdict = fork.output(4).split("error: ")
+    assert f"for the worker of rank {1 - present}" in awaiting
+    assert f"rank {1 - present} did not join" in verdict
+
+
+@pytest.mark.parametrize(
+    ("twist", "victim", "flags"),
+    [("die", 1, []), ("die", 0, ZERO), ("die", 1, FSDP), ("freeze", 1, []), ("freeze", 0, [])],
+)
+def test_a_worker_that_is_lost_at_update_5_is_named(usual, tmp_path, twist, victim, flags):
+    words = [*usual, *flags, "--distributed-timeout", 6]
+    command = partial(twisted, partial(TWISTS[twist], rank=victim))
+    with job(tmp_path, command, words, placed=by_variables, size=2) as forks:
+        output = forks[1 - victim].output(4)
+    assert f"error: the worker of rank {victim} " in output and "Traceback" not in output
+    assert len(curve(tmp_path)) == 4
+
+
+@pytest.mark.parametrize(
+    ("twist", "flags"), [("exhaust_late", ["--bucket-cap-mb", 0.01]), ("exhaust_early", FSDP)]
+)
+def test_where_a_batch_cannot_be_redone_all_exit_with_a_size(usual, tmp_path, twist, flags):
+    command = partial(twisted, TWISTS[twist])
+    words = [*usual, *flags, "--distributed-timeout", 10]
+    with job(tmp_path, command, words, placed=by_variables, size=2) as forks:
+        for output in [fork.output(4) for fork in forks]:
+            assert "rank 1 ran out of memory" in output and "--max-tokens 32" in output
+            assert "Traceback" not in output

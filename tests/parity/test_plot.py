@@ -1,0 +1,80 @@
+import math
+import re
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from seqtrain.metrics.curves import Curve, Point, read_curve
+from seqtrain.parity.plot import MAX_POINTS, panel_of
+from tests.metrics.made_up import validation, write_run
+from tests.support.commands import seqtrain
+
+pytest.importorskip("matplotlib")
+
+ODD_NAME = '_<script>alert("$\\x$")</script>'
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    changes = {4: {"loss": 5.46}, 9: {"loss": math.nan}}
+    scored = write_run(folder / "b", changes=changes, extra=[validation(10, bleu=12.5)])
+    return write_run(folder / "a"), scored
+
+
+def test_panels_hold_the_runs_figures(runs):
+    curves = [read_curve(str(run)) for run in runs]
+    assert panel_of("lr", curves).lines[0] == [(n, n / 1e4) for n in range(1, 11)]
+    assert panel_of("difference", curves).lines[1][2:4] == [(3, 0), (4, pytest.approx(0.5))]
+    assert panel_of("bleu-time", curves).dots == [[], [(5 / 60, 12.5)]]
+
+
+def test_a_long_run_is_thinned_without_hiding_a_nan():
+    points = [Point(n, n, {"loss": math.nan if n == 777 else 1.0}) for n in range(1, 10_001)]
+    (line,) = panel_of("loss", [Curve(name="long", points=points, end=10_000)]).lines
+    assert len(line) <= MAX_POINTS and line[-1] == (10_000, 1.0)
+    assert sum(math.isnan(loss) for _, loss in line) == 1
+
+
+def test_png(runs, tmp_path):
+    from matplotlib.image import imread
+
+    seqtrain("plot", *runs, "--metric", "loss", "--output", tmp_path / "new" / "loss.PNG")
+    pixels = (imread(tmp_path / "new" / "loss.PNG")[..., :3] * 255).round()
+    for colour in ((0x00, 0x72, 0xB2), (0xD5, 0x5E, 0x00)):
+        assert (pixels == colour).all(-1).sum() > 100
+
+
+def test_svg_has_every_panel_and_keeps_names_as_text(runs, tmp_path):
+    seqtrain("plot", *runs, "--labels", ODD_NAME, "other", "-o", tmp_path / "all.svg")
+    texts = {text.strip() for text in ElementTree.parse(tmp_path / "all.svg").getroot().itertext()}
+    assert {"Learning rate", "Gradient norm", "Validation BLEU against time", ODD_NAME} <= texts
+    assert f"Distance in loss from {ODD_NAME}" in texts
+
+
+def test_the_page_fetches_nothing_and_runs_nothing(runs, tmp_path):
+    flags = ["--labels", ODD_NAME, "other", "--metric", "loss", "difference"]
+    seqtrain("plot", *runs, *flags, "-o", tmp_path / "page.html")
+    page, tags = (tmp_path / "page.html").read_text(), []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append(tag)
+    parser.feed(page)
+    assert (tags.count("svg"), tags.count("script")) == (2, 0)
+    assert not re.search(r'(src|href)="(?!#|data:)|url\((?!#)', page)
+    assert "loss is 4.96 against 5.46 at update 4" in page
+
+
+@pytest.mark.parametrize(
+    "flags, message",
+    [
+        (["-o", "x.pdf"], ".png, .svg or .html"),
+        (["-o", "x.png", "--metric", "bleu"], "--eval-bleu"),
+        (["-o", "x.png", "--metric", "difference"], "two runs"),
+        (["-o", "x.png", "--labels", "a", "b"], "2 names for 1 runs"),
+    ],
+)
+def test_refusals(runs, tmp_path, monkeypatch, flags, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in seqtrain("plot", runs[0], *flags, status=2).err
+    assert not list(tmp_path.iterdir())

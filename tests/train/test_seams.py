@@ -1,0 +1,99 @@
+"""What docs/architecture.md says can be added, added that way."""
+
+import dataclasses
+import shutil
+
+import pytest
+import torch
+
+from seqtrain import parse_args
+from seqtrain.backends.base import SingleProcess
+from seqtrain.backends.native import NativeBackend
+from seqtrain.config.resolve import grouped
+from seqtrain.data.task import TranslationTask
+from seqtrain.train.callbacks import Callback
+from seqtrain.train.job import build_trainer
+from tests.support.commands import ROOT, TINY, curve, record, seqtrain, seqtrain_process
+
+FOCAL = """
+import torch.nn.functional as F
+
+from seqtrain.train.criterions import Criterion
+
+
+class Focal(Criterion):
+    sums = ("loss", "nll_loss", "accuracy")
+
+    def __call__(self, model, batch, key, loss_scale):
+        logits = model.logits(model(batch, key)).float()
+        labels, real = batch.labels.long(), batch.target.segments > 0
+        nll = F.cross_entropy(logits.mT, labels, reduction="none") * real
+        loss = ((1 - (-nll).exp()) ** GAMMA * nll).sum()
+        right = (logits.argmax(-1) == labels) & real
+        return loss, {"loss": loss, "nll_loss": nll.sum(), "accuracy": right.sum()}
+"""
+
+
+@pytest.mark.slow
+def test_a_criterion_is_one_new_file(data, tmp_path, monkeypatch):
+    package = shutil.copytree(ROOT / "seqtrain", tmp_path / "seqtrain")
+    for name, gamma in (("focal", 2), ("unfocused", 0)):
+        (package / f"train/criterions/{name}.py").write_text(FOCAL.replace("GAMMA", str(gamma)))
+    job = "train", data, *TINY, "--cpu", "--max-tokens", 256, "--max-epoch", 2
+    seqtrain(*job, "--save-dir", tmp_path / "built-in")
+    monkeypatch.chdir(tmp_path)
+    seqtrain_process(*job, "--criterion", "unfocused", "--save-dir", "unfocused")
+    log = seqtrain_process(*job, "--criterion", "focal", "--save-dir", "focal").out
+
+    for key in ("loss", "gnorm"):
+        assert curve("unfocused", key) == pytest.approx(curve("built-in", key), rel=1e-3)
+    assert curve("focal", "nll_loss")[0] == pytest.approx(curve("built-in")[0], rel=1e-5)
+    assert all(entry["loss"] < entry["nll_loss"] for entry in record("focal", "train"))
+    first, second = (entry["extra"]["accuracy"] for entry in record("focal", "epoch"))
+    assert 0 < first < second < 1
+    assert f"| accuracy {record('focal', 'valid')[-1]['extra']['accuracy']:.3g} |" in log
+
+
+def trainer_for(data, folder, *flags, task=TranslationTask, callbacks=()):
+    words = data, *TINY, "--no-save", "--save-dir", folder, "--batch-size", 40, *flags
+    cfg = grouped(parse_args([str(word) for word in words]))
+    backend = NativeBackend(torch.device("cpu"), SingleProcess(), cfg.distributed)
+    return build_trainer(cfg, backend, task(cfg), callbacks=callbacks)[0]
+
+
+def test_a_task_chooses_each_epochs_pairs_and_a_callback_sees_every_step(data, tmp_path):
+    class ValidationEveryOtherEpoch(TranslationTask):
+        def training_set(self, epoch):
+            return super().training_set(epoch) if epoch % 2 else self.validation_sets()[0]
+
+    class Counts(Callback):
+        def on_step_end(self, trainer, due):
+            steps.append(trainer.state.steps)
+
+        def on_epoch_end(self, trainer):
+            epochs.append(dataclasses.replace(trainer.state))
+
+    steps, epochs = [], []
+    flags = "--max-epoch", 3, "--required-batch-size-multiple", 1
+    trainer_for(data, tmp_path, *flags, task=ValidationEveryOtherEpoch, callbacks=[Counts()]).fit()
+    assert [state.num_updates for state in epochs] == [5, 6, 11]  # 200 pairs, then 20, then 200
+    assert steps == list(range(1, 12))
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("optimizer", ["adam", "muon"])
+def test_weights_masters_gradients_and_state_are_views_of_few_buffers(
+    data, tmp_path, precision, optimizer
+):
+    flags = "--precision", precision, "--optimizer", optimizer, "--max-update", 2
+    trainer = trainer_for(data, tmp_path, *flags)
+    trainer.fit()
+    trained, state = trainer.params.trained, trainer.optimizer._state
+
+    def storages(tensors):
+        return len({tensor.untyped_storage().data_ptr() for tensor in tensors})
+
+    # The embeddings have one buffer, and all else another.
+    assert len(trained) > 40 and storages(trainer.model.parameters()) == 2
+    assert storages(p.grad for p in trained) == storages(p.master for p in trained) == 2
+    assert storages(state[p]["exp_avg"] for p in trained if "exp_avg" in state[p]) == 2
