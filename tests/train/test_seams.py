@@ -1,6 +1,7 @@
 """What docs/architecture.md says can be added, added that way."""
 
 import dataclasses
+import re
 import shutil
 
 import pytest
@@ -15,43 +16,25 @@ from seqtrain.train.callbacks import Callback
 from seqtrain.train.job import build_trainer
 from tests.support.commands import ROOT, TINY, curve, record, seqtrain, seqtrain_process
 
-FOCAL = """
-import torch.nn.functional as F
-
-from seqtrain.train.criterions import Criterion
-
-
-class Focal(Criterion):
-    sums = ("loss", "nll_loss", "accuracy")
-
-    def __call__(self, model, batch, key, loss_scale):
-        logits = model.logits(model(batch, key)).float()
-        labels, real = batch.labels.long(), batch.target.segments > 0
-        nll = F.cross_entropy(logits.mT, labels, reduction="none") * real
-        loss = ((1 - (-nll).exp()) ** GAMMA * nll).sum()
-        right = (logits.argmax(-1) == labels) & real
-        return loss, {"loss": loss, "nll_loss": nll.sum(), "accuracy": right.sum()}
-"""
+EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1]
 
 
 @pytest.mark.slow
 def test_a_criterion_is_one_new_file(data, tmp_path, monkeypatch):
     package = shutil.copytree(ROOT / "seqtrain", tmp_path / "seqtrain")
-    for name, gamma in (("focal", 2), ("unfocused", 0)):
-        (package / f"train/criterions/{name}.py").write_text(FOCAL.replace("GAMMA", str(gamma)))
+    (package / "train/criterions/with_accuracy.py").write_text(EXAMPLE)
     job = "train", data, *TINY, "--cpu", "--max-tokens", 256, "--max-epoch", 2
     seqtrain(*job, "--save-dir", tmp_path / "built-in")
     monkeypatch.chdir(tmp_path)
-    seqtrain_process(*job, "--criterion", "unfocused", "--save-dir", "unfocused")
-    log = seqtrain_process(*job, "--criterion", "focal", "--save-dir", "focal").out
+    log = seqtrain_process(*job, "--criterion", "with_accuracy", "--save-dir", "new").out
 
     for key in ("loss", "gnorm"):
-        assert curve("unfocused", key) == pytest.approx(curve("built-in", key), rel=1e-3)
-    assert curve("focal", "nll_loss")[0] == pytest.approx(curve("built-in")[0], rel=1e-5)
-    assert all(entry["loss"] < entry["nll_loss"] for entry in record("focal", "train"))
-    first, second = (entry["extra"]["accuracy"] for entry in record("focal", "epoch"))
+        assert curve("new", key) == pytest.approx(curve("built-in", key), rel=1e-3)
+    first, second = (entry["extra"]["accuracy"] for entry in record("new", "epoch"))
     assert 0 < first < second < 1
-    assert f"| accuracy {record('focal', 'valid')[-1]['extra']['accuracy']:.3g} |" in log
+    assert f"| accuracy {round(record('new', 'valid')[-1]['extra']['accuracy'], 3):g} |" in log
+    smoothed = "--criterion", "with_accuracy", "--label-smoothing", 0.1
+    assert "--label-smoothing means nothing" in seqtrain_process(*job, *smoothed, status=2).err
 
 
 def trainer_for(data, folder, *flags, task=TranslationTask, callbacks=()):
