@@ -1,1 +1,1 @@
-"""Logs, the record, trackers, reports and gates. Imports no torch."""
+"""Where metrics go: the log, the record, trackers, gates and CI reports. Imports no torch."""

@@ -1,8 +1,9 @@
-"""fairseq's named and rounded statistics, its `simple` and `json` lines, and the progress bar."""
+"""fairseq's log: its named and rounded statistics, its lines, and the progress bar."""
 
 import json
 import logging
 import math
+import re
 import sys
 
 from tqdm import tqdm
@@ -12,6 +13,7 @@ from seqtrain.metrics.entries import (
     Entry,
     EpochEntry,
     IntervalEntry,
+    Reporter,
     StepEntry,
     TrainMetrics,
     ValidEntry,
@@ -22,88 +24,25 @@ logger = logging.getLogger(__name__)
 Stats = dict[str, float]
 Summary = IntervalEntry | EpochEntry | ValidEntry
 """The entries that make a log line."""
-LOSS_KEYS = ("loss", "nll_loss", "ppl", "gnorm")
+
+_LOSS_KEYS = ("loss", "nll_loss", "ppl", "gnorm")
+"""What --suppress_loss_report leaves out."""
+_BAR_KEYS = ("loss", "wps", "lr", "gnorm", "loss_scale", "compiles", "num_updates")
+_BUILT_IN_KEYS = re.compile(
+    "epoch|update|loss|nll_loss|ppl|bleu|wps|ups|wpb|bsz|num_updates|lr|gnorm|clip|loss_scale"
+    "|skipped|compiles|train_wall|wall|best_.*|extra_.*"
+)
+"""A criterion's sum with such a name is logged as extra_NAME."""
 
 
-def tagged_stats(entry: Summary, suppress_loss: bool = False) -> tuple[str, Stats]:
-    if isinstance(entry, IntervalEntry):
-        hidden = LOSS_KEYS if suppress_loss else ()
-        stats = _training(entry.metrics)
-        return "train_inner", {key: value for key, value in stats.items() if key not in hidden}
-    if isinstance(entry, EpochEntry):
-        return "train", _training(entry.metrics)
-    return entry.subset, _validation(entry)
+class Console(Reporter):
+    """Prints in the format that --log-format names."""
 
-
-def shown(value: float) -> str:
-    """fairseq's %g, except that counts keep every digit: scripts test them as integers."""
-    return str(value) if isinstance(value, int) else f"{value:g}"
-
-
-def _training(metrics: TrainMetrics) -> Stats:
-    return _present(
-        **_losses(metrics.loss, metrics.nll_loss),
-        **_extra(metrics.extra),
-        wps=round(metrics.wps),
-        ups=round(_ratio(metrics.updates, metrics.seconds), 2),
-        wpb=round(_ratio(metrics.ntokens, metrics.updates), 1),
-        bsz=round(_ratio(metrics.nsentences, metrics.updates), 1),
-        num_updates=metrics.num_updates,
-        lr=metrics.lr,
-        gnorm=round(metrics.gnorm, 3),
-        clip=_rounded(metrics.clip, 1),
-        loss_scale=_rounded(metrics.loss_scale, 4),
-        skipped=metrics.skipped or None,
-        compiles=metrics.compiles,
-        train_wall=round(metrics.seconds),
-        wall=round(metrics.wall),
-    )
-
-
-def _validation(entry: ValidEntry) -> Stats:
-    best = {f"best_{name}": round(x, 2 if name == "bleu" else 3) for name, x in entry.best.items()}
-    return _present(
-        **_losses(entry.loss, entry.nll_loss),
-        **_extra(entry.extra),
-        bleu=_rounded(entry.bleu, 2),
-        wps=round(_ratio(entry.ntokens, entry.seconds)),
-        wpb=round(_ratio(entry.ntokens, entry.batches), 1),
-        bsz=round(_ratio(entry.nsentences, entry.batches), 1),
-        num_updates=entry.num_updates,
-        **best,
-    )
-
-
-def _extra(means: dict[str, float] | None) -> Stats:
-    return {name: round(mean, 3) for name, mean in (means or {}).items()}
-
-
-def _losses(loss: float, nll_loss: float) -> Stats:
-    ppl = math.inf if nll_loss >= 1024 else 2.0**nll_loss
-    return {"loss": round(loss, 3), "nll_loss": round(nll_loss, 3), "ppl": round(ppl, 2)}
-
-
-def _ratio(total: float, count: float) -> float:
-    return total / count if count else 0.0
-
-
-def _rounded(value: float | None, digits: int) -> float | None:
-    return None if value is None else round(value, digits)
-
-
-def _present(**stats: float | None) -> Stats:
-    return {key: value for key, value in stats.items() if value is not None}
-
-
-BAR_KEYS = ("loss", "wps", "lr", "gnorm", "loss_scale", "compiles", "num_updates")
-
-
-class Console:
-    def __init__(self, options: BasicLogOptions, suppress_loss: bool = False) -> None:
+    def __init__(self, options: BasicLogOptions, *, suppress_loss: bool = False) -> None:
         self._format = options.log_format or "tqdm"
         if self._format == "tqdm" and (options.no_progress_bar or not sys.stderr.isatty()):
             self._format = "simple"
-        # A bar leaves nothing behind, so a file or a pipe still gets the lines.
+        # The bar is erased at the epoch's end, so a file or a pipe still gets the lines.
         self._bar_replaces_lines = sys.stdout.isatty() and not options.log_file
         self._suppress_loss = suppress_loss
         self._bar: tqdm | None = None
@@ -115,18 +54,18 @@ class Console:
             self._advance(entry)
         if not isinstance(entry, Summary):
             return
-        tag, stats = tagged_stats(entry, self._suppress_loss)
+        tag, stats = tagged_stats(entry)
+        if isinstance(entry, IntervalEntry) and self._suppress_loss:
+            stats = {key: value for key, value in stats.items() if key not in _LOSS_KEYS}
         if isinstance(entry, EpochEntry):
             self.close()
         if isinstance(entry, IntervalEntry) and self._bar is not None:
-            self._bar.set_postfix({key: shown(stats[key]) for key in BAR_KEYS if key in stats})
+            postfix = {key: _format_number(stats[key]) for key in _BAR_KEYS if key in stats}
+            self._bar.set_postfix(postfix)
             if self._bar_replaces_lines:
                 return
         line = _json_line if self._format == "json" else _simple_line
         logger.info("%s", line(entry, tag, stats), extra={"tag": tag})
-
-    def flush(self) -> None:
-        pass
 
     def close(self) -> None:
         if self._bar is not None:
@@ -149,13 +88,13 @@ class Console:
 def _simple_line(entry: Summary, tag: str, stats: Stats) -> str:
     if isinstance(entry, IntervalEntry):
         place = f"{entry.step_in_epoch:5d} / {entry.steps_in_epoch}"
-        metrics = ", ".join(f"{key}={shown(value)}" for key, value in stats.items())
+        metrics = ", ".join(f"{key}={_format_number(value)}" for key, value in stats.items())
         return f"epoch {entry.metrics.epoch:03d}:  {place} {metrics}"
     if isinstance(entry, ValidEntry):
         start = f"epoch {entry.epoch:03d} | valid on '{tag}' subset"
     else:
         start = f"epoch {entry.metrics.epoch:03d}"
-    return " | ".join([start, *(f"{key} {shown(value)}" for key, value in stats.items())])
+    return " | ".join([start, *(f"{key} {_format_number(value)}" for key, value in stats.items())])
 
 
 def _json_line(entry: Summary, tag: str, stats: Stats) -> str:
@@ -165,4 +104,76 @@ def _json_line(entry: Summary, tag: str, stats: Stats) -> str:
     if isinstance(entry, IntervalEntry):
         start["update"] = round(epoch - 1 + entry.step_in_epoch / entry.steps_in_epoch, 3)
         prefix = ""
-    return json.dumps(start | {prefix + key: shown(value) for key, value in stats.items()})
+    metrics = {prefix + key: _format_number(value) for key, value in stats.items()}
+    return json.dumps(start | metrics)
+
+
+def _format_number(value: float) -> str:
+    """fairseq's %g, except that counts keep every digit: scripts test them as integers."""
+    return str(value) if isinstance(value, int) else f"{value:g}"
+
+
+def tagged_stats(entry: Summary) -> tuple[str, Stats]:
+    """fairseq's tag for an entry, and its statistics. The trackers log these too."""
+    if isinstance(entry, ValidEntry):
+        return entry.subset, _valid_stats(entry)
+    tag = "train_inner" if isinstance(entry, IntervalEntry) else "train"
+    return tag, _train_stats(entry.metrics)
+
+
+def _train_stats(metrics: TrainMetrics) -> Stats:
+    return _without_none(
+        **_losses(metrics.loss, metrics.nll_loss),
+        **_extra(metrics.extra),
+        wps=round(metrics.wps),
+        ups=round(_ratio(metrics.updates, metrics.seconds), 2),
+        wpb=round(_ratio(metrics.ntokens, metrics.updates), 1),
+        bsz=round(_ratio(metrics.nsentences, metrics.updates), 1),
+        num_updates=metrics.num_updates,
+        lr=metrics.lr,
+        gnorm=round(metrics.gnorm, 3),
+        clip=_rounded(metrics.clip, 1),
+        loss_scale=_rounded(metrics.loss_scale, 4),
+        skipped=metrics.skipped or None,
+        compiles=metrics.compiles,
+        train_wall=round(metrics.seconds),
+        wall=round(metrics.wall),
+    )
+
+
+def _valid_stats(entry: ValidEntry) -> Stats:
+    best = {f"best_{name}": round(x, 2 if name == "bleu" else 3) for name, x in entry.best.items()}
+    return _without_none(
+        **_losses(entry.loss, entry.nll_loss),
+        **_extra(entry.extra),
+        bleu=_rounded(entry.bleu, 2),
+        wps=round(_ratio(entry.ntokens, entry.seconds)),
+        wpb=round(_ratio(entry.ntokens, entry.batches), 1),
+        bsz=round(_ratio(entry.nsentences, entry.batches), 1),
+        num_updates=entry.num_updates,
+        **best,
+    )
+
+
+def _losses(loss: float, nll_loss: float) -> Stats:
+    ppl = math.inf if nll_loss >= 1024 else 2.0**nll_loss
+    return {"loss": round(loss, 3), "nll_loss": round(nll_loss, 3), "ppl": round(ppl, 2)}
+
+
+def _extra(means: dict[str, float] | None) -> Stats:
+    return {
+        f"extra_{name}" if _BUILT_IN_KEYS.fullmatch(name) else name: round(mean, 3)
+        for name, mean in (means or {}).items()
+    }
+
+
+def _ratio(total: float, count: float) -> float:
+    return total / count if count else 0.0
+
+
+def _rounded(value: float | None, digits: int) -> float | None:
+    return None if value is None else round(value, digits)
+
+
+def _without_none(**stats: float | None) -> Stats:
+    return {key: value for key, value in stats.items() if value is not None}

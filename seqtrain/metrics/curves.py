@@ -15,6 +15,16 @@ from seqtrain.io.text import read_lines
 from seqtrain.metrics import record
 
 QUANTITIES = ("loss", "nll_loss", "gnorm", "lr", "ntokens", "nsentences")
+"""What two curves are compared in."""
+
+_PLOTTED = ("wps", "wall", "bleu")
+_REQUIRED = {"train": QUANTITIES, "valid": ("loss",)}
+"""By the kind of a record's line."""
+
+_LOG_DECIMALS = {"loss": 3, "nll_loss": 3, "gnorm": 3, "wpb": 1, "bsz": 1, "lr": math.inf}
+_LOG_TO_RECORD = {"wpb": "ntokens", "bsz": "nsentences"}
+_LOG_SETTING = re.compile(r"'(fp16|bf16|sentence_avg|log_interval)': (True|False|\d+)")
+"""In fairseq's dump of its configuration, the settings that reading its metrics depends on."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Point:
 
 @dataclass(kw_only=True)
 class Curve:
+    """The metrics of one run, by update."""
+
     name: str
     points: list[Point]
     """In rising order, without overlap."""
@@ -47,6 +59,7 @@ class Curve:
     run: dict[str, Any] = field(default_factory=dict)
     """What is known of the keys of the record's `run` line."""
     status: int | None = None
+    """The exit status, if the run has ended and recorded it."""
 
     @property
     def precision(self) -> str:
@@ -56,8 +69,13 @@ class Curve:
     def settings(self) -> dict[str, Any]:
         return self.run.get("settings", {})
 
+    @property
+    def first_subset(self) -> list[Point]:
+        """The validations on the first subset."""
+        return next(iter(self.validations.values()), [])
 
-def merged(points: Sequence[Point], sentence_avg: bool = False) -> Point:
+
+def merged(points: Sequence[Point], *, sentence_avg: bool) -> Point:
     """Neighbouring points as one, averaged the way fairseq averages over --log-interval."""
     if len(points) == 1:
         return points[0]
@@ -72,28 +90,88 @@ def merged(points: Sequence[Point], sentence_avg: bool = False) -> Point:
     return Point(points[0].first, points[-1].last, values, rounding)
 
 
-OUR_NAMES = {"wpb": "ntokens", "bsz": "nsentences"}
-DECIMALS = {"loss": 3, "nll_loss": 3, "gnorm": 3, "wpb": 1, "bsz": 1, "lr": math.inf}
-KEYS = (*DECIMALS, "wps", "wall", "bleu")
-# From the dump of fairseq's configuration, those that reading its figures depends on.
-SETTING = re.compile(r"'(fp16|bf16|sentence_avg|log_interval)': (True|False|\d+)")
+def read_curve(name: str) -> Curve:
+    path = _file_of(name)
+    source = io.BytesIO(files.read_bytes(path)) if files.is_remote(path) else path
+    texts = list(read_lines(source, path))
+    start = next((text.strip() for text in texts if text.strip()), "")
+    if not start or (start.startswith("{") and '"kind"' in start):
+        return _read_record(texts, path, name)
+    return _read_log(texts, path)
 
 
-def read_fairseq_log(texts: Sequence[str], path: str) -> Curve:
-    settings = _settings(texts)
+def _file_of(name: str) -> str:
+    inside = files.join(name, record.FILE_NAME)
+    if files.is_remote(name):
+        return inside if files.exists(inside) else name
+    if not os.path.isdir(name):
+        return name
+    if not os.path.exists(inside):
+        problem = f"this folder has no {record.FILE_NAME}."
+        raise InputError(problem, "Name a save directory, a record or a fairseq JSON log.", name)
+    return inside
+
+
+# A record.
+
+
+def _read_record(texts: Sequence[str], path: str, name: str) -> Curve:
+    curve = Curve(name=name, points=[], end=0)
+    wall = 0.0
+    for number, line in record.decode(texts, path):
+        if line["kind"] == "run":
+            if not all(isinstance(line.get(key, {}), dict) for key in ("settings", "versions")):
+                raise InputError("settings and versions must be JSON objects.", "", path, number)
+            curve.run, curve.status = line, None
+        elif line["kind"] == "result":
+            curve.status = line.get("status")
+        elif line["kind"] == "train":
+            point = _record_point(line, path, number)
+            if point.last <= curve.end:
+                problem = f"update {point.last} follows update {curve.end}."
+                raise InputError(problem, "Keep each run in a record of its own.", path, number)
+            wall = point.values.get("wall", wall)
+            curve.points.append(point)
+            curve.end = point.last
+        elif line["kind"] == "valid":
+            point = _record_point(line, path, number)
+            point.values["wall"] = wall
+            curve.validations.setdefault(str(line.get("subset")), []).append(point)
+    return curve
+
+
+def _record_point(line: record.Line, path: str, number: int) -> Point:
+    key = "num_updates"
+    try:
+        update = int(line[key])
+        values = {}
+        for key in (*QUANTITIES, *_PLOTTED):
+            if key in line or key in _REQUIRED[line["kind"]]:
+                values[key] = float(line[key])
+    except (KeyError, TypeError, ValueError, OverflowError):
+        problem = f"expected a number under {key!r}, found {line.get(key)!r}."
+        raise InputError(problem, "Repair or delete this line.", path, number) from None
+    return Point(update, update, values)
+
+
+# A log under --log-format json, fairseq's or ours.
+
+
+def _read_log(texts: Sequence[str], path: str) -> Curve:
+    settings = _log_settings(texts)
     by_tag: dict[str, dict[int, Point]] = {}
-    for number, tag, stats in _figure_lines(texts):
+    for number, tag, stats in _metric_lines(texts):
         try:
-            point = _logged_point(stats)
+            point = _log_point(stats)
         except (TypeError, ValueError, OverflowError):
-            problem = "a figure in this line is not a number."
+            problem = "a metric in this line is not a number."
             raise InputError(problem, "Repair or delete the line.", path, number) from None
         # A resumed job logs some updates again; the last time counts.
         by_tag.setdefault(tag, {})[point.last] = point
     inner, epochs = by_tag.pop("train_inner", {}), by_tag.pop("train", {})
     if not inner and not epochs:
         raise InputError(
-            "this is neither a record nor a log with training figures in JSON.",
+            "this is neither a record nor a log with training metrics in JSON.",
             "Name a save directory or its metrics.jsonl, or train with --log-format json.",
             path,
         )
@@ -103,26 +181,25 @@ def read_fairseq_log(texts: Sequence[str], path: str) -> Curve:
     for point in (point for points in by_tag.values() for point in points.values()):
         if (wall := walls.get(point.last)) is not None:
             point.values["wall"] = wall
+    run = {"precision": precision, "settings": {"sentence_avg": settings.get("sentence_avg")}}
     return Curve(
         name=path,
         points=_as_intervals(inner, interval) if inner else _as_intervals(epochs, None),
         end=max([*inner, *epochs]),
         validations={tag: [points[n] for n in sorted(points)] for tag, points in by_tag.items()},
-        run={"precision": precision, "settings": {"sentence_avg": settings.get("sentence_avg")}}
-        if settings
-        else {},
+        run=run if settings else {},
     )
 
 
-def _settings(texts: Sequence[str]) -> dict[str, Any]:
+def _log_settings(texts: Sequence[str]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for text in texts:
-        for name, word in SETTING.findall(text) if "'log_format'" in text else ():
-            found.setdefault(name, json.loads(word.lower()))
+        for name, value in _LOG_SETTING.findall(text) if "'log_format'" in text else ():
+            found.setdefault(name, json.loads(value.lower()))
     return found
 
 
-def _figure_lines(texts: Sequence[str]) -> Iterator[tuple[int, str, dict[str, Any]]]:
+def _metric_lines(texts: Sequence[str]) -> Iterator[tuple[int, str, dict[str, Any]]]:
     """Line number, tag and statistics. The keys give the tag, so any prefix may precede them."""
     for number, text in enumerate(texts, start=1):
         start = text.find('{"epoch"')
@@ -132,18 +209,23 @@ def _figure_lines(texts: Sequence[str]) -> Iterator[tuple[int, str, dict[str, An
             stats = json.JSONDecoder().raw_decode(text, start)[0]
         except (ValueError, RecursionError):
             continue  # cut short by a kill; the count of updates shows what is missing
-        if counter := next((key for key in stats if key.endswith("num_updates")), None):
-            prefix = counter.removesuffix("num_updates")
+        if counters := [key for key in stats if key.endswith("num_updates")]:
+            # A longer one is a criterion's sum.
+            prefix = min(counters, key=len).removesuffix("num_updates")
             plain = {key.removeprefix(prefix): value for key, value in stats.items()}
             yield number, prefix.removesuffix("_") or "train_inner", plain
 
 
-def _logged_point(stats: dict[str, Any]) -> Point:
+def _log_point(stats: dict[str, Any]) -> Point:
     update = int(float(stats["num_updates"]))
-    values = {key: float(stats[key]) for key in KEYS if key in stats}
-    rounding = {key: _rounding(values[key], DECIMALS[key]) for key in values if key in DECIMALS}
-    ours = ({OUR_NAMES.get(key, key): x for key, x in part.items()} for part in (values, rounding))
-    return Point(update, update, *ours)
+    values, rounding = {}, {}
+    for key in (*_LOG_DECIMALS, *_PLOTTED):
+        if key in stats:
+            name = _LOG_TO_RECORD.get(key, key)
+            values[name] = float(stats[key])
+            if key in _LOG_DECIMALS:
+                rounding[name] = _rounding(values[name], _LOG_DECIMALS[key])
+    return Point(update, update, values, rounding)
 
 
 def _rounding(value: float, decimals: float) -> float:
@@ -163,68 +245,3 @@ def _as_intervals(points: dict[int, Point], interval: int | None) -> list[Point]
         Point(start + 1, end, points[end].values, points[end].rounding)
         for start, end in zip(starts, ends, strict=False)
     ]
-
-
-REQUIRED_KEYS = {"train": QUANTITIES, "valid": ("loss",)}
-OTHER_KEYS = ("wps", "wall", "bleu")
-
-
-def read_curve(name: str) -> Curve:
-    path = _file_of(name)
-    source = io.BytesIO(files.read_bytes(path)) if files.is_remote(path) else path
-    texts = list(read_lines(source, path))
-    start = next((text.strip() for text in texts if text.strip()), "")
-    if not start or (start.startswith("{") and '"kind"' in start):
-        return _read_record(texts, path, name)
-    return read_fairseq_log(texts, path)
-
-
-def _file_of(name: str) -> str:
-    inside = files.join(name, record.FILE_NAME)
-    if files.is_remote(name):
-        return inside if files.exists(inside) else name
-    if not os.path.isdir(name):
-        return name
-    if not os.path.exists(inside):
-        problem = f"this folder has no {record.FILE_NAME}."
-        raise InputError(problem, "Name a save directory, a record or a fairseq JSON log.", name)
-    return inside
-
-
-def _read_record(texts: Sequence[str], path: str, name: str) -> Curve:
-    curve = Curve(name=name, points=[], end=0)
-    wall = 0.0
-    for number, line in record.decode(texts, path):
-        if line["kind"] == "run":
-            if not all(isinstance(line.get(key, {}), dict) for key in ("settings", "versions")):
-                raise InputError("settings and versions must be JSON objects.", "", path, number)
-            curve.run, curve.status = line, None
-        elif line["kind"] == "result":
-            curve.status = line.get("status")
-        elif line["kind"] == "train":
-            point = _point(line, path, number)
-            if point.last <= curve.end:
-                problem = f"update {point.last} follows update {curve.end}."
-                raise InputError(problem, "Keep each run in a record of its own.", path, number)
-            wall = point.values.get("wall", wall)
-            curve.points.append(point)
-            curve.end = point.last
-        elif line["kind"] == "valid":
-            point = _point(line, path, number)
-            point.values["wall"] = wall
-            curve.validations.setdefault(str(line.get("subset")), []).append(point)
-    return curve
-
-
-def _point(line: record.Line, path: str, number: int) -> Point:
-    key = "num_updates"
-    try:
-        update = int(line[key])
-        values = {}
-        for key in (*QUANTITIES, *OTHER_KEYS):
-            if key in line or key in REQUIRED_KEYS[line["kind"]]:
-                values[key] = float(line[key])
-    except (KeyError, TypeError, ValueError, OverflowError):
-        problem = f"expected a number under {key!r}, found {line.get(key)!r}."
-        raise InputError(problem, "Repair or delete this line.", path, number) from None
-    return Point(update, update, values)

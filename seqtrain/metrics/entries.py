@@ -1,7 +1,7 @@
-"""What training hands to its reporters. Losses are in base 2, and all figures are global."""
+"""What training hands to its reporters. Losses are in bits, and metrics cover all workers."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +61,7 @@ class TrainMetrics:
 
 @dataclass(frozen=True)
 class UpdateEntry:
-    """One update: the record's `train` line. These arrive in bursts, when the device is read."""
+    """One update: the record's `train` line. These come several at a time, at each flush."""
 
     metrics: TrainMetrics
 
@@ -85,7 +85,7 @@ class EpochEntry:
 
 @dataclass(frozen=True)
 class StepEntry:
-    """A step was handed to the device. It moves the progress bar and holds nothing to read back."""
+    """A step was sent to the device. It moves the progress bar, and needs nothing read back."""
 
     epoch: int
     step_in_epoch: int
@@ -94,6 +94,8 @@ class StepEntry:
 
 @dataclass(frozen=True, kw_only=True)
 class ValidEntry:
+    """One validation, on one subset."""
+
     subset: str
     epoch: int
     num_updates: int
@@ -105,28 +107,33 @@ class ValidEntry:
     seconds: float
     bleu: float | None = None
     extra: dict[str, float] | None = None
+    """As in TrainMetrics."""
     best: dict[str, float] = field(default_factory=dict)
     """The best value so far of the checkpoint metric, by its name, on the first subset."""
 
 
 @dataclass(frozen=True)
 class SaveEntry:
-    """A checkpoint is about to be written. The record must never be behind it."""
+    """A checkpoint is about to be written. The record must be durable first."""
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether one gate passed."""
+
     gate: str
     """The name of its option."""
     target: float | str
     value: float | None
-    """None when there was nothing to judge."""
+    """None when the run did not measure it."""
     passed: bool
     explanation: str
 
 
 @dataclass(frozen=True)
 class ResultEntry:
+    """The end of a run."""
+
     status: int
     """The exit status."""
     num_updates: int
@@ -146,12 +153,14 @@ Entry = (
 )
 
 
-class Reporter(Protocol):
-    """The one door by which numbers leave. A reporter ignores the entries it has no use for."""
+class Reporter:
+    """An output for metrics. Override what you need."""
 
-    def report(self, entry: Entry) -> None: ...
+    def report(self, entry: Entry) -> None:
+        """A reporter ignores the entries that it has no use for."""
 
     def flush(self) -> None:
-        """Make what was reported durable; called after each burst and before each save."""
+        """Make what was reported durable; called after each group of updates and before a save."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        pass

@@ -1,9 +1,10 @@
-"""Messages, in fairseq's line format."""
+"""Sends the package's log messages to a stream and to --log-file, in fairseq's line format."""
 
 import logging
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
 
@@ -11,108 +12,117 @@ from tqdm import tqdm
 
 from seqtrain.errors import InputError
 
-_LOCK = threading.RLock()
+logger = logging.getLogger(__name__)
 
+_FORMATTER = logging.Formatter(
+    "%(asctime)s | %(levelname)s | %(tag)s | %(message)s", datefmt="%Y-%m-%d %H:%M:%S"
+)
 
-class _Output(logging.Handler):
-    """The package's one handler. Each line goes once to the newest stream and to each file."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.streams: list[TextIO] = []
-        self.files: list[TextIO] = []
-        self.muted_threads: list[int] = []
-        self.users = 0
-        line = "%(asctime)s | %(levelname)s | %(tag)s | %(message)s"
-        self.setFormatter(logging.Formatter(line, "%Y-%m-%d %H:%M:%S"))
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if record.levelno < logging.ERROR and threading.get_ident() in self.muted_threads:
-            return
-        record.tag = getattr(record, "tag", record.name)
-        line = self.format(record)
-        for stream in self.streams[-1:]:
-            encoding = getattr(stream, "encoding", None) or "utf-8"
-            tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), file=stream)
-            stream.flush()
-        for file in {file.name: file for file in self.files}.values():
-            try:
-                print(line, file=file, flush=True)
-            except OSError:
-                # A full disk must not end a run for the sake of a copy of its log.
-                self.files[:] = [other for other in self.files if other.name != file.name]
-                logging.getLogger(__name__).error("cannot write to %s any more", file.name)
-
-
-@contextmanager
-def _output() -> Iterator[_Output]:
-    """The handler, which stays installed while any thread uses it."""
-    logger = logging.getLogger("seqtrain")
-    with _LOCK:
-        output = next((h for h in logger.handlers if isinstance(h, _Output)), None) or _Output()
-        output.users += 1
-        logger.addHandler(output)
-        logger.setLevel(logging.INFO)
-        logger.propagate = False
-    try:
-        yield output
-    finally:
-        with _LOCK:
-            output.users -= 1
-            if not output.users:
-                logger.removeHandler(output)
-                logger.setLevel(logging.NOTSET)
-                logger.propagate = True
+# XLA's replicas may be threads of one process, so they share the package's logger.
+_package_logger = logging.getLogger("seqtrain")
+_lock = threading.Lock()
+_handlers: list[logging.Handler] = []
+"""Those of every `logging_to` in progress, oldest first."""
+_restore_logger = ExitStack()
+_this_thread = threading.local()
 
 
 @contextmanager
 def logging_to(stream: TextIO, log_file: str | None = None) -> Iterator[None]:
     """Print the package's messages. Uses may nest, and may overlap across threads."""
-    with _output() as output, ExitStack() as undo:
+    with ExitStack() as stack:
+        stack.enter_context(_installed(_StreamHandler(stream)))
         if log_file:
-            file = _open_log(log_file)
-            output.files.append(file)
-            undo.callback(_close_log, output, file)
-        output.streams.append(stream)
-        undo.callback(_forget_newest, output.streams, stream)
+            stack.enter_context(_installed(_open_log_file(log_file)))
         yield
 
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Silence this thread's messages below ERROR."""
-    with _output() as output:
-        output.muted_threads.append(threading.get_ident())
-        try:
-            yield
-        finally:
-            output.muted_threads.remove(threading.get_ident())
+    """Within `logging_to`, drop this thread's messages below ERROR."""
+    was_muted, _this_thread.is_muted = _is_muted(), True
+    try:
+        yield
+    finally:
+        _this_thread.is_muted = was_muted
 
 
-def _forget_newest(streams: list[TextIO], stream: TextIO) -> None:
-    with _LOCK:
-        del streams[max(i for i, other in enumerate(streams) if other is stream)]
+class _StreamHandler(logging.StreamHandler):
+    """Writes above the progress bar. A closed pipe raises, which ends the command."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        encoding = getattr(self.stream, "encoding", None) or "utf-8"
+        line = self.format(record).encode(encoding, "backslashreplace").decode(encoding)
+        tqdm.write(line, file=self.stream)
+        self.flush()
 
 
-def _open_log(name: str) -> TextIO:
+class _FileHandler(logging.FileHandler):
+    """Gives up at the first failed write: a full disk must not end a run over a copy of its log."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if isinstance(sys.exc_info()[1], OSError):
+            self.setLevel(logging.CRITICAL + 1)
+            logger.error("cannot write to %s any more", self.baseFilename)
+        else:
+            super().handleError(record)
+
+
+def _open_log_file(name: str) -> _FileHandler:
     if "://" in name:
         raise InputError("--log-file must be a local file.", "--metrics-file takes a URL.", name)
     try:
-        path = Path(name).absolute()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("a", encoding="utf-8", errors="backslashreplace")
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        return _FileHandler(name, encoding="utf-8", errors="backslashreplace")
     except OSError as error:
         problem = f"cannot write the log here: {error.strerror}."
         raise InputError(problem, "Choose another --log-file.", name) from None
 
 
-def _close_log(output: _Output, file: TextIO) -> None:
-    output.acquire()
+@contextmanager
+def _installed(handler: logging.Handler) -> Iterator[None]:
+    """The first handler takes over the package's logger, and the last leaves it as it was."""
+    handler.setFormatter(_FORMATTER)
+    handler.addFilter(_tag_and_filter)
+    with _lock:
+        if not _handlers:
+            _restore_logger.callback(_configure, _package_logger.level, _package_logger.propagate)
+            _configure(logging.INFO, propagate=False)
+        _handlers.append(handler)
+        _select_handlers()
     try:
-        if file in output.files:
-            output.files.remove(file)
-        file.close()
-    except OSError:
-        pass  # reported when the write failed
+        yield
     finally:
-        output.release()
+        with _lock:
+            _handlers.remove(handler)
+            _select_handlers()
+            if not _handlers:
+                _restore_logger.close()
+        with suppress(OSError):  # reported when the write failed
+            handler.close()
+
+
+def _configure(level: int, propagate: bool) -> None:
+    _package_logger.setLevel(level)
+    _package_logger.propagate = propagate
+
+
+def _select_handlers() -> None:
+    """Each line goes to the newest stream, once to each file, and to the caller's own handlers."""
+    streams = [h for h in _handlers if isinstance(h, _StreamHandler)]
+    files = {h.baseFilename: h for h in reversed(_handlers) if isinstance(h, _FileHandler)}
+    others = [
+        h for h in _package_logger.handlers if not isinstance(h, _StreamHandler | _FileHandler)
+    ]
+    # One assignment, as another thread may be going through the old list.
+    _package_logger.handlers = [*others, *streams[-1:], *files.values()]
+
+
+def _tag_and_filter(record: logging.LogRecord) -> bool:
+    """A line of metrics brings its own tag. Any other is tagged with its logger's name."""
+    record.tag = getattr(record, "tag", record.name)
+    return record.levelno >= logging.ERROR or not _is_muted()
+
+
+def _is_muted() -> bool:
+    return getattr(_this_thread, "is_muted", False)

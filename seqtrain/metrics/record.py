@@ -16,6 +16,7 @@ from seqtrain.io import files
 from seqtrain.metrics.entries import (
     Entry,
     EpochEntry,
+    Reporter,
     ResultEntry,
     RunEntry,
     SaveEntry,
@@ -26,11 +27,13 @@ from seqtrain.metrics.entries import (
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+_FORMAT = 1
 FILE_NAME = "metrics.jsonl"
-KINDS = ("run", "train", "epoch", "valid", "result")
+_KINDS = ("run", "train", "epoch", "valid", "result")
 
 Line = dict[str, Any]
+
+# The format.
 
 
 def line_of(entry: Entry) -> Line | None:
@@ -38,10 +41,10 @@ def line_of(entry: Entry) -> Line | None:
     if isinstance(entry, RunEntry):
         kind, fields = "run", dataclasses.asdict(entry)
     elif isinstance(entry, UpdateEntry):
-        kind, fields = "train", _figures(entry.metrics)
+        kind, fields = "train", _train_fields(entry.metrics)
         del fields["updates"]
     elif isinstance(entry, EpochEntry):
-        kind, fields = "epoch", _figures(entry.metrics) | {"complete": entry.complete}
+        kind, fields = "epoch", _train_fields(entry.metrics) | {"complete": entry.complete}
     elif isinstance(entry, ValidEntry):
         kind, fields = "valid", dataclasses.asdict(entry)
         fields["best"] = entry.best or None
@@ -51,17 +54,17 @@ def line_of(entry: Entry) -> Line | None:
     else:
         return None
     present = {key: value for key, value in fields.items() if value is not None}
-    return {"kind": kind, **present, "format": FORMAT}
+    return {"kind": kind, **present, "format": _FORMAT}
 
 
-def _figures(metrics: TrainMetrics) -> Line:
+def _train_fields(metrics: TrainMetrics) -> Line:
     return {**vars(metrics), "wps": metrics.wps}
 
 
 def strict(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become strings that float() and Number() read.
 
-    Not null: jq holds that null is below every number, so a NaN would pass a script's threshold.
+    Not null: jq sorts null below every number, so a NaN would pass a script's threshold.
     """
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
@@ -72,13 +75,13 @@ def strict(value: Any) -> Any:
     return value
 
 
-def encode(line: Line) -> bytes:
+def _encode(line: Line) -> bytes:
     return json.dumps(strict(line), allow_nan=False).encode() + b"\n"
 
 
 def decode(texts: Iterable[str], path: str) -> Iterator[tuple[int, Line]]:
     """A record's lines with their numbers. Only the last may be cut short, as by a kill."""
-    cut_at = None
+    cut_at = None  # the number of a line that is cut short
     for number, text in enumerate(texts, start=1):
         if not text.strip(" \t\r\n\0"):
             continue
@@ -93,11 +96,11 @@ def decode(texts: Iterable[str], path: str) -> Iterator[tuple[int, Line]]:
             continue
         if not isinstance(line, dict) or not isinstance(line.get("kind"), str):
             raise _not_a_record(path, number)
-        if line.get("format", FORMAT) != FORMAT:
-            problem = f"this record has format {line['format']!r}, and seqtrain reads {FORMAT}."
+        if line.get("format", _FORMAT) != _FORMAT:
+            problem = f"this record has format {line['format']!r}, and seqtrain reads {_FORMAT}."
             raise InputError(problem, "Upgrade seqtrain.", path, number)
-        if line["kind"] not in KINDS:  # skipping it would leave a hole in a golden curve
-            problem = f"the kind {line['kind']!r} is none of {', '.join(KINDS)}."
+        if line["kind"] not in _KINDS:  # skipping it could drop an update of a golden curve
+            problem = f"the kind {line['kind']!r} is none of {', '.join(_KINDS)}."
             raise InputError(problem, "Name another file, or repair this line.", path, number)
         yield number, line
 
@@ -107,7 +110,10 @@ def _not_a_record(path: str, number: int) -> InputError:
     return InputError(problem, "Name another file, or repair or delete this line.", path, number)
 
 
-class Recorder:
+# Writing.
+
+
+class Recorder(Reporter):
     """Appends to a record that `start_afresh` or `rewind` has made ready."""
 
     def __init__(self, path: str) -> None:
@@ -116,7 +122,7 @@ class Recorder:
 
     def report(self, entry: Entry) -> None:
         if line := line_of(entry):
-            self._pending.append(encode(line))
+            self._pending.append(_encode(line))
         elif isinstance(entry, SaveEntry):
             self.flush()
             self._file.wait()
@@ -133,58 +139,9 @@ class Recorder:
             self._file.close()
 
 
-def start_afresh(path: str) -> None:
-    """Move an earlier run's record aside, to metrics.1.jsonl or the next free number."""
-    content = _content(path)
-    if not content:
-        return
-    _lines(content.lstrip().partition(b"\n")[0], path)  # refuses to move what is no record
-    aside = next(name for n in itertools.count(1) if not files.exists(name := _sibling(path, n)))
-    files.write_bytes(aside, content)
-    files.write_bytes(path, b"")
-    logger.info("the record of an earlier run is now %s", aside)
-
-
-def rewind(path: str, num_updates: int | None) -> None:
-    """Drop a half-written last line, and set aside what will be trained again.
-
-    With None, every whole line stays.
-    """
-    content = _content(path)
-    kept: list[bytes] = []
-    undone: list[bytes] = []
-    for line in _lines(content, path):
-        update = line.get("num_updates")
-        measures = line["kind"] in ("train", "epoch", "valid") and isinstance(update, int)
-        is_undone = measures and num_updates is not None and line["num_updates"] > num_updates
-        (undone if is_undone else kept).append(encode(line))
-    if undone:
-        aside = _sibling(path, "undone")
-        files.write_bytes(aside, _content(aside) + b"".join(undone))
-        logger.info("moved %d record lines after update %d to %s", len(undone), num_updates, aside)
-    if b"".join(kept) != content:
-        files.write_bytes(path, b"".join(kept))
-
-
-def _content(path: str) -> bytes:
-    if files.is_remote(path):
-        present = files.exists(path)
-    else:  # a pipe or a device, such as /dev/stdout, is only ever written
-        present = files.local_path(path).is_file() and not path.startswith(("/dev/std", "/dev/fd/"))
-    return files.read_bytes(path) if present else b""
-
-
-def _lines(content: bytes, path: str) -> list[Line]:
-    texts = content.decode("utf-8-sig", errors="replace").split("\n")
-    return [line for _, line in decode(texts, path)]
-
-
-def _sibling(path: str, mark: int | str) -> str:
-    stem, extension = posixpath.splitext(path)
-    return f"{stem}.{mark}{extension}"
-
-
 class _LocalFile:
+    """Unbuffered, and synced after each append."""
+
     def __init__(self, path: str) -> None:
         self._path = files.local_path(path)
         try:
@@ -239,3 +196,57 @@ class _RemoteFile:
     def close(self) -> None:
         self._uploader.shutdown()
         self.wait()
+
+
+# Preparing an existing record for a new start.
+
+
+def start_afresh(path: str) -> None:
+    """Move an earlier run's record aside, to metrics.1.jsonl or the next free number."""
+    content = _content(path)
+    if not content:
+        return
+    _lines(content.lstrip().partition(b"\n")[0], path)  # refuses to move what is no record
+    aside = next(name for n in itertools.count(1) if not files.exists(name := _sibling(path, n)))
+    files.write_bytes(aside, content)
+    files.write_bytes(path, b"")
+    logger.info("the record of an earlier run is now %s", aside)
+
+
+def rewind(path: str, num_updates: int | None) -> None:
+    """Drop a half-written last line, and set aside what will be trained again.
+
+    With None, every whole line stays.
+    """
+    content = _content(path)
+    kept: list[bytes] = []
+    undone: list[bytes] = []
+    for line in _lines(content, path):
+        update = line.get("num_updates")
+        has_metrics = line["kind"] in ("train", "epoch", "valid") and isinstance(update, int)
+        is_undone = has_metrics and num_updates is not None and line["num_updates"] > num_updates
+        (undone if is_undone else kept).append(_encode(line))
+    if undone:
+        aside = _sibling(path, "undone")
+        files.write_bytes(aside, _content(aside) + b"".join(undone))
+        logger.info("moved %d record lines after update %d to %s", len(undone), num_updates, aside)
+    if b"".join(kept) != content:
+        files.write_bytes(path, b"".join(kept))
+
+
+def _content(path: str) -> bytes:
+    if files.is_remote(path):
+        present = files.exists(path)
+    else:  # a pipe or a device, such as /dev/stdout, is only ever written
+        present = files.local_path(path).is_file() and not path.startswith(("/dev/std", "/dev/fd/"))
+    return files.read_bytes(path) if present else b""
+
+
+def _lines(content: bytes, path: str) -> list[Line]:
+    texts = content.decode("utf-8-sig", errors="replace").split("\n")
+    return [line for _, line in decode(texts, path)]
+
+
+def _sibling(path: str, mark: int | str) -> str:
+    stem, extension = posixpath.splitext(path)
+    return f"{stem}.{mark}{extension}"

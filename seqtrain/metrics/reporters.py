@@ -1,16 +1,16 @@
-"""Puts the outputs that the options ask for behind one Reporter."""
+"""Opens the outputs that the options ask for, as one Reporter."""
 
 from contextlib import ExitStack
 
 from seqtrain.config.metrics import BasicLogOptions, LogOptions
+from seqtrain.metrics.ci_report import TrainReporter
 from seqtrain.metrics.console import Console
 from seqtrain.metrics.entries import Entry, Reporter
 from seqtrain.metrics.record import Recorder, rewind, start_afresh
-from seqtrain.metrics.reports import RunReport
 from seqtrain.metrics.trackers import TensorBoard, WeightsAndBiases
 
 
-class Reporters:
+class Reporters(Reporter):
     """Several reporters as one."""
 
     def __init__(self, *reporters: Reporter) -> None:
@@ -34,7 +34,10 @@ def open_reporters(
     options: LogOptions, *, record_path: str | None, resumed_at: int | None
 ) -> Reporter:
     """Training's reporters. `resumed_at` is the checkpoint's update, or None for a fresh run."""
-    opened: list[Reporter] = [Console(options, options.suppress_loss_report), RunReport(options)]
+    opened: list[Reporter] = [
+        Console(options, suppress_loss=options.suppress_loss_report),
+        TrainReporter(options),
+    ]
     with ExitStack() as on_failure:
         on_failure.callback(lambda: Reporters(*opened).close())
         if options.wandb_project:
@@ -52,8 +55,8 @@ def open_reporters(
 
 
 def open_validation_reporters(options: BasicLogOptions) -> Reporter:
-    """The `validate` command's: the log, and with --metrics-file the end of a record."""
+    """The `validate` command's: the log, and with --metrics-file a record to append to."""
     if options.metrics_file is None:
         return Console(options)
-    rewind(options.metrics_file, None)
+    rewind(options.metrics_file, num_updates=None)
     return Reporters(Recorder(options.metrics_file), Console(options))

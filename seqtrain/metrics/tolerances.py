@@ -1,4 +1,4 @@
-"""How far two curves may lie apart and still be one computation."""
+"""How far two curves may differ and still be one computation, and how far they do."""
 
 import dataclasses
 import math
@@ -11,7 +11,7 @@ from seqtrain.metrics.curves import QUANTITIES, Point
 RELATIVE = ("gnorm", "lr")
 COUNTS = ("ntokens", "nsentences")
 # Means of whole numbers are exact but for the division.
-COUNT_TOLERANCE = 1e-6
+_COUNT_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -26,12 +26,12 @@ class Tolerances:
 
     @property
     def layers(self) -> float:
-        """For a layer's output or gradient. A fault is faint where it starts, so this is tight."""
+        """For a layer's output or gradient. Tight, as an error is smallest where it starts."""
         return self.gnorm / 10
 
     def of(self, quantity: str) -> float:
         limits = {"loss": self.loss, "nll_loss": self.loss, "gnorm": self.gnorm, "lr": self.lr}
-        return limits.get(quantity, COUNT_TOLERANCE)
+        return limits.get(quantity, _COUNT_TOLERANCE)
 
 
 DEFAULTS = {
@@ -48,8 +48,13 @@ def defaults_for(precisions: Iterable[str]) -> Tolerances:
 
 
 def tolerances_for(precisions: Iterable[str], options: ToleranceOptions) -> Tolerances:
-    chosen = {key: getattr(options, f"{key}_tolerance") for key in ("loss", "gnorm", "lr")}
-    given = {key: value for key, value in chosen.items() if value is not None}
+    """The defaults, except where a flag was given."""
+    flags = {
+        "loss": options.loss_tolerance,
+        "gnorm": options.gnorm_tolerance,
+        "lr": options.lr_tolerance,
+    }
+    given = {name: value for name, value in flags.items() if value is not None}
     return dataclasses.replace(defaults_for(precisions), **given)
 
 
@@ -64,7 +69,7 @@ class Gap:
     a: float
     b: float
     size: float
-    """What printing cannot explain; infinite where a value is not finite."""
+    """The distance beyond a log's rounding; infinite where a value is not finite."""
     tolerance: float
 
     @property
@@ -80,7 +85,7 @@ class Gap:
 
 
 def gaps_between(a: Point, b: Point, tolerances: Tolerances) -> list[Gap]:
-    """One gap for each quantity that both points hold."""
+    """One gap for each quantity that both points have."""
     gaps = []
     for key in (key for key in QUANTITIES if key in a.values and key in b.values):
         x, y = a.values[key], b.values[key]
@@ -89,5 +94,14 @@ def gaps_between(a: Point, b: Point, tolerances: Tolerances) -> list[Gap]:
             size = max(abs(x - y) - a.rounding.get(key, 0.0) - b.rounding.get(key, 0.0), 0.0)
             if size and key in RELATIVE:
                 size /= max(abs(x), abs(y))
-        gaps.append(Gap(key, str(a), a.first, x, y, size, tolerances.of(key)))
+        gap = Gap(
+            quantity=key,
+            place=str(a),
+            update=a.first,
+            a=x,
+            b=y,
+            size=size,
+            tolerance=tolerances.of(key),
+        )
+        gaps.append(gap)
     return gaps

@@ -6,10 +6,10 @@ from typing import Any
 
 from seqtrain.errors import InputError, RunError, import_extra
 from seqtrain.metrics.console import Summary, tagged_stats
-from seqtrain.metrics.entries import Entry, ResultEntry, RunEntry
+from seqtrain.metrics.entries import Entry, Reporter, ResultEntry, RunEntry
 
 
-class TensorBoard:
+class TensorBoard(Reporter):
     """One folder of events for each tag, written with the tensorboard package alone."""
 
     def __init__(self, logdir: str) -> None:
@@ -57,12 +57,14 @@ class TensorBoard:
         )
 
 
-class WeightsAndBiases:
+class WeightsAndBiases(Reporter):
+    """One run for a job, over all of its starts."""
+
     def __init__(self, project: str) -> None:
         self._wandb = import_extra("wandb", "--wandb-project")
         self._project = project
         self._run: Any = None
-        self._status = 1
+        self._status = 1  # a run that ends without a result has crashed
 
     def report(self, entry: Entry) -> None:
         if isinstance(entry, RunEntry):
@@ -74,9 +76,6 @@ class WeightsAndBiases:
         elif isinstance(entry, ResultEntry) and self._run is not None:
             self._status = entry.status
             self._run.summary.update({f"gates/{v.gate}": v.passed for v in entry.verdicts})
-
-    def flush(self) -> None:
-        pass
 
     def close(self) -> None:
         if self._run is not None:
@@ -97,5 +96,5 @@ class WeightsAndBiases:
         except self._wandb.errors.Error as error:
             raise RunError(
                 f"Weights & Biases did not start: {error}",
-                "Run `wandb login`, or set WANDB_MODE=offline to keep the figures on disk.",
+                "Run `wandb login`, or set WANDB_MODE=offline to keep the metrics on disk.",
             ) from None

@@ -1,1 +1,1 @@
-"""Compares runs, checkpoints and whole jobs, and plots their curves."""
+"""Whether two runs are one computation: `compare`, `check`, the layer probe, and `plot`."""

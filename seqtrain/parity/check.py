@@ -15,18 +15,27 @@ from typing import Any, Literal
 from seqtrain.config.options import flag_of
 from seqtrain.config.parity import CheckSettings, Setup
 from seqtrain.errors import GateError, InputError
+from seqtrain.metrics.ci_report import Case, Outcome, Report, check_destinations, conclude
 from seqtrain.metrics.curves import QUANTITIES
 from seqtrain.metrics.log import logging_to
-from seqtrain.metrics.reports import Case, Outcome, Report, check_destinations, conclude
 from seqtrain.parity import layers
-from seqtrain.parity.comparison import Comparison, compare_curves, details_of
+from seqtrain.parity.comparison import Comparison, compare_curves
 from seqtrain.parity.job import Job
-from seqtrain.parity.layers import Finding
-from seqtrain.parity.runs import CannotRun, Crashed, FairseqRun, OwnRun, Refused, Run, require_tools
+from seqtrain.parity.layers import LayerGap
+from seqtrain.parity.runs import (
+    CannotRun,
+    Crashed,
+    FairseqRun,
+    Refused,
+    Run,
+    SeqtrainRun,
+    require_tools,
+)
 
 logger = logging.getLogger(__name__)
 
-HEADING = (
+_DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")
+_HEADING = (
     "set-up",
     "verdict",
     "updates",
@@ -37,14 +46,40 @@ HEADING = (
 )
 
 
+def check(settings: CheckSettings, train_args: Sequence[str]) -> None:
+    job = Job.across(settings.setups, train_args)
+    check_destinations(settings)
+    with logging_to(sys.stderr), _empty_folder(settings.save_dir) as folder:
+        checker = _Checker(settings, job, folder)
+        results = [checker.check_setup(n, setup) for n, setup in enumerate(settings.setups, 1)]
+    conclude(_report(results, job, folder if settings.save_dir else None), settings)
+
+
+@contextmanager
+def _empty_folder(save_dir: str | None) -> Iterator[Path]:
+    """Never one used before: a set-up must not resume what an earlier check left."""
+    if save_dir is None:
+        with tempfile.TemporaryDirectory(prefix="seqtrain-check-") as temporary:
+            yield Path(temporary)
+        return
+    names = (Path(save_dir, f"check-{number}") for number in itertools.count(1))
+    folder = next(name for name in names if not name.exists())
+    try:
+        folder.mkdir(parents=True)
+    except OSError as error:
+        problem = f"cannot make a folder here: {error.strerror}."
+        raise InputError(problem, "Choose another --save-dir.", save_dir) from None
+    yield folder
+
+
 @dataclass
-class Result:
+class _SetupResult:
     setup: Setup
     verdict: Literal["reference", "agrees", "differs", "crashed", "cannot run"] = "reference"
-    reason: str = "the others are held against this one"
+    reason: str = "the others are compared with this one"
     updates: int | None = None
     comparison: Comparison | None = None
-    layer: Finding | None = None
+    layer: LayerGap | None = None
     diagnosis: str = ""
     seconds: float = 0.0
 
@@ -61,7 +96,81 @@ class Result:
         return "; ".join(filter(None, [self.reason.rstrip("."), self.diagnosis]))
 
 
-def report_of(results: Sequence[Result], job: Job, folder: Path | None) -> Report:
+class _Checker:
+    """Runs the set-ups in turn, and finds the first layer at which one differs."""
+
+    def __init__(self, settings: CheckSettings, job: Job, folder: Path) -> None:
+        self._settings, self._job, self._folder = settings, job, folder
+        self._reference: SeqtrainRun | None = None
+        """The first set-up that ran."""
+        self._midway = max(job.settings.max_update // 2, 1)
+
+    def check_setup(self, number: int, setup: Setup) -> _SetupResult:
+        logger.info("set-up %d of %d: %s", number, len(self._settings.setups), setup.name)
+        folder = self._folder / f"{number}-{re.sub(r'[^a-zA-Z0-9]+', '-', setup.name)[:40]}"
+        result, started = _SetupResult(setup), time.monotonic()
+        try:
+            require_tools(setup)
+            self._run(result, folder)
+        except CannotRun as error:
+            is_plain = setup.device in ("cpu", "cuda") and not setup.optional
+            if isinstance(error, Refused) and number == 1 and is_plain:
+                raise InputError(error.problem) from None  # the job itself is at fault
+            result.verdict, result.reason = "cannot run", error.problem
+        except Crashed as error:
+            result.verdict, result.reason = "crashed", error.problem
+        result.seconds = time.monotonic() - started
+        return result
+
+    def _run(self, result: _SetupResult, folder: Path) -> None:
+        setup, reference = result.setup, self._reference
+        if setup.device == "fairseq":
+            reference = self._reference_without_dropout()
+            self._compare(result, reference, FairseqRun(reference, setup, folder))
+            return
+        run = SeqtrainRun(self._job, setup, folder, self._midway)
+        if reference is not None:
+            self._compare(result, reference, run)
+            return
+        result.updates = run.curve().end
+        self._reference = run
+        if not setup.resume:  # else the others stop where it did
+            self._midway = max(result.updates // 2, 1)
+
+    def _reference_without_dropout(self) -> SeqtrainRun:
+        """fairseq draws other dropout masks, so it gets a reference of its own."""
+        reference = self._reference
+        if reference is None:
+            raise CannotRun("no set-up before it ran, so there are no weights to start from")
+        if not any(reference.curve().settings[name] for name in _DROPOUTS):
+            return reference
+        job = self._job.with_flags(*(f"{flag_of(name)}=0" for name in _DROPOUTS))
+        return SeqtrainRun(job, reference.setup, reference.folder / "without-dropout", self._midway)
+
+    def _compare(self, result: _SetupResult, reference: Run, run: Run) -> None:
+        curve = run.curve()
+        comparison = result.comparison = compare_curves(reference.curve(), curve, self._settings)
+        result.updates = curve.end
+        result.verdict = "agrees" if comparison.passed else "differs"
+        result.reason = comparison.summary
+        first = next(iter(comparison.first_beyond), None)
+        if first is None or first.quantity not in QUANTITIES:  # a validation has no probe
+            return
+        logger.info("%s differs; running update %d again", result.setup.name, first.update)
+        try:
+            ours, theirs = reference.summaries(first.update), run.summaries(first.update)
+        except (InputError, Crashed) as error:
+            result.diagnosis = f"running update {first.update} again failed: {error}"
+            return
+        tolerance = comparison.tolerances.layers
+        result.layer = layers.first_layer(ours, theirs, tolerance)
+        result.diagnosis = f"in update {first.update}, {layers.explain(ours, theirs, tolerance)}"
+
+
+# The report.
+
+
+def _report(results: Sequence[_SetupResult], job: Job, folder: Path | None) -> Report:
     ran = [result for result in results if result.outcome != "skipped"]
     failed = [result.setup.name for result in ran if result.outcome != "passed"]
     cases = [Case(r.setup.name, r.outcome, r.message, r.seconds) for r in results]
@@ -86,13 +195,13 @@ def report_of(results: Sequence[Result], job: Job, folder: Path | None) -> Repor
         status=GateError.exit_status if failed or not ran else 0,
         summary=summary,
         cases=cases,
-        table=[HEADING, *map(_row, results)],
+        table=[_HEADING, *map(_row, results)],
         notes=notes,
         details={"setups": list(map(_details, results))},
     )
 
 
-def _row(result: Result) -> tuple[str, ...]:
+def _row(result: _SetupResult) -> tuple[str, ...]:
     comparison, layer = result.comparison, result.layer
     gaps = [comparison.largest(quantity) if comparison else None for quantity in ("loss", "gnorm")]
     first = comparison.first_beyond if comparison else []
@@ -106,110 +215,12 @@ def _row(result: Result) -> tuple[str, ...]:
     )
 
 
-def _details(result: Result) -> dict[str, Any]:
+def _details(result: _SetupResult) -> dict[str, Any]:
     return {
         "name": result.setup.name,
         "verdict": result.verdict,
         "optional": result.setup.optional,
         "first_layer": result.layer and vars(result.layer),
         "diagnosis": result.diagnosis,
-        "comparison": result.comparison and details_of(result.comparison),
+        "comparison": result.comparison and result.comparison.details(),
     }
-
-
-DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")
-
-
-def check(settings: CheckSettings, training_words: Sequence[str]) -> None:
-    job = Job.across(settings.setups, training_words)
-    check_destinations(settings)
-    with logging_to(sys.stderr), _workplace(settings.save_dir) as folder:
-        checker = _Checker(settings, job, folder)
-        results = [checker.judge(number, setup) for number, setup in enumerate(settings.setups, 1)]
-    conclude(report_of(results, job, folder if settings.save_dir else None), settings)
-
-
-class _Checker:
-    def __init__(self, settings: CheckSettings, job: Job, folder: Path) -> None:
-        self._settings, self._job, self._folder = settings, job, folder
-        self._reference: OwnRun | None = None
-        """The first set-up that ran."""
-        self._midway = max(job.settings.max_update // 2, 1)
-
-    def judge(self, number: int, setup: Setup) -> Result:
-        logger.info("set-up %d of %d: %s", number, len(self._settings.setups), setup.name)
-        folder = self._folder / f"{number}-{re.sub(r'[^a-zA-Z0-9]+', '-', setup.name)[:40]}"
-        result, began = Result(setup), time.monotonic()
-        try:
-            require_tools(setup)
-            self._run(result, folder)
-        except CannotRun as error:
-            is_plain = setup.device in ("cpu", "cuda") and not setup.optional
-            if isinstance(error, Refused) and number == 1 and is_plain:
-                raise InputError(error.problem) from None  # the job itself is at fault
-            result.verdict, result.reason = "cannot run", error.problem
-        except Crashed as error:
-            result.verdict, result.reason = "crashed", error.problem
-        result.seconds = time.monotonic() - began
-        return result
-
-    def _run(self, result: Result, folder: Path) -> None:
-        setup, reference = result.setup, self._reference
-        if setup.device == "fairseq":
-            reference = self._reference_without_dropout()
-            self._compare(result, reference, FairseqRun(reference, setup, folder))
-            return
-        run = OwnRun(self._job, setup, folder, self._midway)
-        if reference is not None:
-            self._compare(result, reference, run)
-            return
-        result.updates = run.curve().end
-        self._reference = run
-        if not setup.resume:  # else the others stop where it did
-            self._midway = max(result.updates // 2, 1)
-
-    def _reference_without_dropout(self) -> OwnRun:
-        """fairseq draws other masks, so it gets a reference of its own."""
-        reference = self._reference
-        if reference is None:
-            raise CannotRun("no set-up before it ran, so there are no weights to start from")
-        if not any(reference.curve().settings[name] for name in DROPOUTS):
-            return reference
-        job = self._job.with_flags(*(f"{flag_of(name)}=0" for name in DROPOUTS))
-        return OwnRun(job, reference.setup, reference.folder / "without-dropout", self._midway)
-
-    def _compare(self, result: Result, reference: Run, run: Run) -> None:
-        curve = run.curve()
-        comparison = result.comparison = compare_curves(reference.curve(), curve, self._settings)
-        result.updates = curve.end
-        result.verdict = "agrees" if comparison.passed else "differs"
-        result.reason = comparison.summary
-        first = next(iter(comparison.first_beyond), None)
-        if first is None or first.quantity not in QUANTITIES:  # a validation has no probe
-            return
-        logger.info("%s differs; running update %d again", result.setup.name, first.update)
-        try:
-            ours, theirs = reference.summaries(first.update), run.summaries(first.update)
-        except (InputError, Crashed) as error:
-            result.diagnosis = f"running update {first.update} again failed: {error}"
-            return
-        tolerance = comparison.tolerances.layers
-        result.layer = layers.first_layer(ours, theirs, tolerance)
-        result.diagnosis = f"in update {first.update}, {layers.explain(ours, theirs, tolerance)}"
-
-
-@contextmanager
-def _workplace(save_dir: str | None) -> Iterator[Path]:
-    """Always an empty folder: a set-up must not resume what an earlier check left."""
-    if save_dir is None:
-        with tempfile.TemporaryDirectory(prefix="seqtrain-check-") as temporary:
-            yield Path(temporary)
-        return
-    names = (Path(save_dir, f"check-{number}") for number in itertools.count(1))
-    folder = next(name for name in names if not name.exists())
-    try:
-        folder.mkdir(parents=True)
-    except OSError as error:
-        problem = f"cannot make a folder here: {error.strerror}."
-        raise InputError(problem, "Choose another --save-dir.", save_dir) from None
-    yield folder

@@ -6,14 +6,16 @@ from collections.abc import Sequence
 from seqtrain.config.metrics import ToleranceOptions
 from seqtrain.config.options import declarations, flag_of
 from seqtrain.config.parity import CompareSettings
-from seqtrain.errors import InputError
+from seqtrain.errors import GateError, InputError
+from seqtrain.metrics.ci_report import Case, Report, check_destinations, conclude
 from seqtrain.metrics.curves import read_curve
 from seqtrain.metrics.record import FILE_NAME
-from seqtrain.metrics.reports import check_destinations, conclude
-from seqtrain.parity.comparison import compare_curves, report_of
+from seqtrain.metrics.tolerances import COUNTS, RELATIVE, Gap
+from seqtrain.parity.comparison import Comparison, compare_curves
 
 # How torch.save starts a file: as a zip archive, or in old versions as a pickle.
-CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02")
+_CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02")
+_HEADING = ("quantity", "verdict", "first difference", "largest gap", "at", "tolerance")
 
 
 def compare(settings: CompareSettings) -> None:
@@ -25,15 +27,15 @@ def compare(settings: CompareSettings) -> None:
         raise InputError(problem, "Name two runs or two checkpoints.", checkpoints[0])
     if checkpoints:
         for_runs = [tolerance.name for tolerance in declarations(ToleranceOptions)]
-        _refuse(settings, [*for_runs, "first_update", "last_update"], "checkpoints")
+        _refuse_flags(settings, [*for_runs, "first_update", "last_update"], "checkpoints")
         from seqtrain.parity.weights import compare_checkpoints  # imports torch
 
         report = compare_checkpoints(settings.a, settings.b, settings.weight_tolerance)
     else:
-        _refuse(settings, ["weight_tolerance"], "runs")
+        _refuse_flags(settings, ["weight_tolerance"], "runs")
         a, b = read_curve(settings.a), read_curve(settings.b)
-        span = {"first": settings.first_update, "last": settings.last_update}
-        report = report_of(compare_curves(a, b, settings, **span))
+        first, last = settings.first_update, settings.last_update
+        report = _report(compare_curves(a, b, settings, first=first, last=last))
     conclude(report, settings)
 
 
@@ -43,10 +45,48 @@ def _is_checkpoint(name: str) -> bool:
     if not (os.path.isfile(name) and os.access(name, os.R_OK)):
         return False
     with open(name, "rb") as file:
-        return file.read(4).startswith(CHECKPOINT_STARTS)
+        return file.read(4).startswith(_CHECKPOINT_STARTS)
 
 
-def _refuse(settings: CompareSettings, names: Sequence[str], inputs: str) -> None:
+def _refuse_flags(settings: CompareSettings, names: Sequence[str], inputs: str) -> None:
     for name in names:
         if getattr(settings, name) is not None:
             raise InputError(f"{flag_of(name)} does not apply to {inputs}.", "Leave it out.")
+
+
+def _report(comparison: Comparison) -> Report:
+    problems = "; ".join(comparison.problems)
+    coverage = problems or f"{comparison.updates} updates compared"
+    cases = [Case("updates", "failed" if problems else "passed", coverage)]
+    rows = []
+    for largest in comparison.largest_gaps():
+        beyond = (g for g in comparison.gaps if g.quantity == largest.quantity and not g.is_within)
+        first = next(beyond, None)
+        message = f"first: {first}\nlargest: {largest}" if first else f"largest gap: {largest}"
+        cases.append(Case(largest.quantity, "failed" if first else "passed", message))
+        rows.append(_row(first, largest))
+    return Report(
+        command="compare",
+        status=0 if comparison.passed else GateError.exit_status,
+        summary=f"{comparison.summary}.",
+        cases=cases,
+        table=[_HEADING, *rows],
+        notes=[
+            f"A is {comparison.a.name}, and B is {comparison.b.name}.",
+            *comparison.remarks,
+            *map(str, comparison.differences),
+        ],
+        details=comparison.details(),
+    )
+
+
+def _row(first: Gap | None, largest: Gap) -> tuple[str, ...]:
+    tolerance = f"{largest.tolerance:g}" + (" relative" if largest.quantity in RELATIVE else "")
+    return (
+        largest.quantity,
+        "differs" if first else "agrees",
+        first.place if first else "-",
+        f"{largest.size:.3g}",
+        largest.place if largest.size else "-",
+        "exact" if largest.quantity in COUNTS else tolerance,
+    )

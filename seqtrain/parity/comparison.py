@@ -1,4 +1,4 @@
-"""Compares two runs: where their curves part, and which settings they do not share."""
+"""Compares two runs: where their curves differ, and which of their settings do."""
 
 import dataclasses
 import json
@@ -8,23 +8,23 @@ from typing import Any
 
 from seqtrain.config.metrics import GateOptions, LogOptions, ToleranceOptions
 from seqtrain.config.options import declarations, flag_of
-from seqtrain.errors import GateError, RunError, SeqtrainError
+from seqtrain.errors import RunError, SeqtrainError
 from seqtrain.metrics.curves import QUANTITIES, Curve, Point, merged
-from seqtrain.metrics.reports import Case, Report
 from seqtrain.metrics.tolerances import (
-    COUNTS,
-    RELATIVE,
     Gap,
     Tolerances,
     gaps_between,
     tolerances_for,
 )
 
-FACTS = ("data_fingerprint", "backend", "world_size", "precision", "updates made")
+_RUN_KEYS = ("data_fingerprint", "backend", "world_size", "precision", "updates made")
+_CRASH_STATUSES = (SeqtrainError.exit_status, RunError.exit_status)
 
 
 @dataclass(frozen=True)
 class Difference:
+    """A setting or a version that two runs do not share."""
+
     name: str
     a: Any
     b: Any
@@ -32,30 +32,6 @@ class Difference:
     def __str__(self) -> str:
         a, b = (json.dumps(value, ensure_ascii=False) for value in (self.a, self.b))
         return f"{self.name} differs: {a} against {b}"
-
-
-def differences_between(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Difference]:
-    """Of two `run` lines. What only one of them tells, as with a fairseq log, is left out."""
-    ours, theirs = _facts(a), _facts(b)
-    return [
-        Difference(name, value, theirs[name])
-        for name, value in ours.items()
-        if theirs.get(name, value) != value
-    ]
-
-
-def _facts(run: Mapping[str, Any]) -> dict[str, Any]:
-    outputs = {d.name for group in (LogOptions, GateOptions) for d in declarations(group)}
-    outputs.add("save_dir")
-    settings = {k: v for k, v in run.get("settings", {}).items() if k not in outputs}
-    return {
-        **{name.replace("_", " "): run[name] for name in FACTS if run.get(name) is not None},
-        **{f"the version of {name}": value for name, value in run.get("versions", {}).items()},
-        **{"DATA" if name == "data" else flag_of(name): value for name, value in settings.items()},
-    }
-
-
-CRASHES = (SeqtrainError.exit_status, RunError.exit_status)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +68,22 @@ class Comparison:
         gaps = (gap for gap in self.gaps if gap.quantity == quantity)
         return max(gaps, key=lambda gap: gap.size, default=None)
 
+    def largest_gaps(self) -> list[Gap]:
+        quantities = dict.fromkeys([*QUANTITIES, *(gap.quantity for gap in self.gaps)])
+        return [gap for quantity in quantities if (gap := self.largest(quantity))]
+
+    def details(self) -> dict[str, Any]:
+        """For the JSON report."""
+        first = self.first_beyond
+        return {
+            "updates": self.updates,
+            "first_differing_update": first[0].update if first else None,
+            "first_differences": [vars(gap) for gap in first],
+            "largest_gaps": {gap.quantity: vars(gap) for gap in self.largest_gaps()},
+            "problems": self.problems,
+            "differences": [vars(difference) for difference in self.differences],
+        }
+
 
 def compare_curves(
     a: Curve,
@@ -101,12 +93,13 @@ def compare_curves(
     first: int | None = None,
     last: int | None = None,
 ) -> Comparison:
+    """Over the updates from `first` to `last`, or by default all that either run made."""
     tolerances = tolerances_for([a.precision, b.precision], options)
     start = first or min((curve.points[0].first for curve in (a, b) if curve.points), default=1)
     end = last or max(a.end, b.end)
     pairs = [(x, y) for x, y in aligned(a, b) if start <= x.first and x.last <= end]
     gaps = [gap for x, y in pairs for gap in gaps_between(x, y, tolerances)]
-    problems = [problem for curve in (a, b) for problem in _holes(curve, start, end)]
+    problems = [problem for curve in (a, b) for problem in _missing_updates(curve, start, end)]
     if not pairs:
         problems.append("the runs have no update in common")
     elif not any(gap.quantity == "loss" for gap in gaps):
@@ -114,7 +107,7 @@ def compare_curves(
     problems += [
         f"{curve.name} failed with exit status {curve.status}"
         for curve in (a, b)
-        if curve.status in CRASHES and last is None
+        if curve.status in _CRASH_STATUSES and last is None
     ]
     gaps += [gap for gap in _validation_gaps(a, b, tolerances) if start <= gap.update <= end]
     updates = sum(x.updates for x, _ in pairs)
@@ -141,31 +134,31 @@ def aligned(a: Curve, b: Curve) -> Iterator[tuple[Point, Point]]:
     """Pairs of points over the same updates; the finer curve is averaged to the coarser one."""
     sentence_avg = any(curve.settings.get("sentence_avg") for curve in (a, b))
     starts = {point.first for point in a.points} & {point.first for point in b.points}
-    ours, theirs = _stretches(a.points, starts), _stretches(b.points, starts)
+    ours, theirs = _spans_from(a.points, starts), _spans_from(b.points, starts)
     for start in sorted(starts):
         ends = {point.last for point in ours[start]} & {point.last for point in theirs[start]}
         if ends:
             end = min(ends)
             yield (
-                merged([point for point in ours[start] if point.last <= end], sentence_avg),
-                merged([point for point in theirs[start] if point.last <= end], sentence_avg),
+                merged([p for p in ours[start] if p.last <= end], sentence_avg=sentence_avg),
+                merged([p for p in theirs[start] if p.last <= end], sentence_avg=sentence_avg),
             )
 
 
-def _stretches(points: Sequence[Point], starts: set[int]) -> dict[int, list[Point]]:
-    """From each of `starts`, the points that follow without a hole, up to the next start."""
-    stretches: dict[int, list[Point]] = {}
+def _spans_from(points: Sequence[Point], starts: set[int]) -> dict[int, list[Point]]:
+    """From each of `starts`, the points that follow consecutively, up to the next start."""
+    spans: dict[int, list[Point]] = {}
     current: list[Point] = []
     for point in points:
         if point.first in starts:
-            current = stretches[point.first] = [point]
+            current = spans[point.first] = [point]
         elif current and current[-1].last + 1 == point.first:
             current.append(point)
-    return stretches
+    return spans
 
 
-def _holes(curve: Curve, start: int, end: int) -> list[str]:
-    """The first stretch between `start` and `end` that a run has no figures for."""
+def _missing_updates(curve: Curve, start: int, end: int) -> list[str]:
+    """The first span between `start` and `end` that a run has no metrics for, as a message."""
     spans = [(point.first, point.last) for point in curve.points]
     spans.append((spans[-1][1] + 1 if spans else 1, curve.end))  # after a log's last line
     expected = start
@@ -185,59 +178,23 @@ def _validation_gaps(a: Curve, b: Curve, tolerances: Tolerances) -> Iterator[Gap
                     yield dataclasses.replace(gap, quantity=f"loss on {subset}")
 
 
-HEADING = ("quantity", "verdict", "first difference", "largest gap", "at", "tolerance")
+def differences_between(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Difference]:
+    """Of two `run` lines. What only one of them has, as with a fairseq log, is left out."""
+    ours, theirs = _labelled(a), _labelled(b)
+    return [
+        Difference(name, value, theirs[name])
+        for name, value in ours.items()
+        if theirs.get(name, value) != value
+    ]
 
 
-def report_of(comparison: Comparison) -> Report:
-    problems = "; ".join(comparison.problems)
-    coverage = problems or f"{comparison.updates} updates compared"
-    cases = [Case("updates", "failed" if problems else "passed", coverage)]
-    rows = []
-    for largest in _largest_gaps(comparison):
-        beyond = (g for g in comparison.gaps if g.quantity == largest.quantity and not g.is_within)
-        first = next(beyond, None)
-        message = f"first: {first}\nlargest: {largest}" if first else f"largest gap: {largest}"
-        cases.append(Case(largest.quantity, "failed" if first else "passed", message))
-        rows.append(_row(first, largest))
-    return Report(
-        command="compare",
-        status=0 if comparison.passed else GateError.exit_status,
-        summary=f"{comparison.summary}.",
-        cases=cases,
-        table=[HEADING, *rows],
-        notes=[
-            f"A is {comparison.a.name}, and B is {comparison.b.name}.",
-            *comparison.remarks,
-            *map(str, comparison.differences),
-        ],
-        details=details_of(comparison),
-    )
-
-
-def details_of(comparison: Comparison) -> dict[str, Any]:
-    first = comparison.first_beyond
+def _labelled(run: Mapping[str, Any]) -> dict[str, Any]:
+    """What may change a curve, under the names that a message gives it."""
+    outputs = {d.name for group in (LogOptions, GateOptions) for d in declarations(group)}
+    outputs.add("save_dir")
+    settings = {k: v for k, v in run.get("settings", {}).items() if k not in outputs}
     return {
-        "updates": comparison.updates,
-        "first_differing_update": first[0].update if first else None,
-        "first_differences": [vars(gap) for gap in first],
-        "largest_gaps": {gap.quantity: vars(gap) for gap in _largest_gaps(comparison)},
-        "problems": comparison.problems,
-        "differences": [vars(difference) for difference in comparison.differences],
+        **{name.replace("_", " "): run[name] for name in _RUN_KEYS if run.get(name) is not None},
+        **{f"the version of {name}": value for name, value in run.get("versions", {}).items()},
+        **{"DATA" if name == "data" else flag_of(name): value for name, value in settings.items()},
     }
-
-
-def _largest_gaps(comparison: Comparison) -> list[Gap]:
-    quantities = dict.fromkeys([*QUANTITIES, *(gap.quantity for gap in comparison.gaps)])
-    return [gap for quantity in quantities if (gap := comparison.largest(quantity))]
-
-
-def _row(first: Gap | None, largest: Gap) -> tuple[str, ...]:
-    tolerance = f"{largest.tolerance:g}" + (" relative" if largest.quantity in RELATIVE else "")
-    return (
-        largest.quantity,
-        "differs" if first else "agrees",
-        first.place if first else "-",
-        f"{largest.size:.3g}",
-        largest.place if largest.size else "-",
-        "exact" if largest.quantity in COUNTS else tolerance,
-    )

@@ -11,26 +11,28 @@ from torch import Tensor
 
 from seqtrain.data.dictionary import PAD
 from seqtrain.parity.layers import write_summaries
-from seqtrain.parity.summaries import Summariser
+from seqtrain.parity.summaries import Summarizer
 
 
-class _Probe:
+class _FairseqProbe:
+    """Hooks fairseq's trainer for its next update, under the names that LayerProbe uses."""
+
     def __init__(self, trainer: Any, update: int, output: str) -> None:
         self._model, self._update, self._output = trainer.get_model(), update, output
-        self._summariser = Summariser()
+        self._summarizer = Summarizer()
         self._batch: dict[str, Tensor] = {}
         self._sentences = Tensor()
-        trainer.criterion.register_forward_pre_hook(self._see_batch)
-        trainer.clip_grad_norm = self._finish  # called with the update's final gradients
-        for side in ("encoder", "decoder"):
-            layers = getattr(self._model, side).layers
-            layers[0].register_forward_pre_hook(partial(self._see, side, "embeddings"))
-            for index, layer in enumerate(layers):
-                layer.register_forward_hook(partial(self._see, side, f"layers.{index}"))
-            if (norm := getattr(self._model, side).layer_norm) is not None:
-                norm.register_forward_hook(partial(self._see, side, "layer_norm"))
+        trainer.criterion.register_forward_pre_hook(self._capture_batch)
+        trainer.clip_grad_norm = self._write_and_exit  # called with the update's final gradients
+        for side, stack in (("encoder", self._model.encoder), ("decoder", self._model.decoder)):
+            capture = partial(self._capture_states, side)
+            stack.layers[0].register_forward_pre_hook(partial(capture, "embeddings"))
+            for index, layer in enumerate(stack.layers):
+                layer.register_forward_hook(partial(capture, f"layers.{index}"))
+            if stack.layer_norm is not None:
+                stack.layer_norm.register_forward_hook(partial(capture, "layer_norm"))
 
-    def _see_batch(self, _: Any, arguments: tuple[Any, ...]) -> None:
+    def _capture_batch(self, _: Any, arguments: tuple[Any, ...]) -> None:
         sample = arguments[1]
         self._sentences = sample["id"].cpu()
         source, labels = sample["net_input"]["src_tokens"].cpu(), sample["target"].cpu()
@@ -38,7 +40,7 @@ class _Probe:
         self._add("batch", "source", "encoder", source[..., None])
         self._add("batch", "labels", "decoder", labels[..., None])
 
-    def _see(self, side: str, name: str, *passed: Any) -> None:
+    def _capture_states(self, side: str, name: str, *passed: Any) -> None:
         """The last of `passed` is a layer's arguments or its results; states come first in both."""
         states = passed[-1][0] if isinstance(passed[-1], tuple) else passed[-1]
         self._add("output", f"{side}.{name}", side, states.transpose(0, 1))  # from [L, B, D]
@@ -47,16 +49,16 @@ class _Probe:
         real = self._batch[side] != PAD
         sentences, positions = self._sentences[:, None].expand_as(real), real.cumsum(1) - 1
         values = values.detach().cpu()[real]
-        self._summariser.add_tokens(kind, name, values, sentences[real], positions[real])
+        self._summarizer.add_tokens(kind, name, values, sentences[real], positions[real])
 
-    def _finish(self, _: float) -> None:
+    def _write_and_exit(self, _: float) -> None:
         # fairseq's encoder layers also hold copies for fast inference, which are never trained.
         parameters = {n: p for n, p in self._model.named_parameters() if p.grad is not None}
         weights = {name: p.detach().cpu() for name, p in parameters.items()}
         gradients = {name: p.grad.cpu() for name, p in reversed(parameters.items())}
-        self._summariser.add_parameters("weight", weights)
-        self._summariser.add_parameters("gradient", gradients)
-        write_summaries(self._output, self._update, self._summariser.as_lists())
+        self._summarizer.add_parameters("weight", weights)
+        self._summarizer.add_parameters("gradient", gradients)
+        write_summaries(self._output, self._update, self._summarizer.as_lists())
         sys.exit(0)
 
 
@@ -69,7 +71,7 @@ def main() -> None:
 
     def probed_step(trainer: Any, samples: Any) -> Any:
         if trainer.get_num_updates() == update - 1:
-            _Probe(trainer, update, output)
+            _FairseqProbe(trainer, update, output)
         return train_step(trainer, samples)
 
     Trainer.train_step = probed_step

@@ -1,68 +1,93 @@
-"""The one job of a check, and the flags that run it under each set-up."""
+"""The job of a check, and the flags that run it under each set-up, in seqtrain or in fairseq."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from seqtrain.config.data import BatchOptions, DataOptions, ValidBatchOptions
 from seqtrain.config.metrics import GateOptions
-from seqtrain.config.optim import PRECISION_SWITCHES
+from seqtrain.config.model import ModelOptions
+from seqtrain.config.optim import PRECISION_SWITCHES, ClipOptions, CriterionOptions, ScheduleOptions
 from seqtrain.config.options import declarations, flag_of
 from seqtrain.config.parity import Setup
 from seqtrain.config.resolve import parse_train_settings
-from seqtrain.config.train import ProbeOptions, TrainSettings
+from seqtrain.config.train import ProbeOptions, TrainSettings, ValidationOptions
 from seqtrain.errors import InputError
 
-DEFAULT_UPDATES = 50
+_DEFAULT_UPDATES = 50
 _DEVICE_FLAGS = (
-    *("tpu", "use_gpu", "num_cores", "spmd", "nprocs_per_node", "distributed_world_size"),
-    *("distributed_init_method", "distributed_rank", "distributed_no_spawn"),
+    "tpu",
+    "use_gpu",
+    "num_cores",
+    "spmd",
+    "nprocs_per_node",
+    "distributed_world_size",
+    "distributed_init_method",
+    "distributed_rank",
+    "distributed_no_spawn",
 )
 _OUTPUT_FLAGS = ("metrics_file", "log_file", "tensorboard_logdir", "wandb_project")
+
+# fairseq gets the options that decide the curve. It refuses by name those that it lacks.
+_FAIRSEQ_GROUPS = (
+    DataOptions,
+    BatchOptions,
+    ModelOptions,
+    CriterionOptions,
+    ScheduleOptions,
+    ClipOptions,
+    ValidationOptions,
+    ValidBatchOptions,
+)
+# Our defaults are fairseq's, except that it has none for the first.
+_FAIRSEQ_ALWAYS = ("optimizer", "seed", "train_subset")
+_FAIRSEQ_NEVER = ("data", "arch", "update_freq", "max_shapes", "log_norm_ratio")
 
 
 @dataclass(frozen=True)
 class Job:
-    words: tuple[str, ...]
+    args: tuple[str, ...]
     """The flags of `seqtrain train` that all set-ups share."""
     workers: int
     """How many workers' batches make an update, before the job's own --update-freq."""
 
     @classmethod
-    def across(cls, setups: Sequence[Setup], words: Sequence[str]) -> "Job":
-        job = cls(tuple(words), math.lcm(*(setup.workers for setup in setups)))
-        _refuse_what_check_decides(job.settings, setups)
+    def across(cls, setups: Sequence[Setup], args: Sequence[str]) -> "Job":
+        job = cls(tuple(args), math.lcm(*(setup.workers for setup in setups)))
+        _refuse_reserved_flags(job.settings, setups)
         if not (job.settings.max_update or job.settings.max_epoch):
-            job = job.with_flags("--max-update", str(DEFAULT_UPDATES))
+            job = job.with_flags("--max-update", str(_DEFAULT_UPDATES))
         for setup in setups:
             job._check_own_flags(setup)
         return job
 
     def _check_own_flags(self, setup: Setup) -> None:
-        """A typo is no reason to skip an optional set-up. Other code may know other flags."""
+        """A mistyped flag must not skip an optional set-up. Other code has other flags."""
         if setup.flags and setup.device != "fairseq" and not setup.checkout:
-            parse_train_settings(self.words_for(setup))
+            parse_train_settings(self.args_for(setup))
 
     @property
     def settings(self) -> TrainSettings:
-        return parse_train_settings(self.words)
+        return parse_train_settings(self.args)
 
-    def with_flags(self, *words: str) -> "Job":
-        return dataclasses.replace(self, words=(*self.words, *words))
+    def with_flags(self, *args: str) -> "Job":
+        return dataclasses.replace(self, args=(*self.args, *args))
 
     def update_freq(self, setup: Setup) -> str:
         """Fewer workers add up more batches each, so that every update has the same batches."""
         return ",".join(str(n * self.workers // setup.workers) for n in self.settings.update_freq)
 
-    def words_for(self, setup: Setup) -> list[str]:
-        words = [*self.words, *_device_words(setup), "--update-freq", self.update_freq(setup)]
+    def args_for(self, setup: Setup) -> list[str]:
+        args = [*self.args, *_device_args(setup), "--update-freq", self.update_freq(setup)]
         if setup.precision:
             switches = sorted(self.settings.given & PRECISION_SWITCHES.keys())
-            words += [*(flag_of(f"no_{name}") for name in switches), "--precision", setup.precision]
-        return [*words, *setup.flags]
+            args += [*(flag_of(f"no_{name}") for name in switches), "--precision", setup.precision]
+        return [*args, *setup.flags]
 
 
-def _device_words(setup: Setup) -> list[str]:
+def _device_args(setup: Setup) -> list[str]:
     count = str(setup.workers)
     return {
         "cpu": ["--cpu", "--distributed-world-size", count],
@@ -72,7 +97,8 @@ def _device_words(setup: Setup) -> list[str]:
     }[setup.device]
 
 
-def _refuse_what_check_decides(settings: TrainSettings, setups: Sequence[Setup]) -> None:
+def _refuse_reserved_flags(settings: TrainSettings, setups: Sequence[Setup]) -> None:
+    """Those that `check` sets itself, or that make sense for a single run only."""
     gates = [d.name for group in (GateOptions, ProbeOptions) for d in declarations(group)]
     reasons = {
         **dict.fromkeys(_DEVICE_FLAGS, "Name devices and workers in --across."),
@@ -83,5 +109,36 @@ def _refuse_what_check_decides(settings: TrainSettings, setups: Sequence[Setup])
         reasons["cpu"] = "A set-up asks for cuda."
     if any(setup.resume or setup.device == "fairseq" for setup in setups):
         reasons["no_save"] = "The set-ups resume and fairseq need a checkpoint."
-    for name in sorted(settings.given & reasons.keys()):
+    if refused := settings.given & reasons.keys():
+        name = min(refused)
         raise InputError(f"`seqtrain check` cannot take {flag_of(name)}.", reasons[name])
+
+
+def fairseq_args(settings: TrainSettings) -> list[str]:
+    """For fairseq-train. The model's sizes are spelt out, as it lacks some of our architectures."""
+    names = {
+        d.name
+        for group in _FAIRSEQ_GROUPS
+        for d in declarations(group)
+        # One width defaults to another in fairseq, so none can be left out.
+        if getattr(settings, d.name) != d.default or d.name.endswith("embed_dim")
+    }
+    chosen = sorted(names.union(_FAIRSEQ_ALWAYS).difference(_FAIRSEQ_NEVER))
+    flags = [flag for name in chosen for flag in _fairseq_flag(name, settings)]
+    return ["--arch", "transformer", *flags]
+
+
+def _fairseq_flag(name: str, settings: TrainSettings) -> Iterator[str]:
+    value: Any = getattr(settings, name)
+    if name == "min_lr" and settings.lr_scheduler != "cosine":
+        name = "stop_min_lr"
+    if name == "left_pad_source":  # fairseq's switch turns it off
+        value = not value
+    if name == "total_num_update":
+        value = int(value)
+    if value is True:
+        yield flag_of(name)
+    elif isinstance(value, list):
+        yield f"{flag_of(name)}={','.join(map(str, value))}"
+    elif value is not False and value is not None:
+        yield f"{flag_of(name)}={value}"

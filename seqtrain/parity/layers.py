@@ -1,4 +1,4 @@
-"""The file that --probe-layers writes, and where two of them first differ."""
+"""The file that --probe-layers writes, and the first layer at which two of them differ."""
 
 import json
 import math
@@ -10,7 +10,7 @@ from seqtrain.errors import InputError
 from seqtrain.io import files
 from seqtrain.metrics.record import strict
 
-FORMAT = 1
+_FORMAT = 1
 FILE_NAME = "layers.json"
 # Softmax ignores a shift of all keys, so this bias has no effect and its gradient is rounding
 # noise. Adam scales that noise up, and equal runs end with unequal values.
@@ -24,14 +24,14 @@ A summary is a tensor's sum of squares, then its sums under several fixed patter
 
 
 def write_summaries(path: str, update: int, summaries: Summaries) -> None:
-    content = {"format": FORMAT, "update": update, "summaries": strict(summaries)}
+    content = {"format": _FORMAT, "update": update, "summaries": strict(summaries)}
     files.write_bytes(path, json.dumps(content).encode())
 
 
 def read_summaries(path: Path) -> Summaries:
     content = json.loads(files.read_bytes(path))
-    if content["format"] != FORMAT:
-        problem = f"this file has format {content['format']}, and seqtrain reads {FORMAT}."
+    if content["format"] != _FORMAT:
+        problem = f"this file has format {content['format']}, and seqtrain reads {_FORMAT}."
         raise InputError(problem, "Run `seqtrain check` from the newer checkout.", path)
     return {
         kind: {name: list(map(float, summary)) for name, summary in named.items()}
@@ -39,19 +39,10 @@ def read_summaries(path: Path) -> Summaries:
     }
 
 
-def distance(a: list[float] | None, b: list[float] | None) -> float:
-    """An estimate of the norm of two tensors' difference, over the larger of their norms.
-
-    A sum under random signs has the tensor's squared norm as its variance, and is linear.
-    """
-    if a is None or b is None or not all(map(math.isfinite, [*a, *b])):
-        return math.inf
-    apart = math.dist(a[1:], b[1:]) / math.sqrt(len(a) - 1)
-    return apart and apart / math.sqrt(max(a[0], b[0]))
-
-
 @dataclass(frozen=True)
-class Finding:
+class LayerGap:
+    """The distance between two runs in one summarised tensor."""
+
     kind: str
     name: str
     distance: float
@@ -63,28 +54,40 @@ class Finding:
         return f"the {self.kind} of {self.name} ({size})"
 
 
-def findings(a: Summaries, b: Summaries, kind: str) -> list[Finding]:
+def first_layer(a: Summaries, b: Summaries, tolerance: float) -> LayerGap | None:
+    """Outputs in the order of the forward pass, then gradients in that of the backward pass."""
+    layers = [*_gaps(a, b, "output"), *_gaps(a, b, "gradient")]
+    return next((layer for layer in layers if layer.distance > tolerance), None)
+
+
+def explain(a: Summaries, b: Summaries, tolerance: float) -> str:
+    """The first layer that differs, and whether the batches or the weights already did."""
+    layer = first_layer(a, b, tolerance)
+    if layer is None:
+        return f"no layer's output or gradient differs by more than {tolerance:g} of its norm"
+    causes = []
+    if any(side.distance > 1e-9 for side in _gaps(a, b, "batch")):
+        causes.append("the batches differ")
+    weight = max(_gaps(a, b, "weight"), key=lambda gap: gap.distance)
+    if weight.distance > tolerance:
+        causes.append(f"the weights differ before it starts, most of all {weight}")
+    return "; ".join([*causes, f"the first layer to differ is {layer}"])
+
+
+def _gaps(a: Summaries, b: Summaries, kind: str) -> list[LayerGap]:
     return [
-        Finding(kind, name, distance(a[kind].get(name), b[kind].get(name)))
+        LayerGap(kind, name, distance(a[kind].get(name), b[kind].get(name)))
         for name in {**a[kind], **b[kind]}
         if not name.endswith(WITHOUT_EFFECT)
     ]
 
 
-def first_layer(a: Summaries, b: Summaries, tolerance: float) -> Finding | None:
-    """Outputs in the order of the forward pass, then gradients in that of the backward pass."""
-    layers = [*findings(a, b, "output"), *findings(a, b, "gradient")]
-    return next((layer for layer in layers if layer.distance > tolerance), None)
+def distance(a: list[float] | None, b: list[float] | None) -> float:
+    """An estimate of the norm of two tensors' difference, over the larger of their norms.
 
-
-def explain(a: Summaries, b: Summaries, tolerance: float) -> str:
-    layer = first_layer(a, b, tolerance)
-    if layer is None:
-        return f"no layer's output or gradient differs by more than {tolerance:g} of its norm"
-    causes = []
-    if any(side.distance > 1e-9 for side in findings(a, b, "batch")):
-        causes.append("the batches differ")
-    weight = max(findings(a, b, "weight"), key=lambda finding: finding.distance)
-    if weight.distance > tolerance:
-        causes.append(f"the weights differ before it starts, most of all {weight}")
-    return "; ".join([*causes, f"the first layer to differ is {layer}"])
+    A sum under random signs has the tensor's squared norm as its variance, and is linear.
+    """
+    if a is None or b is None or not all(map(math.isfinite, [*a, *b])):
+        return math.inf
+    apart = math.dist(a[1:], b[1:]) / math.sqrt(len(a) - 1)
+    return apart and apart / math.sqrt(max(a[0], b[0]))

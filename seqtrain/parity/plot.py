@@ -13,17 +13,74 @@ from seqtrain.config.metrics import ToleranceOptions
 from seqtrain.config.parity import PlotSettings
 from seqtrain.errors import InputError, import_extra
 from seqtrain.io import files
+from seqtrain.metrics.ci_report import check_destination, printable
 from seqtrain.metrics.curves import Curve, Point, read_curve
-from seqtrain.metrics.reports import check_destination, printable
 from seqtrain.parity.comparison import aligned, compare_curves
 
-MAX_POINTS = 1500
-
 Series = list[tuple[float, float]]
+
+MAX_POINTS = 1500
+"""In one line. A longer run is thinned."""
+_DEFAULT_METRICS = ("loss", "difference", "lr", "gnorm", "wps", "bleu", "bleu-time")
+_NEEDS_BLEU = "Train with --eval-bleu."
+_REMEDIES = {
+    "bleu": _NEEDS_BLEU,
+    "bleu-time": _NEEDS_BLEU,
+    "difference": "Name two runs or more that have updates in common.",
+}
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+# Equal runs lie on top of each other; dashes let the lower one show.
+_DASHES = ("solid", "dashed", "dashdot", "dotted")
+_PANEL_INCHES = (5.6, 3.3)
+_STYLE = {
+    "axes.grid": True,
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 11,
+    "grid.color": "#e6e6e6",
+    "svg.fonttype": "none",
+}
+
+_HEADING = ("run", "backend", "precision", "updates", "last loss", "last validation loss")
+_CSS = """
+body { font: 15px/1.45 system-ui, sans-serif; color: #1a1a1a; background: #fff;
+       max-width: 76rem; margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: break-word }
+h1 { font-size: 1.4rem } h2 { font-size: 1.05rem; margin: 1.5rem 0 .3rem }
+.runs { overflow-x: auto } label { cursor: pointer }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #ddd; text-align: left }
+main { display: grid; gap: 1rem; margin-top: 1.5rem;
+       grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)) }
+figure { margin: 0 } svg { width: 100%; height: auto }
+"""
+
+
+def plot(settings: PlotSettings) -> None:
+    check_destination(settings.output)
+    curves = [read_curve(run) for run in settings.runs]
+    for curve, label in zip(curves, settings.labels or settings.runs, strict=True):
+        if not curve.points and not curve.validations:
+            raise InputError("this record holds no metrics yet.", path=curve.name)
+        curve.name = printable(label)
+    panels = _panels(settings.metric, curves)
+    if settings.picture_format == "html":
+        content = _page(panels, curves).encode(errors="backslashreplace")
+    else:
+        content = _draw(panels, [curve.name for curve in curves], settings.picture_format)
+    files.write_bytes(settings.output, content)
+    print(f"wrote {settings.output}")
+
+
+# From curves to the points of each panel.
 
 
 @dataclass(frozen=True)
 class Panel:
+    """The plot of one metric."""
+
     title: str
     x_label: str
     lines: list[Series]
@@ -36,20 +93,29 @@ class Panel:
         return not any(self.lines) and not any(self.dots)
 
 
+def _panels(asked: Sequence[str], curves: Sequence[Curve]) -> dict[str, Panel]:
+    panels = {metric: panel_of(metric, curves) for metric in asked or _DEFAULT_METRICS}
+    drawn = {metric: panel for metric, panel in panels.items() if not panel.is_empty}
+    for metric in asked or ["loss"]:
+        if metric not in drawn:
+            raise InputError(f"no run has values for --metric {metric}.", _REMEDIES.get(metric, ""))
+    return drawn
+
+
 def panel_of(metric: str, curves: Sequence[Curve]) -> Panel:
     nothing: list[Series] = [[] for _ in curves]
     if metric == "difference":
         gaps = [_thinned(_loss_gaps(curves[0], curve), max) for curve in curves[1:]]
         return Panel(f"Distance in loss from {curves[0].name}", "update", [[], *gaps], nothing)
     if metric == "bleu":
-        scores = [_series(_validations(curve), "bleu") for curve in curves]
+        scores = [_series(curve.first_subset, "bleu") for curve in curves]
         return Panel("Validation BLEU", "update", scores, scores)
     if metric == "bleu-time":
         scores = [_bleu_by_minute(curve) for curve in curves]
         return Panel("Validation BLEU against time", "minutes", scores, scores)
     lines = [_thinned(_series(curve.points, metric), fmean) for curve in curves]
     if metric in ("loss", "nll_loss"):
-        dots = [_series(_validations(curve), metric) for curve in curves]
+        dots = [_series(curve.first_subset, metric) for curve in curves]
         title = {"loss": "Loss", "nll_loss": "Negative log-likelihood"}[metric]
         key = " (dots: validation)" if any(dots) else ""
         return Panel(f"{title}, bits per token{key}", "update", lines, dots)
@@ -57,16 +123,12 @@ def panel_of(metric: str, curves: Sequence[Curve]) -> Panel:
     return Panel(titles[metric], "update", lines, nothing)
 
 
-def _validations(curve: Curve) -> list[Point]:
-    return next(iter(curve.validations.values()), [])
-
-
 def _series(points: Sequence[Point], key: str) -> Series:
     return [(point.last, point.values[key]) for point in points if key in point.values]
 
 
 def _bleu_by_minute(curve: Curve) -> Series:
-    scored = [point.values for point in _validations(curve)]
+    scored = [point.values for point in curve.first_subset]
     return [(v["wall"] / 60, v["bleu"]) for v in scored if "bleu" in v and "wall" in v]
 
 
@@ -86,35 +148,18 @@ def _thinned(series: Series, combine: Callable[[list[float]], float]) -> Series:
     return thinned
 
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
-# Equal runs lie on top of each other; dashes let the lower one show.
-DASHES = ("solid", "dashed", "dashdot", "dotted")
-PANEL_INCHES = (5.6, 3.3)
-STYLE = {
-    "axes.grid": True,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.titlelocation": "left",
-    "axes.titlesize": 11,
-    "grid.color": "#e6e6e6",
-    "svg.fonttype": "none",
-}
+# Drawing, with matplotlib.
 
 
-def colour_of(run: int) -> str:
-    return COLOURS[run % len(COLOURS)]
-
-
-def draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: str) -> bytes:
+def _draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: str) -> bytes:
     """The panels, by metric, in two columns, under a legend of the runs' names if one is given."""
     matplotlib = import_extra("matplotlib", "`seqtrain plot`")
     figures = import_extra("matplotlib.figure", "`seqtrain plot`")
     columns = min(len(panels), 2)
     rows = math.ceil(len(panels) / columns)
-    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
-        size = (PANEL_INCHES[0] * columns, PANEL_INCHES[1] * rows + 0.25 * len(legend))
+        size = (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows + 0.25 * len(legend))
         figure = figures.Figure(figsize=size, layout="constrained")
         for place, (metric, panel) in enumerate(panels.items(), start=1):
             handles = _draw_panel(figure.add_subplot(rows, columns, place), metric, panel)
@@ -123,8 +168,8 @@ def draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: str
             for text in box.get_texts():
                 text.set_parse_math(False)
         picture = io.BytesIO()
-        unsigned = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        metadata = unsigned if picture_format == "svg" else None
+        no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        metadata = no_metadata if picture_format == "svg" else None
         figure.savefig(picture, format=picture_format, dpi=130, metadata=metadata)
     return picture.getvalue()
 
@@ -132,17 +177,17 @@ def draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: str
 def _draw_panel(axes: Any, metric: str, panel: Panel) -> list[Any]:
     handles = []
     for run, (line, dots) in enumerate(zip(panel.lines, panel.dots, strict=True)):
-        look = {"color": colour_of(run), "gid": f"run{run}-{metric}"}
+        style = {"color": _colour_of(run), "gid": f"run{run}-{metric}"}
         xs, ys = [x for x, _ in line], [y for _, y in line]
-        dash, marker = DASHES[run % len(DASHES)], "." if len(line) == 1 else None
-        handles += axes.plot(xs, ys, linestyle=dash, linewidth=1.3, marker=marker, **look)
-        look["gid"] += "-dots"
-        axes.plot([x for x, _ in dots], [y for _, y in dots], "o", markersize=4, **look)
+        dash, marker = _DASHES[run % len(_DASHES)], "." if len(line) == 1 else None
+        handles += axes.plot(xs, ys, linestyle=dash, linewidth=1.3, marker=marker, **style)
+        style["gid"] += "-dots"
+        axes.plot([x for x, _ in dots], [y for _, y in dots], "o", markersize=4, **style)
         # Crosses along the top edge mark the values that cannot be drawn.
-        lost = [x for x, y in line if not math.isfinite(y)]
-        if lost:
-            look["gid"] += "-lost"
-            axes.plot(lost, [0.97] * len(lost), "x", transform=axes.get_xaxis_transform(), **look)
+        if not_finite := [x for x, y in line if not math.isfinite(y)]:
+            style["gid"] += "-lost"
+            heights = [0.97] * len(not_finite)
+            axes.plot(not_finite, heights, "x", transform=axes.get_xaxis_transform(), **style)
     values = [y for line in panel.lines for _, y in line if math.isfinite(y)]
     if metric == "difference" and any(values):
         axes.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
@@ -157,27 +202,20 @@ def _draw_panel(axes: Any, metric: str, panel: Panel) -> list[Any]:
     return handles
 
 
-_CSS = """
-body { font: 15px/1.45 system-ui, sans-serif; color: #1a1a1a; background: #fff;
-       max-width: 76rem; margin: 1.5rem auto; padding: 0 1rem; overflow-wrap: break-word }
-h1 { font-size: 1.4rem } h2 { font-size: 1.05rem; margin: 1.5rem 0 .3rem }
-.runs { overflow-x: auto } label { cursor: pointer }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums }
-th, td { padding: .3rem 1.2rem .3rem 0; border-bottom: 1px solid #ddd; text-align: left }
-main { display: grid; gap: 1rem; margin-top: 1.5rem;
-       grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)) }
-figure { margin: 0 } svg { width: 100%; height: auto }
-"""
-HEADING = ("run", "backend", "precision", "updates", "last loss", "last validation loss")
+def _colour_of(run: int) -> str:
+    return _COLOURS[run % len(_COLOURS)]
 
 
-def page(panels: Mapping[str, Panel], curves: Sequence[Curve]) -> str:
+# The HTML page.
+
+
+def _page(panels: Mapping[str, Panel], curves: Sequence[Curve]) -> str:
     # A run's checkbox hides its lines, whose ids start with its number.
     switches = "\n".join(
         f'body:has(#show{run}:not(:checked)) [id^="run{run}-"] {{ display: none }}'
         for run in range(len(curves))
     )
-    heading = "".join(f"<th>{name}</th>" for name in HEADING)
+    heading = "".join(f"<th>{name}</th>" for name in _HEADING)
     rows = "\n".join(_row(run, curve) for run, curve in enumerate(curves))
     figures = "\n".join(_figure(metric, panel) for metric, panel in panels.items())
     comparisons = "\n".join(_comparison(curves[0], curve) for curve in curves[1:])
@@ -201,13 +239,12 @@ def page(panels: Mapping[str, Panel], curves: Sequence[Curve]) -> str:
 
 
 def _row(run: int, curve: Curve) -> str:
-    look = f'style="accent-color: {colour_of(run)}"'
-    name = (
-        f'<label><input type="checkbox" id="show{run}" checked {look}> {escape(curve.name)}</label>'
-    )
+    style = f'style="accent-color: {_colour_of(run)}"'
+    checkbox = f'<input type="checkbox" id="show{run}" checked {style}>'
+    name = f"<label>{checkbox} {escape(curve.name)}</label>"
     losses = [
         f"{points[-1].values['loss']:.3f}" if points and "loss" in points[-1].values else "-"
-        for points in (curve.points, next(iter(curve.validations.values()), []))
+        for points in (curve.points, curve.first_subset)
     ]
     facts = [curve.run.get("backend", "-"), curve.run.get("precision", "-"), curve.end, *losses]
     cells = [name, *(escape(str(fact)) for fact in facts)]
@@ -215,7 +252,7 @@ def _row(run: int, curve: Curve) -> str:
 
 
 def _figure(metric: str, panel: Panel) -> str:
-    svg = draw({metric: panel}, [], "svg").decode()
+    svg = _draw({metric: panel}, [], "svg").decode()
     return f'<figure aria-label="{escape(panel.title)}">{svg[svg.index("<svg") :]}</figure>'
 
 
@@ -224,37 +261,3 @@ def _comparison(first: Curve, other: Curve) -> str:
     items = [comparison.summary, *comparison.remarks, *map(str, comparison.differences)]
     listed = "".join(f"<li>{escape(item)}</li>" for item in items)
     return f"<h2>{escape(first.name)} against {escape(other.name)}</h2><ul>{listed}</ul>"
-
-
-USUAL_METRICS = ("loss", "difference", "lr", "gnorm", "wps", "bleu", "bleu-time")
-NEEDS_BLEU = "Train with --eval-bleu."
-REMEDIES = {
-    "bleu": NEEDS_BLEU,
-    "bleu-time": NEEDS_BLEU,
-    "difference": "Name two runs or more that have updates in common.",
-}
-
-
-def plot(settings: PlotSettings) -> None:
-    check_destination(settings.output)
-    curves = [read_curve(run) for run in settings.runs]
-    for curve, label in zip(curves, settings.labels or settings.runs, strict=True):
-        if not curve.points and not curve.validations:
-            raise InputError("this record holds no figures yet.", path=curve.name)
-        curve.name = printable(label)
-    panels = _panels(settings.metric, curves)
-    if settings.picture_format == "html":
-        content = page(panels, curves).encode(errors="backslashreplace")
-    else:
-        content = draw(panels, [curve.name for curve in curves], settings.picture_format)
-    files.write_bytes(settings.output, content)
-    print(f"wrote {settings.output}")
-
-
-def _panels(asked: Sequence[str], curves: Sequence[Curve]) -> dict[str, Panel]:
-    panels = {metric: panel_of(metric, curves) for metric in asked or USUAL_METRICS}
-    drawn = {metric: panel for metric, panel in panels.items() if not panel.is_empty}
-    for metric in asked or ["loss"]:
-        if metric not in drawn:
-            raise InputError(f"no run has figures for --metric {metric}.", REMEDIES.get(metric, ""))
-    return drawn

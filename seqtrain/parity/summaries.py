@@ -1,4 +1,4 @@
-"""A few numbers a tensor, which add up over batches and workers and ignore padding and packing.
+"""Summaries of tensors, which add up over batches and workers and ignore padding and packing.
 
 fairseq's interpreter runs this too, to summarise its own layers.
 """
@@ -10,11 +10,13 @@ from torch import Tensor
 
 from seqtrain.ops.dropout import scramble
 
-PATTERNS = 24
+_PATTERNS = 24
 _ROWS_AT_ONCE = 4096
 
 
-class Summariser:
+class Summarizer:
+    """Accumulates the summaries of one update, as `layers.Summaries` describes them."""
+
     def __init__(self) -> None:
         self.sums: dict[str, dict[str, Tensor]] = {
             kind: {} for kind in ("batch", "weight", "output", "gradient")
@@ -48,9 +50,9 @@ class Summariser:
 
 
 def _summary(values: Tensor, row_ids: Tensor) -> Tensor:
-    """[N, D] and [N] int32, on the CPU -> [1 + PATTERNS] float64"""
+    """[N, D] and [N] int32, on the CPU -> [1 + _PATTERNS] float64"""
     column_signs = _signs(torch.arange(values.shape[1], dtype=torch.int32), salt=0x51ED27)
-    summary = torch.zeros(1 + PATTERNS, dtype=torch.float64)
+    summary = torch.zeros(1 + _PATTERNS, dtype=torch.float64)
     for rows, ids in zip(values.split(_ROWS_AT_ONCE), row_ids.split(_ROWS_AT_ONCE), strict=True):
         exact = rows.double()
         summary[0] += exact.square().sum()
@@ -59,6 +61,6 @@ def _summary(values: Tensor, row_ids: Tensor) -> Tensor:
 
 
 def _signs(ids: Tensor, salt: int) -> Tensor:
-    """[N] int32 -> [N, PATTERNS] of 1 and -1"""
-    bits = scramble(ids ^ salt)[:, None] >> torch.arange(PATTERNS, dtype=torch.int32)
+    """[N] int32 -> [N, _PATTERNS] of 1 and -1"""
+    bits = scramble(ids ^ salt)[:, None] >> torch.arange(_PATTERNS, dtype=torch.int32)
     return (bits & 1).double() * 2 - 1

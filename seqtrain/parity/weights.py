@@ -1,4 +1,4 @@
-"""Ranks the tensors of two checkpoints by how much they differ."""
+"""Compares two checkpoints, and ranks their tensors by how much they differ."""
 
 import math
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.checkpoint.keys import is_marker
 from seqtrain.config.optim import PrecisionOptions
 from seqtrain.errors import GateError
-from seqtrain.metrics.reports import Case, Report
+from seqtrain.metrics.ci_report import Case, Report
 from seqtrain.metrics.tolerances import defaults_for
 from seqtrain.parity.comparison import differences_between
 from seqtrain.parity.layers import WITHOUT_EFFECT
 
-ROWS_SHOWN = 15
+_ROWS_SHOWN = 15
 
 
 @dataclass(frozen=True)
-class TensorGap:
+class _TensorGap:
     name: str
     relative: float
     """The norm of the difference over the larger norm; infinite where there is a problem."""
@@ -33,8 +33,8 @@ def compare_checkpoints(path_a: str, path_b: str, tolerance: float | None) -> Re
         tolerance = defaults_for([_precision(a), _precision(b)]).weights
     names = [name for name in a.model | b.model if not is_marker(name)]
     gaps = [_gap(name, a.model.get(name), b.model.get(name)) for name in names]
-    gaps.sort(key=lambda gap: (not _is_judged(gap), -gap.relative))
-    beyond = [gap for gap in gaps if _is_judged(gap) and (gap.problem or gap.relative > tolerance)]
+    gaps.sort(key=lambda gap: (not _can_fail(gap), -gap.relative))
+    beyond = [gap for gap in gaps if _can_fail(gap) and (gap.problem or gap.relative > tolerance)]
     summary = (
         f"{len(beyond)} of {len(gaps)} tensors differ by more than {tolerance:g} of their norm"
     )
@@ -42,9 +42,9 @@ def compare_checkpoints(path_a: str, path_b: str, tolerance: float | None) -> Re
         summary += f"; most of all {beyond[0].name}"
     rows = [
         (gap.name, f"{gap.relative:.2g}", f"{gap.largest:.2g}", _verdict(gap, tolerance))
-        for gap in gaps[:ROWS_SHOWN]
+        for gap in gaps[:_ROWS_SHOWN]
     ]
-    differences = differences_between(_facts(a), _facts(b))
+    differences = differences_between(_as_run_line(a), _as_run_line(b))
     passed = bool(gaps) and not beyond
     return Report(
         command="compare",
@@ -61,27 +61,27 @@ def compare_checkpoints(path_a: str, path_b: str, tolerance: float | None) -> Re
     )
 
 
-def _gap(name: str, a: Tensor | None, b: Tensor | None) -> TensorGap:
+def _gap(name: str, a: Tensor | None, b: Tensor | None) -> _TensorGap:
     if a is None or b is None:
-        return TensorGap(name, math.inf, math.inf, f"only in {'B' if a is None else 'A'}")
+        return _TensorGap(name, math.inf, math.inf, f"only in {'B' if a is None else 'A'}")
     if a.shape != b.shape:
-        return TensorGap(name, math.inf, math.inf, f"{list(a.shape)} against {list(b.shape)}")
+        return _TensorGap(name, math.inf, math.inf, f"{list(a.shape)} against {list(b.shape)}")
     a, b = a.double(), b.double()
     if not (a.isfinite().all() and b.isfinite().all()):
-        return TensorGap(name, math.inf, math.inf, "not finite")
+        return _TensorGap(name, math.inf, math.inf, "not finite")
     if a.equal(b):
-        return TensorGap(name, 0.0, 0.0)
+        return _TensorGap(name, 0.0, 0.0)
     difference = a - b
     relative = difference.norm() / max(a.norm(), b.norm())
-    return TensorGap(name, float(relative), float(difference.abs().max()))
+    return _TensorGap(name, float(relative), float(difference.abs().max()))
 
 
-def _is_judged(gap: TensorGap) -> bool:
+def _can_fail(gap: _TensorGap) -> bool:
     return bool(gap.problem) or not gap.name.endswith(WITHOUT_EFFECT)
 
 
-def _verdict(gap: TensorGap, tolerance: float) -> str:
-    if not _is_judged(gap):
+def _verdict(gap: _TensorGap, tolerance: float) -> str:
+    if not _can_fail(gap):
         return "has no effect"
     return gap.problem or ("differs" if gap.relative > tolerance else "agrees")
 
@@ -91,7 +91,7 @@ def _precision(checkpoint: Checkpoint) -> str:
     return "bf16" if requested == "auto" else requested
 
 
-def _facts(checkpoint: Checkpoint) -> dict[str, object]:
+def _as_run_line(checkpoint: Checkpoint) -> dict[str, object]:
     return {
         "settings": checkpoint.settings,
         "updates made": checkpoint.progress.num_updates,

@@ -1,4 +1,4 @@
-"""Entries and records with chosen figures."""
+"""Entries and records with chosen metrics."""
 
 import io
 from contextlib import closing

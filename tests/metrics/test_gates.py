@@ -28,7 +28,7 @@ def epoch(**changes):
 
 
 @pytest.mark.parametrize(
-    "gate, entry, just_missed, just_held",
+    "gate, entry, just_missed, just_met",
     [
         ("target_train_loss", epoch(loss=2.5), 2.5, 2.5000001),
         ("target_valid_loss", validation(5, loss=2.5), 2.5, 2.5000001),
@@ -37,12 +37,12 @@ def epoch(**changes):
         ("max_compiles", epoch(compiles=4), 3, 4),
     ],
 )
-def test_where_each_gate_turns(gate, entry, just_missed, just_held):
+def test_where_each_gate_turns(gate, entry, just_missed, just_met):
     assert not fed([entry], **{gate: just_missed}).verdicts()[0].passed
-    assert fed([entry], **{gate: just_held}).verdicts()[0].passed
+    assert fed([entry], **{gate: just_met}).verdicts()[0].passed
 
 
-def test_nothing_to_judge_never_passes():
+def test_a_metric_that_was_not_measured_never_passes():
     verdicts = fed([start()], **ALL_GATES).verdicts()
     assert [(verdict.value, verdict.passed) for verdict in verdicts] == [(None, False)] * 5
 
@@ -55,7 +55,7 @@ def test_what_is_not_finite_never_passes_nor_after_a_restart(value):
         assert [verdict.passed for verdict in gates.verdicts()] == [False] * 3
 
 
-def test_the_last_figures_of_the_first_subset_count():
+def test_the_last_metrics_of_the_first_subset_count():
     entries = [
         validation(1, loss=1.0),
         validation(2, loss=4.0),
@@ -64,7 +64,7 @@ def test_the_last_figures_of_the_first_subset_count():
     assert fed(entries, target_valid_loss=2).verdicts()[0].value == 4
 
 
-def test_a_finished_job_can_be_judged_by_new_gates():
+def test_a_finished_job_can_be_checked_by_new_gates():
     entries = [epoch(compiles=3), validation(5, bleu=20.0)]
     again = fed([], fed(entries).state(), **ALL_GATES)
     assert again.verdicts() == fed(entries, **ALL_GATES).verdicts()
@@ -114,6 +114,15 @@ def test_golden_may_be_a_log_of_intervals(tmp_path):
     assert fed([update(2)], state, golden=str(log)).verdicts()[0].passed
     with pytest.raises(GateError, match="updates 1-2"):
         fed([update(2, loss=5.0)], state, golden=str(log))
+
+
+def test_the_keys_of_the_state_that_checkpoints_store(tmp_path):
+    state = fed([update(1), update(2), validation(2)], golden=str(write_run(tmp_path))).state()
+    assert len(state["golden"].pop("curve")) == 64
+    assert state == {
+        "values": {"target_valid_loss": 3.0},
+        "golden": {"held": 2, "largest_loss_gap": 0.0, "departure": None, "waiting": []},
+    }
 
 
 def test_an_empty_golden_is_refused(tmp_path):

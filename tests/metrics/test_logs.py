@@ -2,6 +2,7 @@ import io
 import json
 import logging
 import math
+import os
 import re
 import subprocess
 import sys
@@ -54,7 +55,7 @@ def test_json_lines_hold_strings_under_prefixed_keys():
     assert (epoch["epoch"], epoch["train_num_updates"]) == (1, "4")
 
 
-def test_none_prints_no_figures():
+def test_none_prints_no_metrics():
     assert report([INTERVAL, VALID, EPOCH], log_format="none") == ""
 
 
@@ -87,7 +88,7 @@ def test_a_terminal_gets_a_bar(monkeypatch, stdout, keeps_lines):
     assert "| train | epoch 001" in printed
 
 
-def test_no_progress_bar_holds_on_a_terminal(monkeypatch):
+def test_no_progress_bar_applies_on_a_terminal(monkeypatch):
     monkeypatch.setattr(sys, "stderr", Terminal())
     assert "train_inner" in report([StepEntry(1, 4, 8), INTERVAL], no_progress_bar=True)
     assert sys.stderr.getvalue() == ""
@@ -105,16 +106,16 @@ def test_nested_uses_print_each_line_once(tmp_path):
     assert path.read_text() == inner.getvalue() + outer.getvalue()
 
 
-def test_muting_holds_for_one_thread_and_spares_errors():
+def test_muting_is_for_one_thread_and_spares_errors():
     printed = io.StringIO()
     with logging_to(printed), muted():
         logger.warning("muted")
         logger.error("an error")
-        other = threading.Thread(target=logger.info, args=["the leader"])
+        other = threading.Thread(target=logger.info, args=["rank 0"])
         other.start()
         other.join()
     lines = printed.getvalue().splitlines()
-    assert [line.rpartition(" | ")[2] for line in lines] == ["an error", "the leader"]
+    assert [line.rpartition(" | ")[2] for line in lines] == ["an error", "rank 0"]
 
 
 def test_a_log_file_that_cannot_be_written_is_named(tmp_path):
@@ -130,3 +131,59 @@ def test_text_survives_a_narrow_encoding():
     with logging_to(stream):
         logger.info("Straße")
     assert stream.buffer.getvalue().endswith(b"Stra\\xdfe\n")
+
+
+def test_a_closed_pipe_ends_the_command():
+    read, write = os.pipe()
+    os.close(read)
+    with (
+        io.TextIOWrapper(io.FileIO(write, "w"), write_through=True) as pipe,
+        pytest.raises(BrokenPipeError),
+        logging_to(pipe),
+    ):
+        logger.info("unread")
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
+def test_a_full_log_file_is_reported_once_and_the_run_goes_on(capsys):
+    printed = io.StringIO()
+    with logging_to(printed, "/dev/full"):
+        logger.info("one")
+        with logging_to(printed, "/dev/full"):
+            logger.info("two")
+    lines = [line.rpartition(" | ")[2] for line in printed.getvalue().splitlines()]
+    assert lines == ["one", "cannot write to /dev/full any more", "two"]
+    assert capsys.readouterr().err == ""
+
+
+def test_a_replica_that_ends_first_leaves_the_log_to_the_other():
+    printed, has_begun, may_end = io.StringIO(), threading.Event(), threading.Event()
+
+    def replica():
+        with logging_to(printed), muted():
+            has_begun.set()
+            may_end.wait()
+            logger.info("muted")
+
+    other = threading.Thread(target=replica)
+    other.start()
+    has_begun.wait()
+    with logging_to(printed):
+        logger.info("one")
+        may_end.set()
+        other.join()
+        logger.info("two")
+    assert messages(printed.getvalue()) == ["seqtrain.example | one", "seqtrain.example | two"]
+
+
+@pytest.mark.parametrize("propagate", [False, True])
+def test_a_callers_logging_is_left_as_it_was(monkeypatch, caplog, propagate):
+    package, theirs = logging.getLogger("seqtrain"), logging.StreamHandler(io.StringIO())
+    monkeypatch.setattr(package, "handlers", [theirs])
+    monkeypatch.setattr(package, "propagate", propagate)
+    caplog.set_level(logging.ERROR, "seqtrain")
+    with logging_to(io.StringIO()):
+        logger.error("once")
+    assert (package.handlers, package.level) == ([theirs], logging.ERROR)
+    assert package.propagate == propagate
+    assert (theirs.stream.getvalue(), caplog.messages) == ("once\n", [])

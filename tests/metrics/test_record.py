@@ -31,7 +31,7 @@ def updates_in(path):
 
 
 @given(loss=st.floats())
-def test_any_figure_is_strict_json_and_reads_back(tmp_path_factory, loss):
+def test_any_metric_is_strict_json_and_reads_back(tmp_path_factory, loss):
     path = tmp_path_factory.mktemp("record") / "metrics.jsonl"
     report([start(settings={"clip": [math.inf]}), update(1, loss=loss)], path)
     assert [line["format"] for line in strict_lines(path)] == [1, 1]

@@ -33,6 +33,14 @@ def test_tensorboard_reads_each_update_once_after_a_resume(tmp_path):
     assert scalars(tmp_path / "valid", "bleu") == [(2, 7.5)]
 
 
+def test_tensorboard_gets_a_criterions_sums_beside_the_built_in_metrics(tmp_path):
+    pytest.importorskip("tensorboard")
+    extra = {"accuracy": 0.5, "ppl": 0.25, "num_updates": 9.0}
+    report([start(), validation(2, extra=extra)], tensorboard_logdir=str(tmp_path))
+    found = {key: scalars(tmp_path / "valid", key) for key in ("accuracy", "extra_ppl", "ppl")}
+    assert found == {"accuracy": [(2, 0.5)], "extra_ppl": [(2, 0.25)], "ppl": [(2, 4.0)]}
+
+
 def test_tensorboard_needs_no_torch(tmp_path):
     pytest.importorskip("tensorboard")
     script = (
@@ -54,8 +62,9 @@ def test_wandb_offline(tmp_path, monkeypatch):
     from wandb.proto.wandb_internal_pb2 import Record
 
     run = start(settings={"save_dir": "runs/big/", "seed": 7}, run_id="abc123")
+    valid = validation(2, extra={"accuracy": 0.5, "ppl": 0.25})
     try:
-        report([run, interval(2, 5.0), validation(2), ResultEntry(3, 2)], wandb_project="mt")
+        report([run, interval(2, 5.0), valid, ResultEntry(3, 2)], wandb_project="mt")
     finally:
         wandb.teardown()
     (stored,) = tmp_path.glob("wandb/offline-run-*/run-abc123.wandb")
@@ -70,6 +79,7 @@ def test_wandb_offline(tmp_path, monkeypatch):
     items = [item for record in records for item in record.history.item]
     logged = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
     assert (logged["train_inner/loss"], logged["valid/loss"], logged["_step"]) == (5, 3, 2)
+    assert [logged[f"valid/{key}"] for key in ("accuracy", "extra_ppl", "ppl")] == [0.5, 0.25, 4]
     assert next(record.exit.exit_code for record in records if record.HasField("exit")) == 3
 
 

@@ -20,7 +20,7 @@ def stored(data, tmp_path_factory):
     return folder
 
 
-def test_all_gates_are_judged_and_reported(data, stored, tmp_path):
+def test_all_gates_are_checked_and_reported(data, stored, tmp_path):
     gates = [
         *("--target-train-loss=0.01", "--target-valid-loss=50", "--target-bleu=99"),
         *("--target-wps=1e12", "--max-compiles=5", f"--golden={stored}"),
@@ -48,7 +48,7 @@ def test_all_gates_are_judged_and_reported(data, stored, tmp_path):
     assert (tmp_path / "r.md").read_text().count("| failed |") == 4
 
 
-def test_gates_that_hold(data, tmp_path):
+def test_gates_that_pass(data, tmp_path):
     gates = ["--target-bleu=0", "--target-wps=0.001"]
     done = seqtrain("train", data, *JOB, *BLEU, *gates, "--save-dir", tmp_path)
     assert re.findall(r"gate (\S+) passed", done.out) == ["--target-bleu", "--target-wps"]
@@ -67,12 +67,12 @@ def test_golden_stops_at_the_first_update_that_leaves_the_curve(data, stored, tm
     assert "gate --target-valid-loss FAILED" in done.out
 
 
-def test_the_json_log_tells_what_the_record_does(data, stored, tmp_path):
+def test_the_json_log_agrees_with_the_record(data, stored, tmp_path):
     assert "agree over 12 updates" in seqtrain("compare", stored, stored / "train.log").out
     seqtrain("train", data, *JOB, "--golden", stored / "train.log", "--save-dir", tmp_path)
 
 
-def test_simple_lines_and_tensorboard_tell_it_too(data, tmp_path):
+def test_simple_lines_and_tensorboard_agree_with_the_record(data, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     logs = ["--log-format=simple", "--log-interval=1", "--tensorboard-logdir", tmp_path / "events"]
     done = seqtrain("train", data, *JOB, *logs, "--save-dir", tmp_path)

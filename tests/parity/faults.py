@@ -1,6 +1,6 @@
 """Faults that ports and rewrites tend to bring in, and copies of seqtrain that have one.
 
-None changes a setting, so only the computation can give it away. Each is a patch.
+None changes a setting, so only the computation can reveal it. Each is a patch.
 """
 
 import copy

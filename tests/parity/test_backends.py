@@ -44,7 +44,7 @@ def test_100_updates_with_all_dropouts(backend, setup, data, tmp_path, monkeypat
         assert gates["max_compiles"]["value"] >= record(two, "train")[-1]["compiles"] > 0
     seqtrain("compare", stored, two)
 
-    if "--probe-layers" in setup:  # it must blame no layer here
+    if "--probe-layers" in setup:  # no layer may differ
         ours, theirs = (layers.read_summaries(run / layers.FILE_NAME) for run in (one, two))
         assert layers.first_layer(ours, theirs, 1e-4) is None
 

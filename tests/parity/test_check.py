@@ -139,13 +139,13 @@ def test_all_setups_take_the_same_batches_an_update():
     setups = CheckSettings(across="cpu,cpu:2,xla:3,bf16+--adam-betas=(0.8,0.9)").setups
     job = Job.across(setups, ["DATA", *PADDED, "--update-freq=1,2"])
     assert [job.update_freq(setup) for setup in setups] == ["6,12", "3,6", "2,4", "6,12"]
-    assert job.words_for(setups[-1])[-1] == "--adam-betas=(0.8,0.9)"
+    assert job.args_for(setups[-1])[-1] == "--adam-betas=(0.8,0.9)"
     assert job.settings.max_update == 50
 
 
 def test_a_gpu_shares_its_attention_masks():
     setups = CheckSettings(across="cuda:2,bf16").setups
     job = Job.across(setups, ["DATA", *PADDED, "--fp16"])
-    settings = job.with_flags(*job.words_for(setups[1])[len(job.words) :]).settings
+    settings = job.with_flags(*job.args_for(setups[1])[len(job.args) :]).settings
     assert settings.portable_attention_dropout
     assert (settings.distributed_world_size, settings.requested_format) == (2, "bf16")

@@ -48,7 +48,7 @@ def test_tensors_are_ranked_by_their_relative_gap(saved, tmp_path):
         (lambda model: model.update({FC1: model[FC1][:1].clone()}), "against [1, 32]"),
     ],
 )
-def test_no_tolerance_excuses(saved, tmp_path, change, problem):
+def test_a_broken_tensor_fails_under_any_tolerance(saved, tmp_path, change, problem):
     first = compared(saved, tmp_path, change, "--weight-tolerance=1e9", status=3)["tensors"][0]
     assert first["name"] == FC1
     assert problem in first["problem"]
@@ -56,7 +56,8 @@ def test_no_tolerance_excuses(saved, tmp_path, change, problem):
 
 def test_a_checkpoint_equals_its_export_to_fairseq(saved, tmp_path):
     seqtrain("export", "--format=fairseq", "--path", saved, "--output", tmp_path / "exported")
-    assert "0 of " in seqtrain("compare", saved, tmp_path / "exported").out
+    out = seqtrain("compare", saved, tmp_path / "exported", "--weight-tolerance=0").out
+    assert out.splitlines()[-1].startswith("0 of ")
 
 
 def test_two_trainings(saved, data, tmp_path):

@@ -28,7 +28,7 @@ def test_a_directory_agrees_with_its_record(usual):
         *({"ntokens": 101}, {"nsentences": 9}, {"loss": math.nan}, {"gnorm": math.inf}),
     ],
 )
-def test_each_quantity_is_held(tmp_path, usual, change):
+def test_each_quantity_is_compared(tmp_path, usual, change):
     other = write_run(tmp_path / "other", changes={4: change})
     for runs in ((usual, other), (other, usual)):
         error = seqtrain("compare", *runs, status=3).err
@@ -87,7 +87,7 @@ def test_a_range_of_updates(tmp_path, usual):
     seqtrain("compare", usual, part, "--first-update", 3, "--last-update", 8, status=3)
 
 
-def test_validation_losses_are_held_too(tmp_path):
+def test_validation_losses_are_compared_too(tmp_path):
     a, b = (write_run(tmp_path / str(x), extra=[validation(10, loss=x)]) for x in (3.0, 3.1))
     assert "loss on valid is 3 against 3.1" in seqtrain("compare", a, b, status=3).err
 

@@ -1,4 +1,4 @@
-"""docs/ci.md tells the truth."""
+"""The tolerances and the commands in docs/ci.md are those of the code."""
 
 import re
 import shlex

@@ -23,7 +23,7 @@ def runs(tmp_path_factory):
     return write_run(folder / "a"), scored
 
 
-def test_panels_hold_the_runs_figures(runs):
+def test_panels_have_the_runs_metrics(runs):
     curves = [read_curve(str(run)) for run in runs]
     assert panel_of("lr", curves).lines[0] == [(n, n / 1e4) for n in range(1, 11)]
     assert panel_of("difference", curves).lines[1][2:4] == [(3, 0), (4, pytest.approx(0.5))]

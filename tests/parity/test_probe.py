@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtrain.parity import layers
-from seqtrain.parity.summaries import Summariser
+from seqtrain.parity.summaries import Summarizer
 from tests.parity.jobs import JOB, PADDED
 from tests.support.commands import curve, record, seqtrain
 
@@ -23,15 +23,15 @@ def probed(data, folder, *words, update=3):
 
 def summary_of(values, pieces=1, seed=0):
     """The rows go in shuffled, and in pieces."""
-    summariser = Summariser()
+    summarizer = Summarizer()
     order = torch.randperm(len(values), generator=torch.Generator().manual_seed(seed))
     for rows in order.chunk(pieces):
-        summariser.add_tokens("output", "x", values[rows], rows // 7, rows % 7)
-    return summariser.as_lists()["output"]["x"]
+        summarizer.add_tokens("output", "x", values[rows], rows // 7, rows % 7)
+    return summarizer.as_lists()["output"]["x"]
 
 
 @given(st.integers(0, 10**6), st.integers(1, 5), st.sampled_from([1e-4, 1e-2, 0.3]))
-def test_summaries_estimate_the_distance_however_rows_are_dealt(seed, pieces, size):
+def test_summaries_estimate_the_distance_however_rows_are_split(seed, pieces, size):
     a, noise = torch.randn(2, 40, 16, generator=torch.Generator().manual_seed(seed)).double()
     b = a + size * noise
     assert layers.distance(summary_of(a), summary_of(a, pieces, seed)) < 1e-12

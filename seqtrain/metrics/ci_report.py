@@ -1,4 +1,4 @@
-"""A command's verdicts as JUnit XML, JSON and Markdown."""
+"""The report that `train`, `compare` and `check` give CI: text, JUnit XML, JSON and Markdown."""
 
 import json
 import os
@@ -13,10 +13,10 @@ from seqtrain.config.metrics import ReportOptions
 from seqtrain.config.options import flag_of
 from seqtrain.errors import GateError, InputError
 from seqtrain.io import files
-from seqtrain.metrics.entries import Entry, EpochEntry, ResultEntry, RunEntry, ValidEntry
+from seqtrain.metrics.entries import Entry, EpochEntry, Reporter, ResultEntry, RunEntry, ValidEntry
 from seqtrain.metrics.record import line_of, strict
 
-FORMAT = 1
+_FORMAT = 1
 
 Outcome = Literal["passed", "failed", "skipped", "error"]
 Table = Sequence[Sequence[str]]
@@ -25,7 +25,7 @@ Table = Sequence[Sequence[str]]
 
 @dataclass(frozen=True)
 class Case:
-    """One thing that was judged: a gate, a quantity or a set-up."""
+    """One test case: a gate, a quantity or a set-up."""
 
     name: str
     outcome: Outcome
@@ -42,17 +42,7 @@ class Report:
     table: Table
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
-    """Figures for scripts; only the JSON report holds them."""
-
-
-def conclude(report: Report, options: ReportOptions) -> None:
-    """Print and write a report, and end the command with its status."""
-    write_reports(report, options)
-    print(as_text(report))
-    if report.status:
-        sys.stdout.flush()
-        raise GateError(report.summary)
-    print(report.summary)
+    """Values for scripts; only the JSON report holds them."""
 
 
 def check_destinations(options: ReportOptions, inputs: Sequence[str] = ()) -> None:
@@ -80,27 +70,44 @@ def check_destination(path: str) -> None:
         raise InputError(f"cannot write in {nearest}.", "Choose another place.", path)
 
 
-def write_reports(report: Report, options: ReportOptions) -> None:
-    formats = ((options.junit_xml, _junit), (options.json, _json), (options.markdown, _markdown))
+def conclude(report: Report, options: ReportOptions) -> None:
+    """Print and write a report, and end the command with its status."""
+    _write_reports(report, options)
+    print(_as_text(report))
+    if report.status:
+        sys.stdout.flush()
+        raise GateError(report.summary)
+    print(report.summary)
+
+
+def _write_reports(report: Report, options: ReportOptions) -> None:
+    formats = (
+        (options.junit_xml, _as_junit),
+        (options.json, _as_json),
+        (options.markdown, _as_markdown),
+    )
     for path, render in formats:
         if path is not None:
             files.write_bytes(path, render(report).encode(errors="backslashreplace"))
 
 
-def as_text(report: Report) -> str:
+# The formats.
+
+
+def _as_text(report: Report) -> str:
     widths = [max(map(len, column)) for column in zip(*report.table, strict=True)]
     rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in report.table]
     return printable("\n".join([*rows, "", *report.notes]).rstrip())
 
 
-def _json(report: Report) -> str:
-    head = {"format": FORMAT, "command": report.command, "status": report.status}
+def _as_json(report: Report) -> str:
+    head = {"format": _FORMAT, "command": report.command, "status": report.status}
     cases = [vars(case) for case in report.cases]
     body = {"passed": report.status == 0, "summary": report.summary, "cases": cases}
     return json.dumps(strict(head | body | report.details), indent=2, allow_nan=False) + "\n"
 
 
-def _junit(report: Report) -> str:
+def _as_junit(report: Report) -> str:
     outcomes = [case.outcome for case in report.cases]
     name = f"seqtrain.{report.command}"
     counts = {
@@ -121,32 +128,37 @@ def _junit(report: Report) -> str:
         else:
             tag = "failure" if case.outcome == "failed" else case.outcome
             ElementTree.SubElement(element, tag, message=message.partition("\n")[0]).text = message
-    ElementTree.SubElement(suite, "system-out").text = as_text(report)
+    ElementTree.SubElement(suite, "system-out").text = _as_text(report)
     ElementTree.indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{ElementTree.tostring(root, "unicode")}\n'
 
 
-def printable(text: str) -> str:
-    """XML has no way to hold most control characters."""
-    return re.sub("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
-
-
-def _markdown(report: Report) -> str:
+def _as_markdown(report: Report) -> str:
     verdict = "passed" if report.status == 0 else f"failed (exit status {report.status})"
-    rows = ["| " + " | ".join(map(_literal, row)) + " |" for row in report.table]
+    rows = ["| " + " | ".join(map(_escape_markdown, row)) + " |" for row in report.table]
     rows.insert(1, "|" + " --- |" * len(report.table[0]))
-    notes = [f"- {_literal(note)}" for note in report.notes]
+    notes = [f"- {_escape_markdown(note)}" for note in report.notes]
     title = f"### seqtrain {report.command}: {verdict}"
-    parts = [title, _literal(report.summary), "\n".join(rows), "\n".join(notes)]
+    parts = [title, _escape_markdown(report.summary), "\n".join(rows), "\n".join(notes)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _literal(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     """Text that Markdown shows as it is, on one line."""
     return re.sub(r"([\\`*_\[\]<>|&~#@$!])", r"\\\1", " ".join(printable(text).split()))
 
 
-class RunReport:
+def printable(text: str) -> str:
+    """Replace the control characters and surrogates that XML cannot represent."""
+    return re.sub("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
+
+
+# Training's report.
+
+
+class TrainReporter(Reporter):
+    """Keeps the latest entries, and writes the report when the result comes."""
+
     def __init__(self, options: ReportOptions) -> None:
         check_destinations(options)
         self._options = options
@@ -162,13 +174,7 @@ class RunReport:
         elif isinstance(entry, ValidEntry):
             self._valid[entry.subset] = entry
         elif isinstance(entry, ResultEntry):
-            write_reports(self._report(entry), self._options)
-
-    def flush(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
+            _write_reports(self._report(entry), self._options)
 
     def _report(self, result: ResultEntry) -> Report:
         seconds = self._epoch.metrics.wall if self._epoch else 0.0
@@ -176,12 +182,9 @@ class RunReport:
             cases = [Case("training", "passed", f"ended at update {result.num_updates}", seconds)]
         else:
             cases = [Case("training", "error", result.error or f"status {result.status}", seconds)]
-        cases += [
-            Case(
-                flag_of(verdict.gate), "passed" if verdict.passed else "failed", verdict.explanation
-            )
-            for verdict in result.verdicts
-        ]
+        for verdict in result.verdicts:
+            outcome: Outcome = "passed" if verdict.passed else "failed"
+            cases.append(Case(flag_of(verdict.gate), outcome, verdict.explanation))
         if result.status and all(case.outcome == "passed" for case in cases):
             cases.append(Case("gates", "failed", result.error or "a gate failed"))
         failed = [case for case in cases if case.outcome != "passed"]
