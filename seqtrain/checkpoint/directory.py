@@ -13,7 +13,6 @@ from seqtrain.config.checkpoint import LAST, CheckpointOptions
 from seqtrain.errors import InputError, RunError, SeqtrainError
 from seqtrain.io import files
 from seqtrain.io.lock import Lock, lock_directory
-from seqtrain.io.remote import USER_MISTAKES
 
 __all__ = ["SaveDirectory", "SaveReason"]
 
@@ -38,7 +37,7 @@ class SaveDirectory:
         try:
             self._lock = lock_directory(directory)  # Its file also proves that we can write here.
         except RunError as error:
-            if not isinstance(error.__cause__, USER_MISTAKES):
+            if not isinstance(error.__cause__, files.USER_ERRORS):
                 raise
             remedy = "Choose another --save-dir, or pass --no-save and --metrics-file."
             raise InputError(error.problem, remedy, directory) from error

@@ -17,7 +17,7 @@ from seqtrain.checkpoint.fairseq import from_fairseq, is_from_fairseq, updates_i
 from seqtrain.checkpoint.keys import TABLES
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError, RunError
-from seqtrain.io import files, remote
+from seqtrain.io import files
 
 FORMAT = "seqtrain"
 VERSION = 1
@@ -173,7 +173,7 @@ def _age(url: str) -> tuple[float, int]:
 
     try:
         if files.is_remote(url):
-            payload = remote.call(url, skim)
+            payload = files.call_remote(url, skim)
         else:
             with files.open_for_reading(url) as file:
                 payload = skim_archive(file, url)

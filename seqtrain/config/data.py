@@ -1,5 +1,6 @@
 """Where the data is, how it is tokenised, and how it is batched."""
 
+import codecs
 import dataclasses
 import re
 from dataclasses import dataclass
@@ -10,6 +11,37 @@ from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
 
 DatasetFormat = Literal["mmap", "lazy", "cached", "raw"]
+
+
+def _codec_name(word: str) -> str:
+    """Python's own spelling, so that two names of one encoding are one setting."""
+    try:
+        b"a".decode(word, "ignore")  # also fails for codecs that give no text, such as base64
+    except (LookupError, ValueError):
+        raise ValueError(
+            "expected an encoding such as windows-1252, shift_jis or gb18030"
+        ) from None
+    return codecs.lookup(word).name
+
+
+@dataclass(kw_only=True)
+class EncodingOptions(Options):
+    """Text encoding."""
+
+    encoding: str | None = option(
+        None,
+        "encoding of the sentences that are read, such as windows-1252, shift_jis or gb18030 "
+        "(default: UTF-8, UTF-16 or UTF-32, detected for each file)",
+        parse=_codec_name,
+        metavar="NAME",
+    )
+
+    def check(self) -> None:
+        if self.encoding is not None:
+            try:
+                _codec_name(self.encoding)
+            except ValueError as error:
+                raise InputError(f"--encoding: {error}, found {self.encoding!r}.") from None
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from seqtrain.config.data import BatchOptions, DataOptions, TokenizerOptions
+from seqtrain.config.data import BatchOptions, DataOptions, EncodingOptions, TokenizerOptions
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.fairseq import InferenceNoOpOptions
 from seqtrain.config.options import REQUIRED, Options, option
@@ -163,7 +163,7 @@ class GenerateSettings(DecodingOptions, GenSubsetOptions, BleuOptions):
 
 
 @dataclass(kw_only=True)
-class InteractiveSettings(DecodingOptions, GenSubsetOptions):
+class InteractiveSettings(DecodingOptions, EncodingOptions, GenSubsetOptions):
     """Translate lines as they come, in fairseq's S, W, H, D and P lines."""
 
     input: str = option("-", "text to translate; - is standard input", metavar="FILE")
@@ -178,7 +178,7 @@ class InteractiveSettings(DecodingOptions, GenSubsetOptions):
 
 
 @dataclass(kw_only=True)
-class TranslateSettings(DecodingOptions):
+class TranslateSettings(DecodingOptions, EncodingOptions):
     """Translate plain text, line for line. Only a checkpoint from fairseq needs DATA."""
 
     input: str = option(

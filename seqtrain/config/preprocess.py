@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from seqtrain.config.data import DatasetFormat, LanguageOptions, TokenizerOptions
+from seqtrain.config.data import DatasetFormat, EncodingOptions, LanguageOptions, TokenizerOptions
 from seqtrain.config.fairseq import PreprocessNoOpOptions
 from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
@@ -19,7 +19,7 @@ def _as_utf8(word: str) -> str:
 
 
 @dataclass(kw_only=True)
-class CorpusOptions(Options):
+class CorpusOptions(EncodingOptions):
     """Parallel text."""
 
     trainpref: list[str] = option(

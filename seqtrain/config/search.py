@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from seqtrain.config.data import EncodingOptions
 from seqtrain.config.options import REQUIRED, Options, declarations, flag_of, option
 from seqtrain.config.parser import build, mapping, word_reader
 from seqtrain.errors import InputError
@@ -134,7 +135,7 @@ class EvalBleuOptions(BleuOptions):
 
 
 @dataclass(kw_only=True)
-class ScoreSettings(BleuOptions):
+class ScoreSettings(BleuOptions, EncodingOptions):
     """Score translations with sacreBLEU's BLEU and chrF."""
 
     sys: list[str] = option(

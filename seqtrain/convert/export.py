@@ -1,13 +1,6 @@
 """`export`: picks the format's writer, and puts its folder in place whole or not at all."""
 
 import logging
-import os
-import secrets
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.checkpoint.restore import load_model
@@ -58,12 +51,16 @@ def _export_folder(settings: ExportSettings) -> None:
     loaded = load_model(settings.path, vocabulary=fallback)
     model = loaded.model.requires_grad_(False)
     vocabulary = loaded.vocabulary.with_tokenizer_flags(settings)
-    with _folder_at(settings.output) as folder:
+    with files.write_directory_atomically(settings.output, _holds_weights) as folder:
         if settings.format == "ctranslate2":
             write_ctranslate2(model, vocabulary, folder, settings.quantization)
         else:
             write_huggingface(model, vocabulary, folder)
         write_text_tools(vocabulary, folder)
+
+
+def _holds_weights(name: str) -> bool:
+    return name in _WEIGHT_FILES
 
 
 def _check_is_free(output: str, overwrite: bool) -> None:
@@ -75,32 +72,3 @@ def _check_is_free(output: str, overwrite: bool) -> None:
         raise InputError(problem, "Choose a new or empty folder.", output)
     if names and not overwrite:
         raise InputError("holds an earlier export.", "Add --overwrite to replace it.", output)
-
-
-@contextmanager
-def _folder_at(output: str) -> Iterator[Path]:
-    if files.is_remote(output):
-        with tempfile.TemporaryDirectory() as scratch:
-            yield Path(scratch)
-            _upload(Path(scratch), output)
-        return
-    target = files.local_path(output).resolve()
-    new, old = (target.with_name(f".{secrets.token_hex(4)}{files.PARTIAL_SUFFIX}") for _ in "ab")
-    try:
-        with files.writing(output):
-            new.mkdir(parents=True)
-            yield new
-            if target.exists():
-                target.rename(old)
-            new.rename(target)
-        shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(new, ignore_errors=True)
-
-
-def _upload(folder: Path, url: str) -> None:
-    """A bucket cannot rename. The weights leave first and come last, so a part never loads."""
-    for name in sorted(files.list_names(url), key=lambda name: name not in _WEIGHT_FILES):
-        files.remove(files.join(url, name))
-    for name in sorted(os.listdir(folder), key=lambda name: name in _WEIGHT_FILES):
-        files.copy(folder / name, files.join(url, name))

@@ -9,7 +9,7 @@ import numpy as np
 from seqtrain.data.dataset import FlatSentences, RemappedSentences, Sentences, starts_of
 from seqtrain.data.dictionary import EOS
 from seqtrain.errors import InputError
-from seqtrain.io.text import foreign_kind
+from seqtrain.io.text import binary_kind
 
 _MMAP_MAGIC, _MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQ")  # version, type, sentences
 _LEGACY_MAGIC, _LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s5Q")  # also item size, sizes
@@ -68,7 +68,7 @@ def read_indexed(stem: Path, dictionary_size: int) -> Sentences:
 
 def _mmap_index(index: bytes, path: Path) -> tuple[np.dtype, np.ndarray]:
     if not _MMAP_MAGIC.startswith(index[: len(_MMAP_MAGIC)]):
-        kind = foreign_kind(index[:4096])
+        kind = binary_kind(index[:4096])
         looks_like = f"; it looks like {kind}" if kind else ""
         raise InputError(f"this is no mmap or legacy index{looks_like}.", _REMEDY, path)
     version, code, count = _header(index, _MMAP_HEADER, path)

@@ -10,7 +10,7 @@ from typing import Any
 
 from seqtrain.config.data import TokenizerOptions
 from seqtrain.errors import InputError, import_extra
-from seqtrain.io.text import foreign_kind, read_lines
+from seqtrain.io.text import binary_kind, read_lines
 
 _WORD_KEYS = ("tokenizer", "language", "dash_splits", "escape")
 _SUBWORD_KEYS = ("bpe", "model", "codes", "separator")
@@ -175,7 +175,7 @@ def read_sentencepiece_model(path: str | Path) -> bytes:
     try:
         sentencepiece_processor(model)
     except (RuntimeError, OSError, ValueError):
-        kind = "its .vocab file" if model.startswith(b"<unk>\t") else foreign_kind(model[:4096])
+        kind = "its .vocab file" if model.startswith(b"<unk>\t") else binary_kind(model[:4096])
         looks_like = f"; it looks like {kind}" if kind else ""
         raise InputError(
             f"this is not a whole SentencePiece model{looks_like}.",

@@ -9,7 +9,7 @@ import numpy as np
 
 from seqtrain.data.dictionary import PAD, SPECIAL_SYMBOLS, Dictionary
 from seqtrain.errors import InputError
-from seqtrain.io.text import first_bytes, read_chunks, read_lines
+from seqtrain.io.text import peek, read_chunks, read_lines
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,8 @@ _LAYOUT = "Each line must hold a token and its numbers, such as -0.25, with spac
 
 def load_vectors(path: str, dictionary: Dictionary, table: np.ndarray) -> int:
     """Stream the file into the rows of `table` [V, D]. Returns how many words got a vector."""
-    if _BINARY_MODEL.match(first_bytes(read_chunks(path, path))):
+    head, _ = peek(read_chunks(path, path))
+    if _BINARY_MODEL.match(head):
         raise InputError(
             "this is a binary word2vec or fastText model.",
             "Give the vectors as text: fastText's .vec file, or word2vec's output with -binary 0.",

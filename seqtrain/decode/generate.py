@@ -155,8 +155,9 @@ def interact(settings: InteractiveSettings) -> None:
     if settings.input == "-":
         logger.info("ready: one sentence a line, and Ctrl-D to end")
     name = name_of(settings.input)
+    lines = read_lines(settings.input, encoding=settings.encoding)
     with lines_to("-") as write:
-        for buffer in buffers(read_lines(settings.input), max(settings.buffer_size, 1)):
+        for buffer in buffers(lines, max(settings.buffer_size, 1)):
             read = (system.reader.read(line, number, name) for number, line in buffer)
             write(_translated(system, [source for source in read if source]))
 

@@ -127,7 +127,7 @@ Lines = list[str]
 
 def score_files(settings: ScoreSettings) -> Iterator[str]:
     """The lines that `score` prints."""
-    texts = _read_aligned([*settings.ref, *settings.sys])
+    texts = _read_aligned([*settings.ref, *settings.sys], settings.encoding)
     references = [texts[path] for path in settings.ref]
     scorer = Scorer(settings, settings.target_lang or _language_of(settings.ref[0]), settings.order)
     scorer.suggest_tokenizer(references[0])
@@ -194,8 +194,8 @@ def _verdict(gain: float, p_value: float | None) -> str:
     return f"{gain:+.2f}, p = {p_value:.4f}, {significant} at {SIGNIFICANCE_LEVEL}"
 
 
-def _read_aligned(paths: list[str]) -> dict[str, Lines]:
-    texts = {path: list(read_lines(path)) for path in dict.fromkeys(paths)}
+def _read_aligned(paths: list[str], encoding: str | None) -> dict[str, Lines]:
+    texts = {path: list(read_lines(path, encoding=encoding)) for path in dict.fromkeys(paths)}
     first, count = _shown(paths[0]), len(texts[paths[0]])
     if not any(line.strip() for line in texts[paths[0]]):
         raise InputError("holds no references.", path=first)

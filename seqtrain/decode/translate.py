@@ -99,7 +99,7 @@ def translate_text(settings: TranslateSettings) -> None:
         lines_to(settings.output) as write,
         progress_bar(None, settings.hides_progress or settings.quiet or is_typed) as bar,
     ):
-        lines = read_lines(settings.input)
+        lines = read_lines(settings.input, encoding=settings.encoding)
         for buffer in translator.in_buffers(lines, size, name_of(settings.input), bar.update):
             numbered = enumerate(buffer, count + 1)
             write(_json_line(n, best) if as_json else best[0].text for n, best in numbered)

@@ -1,6 +1,5 @@
 """Local copies of remote data, fetched once a host however many workers ask."""
 
-import fcntl
 import hashlib
 import json
 import logging
@@ -10,8 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from seqtrain.errors import InputError
-from seqtrain.io import files, remote
+from seqtrain.io import files
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ def local_directory(url: files.Location) -> Path:
         return {posixpath.basename(e["name"]): e for e in entries if e["name"] != path}
 
     with files.reading(base):
-        listing = remote.call(base, list_files)
+        listing = files.call_remote(base, list_files)
     listing.pop("", None)  # Consoles mark a folder with an empty object.
     if not listing:
         raise InputError("there is no directory with files here.", path=base)
@@ -43,7 +44,7 @@ def local_file(url: files.Location) -> Path:
         return files.local_path(url)
     address = os.fspath(url)
     with files.reading(address):
-        entry = remote.call(address, lambda system, path: system.info(path))
+        entry = files.call_remote(address, lambda system, path: system.info(path))
     if entry["type"] != "file":
         raise InputError("is a directory, where a file was expected.", path=address)
     base, name = posixpath.split(address)
@@ -60,8 +61,7 @@ def _mirror(key: str, base: str, listing: Mapping[str, Mapping[str, Any]]) -> Pa
     folder, index = home / "files", home / "versions.json"
     with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        with open(home / "lock", "w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # The other workers of this host wait here.
+        with filelock.FileLock(home / "lock"):  # The other workers of this host wait here.
             versions = json.loads(index.read_bytes()) if index.exists() else {}
             for name in set(os.listdir(folder)) - set(listing):
                 (folder / name).unlink()

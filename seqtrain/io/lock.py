@@ -1,8 +1,7 @@
-"""One live job to a directory, and no dead job in its successor's way."""
+"""The lock on a save directory. It keeps a second job out, and does not outlast a dead one."""
 
 import contextlib
 import errno
-import fcntl
 import json
 import logging
 import os
@@ -10,7 +9,9 @@ import secrets
 import socket
 import threading
 import time
-from typing import Any, BinaryIO, Protocol
+from typing import Any, Protocol
+
+import filelock
 
 from seqtrain.errors import InputError, RunError, SeqtrainError
 from seqtrain.io import files
@@ -19,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 LOCK_NAME = ".seqtrain.lock"
 GRACE_SECONDS = 2.0
-"""How long a killed job's processes get to let go of a file lock."""
+"""How long a killed job's processes get to release a file lock."""
 BEAT_SECONDS = 3.0
 SILENT_BEATS = 5
 """A lease that misses this many renewals belongs to a dead job."""
@@ -39,92 +40,66 @@ def lock_directory(directory: str) -> Lock:
     if not files.is_remote(directory):
         with files.writing(directory):
             try:
-                return FileLock(url)
+                return LocalLock(url)
             except OSError as error:
                 if error.errno not in _NO_FILE_LOCKS:
                     raise
     return Lease(url)
 
 
-def _identity() -> dict[str, Any]:
-    return {"host": socket.gethostname(), "pid": os.getpid()}
-
-
-def _parse(content: bytes) -> dict[str, Any]:
-    try:
-        holder = json.loads(content)
-    except ValueError:
-        return {}
-    return holder if isinstance(holder, dict) else {}
-
-
-def _describe(holder: dict[str, Any]) -> str:
-    return f"another job (process {holder.get('pid', '?')} on {holder.get('host', '?')})"
-
-
-def _in_use(url: str, holder: dict[str, Any]) -> InputError:
-    return InputError(
-        f"{_describe(holder)} is running in this save directory.",
-        "Stop that job, or choose another --save-dir.",
-        os.path.dirname(url),
-    )
-
-
-class FileLock:
-    """The kernel's lock, which ends with the process however that ends."""
+class LocalLock:
+    """The kernel's lock, which ends with the process however that ends. Its file names the job."""
 
     def __init__(self, url: str) -> None:
-        self._path = files.local_path(url)
-        deadline = time.monotonic() + GRACE_SECONDS
-        while (file := self._try()) is None:
-            if time.monotonic() > deadline:
-                raise _in_use(url, _read_holder(url) or {})
-            time.sleep(0.05)
-        self._file = file
-
-    def _try(self) -> BinaryIO | None:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as stack:
-            file = stack.enter_context(self._path.open("ab", buffering=0))
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return None
-            if not self._is_in_place(file):  # Its holder removed it while we opened it.
-                return None
-            file.truncate(0)
-            file.write(json.dumps(_identity()).encode())
-            stack.pop_all()
-            return file
-
-    def _is_in_place(self, file: BinaryIO) -> bool:
+        self._url, self._path = url, files.local_path(url)
         try:
-            return os.path.samestat(os.fstat(file.fileno()), self._path.stat())
+            self._acquire(GRACE_SECONDS)
+        except filelock.Timeout:
+            raise _in_use(url, _read_holder(url) or {}) from None
+
+    def _acquire(self, timeout: float) -> None:
+        # Saves confirm the lock from another thread. A soft lock would outlive a killed job.
+        lock = filelock.FileLock(
+            self._path, thread_local=False, fallback_to_soft=False, on_acquired=self._sign
+        )
+        lock.acquire(timeout)
+        self._lock = lock
+
+    def _sign(self, descriptor: int) -> None:
+        os.ftruncate(descriptor, 0)
+        os.write(descriptor, json.dumps(_identity()).encode())
+        self._locked_file = os.fstat(descriptor)
+
+    def _is_in_place(self) -> bool:
+        try:
+            return os.path.samestat(self._locked_file, self._path.stat())
         except FileNotFoundError:
             return False
 
     def confirm(self) -> None:
-        if self._is_in_place(self._file):
+        if self._is_in_place():
             return
         # Somebody cleared the directory, and may have started a job in it.
+        stale = self._lock
         with files.writing(self._path):
-            file = self._try()
-        if file is None:
-            raise _taken_over(str(self._path), _read_holder(str(self._path)) or {})
-        self._file.close()
-        self._file = file
+            try:
+                self._acquire(timeout=0)
+            except filelock.Timeout:
+                raise _taken_over(self._url, _read_holder(self._url) or {}) from None
+        stale.release()
 
     def release(self) -> None:
-        with self._file, contextlib.suppress(OSError):
-            if self._is_in_place(self._file):
+        with contextlib.suppress(OSError):
+            if self._is_in_place():
                 self._path.unlink()
+        self._lock.release()
 
 
 class Lease:
     """For stores without locks: a file that its holder keeps rewriting.
 
-    A newcomer watches whether it changes, so the hosts' clocks need not agree. A holder that was
-    only stalled finds a stranger's token before its next save, and stops.
+    A new job watches whether it changes, so the hosts' clocks need not agree. A holder that was
+    only stalled finds another token before its next save, and stops.
     """
 
     def __init__(self, url: str) -> None:
@@ -133,18 +108,18 @@ class Lease:
         self._beats = 0
         self._successor: dict[str, Any] | None = None
         self._released = threading.Event()
-        self._outwait_holder()
+        self._wait_for_expiry()
         self._write()
         self._thread = threading.Thread(target=self._keep_alive, name="lease", daemon=True)
         self._thread.start()
 
-    def _outwait_holder(self) -> None:
+    def _wait_for_expiry(self) -> None:
         holder = _read_holder(self._url)
         if not holder:
             return
-        patience = BEAT_SECONDS * SILENT_BEATS
-        logger.info("watching for up to %g s whether %s is alive", patience, _describe(holder))
-        deadline = time.monotonic() + patience
+        timeout = BEAT_SECONDS * SILENT_BEATS
+        logger.info("watching for up to %g s whether %s is alive", timeout, _describe(holder))
+        deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             time.sleep(BEAT_SECONDS / 3)
             latest = _read_holder(self._url)
@@ -179,6 +154,30 @@ class Lease:
         with contextlib.suppress(SeqtrainError):
             self.confirm()
             files.remove(self._url)
+
+
+def _identity() -> dict[str, Any]:
+    return {"host": socket.gethostname(), "pid": os.getpid()}
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    try:
+        holder = json.loads(content)
+    except ValueError:
+        return {}
+    return holder if isinstance(holder, dict) else {}
+
+
+def _describe(holder: dict[str, Any]) -> str:
+    return f"another job (process {holder.get('pid', '?')} on {holder.get('host', '?')})"
+
+
+def _in_use(url: str, holder: dict[str, Any]) -> InputError:
+    return InputError(
+        f"{_describe(holder)} is running in this save directory.",
+        "Stop that job, or choose another --save-dir.",
+        os.path.dirname(url),
+    )
 
 
 def _read_holder(url: str) -> dict[str, Any] | None:

@@ -1,115 +1,143 @@
-"""The one text reader, for corpora, dictionaries, vectors, references and standard input."""
+"""The one text reader, for corpora, dictionaries, vectors, references and standard input.
 
-import bz2
+It streams in three stages: `read_chunks` decompresses, `decode` gives text, and `read_lines`
+splits it. The libraries are imported where they are used, because --help and the probe that runs
+in fairseq's environment import this module.
+"""
+
 import codecs
 import contextlib
-import gzip
 import io
 import itertools
-import lzma
+import logging
 import os
 import re
 import shlex
 import sys
 import unicodedata
-import zlib
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from seqtrain.errors import InputError, import_extra
+from seqtrain.errors import InputError
 
-Source = str | os.PathLike[str] | BinaryIO
+logger = logging.getLogger(__name__)
+
+TextSource = str | os.PathLike[str] | BinaryIO
+"""A path, a binary stream, or "-" for standard input."""
+
 COMPRESSION_SUFFIXES = (".gz", ".xz", ".bz2", ".zst")
+MAX_LINE_CHARACTERS = 1_000_000
+BYTE_ORDER_MARK = "\ufeff"
+HOW_TO_COMPOSE = "Convert the text to Unicode NFC, for example with: uconv -x nfc"
 
 _CHUNK_BYTES = 1 << 18
-_SIGNATURE_BYTES = 10
-_ZSTD_SIGNATURE = re.compile(rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18")
-_OPENERS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
+_HEAD_BYTES = 16
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
+# Other encodings cannot be told apart reliably, so the user names them.
+_DETECTED_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# A choice among the types that `filetype` knows. It also takes "BMW" for a bitmap.
+_FILE_KINDS = {
+    "zip": "a spreadsheet, a checkpoint or another zip archive",
+    "tar": "a tar archive",
+    "7z": "a 7z archive",
+    "rar": "a RAR archive",
+    "pdf": "a PDF document",
+    "rtf": "a rich text (RTF) document",
+    "sqlite": "an SQLite database",
+    **dict.fromkeys(("xls", "xlsx", "ods"), "a spreadsheet"),
+    **dict.fromkeys(("doc", "docx", "odt"), "an office document"),
+    **dict.fromkeys(("png", "jpg"), "a picture"),
+}
+# Files that lie beside corpora, and that `filetype` does not know.
+_DATA_FILE_KINDS = {
+    b"MMIDIDX\0\0": "a binarised index (.idx)",
+    b"TNTIDX\0\0": "a binarised index (.idx)",
+    b"\n\x0e\n\x05<unk>\x15": "a SentencePiece model",
+    b"\n\x0c\n\x03<s>\x15": "a SentencePiece model",
+    b"\n\x0e\n\x05<pad>\x15": "a SentencePiece model",
+    b"PAR1\x15": "a Parquet table",
+    b"version https://git-lfs": "a Git LFS pointer whose content was never fetched",
 }
 
 
-def name_of(source: Source) -> str:
+def read_lines(
+    source: TextSource, name: str | None = None, encoding: str | None = None
+) -> Iterator[str]:
+    """Each line as soon as it is whole. Without `encoding`, the text must be Unicode.
+
+    Only a line feed ends a line; a carriage return does so just in a file without line feeds.
+    No line holds either, or starts with a byte order mark.
+    """
+    name = name or name_of(source)
+    pieces = decode(read_chunks(source, name), name, encoding)
+    return itertools.chain.from_iterable(_line_blocks(pieces, name))
+
+
+def name_of(source: TextSource) -> str:
     if isinstance(source, str | os.PathLike):
         return "standard input" if source == "-" else os.fspath(source)
     return str(getattr(source, "name", "the input"))
 
 
-def read_chunks(source: Source, name: str) -> Iterator[bytes]:
-    """Compression is told by content, so a file's name cannot mislead."""
+def read_chunks(source: TextSource, name: str) -> Iterator[bytes]:
+    """The bytes as they arrive, decompressed whatever the file's name says."""
     try:
-        if source == "-":
-            if sys.stdin is None:
-                raise InputError("it is closed.", "Pipe the text in, or name a file.", name)
-            yield from _decompressed(_arriving(sys.stdin.buffer), name)
-        elif isinstance(source, str | os.PathLike):
-            with open(source, "rb") as file:
-                yield from _decompressed(_arriving(file), name)
-        else:
-            yield from _decompressed(_arriving(source), name)
+        with _open(source, name) as stream:
+            yield from _decompress(_chunks_of(stream), name)
     except FileNotFoundError:
         raise InputError("there is no such file.", "Check the path.", name) from None
     except IsADirectoryError:
         raise InputError("this is a folder, not a file.", "Name a file in it.", name) from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        if isinstance(error, OSError) and error.errno:
-            raise InputError(f"cannot be read: {error.strerror}.", "", name) from None
-        raise _damaged(name, error) from None
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}.", path=name) from None
 
 
-def _damaged(name: str, cause: object) -> InputError:
-    problem = f"the compressed data is damaged or cut short ({cause})."
-    return InputError(problem, "Download or copy the file again.", name)
+def peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
+    """The first bytes, and all chunks again. It waits for no more than one typed line."""
+    head = b""
+    for chunk in chunks:
+        head += chunk
+        if len(head) >= _HEAD_BYTES or b"\n" in head:
+            break
+    return head, itertools.chain([head], chunks)
 
 
-def _arriving(stream: Any) -> Iterator[bytes]:
-    read = getattr(stream, "read1", stream.read)
+def _open(source: TextSource, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
+    if source == "-":
+        if sys.stdin is None:
+            raise InputError("it is closed.", "Pipe the text in, or name a file.", name)
+        return contextlib.nullcontext(sys.stdin.buffer)
+    if isinstance(source, str | os.PathLike):
+        return open(source, "rb")
+    return contextlib.nullcontext(source)
+
+
+def _chunks_of(stream: Any) -> Iterator[bytes]:
+    read = getattr(stream, "read1", stream.read)  # read1 does not wait for a pipe to fill
     while chunk := read(_CHUNK_BYTES):
         yield chunk
 
 
-def first_bytes(chunks: Iterator[bytes]) -> bytes:
-    """Enough to recognise a file by, without waiting for more than a line typed at a terminal."""
-    head = b""
-    for chunk in chunks:
-        head += chunk
-        if len(head) >= _SIGNATURE_BYTES or b"\n" in head:
-            break
-    return head
+def _decompress(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
+    head, chunks = peek(chunks)
+    file_type = _file_type(head)
+    if f".{file_type}" not in COMPRESSION_SUFFIXES:
+        yield from chunks
+        return
+    from xopen import xopen
 
-
-def _decompressed(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    head = first_bytes(chunks)
-    chunks = itertools.chain([head], chunks)
-    if _ZSTD_SIGNATURE.match(head):
-        return _zstd(chunks, name)
-    for signature, opener in _OPENERS.items():
-        if re.match(signature, head):
-            return _arriving(opener(_ChunkFile(chunks)))
-    return chunks
-
-
-def _zstd(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
-    """zstandard's own file reader takes a truncated frame for the end of the file."""
-    zstandard = import_extra("zstandard", f"reading {name}")
-    decompressor, frame = zstandard.ZstdDecompressor(max_window_size=1 << 31), None
-    stream = _ChunkFile(chunks)
+    stream: Any = _ChunkReader(chunks)
     try:
-        while data := stream.read(4096):  # small reads bound what one call can expand to
-            while data:
-                frame = frame or decompressor.decompressobj()
-                yield frame.decompress(data)
-                data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    except zstandard.ZstdError as error:
-        raise _damaged(name, error) from None
-    if frame is not None:
-        raise _damaged(name, "it ends inside a frame")
+        yield from _chunks_of(xopen(stream, "rb", threads=0, format=file_type))
+    except Exception as error:  # Each decompressor has its own family of errors.
+        if isinstance(error, OSError) and error.errno:
+            raise
+        problem = f"the compressed data is damaged or cut short ({error})."
+        raise InputError(problem, "Download or copy the file again.", name) from None
 
 
-class _ChunkFile(io.RawIOBase):
-    """Chunks as the file object that decompressors want."""
+class _ChunkReader(io.RawIOBase):
+    """Chunks as a file object. A pipe cannot seek back to the bytes that `peek` took."""
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = chunks, memoryview(b"")
@@ -124,115 +152,92 @@ class _ChunkFile(io.RawIOBase):
         return count
 
 
-_SIGNATURES = {
-    b"MMIDIDX\0\0": "a binarised index (.idx)",
-    b"TNTIDX\0\0": "a binarised index (.idx)",
-    b"%PDF-": "a PDF document",
-    b"PAR1\x15": "a Parquet table",
-    b"ARROW1\0": "an Arrow table",
-    b"SQLite format 3\0": "an SQLite database",
-    b"\x93NUMPY": "a NumPy array",
-    b"\x89PNG": "a picture",
-    b"\xff\xd8\xff": "a picture",
-    b"\xd0\xcf\x11\xe0": "an Excel or Word document",
-    b"{\\rtf1": "a rich text (RTF) document",
-    b"7z\xbc\xaf": "a 7z archive",
-    b"Rar!\x1a": "a RAR archive",
-    b"\x80\x02": "a Python pickle",
-    b"\x80\x04\x95": "a Python pickle",
-    b"\x80\x05\x95": "a Python pickle",
-    b"version https://git-lfs": "a Git LFS pointer whose content was never fetched",
-}
+def _file_type(head: bytes) -> str | None:
+    import filetype
+
+    return filetype.guess_extension(head)
 
 
-def foreign_kind(head: bytes) -> str | None:
+def binary_kind(head: bytes) -> str | None:
     """A phrase such as "a PDF document", or None if `head` may start plain text."""
-    if head.startswith(b"PK\x03\x04"):
-        if b"data.pkl" in head:
-            return "a PyTorch checkpoint"
-        office = b"[Content_Types].xml" in head or b"opendocument" in head or b"xl/" in head
-        return "a spreadsheet or an office document" if office else "a zip archive"
-    if head[257:263] in (b"ustar\0", b"ustar "):
-        return "a tar archive"
-    if head.startswith(b"\n") and b"\n\x05<unk>\x15" in head[:200]:
-        return "a SentencePiece model"
-    return next((kind for start, kind in _SIGNATURES.items() if head.startswith(start)), None)
+    for signature, kind in _DATA_FILE_KINDS.items():
+        if head.startswith(signature):
+            return kind
+    file_type = _file_type(head) or ""
+    if file_type in ("tar", "sqlite") and b"\0" not in head:
+        return None  # Their signatures are plain letters, as in "mustard".
+    return _FILE_KINDS.get(file_type)
 
 
-MAX_LINE_CHARACTERS = 1_000_000
-BYTE_ORDER_MARK = "\ufeff"
+def detect_encoding(head: bytes) -> str | None:
+    """The Unicode encoding that `head` shows. ASCII, and any other encoding, show none."""
+    import chardet
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKED_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")
-_DECLARED_ENCODING = re.compile(rb"<\?xml[^>]* encoding=.((?i:iso-8859|windows)-[0-9]+)")
-
-
-def read_lines(source: Source, name: str | None = None) -> Iterator[str]:
-    """The lines of a file, a binary stream or "-" (standard input), each as soon as it is whole.
-
-    Only a line feed ends a line; a carriage return does so just in a file without line feeds.
-    No line holds either, or starts with a byte order mark.
-    """
-    name = name or name_of(source)
-    return itertools.chain.from_iterable(_line_blocks(read_text(source, name), name))
+    # chardet needs ten bytes to find UTF-16, and whole code units to find UTF-32.
+    sample = head[: len(head) // 4 * 4] if len(head) >= _HEAD_BYTES else head * 8
+    found = chardet.detect(sample, include_encodings=_DETECTED_ENCODINGS, no_match_encoding="ascii")
+    return None if found["encoding"] == "ascii" else found["encoding"]
 
 
-def read_text(source: Source, name: str) -> Iterator[str]:
-    """The decoded text in pieces, with line ends as they are."""
-    chunks = read_chunks(source, name)
-    head = first_bytes(chunks)
-    encoding = _encoding_of(head, name)
+def decode(chunks: Iterator[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
+    """The text in pieces, with line ends as they are."""
+    head, chunks = peek(chunks)
+    detected = detect_encoding(head)
+    if encoding and detected and not encoding.startswith("utf"):
+        logger.warning("%s looks like %s, but is read as --encoding %s", name, detected, encoding)
+    encoding = encoding or detected or "utf-8"
+    require_text(head, name, encoding)
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
-    try:
-        for chunk in itertools.chain([head], chunks):
-            text = decoder.decode(chunk)
-            line += text.count("\n")
-            yield text
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        line += error.object[: error.start].decode(encoding).count("\n")
-        raise _undecodable(error, encoding, name, line) from None
+    for chunk in itertools.chain(chunks, [b""]):
+        state = decoder.getstate()
+        try:
+            text = decoder.decode(chunk, final=not chunk)
+        except UnicodeError as error:
+            decoder.setstate(state)
+            line += _lines_before_error(decoder, chunk)
+            raise _undecodable(error, encoding, name, line) from None
+        line += text.count("\n")
+        yield text
 
 
-def _encoding_of(head: bytes, name: str) -> str:
-    for encoding in _MARKED_ENCODINGS:
-        if head.startswith(BYTE_ORDER_MARK.encode(encoding)):
-            return encoding
-    if declared := _DECLARED_ENCODING.match(head):
-        with contextlib.suppress(LookupError):
-            return codecs.lookup(declared[1].decode()).name
-    kind = foreign_kind(head)
-    if kind is None and b"\0" in head:
-        for encoding in ("utf-16-le", "utf-16-be"):
-            if _reads_as_utf16(head, encoding):
-                return encoding
-        if head.count(b"\0") > 2 + len(head) // 50:  # crawled text has the odd stray NUL
-            kind = "binary data"
+def require_text(head: bytes, name: str, encoding: str = "utf-8") -> None:
+    """Refuse a file of another kind, which might decode without an error."""
+    kind = binary_kind(head)
+    if kind is None and _is_binary(head, encoding):
+        kind = "binary data"
     if kind:
-        remedy = "Give a text file: plain, or compressed with gzip, xz, bzip2 or zstd."
+        remedy = (
+            "Give a text file: plain, or compressed with gzip, xz, bzip2 or zstd. "
+            "UTF-16 without a byte order mark may need --encoding utf-16-le."
+        )
         raise InputError(f"this looks like {kind}, not text.", remedy, name)
-    return "utf-8"
 
 
-def _reads_as_utf16(head: bytes, encoding: str) -> bool:
-    """Whether the bytes of spaces and line feeds mostly stand for those in `encoding` too."""
+def _is_binary(head: bytes, encoding: str) -> bool:
+    """A few control characters pass, since crawled text has them."""
     text = head.decode(encoding, "ignore")
-    if min(text, default="\0") < "\t":
-        return False
-    gaps = text.count(" ") + text.count("\n")
-    return text.isascii() or ("\n" in text and 2 * gaps > head.count(b" ") + head.count(b"\n"))
+    return "\0" in text and len(_CONTROL_CHARACTER.findall(text)) > 2 + len(head) // 50
 
 
-def _undecodable(error: UnicodeDecodeError, encoding: str, name: str, line: int) -> InputError:
-    if encoding != "utf-8":
-        problem = f"the file starts as {encoding.upper()}, but this line is not."
-        remedy = "It is cut short, or joined from files in different encodings; make it anew."
-        return InputError(problem, remedy, name, line)
+def _lines_before_error(decoder: codecs.IncrementalDecoder, chunk: bytes) -> int:
+    count = 0
+    with contextlib.suppress(UnicodeError):
+        for index in range(len(chunk)):
+            count += decoder.decode(chunk[index : index + 1]).count("\n")
+    return count
+
+
+def _undecodable(error: UnicodeError, encoding: str, name: str, line: int) -> InputError:
+    cause = str(error)
+    if isinstance(error, UnicodeDecodeError):
+        cause = f"byte 0x{error.object[error.start]:02x}"
     return InputError(
-        f"this is not UTF-8 (byte 0x{error.object[error.start]:02x}).",
-        "Convert the file from its encoding, for example: "
-        f"iconv -f WINDOWS-1252 -t UTF-8 {shlex.quote(name)} > converted.txt",
+        f"this is not {encoding.upper().removesuffix('-SIG')} ({cause}).",
+        "For a corpus or a text to translate or score, name its encoding, as in --encoding "
+        "windows-1252. Any file can be converted: "
+        f"iconv -f WINDOWS-1252 -t UTF-8 {shlex.quote(name)} > converted.txt\n"
+        "If the encoding is right, the file is cut short or joined from several encodings.",
         name,
         line,
     )
@@ -274,9 +279,6 @@ def _refuse_long_lines(lines: list[str], name: str, first_number: int) -> None:
         if len(line) > MAX_LINE_CHARACTERS:
             problem = f"the line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters."
             raise InputError(problem, "Put one sentence on each line.", name, number)
-
-
-HOW_TO_COMPOSE = "Convert the text to Unicode NFC, for example with: uconv -x nfc"
 
 
 def composed(text: str) -> str:

@@ -1,1 +1,1 @@
-"""Parallel text: its formats, its flaws, and its way into a data directory."""
+"""From parallel text to a data directory: corpus readers, filters, binarising and the report."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import os
+import logging
 import shutil
 import sys
 import tempfile
@@ -16,29 +16,47 @@ from seqtrain.data import indexed, layout
 from seqtrain.data.dictionary import EOS, Dictionary
 from seqtrain.data.tokenizer import Tokenizer, sentencepiece_state
 from seqtrain.errors import InputError, RunError
-from seqtrain.preprocess.corpus import Corpus, Progress
-from seqtrain.preprocess.report import Side, subset_report, suggest_shapes
-from seqtrain.preprocess.selection import Subset, inputs_by_subset, select_subsets
-from seqtrain.preprocess.tokens import END, Tokens, tokenise
+from seqtrain.io import files
+from seqtrain.preprocess.corpus import Corpus, ProgressBars
+from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
+from seqtrain.preprocess.subsets import Subset, inputs_by_subset, read_subsets
+from seqtrain.preprocess.tokens import END, Tokens, tokenize
 from seqtrain.preprocess.vocabulary import (
     build_dictionaries,
     given_dictionaries,
     learn_sentencepiece,
 )
 
+logger = logging.getLogger(__name__)
 
-def build_directory(settings: PreprocessSettings) -> list[str]:
-    """Returns the lines of the report. After a failure, nothing has changed."""
+_REMEDY = "Choose another --destdir, or delete what is there."
+
+
+def build_directory(settings: PreprocessSettings) -> None:
+    """Write the data directory and log its report. After a failure, nothing has changed."""
     destination = Path(settings.destdir)
     given, tokenizers = given_dictionaries(settings), _given_tokenizers(settings)
-    refuse_to_overwrite(settings, given, tokenizers)
-    with staged(destination) as (output, scratch):
+    _refuse_to_overwrite(settings, given, tokenizers)
+    with contextlib.ExitStack() as stack:
+        writer = files.write_directory_atomically(destination, _is_dictionary, merge=True)
+        try:
+            output = stack.enter_context(writer)
+        except RunError as error:
+            problem = f"the data directory {error.problem}"
+            raise InputError(problem, "Choose another folder.", destination) from None
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=output)))
         report = list(_write_directory(settings, given, tokenizers, output, scratch))
         if (destination / layout.REPORT).exists():
             shutil.copy(destination / layout.REPORT, output)
         with open(output / layout.REPORT, "a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(f"{line}\n" for line in report)
-    return report
+    for line in report:
+        logger.info("%s", line)
+
+
+def _is_dictionary(name: str) -> bool:
+    """Until the dictionaries are in place, the same command can be run again."""
+    return name.startswith("dict.")
 
 
 def _write_directory(
@@ -49,8 +67,8 @@ def _write_directory(
     scratch: Path,
 ) -> Iterator[str]:
     """Yields the report as it goes."""
-    progress = Progress(sys.stderr.isatty() and not settings.no_progress_bar)
-    subsets = select_subsets(settings, scratch, output, progress)
+    progress = ProgressBars(sys.stderr.isatty() and not settings.no_progress_bar)
+    subsets = read_subsets(settings, scratch, output, progress)
     tokenizers = tokenizers[: subsets[0].corpus.side_count] if subsets else tokenizers
     model = None
     if settings.spm_vocab_size:
@@ -59,7 +77,7 @@ def _write_directory(
             Tokenizer({**tokenizer.to_state(), **sentencepiece_state(model)})
             for tokenizer in tokenizers
         ]
-    tokens = [tokenise(s.corpus, tokenizers, settings.workers, scratch, progress) for s in subsets]
+    tokens = [tokenize(s.corpus, tokenizers, settings.workers, scratch, progress) for s in subsets]
     dictionaries = build_dictionaries(settings, given, tokens[0] if tokens else [], model)
     for language, dictionary, tokenizer in zip(
         settings.languages, dictionaries, tokenizers, strict=False
@@ -70,7 +88,7 @@ def _write_directory(
     by_language = dict(zip(map(str, settings.languages), tokenizers, strict=False))
     layout.save_tokenizers(output, by_language, earlier=Path(settings.destdir))
     for subset, parts in zip(subsets, tokens, strict=True):
-        sides = list(map(_side, settings.languages, parts, dictionaries))
+        sides = list(map(_index_side, settings.languages, parts, dictionaries))
         if not settings.dict_only:
             _write_subset(subset, sides, tokenizers, settings, output)
         yield from subset_report(subset, sides, settings)
@@ -87,22 +105,22 @@ def _given_tokenizers(settings: PreprocessSettings) -> list[Tokenizer]:
     ]
 
 
-def _side(language: str | None, tokens: Tokens, dictionary: Dictionary) -> Side:
+def _index_side(language: str | None, tokens: Tokens, dictionary: Dictionary) -> IndexedSide:
     ids = np.array(dictionary.indices(tokens.symbols), np.int32)
     ids[END] = EOS
-    return Side(language, tokens, dictionary, ids)
+    return IndexedSide(language, tokens, dictionary, ids)
 
 
 def _write_subset(
     subset: Subset,
-    sides: Sequence[Side],
+    sides: Sequence[IndexedSide],
     tokenizers: Sequence[Tokenizer],
     settings: PreprocessSettings,
     output: Path,
 ) -> None:
-    corpus, pair = subset.corpus, (settings.source_lang, settings.target_lang)
+    corpus, source_lang, target_lang = subset.corpus, settings.source_lang, settings.target_lang
     for index, side in enumerate(sides):
-        stem = output / layout.side_name(corpus.name, *pair, side.language)
+        stem = output / layout.side_name(corpus.name, source_lang, target_lang, side.language)
         chunks = map(side.ids.take, side.tokens.chunks())
         if settings.dataset_impl == "mmap":
             indexed.write_mmap(stem, chunks, side.tokens.lengths, len(side.dictionary))
@@ -112,7 +130,7 @@ def _write_subset(
             indexed.write_legacy(stem, chunks, side.tokens.lengths)
         if subset.held_out:
             _write_text(output / f"{corpus.name}.{side.language}", corpus, index, Tokenizer())
-    corpus.origins().save(output / layout.origins_name(corpus.name, *pair))
+    corpus.origins().save(output / layout.origins_name(corpus.name, source_lang, target_lang))
 
 
 def _write_text(path: Path, corpus: Corpus, side: int, tokenizer: Tokenizer) -> None:
@@ -124,10 +142,7 @@ def _write_text(path: Path, corpus: Corpus, side: int, tokenizer: Tokenizer) -> 
             file.write("".join(f"{line}\n" for line in lines).encode())
 
 
-_REMEDY = "Choose another --destdir, or delete what is there."
-
-
-def refuse_to_overwrite(
+def _refuse_to_overwrite(
     settings: PreprocessSettings, given: list[Dictionary | None], tokenizers: list[Tokenizer]
 ) -> None:
     folder = Path(settings.destdir)
@@ -137,61 +152,38 @@ def refuse_to_overwrite(
             remedy = f"{_REMEDY} To add subsets, pass its dictionaries as --srcdict and --tgtdict."
             raise InputError("this dictionary exists, and would be replaced.", remedy, path)
         if any(folder.glob("dict.*")):
-            _require_same_tokenizer(folder, str(language), tokenizer, bool(settings.spm_vocab_size))
+            _require_same_tokenizer(
+                folder, str(language), tokenizer, learns_model=bool(settings.spm_vocab_size)
+            )
         for name, size in (("valid", settings.valid_size), ("test", settings.test_size)):
             if size and (path := folder / f"{name}.{language}").exists():
                 raise InputError("the held-out text would replace this file.", _REMEDY, path)
-    for path in _stranded_targets(settings):
+    for path in _stale_targets(settings):
         raise InputError("these targets would not belong to the new sources.", _REMEDY, path)
 
 
 def _require_same_tokenizer(
-    folder: Path, language: str, tokenizer: Tokenizer, learns: bool
+    folder: Path, language: str, tokenizer: Tokenizer, *, learns_model: bool
 ) -> None:
     stored = layout.load_tokenizer(folder, language)
-    new_model = learns or tokenizer.sentencepiece_model not in (None, stored.sentencepiece_model)
+    new_model = learns_model or tokenizer.sentencepiece_model not in (
+        None,
+        stored.sentencepiece_model,
+    )
     if stored.sentencepiece_model and new_model:
         problem = "the data here was split by this model, which would be replaced."
         raise InputError(problem, _REMEDY, folder / layout.SENTENCEPIECE_MODEL)
     # A step that the flags leave out may have been applied to the text already.
     before = stored.to_state()
     if any(before.get(key, value) != value for key, value in tokenizer.to_state().items()):
-        raise InputError("the data here was split by another tokeniser.", _REMEDY, folder)
+        raise InputError("the data here was split by another tokenizer.", _REMEDY, folder)
 
 
-def _stranded_targets(settings: PreprocessSettings) -> Iterator[Path]:
+def _stale_targets(settings: PreprocessSettings) -> Iterator[Path]:
     if settings.only_source and settings.target_lang and not settings.dict_only:
-        pair = settings.source_lang, settings.target_lang
         for name in inputs_by_subset(settings):
-            stem = layout.side_name(name, *pair, settings.target_lang)
+            stem = layout.side_name(
+                name, settings.source_lang, settings.target_lang, settings.target_lang
+            )
             paths = (Path(settings.destdir, stem + suffix) for suffix in (".idx", ""))
             yield from filter(Path.exists, paths)
-
-
-@contextlib.contextmanager
-def staged(destination: Path) -> Iterator[tuple[Path, Path]]:
-    """Gives (output, scratch) folders. The output's files move to `destination` on success."""
-    created = [folder for folder in (destination, *destination.parents) if not folder.exists()]
-    try:
-        destination.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".partial-", dir=destination))
-    except OSError as error:
-        problem = f"the data directory cannot be made: {error.strerror}."
-        raise InputError(problem, "Choose another folder.", destination) from None
-    try:
-        (output := scratch / "output").mkdir()
-        yield output, scratch
-        # Dictionaries go last: until they are there, the same command can be run again.
-        for file in sorted(output.iterdir(), key=lambda file: file.name.startswith("dict.")):
-            os.replace(file, destination / file.name)
-        created = []
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        problem = f"the data could not be written: {error.strerror}."
-        raise RunError(problem, "Free some space, or choose another folder.", destination) from None
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
-        for folder in created:
-            with contextlib.suppress(OSError):
-                folder.rmdir()

@@ -12,12 +12,15 @@ import numpy as np
 
 from seqtrain.data.layout import Origins
 from seqtrain.errors import InputError
-from seqtrain.preprocess.inputs import Input
-from seqtrain.preprocess.rows import EXAMPLES, Reading, Tally
+from seqtrain.preprocess.inputs import CorpusInput
+from seqtrain.preprocess.rows import EXAMPLES, Occurrences, ReadContext
+
+# The hashes are Python's: they differ between processes, so only their equality may matter.
+_MEASURES = np.dtype([("file", "i4"), ("line", "i8"), ("hash", "i8", 2), ("characters", "i4", 2)])
 
 
 @dataclass(frozen=True)
-class Progress:
+class ProgressBars:
     shown: bool
 
     @contextmanager
@@ -32,10 +35,6 @@ class Progress:
             yield bar.update
 
 
-# The hashes are Python's: they differ between processes, so only their equality may matter.
-_MEASURES = np.dtype([("file", "i4"), ("line", "i8"), ("hash", "i8", 2), ("characters", "i4", 2)])
-
-
 @dataclass(frozen=True, eq=False)
 class Corpus:
     name: str
@@ -47,21 +46,26 @@ class Corpus:
 
     @classmethod
     def read(
-        cls, name: str, inputs: Sequence[Input], reading: Reading, spool: Path, progress: Progress
+        cls,
+        name: str,
+        inputs: Sequence[CorpusInput],
+        context: ReadContext,
+        spool: Path,
+        progress: ProgressBars,
     ) -> "Corpus":
         parts = [np.zeros(0, _MEASURES)]
         with open(spool, "wb") as file, progress.bar(f"reading {name}") as advance:
             for number, source in enumerate(inputs):
                 earlier = len(parts)
-                for lines, sides in source.blocks(reading):
+                for lines, sides in source.blocks(context):
                     marshal.dump(["\n".join(side).encode() for side in sides], file)
-                    parts.append(_measured(number, lines, sides))
+                    parts.append(_measure(number, lines, sides))
                     advance(len(lines))
                 if len(parts) == earlier:
                     raise InputError("there is no text here.", "Check the file.", source.files[0])
         measures, files = np.concatenate(parts), [source.files[0] for source in inputs]
         kept = np.ones(len(measures), bool)
-        return cls(name, files, 1 + reading.with_target, measures, spool, kept)
+        return cls(name, files, 1 + context.with_target, measures, spool, kept)
 
     def __len__(self) -> int:
         return len(self.measures)
@@ -87,15 +91,15 @@ class Corpus:
     def place(self, index: int | np.integer) -> tuple[str, int]:
         return self.files[self.measures["file"][index]], int(self.measures["line"][index])
 
-    def tally(self, marked: np.ndarray) -> Tally:
+    def occurrences(self, marked: np.ndarray) -> Occurrences:
         indices = np.flatnonzero(marked)
-        return Tally(len(indices), [self.place(index) for index in indices[:EXAMPLES]])
+        return Occurrences(len(indices), [self.place(index) for index in indices[:EXAMPLES]])
 
     def origins(self) -> Origins:
         return Origins.of(self.files, self.measures["file"], self.measures["line"])
 
 
-def _measured(file: int, lines: Sequence[int], sides: Sequence[Sequence[str]]) -> np.ndarray:
+def _measure(file: int, lines: Sequence[int], sides: Sequence[Sequence[str]]) -> np.ndarray:
     measures = np.zeros(len(lines), _MEASURES)
     measures["file"], measures["line"] = file, lines
     for side, texts in enumerate(sides):

@@ -9,27 +9,25 @@ import os
 import shutil
 from pathlib import Path
 
+import filelock
+
 from seqtrain import __version__
 from seqtrain.config.data import LanguageOptions
-from seqtrain.config.options import Options, declarations
+from seqtrain.config.options import Options, names_in
 from seqtrain.config.preprocess import PreparationOptions, PreprocessSettings
 from seqtrain.errors import InputError
 from seqtrain.io.cache import cache_root
+from seqtrain.io.files import PARTIAL_SUFFIX
 from seqtrain.preprocess.build import build_directory
-from seqtrain.preprocess.selection import inputs_by_subset
+from seqtrain.preprocess.subsets import inputs_by_subset
 
 logger = logging.getLogger(__name__)
 
 
 def preprocess(settings: PreprocessSettings) -> None:
     """Write the data directory and log its report. After a failure, nothing has changed."""
-    _build_and_report(settings)
+    build_directory(settings)
     logger.info("wrote %s", settings.destdir)
-
-
-def _build_and_report(settings: PreprocessSettings) -> None:
-    for line in build_directory(settings):
-        logger.info("%s", line)
 
 
 def cached_directory(settings: Options) -> Path:
@@ -38,14 +36,12 @@ def cached_directory(settings: Options) -> Path:
     `settings` has the languages, PreparationOptions and CacheOptions. Its other options, the seed
     among them, play no part: runs that differ in those hold out the same pairs.
     """
-    import filelock
-
-    names = {d.name for group in (LanguageOptions, PreparationOptions) for d in declarations(group)}
+    names = names_in(LanguageOptions, PreparationOptions)
     chosen = {name: value for name, value in settings.to_dict().items() if name in names}
-    recipe = PreprocessSettings(given=settings.given & names, **chosen)
-    recipe.validate()
+    preparation = PreprocessSettings(given=settings.given & names, **chosen)
+    preparation.validate()
     root = Path(getattr(settings, "data_cache", None) or cache_root())
-    folder = root / _cache_key(recipe)
+    folder = root / _cache_key(preparation)
     with contextlib.ExitStack() as stack:
         if not folder.is_dir():
             try:
@@ -55,23 +51,24 @@ def cached_directory(settings: Options) -> Path:
                 problem = f"the cache cannot be written: {error.strerror}."
                 raise InputError(problem, "Choose a folder with --data-cache.", root) from None
         if not folder.is_dir():  # another process may have made it while this one waited
-            partial = folder.with_suffix(".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            _build_and_report(dataclasses.replace(recipe, destdir=str(partial)))
-            partial.rename(folder)
+            for partial in root.glob(f".{folder.name}.*{PARTIAL_SUFFIX}"):
+                shutil.rmtree(partial, ignore_errors=True)  # left by a job that was killed
+            build_directory(dataclasses.replace(preparation, destdir=str(folder)))
     logger.info("the prepared data and its report are in %s", folder)
     return folder
 
 
-def _cache_key(recipe: PreprocessSettings) -> str:
+def _cache_key(preparation: PreprocessSettings) -> str:
     """Of the settings and of the files' content; their paths do not matter."""
-    key = {**recipe.to_dict(), "version": __version__, "workers": None}
+    key = {**preparation.to_dict(), "version": __version__, "workers": None}
     key.update(trainpref=None, validpref=None, testpref=None)
+    if preparation.encoding is None:
+        del key["encoding"]  # keeps the keys of caches from before this option existed
     for name in ("srcdict", "tgtdict", "sentencepiece_model", "bpe_codes"):
-        key[name] = key[name] and _digest(getattr(recipe, name))
+        key[name] = key[name] and _digest(getattr(preparation, name))
     key["text"] = {
         subset: [[source.format, *map(_digest, source.files)] for source in inputs]
-        for subset, inputs in inputs_by_subset(recipe).items()
+        for subset, inputs in inputs_by_subset(preparation).items()
     }
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:20]
 

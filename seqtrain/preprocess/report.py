@@ -12,8 +12,8 @@ from seqtrain.data.dictionary import UNK, Dictionary
 from seqtrain.data.shapes import ALIGNMENT, GOOD_FILL, aligned, cheapest_spans, trial_fill
 from seqtrain.data.tokenizer import WORD_START
 from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
-from seqtrain.preprocess.rows import Tally
-from seqtrain.preprocess.selection import Subset
+from seqtrain.preprocess.rows import Occurrences
+from seqtrain.preprocess.subsets import Subset
 from seqtrain.preprocess.tokens import END, Tokens
 
 _FLAWS = {
@@ -26,10 +26,18 @@ _FLAWS = {
 }
 _SUSPECT_UNKNOWN_SHARE = 0.2
 
+_BATCH_TOKENS = 16384
+"""Slots on each side of a suggested batch: those of 256x64, the TPU fork's usual size."""
+_BUCKET_COUNT = 3
+_MAX_POSITIONS = 1024
+"""The default position limit."""
+_RARE_SHARE = 0.001
+"""The share of pairs that a suggestion may leave out to get much shorter rows."""
+
 
 @dataclass(frozen=True)
-class Side:
-    """One language of a subset, on its way into the data directory."""
+class IndexedSide:
+    """One language of a subset, with its dictionary."""
 
     language: str | None
     tokens: Tokens
@@ -38,7 +46,7 @@ class Side:
 
 
 def subset_report(
-    subset: Subset, sides: Sequence[Side], settings: PreprocessSettings
+    subset: Subset, sides: Sequence[IndexedSide], settings: PreprocessSettings
 ) -> Iterator[str]:
     corpus = subset.corpus
     origin = "held out of" if subset.held_out else "from"
@@ -46,24 +54,24 @@ def subset_report(
     yield f"{corpus.name}: {len(corpus):,} {unit} {origin} {', '.join(corpus.files)}"
     for side in sides:
         yield from _side_report(subset, side)
-    for what, tally in subset.skipped.items():
-        yield f"  {what}: {tally.count:,}, left out ({_places(tally)})"
-    for kind, tally in subset.flaws.items():
-        if tally.count:
-            fate = "kept" if corpus.name != "train" else f"kept; --remove {kind} leaves them out"
+    for what, found in subset.skipped.items():
+        yield f"  {what}: {found.count:,}, left out ({_format_places(found)})"
+    for kind, found in subset.flaws.items():
+        if found.count:
+            action = "kept" if corpus.name != "train" else f"kept; --remove {kind} leaves them out"
             if corpus.name == "train" and settings.removes(kind):
-                fate = f"removed, see {layout.REMOVED}"
-            yield f"  {_FLAWS[kind]}: {tally.count:,} ({_places(tally)}), {fate}"
-    if absent := [kind for kind, tally in subset.flaws.items() if not tally.count]:
+                action = f"removed, see {layout.REMOVED}"
+            yield f"  {_FLAWS[kind]}: {found.count:,} ({_format_places(found)}), {action}"
+    if absent := [kind for kind, found in subset.flaws.items() if not found.count]:
         yield f"  none found: {', '.join(absent)}"
 
 
-def _side_report(subset: Subset, side: Side) -> Iterator[str]:
+def _side_report(subset: Subset, side: IndexedSide) -> Iterator[str]:
     lengths, label = side.tokens.lengths, side.language or "text"
     total = int(lengths.sum())
-    unknown, holders = side.tokens.occurrences(side.ids == UNK)
+    unknown, sentences = side.tokens.occurrences(side.ids == UNK)
     median, high = np.sort(lengths)[[len(lengths) // 2, len(lengths) * 99 // 100]]
-    examples = f" ({_places(subset.corpus.tally(holders))})" if unknown else ""
+    examples = f" ({_format_places(subset.corpus.occurrences(sentences))})" if unknown else ""
     yield (
         f"  {label}: {total:,} tokens, end markers included; length median {median}, "
         f"99% {high}, longest {lengths.max()} (line {subset.corpus.place(lengths.argmax())[1]}); "
@@ -74,40 +82,31 @@ def _side_report(subset: Subset, side: Side) -> Iterator[str]:
         yield "    add --sentencepiece-model or --bpe-codes"
     special = side.ids < UNK
     special[END] = False
-    count, holders = side.tokens.occurrences(special)
+    count, sentences = side.tokens.occurrences(special)
     if count:
-        places = _places(subset.corpus.tally(holders))
+        places = _format_places(subset.corpus.occurrences(sentences))
         yield f"  {label}: <s>, <pad> or </s> in the text: {count:,} ({places}), read as markers"
     loose = np.array([has_loose_accents(symbol) for symbol in side.tokens.symbols])
-    count, holders = side.tokens.occurrences(loose)
+    count, sentences = side.tokens.occurrences(loose)
     if count:
-        places = _places(subset.corpus.tally(holders))
+        places = _format_places(subset.corpus.occurrences(sentences))
         yield f"  {label}: tokens with accents as separate characters: {count:,} ({places}), kept"
         yield f"    They differ from the same words with composed letters. {HOW_TO_COMPOSE}"
 
 
-def _lacks_subwords(side: Side) -> bool:
+def _lacks_subwords(side: IndexedSide) -> bool:
     def has_marks(symbols: list[str]) -> bool:
         return any(s.startswith(WORD_START) or s.endswith("@@") for s in symbols)
 
     return has_marks(side.dictionary.symbols) and not has_marks(side.tokens.symbols)
 
 
-def _places(tally: Tally) -> str:
+def _format_places(found: Occurrences) -> str:
     parts = []
-    for file, places in itertools.groupby(tally.places, key=lambda place: place[0]):
+    for file, places in itertools.groupby(found.places, key=lambda place: place[0]):
         lines = [str(line) for _, line in places]
         parts.append(f"{file}, line{'s' if len(lines) > 1 else ''} {', '.join(lines)}")
-    return "; ".join(parts) + (", ..." if tally.count > len(tally.places) else "")
-
-
-TOKENS = 16384
-"""Slots on each side of a suggested batch: those of 256x64, the TPU fork's usual size."""
-BUCKETS = 3
-LONGEST = 1024
-"""The default position limit."""
-RARE = 0.001
-"""The share of pairs that a suggestion may leave out to get much shorter rows."""
+    return "; ".join(parts) + (", ..." if found.count > len(found.places) else "")
 
 
 def suggest_shapes(source_lengths: np.ndarray, target_lengths: np.ndarray) -> str:
@@ -117,7 +116,7 @@ def suggest_shapes(source_lengths: np.ndarray, target_lengths: np.ndarray) -> st
     """
     lengths = np.stack([source_lengths, target_lengths]).astype(np.int32)
     widths = lengths.max(axis=0)
-    usable = widths[widths <= LONGEST]
+    usable = widths[widths <= _MAX_POSITIONS]
     if not len(usable):
         return ""
     limit = _length_limit(usable)
@@ -133,7 +132,7 @@ def suggest_shapes(source_lengths: np.ndarray, target_lengths: np.ndarray) -> st
 
 def _length_limit(widths: np.ndarray) -> int:
     longest = aligned(int(widths.max()))
-    usual = aligned(int(np.quantile(widths, 1 - RARE, method="higher")))
+    usual = aligned(int(np.quantile(widths, 1 - _RARE_SHARE, method="higher")))
     return usual if 2 * usual <= longest else longest
 
 
@@ -142,7 +141,7 @@ def _shape(length: int) -> str:
 
 
 def _rows(length: int) -> int:
-    return TOKENS // length // ALIGNMENT * ALIGNMENT
+    return _BATCH_TOKENS // length // ALIGNMENT * ALIGNMENT
 
 
 def _buckets(lengths: np.ndarray) -> tuple[str, float, int]:
@@ -155,7 +154,7 @@ def _buckets(lengths: np.ndarray) -> tuple[str, float, int]:
     # A bucket must have fewer rows than the one before it, so only the last width with each
     # number of rows may end one.
     may_end = np.append(rows[:-1] != rows[1:], True)
-    spans = cheapest_spans(np.where((members > 0) & may_end, slots, np.inf), BUCKETS)
+    spans = cheapest_spans(np.where((members > 0) & may_end, slots, np.inf), _BUCKET_COUNT)
     flags = "--input_shapes " + " ".join(_shape(int(ends[end])) for _, end in spans)
     return flags, lengths[1].sum() / sum(slots[span] for span in spans), int(widths[-1])
 
@@ -163,7 +162,7 @@ def _buckets(lengths: np.ndarray) -> tuple[str, float, int]:
 def _packed(lengths: np.ndarray) -> tuple[str, float, int]:
     # A TPU's tiles are 128 wide, so rows are 64 long or a multiple of 128.
     longest = int(lengths.max())
-    fitting = [length for length in (64, *range(128, LONGEST + 1, 128)) if length >= longest]
+    fitting = [length for length in (64, *range(128, _MAX_POSITIONS + 1, 128)) if length >= longest]
     fills = {}
     for length in fitting[:3]:
         fills[length] = trial_fill(lengths, (length, length))

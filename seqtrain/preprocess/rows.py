@@ -1,4 +1,4 @@
-"""What the readers of every corpus format share, and the names that they give to languages."""
+"""What the readers of all corpus formats share: their context, and finding columns by language."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -12,60 +12,9 @@ Row = tuple[int, str, str]
 """Line number, source, target."""
 
 EXAMPLES = 5
+"""How many places the report gives for each finding."""
+
 _LINE_ENDS = re.compile(r"[\r\n]+")
-
-
-@dataclass
-class Tally:
-    """How often something happened, and the first places."""
-
-    count: int = 0
-    places: list[tuple[str, int]] = field(default_factory=list)
-
-    def add(self, path: str, line: int) -> None:
-        self.count += 1
-        if len(self.places) < EXAMPLES:
-            self.places.append((path, line))
-
-
-@dataclass
-class Reading:
-    """What to take from the files of one subset, and a record of what was passed over."""
-
-    options: CorpusOptions
-    source_lang: str | None
-    target_lang: str | None
-    with_target: bool = True
-    remove_malformed: Callable[[str, int, str], None] | None = None
-    """Takes file, line and text. Without it, a malformed row is an error."""
-    skipped: dict[str, Tally] = field(default_factory=dict)
-
-    @property
-    def wanted(self) -> list[str]:
-        """What the user calls source and target."""
-        return self.options.columns or [str(self.source_lang), str(self.target_lang)]
-
-    def skip(self, what: str, path: str, line: int) -> None:
-        self.skipped.setdefault(what, Tally()).add(path, line)
-
-    def malformed(self, problem: str, remedy: str, path: str, line: int, text: str) -> None:
-        if self.remove_malformed is None:
-            remedy += " In training text, --remove malformed leaves such rows out."
-            raise InputError(problem, remedy, path, line)
-        self.remove_malformed(path, line, text)
-        self.skip("malformed rows", path, line)
-
-
-def one_line(text: str) -> str:
-    """A field as the line that a plain text file would hold."""
-    text = text.lstrip(BYTE_ORDER_MARK)
-    return _LINE_ENDS.sub(" ", text) if "\n" in text or "\r" in text else text
-
-
-def quoted(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:30]) for name in names[:8]) + (", ..." if len(names) > 8 else "")
-
-
 _LANGUAGES = [
     names.split()
     for names in (
@@ -86,15 +35,66 @@ _FILLERS = {"text", "sentence", "sentences", "segment", "string", "phrase"}
 _SUBTAGS = re.compile(r"([a-z]{2,3})(?:[-_](?:[a-z]{2}|[a-z]{4}|[0-9]{3}))+")
 
 
-def _plain(name: str) -> str:
+@dataclass
+class Occurrences:
+    """How often something happened, and the first places."""
+
+    count: int = 0
+    places: list[tuple[str, int]] = field(default_factory=list)
+
+    def add(self, path: str, line: int) -> None:
+        self.count += 1
+        if len(self.places) < EXAMPLES:
+            self.places.append((path, line))
+
+
+@dataclass
+class ReadContext:
+    """What to take from the files of one subset, and a record of what was skipped."""
+
+    options: CorpusOptions
+    source_lang: str | None
+    target_lang: str | None
+    with_target: bool = True
+    remove_malformed: Callable[[str, int, str], None] | None = None
+    """Takes file, line and text. Without it, a malformed row is an error."""
+    skipped: dict[str, Occurrences] = field(default_factory=dict)
+
+    @property
+    def wanted(self) -> list[str]:
+        """What the user calls source and target."""
+        return self.options.columns or [str(self.source_lang), str(self.target_lang)]
+
+    def skip(self, what: str, path: str, line: int) -> None:
+        self.skipped.setdefault(what, Occurrences()).add(path, line)
+
+    def malformed(self, problem: str, remedy: str, path: str, line: int, text: str) -> None:
+        if self.remove_malformed is None:
+            remedy += " In training text, --remove malformed leaves such rows out."
+            raise InputError(problem, remedy, path, line)
+        self.remove_malformed(path, line, text)
+        self.skip("malformed rows", path, line)
+
+
+def one_line(text: str) -> str:
+    """A field as the line that a plain text file would hold."""
+    text = text.lstrip(BYTE_ORDER_MARK)
+    return _LINE_ENDS.sub(" ", text) if "\n" in text or "\r" in text else text
+
+
+def quote_names(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:30]) for name in names[:8]) + (", ..." if len(names) > 8 else "")
+
+
+def _normalize(name: str) -> str:
     """`Text (EN)` gives `en`, and `en_US` gives `en-us`."""
     words = re.split(r"[\s_()\[\]-]+", name.lower())
     return "-".join(word for word in words if word and word not in _FILLERS)
 
 
-def matching(names: Sequence[str], language: str | None) -> list[int]:
+def match_language(names: Sequence[str], language: str | None) -> list[int]:
     """The names that are `language`, or else those that are a synonym or a regional form of it."""
-    wanted, plain = _plain(language or ""), [_plain(name) for name in names]
+    wanted, plain = _normalize(language or ""), [_normalize(name) for name in names]
     if exact := [index for index, name in enumerate(plain) if name == wanted and wanted]:
         return exact
     synonyms = next((group for group in _LANGUAGES if wanted in group), [wanted])
@@ -102,27 +102,28 @@ def matching(names: Sequence[str], language: str | None) -> list[int]:
     return [index for index, base in enumerate(bases) if base and base in synonyms]
 
 
-def candidates(names: Sequence[str], reading: Reading) -> list[list[int]]:
+def column_candidates(names: Sequence[str], context: ReadContext) -> list[list[int]]:
     """For source and target, the names that could stand for it."""
-    if reading.options.columns:
-        return [_called(names, column) for column in reading.options.columns]
+    if context.options.columns:
+        return [_match_name(names, column) for column in context.options.columns]
     return [
-        matching(names, language) or [i for i, name in enumerate(names) if _plain(name) in side]
-        for language, side in zip((reading.source_lang, reading.target_lang), _SIDES, strict=True)
+        match_language(names, language)
+        or [i for i, name in enumerate(names) if _normalize(name) in side]
+        for language, side in zip((context.source_lang, context.target_lang), _SIDES, strict=True)
     ]
 
 
-def chosen(names: Sequence[str], reading: Reading) -> tuple[int, int] | None:
-    """The places of source and target, if the names leave no doubt."""
-    source, target = candidates(names, reading)
+def find_columns(names: Sequence[str], context: ReadContext) -> tuple[int, int] | None:
+    """The indices of source and target, if the names are unambiguous."""
+    source, target = column_candidates(names, context)
     return (source[0], target[0]) if len(source) == len(target) == 1 and source != target else None
 
 
 def look_like_header(names: Sequence[str]) -> bool:
     known = {name for group in (*_LANGUAGES, *_SIDES) for name in group}
-    return sum(_plain(name) in known for name in names) >= 2
+    return sum(_normalize(name) in known for name in names) >= 2
 
 
-def _called(names: Sequence[str], wanted: str) -> list[int]:
+def _match_name(names: Sequence[str], wanted: str) -> list[int]:
     exact = [index for index, name in enumerate(names) if name == wanted]
     return exact or [i for i, name in enumerate(names) if name.strip().lower() == wanted.lower()]

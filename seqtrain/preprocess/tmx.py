@@ -6,34 +6,58 @@ from typing import NoReturn
 from xml.parsers import expat
 
 from seqtrain.errors import InputError
-from seqtrain.io.text import BYTE_ORDER_MARK, MAX_LINE_CHARACTERS, read_text
-from seqtrain.preprocess.rows import Reading, Row, matching, one_line, quoted
+from seqtrain.io.text import (
+    BYTE_ORDER_MARK,
+    MAX_LINE_CHARACTERS,
+    decode,
+    detect_encoding,
+    peek,
+    read_chunks,
+    require_text,
+)
+from seqtrain.preprocess.rows import ReadContext, Row, match_language, one_line, quote_names
 
 # These hold the formatting codes of the original document, not its words.
 _MARKUP = {"bpt", "ept", "it", "ph", "ut"}
+_NAME_THE_ENCODING = "--encoding NAME overrides the encoding that the file declares."
 
 
-def read_tmx(path: str, reading: Reading) -> Iterator[Row]:
-    memory = _Memory(path, reading)
-    for piece in read_text(path, path):
-        yield from memory.feed(piece)
-    yield from memory.feed("", final=True)
-    if memory.languages and not memory.has_pairs:
+def read_tmx(path: str, context: ReadContext) -> Iterator[Row]:
+    parser = _TmxParser(path, context)
+    for piece in _xml_pieces(path, context.options.encoding):
+        yield from parser.feed(piece)
+    yield from parser.feed(b"", final=True)
+    if parser.languages and not parser.has_pairs:
         raise InputError(
-            f"no unit has both {' and '.join(memory.wanted)}; the languages here are "
-            f"{quoted(sorted(memory.languages))}.",
+            f"no unit has both {' and '.join(parser.wanted)}; the languages here are "
+            f"{quote_names(sorted(parser.languages))}.",
             "Check -s and -t, or name the two with --columns SRC TGT.",
             path,
         )
 
 
-class _Memory:
-    def __init__(self, path: str, reading: Reading) -> None:
-        self._path, self._reading = path, reading
-        self.wanted = reading.wanted
+def _xml_pieces(path: str, encoding: str | None) -> Iterator[bytes] | Iterator[str]:
+    """Bytes, which the parser decodes as the XML declaration says.
+
+    A declaration is often left as it was when a file is converted. So --encoding overrides it,
+    and so does content that is evidently Unicode.
+    """
+    head, chunks = peek(read_chunks(path, path))
+    if encoding := encoding or detect_encoding(head):
+        return (text.replace(BYTE_ORDER_MARK, "") for text in decode(chunks, path, encoding))
+    require_text(head, path)
+    return chunks
+
+
+class _TmxParser:
+    """Turns the parser's events into a row for each translation unit."""
+
+    def __init__(self, path: str, context: ReadContext) -> None:
+        self._path, self._context = path, context
+        self.wanted = context.wanted
         self.languages: set[str] = set()
         self.has_pairs = False
-        self._matching = lru_cache(maxsize=256)(matching)
+        self._matching = lru_cache(maxsize=256)(match_language)
         self._rows: list[Row] = []
         self._open: list[str] = []
         self._unit_line = 0
@@ -45,13 +69,16 @@ class _Memory:
         self._parser.CharacterDataHandler = self._characters
         self._parser.EntityDeclHandler = self._parser.SkippedEntityHandler = self._entity
 
-    def feed(self, text: str, final: bool = False) -> list[Row]:
+    def feed(self, piece: bytes | str, *, final: bool = False) -> list[Row]:
         try:
-            self._parser.Parse(text.replace(BYTE_ORDER_MARK, ""), final)
+            self._parser.Parse(piece, final)
         except expat.ExpatError as error:
             problem = f"this is not well-formed XML: {expat.ErrorString(error.code)}."
-            remedy = "Repair the line, or export the memory again."
+            remedy = f"Repair the line, or export the memory again. {_NAME_THE_ENCODING}"
             raise InputError(problem, remedy, self._path, error.lineno) from None
+        except (LookupError, ValueError) as error:  # expat decodes only single-byte code pages
+            problem = f"the encoding that it declares cannot be read ({error})."
+            raise InputError(problem, _NAME_THE_ENCODING, self._path, 1) from None
         rows, self._rows = self._rows, []
         return rows
 
@@ -80,12 +107,12 @@ class _Memory:
         self.languages.update(languages)
         sources, targets = (self._matching(languages, wanted) for wanted in self.wanted)
         if not (sources and targets):
-            self._reading.skip("units without both languages", self._path, self._unit_line)
+            self._context.skip("units without both languages", self._path, self._unit_line)
         elif len(sources) > 1 or len(targets) > 1:
-            problem = f"several variants of this unit fit a language: {quoted(languages)}."
+            problem = f"several variants of this unit fit a language: {quote_names(languages)}."
             text = "\t".join(text for _, text in self._variants)
             remedy = "Choose with --columns SRC TGT."
-            self._reading.malformed(problem, remedy, self._path, self._unit_line, text)
+            self._context.malformed(problem, remedy, self._path, self._unit_line, text)
         else:
             source, target = (one_line(self._variants[i][1]) for i in (*sources, *targets))
             self._rows.append((self._unit_line, source, target))

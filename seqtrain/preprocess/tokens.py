@@ -20,13 +20,15 @@ import numpy as np
 
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.errors import RunError
-from seqtrain.preprocess.corpus import Corpus, Progress
+from seqtrain.preprocess.corpus import Corpus, ProgressBars
+
+_TokenizerState = tuple[tuple[str, str], ...]
 
 END = 0
 """The provisional id of the end marker. Its symbol is the empty string, which no token can be."""
 
 _CHUNK_TOKENS = 1 << 22
-_PAIRS_PER_WORKER = 25_000  # fewer do not repay the start of a process
+_PAIRS_PER_WORKER = 25_000  # for fewer, starting a process costs more than it saves
 
 
 class _Numbering:
@@ -44,7 +46,7 @@ class _Numbering:
 
 
 @dataclass(frozen=True)
-class _Numbered:
+class _EncodedBlock:
     """A block's tokens under a numbering of its own."""
 
     symbols: list[str]
@@ -73,23 +75,27 @@ class Tokens:
 
     def occurrences(self, marked: np.ndarray) -> tuple[int, np.ndarray]:
         """How many tokens are of the `marked` symbols, and which sentences ([N] bool) hold one."""
-        ends, holders = np.cumsum(self.lengths), np.zeros(len(self.lengths), bool)
+        ends, sentences = np.cumsum(self.lengths), np.zeros(len(self.lengths), bool)
         count = done = 0
         for chunk in self.chunks() if marked.any() else ():
             positions = done + np.flatnonzero(marked[chunk])
-            holders[np.searchsorted(ends, positions, side="right")] = True
+            sentences[np.searchsorted(ends, positions, side="right")] = True
             count, done = count + len(positions), done + len(chunk)
-        return count, holders
+        return count, sentences
 
 
-def tokenise(
-    corpus: Corpus, tokenizers: Sequence[Tokenizer], workers: int, scratch: Path, progress: Progress
+def tokenize(
+    corpus: Corpus,
+    tokenizers: Sequence[Tokenizer],
+    workers: int,
+    scratch: Path,
+    progress: ProgressBars,
 ) -> list[Tokens]:
     workers = min(workers, os.cpu_count() or 1, len(corpus) // _PAIRS_PER_WORKER)
     if workers > 1:
-        blocks = _in_processes(corpus.blocks(), tokenizers, workers)
+        blocks = _encode_in_processes(corpus.blocks(), tokenizers, workers)
     else:
-        blocks = (list(map(_numbered, sides, tokenizers)) for sides in corpus.blocks())
+        blocks = (list(map(_encode, sides, tokenizers)) for sides in corpus.blocks())
     paths = [scratch / f"{corpus.name}.{side}.ids" for side in range(corpus.side_count)]
     numberings = [_Numbering() for _ in paths]
     lengths: list[list[np.ndarray]] = [[] for _ in paths]
@@ -106,36 +112,35 @@ def tokenise(
     ]
 
 
-def _numbered(lines: list[str], tokenizer: Tokenizer) -> _Numbered:
+def _encode(lines: list[str], tokenizer: Tokenizer) -> _EncodedBlock:
     sentences, numbering = tokenizer.encode_all(lines), _Numbering()
     lengths = np.fromiter(map(len, sentences), np.int64)
     ids = numbering.ids(itertools.chain.from_iterable(sentences))
-    return _Numbered(numbering.symbols, np.insert(ids, np.cumsum(lengths), END), lengths + 1)
+    return _EncodedBlock(numbering.symbols, np.insert(ids, np.cumsum(lengths), END), lengths + 1)
 
 
-def _in_processes(
+def _encode_in_processes(
     blocks: Iterator[list[list[str]]], tokenizers: Sequence[Tokenizer], workers: int
-) -> Iterator[list[_Numbered]]:
+) -> Iterator[list[_EncodedBlock]]:
     """In order, with few blocks under way. Spawned, since the caller may have threads."""
     states = [tuple(tokenizer.to_state().items()) for tokenizer in tokenizers]
-    context, quiet = multiprocessing.get_context("spawn"), (signal.SIGINT, signal.SIG_IGN)
-    pending: deque[Future[list[_Numbered]]] = deque()
+    context = multiprocessing.get_context("spawn")
+    pending: deque[Future[list[_EncodedBlock]]] = deque()
     try:
-        with ProcessPoolExecutor(workers, context, signal.signal, quiet) as pool:
+        with ProcessPoolExecutor(
+            workers, context, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
+        ) as pool:
             for sides in blocks:
-                pending.append(pool.submit(_number_block, sides, states))
+                pending.append(pool.submit(_encode_sides, sides, states))
                 if len(pending) > 2 * workers:
                     yield pending.popleft().result()
             yield from (future.result() for future in pending)
     except BrokenProcessPool:
-        raise RunError("a tokenising process died.", "Try fewer --workers.") from None
+        raise RunError("a tokenizing process died.", "Try fewer --workers.") from None
 
 
-_TokenizerState = tuple[tuple[str, str], ...]
-
-
-def _number_block(sides: list[list[str]], states: list[_TokenizerState]) -> list[_Numbered]:
-    return list(map(_numbered, sides, map(_loaded_tokenizer, states)))
+def _encode_sides(sides: list[list[str]], states: list[_TokenizerState]) -> list[_EncodedBlock]:
+    return list(map(_encode, sides, map(_loaded_tokenizer, states)))
 
 
 @lru_cache(maxsize=2)

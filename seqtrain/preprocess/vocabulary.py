@@ -84,16 +84,16 @@ def given_dictionaries(settings: PreprocessSettings) -> list[Dictionary | None]:
     if None in given and not settings.trainpref:
         flag = "--tgtdict" if given[0] else "--srcdict"
         raise InputError(f"without {flag}, a dictionary is built from --trainpref.", "Give one.")
-    _explain_idle_limits(settings, given)
+    _warn_of_unused_limits(settings, given)
     return given
 
 
-def _explain_idle_limits(settings: PreprocessSettings, given: list[Dictionary | None]) -> None:
+def _warn_of_unused_limits(settings: PreprocessSettings, given: list[Dictionary | None]) -> None:
     builds_target = given[1:] == [None] and not settings.joins_dictionaries
-    idle = [] if given[0] is None else ["thresholdsrc", "nwordssrc"]
-    idle += [] if builds_target else ["thresholdtgt", "nwordstgt"]
-    idle += [] if None in given else ["padding_factor"]
-    for name in filter(settings.given.__contains__, idle):
+    unused = [] if given[0] is None else ["thresholdsrc", "nwordssrc"]
+    unused += [] if builds_target else ["thresholdtgt", "nwordstgt"]
+    unused += [] if None in given else ["padding_factor"]
+    for name in filter(settings.given.__contains__, unused):
         logger.warning(
             "%s has no effect: a given dictionary stays as it is, and a joined one follows the "
             "source's limits",

@@ -28,7 +28,7 @@ from seqtrain.errors import InputError
 from seqtrain.io import files
 from seqtrain.metrics.log import logging_to
 from seqtrain.preprocess.prepare import cached_directory
-from seqtrain.preprocess.selection import inputs_by_subset, reading_for
+from seqtrain.preprocess.subsets import inputs_by_subset, read_context
 
 logger = logging.getLogger(__name__)
 
@@ -75,10 +75,10 @@ def _count_pairs(flags: TrainSettings) -> int:
         return len(DataDirectory(flags).subset(flags.train_subset, sys.maxsize, combine=True))
     corpus = PreprocessSettings.from_dict({**vars(flags), "dataset_impl": "mmap"})
     corpus.check()
-    inputs, reading = inputs_by_subset(corpus)["train"], reading_for(corpus)
+    inputs, context = inputs_by_subset(corpus)["train"], read_context(corpus)
     if corpus.removes("malformed"):
-        reading.remove_malformed = lambda *_: None  # preparing the text reports them
-    return sum(len(block.lines) for source in inputs for block in source.blocks(reading))
+        context.remove_malformed = lambda *_: None  # preparing the text reports them
+    return sum(len(block.lines) for source in inputs for block in source.blocks(context))
 
 
 def _share_what_the_data_allows(settings: TrainSettings, prepared: str | None) -> None:
@@ -124,7 +124,7 @@ def _prepare_text(settings: TrainSettings, base: Checkpoint | None) -> str:
         if _leaves_tokenizer_open(settings):
             changes |= _tokenizer_flags(inherited.source_tokenizer, Path(folder))
             if not settings.given & names_in(DictionaryOptions):
-                logger.info("the text gets the checkpoint's tokeniser and dictionaries")
+                logger.info("the text gets the checkpoint's tokenizer and dictionaries")
                 changes |= _dictionary_flags(inherited, Path(folder))
         return str(cached_directory(dataclasses.replace(settings, **changes)))
 

@@ -1,5 +1,6 @@
 """generate, interactive and translate, as users run them."""
 
+import dataclasses
 import itertools
 import json
 import math
@@ -303,3 +304,26 @@ def test_python_callers_get_input_errors(checkpoint):
             package.load(checkpoint, **options)
     with pytest.raises(package.InputError, match="list of lines"):
         package.load(checkpoint, cpu=True).translate("w1 w2")
+
+
+@pytest.mark.parametrize("command", ["translate", "interactive"])
+def test_input_is_read_in_a_named_encoding(tmp_path, command):
+    words = [command, "--path", tmp_path / "model.pt", *SHORT]
+    dictionary = Dictionary([(word, 1) for word in ("世界", "日本", "w1", "w2")])
+    vocabulary = dataclasses.replace(word_vocabulary(), source=dictionary)
+    lively_checkpoint(tmp_path / "model.pt", vocabulary)
+
+    def translations(*flags, encoding):
+        out = seqtrain(*words, *flags, stdin="世界 日本\n".encode(encoding)).out
+        return [
+            line for line in out.splitlines() if command == "translate" or line[:2] in ("S-", "H-")
+        ]
+
+    expected = translations(encoding="utf-8")
+    assert translations("--encoding", "shift_jis", encoding="shift_jis") == expected != []
+    assert "--encoding" in seqtrain(*words, stdin="世界\n".encode("shift_jis"), status=2).err
+
+
+def test_generate_reads_no_text_and_refuses_an_encoding(data, checkpoint):
+    words = ["generate", data, "--path", checkpoint, "--encoding", "cp1252"]
+    assert "--encoding" in seqtrain(*words, status=2).err

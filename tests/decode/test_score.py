@@ -170,3 +170,12 @@ def test_a_closed_input_and_a_full_output_are_named(write, redirection, status, 
     environment = child_environment(PYTHONUNBUFFERED="")
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == status and message in done.stderr
+
+
+def test_a_named_encoding_applies_to_translations_and_references(write):
+    hypotheses, references = write("hyp", GOOD), write("ref", REFERENCES)
+    words = ["score", "--sys", hypotheses, "--ref", references]
+    expected = seqtrain(*words).out
+    for path in (hypotheses, references):
+        path.write_bytes(path.read_text("utf-8").encode("cp1252"))
+    assert seqtrain(*words, "--encoding", "cp1252").out == expected

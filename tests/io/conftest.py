@@ -1,6 +1,6 @@
 import pytest
 
-from seqtrain.io import lock, remote
+from seqtrain.io import files, lock
 from tests.support.bucket import serving
 
 
@@ -12,7 +12,7 @@ def server():
 
 @pytest.fixture
 def bucket(server, monkeypatch, tmp_path):
-    monkeypatch.setattr(remote, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(files, "RETRY_PAUSES", (0, 0, 0))
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
     monkeypatch.setattr(server, "fails", lambda method, path: False)
     monkeypatch.setenv("SEQTRAIN_DATA_CACHE", str(tmp_path / "cache"))

@@ -108,3 +108,41 @@ def test_remote_data_is_fetched_once_a_host_and_again_when_it_changes(bucket, se
 def test_missing_remote_data_is_named(bucket):
     with pytest.raises(InputError, match="typo"):
         cache.local_directory(f"{bucket}/typo")
+
+
+def write_directory(url, contents, *, merge=False, error=None):
+    with files.write_directory_atomically(url, "a".__eq__, merge=merge) as folder:
+        for name, content in contents.items():
+            (folder / name).write_bytes(content)
+        if error:
+            raise error
+
+
+def contents_of(url):
+    return {name: files.read_bytes(files.join(url, name)) for name in files.list_names(url)}
+
+
+@pytest.mark.parametrize(("merge", "kept"), [(False, {}), (True, {"b": b"old"})])
+def test_a_directory_is_replaced_or_merged_only_on_success(place, merge, kept):
+    old, new = {"a": b"old", "b": b"old"}, {"a": b"new", "c": b"new"}
+    write_directory(place, old, merge=merge)
+    with pytest.raises(KeyboardInterrupt):
+        write_directory(place, new, merge=merge, error=KeyboardInterrupt)
+    assert contents_of(place) == old
+    write_directory(place, new, merge=merge)
+    assert contents_of(place) == new | kept
+    assert files.list_names(os.path.dirname(place)) == ["a place"]
+
+
+def test_a_failed_directory_leaves_no_parents(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        write_directory(tmp_path / "x" / "y" / "z", {"a": b""}, error=KeyboardInterrupt)
+    assert os.listdir(tmp_path) == []
+
+
+def test_an_upload_that_fails_leaves_no_marker(bucket, server):
+    write_directory(f"{bucket}/model", {"a": b"old", "b": b"old"})
+    server.fails = lambda method, path: method == "PUT" and path.endswith("/c")
+    with pytest.raises(RunError, match="cannot be written"):
+        write_directory(f"{bucket}/model", {"a": b"new", "b": b"new", "c": b"new"})
+    assert contents_of(f"{bucket}/model") == {"b": b"new"}

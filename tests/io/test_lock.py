@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -63,9 +64,10 @@ def test_a_job_whose_directory_was_cleared_and_taken_is_told(tmp_path):
     second.release()
 
 
-def test_a_disk_without_file_locks_gets_a_lease(tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_disk_without_file_locks_gets_a_lease(tmp_path, monkeypatch, code):
     def unsupported(*_):
-        raise OSError(errno.ENOSYS, os.strerror(errno.ENOSYS))
+        raise OSError(code, os.strerror(code))
 
     monkeypatch.setattr(fcntl, "flock", unsupported)
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.05)
@@ -74,3 +76,15 @@ def test_a_disk_without_file_locks_gets_a_lease(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="is running in this save directory"):
         lock.lock_directory(str(tmp_path))
     held.release()
+
+
+def test_a_job_whose_directory_was_cleared_locks_it_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "GRACE_SECONDS", 0)
+    held = lock.lock_directory(f"{tmp_path}/run")
+    shutil.rmtree(tmp_path / "run")
+    with ThreadPoolExecutor(1) as saver:
+        saver.submit(held.confirm).result()
+    with pytest.raises(InputError, match=f"process {os.getpid()} on"):
+        lock.lock_directory(f"{tmp_path}/run")
+    held.release()
+    assert os.listdir(tmp_path / "run") == []

@@ -2,6 +2,7 @@ import bz2
 import gzip
 import io
 import lzma
+import struct
 import tarfile
 import zipfile
 
@@ -32,8 +33,8 @@ class Trickle:
         return self.chunks.pop(0) if self.chunks else b""
 
 
-def lines_of(content):
-    return list(read_lines(io.BytesIO(content), "f"))
+def lines_of(content, encoding=None):
+    return list(read_lines(io.BytesIO(content), "f", encoding))
 
 
 @given(
@@ -111,3 +112,75 @@ def test_the_wrong_kind_of_file_is_named(tmp_path):
     for name, kind in {**expected, "": "folder", "typo": "no such file"}.items():
         with pytest.raises(InputError, match=kind):
             list(read_lines(tmp_path / name))
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz", ".xz", ".bz2", ".zst"])
+@pytest.mark.parametrize("pack", [bytes, *COMPRESSORS])
+def test_the_name_of_a_file_does_not_decide_its_compression(tmp_path, pack, suffix):
+    (path := tmp_path / f"text{suffix}").write_bytes(pack(b"a\nb\n"))
+    assert list(read_lines(path)) == ["a", "b"]
+
+
+def test_zstd_may_start_with_a_skippable_frame_as_pzstd_writes_it():
+    frame = zstandard.compress(b"a\n")
+    assert lines_of(struct.pack("<3I", 0x184D2A50, 4, len(frame)) + frame) == ["a"]
+
+
+@pytest.mark.parametrize("pack", [bytes, *COMPRESSORS])
+def test_a_large_file_is_not_read_whole(pack):
+    stream = Trickle([pack(b"a line of text\n" * 50_000)] * 20_000)
+    assert next(read_lines(stream, "f")) == "a line of text"
+    assert len(stream.chunks) > 19_000
+
+
+@pytest.mark.parametrize(
+    "line", ["BMW", "MZ bikes", "ID3 tags", "SQLite is small", "x" * 256 + "mustard", "\x1b[1mbold"]
+)
+def test_text_that_resembles_a_file_signature_is_read(line):
+    assert lines_of(f"{line}\n".encode()) == [line]
+
+
+@pytest.mark.parametrize(
+    ("encoding", "line"),
+    [
+        ("cp1252", "café"),
+        ("shift_jis", "こんにちは世界"),
+        ("gb18030", "你好世界"),
+        ("cp1251", "да"),
+    ],
+)
+@pytest.mark.parametrize("first", ["ok", "odd"])  # An even number of bytes could be UTF-16.
+def test_another_encoding_is_read_by_name_and_never_guessed(encoding, line, first):
+    content = f"{first}\n{line}\n".encode(encoding)
+    assert lines_of(content, encoding) == [first, line]
+    with pytest.raises(InputError, match="line 2: this is not UTF-8") as refusal:
+        lines_of(content)
+    assert "--encoding" in refusal.value.remedy
+
+
+def test_utf16_that_is_not_detected_is_refused_and_read_by_name():
+    line = "วันนี้อากาศดีมาก" * 6
+    content = f"{line}\n".encode("utf-16-le")
+    with pytest.raises(InputError, match="--encoding utf-16-le"):
+        lines_of(content)
+    assert lines_of(content, "utf-16-le") == [line]
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding"),
+    [
+        (("あ\n" * 100_000).encode("shift_jis") + b"\x82\n", "shift_jis"),
+        (("\ufeff" + "あ\n" * 100_000).encode("utf-16-be") + b"\xdc\0\0\n", None),
+    ],
+    ids=["named", "detected"],
+)
+def test_a_bad_byte_is_placed_in_a_multibyte_encoding(content, encoding):
+    with pytest.raises(InputError, match=r"line 100001: this is not (SHIFT_JIS|UTF-16)"):
+        lines_of(content, encoding)
+
+
+def test_unicode_that_is_read_as_another_encoding_gets_a_warning(caplog):
+    lines_of("größer\n".encode("cp1252"), "cp1252")
+    assert not caplog.records
+    assert lines_of("größer\n".encode(), "cp1252") == ["grÃ¶ÃŸer"]
+    assert "f looks like utf-8, but is read as --encoding cp1252" in caplog.text

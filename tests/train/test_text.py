@@ -102,3 +102,15 @@ def test_sampling_differs_by_epoch_repeats_by_seed_and_survives_a_resume(text, t
     assert len(set(tokens("valid", "plain", "whole", "other"))) == 1
     assert curve(tmp_path / "split") == curve(tmp_path / "whole")
     assert_same_weights(tmp_path / "split", tmp_path / "whole")
+
+
+def test_an_encoding_is_saved_with_the_run_and_refused_with_a_data_directory(data, tmp_path):
+    (tmp_path / "c.tsv").write_bytes("café crème\tsüß\n".encode("cp1252") * 8)
+    words = ["--trainpref", tmp_path / "c.tsv", "-s", "en", "-t", "de", "--disable-validation"]
+    words += [*TINY_MODEL, "--max-update", 1, "--data-cache", tmp_path / "cache"]
+    seqtrain("train", *words, "--encoding", "windows-1252", "--save-dir", tmp_path / "run")
+    assert 'encoding = "cp1252"' in (tmp_path / "run" / "config.toml").read_text()
+    (dictionary,) = tmp_path.glob("cache/*/dict.de.txt")
+    assert "ß" in dictionary.read_text("utf-8")
+    refusal = seqtrain("train", data, "--encoding", "cp1252", status=2).err
+    assert "--encoding shapes text that --trainpref names" in refusal

@@ -6,7 +6,6 @@ import logging
 import os
 import platform
 import shlex
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
@@ -16,7 +15,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from seqtrain.io.files import cache_home
+from seqtrain.errors import RunError
+from seqtrain.io import files
 from seqtrain.ops.cpu.hardware import description
 
 logger = logging.getLogger(__name__)
@@ -79,14 +79,15 @@ def build(dtype: torch.dtype, target: Sequence[str] = ("-march=native",)) -> Lib
     digest = hashlib.sha256(repr((flags, platform.platform(), description())).encode())
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    kept = cache_home() / "kernels" / f"{digest.hexdigest()[:20]}.so"
+    kept = files.cache_home() / "kernels" / f"{digest.hexdigest()[:20]}.so"
     if kept.exists():
         return Library(kept)
     with tempfile.TemporaryDirectory() as folder:
         built = _compile(flags, Path(folder))
         try:
-            _keep(built, kept)
-        except OSError:  # a home that cannot be written costs only the time to compile
+            kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            files.copy(built, kept)  # atomic, as several workers may build at once
+        except (OSError, RunError):  # a home that cannot be written costs only the time to compile
             return Library(built)
     return Library(kept)
 
@@ -102,13 +103,3 @@ def _compile(flags: Sequence[str], folder: Path) -> Path:
     ):
         subprocess.run([*compiler, *step], cwd=folder, check=True, capture_output=True, text=True)
     return folder / "kernels.so"
-
-
-def _keep(built: Path, kept: Path) -> None:
-    """Whole or absent, though several workers may build at once."""
-    kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=kept.parent) as folder:
-        copy = shutil.copy(built, folder)
-        with open(copy, "rb") as file:
-            os.fsync(file.fileno())
-        os.replace(copy, kept)

@@ -50,7 +50,14 @@ def test_unequal_line_counts_stop_with_both_names(work):
 def test_another_encoding_stops_with_line_and_remedy(work):
     said = work.run(work.paired(b"ok\ncaf\xe9\n", b"x\ny\n"), status=2)
     assert "c.en, line 2: this is not UTF-8" in said
-    assert "iconv" in said
+    assert "iconv" in said and "--encoding" in said
+
+
+def test_a_named_encoding_applies_to_the_corpus_and_not_to_dictionaries(work):
+    corpus = work.paired("café\n".encode("cp1252"), "süß\n".encode("cp1252"))
+    flags = ["--validpref", corpus, "--srcdict", work.write("d", "café 1\n")]
+    work.run(corpus, *flags, "--encoding", "Windows-1252")
+    assert work.pairs() == work.pairs("valid") == [("café", "süß")]
 
 
 def test_a_sentencepiece_vocabulary_serves_as_dictionary(work):
@@ -85,6 +92,9 @@ def test_a_repeated_symbol_stops_unless_it_overwrites(work):
         ("c", ["--bpe-codes", "c.en"], "c.en, line 1: expected two symbols"),
         ("c", ["--srcdict", "c.en"], 'c.en, line 1: expected "<token> <count>"'),
         ("c", ["--columns", "1", "2"], "--columns is for"),
+        ("c", ["--encoding", "klingon"], "expected an encoding such as"),
+        ("c", ["--encoding", "base64"], "expected an encoding such as"),
+        ("c", ["--destdir", "c.en/data"], "the data directory cannot be written"),
         (",", [], "--trainpref has an empty name"),
         ("c", ["--validpref", ""], "--validpref has an empty name"),
         ("c", ["--destdir", ""], "--destdir is empty"),
@@ -202,3 +212,15 @@ def test_the_cache_prepares_once_for_each_content_and_setting(work, monkeypatch)
     work.paired("b\n", "x\n")
     work.last = cached(settings)
     assert work.pairs() == [("b", "x")]
+
+
+def test_the_cache_key_holds_the_encoding_only_if_one_is_named(work, monkeypatch):
+    monkeypatch.setattr(preprocessing, "__version__", "0.1.0")
+    corpus = work.paired("a\n", "x\n")
+    settings = FromText(source_lang="en", target_lang="de", trainpref=[corpus], data_cache="cache")
+    keys = [
+        preprocessing.cached_directory(replace(settings, encoding=encoding)).name
+        for encoding in (None, "cp1252", "cp1251")
+    ]
+    assert keys[0] == "3b322794ff235507f428"  # as version 0.1.0 computed it
+    assert len(set(keys)) == 3

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from seqtrain.config.preprocess import CorpusOptions
 from seqtrain.errors import InputError
 from seqtrain.preprocess.inputs import find_inputs
-from seqtrain.preprocess.rows import Reading
+from seqtrain.preprocess.rows import ReadContext
 
 PAIRS = [("a b", "x y"), ("c", "z ö")]
 TEXT = st.text('ab ,;"\\<&ü\u2028大', min_size=1).map(lambda text: f"w{text}.")
@@ -45,9 +45,9 @@ WRITERS = [
 
 
 def read(name):
-    reading = Reading(CorpusOptions(), "en", "de")
-    (found,) = find_inputs([name], reading)
-    return [pair for block in found.blocks(reading) for pair in zip(*block.sides, strict=True)]
+    context = ReadContext(CorpusOptions(), "en", "de")
+    (found,) = find_inputs([name], context)
+    return [pair for block in found.blocks(context) for pair in zip(*block.sides, strict=True)]
 
 
 @pytest.mark.parametrize(("name", "writer"), WRITERS)
@@ -138,3 +138,32 @@ def test_several_inputs_are_joined_and_keep_their_origins(work):
     assert work.pairs() == [("a", "x"), ("b", "y"), ("c", "z")]
     places = list(map(work.open().subset("train", 9).locate, range(3)))
     assert places == ["p.en.gz, line 1", "t.tsv.gz, line 2", "t.tsv.gz, line 4"]
+
+
+@pytest.mark.parametrize(("name", "writer"), [*WRITERS, ("c.txt", WRITERS[0][1])])
+@pytest.mark.parametrize("encoding", ["shift_jis", "gb18030"])
+def test_every_format_takes_a_named_encoding(work, name, writer, encoding):
+    pairs = [("a b", "世界"), ("c", "日本 語")]
+    work.run(work.write(name, writer(pairs).encode(encoding)), "--encoding", encoding)
+    assert work.pairs() == pairs
+
+
+@pytest.mark.parametrize("name", ["c.tmx", "c.xml"])
+@pytest.mark.parametrize(
+    ("declared", "actual"),
+    [
+        ("windows-1252", "cp1252"),
+        ("UTF-16", "utf-8"),
+        ("ISO-8859-1", "utf-8-sig"),
+        ("UTF-8", "utf-32"),
+    ],
+)
+def test_xml_is_read_as_declared_unless_it_is_unicode(work, name, declared, actual):
+    assert read(work.write(name, tmx(PAIRS, declared=declared).encode(actual))) == PAIRS
+
+
+@pytest.mark.parametrize(("declared", "line"), [("UTF-8", 3), ("Shift_JIS", 1), ("typo", 1)])
+def test_xml_that_its_parser_cannot_decode_names_the_flag(work, declared, line):
+    content = tmx([("a", "世界")], declared=declared).encode("shift_jis")
+    said = work.run(work.write("c.tmx", content), status=2)
+    assert f"c.tmx, line {line}:" in said and "--encoding" in said

@@ -1,0 +1,130 @@
+"""Reads every subset, holds pairs out of the training text, and removes flawed ones."""
+
+import itertools
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TextIO
+
+import numpy as np
+
+from seqtrain.config.preprocess import PreprocessSettings
+from seqtrain.data import layout
+from seqtrain.errors import InputError
+from seqtrain.preprocess.corpus import Corpus, ProgressBars
+from seqtrain.preprocess.filters import find_flaws, overlap, shares_source
+from seqtrain.preprocess.inputs import CorpusInput, find_inputs
+from seqtrain.preprocess.rows import Occurrences, ReadContext, one_line
+
+
+@dataclass
+class Subset:
+    corpus: Corpus
+    flaws: dict[str, Occurrences] = field(default_factory=dict)
+    skipped: dict[str, Occurrences] = field(default_factory=dict)
+    held_out: bool = False
+
+
+def read_context(settings: PreprocessSettings) -> ReadContext:
+    counts_target = settings.joins_dictionaries and not (settings.srcdict or settings.tgtdict)
+    with_target = not settings.only_source or bool(counts_target and settings.target_lang)
+    return ReadContext(settings, settings.source_lang, settings.target_lang, with_target)
+
+
+def inputs_by_subset(settings: PreprocessSettings) -> dict[str, list[CorpusInput]]:
+    context = read_context(settings)
+    found = {"train": find_inputs(settings.trainpref, context)} if settings.trainpref else {}
+    for split, words in (("valid", settings.validpref), ("test", settings.testpref)):
+        for shard, source in enumerate(find_inputs(words, context)):
+            found[layout.numbered(split, shard)] = [source]
+    formats = {source.format for inputs in found.values() for source in inputs}
+    if settings.columns and formats <= {"paired"}:
+        raise InputError("--columns is for TSV, CSV, JSON Lines and TMX files; none is given.")
+    if not formats & {"tsv", "csv"} and (settings.header, settings.quoting) != (None, None):
+        raise InputError("--header and --quoting are for TSV and CSV files; none is given.")
+    return found
+
+
+def read_subsets(
+    settings: PreprocessSettings, scratch: Path, output: Path, progress: ProgressBars
+) -> list[Subset]:
+    """Training comes first, if there is any. What filters remove is written under `output`."""
+    inputs = inputs_by_subset(settings)
+    subsets = []
+    removed_path = (output if settings.remove else scratch) / layout.REMOVED
+    with open(removed_path, "w", encoding="utf-8", errors="backslashreplace") as file:
+        removed = _RemovedPairs(file)
+        for name, sources in inputs.items():
+            context = read_context(settings)
+            if name == "train" and settings.removes("malformed"):
+                context.remove_malformed = removed.add_malformed
+            corpus = Corpus.read(name, sources, context, scratch / f"{name}.text", progress)
+            subsets.append(Subset(corpus, skipped=context.skipped))
+        training = subsets.pop(0) if settings.trainpref else None
+        for subset in subsets:
+            found = find_flaws(subset.corpus, settings.max_length_ratio)
+            subset.flaws = {
+                kind: subset.corpus.occurrences(marked) for kind, marked in found.items()
+            }
+        return _split_and_filter(training, subsets, settings, removed) if training else subsets
+
+
+def _split_and_filter(
+    training: Subset, others: list[Subset], settings: PreprocessSettings, removed: "_RemovedPairs"
+) -> list[Subset]:
+    whole = training.corpus
+    found = find_flaws(whole, settings.max_length_ratio)
+    held = _hold_out(whole, np.logical_or.reduce(list(found.values())), settings)
+    others = others + [Subset(whole.select(held[name], name), held_out=True) for name in held]
+    found["overlap"] = overlap(whole, [subset.corpus for subset in others])
+    remaining = ~np.logical_or.reduce([np.zeros(len(whole), bool), *held.values()])
+    found = {kind: marked & remaining for kind, marked in found.items()}
+    unwanted = {kind: marked for kind, marked in found.items() if settings.removes(kind)}
+    if unwanted:
+        remaining &= ~removed.add(whole, unwanted)
+    if not remaining.any():
+        raise InputError("no training pair is left.", "Use fewer --remove filters.", whole.files[0])
+    flaws = {kind: whole.occurrences(marked) for kind, marked in found.items()}
+    return [Subset(whole.select(remaining), flaws, training.skipped), *others]
+
+
+def _hold_out(
+    corpus: Corpus, flawed: np.ndarray, settings: PreprocessSettings
+) -> dict[str, np.ndarray]:
+    """A random draw, which prefers pairs that have no flaw and whose source occurs only once."""
+    sizes = {"valid": settings.valid_size, "test": settings.test_size}
+    total = sum(sizes.values())
+    if not total:
+        return {}
+    if total >= len(corpus):
+        problem = f"holding out {total:,} of its {len(corpus):,} pairs leaves none to train on."
+        raise InputError(problem, "Lower --valid-size and --test-size.", corpus.files[0])
+    random = np.random.RandomState(settings.seed % 2**32)  # its stream is fixed across versions
+    order = random.permutation(len(corpus))
+    unfit = 2 * flawed + shares_source(corpus)
+    drawn = random.permutation(order[np.argsort(unfit[order], kind="stable")[:total]])
+    parts = zip(sizes, np.split(drawn, [settings.valid_size]), strict=True)
+    return {name: np.isin(np.arange(len(corpus)), part) for name, part in parts if len(part)}
+
+
+class _RemovedPairs:
+    """Writes removed.tsv."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file = file
+        self._write("reason", "file", "line", "source", "target")
+
+    def add_malformed(self, path: str, line: int, text: str) -> None:
+        self._write("malformed", path, str(line), text, "")
+
+    def add(self, corpus: Corpus, flawed: dict[str, np.ndarray]) -> np.ndarray:
+        marked = np.logical_or.reduce(list(flawed.values()))
+        blocks = corpus.select(marked).blocks()
+        pairs = itertools.chain.from_iterable(zip(*sides, strict=True) for sides in blocks)
+        for index, texts in zip(np.flatnonzero(marked), pairs, strict=True):
+            reasons = ",".join(kind for kind in flawed if flawed[kind][index])
+            path, line = corpus.place(index)
+            self._write(reasons, path, str(line), texts[0], texts[1] if len(texts) > 1 else "")
+        return marked
+
+    def _write(self, *fields: str) -> None:
+        self._file.write("\t".join(one_line(text).replace("\t", " ") for text in fields) + "\n")
