@@ -37,6 +37,8 @@ class ProgressBars:
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
+    """A selection of the pairs in a scratch file, the spool, which selections share."""
+
     name: str
     files: Sequence[str]
     side_count: int
