@@ -32,9 +32,12 @@ HOW_TO_COMPOSE = "Convert the text to Unicode NFC, for example with: uconv -x nf
 
 _CHUNK_BYTES = 1 << 18
 _HEAD_BYTES = 16
+_BZIP2_START = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
-# Other encodings cannot be told apart reliably, so the user names them.
-_DETECTED_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# Up to 4 KiB that end between two characters in UTF-8, -16 and -32 alike, or else just a mark.
+_SAMPLE = re.compile(rb"(?:....){0,1023}..[\0-\x7f]{2}|\0\0..|.{0,2}", re.DOTALL)
+# Zero bytes that are more than the stray one of crawled text.
+_ZEROS_OF_UTF16 = re.compile(rb"\0.*\0|\n\0\Z|\0\n\Z", re.DOTALL)
 # A choice among the types that `filetype` knows. It also takes "BMW" for a bitmap.
 _FILE_KINDS = {
     "zip": "a spreadsheet, a checkpoint or another zip archive",
@@ -155,7 +158,11 @@ class _ChunkReader(io.RawIOBase):
 def _file_type(head: bytes) -> str | None:
     import filetype
 
-    return filetype.guess_extension(head)
+    file_type = filetype.guess_extension(head)
+    # These signatures are plain letters, as in "mustard", which text may have too.
+    if file_type in ("tar", "sqlite") and b"\0" not in head:
+        return None
+    return None if file_type == "bz2" and not _BZIP2_START.match(head) else file_type
 
 
 def binary_kind(head: bytes) -> str | None:
@@ -163,20 +170,20 @@ def binary_kind(head: bytes) -> str | None:
     for signature, kind in _DATA_FILE_KINDS.items():
         if head.startswith(signature):
             return kind
-    file_type = _file_type(head) or ""
-    if file_type in ("tar", "sqlite") and b"\0" not in head:
-        return None  # Their signatures are plain letters, as in "mustard".
-    return _FILE_KINDS.get(file_type)
+    return _FILE_KINDS.get(_file_type(head) or "")
 
 
 def detect_encoding(head: bytes) -> str | None:
     """The Unicode encoding that `head` shows. ASCII, and any other encoding, show none."""
-    import chardet
+    import charset_normalizer
 
-    # chardet needs ten bytes to find UTF-16, and whole code units to find UTF-32.
-    sample = head[: len(head) // 4 * 4] if len(head) >= _HEAD_BYTES else head * 8
-    found = chardet.detect(sample, include_encodings=_DETECTED_ENCODINGS, no_match_encoding="ascii")
-    return None if found["encoding"] == "ascii" else found["encoding"]
+    # Other encodings cannot be told apart reliably, so the user names them. Nearly any bytes are
+    # valid UTF-16, which without a byte order mark is thus a candidate only among zero bytes.
+    sample = next(_SAMPLE.finditer(head))[0]
+    unmarked = ["utf_16_le", "utf_16_be"] if _ZEROS_OF_UTF16.search(head[:4096]) else []
+    candidates = ["ascii", "utf_8", "utf_16", "utf_32", *unmarked]
+    best = charset_normalizer.from_bytes(sample, threshold=1.0, cp_isolation=candidates).best()
+    return None if best is None or best.encoding == "ascii" else codecs.lookup(best.encoding).name
 
 
 def decode(chunks: Iterator[bytes], name: str, encoding: str | None = None) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Pairs from a translation memory (TMX), read as a stream."""
 
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NoReturn
@@ -19,6 +20,7 @@ from seqtrain.preprocess.rows import ReadContext, Row, match_language, one_line,
 
 # These hold the formatting codes of the original document, not its words.
 _MARKUP = {"bpt", "ept", "it", "ph", "ut"}
+_UTF16_DECLARED_IN_ASCII = re.compile(rb"<\?xml[^>]*utf-16", re.IGNORECASE)
 _NAME_THE_ENCODING = "--encoding NAME overrides the encoding that the file declares."
 
 
@@ -43,7 +45,8 @@ def _xml_pieces(path: str, encoding: str | None) -> Iterator[bytes] | Iterator[s
     and so does content that is evidently Unicode.
     """
     head, chunks = peek(read_chunks(path, path))
-    if encoding := encoding or detect_encoding(head):
+    converted = "utf-8" if _UTF16_DECLARED_IN_ASCII.match(head) else None
+    if encoding := encoding or detect_encoding(head) or converted:
         return (text.replace(BYTE_ORDER_MARK, "") for text in decode(chunks, path, encoding))
     require_text(head, path)
     return chunks

@@ -134,7 +134,16 @@ def test_a_large_file_is_not_read_whole(pack):
 
 
 @pytest.mark.parametrize(
-    "line", ["BMW", "MZ bikes", "ID3 tags", "SQLite is small", "x" * 256 + "mustard", "\x1b[1mbold"]
+    "line",
+    [
+        "BZh x",
+        "BMW",
+        "MZ bikes",
+        "ID3 tags",
+        "SQLite is small",
+        "x" * 256 + "mustard",
+        "\x1b[1mbold",
+    ],
 )
 def test_text_that_resembles_a_file_signature_is_read(line):
     assert lines_of(f"{line}\n".encode()) == [line]
@@ -158,12 +167,20 @@ def test_another_encoding_is_read_by_name_and_never_guessed(encoding, line, firs
     assert "--encoding" in refusal.value.remedy
 
 
-def test_utf16_that_is_not_detected_is_refused_and_read_by_name():
-    line = "วันนี้อากาศดีมาก" * 6
-    content = f"{line}\n".encode("utf-16-le")
-    with pytest.raises(InputError, match="--encoding utf-16-le"):
-        lines_of(content)
-    assert lines_of(content, "utf-16-le") == [line]
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    "line", ["วันนี้อากาศดีมาก" * 6, "今日は天気がとても良いので、公園を散歩した。" * 4]
+)
+def test_utf16_without_a_mark_needs_no_spaces(encoding, line):
+    assert lines_of(f"{line}\n".encode(encoding) * 50) == [line] * 50
+    assert lines_of(f"{line}\n".encode(encoding)) == [line]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+@pytest.mark.parametrize("shift", range(4))
+def test_neither_a_stray_zero_nor_a_character_across_the_samples_end_misleads(encoding, shift):
+    lines = ["x" * shift + "so\0 größer", *["das ist 😀😂🎉😀😂🎉"] * 400]
+    assert lines_of("\n".join(lines).encode(encoding)) == lines
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,7 @@ def test_a_damaged_file_gives_pairs_or_a_message(work, name, writer, place, cut,
         ("c.json", '{"translation": {"en": "a\\nb", "de": "x y"}}\n\n["c", "z \\u00f6"]', []),
         ("c.tmx", tmx([("a <ph>{1}</ph>b", "<hi>x</hi> y"), ("alone",), PAIRS[1]]), []),
         ("c.tmx", tmx(PAIRS, declared="ISO-8859-1").encode("latin-1"), []),
+        ("c.tmx", tmx(PAIRS, declared="UTF-16").encode("ascii", "xmlcharrefreplace"), []),
     ],
 )
 def test_files_as_people_save_them(work, name, content, flags):
