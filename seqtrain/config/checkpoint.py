@@ -44,9 +44,9 @@ class CheckpointOptions(Options):
         -1, "keep the N best as checkpoint.best_METRIC_X.pt", at_least=-1
     )
     best_checkpoint_metric: str = option(
-        "loss", "validation figure that picks the best checkpoint", metavar="NAME"
+        "loss", "validation metric that picks the best checkpoint", metavar="NAME"
     )
-    maximize_best_checkpoint_metric: bool = option(False, "a larger figure is a better one")
+    maximize_best_checkpoint_metric: bool = option(False, "a larger value is a better one")
 
     def check(self) -> None:
         if not self.save_dir:

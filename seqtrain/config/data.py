@@ -1,4 +1,4 @@
-"""Where the data is, how it is tokenised, and how it is batched."""
+"""Where the data is, how it is tokenized, and how it is batched."""
 
 import codecs
 import dataclasses
@@ -70,7 +70,7 @@ class DataOptions(LanguageOptions):
         positional=True,
     )
     dataset_impl: DatasetFormat | None = option(
-        None, "raw reads tokenised text; the binary formats are recognised by their content"
+        None, "raw reads tokenized text; the binary formats are recognised by their content"
     )
     upsample_primary: int = option(
         1, "times an epoch repeats the first shard (train, beside train1, ...); -1 means 1"
@@ -86,10 +86,10 @@ class DataOptions(LanguageOptions):
 
 @dataclass(kw_only=True)
 class TokenizerOptions(Options):
-    """Tokenisation."""
+    """Tokenization."""
 
     tokenizer: Literal["moses", "space"] | None = option(
-        None, "word tokeniser, applied before subwords"
+        None, "word tokenizer, applied before subwords"
     )
     moses_no_dash_splits: bool = option(False, "keep hyphenated words whole")
     moses_no_escape: bool = option(False, "leave quotes, & and brackets unescaped")

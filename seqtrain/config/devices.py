@@ -182,7 +182,7 @@ class SpeedOptions(Options):
         False, "on the CPU, use only torch's operations, and not our faster ones that gcc builds"
     )
     cuda_graphs: bool = option(
-        False, "record each batch shape's forward and backward pass once, and replay it"
+        False, "capture each batch shape's forward and backward pass once, and replay it"
     )
     profile: bool = option(
         False, "time ten updates; write profile.txt and trace.json to the save directory"

@@ -12,7 +12,7 @@ class BasicLogOptions(Options):
     """Logs."""
 
     log_format: Literal["tqdm", "simple", "json", "none"] | None = option(
-        None, "how figures are printed; by default tqdm on a terminal and simple off it"
+        None, "how metrics are printed; by default tqdm on a terminal and simple off it"
     )
     log_interval: int = option(
         100, "updates between two log lines; no effect outside training", at_least=1
@@ -31,7 +31,7 @@ class ReportOptions(Options):
     """Reports for CI."""
 
     junit_xml: str | None = option(None, "write the verdicts as JUnit XML", metavar="FILE")
-    json: str | None = option(None, "write the verdicts and figures as JSON", metavar="FILE")
+    json: str | None = option(None, "write the verdicts and metrics as JSON", metavar="FILE")
     markdown: str | None = option(None, "write a summary for a pull request", metavar="FILE")
 
 
@@ -48,7 +48,7 @@ class LogOptions(BasicLogOptions, ReportOptions):
     metrics_debug: bool = option(False, "print the device runtime's metrics after each epoch")
     tensorboard_logdir: str | None = option(None, "write TensorBoard events here", metavar="DIR")
     wandb_project: str | None = option(
-        None, "send figures to this Weights & Biases project", metavar="NAME"
+        None, "send metrics to this Weights & Biases project", metavar="NAME"
     )
 
     def check(self) -> None:
@@ -79,7 +79,7 @@ class ToleranceOptions(Options):
 
 @dataclass(kw_only=True)
 class GateOptions(ToleranceOptions):
-    """Gates: the run exits 3 unless all hold."""
+    """Gates: the run exits 3 unless all pass."""
 
     target_train_loss: float | None = option(None, "the last epoch's loss must be below this")
     target_valid_loss: float | None = option(

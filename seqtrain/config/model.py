@@ -163,7 +163,7 @@ class ModelOptions(PositionLimits, NgramOptions):
 
     arch: str = option(
         "transformer",
-        "named defaults for the flags below: " + ", ".join(ARCHITECTURES),
+        "named defaults for the model's flags: " + ", ".join(ARCHITECTURES),
         aliases=["-a"],
         metavar="NAME",
     )

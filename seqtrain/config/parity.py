@@ -14,7 +14,7 @@ PICTURE_FORMATS = ("png", "svg", "html")
 
 @dataclass(kw_only=True)
 class CompareSettings(ToleranceOptions, ReportOptions):
-    """Hold two runs, or two checkpoints, against each other; exit 3 if they differ."""
+    """Compare two runs, or two checkpoints; exit 3 if they differ."""
 
     a: str = option(
         REQUIRED, "a save directory, a record, a fairseq JSON log or a checkpoint", positional=True
@@ -43,7 +43,7 @@ class PlotSettings(Options):
     output: str = option(REQUIRED, "a .png, .svg or .html file", metavar="FILE", aliases=("-o",))
     metric: list[
         Literal["loss", "nll_loss", "lr", "gnorm", "wps", "difference", "bleu", "bleu-time"]
-    ] = option([], "the panels; by default all that the runs have figures for, but nll_loss")
+    ] = option([], "the panels; by default all that the runs have values for, but nll_loss")
     labels: list[str] = option([], "a name for each run, in place of its path", metavar="NAME")
 
     @property
@@ -83,7 +83,7 @@ class Setup:
 
 @dataclass(kw_only=True)
 class CheckSettings(ToleranceOptions, ReportOptions):
-    """Run one job under several set-ups, and hold each against the first; exit 3 if they differ.
+    """Run one job under several set-ups, and compare each with the first; exit 3 if they differ.
 
     All other flags are those of `seqtrain train`. The job ends at update 50 unless it names
     --max-update or --max-epoch.

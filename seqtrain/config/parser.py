@@ -154,7 +154,11 @@ def _description(settings: type[Options]) -> str:
 def _summary(declaration: Declaration) -> str:
     flag = f"  {declaration.flag:<23}"
     return textwrap.fill(
-        declaration.spec.help, 100, initial_indent=flag, subsequent_indent=" " * len(flag)
+        declaration.spec.help,
+        100,
+        initial_indent=flag,
+        subsequent_indent=" " * len(flag),
+        break_on_hyphens=False,
     )
 
 

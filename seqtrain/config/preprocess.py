@@ -50,7 +50,7 @@ class CorpusOptions(EncodingOptions):
     quoting: bool | None = option(
         None, "whether quotes around a TSV field are a spreadsheet's, or else text", bare=True
     )
-    workers: int = option(1, "processes that tokenise a large corpus", at_least=1)
+    workers: int = option(1, "processes that tokenize a large corpus", at_least=1)
 
     def check(self) -> None:
         for name in ("trainpref", "validpref", "testpref"):

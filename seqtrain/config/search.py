@@ -87,10 +87,10 @@ class EvalBleuOptions(BleuOptions):
         parse=mapping,
         metavar="JSON",
     )
-    eval_bleu_detok: Literal["space", "moses"] = option("space", "detokenise before scoring")
+    eval_bleu_detok: Literal["space", "moses"] = option("space", "detokenize before scoring")
     eval_bleu_detok_args: dict[str, Any] = option(
         {},
-        """settings of the detokeniser, such as '{"target_lang": "de"}'""",
+        """settings of the detokenizer, such as '{"target_lang": "de"}'""",
         parse=mapping,
         metavar="JSON",
     )
@@ -150,7 +150,7 @@ class ScoreSettings(BleuOptions, EncodingOptions):
     )
     target_lang: str | None = option(
         None,
-        "language of the text, which picks the tokeniser; by default the suffix of --ref",
+        "language of the text, which picks the tokenizer; by default the suffix of --ref",
         aliases=["-t"],
         metavar="LANG",
     )

@@ -26,7 +26,7 @@ from seqtrain.errors import InputError
 
 @dataclass(kw_only=True)
 class ProbeOptions(Options):
-    """Looking into a run."""
+    """Probes, which `seqtrain check` uses."""
 
     stop_at_update: int | None = option(
         None,
@@ -57,7 +57,9 @@ class JobOptions(Options):
     )
     config: str | None = option(None, "TOML file of settings that flags override", metavar="FILE")
     seed: int = option(1, "decides initial weights, batch order and dropout", at_least=0)
-    task: Literal["translation"] = option("translation", "no effect: there is one task")
+    task: Literal["translation"] = option(
+        "translation", "what to train on; translation is the only task"
+    )
     train_subset: str = option("train", "subset to train on", metavar="NAME")
     keep_vocabulary: bool = option(
         False, "when fine-tuning, keep the checkpoint's dictionaries and map the data into them"
@@ -264,7 +266,7 @@ class TrainConfig:
 
 
 @dataclass(kw_only=True)
-class _Limits(Options):
+class _ValidateLimits(Options):
     """Length limits and order."""
 
     max_source_positions: int | None = option(
@@ -281,7 +283,7 @@ class ValidateSettings(
     ValidSubsetOptions,
     BatchOptions,
     ValidBatchOptions,
-    _Limits,
+    _ValidateLimits,
     DeviceOptions,
     BasicLogOptions,
     InferenceNoOpOptions,
