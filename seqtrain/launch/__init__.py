@@ -1,1 +1,1 @@
-"""Starts a job's workers, and sees to it that they end together."""
+"""Starts a job's workers and monitors them, so that they end together."""

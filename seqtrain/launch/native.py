@@ -1,12 +1,12 @@
-"""Brings up the workers that this command runs, and joins them to the job."""
+"""Starts the CPU or GPU workers that this command runs, and joins them to the job."""
 
 import atexit
 import os
 import socket
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -15,10 +15,12 @@ from seqtrain.backends.base import Backend, SingleProcess
 from seqtrain.backends.native import DistributedBackend, NativeBackend
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import InputError, SeqtrainError
+from seqtrain.launch.failures import Failure
 from seqtrain.launch.group import StoreGroup
 from seqtrain.launch.placement import Placement, choose_device, count_gpus, place, usable_cores
-from seqtrain.launch.store import Address, Failure, WorkersLost, announce, clone, connect, serve
-from seqtrain.launch.supervisor import Lifeline, StopSignals, exit_at_once, flush_streams, supervise
+from seqtrain.launch.rendezvous import Address, clone, connect, serve
+from seqtrain.launch.signals import StopSignals, exit_at_once, flush_streams
+from seqtrain.launch.supervisor import Supervisor, SupervisorClient
 
 # A collective may wait for a worker that is slow; the heartbeat deals with dead ones.
 _COLLECTIVE_TIMEOUT = timedelta(hours=2)
@@ -38,9 +40,12 @@ def run_workers(work: Callable[[Backend], None], options: DistributedOptions) ->
         placement = replace(placement, address=Address(server.host, server.port))
     worker = _Worker(work, options, placement)
     if len(placement.ranks) == 1:
-        worker.run_here()
-    else:
-        supervise(worker.run_as_child, placement.ranks, options.distributed_timeout, worker.mourn)
+        worker.run_in_this_process()
+        return
+    with Supervisor(options.distributed_timeout) as supervisor:
+        for rank in placement.ranks:
+            supervisor.start(partial(worker.run_supervised, rank), rank)
+        supervisor.wait(job_address=placement.address)
 
 
 def _check(options: DistributedOptions, gpus: int) -> None:
@@ -62,75 +67,78 @@ class _Worker:
     options: DistributedOptions
     placement: Placement
 
-    def run_as_child(self, rank: int, lifeline: Lifeline) -> None:
-        self._work_in(self._join(rank, lifeline.received_signal, lifeline.abandon))
+    def run_supervised(self, rank: int, supervisor: SupervisorClient) -> None:
+        group = self._join(rank, supervisor.received_signal, abort=partial(supervisor.abort, rank))
+        self._work_in(group)
 
-    def run_here(self) -> None:
-        """As one of the processes that torchrun or srun started, which share their host's log."""
+    def run_in_this_process(self) -> None:
+        """As one of the processes that torchrun, srun or the user started."""
         rank = self.placement.ranks.start
         with StopSignals() as signals:
-            group = self._join(rank, signals.received, exit_at_once)
+            group = self._join(rank, signals.received, abort=exit_at_once)
             try:
                 self._work_in(group)
             except SeqtrainError as error:
                 # Python's own exit would wait for collectives that can never end.
                 atexit.register(os._exit, error.exit_status)
                 atexit.register(flush_streams)
-                if self._prints(rank, group.failure):
+                if self._prints_error(rank, group.failure):
                     raise
                 raise SystemExit(error.exit_status) from None
 
-    def _prints(self, rank: int, failure: Failure | None) -> bool:
-        """One worker a host: the one that met the failure, or else the first."""
+    def _prints_error(self, rank: int, failure: Failure | None) -> bool:
+        """A host's workers share a log, so one prints: the reporter, or else the host's first."""
         first = rank - self.placement.first_local
-        if failure and first <= failure.reporter < first + self.placement.local_size:
-            return rank in (failure.reporter, first) if self._alone else rank == failure.reporter
-        return rank == first
-
-    @property
-    def _alone(self) -> bool:
-        """Started by hand, so that nothing says which workers share a log."""
-        return self.options.distributed_init_method not in (None, "env://")
-
-    def mourn(self, death: SeqtrainError) -> None:
-        """Tell the workers of all hosts at once, sooner than the heartbeat would."""
-        with suppress(WorkersLost, dist.DistError):
-            announce(connect(self.placement.address, seconds=1), death)
+        reporter = failure.reporter if failure else None
+        if reporter not in range(first, first + self.placement.local_size):
+            return rank == first
+        # Nothing says which workers share a log if the user started each of them.
+        started_by_hand = self.options.distributed_init_method not in (None, "env://")
+        return rank == reporter or (started_by_hand and rank == first)
 
     def _join(
         self,
         rank: int,
         received_signal: Callable[[], int],
-        abandon: Callable[[SeqtrainError], object],
+        abort: Callable[[SeqtrainError], object],
     ) -> StoreGroup:
-        timeout, stall = self.options.distributed_timeout, self.options.heartbeat_timeout
-        store = connect(self.placement.address, timeout, received_signal)
+        timeout = self.options.distributed_timeout
         return StoreGroup(
-            store, rank, self.placement.size, timeout, received_signal, abandon, stall
+            connect(self.placement.address, timeout, received_signal),
+            rank,
+            self.placement.size,
+            timeout,
+            stall_timeout=self.options.heartbeat_timeout,
+            received_signal=received_signal,
+            abort=abort,
         )
 
     def _work_in(self, group: StoreGroup) -> None:
         with group:
-            device = self._take_device(group.rank)
-            self._open_collectives(group, device)
+            self._share_cores()
+            device = self._choose_device(group.rank)
+            self._init_torch_distributed(group, device)
             self.work(DistributedBackend(device, group, self.options))
         # Not after a failure: closing would wait for collectives that never end.
         dist.destroy_process_group()
 
-    def _take_device(self, rank: int) -> torch.device:
+    def _share_cores(self) -> None:
+        if "OMP_NUM_THREADS" in os.environ:
+            return
+        # A launcher that binds each task to its own cores has shared them out already.
+        bound = len(self.placement.ranks) == 1 and usable_cores() < (os.cpu_count() or 1)
+        sharers = 1 if bound and "SLURM_PROCID" in os.environ else self.placement.local_size
+        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+
+    def _choose_device(self, rank: int) -> torch.device:
         placement, index = self.placement, self.options.device_id
-        if "OMP_NUM_THREADS" not in os.environ:
-            # A launcher that binds each task to its own cores has shared them out already.
-            bound = len(placement.ranks) == 1 and usable_cores() < (os.cpu_count() or 1)
-            sharers = 1 if bound and "SLURM_PROCID" in os.environ else placement.local_size
-            torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
         if index is None or len(placement.ranks) > 1:
             index = placement.first_local + rank - placement.ranks.start
             if "SLURM_PROCID" in os.environ and count_gpus(self.options) == 1:
                 index = 0  # --gpus-per-task shows each task only its own
         return choose_device(self.options, index)
 
-    def _open_collectives(self, group: StoreGroup, device: torch.device) -> None:
+    def _init_torch_distributed(self, group: StoreGroup, device: torch.device) -> None:
         transport = self.options.distributed_backend or ("gloo" if device.type == "cpu" else "nccl")
         if self.placement.address.is_loopback:
             loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))

@@ -1,5 +1,6 @@
-"""Which workers of a job this command runs, and where they meet the others."""
+"""Which workers of a job this command runs, on which devices, and where the job's store is."""
 
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -10,12 +11,13 @@ import torch
 
 from seqtrain.config.devices import DeviceOptions, DistributedOptions
 from seqtrain.errors import InputError
-from seqtrain.launch.store import Address
+from seqtrain.launch.rendezvous import LOOPBACK, Address
 
 
 @dataclass(frozen=True)
 class Placement:
     size: int
+    """The job's world size."""
     ranks: range
     """The workers that this command runs."""
     address: Address = field(default_factory=Address)
@@ -46,6 +48,11 @@ def choose_device(options: DeviceOptions, index: int = 0) -> torch.device:
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def requested_port(options: DistributedOptions) -> int:
+    """--distributed-port, or 0 for none."""
+    return max(options.distributed_port or 0, 0)  # fairseq writes "none" as -1
 
 
 def place(options: DistributedOptions, environment: Mapping[str, str], gpus: int) -> Placement:
@@ -109,7 +116,7 @@ def _on_one_host(options: DistributedOptions, gpus: int) -> Placement:
             "Lower it and raise --update-freq to keep the batch, or add"
             " --distributed-init-method for a job of several hosts.",
         )
-    return Placement(size, range(size), Address(port=_port(options)), local_size=size)
+    return Placement(size, range(size), Address(port=requested_port(options)), local_size=size)
 
 
 def _by_flags(options: DistributedOptions, gpus: int) -> Placement:
@@ -117,7 +124,9 @@ def _by_flags(options: DistributedOptions, gpus: int) -> Placement:
     size, first = options.distributed_world_size or gpus or 1, options.distributed_rank
     count = 1 if options.distributed_no_spawn else options.nprocs_per_node or min(gpus, size) or 1
     local_size = size if address.is_loopback else count
-    return Placement(size, range(first, first + count), address, first == 0, 0, local_size)
+    return Placement(
+        size, range(first, first + count), address, serves=first == 0, local_size=local_size
+    )
 
 
 def _tcp_address(method: str) -> Address:
@@ -129,7 +138,7 @@ def _tcp_address(method: str) -> Address:
         pass
     raise InputError(
         f"--distributed-init-method is {method!r}, but must be tcp://HOST:PORT or env://.",
-        "HOST is the host of worker 0, and PORT a free port there.",
+        "HOST is the host of rank 0, and PORT a free port there.",
     )
 
 
@@ -139,8 +148,14 @@ def _by_torchrun(environment: Mapping[str, str]) -> Placement:
         return Placement(1, range(rank, rank + 1))
     address = Address(_text(environment, "MASTER_ADDR"), _number(environment, "MASTER_PORT"))
     serves = rank == 0 and environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    local = _number(environment, "LOCAL_RANK", 0), _number(environment, "LOCAL_WORLD_SIZE", 1)
-    return Placement(size, range(rank, rank + 1), address, serves, *local)
+    return Placement(
+        size,
+        range(rank, rank + 1),
+        address,
+        serves=serves,
+        first_local=_number(environment, "LOCAL_RANK", default=0),
+        local_size=_number(environment, "LOCAL_WORLD_SIZE", default=1),
+    )
 
 
 def _is_slurm_job(options: DistributedOptions, environment: Mapping[str, str]) -> bool:
@@ -153,26 +168,28 @@ def _by_slurm(options: DistributedOptions, environment: Mapping[str, str], gpus:
     """A task is one worker, unless it is alone on its host: then it starts one for each GPU."""
     tasks, task = _number(environment, "SLURM_STEP_NUM_TASKS"), _number(environment, "SLURM_PROCID")
     hosts = _number(environment, "SLURM_STEP_NUM_NODES")
-    first = Address().host if hosts == 1 else first_host(_text(environment, "SLURM_STEP_NODELIST"))
+    first = LOOPBACK if hosts == 1 else first_host(_text(environment, "SLURM_STEP_NODELIST"))
     # The default lies below the ports that Linux hands out, and differs between jobs and steps.
     job = _number(environment, "SLURM_JOB_ID") * 16 + _number(environment, "SLURM_STEP_ID", 0)
-    port = _port(options) or _number(environment, "MASTER_PORT", 15000 + job % 15000)
+    port = requested_port(options) or _number(environment, "MASTER_PORT", 15000 + job % 15000)
     address = Address(environment.get("MASTER_ADDR", first), port)
     if tasks > hosts or options.distributed_no_spawn:
-        local = _number(environment, "SLURM_LOCALID"), -(-tasks // hosts)
-        return Placement(tasks, range(task, task + 1), address, task == 0, *local)
+        return Placement(
+            tasks,
+            range(task, task + 1),
+            address,
+            serves=task == 0,
+            first_local=_number(environment, "SLURM_LOCALID"),
+            local_size=math.ceil(tasks / hosts),
+        )
     count = options.nprocs_per_node or gpus or 1
     ranks = range(task * count, (task + 1) * count)
-    return Placement(tasks * count, ranks, address, task == 0, 0, count)
+    return Placement(tasks * count, ranks, address, serves=task == 0, local_size=count)
 
 
 def first_host(node_list: str) -> str:
     """The first name in SLURM's notation: gpu07 for `gpu[07-09,12],big1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
-
-
-def _port(options: DistributedOptions) -> int:
-    return max(options.distributed_port or 0, 0)  # fairseq writes "none" as -1
 
 
 def _text(environment: Mapping[str, str], name: str) -> str:

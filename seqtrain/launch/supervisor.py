@@ -1,235 +1,235 @@
-"""Stop signals, and workers as child processes that end together."""
+"""Runs the workers of one host in child processes, and ends them together.
 
+A worker is a child process, or on XLA a thread in a fork of one. So all reach their supervisor
+by an address: that of a store on loopback, which holds their events and the stop signal.
+
+torch's elastic launcher cannot replace this: at the first failure it ends the other workers,
+including a rank 0 that is saving, and it ends all of them at SIGTERM or SIGINT.
+"""
+
+import json
+import math
 import multiprocessing
 import os
 import pickle
 import signal
-import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
-from multiprocessing import resource_tracker
-from multiprocessing.connection import Connection, wait
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tqdm import tqdm
 
 from seqtrain.errors import Interrupted, RunError, SeqtrainError
-from seqtrain.launch.store import RESUME, WorkersLost, as_ours
+from seqtrain.launch.failures import (
+    Failure,
+    error_of_exception,
+    error_of_exit,
+    lost_ranks,
+    root_cause,
+)
+from seqtrain.launch.rendezvous import Address, announce_failure, append, connect, serve
+from seqtrain.launch.signals import STOP_SIGNALS, StopSignals, flush_streams, stop_signals_blocked
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+POLL_SECONDS = 0.05
+_KILL_SECONDS = 10
+_EVENTS_KEY = "supervisor/events"
+_SIGNAL_KEY = "supervisor/signal"
+
+Task = Callable[["SupervisorClient"], None]
 
 
-class StopSignals:
-    """While entered, notes the first stop signal; a second SIGINT ends the process at once.
+class Supervisor:
+    """Inside `with`, `start` each process and then `wait`. Leaving the block kills what is left.
 
-    Python lets only the main thread handle signals, so on any other this notes nothing.
+    After the first error, the other workers have `timeout` seconds to end by themselves.
     """
 
-    def __init__(self) -> None:
-        self._first = 0
-        self._undo = ExitStack()
+    def __init__(self, timeout: float) -> None:
+        self._store = serve(Address())
+        self._store.set(_EVENTS_KEY, "")
+        self._store.set(_SIGNAL_KEY, "0")
+        self.address = Address(self._store.host, self._store.port)
+        self._timeout = timeout
+        self._cleanup = ExitStack()
+        self._children: list[BaseProcess] = []
+        self._running: dict[int, int | None] = {}  # each unfinished worker's process id, by rank
+        self._errors: list[SeqtrainError] = []
+        self._num_events = 0
+        self._deadline = math.inf
+        self._deadline_error: SeqtrainError | None = None
 
-    def received(self) -> int:
-        return self._first
-
-    def note(self, number: int, _frame: object = None) -> None:
-        self._first = self._first or int(number)
-
-    def __enter__(self) -> "StopSignals":
-        if threading.current_thread() is threading.main_thread():
-            self._count_interrupts()
-            for number in STOP_SIGNALS:
-                previous = signal.signal(number, self.note)
-                self._undo.callback(signal.signal, number, previous or signal.SIG_DFL)
+    def __enter__(self) -> "Supervisor":
+        self._cleanup.enter_context(_forwarded_signals(self.address, self._timeout))
+        self._cleanup.callback(self._kill_children)
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._undo.close()
+        self._cleanup.close()
 
-    def _count_interrupts(self) -> None:
-        """A handler waits until a blocked collective returns; the wake-up pipe does not."""
-        reader, writer = os.pipe()
-        os.set_blocking(writer, False)
-        self._undo.callback(os.close, writer)
-        self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
-        threading.Thread(target=_end_at_second_interrupt, args=(reader,), daemon=True).start()
+    def start(self, task: Task, rank: int | None = None) -> None:
+        """Run a picklable task in a new process. With no rank, its workers register themselves."""
+        process = multiprocessing.get_context("spawn").Process(
+            target=_child_main,
+            args=(pickle.dumps(task), rank, self.address, self._timeout),
+            name="workers" if rank is None else f"worker-{rank}",
+        )
+        with stop_signals_blocked():
+            process.start()
+        self._children.append(process)
+        if rank is not None:
+            self._running[rank] = process.pid
+
+    def wait(self, job_address: Address) -> None:
+        """Wait for the workers, and raise the job's error if it has one.
+
+        The first error goes to the job's store at once, sooner than a heartbeat would find it.
+        """
+        alive, announced = list(self._children), False
+        while alive and not self._has_failed_and_ended() and time.monotonic() < self._deadline:
+            time.sleep(POLL_SECONDS)
+            # Before the events, so that none from a process that has exited is missed.
+            exited = [child for child in alive if not child.is_alive()]
+            self._read_events()
+            for child in exited:
+                alive.remove(child)
+                self._on_exit(child.pid, child.exitcode)
+            if self._errors and not announced:
+                announced = True
+                announce_failure(job_address, self._errors[0])
+        if self._errors:
+            raise root_cause(self._errors)
+        if self._deadline_error:
+            raise self._deadline_error
+
+    def _has_failed_and_ended(self) -> bool:
+        return bool(self._errors) and self._running.keys() <= lost_ranks(self._errors)
+
+    def _read_events(self) -> None:
+        lines = self._store.get(_EVENTS_KEY).splitlines()
+        for line in lines[self._num_events :]:
+            match json.loads(line):
+                case ["started", rank, pid]:
+                    self._running[rank] = pid
+                case ["ended", rank, failure]:
+                    self._running.pop(rank, None)
+                    if failure:
+                        self._on_error(Failure.decode(failure).error)
+                case ["exited", pid, exit_code]:
+                    self._on_exit(pid, exit_code)
+                case ["deadline", failure] if not self._errors:
+                    self._deadline_error = Failure.decode(failure).error if failure else None
+                    self._deadline = time.monotonic() + self._timeout if failure else math.inf
+        self._num_events = len(lines)
+
+    def _on_exit(self, pid: int | None, exit_code: int | None) -> None:
+        ranks = sorted(rank for rank, owner in self._running.items() if owner == pid)
+        for rank in ranks:
+            del self._running[rank]
+        if exit_code:
+            error = error_of_exit(exit_code, ranks)
+            if isinstance(error, Interrupted):  # a second SIGINT waits for no worker
+                raise error
+            self._on_error(error)
+
+    def _on_error(self, error: SeqtrainError) -> None:
+        if not self._errors:
+            self._deadline = time.monotonic() + self._timeout
+        self._errors.append(error)
+
+    def _kill_children(self) -> None:
+        for child in self._children:
+            child.kill()
+        for child in self._children:
+            child.join()
+            # Its forks hold the sentinel open, and their devices, until they have died too.
+            wait([child.sentinel], _KILL_SECONDS)
 
 
-def _end_at_second_interrupt(reader: int) -> None:
-    interrupts = 0
-    with open(reader, "rb", buffering=0) as numbers:
-        while arrived := numbers.read(64):
-            interrupts += arrived.count(signal.SIGINT)
-            if interrupts > 1:
-                exit_at_once(Interrupted(signal.SIGINT, "The second one ended it without saving."))
+class SupervisorClient:
+    """A connection to the supervisor. Threads may share one; a fork needs its own."""
 
+    def __init__(self, address: Address, timeout: float) -> None:
+        self.address = address
+        self._store = connect(address, timeout)
 
-def exit_at_once(error: SeqtrainError) -> NoReturn:
-    """End the process from any thread, whatever its main thread is blocked in."""
-    prefix = "" if isinstance(error, Interrupted) else "error: "
-    with suppress(OSError):
-        os.write(2, f"{prefix}{error}\n".encode(errors="replace"))
-    os._exit(error.exit_status)
+    def received_signal(self) -> int:
+        """The first stop signal that reached the supervisor or any of its processes, or 0."""
+        return int(self._store.get(_SIGNAL_KEY))
 
+    def forward_signal(self, number: int) -> None:
+        self._store.compare_set(_SIGNAL_KEY, "0", str(number))
 
-def flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError):
-            stream.flush()
-
-
-class Lifeline:
-    """A child's tie to its supervisor."""
-
-    def __init__(self, pipe: Connection, signals: StopSignals) -> None:
-        self.received_signal = signals.received
-        self._pipe, self._signals = pipe, signals
-        self._reporting = threading.Lock()
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def _listen(self) -> None:
-        # Signals are passed on as messages: a terminal's Ctrl-C reaches the children too, and
-        # one that came twice would count as the second.
-        with suppress(EOFError, OSError):
-            while True:
-                self._signals.note(self._pipe.recv())
-        os._exit(RunError.exit_status)  # the supervisor is gone
-
-    def report(self, error: SeqtrainError) -> None:
-        with self._reporting, suppress(OSError):
-            self._pipe.send(error)
-
-    def abandon(self, error: SeqtrainError) -> NoReturn:
-        """End this process at once, from any thread; the supervisor raises `error`."""
-        self.report(error)
-        os._exit(error.exit_status)
-
-
-Task = Callable[[int, Lifeline], None]
-
-
-def supervise(
-    task: Task,
-    ranks: Sequence[int],
-    patience: float,
-    on_death: Callable[[SeqtrainError], None] | None = None,
-) -> None:
-    """Run the picklable `task(rank, lifeline)` in a new process for each rank.
-
-    Raises the first error of any. The others then have `patience` seconds to end by themselves.
-    `on_death` hears of that error at once, and can pass it to workers that would wait for it.
-    """
-    children: list[_Child] = []
-    with StopSignals() as signals:
+    def run(self, task: Task, rank: int | None) -> None:
+        """Run a task as the worker of `rank`, and report how it ends."""
+        error = None
         try:
-            with _signals_held():
-                children.extend(_start(pickle.dumps(task), rank) for rank in ranks)
-            error = _watch(children, signals, patience, on_death)
+            if rank is not None:
+                self._send(["started", rank, os.getpid()])
+            task(self)
+        except BaseException as exception:
+            if not isinstance(exception, SeqtrainError | BrokenPipeError):
+                traceback.print_exc()
+            error = error_of_exception(exception, rank)
+        flush_streams()
+        self.report_end(rank, error)
+
+    def report_end(self, rank: int | None, error: SeqtrainError | None) -> None:
+        self._send(["ended", rank, Failure(error, rank).encode() if error else None])
+
+    def abort(self, rank: int, error: SeqtrainError) -> NoReturn:
+        """Report the error and end this process, from any thread."""
+        try:
+            self.report_end(rank, error)
         finally:
-            for child in children:
-                child.process.kill()
-            for child in children:
-                child.process.join()
-                child.pipe.close()
-    if error is not None:
-        raise error
+            os._exit(0)  # the supervisor takes any other status for a further error
+
+    def report_exit(self, fork: BaseProcess) -> None:
+        """Only a process's parent can read its exit code."""
+        self._send(["exited", fork.pid, fork.exitcode])
+
+    def set_deadline(self, error: SeqtrainError) -> None:
+        """End the job with `error` unless `clear_deadline` follows within the timeout."""
+        self._send(["deadline", Failure(error).encode()])
+
+    def clear_deadline(self) -> None:
+        self._send(["deadline", None])
+
+    def _send(self, event: list[Any]) -> None:
+        append(self._store, _EVENTS_KEY, json.dumps(event) + "\n")
+        self._store.check([_EVENTS_KEY])  # `append` does not wait until the store has it
 
 
-@dataclass
-class _Child:
-    rank: int
-    process: BaseProcess
-    pipe: Connection
+def _forwarded_signals(address: Address, timeout: float) -> StopSignals:
+    """A signal is passed on through the store: sent again, one Ctrl-C would count as two.
 
-    def last_word(self) -> SeqtrainError | None:
-        with suppress(EOFError, OSError):
-            return self.pipe.recv() if self.pipe.poll() else None
-        return None
-
-    def silent_end(self) -> SeqtrainError | None:
-        code = self.process.exitcode
-        if not code:
-            return None
-        if code == 128 + signal.SIGINT:  # it got a second one
-            return Interrupted(signal.SIGINT)
-        if code > 0:
-            return WorkersLost([self.rank], f"ended with status {code}")
-        hint = "The system may have run out of memory. " if code == -signal.SIGKILL else ""
-        cause = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-        return WorkersLost([self.rank], f"was killed by {cause}", hint + RESUME)
+    Forks inherit the handlers, so each call makes a new connection.
+    """
+    return StopSignals(lambda number: SupervisorClient(address, timeout).forward_signal(number))
 
 
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """Children inherit the mask, so a signal waits until they can handle it."""
-    resource_tracker.ensure_running()  # starting it later would lift the mask
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _start(task: bytes, rank: int) -> _Child:
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_child_main, args=(task, rank, theirs), name=f"worker-{rank}")
-    process.start()
-    theirs.close()
-    return _Child(rank, process, ours)
-
-
-def _child_main(task: bytes, rank: int, pipe: Connection) -> None:
+def _child_main(task: bytes, rank: int | None, address: Address, timeout: float) -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     # tqdm's own lock is a named semaphore, which os._exit would leak, with a warning.
     tqdm.set_lock(threading.RLock())
-    with StopSignals() as signals:
-        lifeline = Lifeline(pipe, signals)
+    with _forwarded_signals(address, timeout):
         signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        try:
-            pickle.loads(task)(rank, lifeline)  # unpickled only now, as that imports torch
-        except BaseException as error:
-            if not isinstance(error, SeqtrainError | BrokenPipeError):
-                traceback.print_exc()
-            flush_streams()
-            lifeline.abandon(as_ours(error, rank))
-        flush_streams()
-        os._exit(0)  # a late signal must not kill a worker that has finished
+        SupervisorClient(address, timeout).run(partial(_run_pickled, task), rank)
+        os._exit(0)  # with the handlers still set, so that a late signal cannot kill it
 
 
-def _watch(
-    children: list[_Child],
-    signals: StopSignals,
-    patience: float,
-    on_death: Callable[[SeqtrainError], None] | None,
-) -> SeqtrainError | None:
-    running, errors = list(children), list[SeqtrainError]()
-    forwarded, deadline = False, float("inf")
-    while running and time.monotonic() < deadline:
-        wait([child.process.sentinel for child in running], timeout=0.05)
-        if signals.received() and not forwarded:
-            forwarded = True
-            for child in running:
-                with suppress(OSError):
-                    child.pipe.send(signals.received())
-        for child in list(running):
-            ended = not child.process.is_alive()
-            error = child.last_word()
-            if error is None and not ended:
-                continue
-            running.remove(child)
-            if error is None and isinstance(error := child.silent_end(), Interrupted):
-                return error
-            if error is not None:
-                if on_death and not errors:
-                    on_death(error)
-                errors.append(error)
-                deadline = min(deadline, time.monotonic() + patience)
-        lost = {rank for e in errors if isinstance(e, WorkersLost) for rank in e.ranks}
-        running = [child for child in running if child.rank not in lost]
-    # A save that failed matters more than the signal that asked for it.
-    return min(errors, key=lambda error: isinstance(error, Interrupted), default=None)
+def _run_pickled(task: bytes, supervisor: SupervisorClient) -> None:
+    """Unpickling imports the task's modules, which is slow and can fail."""
+    pickle.loads(task)(supervisor)
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(RunError.exit_status)

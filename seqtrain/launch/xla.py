@@ -1,35 +1,43 @@
-"""Starts the replicas of this host.
+"""Starts the XLA replicas of this host.
 
-The command's process supervises one child. That child imports torch_xla and calls `xmp.spawn`,
-which forks a process for each chip, with a thread for each of its devices.
+The supervisor has one child. That child imports torch_xla and calls `xmp.spawn`, which forks a
+process for each chip, with a thread for each of its devices. `xmp.spawn` passes on no signal and
+waits for ever for a replica that is stuck, so the replicas report to the supervisor directly.
 """
 
+import ctypes
+import multiprocessing
 import os
+import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.process import BaseProcess
 
 from seqtrain.backends.base import Backend, SingleProcess
 from seqtrain.backends.xla.environment import load_torch_xla, require_torch_xla
+from seqtrain.config.decode import PathOptions
 from seqtrain.config.devices import DeviceOptions, DistributedOptions, environment_asks_for_bf16
 from seqtrain.errors import RunError
-from seqtrain.launch.store import RESUME, Address, serve
-from seqtrain.launch.supervisor import Lifeline, flush_streams, supervise
-from seqtrain.launch.xla_monitor import Desk, Watch, tie_forks_to_this_process
+from seqtrain.launch.failures import RESUME
+from seqtrain.launch.supervisor import POLL_SECONDS, Supervisor, SupervisorClient
+
+_PR_SET_PDEATHSIG = 1
 
 
 def run_replicas(work: Callable[[Backend], None], options: DistributedOptions) -> None:
     require_torch_xla()
-    desk = serve(Address())
-    host = _Host(work, options, Address(desk.host, desk.port))
-    supervise(host.run, [0], options.distributed_timeout)
+    with Supervisor(options.distributed_timeout) as supervisor:
+        supervisor.start(partial(_spawn_replicas, work, options))
+        supervisor.wait(job_address=supervisor.address)
 
 
 def single_backend(options: DeviceOptions) -> Backend:
     """With XLA_USE_BF16 set, it turns on the caller's --bf16."""
-    if environment_asks_for_bf16() and not getattr(options, "fp16", False):
-        vars(options)["bf16"] = True
+    if isinstance(options, PathOptions) and not options.fp16 and environment_asks_for_bf16():
+        options.bf16 = True
     load_torch_xla(devices=1)
     from seqtrain.backends.xla import runtime
     from seqtrain.backends.xla.backend import ReplicaBackend
@@ -39,48 +47,67 @@ def single_backend(options: DeviceOptions) -> Backend:
     return ReplicaBackend(SingleProcess())
 
 
-@dataclass(frozen=True)
-class _Host:
-    work: Callable[[Backend], None]
-    options: DistributedOptions
-    desk: Address
+def _spawn_replicas(
+    work: Callable[[Backend], None], options: DistributedOptions, supervisor: SupervisorClient
+) -> None:
+    devices = options.num_cores or options.distributed_world_size
+    if options.spmd:  # or each compilation warns that XLA's partitioner has a successor
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    load_torch_xla(devices)
+    import torch_xla.distributed.xla_multiprocessing as xmp
 
-    def run(self, _rank: int, lifeline: Lifeline) -> None:
-        options, timeout = self.options, self.options.distributed_timeout
-        devices = options.num_cores or options.distributed_world_size
-        if options.spmd:  # or each compilation warns that XLA's partitioner has a successor
-            os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-        load_torch_xla(devices)
-        tie_forks_to_this_process()
-        watch = Watch(Desk(self.desk, timeout), timeout, lifeline.received_signal)
+    from seqtrain.launch.xla_replica import Replica
 
-        def keep_watch() -> None:
-            if error := watch.verdict():
-                flush_streams()
-                lifeline.abandon(error)
-
-        watcher = threading.Thread(target=keep_watch, daemon=True)
-        watcher.start()
-        watch.spawn_returned(self._spawn(devices))
-        watcher.join()
-
-    def _spawn(self, devices: int | None) -> RunError | None:
-        import torch_xla.distributed.xla_multiprocessing as xmp
-
-        from seqtrain.launch.xla_replica import Replica
-
-        replica = Replica(self.work, self.options, self.desk)
-        try:
-            if self.options.spmd:
-                replica.run_program()
-            else:
-                # The runtime has not started, so a fork is safe, and spares each chip the imports.
+    replica = Replica(work, options, supervisor.address)
+    # The runtime waits for the other hosts without a limit, before there is any heartbeat.
+    supervisor.set_deadline(
+        RunError(
+            f"the XLA devices did not come up within {options.distributed_timeout:g} s.",
+            "Check that every host of the pod runs the command, that none has failed and"
+            " that no other process holds the TPU, or raise --distributed-timeout.",
+        )
+    )
+    try:
+        if options.spmd:
+            replica.run_spmd()
+        else:
+            # The runtime has not started, so a fork is safe, and spares each chip the imports.
+            with _supervised_forks(supervisor):
                 xmp.spawn(replica.run, nprocs=1 if devices == 1 else None, start_method="fork")
-        except BrokenExecutor:
-            return RunError("a process of XLA replicas died.", RESUME)
-        except (RuntimeError, OSError) as error:  # a replica reports its own, so these come earlier
-            return RunError(
-                f"the XLA runtime did not start: {error}",
-                "Check that no other process holds the TPU.",
-            )
-        return None
+    except BrokenExecutor as error:
+        raise RunError("a process of XLA replicas died.", RESUME) from error
+    except (RuntimeError, OSError) as error:  # a replica reports its own, so these come earlier
+        raise RunError(
+            f"the XLA runtime did not start: {error}", "Check that no other process holds the TPU."
+        ) from error
+
+
+@contextmanager
+def _supervised_forks(supervisor: SupervisorClient) -> Iterator[None]:
+    """Processes forked inside die with this one, and the supervisor gets their exit codes."""
+    os.register_at_fork(after_in_child=_prepare_fork)
+    done = threading.Event()
+    reporter = threading.Thread(target=_report_exits, args=(supervisor, done), daemon=True)
+    reporter.start()
+    try:
+        yield
+    finally:
+        done.set()
+        reporter.join()
+
+
+def _prepare_fork() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # The wake-up pipe is the parent's, where a terminal's Ctrl-C would count twice.
+    signal.set_wakeup_fd(-1)
+
+
+def _report_exits(supervisor: SupervisorClient, done: threading.Event) -> None:
+    forks: set[BaseProcess] = set()
+    is_last_check = False
+    while not is_last_check:
+        is_last_check = done.wait(POLL_SECONDS)
+        forks.update(multiprocessing.active_children())
+        for fork in [fork for fork in forks if fork.exitcode is not None]:
+            forks.remove(fork)
+            supervisor.report_exit(fork)

@@ -1,4 +1,4 @@
-"""One worker on XLA: finds its rank, joins the others, works and reports.
+"""One worker on XLA: finds its rank, joins the process group, and runs the work.
 
 The runtime connects the devices but tells nobody where rank 0 runs, which may be on any host. So
 rank 0 opens a store, and its address travels once over the devices, as a sum with zeros.
@@ -6,7 +6,6 @@ rank 0 opens a store, and its address travels once over the devices, as a sum wi
 
 import os
 import socket
-import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -24,49 +23,18 @@ from seqtrain.backends.xla.backend import ReplicaBackend
 from seqtrain.backends.xla.runtime import all_reduce, all_reduce_on_cpu_device
 from seqtrain.backends.xla.spmd import Mesh, SpmdBackend
 from seqtrain.config.devices import DistributedOptions
-from seqtrain.errors import InputError, SeqtrainError
+from seqtrain.errors import InputError
 from seqtrain.launch.group import StoreGroup
-from seqtrain.launch.store import Address, as_ours, connect, serve
-from seqtrain.launch.supervisor import flush_streams
-from seqtrain.launch.xla_monitor import Desk
+from seqtrain.launch.placement import requested_port
+from seqtrain.launch.rendezvous import LOOPBACK, Address, connect, serve
+from seqtrain.launch.supervisor import SupervisorClient
 
-_LONGEST_ADDRESS = 320  # a host name has at most 253 characters
-
-
-def agree_on_store(
-    rank: int, port: int, spans_hosts: bool, sum_over_workers: Callable[[Tensor], Tensor]
-) -> tuple[Address, TCPStore | None]:
-    """The store's address and, for rank 0, the server, which lasts as long as it is held."""
-    server, text = None, b""
-    if rank == 0:
-        server = serve(Address(own_address() if spans_hosts else Address().host, port))
-        text = f"{server.host} {server.port}".encode()
-    characters = torch.tensor(list(text.ljust(_LONGEST_ADDRESS, b"\0")), dtype=torch.float32)
-    received = bytes(sum_over_workers(characters).int().tolist())
-    host, number = received.rstrip(b"\0").decode().split()
-    return Address(host, int(number)), server
-
-
-def own_address() -> str:
-    """How the other hosts reach this one."""
-    if chosen := os.environ.get("SEQTRAIN_HOST_ADDRESS"):
-        return chosen
-    name = socket.gethostname()
-    try:
-        address = socket.gethostbyname(name)
-    except OSError:
-        address = Address().host
-    if Address(address).is_loopback:
-        raise InputError(
-            f"the name of this host, {name}, gives no address that other hosts can reach.",
-            "On each host, set SEQTRAIN_HOST_ADDRESS to that host's address in the pod's network.",
-        )
-    return address
+_MAX_ADDRESS_LENGTH = 320  # a host name has at most 253 characters
 
 
 @dataclass(frozen=True)
-class _Place:
-    """What the runtime says of a worker."""
+class _Topology:
+    """A worker's place in the job, according to the runtime."""
 
     rank: int
     workers: int
@@ -80,70 +48,114 @@ class _Place:
 class Replica:
     work: Callable[[Backend], None]
     options: DistributedOptions
-    desk: Address
+    supervisor_address: Address
 
     def run(self, rank: int) -> None:
         """On a thread of `xmp.spawn`, as the replica of one device."""
         size = xr.world_size()
-        spans_hosts = size > xr.local_device_count()
-        self._serve(_Place(rank, size, size, spans_hosts, _sum_over_replicas, ReplicaBackend))
+        topology = _Topology(
+            rank=rank,
+            workers=size,
+            devices=size,
+            spans_hosts=size > xr.local_device_count(),
+            sum_over_workers=_sum_over_replicas,
+            make_backend=ReplicaBackend,
+        )
+        self._run_supervised(topology)
 
-    def run_program(self) -> None:
+    def run_spmd(self) -> None:
         """As this host's part of an SPMD program."""
         if self.options.num_cores == 1:
             runtime.take_one_device()
         xr.use_spmd()
         mesh, hosts = Mesh(), xr.process_count()
-        backend = partial(SpmdBackend, mesh=mesh)
-        rank = xr.process_index()
-        self._serve(_Place(rank, hosts, mesh.size, hosts > 1, mesh.sum_over_hosts, backend))
+        topology = _Topology(
+            rank=xr.process_index(),
+            workers=hosts,
+            devices=mesh.size,
+            spans_hosts=hosts > 1,
+            sum_over_workers=mesh.sum_over_hosts,
+            make_backend=partial(SpmdBackend, mesh=mesh),
+        )
+        self._run_supervised(topology)
 
-    def _serve(self, place: _Place) -> None:
-        desk, failure = Desk(self.desk, self.options.distributed_timeout), None
-        try:
-            desk.check_in(place.rank)
-            self._prepare(place)
-            address, _server = self.desk, None
-            port = max(self.options.distributed_port or 0, 0)
-            if place.spans_hosts or (port and place.workers > 1):
-                address, _server = agree_on_store(
-                    place.rank, port, place.spans_hosts, place.sum_over_workers
-                )
-            desk.note_connection(place.rank)
-            with self._join(place, address, desk) as group:
-                self.work(place.make_backend(group))
-        except BaseException as error:
-            if not isinstance(error, SeqtrainError | BrokenPipeError):
-                traceback.print_exc()
-            failure = as_ours(error, place.rank)
-        flush_streams()
-        desk.check_out(place.rank, failure)
+    def _run_supervised(self, topology: _Topology) -> None:
+        supervisor = SupervisorClient(self.supervisor_address, self.options.distributed_timeout)
+        supervisor.run(partial(self._join_and_work, topology), topology.rank)
 
-    def _prepare(self, place: _Place) -> None:
+    def _join_and_work(self, topology: _Topology, supervisor: SupervisorClient) -> None:
+        self._configure_runtime(topology)
+        # The replicas of a single host use the supervisor's store, unless a port is given.
+        address, port = supervisor.address, requested_port(self.options)
+        if topology.spans_hosts or (port and topology.workers > 1):
+            address, _server = agree_on_store(
+                topology.rank, port, topology.sum_over_workers, spans_hosts=topology.spans_hosts
+            )
+        supervisor.clear_deadline()  # from here on, the process group notices a lost host
+        with self._join(topology, address, supervisor) as group:
+            self.work(topology.make_backend(group))
+
+    def _configure_runtime(self, topology: _Topology) -> None:
         options = self.options
-        if options.distributed_world_size not in (None, place.devices):
+        if options.distributed_world_size not in (None, topology.devices):
             raise InputError(
                 f"--distributed-world-size is {options.distributed_world_size},"
-                f" but the job has {place.devices} XLA devices.",
+                f" but the job has {topology.devices} XLA devices.",
                 "Leave the flag out.",
             )
-        if options.spmd and 1 < place.workers == place.devices:
+        if options.spmd and 1 < topology.workers == topology.devices:
             raise InputError("--spmd needs several devices on each host.", "Leave it out.")
         runtime.configure(options.matmul_precision)
         if options.compilation_cache:
             runtime.keep_compilations(options.compilation_cache, options.matmul_precision)
 
     def _join(
-        self, place: _Place, address: Address, desk: Desk
+        self, topology: _Topology, address: Address, supervisor: SupervisorClient
     ) -> AbstractContextManager[ProcessGroup]:
-        if place.workers == 1:
-            return nullcontext(SingleProcess(desk.received_signal))
-        timeout, stall = self.options.distributed_timeout, self.options.heartbeat_timeout
-        store = connect(address, timeout, desk.received_signal)
-        # A stuck replica may share its process with the leader, so it leaves the end to the watch.
-        abandon = partial(desk.check_out, place.rank)
-        signal = desk.received_signal
-        return StoreGroup(store, place.rank, place.workers, timeout, signal, abandon, stall)
+        if topology.workers == 1:
+            return nullcontext(SingleProcess(supervisor.received_signal))
+        timeout = self.options.distributed_timeout
+        return StoreGroup(
+            connect(address, timeout, supervisor.received_signal),
+            topology.rank,
+            topology.workers,
+            timeout,
+            stall_timeout=self.options.heartbeat_timeout,
+            received_signal=supervisor.received_signal,
+            # Rank 0 may be saving in the same process, so the supervisor decides when that ends.
+            abort=partial(supervisor.report_end, topology.rank),
+        )
+
+
+def agree_on_store(
+    rank: int, port: int, sum_over_workers: Callable[[Tensor], Tensor], *, spans_hosts: bool
+) -> tuple[Address, TCPStore | None]:
+    """The store's address and, for rank 0, the server, which lasts while it is referenced."""
+    server, text = None, b""
+    if rank == 0:
+        server = serve(Address(own_address() if spans_hosts else LOOPBACK, port))
+        text = f"{server.host} {server.port}".encode()
+    characters = torch.tensor(list(text.ljust(_MAX_ADDRESS_LENGTH, b"\0")), dtype=torch.float32)
+    received = bytes(sum_over_workers(characters).int().tolist())
+    host, number = received.rstrip(b"\0").decode().split()
+    return Address(host, int(number)), server
+
+
+def own_address() -> str:
+    """How the other hosts reach this one."""
+    if chosen := os.environ.get("SEQTRAIN_HOST_ADDRESS"):
+        return chosen
+    name = socket.gethostname()
+    try:
+        address = socket.gethostbyname(name)
+    except OSError:
+        address = LOOPBACK
+    if Address(address).is_loopback:
+        raise InputError(
+            f"the name of this host, {name}, gives no address that other hosts can reach.",
+            "On each host, set SEQTRAIN_HOST_ADDRESS to that host's address in the pod's network.",
+        )
+    return address
 
 
 def _sum_over_replicas(values: Tensor) -> Tensor:

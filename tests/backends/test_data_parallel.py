@@ -43,7 +43,7 @@ FEATURES = {
     "amp": ("--amp --bf16 --max-update 3", 1e-2),
     "fp16": ("--fp16 --fp16-init-scale 16384 --max-update 3", 1e-2),
     "sparse": (f"{SPARSE} --clip-norm 0.5", 1e-3),
-    "frugal": (f"{SPARSE} --memory-efficient-bf16 --max-update 3", 1e-2),
+    "memory_efficient": (f"{SPARSE} --memory-efficient-bf16 --max-update 3", 1e-2),
     "packed": ("--pack --max-tokens 40 --sentence-avg --max-update 9", 1e-3),
     "rdrop": (
         f"{DROPOUT} --rdrop-alpha 2 --label-smoothing 0.1 --criterion {SMOOTHED} --max-update 4",
@@ -51,7 +51,7 @@ FEATURES = {
     ),
     "muon": ("--optimizer muon --max-update 5", 1e-3),
 }
-REFUSED = {("fsdp", "sparse"), ("fsdp", "frugal"), ("fsdp", "muon")}
+REFUSED = {("fsdp", "sparse"), ("fsdp", "memory_efficient"), ("fsdp", "muon")}
 ON_TWO = [(2, s, f) for s in SHARDINGS for f in FEATURES if (s, f) not in REFUSED]
 ON_TWO += [(2, "kept", "clips"), (2, "kept", "bf16")]
 ON_FOUR = [(4, s, "dropout") for s in SHARDINGS] + [(4, "plain", "base"), (4, "zero", "sparse")]
@@ -175,7 +175,7 @@ def test_all_workers_skip_an_overflow(runs, sharding):
     assert scales == curve(runs.dir(1, "fp16"), "loss_scale") and scales[0] < 16384
 
 
-def test_gradients_travel_once_an_update_in_fp32_and_during_the_backward_pass(runs):
+def test_gradients_are_reduced_once_an_update_in_fp32_and_during_the_backward_pass(runs):
     worker = notes(runs.dir(2, "plain", "bf16"))[1]
     formats, sizes, in_backward = zip(*worker["sums"], strict=True)
     assert set(formats) == {"torch.float32"}

@@ -24,16 +24,16 @@ from seqtrain.optim.master import SparseParameter
 @dataclass
 class Training:
     flags: list
-    twist: object = None
+    fault: object = None
     """Called with the backend before each of its batches, from the first update on."""
 
 
 class Observed(DistributedBackend):
-    """Notes the pairs that it is given and the all-reduces that it starts."""
+    """Records the pairs that it is given and the all-reduces that it starts."""
 
-    def __init__(self, backend, settings, twist):
+    def __init__(self, backend, settings, fault):
         super().__init__(backend.device, backend.group, settings)
-        self.twist, self.pairs, self.sums = twist, [], []
+        self.fault, self.pairs, self.sums = fault, [], []
         self.updates = self.scatters = 0
 
     def prepare(self, model, *rest):
@@ -55,8 +55,8 @@ class Observed(DistributedBackend):
     def transfer(self, batches):
         (batch,) = batches
         if torch.is_grad_enabled():
-            if self.twist:
-                self.twist(self, batch)
+            if self.fault:
+                self.fault(self, batch)
             firsts = (batch.target.segments > 0) & (batch.target.positions == 0)
             self.pairs += batch.target.sentences[firsts].tolist()
         return super().transfer(batches)
@@ -83,7 +83,7 @@ class Observed(DistributedBackend):
 def train_each(trainings, backend):
     for training in trainings:
         settings = parse_args([str(word) for word in training.flags])
-        observed, stop = Observed(backend, settings, training.twist), None
+        observed, stop = Observed(backend, settings, training.fault), None
         with mock.patch.object(dist, "all_reduce", partial(observed.all_reduce, dist.all_reduce)):
             try:
                 run_worker(grouped(settings), observed)
@@ -101,13 +101,13 @@ def launch(trainings, placing_flags):
     run_native(partial(train_each, trainings), options)
 
 
-def twisted(twist, words):
-    """`seqtrain train WORDS`, with a twist."""
-    launch([Training(words, twist)], [])
+def train_with_fault(fault, words):
+    """`seqtrain train WORDS`, with an injected fault."""
+    launch([Training(words, fault)], [])
 
 
 def notes(save_dir):
-    """What each worker noted, by rank."""
+    """What each worker recorded, by rank."""
     return [json.loads(file.read_text()) for file in sorted(Path(save_dir).glob("notes*.json"))]
 
 
@@ -144,7 +144,7 @@ def die_once(backend, batch):
         receive(signal.SIGKILL, backend, batch)
 
 
-TWISTS = {
+FAULTS = {
     "die": partial(receive, signal.SIGKILL),
     "freeze": partial(receive, signal.SIGSTOP),
     "exhaust_early": run_out_of_memory_early,
@@ -152,4 +152,4 @@ TWISTS = {
 }
 
 if __name__ == "__main__":
-    sys.exit(exit_status_of(partial(twisted, die_once, sys.argv[1:])))
+    sys.exit(exit_status_of(partial(train_with_fault, die_once, sys.argv[1:])))

@@ -1,4 +1,4 @@
-"""Meetings and failures, with workers as threads around a real store."""
+"""The all-gather and its failures, with workers as threads around a real store."""
 
 import pickle
 import signal
@@ -11,8 +11,9 @@ import pytest
 
 from seqtrain.backends.base import SingleProcess
 from seqtrain.errors import GateError, InputError, Interrupted, RunError, SeqtrainError
+from seqtrain.launch.failures import Failure, WorkersLost, error_of_exit
 from seqtrain.launch.group import StoreGroup
-from seqtrain.launch.store import Address, Failure, WorkersLost, announce, connect, serve
+from seqtrain.launch.rendezvous import Address, announce_failure, connect, serve
 
 
 @pytest.fixture
@@ -20,13 +21,13 @@ def store():
     return serve(Address())
 
 
-def outcomes(store, size, work, *, ranks=None, timeout=30, **team_options):
+def outcomes(store, size, work, *, ranks=None, timeout=30, **group_options):
     """What each worker returned or raised."""
-    team_options.setdefault("abandon", lambda error: None)
+    group_options.setdefault("abort", lambda error: None)
 
     def worker(rank):
         try:
-            with StoreGroup(store, rank, size, timeout, **team_options) as group:
+            with StoreGroup(store, rank, size, timeout, **group_options) as group:
                 return work(group)
         except Exception as error:
             return error
@@ -44,12 +45,17 @@ def test_every_worker_gets_every_value_in_the_order_of_ranks(store):
     assert seen == [[[value(rank, turn) for rank in range(12)] for turn in range(5)]] * 12
 
 
-def test_a_team_of_one_treats_values_as_a_larger_team_does(store):
+def test_a_group_of_one_treats_values_as_a_larger_group_does(store):
     value = {1: (2, 3)}
     assert outcomes(store, 1, lambda group: group.gather(value)) == [SingleProcess().gather(value)]
 
 
-def test_meetings_leave_no_keys_behind(store):
+def test_the_values_together_may_exceed_the_stores_limit_of_8_mib(store):
+    sizes = outcomes(store, 3, lambda group: [len(text) for text in group.gather("x" * 3_000_000)])
+    assert sizes == [[3_000_000] * 3] * 3
+
+
+def test_gathers_leave_no_keys_behind(store):
     def work(group):
         for _ in range(300):
             group.gather(0)
@@ -79,17 +85,17 @@ def test_a_taken_port_is_named(store):
 
 
 @pytest.mark.parametrize(("present", "named"), [([0, 2], "ranks 1, 3 did"), ([1], "rank 0 did")])
-def test_workers_that_never_join_are_awaited_aloud_and_named(store, caplog, present, named):
+def test_workers_that_never_join_are_logged_and_named(store, caplog, present, named):
     for error in outcomes(store, 4, None, ranks=present, timeout=0.6):
         assert error.exit_status == 4 and f"{named} not join" in str(error)
     assert "waiting" in caplog.text
 
 
-def test_a_leader_that_never_opens_the_store_is_named():
+def test_a_rank_0_that_never_opens_the_store_is_named():
     with socket.socket() as unanswered:
         unanswered.bind(("127.0.0.1", 0))
         with pytest.raises(WorkersLost, match=r"rank 0 did not join at 127\.0\.0\.1"):
-            connect(Address(*unanswered.getsockname()), seconds=0.2)
+            connect(Address(*unanswered.getsockname()), timeout=0.2)
 
 
 def test_a_signal_ends_the_wait_for_missing_workers(store):
@@ -103,15 +109,15 @@ def test_two_workers_of_one_rank_are_refused(store):
 
 
 def test_a_death_before_all_have_joined_ends_the_wait(store):
-    announce(store, WorkersLost([2], "was killed"))
+    announce_failure(Address(store.host, store.port), WorkersLost([2], "was killed"))
     assert [error.ranks for error in outcomes(store, 3, None, ranks=[0, 1])] == [[2], [2]]
 
 
 def test_all_workers_of_a_lost_host_are_named_also_to_one_that_is_blocked(store):
-    released, abandoned = threading.Event(), []
+    released, aborted = threading.Event(), []
 
-    def abandon(error):
-        abandoned.append(error.ranks)
+    def abort(error):
+        aborted.append(error.ranks)
         released.set()
 
     def work(group):
@@ -122,28 +128,28 @@ def test_all_workers_of_a_lost_host_are_named_also_to_one_that_is_blocked(store)
             released.wait(60)  # as if in a collective
         group.gather(0)
 
-    leader, *_ = outcomes(store, 4, work, timeout=2, abandon=abandon)
-    assert leader.exit_status == 4 and "ranks 2, 3 gave no sign" in str(leader)
-    assert abandoned[0] == [2, 3]
+    rank_0, *_ = outcomes(store, 4, work, timeout=2, abort=abort)
+    assert rank_0.exit_status == 4 and "ranks 2, 3 sent no heartbeat" in str(rank_0)
+    assert aborted[0] == [2, 3]
 
 
-def slow_leader(group):
+def slow_rank_0(group):
     time.sleep(2.5 if group.rank == 0 else 0)
     return group.gather(group.rank)
 
 
-def test_a_slow_leader_is_not_taken_for_dead(store):
-    assert outcomes(store, 2, slow_leader, timeout=1.5) == [[0, 1]] * 2
+def test_a_slow_rank_0_is_not_taken_for_dead(store):
+    assert outcomes(store, 2, slow_rank_0, timeout=1.5) == [[0, 1]] * 2
 
 
 def test_heartbeat_timeout_limits_a_slow_worker_too(store):
-    for error in outcomes(store, 2, slow_leader, timeout=4, stall_seconds=0.5):
+    for error in outcomes(store, 2, slow_rank_0, timeout=4, stall_timeout=0.5):
         assert "rank 0 made no progress" in str(error)
 
 
 @pytest.mark.parametrize(
     "error",
-    [InputError("bad.", "Mend it.", "a.txt", 7), GateError("too slow."), RunError("disk full.")],
+    [InputError("bad.", "Fix it.", "a.txt", 7), GateError("too slow."), RunError("disk full.")],
 )
 def test_one_workers_error_becomes_everyones(store, error):
     def work(group):
@@ -155,12 +161,12 @@ def test_one_workers_error_becomes_everyones(store, error):
 
 
 def test_a_bug_keeps_its_traceback_and_ends_the_others(store):
-    leader, culprit = outcomes(store, 2, lambda group: group.gather(1 / (1 - group.rank)))
-    assert isinstance(culprit, ZeroDivisionError)
-    assert leader.exit_status == 1 and "rank 1 failed with ZeroDivisionError" in str(leader)
+    rank_0, rank_1 = outcomes(store, 2, lambda group: group.gather(1 / (1 - group.rank)))
+    assert isinstance(rank_1, ZeroDivisionError)
+    assert rank_0.exit_status == 1 and "rank 1 failed with ZeroDivisionError" in str(rank_0)
 
 
-def test_a_last_save_that_fails_outweighs_the_signal(store):
+def test_a_last_save_that_fails_is_reported_in_place_of_the_signal(store):
     def work(group):
         if group.rank == 1:
             raise Interrupted(signal.SIGTERM)
@@ -171,14 +177,29 @@ def test_a_last_save_that_fails_outweighs_the_signal(store):
 
 
 def test_a_worker_that_ends_early_does_not_leave_the_others_waiting(store):
-    leader, _ = outcomes(store, 2, lambda group: group.rank or group.gather(0))
-    assert "rank 1 ended while the others went on" in str(leader)
+    rank_0, _ = outcomes(store, 2, lambda group: group.rank or group.gather(0))
+    assert "rank 1 ended while the others went on" in str(rank_0)
 
 
 @pytest.mark.parametrize(
     "error", [WorkersLost([3, 4], "died"), Interrupted(10, "Saved."), SeqtrainError("a bug")]
 )
-def test_errors_survive_the_store_and_the_pipe(error):
+def test_errors_survive_json_and_pickling(error):
     by_store = Failure.decode(Failure(error, 1).encode().encode()).error
     for copy in (by_store, pickle.loads(pickle.dumps(error))):
         assert (str(copy), copy.exit_status) == (str(error), error.exit_status)
+
+
+@pytest.mark.parametrize(
+    ("exit_code", "ranks", "status", "message"),
+    [
+        (7, [3], 4, "the worker of rank 3 ended with status 7."),
+        (-11, [0, 1], 4, "the workers of ranks 0, 1 were killed by SIGSEGV."),
+        (-9, [], 4, "a process of the job was killed by SIGKILL.\nThe system may have run out"),
+        (-40, [3], 4, "the worker of rank 3 was killed by signal 40."),
+        (130, [3], 130, "stopped by SIGINT."),
+    ],
+)
+def test_how_a_process_died_is_named(exit_code, ranks, status, message):
+    error = error_of_exit(exit_code, ranks)
+    assert error.exit_status == status and str(error).startswith(message)

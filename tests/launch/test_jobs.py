@@ -8,9 +8,9 @@ import pytest
 
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.cli.train import main as train
-from seqtrain.launch.store import Address, serve
+from seqtrain.launch.rendezvous import Address, serve
 from tests.launch.forks import Fork, by_flags, by_slurm, by_variables, job
-from tests.launch.jobs import TWISTS, twisted
+from tests.launch.jobs import FAULTS, train_with_fault
 from tests.launch.processes import output_of, started, wait_for
 from tests.support.commands import TINY, curve, record, seqtrain
 from tests.support.corpora import write_corpus
@@ -97,37 +97,37 @@ def test_hosts_with_other_data_are_refused(usual, tmp_path):
         flags, _ = by_flags(rank, size, port)
         return [*flags, "--train-subset", ["train", "valid"][rank]], {}
 
-    with job(tmp_path, train, usual, placed=placed, size=2) as (leader, follower):
-        assert "rank 1 has another training data" in leader.output(2) + follower.output(2)
+    with job(tmp_path, train, usual, placed=placed, size=2) as (rank_0, rank_1):
+        assert "rank 1 has another training data" in rank_0.output(2) + rank_1.output(2)
 
 
 @pytest.mark.parametrize("present", [0, 1])
-def test_a_worker_that_never_joins_is_awaited_aloud_and_named(usual, tmp_path, present):
+def test_a_worker_that_never_joins_is_logged_and_named(usual, tmp_path, present):
     words = [*usual, "--distributed-timeout", 1]
     with job(tmp_path, train, words, placed=by_flags, size=2, ranks=[present]) as (fork,):
-        awaiting, verdict = fork.output(4).split("error: ")
-    assert f"for the worker of rank {1 - present}" in awaiting
-    assert f"rank {1 - present} did not join" in verdict
+        warning, error = fork.output(4).split("error: ")
+    assert f"for the worker of rank {1 - present}" in warning
+    assert f"rank {1 - present} did not join" in error
 
 
 @pytest.mark.parametrize(
-    ("twist", "victim", "flags"),
+    ("fault", "lost_rank", "flags"),
     [("die", 1, []), ("die", 0, ZERO), ("die", 1, FSDP), ("freeze", 1, []), ("freeze", 0, [])],
 )
-def test_a_worker_that_is_lost_at_update_5_is_named(usual, tmp_path, twist, victim, flags):
+def test_a_worker_that_is_lost_at_update_5_is_named(usual, tmp_path, fault, lost_rank, flags):
     words = [*usual, *flags, "--distributed-timeout", 6]
-    command = partial(twisted, partial(TWISTS[twist], rank=victim))
+    command = partial(train_with_fault, partial(FAULTS[fault], rank=lost_rank))
     with job(tmp_path, command, words, placed=by_variables, size=2) as forks:
-        output = forks[1 - victim].output(4)
-    assert f"error: the worker of rank {victim} " in output and "Traceback" not in output
+        output = forks[1 - lost_rank].output(4)
+    assert f"error: the worker of rank {lost_rank} " in output and "Traceback" not in output
     assert len(curve(tmp_path)) == 4
 
 
 @pytest.mark.parametrize(
-    ("twist", "flags"), [("exhaust_late", ["--bucket-cap-mb", 0.01]), ("exhaust_early", FSDP)]
+    ("fault", "flags"), [("exhaust_late", ["--bucket-cap-mb", 0.01]), ("exhaust_early", FSDP)]
 )
-def test_where_a_batch_cannot_be_redone_all_exit_with_a_size(usual, tmp_path, twist, flags):
-    command = partial(twisted, TWISTS[twist])
+def test_where_a_batch_cannot_be_redone_all_exit_with_a_size(usual, tmp_path, fault, flags):
+    command = partial(train_with_fault, FAULTS[fault])
     words = [*usual, *flags, "--distributed-timeout", 10]
     with job(tmp_path, command, words, placed=by_variables, size=2) as forks:
         for output in [fork.output(4) for fork in forks]:

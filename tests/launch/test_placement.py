@@ -4,7 +4,7 @@ from seqtrain.config.devices import DistributedOptions
 from seqtrain.config.parser import parse
 from seqtrain.errors import InputError
 from seqtrain.launch.placement import Placement, first_host, place
-from seqtrain.launch.store import Address
+from seqtrain.launch.rendezvous import Address
 
 TORCHRUN = {
     "RANK": "5",
@@ -33,7 +33,7 @@ def placed(flags="", environment=None, gpus=4):
     ("flags", "gpus", "size"),
     [("", 4, 4), ("", 0, 1), ("--distributed-world-size 3", 0, 3), ("--nprocs-per-node 2", 4, 2)],
 )
-def test_one_host_meets_on_loopback(flags, gpus, size):
+def test_one_host_uses_loopback(flags, gpus, size):
     assert placed(flags, gpus=gpus) == Placement(size, range(size), Address(), True, 0, size)
 
 
@@ -42,10 +42,10 @@ def test_torchrun():
     assert placed("--local-rank=1", TORCHRUN) == placed("", SLURM | TORCHRUN) == expected
 
 
-def test_the_leader_opens_the_store_unless_torchrun_has():
-    leader = TORCHRUN | {"RANK": "0"}
-    assert placed("", leader).serves
-    assert not placed("", leader | {"TORCHELASTIC_USE_AGENT_STORE": "True"}).serves
+def test_rank_0_opens_the_store_unless_torchrun_has():
+    rank_0 = TORCHRUN | {"RANK": "0"}
+    assert placed("", rank_0).serves
+    assert not placed("", rank_0 | {"TORCHELASTIC_USE_AGENT_STORE": "True"}).serves
 
 
 def test_slurm_with_a_task_for_each_gpu():

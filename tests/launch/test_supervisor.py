@@ -1,3 +1,5 @@
+"""Child processes under a real supervisor: signals, deaths and errors."""
+
 import os
 import signal
 import threading
@@ -5,15 +7,15 @@ from contextlib import contextmanager
 
 import pytest
 
-from seqtrain.launch.supervisor import STOP_SIGNALS, StopSignals
+from seqtrain.launch.signals import STOP_SIGNALS, StopSignals
 from tests.launch.processes import is_running, output_of, started, wait_for
 
 pytestmark = pytest.mark.slow
 
 
 @contextmanager
-def errand(task, folder):
-    with started("-m", "tests.launch.errands", task, folder) as parent:
+def supervised(task, folder):
+    with started("-m", "tests.launch.supervised_tasks", task, folder) as parent:
         files = [folder / f"{rank}.pid" for rank in range(2)]
         wait_for(lambda: all(file.exists() for file in files))
         yield parent, [int(file.read_text()) for file in files]
@@ -21,14 +23,27 @@ def errand(task, folder):
 
 @pytest.mark.parametrize("number", STOP_SIGNALS)
 def test_a_signal_to_the_parent_lets_every_child_save(tmp_path, number):
-    with errand("save_at_a_signal", tmp_path) as (parent, _):
+    with supervised("save_at_a_signal", tmp_path) as (parent, _):
         parent.send_signal(number)
         assert output_of(parent, 128 + number) == f"stopped by {number.name}.\n"
     assert len(list(tmp_path.glob("*.saved"))) == 2
 
 
+def test_a_signal_to_one_child_lets_every_child_save(tmp_path):
+    with supervised("save_at_a_signal", tmp_path) as (parent, children):
+        os.kill(children[1], signal.SIGUSR1)
+        output_of(parent, 128 + signal.SIGUSR1)
+    assert len(list(tmp_path.glob("*.saved"))) == 2
+
+
+def test_a_failed_save_is_reported_in_place_of_the_earlier_signal(tmp_path):
+    with supervised("fail_to_save", tmp_path) as (parent, _):
+        parent.terminate()
+        assert output_of(parent, 4) == "error: disk full.\n"
+
+
 def test_one_ctrl_c_counts_once_though_it_reaches_parent_and_children(tmp_path):
-    with errand("save_at_a_signal", tmp_path) as (parent, _):
+    with supervised("save_at_a_signal", tmp_path) as (parent, _):
         os.killpg(parent.pid, signal.SIGINT)
         output_of(parent, 130)
     assert len(list(tmp_path.glob("*.saved"))) == 2
@@ -36,7 +51,7 @@ def test_one_ctrl_c_counts_once_though_it_reaches_parent_and_children(tmp_path):
 
 @pytest.mark.parametrize("to_parent", [True, False])
 def test_a_second_sigint_ends_everything(tmp_path, to_parent):
-    with errand("hang", tmp_path) as (parent, children):
+    with supervised("hang", tmp_path) as (parent, children):
         target = parent.pid if to_parent else children[1]
         os.kill(target, signal.SIGINT)
         wait_for((tmp_path / "1.signalled").exists)
@@ -46,26 +61,26 @@ def test_a_second_sigint_ends_everything(tmp_path, to_parent):
 
 
 def test_workers_do_not_outlive_a_killed_parent(tmp_path):
-    with errand("hang", tmp_path) as (parent, children):
+    with supervised("hang", tmp_path) as (parent, children):
         assert all(map(is_running, children))
         parent.kill()
         wait_for(lambda: not any(map(is_running, children)))
 
 
 def test_a_killed_child_is_named_and_a_stuck_one_is_ended(tmp_path):
-    with errand("hang", tmp_path) as (parent, children):
+    with supervised("hang", tmp_path) as (parent, children):
         os.kill(children[1], signal.SIGKILL)
         assert "rank 1 was killed by SIGKILL" in output_of(parent, 4)
         assert not is_running(children[0])
 
 
 def test_an_error_of_all_children_is_printed_once(tmp_path):
-    with started("-m", "tests.launch.errands", "fail_a_gate", tmp_path) as parent:
+    with started("-m", "tests.launch.supervised_tasks", "fail_a_gate", tmp_path) as parent:
         assert output_of(parent, 3) == "error: the gate failed.\n"
 
 
 def test_a_bug_shows_one_traceback(tmp_path):
-    with started("-m", "tests.launch.errands", "hit_a_bug", tmp_path) as parent:
+    with started("-m", "tests.launch.supervised_tasks", "hit_a_bug", tmp_path) as parent:
         output = output_of(parent, 1)
     assert output.count("Traceback") == 1 and "rank 1 failed with KeyError" in output
 

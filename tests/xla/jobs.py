@@ -28,7 +28,14 @@ NUMERICS = [
     *("--sparse-embed-grad", "--encoder-char-ngrams", 2, 3, "--char-ngram-buckets", 64),
     *("--char-ngram-max-per-token", 8),
 ]
-FRUGAL = [*NO_DROPOUT, "--input_shapes", "32x16", "--max-epoch", 2, "--memory-efficient-bf16"]
+MEMORY_EFFICIENT = [
+    *NO_DROPOUT,
+    "--input_shapes",
+    "32x16",
+    "--max-epoch",
+    2,
+    "--memory-efficient-bf16",
+]
 RECIPE = [
     *("--recipe", "small-fast", "--encoder-layers", 1, "--decoder-layers", 1),
     *("--encoder-embed-dim", 32, "--decoder-embed-dim", 32, "--input_shapes", "4x32"),
@@ -79,7 +86,9 @@ class Jobs:
             "plain": self.plain("cpu-plain", 1),
             "begun": self.plain("cpu-begun", 1, updates=6),
             "lengths": self._lengths("cpu-lengths"),
-            "frugal": Job.of(self.root / "cpu-frugal", self.data, *FRUGAL),
+            "memory_efficient": Job.of(
+                self.root / "cpu-memory-efficient", self.data, *MEMORY_EFFICIENT
+            ),
             "numerics": self._numerics("cpu-numerics", 1),
             "recipe": self._recipe("cpu-recipe", 1),
         }[name]
@@ -92,7 +101,13 @@ class Jobs:
             failed = self.root / f"{name}.failed"
             assert not failed.exists(), "this launch failed in an earlier test"
             failed.touch()
-            jobs = getattr(self, f"_{name}")()
+            launches = {
+                "one": self._one,
+                "two": self._two,
+                "eight": self._eight,
+                "spmd": self._spmd,
+            }
+            jobs = launches[name]()
             failed.unlink()
             return jobs
 
@@ -100,7 +115,9 @@ class Jobs:
         jobs = {
             "plain": self.plain("one-plain", 1),
             "lengths": self._lengths("one-lengths"),
-            "frugal": Job.of(self.root / "one-frugal", self.data, *FRUGAL),
+            "memory_efficient": Job.of(
+                self.root / "one-memory-efficient", self.data, *MEMORY_EFFICIENT
+            ),
         }
         return on_xla(jobs, "--num_cores", 1)
 

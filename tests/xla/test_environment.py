@@ -1,4 +1,4 @@
-"""What is settled before the runtime starts. None of this imports torch_xla."""
+"""What is settled before the runtime starts."""
 
 import socket
 
@@ -7,10 +7,9 @@ import torch
 
 from seqtrain.backends.xla import environment
 from seqtrain.config.devices import environment_asks_for_bf16
-from seqtrain.errors import InputError, RunError
-from seqtrain.launch import xla_replica as pod
-from seqtrain.launch.store import Address, connect, serve
-from seqtrain.launch.xla_monitor import Desk, Watch
+from seqtrain.errors import InputError
+from seqtrain.launch.rendezvous import connect
+from seqtrain.launch.xla_replica import agree_on_store, own_address
 from tests.support.commands import TINY, seqtrain
 
 
@@ -70,26 +69,18 @@ def test_the_fp16_variables_are_refused():
 def test_every_host_learns_the_address_of_rank_0_from_one_sum(monkeypatch):
     monkeypatch.setenv("SEQTRAIN_HOST_ADDRESS", "127.0.0.1")
     sent = []
-    address, server = pod.agree_on_store(0, 0, True, lambda own: sent.append(own) or own)
+    address, server = agree_on_store(0, 0, lambda own: sent.append(own) or own, spans_hosts=True)
     # Even a sum that a TPU rounds to bf16 must carry it.
-    heard, nothing = pod.agree_on_store(5, 0, True, lambda own: (own + sent[0]).to(torch.bfloat16))
-    assert heard == address and nothing is None
+    received, nothing = agree_on_store(
+        5, 0, lambda own: (own + sent[0]).to(torch.bfloat16), spans_hosts=True
+    )
+    assert received == address and nothing is None
     server.set("word", "hello")
-    assert connect(heard, 60).get("word") == b"hello"
+    assert connect(received, 60).get("word") == b"hello"
 
 
 def test_a_host_name_that_means_loopback_is_refused_on_a_pod(monkeypatch):
     monkeypatch.delenv("SEQTRAIN_HOST_ADDRESS", raising=False)
     monkeypatch.setattr(socket, "gethostbyname", lambda name: "127.0.1.1")
     with pytest.raises(InputError, match="SEQTRAIN_HOST_ADDRESS"):
-        pod.own_address()
-
-
-@pytest.mark.parametrize("devices_came_up", [False, True])
-def test_a_host_whose_peers_never_come_gives_up(devices_came_up):
-    server = serve(Address())
-    desk = Desk(Address(server.host, server.port), 60)
-    if devices_came_up:  # and wait in their first collective, before any heartbeat
-        desk.check_in(4)
-    error = Watch(desk, 0.1, int)._wait()
-    assert isinstance(error, RunError) and "every host of the pod" in str(error)
+        own_address()

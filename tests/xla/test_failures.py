@@ -7,10 +7,11 @@ import pytest
 from seqtrain.cli.train import parse_args
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.config.resolve import grouped
-from seqtrain.errors import RunError
+from seqtrain.errors import Interrupted, RunError
 from seqtrain.launch.xla import run_replicas
+from tests.launch.processes import free_port, is_running, wait_for
 from tests.support.commands import TINY
-from tests.xla import mishaps
+from tests.xla import faults
 
 pytestmark = pytest.mark.slow
 
@@ -19,10 +20,34 @@ def test_a_replica_out_of_memory_ends_those_that_wait_and_those_that_are_stuck(d
     flags = "--input_shapes", "8x16", "--max-update", 5, "--num_cores", 3, "--save-dir", tmp_path
     cfg = grouped(parse_args([str(word) for word in (data, *TINY, *flags)]))
     with pytest.raises(RunError, match=r"(?s)rank 2 ran out of memory.*--input-shapes 4x16"):
-        run_replicas(partial(mishaps.train_into_trouble, cfg), cfg.distributed)
+        run_replicas(partial(faults.train_out_of_memory, cfg), cfg.distributed)
     assert not list(tmp_path.glob("*.pt"))
 
 
 def test_a_process_that_dies_is_named_by_its_ranks():
-    with pytest.raises(RunError, match="ranks 0, 1 ended with SIGKILL"):
-        run_replicas(mishaps.die, DistributedOptions(num_cores=2))
+    with pytest.raises(RunError, match="ranks 0, 1 were killed by SIGKILL"):
+        run_replicas(faults.die, DistributedOptions(num_cores=2))
+
+
+def test_a_signal_to_the_process_of_the_replicas_stops_them():
+    with pytest.raises(Interrupted, match="SIGTERM"):
+        run_replicas(faults.signal_own_process, DistributedOptions(num_cores=2))
+
+
+def test_a_stuck_replica_does_not_outlive_the_job(tmp_path):
+    with pytest.raises(RunError, match="disk full"):
+        run_replicas(partial(faults.record_pid_and_fail, tmp_path), DistributedOptions(num_cores=2))
+    wait_for(lambda: not is_running(int((tmp_path / "1.pid").read_text())))
+
+
+@pytest.mark.parametrize(
+    "blocked_in",
+    [
+        "torch_xla.distributed.xla_multiprocessing.spawn",  # before the devices come up
+        "seqtrain.launch.xla_replica.agree_on_store",  # in their first collective
+    ],
+)
+def test_a_host_whose_peers_never_come_gives_up(blocked_in):
+    options = DistributedOptions(num_cores=2, distributed_port=free_port(), distributed_timeout=3)
+    with pytest.raises(RunError, match="every host of the pod"):
+        run_replicas(faults.MissingHosts(blocked_in), options)

@@ -1,4 +1,4 @@
-"""Training on XLA's CPU device, held against the plain CPU and against torch_xla's counters."""
+"""Training on XLA's CPU device, compared with the plain CPU and checked by torch_xla's counters."""
 
 import json
 import subprocess
@@ -18,14 +18,14 @@ pytestmark = pytest.mark.slow
 
 LAUNCHES = {"one": 1, "two": 2, "eight": 8, "spmd": 8}
 RUNS = [
-    *(
-        ("one", "plain"),
-        ("one", "lengths"),
-        ("one", "frugal"),
-        ("two", "plain"),
-        ("two", "numerics"),
-    ),
-    *(("two", "recipe"), ("eight", "plain"), ("spmd", "plain")),
+    ("one", "plain"),
+    ("one", "lengths"),
+    ("one", "memory_efficient"),
+    ("two", "plain"),
+    ("two", "numerics"),
+    ("two", "recipe"),
+    ("eight", "plain"),
+    ("spmd", "plain"),
 ]
 
 
@@ -52,7 +52,7 @@ def assert_same_curve(job, reference, tolerance=1e-3):
 def test_the_curve_is_the_cpus(jobs, launch, name):
     job, reference = jobs.launch(launch)[name], jobs.cpu(name)
     assert len(job.curve()) == (8 if launch == "eight" else len(reference.curve()))
-    assert_same_curve(job, reference, {"numerics": 2e-3, "frugal": 2e-2}.get(name, 1e-3))
+    assert_same_curve(job, reference, {"numerics": 2e-3, "memory_efficient": 2e-2}.get(name, 1e-3))
     (run,) = job.record("run")  # so one worker wrote
     assert run["backend"] == ("spmd" if launch == "spmd" else "xla")
     assert run["world_size"] == LAUNCHES[launch]
@@ -91,7 +91,7 @@ def test_one_shape_takes_few_graphs_and_they_reuse_their_buffers(jobs):
         )  # weights and Adam's two moments
 
 
-def test_lengths_up_to_200_take_the_shapes_that_were_rehearsed(jobs):
+def test_lengths_up_to_200_take_the_shapes_of_the_warm_up(jobs):
     job = jobs.launch("one")["lengths"]
     batches = {kind: graph for kind, graph in job.notes[0]["graphs"].items() if kind != "update"}
     assert len(batches) == 2 and len(set(job.curve("lr"))) > 5

@@ -1,0 +1,59 @@
+"""`python -m tests.launch.supervised_tasks TASK FOLDER` supervises two trivial workers."""
+
+import os
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+from seqtrain.cli.main import exit_status_of
+from seqtrain.errors import GateError, Interrupted, RunError
+from seqtrain.launch.supervisor import Supervisor
+
+
+def wait_for_signal(folder, rank, supervisor):
+    (folder / f"{rank}.part").write_text(str(os.getpid()))
+    (folder / f"{rank}.part").rename(folder / f"{rank}.pid")
+    while not supervisor.received_signal():
+        time.sleep(0.01)
+
+
+def save_at_a_signal(folder, rank, supervisor):
+    wait_for_signal(folder, rank, supervisor)
+    time.sleep(0.3)  # long enough for a signal that came twice to end the process
+    (folder / f"{rank}.saved").touch()
+    raise Interrupted(supervisor.received_signal())
+
+
+def fail_to_save(folder, rank, supervisor):
+    wait_for_signal(folder, rank, supervisor)
+    if rank == 1:
+        raise Interrupted(supervisor.received_signal())
+    time.sleep(0.3)
+    raise RunError("disk full.")
+
+
+def hang(folder, rank, supervisor):
+    wait_for_signal(folder, rank, supervisor)
+    (folder / f"{rank}.signalled").touch()
+    time.sleep(1000)
+
+
+def fail_a_gate(folder, rank, supervisor):
+    raise GateError("the gate failed.")
+
+
+def hit_a_bug(folder, rank, supervisor):
+    time.sleep(1000 * (1 - rank))
+    raise KeyError("a bug")
+
+
+def supervise(task, folder):
+    with Supervisor(timeout=1.5) as supervisor:
+        for rank in range(2):
+            supervisor.start(partial(task, folder, rank), rank)
+        supervisor.wait(supervisor.address)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status_of(partial(supervise, globals()[sys.argv[1]], Path(sys.argv[2]))))

@@ -1,0 +1,65 @@
+"""Work for replicas that goes wrong. A child process imports it by name."""
+
+import os
+import signal
+import threading
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+
+from seqtrain.errors import Interrupted, RunError
+from seqtrain.train.job import train
+from tests.launch.processes import wait_for
+
+
+def train_out_of_memory(settings, backend):
+    """Rank 1 is stuck as in a collective, and rank 2 asks for more than any machine has."""
+
+    def stuck(batches):
+        threading.Event().wait()
+
+    def allocate_too_much(batches):
+        huge = torch.zeros(1, 1).to(backend.device).expand(2**24, 2**24) + 1
+        backend.mark_step()
+        huge.cpu()
+
+    backend.transfer = (backend.transfer, stuck, allocate_too_much)[backend.group.rank]
+    train(settings, backend)
+
+
+def die(backend):
+    backend.group.gather(None)
+    if backend.group.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    threading.Event().wait()
+
+
+def signal_own_process(backend):
+    """As when a scheduler signals the process of one chip, and not the command."""
+    backend.group.gather(None)
+    if backend.group.rank == 1:
+        os.kill(os.getpid(), signal.SIGTERM)
+    raise Interrupted(wait_for(backend.group.received_signal))
+
+
+def record_pid_and_fail(folder, backend):
+    (folder / f"{backend.group.rank}.pid").write_text(str(os.getpid()))
+    backend.group.gather(None)
+    if backend.group.rank == 0:
+        raise RunError("disk full.")
+    threading.Event().wait()
+
+
+@dataclass
+class MissingHosts:
+    """In place of the work. Unpickling it makes the supervised process wait for other hosts."""
+
+    blocked_in: str
+
+    def __reduce__(self):
+        return _block, (self.blocked_in,)
+
+
+def _block(function):
+    mock.patch(function, lambda *_, **__: threading.Event().wait()).start()
