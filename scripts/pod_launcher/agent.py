@@ -52,8 +52,8 @@ class Stage:
                 _report_lines(log, to_the_end=False)
                 time.sleep(POLL_SECONDS)
             _report_lines(log, to_the_end=True)
-        ending = b"%s %s." % (EXIT, self.status.read_bytes()) if self.status.exists() else LOST
-        sys.stdout.buffer.write(ending + b"\n")
+        result = b"%s %s." % (EXIT, self.status.read_bytes()) if self.status.exists() else LOST
+        sys.stdout.buffer.write(result + b"\n")
 
     def _is_running(self) -> bool:
         """The supervisor holds the lock for as long as it lives. The first to ask starts it."""

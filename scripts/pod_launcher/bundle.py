@@ -1,6 +1,6 @@
 """The one file that goes to the hosts: the agent, the job, and the checkout.
 
-The job's words travel inside it as JSON, so no shell ever reads them.
+The job's commands are inside it as JSON, so no shell parses them.
 """
 
 import json
@@ -12,7 +12,7 @@ from pod_launcher import agent
 
 CHECKOUT = Path(__file__).resolve().parents[2]
 INSTALLED = ("seqtrain/**/*", "train*.py", "setup.cfg", "pyproject.toml", "README.md", "LICENSE")
-"""What an install needs. Data, checkpoints and keys that lie in the checkout stay behind."""
+"""What an install needs. Data, checkpoints and keys in the checkout are not copied."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-# Without these, a session to a machine that vanished would wait for hours.
+# Without these, a session to a machine that is gone would wait for hours.
 KEEP_ALIVE = ("--ssh-flag=-oServerAliveInterval=15", "--ssh-flag=-oServerAliveCountMax=4")
 GONE = ("PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDING", "HIDDEN", "MISSING")
 
@@ -41,7 +41,7 @@ class Gcloud:
         flags = (f"--worker={worker}", f"--command={command}", *KEEP_ALIVE, *self._route())
         return self._command("ssh", self.tpu, *flags)
 
-    def look(self) -> Pod:
+    def read_pod(self) -> Pod:
         done = run(self.describe())
         if done.returncode:
             state = "MISSING" if "NOT_FOUND" in done.stderr else "UNREADABLE"
@@ -50,11 +50,12 @@ class Gcloud:
         return Pod(node.get("state", "UNKNOWN"), len(node.get("networkEndpoints", [])))
 
     def _route(self) -> list[str]:
-        return ["--internal-ip"] * self.internal_ip + ["--tunnel-through-iap"] * self.through_iap
+        flags = {"--internal-ip": self.internal_ip, "--tunnel-through-iap": self.through_iap}
+        return [flag for flag, chosen in flags.items() if chosen]
 
     def _command(self, *words: str) -> list[str]:
         # For TPU VMs, only the alpha commands know --tunnel-through-iap.
-        track = ["alpha"] * self.through_iap
+        track = ["alpha"] if self.through_iap else []
         place = {"zone": self.zone, "project": self.project}
         flags = [f"--{name}={value}" for name, value in place.items() if value]
         return ["gcloud", *track, "compute", "tpus", "tpu-vm", *words, *flags, "--quiet"]

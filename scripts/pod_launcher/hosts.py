@@ -16,10 +16,10 @@ from pod_launcher.bundle import bundle_name
 from pod_launcher.gcloud import Gcloud
 
 AGENT_MISSING = (2, 127)
-"""What the host answers when it lacks the bundle, or Python."""
+"""The exit statuses of a host when it lacks the bundle, or Python."""
 
 
-class Trouble(Enum):
+class Disruption(Enum):
     """How a stage can end without an exit status."""
 
     PREEMPTED = auto()
@@ -28,7 +28,7 @@ class Trouble(Enum):
     NO_SUCH_JOB = auto()
 
 
-def say(message: str) -> None:
+def log(message: str) -> None:
     sys.stderr.write(f"launcher: {message}\n")
 
 
@@ -42,51 +42,51 @@ class Host(threading.Thread):
     ) -> None:
         super().__init__(daemon=True)
         self.index = index
-        self.ending: int | Trouble | None = None
+        self.result: int | Disruption | None = None
         self._gcloud, self._job_id, self._stage = gcloud, job_id, stage
         self._poll, self._timeout = poll, timeout
         self._offset = 0
-        self._chatter: deque[str] = deque(maxlen=5)
+        self._stderr_tail: deque[str] = deque(maxlen=5)
         self._session: subprocess.Popen[bytes] | None = None
-        self._left, self._guard = threading.Event(), threading.Lock()
+        self._disconnected, self._lock = threading.Event(), threading.Lock()
 
     def run(self) -> None:
-        ending: int | Trouble = Trouble.UNREACHABLE
+        result: int | Disruption = Disruption.UNREACHABLE
         try:
-            ending = self._follow()
+            result = self._follow()
         finally:
-            self.ending = ending
+            self.result = result
 
-    def leave(self) -> None:
-        """Hang up. The stage goes on."""
-        with self._guard, contextlib.suppress(ProcessLookupError):
-            self._left.set()
+    def disconnect(self) -> None:
+        """Close the ssh session. The stage keeps running."""
+        with self._lock, contextlib.suppress(ProcessLookupError):
+            self._disconnected.set()
             if self._session and self._session.poll() is None:
                 os.killpg(self._session.pid, signal.SIGTERM)
 
-    def _follow(self) -> int | Trouble:
+    def _follow(self) -> int | Disruption:
         deadline = None
         while True:
             offset, began = self._offset, time.monotonic()
-            ending = self._listen()
-            if ending is not None:
-                return ending
-            if self._gcloud.look().is_gone:
-                return Trouble.PREEMPTED
-            # New output, or a session that lasted, shows that the host was within reach.
+            result = self._run_session()
+            if result is not None:
+                return result
+            if self._gcloud.read_pod().is_gone:
+                return Disruption.PREEMPTED
+            # New output, or a session that lasted, shows that the host was reachable.
             now = time.monotonic()
             if deadline is None or self._offset > offset or now - began > self._timeout:
                 deadline = now + self._timeout
-            say(f"no connection to host {self.index}:\n  " + "\n  ".join(self._chatter))
-            if now > deadline or self._left.wait(self._poll):
-                return Trouble.UNREACHABLE
+            log(f"no connection to host {self.index}:\n  " + "\n  ".join(self._stderr_tail))
+            if now > deadline or self._disconnected.wait(self._poll):
+                return Disruption.UNREACHABLE
 
-    def _listen(self) -> int | Trouble | None:
+    def _run_session(self) -> int | Disruption | None:
         """One ssh session; None if it dropped."""
         command = agent_command(self._job_id, "follow", self._stage, self._offset)
-        with self._guard:
-            if self._left.is_set():
-                return Trouble.UNREACHABLE
+        with self._lock:
+            if self._disconnected.is_set():
+                return Disruption.UNREACHABLE
             self._session = session = subprocess.Popen(
                 self._gcloud.ssh(self.index, command),
                 stdin=subprocess.DEVNULL,
@@ -94,22 +94,24 @@ class Host(threading.Thread):
                 stderr=subprocess.PIPE,
                 start_new_session=True,
             )
-        self._chatter.clear()
+        self._stderr_tail.clear()
         with session:
             assert session.stdout and session.stderr
-            chatter = (line.decode(errors="replace").rstrip() for line in session.stderr)
-            listener = threading.Thread(target=self._chatter.extend, args=[chatter], daemon=True)
-            listener.start()
-            endings = [e for line in session.stdout if (e := self._take(line)) is not None]
-            listener.join()
-        if self._left.is_set():
-            return Trouble.UNREACHABLE
-        if not endings and session.returncode in AGENT_MISSING:
-            say(f"host {self.index} answered:\n  " + "\n  ".join(self._chatter))
-            return Trouble.NO_SUCH_JOB
-        return endings[-1] if endings else None
+            stderr_lines = (line.decode(errors="replace").rstrip() for line in session.stderr)
+            stderr_reader = threading.Thread(
+                target=self._stderr_tail.extend, args=[stderr_lines], daemon=True
+            )
+            stderr_reader.start()
+            results = [r for r in map(self._handle_report, session.stdout) if r is not None]
+            stderr_reader.join()
+        if self._disconnected.is_set():
+            return Disruption.UNREACHABLE
+        if not results and session.returncode in AGENT_MISSING:
+            log(f"host {self.index} answered:\n  " + "\n  ".join(self._stderr_tail))
+            return Disruption.NO_SUCH_JOB
+        return results[-1] if results else None
 
-    def _take(self, report: bytes) -> int | Trouble | None:
+    def _handle_report(self, report: bytes) -> int | Disruption | None:
         """Ignores what a dropped connection cut short; the next session repeats it."""
         if line := re.fullmatch(agent.LINE + rb" (\d+) (\d+) (.*)\n", report):
             offset, length, text = int(line[1]), int(line[2]), line[3]
@@ -120,4 +122,4 @@ class Host(threading.Thread):
                 sys.stdout.buffer.flush()
         if status := re.fullmatch(agent.EXIT + rb" (\d+)\.\n", report):
             return int(status[1])
-        return Trouble.REBOOTED if report == agent.LOST + b"\n" else None
+        return Disruption.REBOOTED if report == agent.LOST + b"\n" else None

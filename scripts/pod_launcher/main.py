@@ -8,7 +8,7 @@ import signal
 from pod_launcher.agent import HOME_FOLDER
 from pod_launcher.bundle import Job
 from pod_launcher.gcloud import Gcloud
-from pod_launcher.hosts import say
+from pod_launcher.hosts import log
 from pod_launcher.launch import BAD_INPUT, Launch
 
 INSTALL_COMMAND = (
@@ -37,10 +37,10 @@ def main(argv: list[str]) -> int:
         launch.show()
         return 0
     if not shutil.which("gcloud"):
-        say("gcloud is not on the PATH. Install the Google Cloud CLI.")
+        log("gcloud is not on the PATH. Install the Google Cloud CLI.")
         return BAD_INPUT
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: setattr(launch, "signal_number", number))
+        signal.signal(number, launch.request_stop)
     try:
         return launch.run(flags.attach)
     except KeyboardInterrupt:

@@ -62,14 +62,14 @@ def pod(tmp_path):
     return Pod(tmp_path)
 
 
-def said(out, host):
+def lines_of(out, host):
     return re.findall(rf"^\[host {host}\] (.*)$", out, re.MULTILINE)
 
 
 def test_every_hosts_output_comes_back_with_its_prefix(pod):
     out = pod.run(r'echo "I am $HOST"; echo warning >&2; echo "@exit 9"; printf "caf\351"')
     for host in (0, 1):
-        assert said(out, host) == [f"I am {host}", "warning", "@exit 9", "caf\udce9"]
+        assert lines_of(out, host) == [f"I am {host}", "warning", "@exit 9", "caf\udce9"]
     assert len(out.splitlines()) == 8
 
 
@@ -77,7 +77,7 @@ def test_arguments_and_variables_arrive_intact(pod):
     words = ["(0.9, 0.98)", '{"beam": 5}', "it's", "a  b", "", "$HOME `id` *;", "x\ny\\", "--", "ü"]
     code = "import json, os, sys; print(json.dumps([os.environ['NOTE'], *sys.argv[1:]]))"
     out = pod.run(["python3", "-c", code, *words], "--env", "NOTE=a='b' $c_d")
-    assert json.loads(*said(out, 1)) == ["a='b' $c_d", *words]
+    assert json.loads(*lines_of(out, 1)) == ["a='b' $c_d", *words]
 
 
 @pytest.mark.parametrize(
@@ -115,8 +115,8 @@ def test_the_checkout_is_installed_before_the_command_runs(pod):
     )
     out = pod.run(["seqtrain"], "--install-command", install, "--env", f"ROOT={ROOT}")
     for host in (0, 1):
-        assert said(out, host)[-1] == "installed"
-        assert "setup.cfg" in said(out, host) and "tests" not in said(out, host)
+        assert lines_of(out, host)[-1] == "installed"
+        assert "setup.cfg" in lines_of(out, host) and "tests" not in lines_of(out, host)
 
 
 def test_a_failed_install_starts_the_command_nowhere(pod):
@@ -144,7 +144,7 @@ def test_a_dropped_connection_costs_no_line_and_starts_nothing_twice(pod, gcloud
     script = (
         f'echo x >> "$POD/ran-$HOST"; echo first; echo second; {await_drop}; echo third; exit 3'
     )
-    assert said(pod.run(script, status=3), 1) == ["first", "second", "third"]
+    assert lines_of(pod.run(script, status=3), 1) == ["first", "second", "third"]
     assert len(pod.lines("ran-1")) == 1 and not (pod.folder / "drop-1").exists()
 
 
@@ -155,7 +155,7 @@ def test_the_job_outlives_the_launcher_and_can_be_attached_to(pod):
         assert launcher.stdout.readline() and launcher.stdout.readline()
         launcher.kill()
     (pod.folder / "go").touch()
-    assert said(pod.run(script, "--attach", job, status=3), 0) == ["begun", "ended"]
+    assert lines_of(pod.run(script, "--attach", job, status=3), 0) == ["begun", "ended"]
     assert len(pod.lines("ran-0")) == 1
 
 
@@ -169,7 +169,7 @@ def test_ctrl_c_lets_every_host_save(pod):
     assert launcher.stdout.readline() and launcher.stdout.readline()
     launcher.send_signal(signal.SIGINT)
     out, _ = launcher.communicate(timeout=120)
-    assert launcher.returncode == 130 and said(out, 0)[-1] == said(out, 1)[-1] == "saved"
+    assert launcher.returncode == 130 and lines_of(out, 0)[-1] == lines_of(out, 1)[-1] == "saved"
 
 
 def test_a_host_out_of_reach_ends_the_wait(pod):
@@ -202,7 +202,7 @@ def preempting(times, how):
 def test_after_a_preemption_the_pod_is_recreated_and_the_job_installed_and_resumed(pod, how):
     flags = ["--recreate-command", RECREATE, "--install-command", "echo installed"]
     out = pod.run(preempting(1, how), *flags)
-    assert said(out, 0) == ["installed", "start 1", "installed", "start 2"]
+    assert lines_of(out, 0) == ["installed", "start 1", "installed", "start 2"]
     assert len(pod.lines("recreated")) == 1
 
 
@@ -220,7 +220,7 @@ def test_a_preemption_without_a_recreate_command_ends_the_job(pod):
 
 def test_a_job_lost_to_a_reboot_restarts_on_the_same_pod(pod):
     out = pod.run(preempting(1, "kill -KILL $PPID"), "--recreate-command", RECREATE, "--grace", "1")
-    assert said(out, 0) == ["start 1", "start 2"] and not pod.lines("recreated")
+    assert lines_of(out, 0) == ["start 1", "start 2"] and not pod.lines("recreated")
 
 
 def test_a_missing_pod_is_refused_or_created_on_a_later_try(pod):
@@ -228,7 +228,7 @@ def test_a_missing_pod_is_refused_or_created_on_a_later_try(pod):
     pod.run("echo ran", status=2)
     assert "NOT_FOUND" in pod.err
     second_try = f'[ -e "$POD/tried" ] || {{ touch "$POD/tried"; exit 1; }}; {RECREATE}'
-    assert said(pod.run("echo ran", "--recreate-command", second_try), 0) == ["ran"]
+    assert lines_of(pod.run("echo ran", "--recreate-command", second_try), 0) == ["ran"]
 
 
 @pytest.mark.parametrize(
