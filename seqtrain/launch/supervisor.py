@@ -37,6 +37,7 @@ from seqtrain.launch.rendezvous import Address, announce_failure, append, connec
 from seqtrain.launch.signals import STOP_SIGNALS, StopSignals, flush_streams, stop_signals_blocked
 
 POLL_SECONDS = 0.05
+_REPORT_SECONDS = 1
 _KILL_SECONDS = 10
 _EVENTS_KEY = "supervisor/events"
 _SIGNAL_KEY = "supervisor/signal"
@@ -184,10 +185,10 @@ class SupervisorClient:
 
     def abort(self, rank: int, error: SeqtrainError) -> NoReturn:
         """Report the error and end this process, from any thread."""
-        try:
-            self.report_end(rank, error)
-        finally:
-            os._exit(0)  # the supervisor takes any other status for a further error
+        # A frozen supervisor would block the report.
+        threading.Timer(_REPORT_SECONDS, os._exit, [RunError.exit_status]).start()
+        self.report_end(rank, error)
+        os._exit(0)  # the supervisor takes any other status for a further error
 
     def report_exit(self, fork: BaseProcess) -> None:
         """Only a process's parent can read its exit code."""

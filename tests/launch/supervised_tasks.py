@@ -9,13 +9,17 @@ from pathlib import Path
 from seqtrain.cli.main import exit_status_of
 from seqtrain.errors import GateError, Interrupted, RunError
 from seqtrain.launch.supervisor import Supervisor
+from tests.launch.processes import wait_for
+
+
+def write_pid(folder, rank):
+    (folder / f"{rank}.part").write_text(str(os.getpid()))
+    (folder / f"{rank}.part").rename(folder / f"{rank}.pid")
 
 
 def wait_for_signal(folder, rank, supervisor):
-    (folder / f"{rank}.part").write_text(str(os.getpid()))
-    (folder / f"{rank}.part").rename(folder / f"{rank}.pid")
-    while not supervisor.received_signal():
-        time.sleep(0.01)
+    write_pid(folder, rank)
+    wait_for(supervisor.received_signal)
 
 
 def save_at_a_signal(folder, rank, supervisor):
@@ -37,6 +41,12 @@ def hang(folder, rank, supervisor):
     wait_for_signal(folder, rank, supervisor)
     (folder / f"{rank}.signalled").touch()
     time.sleep(1000)
+
+
+def abort_on_request(folder, rank, supervisor):
+    write_pid(folder, rank)
+    wait_for((folder / "abort").exists)
+    supervisor.abort(rank, RunError("blocked in a collective."))
 
 
 def fail_a_gate(folder, rank, supervisor):

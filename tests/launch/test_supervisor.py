@@ -67,6 +67,15 @@ def test_workers_do_not_outlive_a_killed_parent(tmp_path):
         wait_for(lambda: not any(map(is_running, children)))
 
 
+def test_workers_abort_also_while_their_parent_is_frozen(tmp_path):
+    with supervised("abort_on_request", tmp_path) as (parent, children):
+        parent.send_signal(signal.SIGSTOP)
+        (tmp_path / "abort").touch()
+        wait_for(lambda: not any(map(is_running, children)))
+        parent.send_signal(signal.SIGCONT)
+        assert "error: " in output_of(parent, 4)
+
+
 def test_a_killed_child_is_named_and_a_stuck_one_is_ended(tmp_path):
     with supervised("hang", tmp_path) as (parent, children):
         os.kill(children[1], signal.SIGKILL)

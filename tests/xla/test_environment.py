@@ -10,6 +10,7 @@ from seqtrain.config.devices import environment_asks_for_bf16
 from seqtrain.errors import InputError
 from seqtrain.launch.rendezvous import connect
 from seqtrain.launch.xla_replica import agree_on_store, own_address
+from tests.launch.processes import output_of, started
 from tests.support.commands import TINY, seqtrain
 
 
@@ -84,3 +85,16 @@ def test_a_host_name_that_means_loopback_is_refused_on_a_pod(monkeypatch):
     monkeypatch.setattr(socket, "gethostbyname", lambda name: "127.0.1.1")
     with pytest.raises(InputError, match="SEQTRAIN_HOST_ADDRESS"):
         own_address()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fp16", "expected"), [(False, "bf16"), (True, "fp16")])
+def test_decoding_reads_the_bf16_variable_unless_fp16_is_given(fp16, expected):
+    code = (
+        "from seqtrain.config.decode import TranslateSettings;"
+        "from seqtrain.launch.start import single_backend;"
+        f"settings = TranslateSettings(path='model.pt', tpu=True, fp16={fp16});"
+        "single_backend(settings); print(settings.format)"
+    )
+    with started("-c", code, XLA_USE_BF16=1, PJRT_DEVICE="CPU") as process:
+        assert expected in output_of(process, 0).splitlines()
