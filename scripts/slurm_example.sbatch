@@ -19,7 +19,7 @@ save_dir=${2:?give the save directory}
 shift 2
 
 # Each task starts one worker for each of its node's GPUs, and they find each other through
-# SLURM's variables. No task may be killed for another's exit: the leader may still be saving.
+# SLURM's variables. No task may be killed for another's exit: rank 0 may still be saving.
 srun --kill-on-bad-exit=0 --wait=0 seqtrain train "$data" --save-dir "$save_dir" \
   --arch transformer_vaswani_wmt_en_de_big --share-all-embeddings \
   --criterion label_smoothed_cross_entropy --label-smoothing 0.1 \

@@ -1,4 +1,4 @@
-"""Two GPUs over NCCL, held against one."""
+"""Two GPUs over NCCL, compared with one."""
 
 import signal
 

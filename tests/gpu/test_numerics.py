@@ -1,4 +1,4 @@
-"""Precision, clipping, sparse tables and n-grams on one CUDA device, held against the CPU."""
+"""Precision, clipping, sparse tables and n-grams on one CUDA device, compared with the CPU."""
 
 import pytest
 import torch

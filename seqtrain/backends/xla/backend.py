@@ -115,18 +115,18 @@ class ReplicaParameters(XlaParameters):
         group: ProcessGroup,
     ) -> None:
         super().__init__(model, precision, device, num_sums)
-        self._team = group
+        self._group = group
         runtime.mark_step()  # the casts and zeros must not become part of the first batch's graph
 
     def all_reduce(self) -> None:
-        if self._team.size == 1:
+        if self._group.size == 1:
             return
         if runtime.on_cpu_device():
-            barrier = partial(self._team.gather, None)
-            runtime.all_reduce_on_cpu_device(self.summands(), self._team.size, barrier)
+            barrier = partial(self._group.gather, None)
+            runtime.all_reduce_on_cpu_device(self.summands(), self._group.size, barrier)
         else:
             runtime.all_reduce(self.summands())
 
     def gather(self, states: Mapping[str, State]) -> dict[str, State]:
         # Every replica holds the same, and the host has no room for a copy from each.
-        return super().gather(states) if self._team.rank == 0 else {}
+        return super().gather(states) if self._group.rank == 0 else {}
