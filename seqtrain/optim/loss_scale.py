@@ -1,10 +1,5 @@
-"""fp16's dynamic loss scale. It lives on the device, and skips a step without asking the host.
+"""fp16's dynamic loss scale. It lives on the device, and skips a step without asking the host."""
 
-The host thus learns late how many steps were skipped, yet the learning rate depends on that. So it
-sends the rate for each count that is possible, and the device picks.
-"""
-
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,23 +14,12 @@ _LARGEST_SCALE = 2.0**120
 class LossScaler:
     """For fp32 and bf16, which scale nothing and skip nothing: there an overflow ends the run."""
 
-    most_unknown_skips = 0
-
     @property
     def scale(self) -> Tensor | float:
         return 1.0
 
     def scaled(self, loss: Tensor) -> Tensor:
         return loss
-
-    def schedule(self, number: int, known_skips: int, rate: Callable[[int], float]) -> Tensor:
-        """What `pick` takes. `rate(k)` is the learning rate if k further steps were skipped."""
-        rates = map(rate, range(self.most_unknown_skips + 1))
-        return torch.tensor([number, known_skips, *rates], dtype=torch.float32)
-
-    def pick(self, schedule: Tensor) -> tuple[Tensor, Tensor]:
-        """This step's learning rate, and its number."""
-        return schedule[2], schedule[0]
 
     def update(self, grad_norm: Tensor) -> Tensor | None:
         """Whether the step is to be made; None means always."""
@@ -44,13 +28,9 @@ class LossScaler:
 
 class DynamicLossScaler(LossScaler):
     def __init__(
-        self,
-        options: PrecisionOptions,
-        batches_per_update: int,
-        device: torch.device,
-        most_unknown_skips: int,
+        self, options: PrecisionOptions, batches_per_update: int, device: torch.device
     ) -> None:
-        self._options, self.most_unknown_skips = options, most_unknown_skips
+        self._options = options
         self._window = options.fp16_scale_window or max(1, 2**14 // batches_per_update)
         self._state = torch.tensor([options.fp16_init_scale, 0, 0, 0, 0]).float().to(device)
 
@@ -58,14 +38,12 @@ class DynamicLossScaler(LossScaler):
     def scale(self) -> Tensor:
         return self._state[0]
 
+    @property
+    def skipped(self) -> Tensor:
+        return self._state[1]
+
     def scaled(self, loss: Tensor) -> Tensor:
         return loss * self.scale
-
-    def pick(self, schedule: Tensor) -> tuple[Tensor, Tensor]:
-        number, known_skips, rates = schedule[0], schedule[1], schedule[2:]
-        unknown_skips = self._state[1] - known_skips
-        choices = torch.arange(len(rates), dtype=torch.float32, device=rates.device)
-        return (rates * (choices == unknown_skips).float()).sum(), number - unknown_skips
 
     def update(self, grad_norm: Tensor) -> Tensor:
         """Halve after too many overflows; double after a window of clean steps."""

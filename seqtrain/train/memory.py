@@ -14,9 +14,11 @@ from seqtrain.errors import RunError
 logger = logging.getLogger(__name__)
 
 
-class Piece(NamedTuple):
+class MicroBatch(NamedTuple):
+    """What one forward and backward pass takes."""
+
     batches: Sequence[Batch]
-    """One for each of the worker's ranks."""
+    """One, except under SPMD: there one for each of the host's devices."""
     is_last: bool
 
 
@@ -24,27 +26,27 @@ class BatchSplitter:
     """Halves the batches of a size that has exhausted memory. Their sums stay the same."""
 
     def __init__(self, backend: Backend, start_over: Callable[[], bool]) -> None:
-        """`start_over` drops what the pieces so far have added, or says that it cannot."""
+        """`start_over` drops what the micro-batches so far have added, or says that it cannot."""
         self._backend, self._start_over = backend, start_over
         self._most_slots = math.inf
 
-    def pieces(self, rounds: Sequence[Sequence[Batch]]) -> Iterator[Piece]:
-        """When one runs out of memory under `retrying_if_out_of_memory`, they begin again."""
+    def micro_batches(self, rounds: Sequence[Sequence[Batch]]) -> Iterator[MicroBatch]:
+        """After `catching_out_of_memory` has caught one, they all come again, in halves."""
         limit = None
         while limit != self._most_slots:
             limit = self._most_slots
-            pieces = [piece for batches in rounds for piece in self._split(batches)]
-            for index, batches in enumerate(pieces, 1):
-                yield Piece(batches, is_last=index == len(pieces))
+            parts = [part for batches in rounds for part in self._split(batches)]
+            for index, batches in enumerate(parts, 1):
+                yield MicroBatch(batches, is_last=index == len(parts))
                 if limit != self._most_slots:
                     break
 
     @contextmanager
-    def retrying_if_out_of_memory(self, piece: Piece) -> Iterator[None]:
+    def catching_out_of_memory(self, micro_batch: MicroBatch) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            shape, rank = piece.batches[0].shape, self._backend.group.rank
+            shape, rank = micro_batch.batches[0].shape, self._backend.group.rank
             can_split = shape.rows > 1 and not self._backend.traces
             if not (is_out_of_memory(error) and can_split and self._start_over()):
                 raise

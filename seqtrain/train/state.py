@@ -1,4 +1,4 @@
-"""The counters of a run, and what they make due after a step."""
+"""The counters of a run, and what follows from them: each step's rate, and what is due after it."""
 
 import dataclasses
 import math
@@ -7,9 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from seqtrain.backends.base import ProcessGroup
 from seqtrain.checkpoint.contents import Progress
 from seqtrain.config.train import TrainConfig
+from seqtrain.optim.loss_scale import DynamicLossScaler, LossScaler
 from seqtrain.optim.schedules import Scheduler
 from seqtrain.train.loader import TrainBatches
 
@@ -77,6 +81,39 @@ class TrainState(Progress):
         """What a checkpoint keeps."""
         stored = {each.name: getattr(self, each.name) for each in dataclasses.fields(Progress)}
         return Progress(**{**stored, "training_seconds": self.wall()})
+
+
+class StepSchedule:
+    """Gives the device each step's learning rate and number, as a tensor.
+
+    Both depend on how many steps were skipped, which in fp16 only the device knows yet. So the
+    host sends the rate for every count that is possible, and the device picks.
+    """
+
+    def __init__(self, scheduler: Scheduler, scaler: LossScaler, most_unconfirmed: int) -> None:
+        self._scheduler = scheduler
+        self._scaler = scaler if isinstance(scaler, DynamicLossScaler) else None
+        self._possible_skips = range(most_unconfirmed + 1 if self._scaler else 1)
+
+    def for_next_step(self, state: TrainState, share_of_epoch: float) -> Tensor:
+        """On the host."""
+        number = state.optimizer_steps + state.unconfirmed + 1
+        rates = [
+            self._scheduler.rate(
+                max(0, state.expected_updates - skips), state.epoch, share_of_epoch
+            )
+            for skips in self._possible_skips
+        ]
+        return torch.tensor([number, state.skipped, *rates], dtype=torch.float32)
+
+    def pick(self, schedule: Tensor) -> tuple[Tensor, Tensor]:
+        """On the device: the rate and the number, from what `for_next_step` gave."""
+        if self._scaler is None:
+            return schedule[2], schedule[0]
+        number, known_skips, rates = schedule[0], schedule[1], schedule[2:]
+        unknown_skips = self._scaler.skipped - known_skips
+        choices = torch.arange(len(rates), dtype=torch.float32, device=rates.device)
+        return (rates * (choices == unknown_skips).float()).sum(), number - unknown_skips
 
 
 class Due(NamedTuple):

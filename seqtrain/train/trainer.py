@@ -32,9 +32,9 @@ from seqtrain.train.callbacks import BACKWARD, FORWARD, TRANSFER, UPDATE, Callba
 from seqtrain.train.criterions import build_criterion
 from seqtrain.train.divergence import DivergenceCheck
 from seqtrain.train.loader import TrainBatches, TrainLoader
-from seqtrain.train.memory import BatchSplitter
+from seqtrain.train.memory import BatchSplitter, MicroBatch
 from seqtrain.train.metrics import MetricsBuffer, SumLayout, TrainMeters
-from seqtrain.train.state import Due, Score, TrainState, Triggers
+from seqtrain.train.state import Due, Score, StepSchedule, TrainState, Triggers
 from seqtrain.train.validation import Validator
 
 logger = logging.getLogger(__name__)
@@ -56,21 +56,22 @@ class Trainer:
         self.directory, self.callbacks = directory, Callbacks(callbacks)
         self.precision = Precision.chosen(cfg.optim, backend.fastest_precision())
         self.criterion = build_criterion(cfg.criterion)
-        self.sums = SumLayout(self.criterion)
+        self.layout = SumLayout(self.criterion)
 
-        self.params = backend.prepare(model, self.precision, len(self.sums))
+        # The fp32 masters and gradients, and the sums of the metrics, which travel with them.
+        self.params = backend.prepare(model, self.precision, len(self.layout))
         self.clipper = Clipper(cfg.optim, self.params)
         self.optimizer = OPTIMIZERS[cfg.optim.optimizer](cfg.optim, self.params)
         self.ema = MovingAverage(cfg.optim, self.params) if cfg.optim.store_ema else None
         self.scheduler = Scheduler(
             cfg.optim, maximize=cfg.checkpoint.maximize_best_checkpoint_metric
         )
-        self.buffer = MetricsBuffer(cfg, self.sums, self.params, self.clipper.chosen)
+        self.buffer = MetricsBuffer(cfg, self.layout, self.params, self.clipper.chosen)
         self.scaler = LossScaler()
         if self.precision.scales_loss:
             batches = backend.world_size * cfg.optim.update_freq[0]
-            unread = self.buffer.capacity - 1
-            self.scaler = DynamicLossScaler(cfg.optim, batches, backend.device, unread)
+            self.scaler = DynamicLossScaler(cfg.optim, batches, backend.device)
+        self.schedule = StepSchedule(self.scheduler, self.scaler, self.buffer.capacity - 1)
 
         self.loader = TrainLoader(cfg, task, backend)
         self.splitter = BatchSplitter(backend, self.params.start_over)
@@ -80,21 +81,22 @@ class Trainer:
         self.meters = TrainMeters(cfg, state, backend, model, self.precision)
         self.gates = Gates(cfg.gates)
         self.reporter: Reporter = self.gates
-        """Rank 0 adds the log, the record and the trackers."""
+        """Metrics reach the gates, such as --target-bleu, on every worker. Rank 0 adds its logs."""
         self._forward_backward = backend.capture(self.forward_backward)
 
-    # One update. `forward_backward` and `update` are functions of tensors alone, and read nothing
-    # back from the device. That is what lets CUDA capture them, and XLA compile each once.
+    # One update. All that changes from step to step reaches `forward_backward` and `update` as
+    # tensors, and neither reads the device. So each can be captured or compiled once, and replayed.
 
     def train_step(self, batches: TrainBatches) -> Tensor:
-        """Returns the step's metrics, still on the device."""
-        key = self._dropout_key()
-        for piece in self.splitter.pieces(batches.rounds):
-            with self.splitter.retrying_if_out_of_memory(piece):
-                self._forward_backward(self._transfer(piece.batches), key, piece.is_last)
+        """Accumulate the gradients of --update-freq batches, and update. Returns the metrics."""
+        key = self._random_key()
+        for micro_batch in self.splitter.micro_batches(batches.rounds):
+            with self.splitter.catching_out_of_memory(micro_batch):  # the loop then starts over
+                self._forward_backward(self._transfer(micro_batch), key, micro_batch.is_last)
                 self.backend.mark_step()
         with record_function(UPDATE):
-            metrics = self.update(self._schedule(batches.share_before), key)
+            schedule = self.schedule.for_next_step(self.state, batches.share_before)
+            metrics = self.update(schedule.to(self.backend.device, non_blocking=True), key)
             self.backend.mark_step()
         return metrics
 
@@ -102,17 +104,17 @@ class Trainer:
         """Add a batch's gradient and sums to those of the update."""
         with record_function(FORWARD), self.precision.autocast(self.backend.device):
             loss, sums = self.criterion(self.model, batch, key, self.scaler.scale)
-        self.params.sums.add_(self.sums.stack(batch, sums))
+        self.params.sums.add_(self.layout.stack(batch, sums))
         with record_function(BACKWARD):
             self.params.backward(self.scaler.scaled(loss), is_last=is_last)
 
     def update(self, schedule: Tensor, key: Tensor) -> Tensor:
-        """Reduce, divide once by the tokens of all batches and workers, clip, and step."""
+        """Reduce, divide once by the tokens (or sentences) of all workers, clip, and step."""
         self.params.all_reduce()
-        unscale = 1 / (self.sums.sample_size(self.params.sums) * self.scaler.scale)
+        unscale = 1 / (self.layout.sample_size(self.params.sums) * self.scaler.scale)
         self.callbacks.on_gradients(self, unscale)
         stats = self.clipper.clip(unscale)
-        lr, number = self.scaler.pick(schedule)
+        lr, number = self.schedule.pick(schedule)
         inputs = StepInputs(lr, number, finite=self.scaler.update(stats.norm))
         self.optimizer.step(inputs, key)
         if self.ema is not None:
@@ -136,23 +138,26 @@ class Trainer:
 
                 if due.log:
                     self.meters.report_interval(self.reporter, batches)
-                score, stop = Score(), due.stop
+                score, stop_reason = Score(), due.stop
                 if due.validate:
                     score = self.validate(batches)
-                    stop = stop or self.triggers.reason_to_stop()  # patience may have run out
-                if batches.ends_epoch or stop:
+                    stop_reason = due.stop or self.triggers.reason_to_stop()  # as by --patience
+                is_final = stop_reason is not None
+                if batches.ends_epoch or is_final:
                     self.meters.report_epoch(self.reporter, is_complete=batches.ends_epoch)
 
                 # A best score is saved when it is found, or checkpoint_best.pt would never hold it.
-                save = due.save or score.is_best or bool(stop)
-                save = self.divergence.allows_save(score, wanted=save, is_final=bool(stop))
-                if save or due.pause:
+                save = due.save or score.is_best or is_final
+                save = self.divergence.allows_save(score, wanted=save, is_final=is_final)
+                if due.pause:  # --stop-at-update saves and stops, but changes nothing above
+                    save, stop_reason = True, stop_reason or due.pause
+                if save:
                     self.save(self._save_reason(batches, due, score))
-                if batches.ends_epoch or stop or due.pause:
+                if batches.ends_epoch or stop_reason:
                     self.callbacks.on_epoch_end(self)
-                if stop or due.pause or due.signal:
+                if stop_reason or due.signal:
                     break
-        self._finish(stop or due.pause, due.signal)
+        self._finish(stop_reason, due.signal)
 
     def flush_metrics(self) -> None:
         """Read the steps so far from the device, and count and report those that were updates."""
@@ -213,34 +218,26 @@ class Trainer:
     def _warm_up(self, shapes: Sequence[Shape]) -> None:
         """Run these shapes on padding, so that they compile, or exhaust memory, at the start."""
         for shape in shapes:
-            key = self._dropout_key()
-            for piece in self.splitter.pieces([[filler(shape)] * len(self.backend.ranks)]):
-                with self.splitter.retrying_if_out_of_memory(piece):
-                    self._forward_backward(self._transfer(piece.batches), key, False)
+            key = self._random_key()
+            for micro_batch in self.splitter.micro_batches(
+                [[filler(shape)] * len(self.backend.ranks)]
+            ):
+                with self.splitter.catching_out_of_memory(micro_batch):
+                    self._forward_backward(self._transfer(micro_batch), key, False)
                     self.backend.mark_step()
         self.params.zero_grad()
         self.backend.mark_step()
 
-    def _transfer(self, batches: Sequence[Batch]) -> Batch:
+    def _transfer(self, micro_batch: MicroBatch) -> Batch:
         with record_function(TRANSFER):
-            return self.backend.transfer(batches)
+            return self.backend.transfer(micro_batch.batches)
 
-    def _dropout_key(self) -> Tensor:
+    def _random_key(self) -> Tensor:
+        """What this step's dropout and stochastic rounding draw from."""
         key, group = step_key(self.cfg.job.seed, self.state.steps), self.backend.group
         if not self.has_portable_randomness:  # no checkpoint holds torch's generator
             torch.manual_seed(int(key) * group.size + group.rank)
         return key.to(self.backend.device, non_blocking=True)
-
-    def _schedule(self, share_of_epoch: float) -> Tensor:
-        state = self.state
-
-        def rate(skips: int) -> float:
-            updates = max(0, state.expected_updates - skips)
-            return self.scheduler.rate(updates, state.epoch, share_of_epoch)
-
-        number = state.optimizer_steps + state.unconfirmed + 1
-        schedule = self.scaler.schedule(number, state.skipped, rate)
-        return schedule.to(self.backend.device, non_blocking=True)
 
     def _count_step(self, batches: TrainBatches, metrics: Tensor) -> Due:
         """Move the state on by one step, and say what that makes due."""

@@ -99,9 +99,9 @@ class ValidationSet:
         )
 
     def _sums(self, model: Transformer, batches: list[Batch]) -> Tensor:
-        for piece in self._splitter.pieces([batches]):
-            with self._splitter.retrying_if_out_of_memory(piece):
-                batch = self._backend.transfer(piece.batches)
+        for micro_batch in self._splitter.micro_batches([batches]):
+            with self._splitter.catching_out_of_memory(micro_batch):
+                batch = self._backend.transfer(micro_batch.batches)
                 _, sums = self._criterion(model, batch, None, 1.0)
                 self._parts.append(self._layout.stack(batch, sums))
         total = sum(self._parts[1:], start=self._parts[0])

@@ -15,7 +15,7 @@ CPU = torch.device("cpu")
 
 def scales(steps, batches=1, state=None, **options):
     """The scale after each step; X overflows."""
-    scaler, seen = DynamicLossScaler(PrecisionOptions(**options), batches, CPU, 0), []
+    scaler, seen = DynamicLossScaler(PrecisionOptions(**options), batches, CPU), []
     if state is not None:
         scaler.load_state_dict(state)
     for step in steps:
