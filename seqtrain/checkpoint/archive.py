@@ -1,4 +1,4 @@
-"""Opens a file that torch.save wrote: checked for damage, and without running code from it."""
+"""torch.save's files: written atomically, checked for damage, and read without running code."""
 
 import argparse
 import pickle
@@ -6,12 +6,14 @@ import re
 import threading
 import warnings
 import zipfile
+from collections.abc import Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
 from seqtrain.errors import InputError
+from seqtrain.io import files
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _PRE_ZIP_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # before torch 1.6
@@ -62,13 +64,13 @@ _INERT_CLASSES = {
 
 
 def _stand_ins() -> list[Any]:
-    pairs: list[Any] = [
+    inert: list[Any] = [
         (Inert, f"{module}.{name}")
         for module, names in _INERT_CLASSES.items()
         for name in names.split()
     ]
     return [
-        *pairs,
+        *inert,
         (argparse.Namespace, "argparse.Namespace"),
         (_plain_dict, "collections.defaultdict"),
         (_number, "numpy.core.multiarray.scalar"),
@@ -94,6 +96,17 @@ def skim_archive(file: BinaryIO, name: str) -> Any:
     return _unpickle(file, name, "meta")
 
 
+def write_archive(payload: Mapping[str, Any], url: files.Location) -> None:
+    with files.write_atomically(url) as file:
+        try:
+            torch.save(payload, file)
+        except RuntimeError as error:
+            # After a failed write torch fails again in closing its archive, which hides the cause.
+            if isinstance(error.__context__, OSError):
+                raise error.__context__ from None
+            raise
+
+
 def _verify_checksums(file: BinaryIO, name: str) -> None:
     """torch writes a CRC-32 for every member of the archive, but reads none of them."""
     try:
@@ -105,7 +118,7 @@ def _verify_checksums(file: BinaryIO, name: str) -> None:
             )
     except MemoryError:
         raise
-    except Exception as error:  # zipfile meets a broken header with errors of many kinds.
+    except Exception as error:  # zipfile raises errors of many kinds for a broken header.
         problem = "this checkpoint is damaged: it is cut short, or its index is broken."
         raise DamagedCheckpoint(problem, path=name) from error
     if not intact:
@@ -125,7 +138,7 @@ def _unpickle(file: BinaryIO, name: str, device: str) -> Any:
             return torch.load(file, map_location=device, weights_only=True)
     except MemoryError:
         raise
-    except Exception as error:  # So does torch.
+    except Exception as error:  # torch raises errors of many kinds for a broken file.
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and culprit:
             raise InputError(

@@ -7,9 +7,15 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from seqtrain.checkpoint import names
 from seqtrain.checkpoint.contents import Checkpoint
-from seqtrain.checkpoint.files import load_checkpoint, write_checkpoint
+from seqtrain.checkpoint.files import (
+    BY_EPOCH,
+    BY_UPDATE,
+    by_score,
+    load_checkpoint,
+    numbered,
+    write_checkpoint,
+)
 from seqtrain.config.checkpoint import AverageSettings
 from seqtrain.errors import InputError
 from seqtrain.io import files
@@ -49,9 +55,9 @@ def _load(url: str, settings: AverageSettings) -> Checkpoint:
 def _chosen(settings: AverageSettings) -> list[str]:
     """The inputs; out of a save directory, the newest or best first."""
     kinds = (
-        (settings.num_epoch_checkpoints, names.BY_EPOCH, "checkpointE.pt"),
-        (settings.num_update_checkpoints, names.BY_UPDATE, "checkpoint_E_U.pt"),
-        (settings.num_best_checkpoints, names.by_score(), "checkpoint.best_METRIC_X.pt"),
+        (settings.num_epoch_checkpoints, BY_EPOCH, "checkpointE.pt"),
+        (settings.num_update_checkpoints, BY_UPDATE, "checkpoint_E_U.pt"),
+        (settings.num_best_checkpoints, by_score(), "checkpoint.best_METRIC_X.pt"),
     )
     directory, bound = settings.inputs[0], settings.checkpoint_upper_bound
     for count, pattern, shown in kinds:
@@ -59,7 +65,7 @@ def _chosen(settings: AverageSettings) -> list[str]:
             continue
         if not files.exists(directory):
             raise InputError("there is no such directory.", path=directory)
-        ranked = names.numbered(files.list_names(directory), pattern)
+        ranked = numbered(files.list_names(directory), pattern)
         urls = [files.join(directory, name) for n, name in ranked if bound is None or n <= bound]
         if len(urls) < count:
             within = "" if bound is None else f" up to {bound}"

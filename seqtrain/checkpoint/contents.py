@@ -1,11 +1,20 @@
-"""What a checkpoint holds, whoever wrote the file."""
+"""What a checkpoint holds, and the dictionary that seqtrain stores it as."""
 
-from dataclasses import dataclass, field
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.errors import InputError
+from seqtrain.model.state import TABLES
+
+_FORMAT = "seqtrain"
+_VERSION = 1
 
 
 @dataclass
@@ -48,3 +57,69 @@ class Checkpoint:
     """States of JSON types, by owner: schedule, loss_scale, gates, meters."""
     ema: dict[str, Tensor] | None = None
     run_id: str = ""
+
+
+def to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
+    vocabulary, optimizer = checkpoint.vocabulary, checkpoint.optimizer
+    plain = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "saved_at": time.time(),
+        "run_id": checkpoint.run_id,
+        "settings": checkpoint.settings,
+        "vocabulary": None if vocabulary is None else vocabulary.to_state(),
+        "progress": asdict(checkpoint.progress),
+        "parts": checkpoint.parts,
+    }
+    # By way of JSON, so that nothing gets in that torch.load(weights_only=True) would refuse.
+    payload = json.loads(json.dumps(plain))
+    payload["model"] = stored_once(checkpoint.model)
+    payload["ema"] = None if checkpoint.ema is None else stored_once(checkpoint.ema)
+    payload["optimizer"] = optimizer and {
+        "name": optimizer.name,
+        "steps": int(optimizer.steps),
+        "tensors": {name: stored_once(state) for name, state in optimizer.tensors.items()},
+    }
+    return payload
+
+
+def is_from_seqtrain(payload: Any) -> bool:
+    return isinstance(payload, dict) and payload.get("format") == _FORMAT
+
+
+def from_payload(payload: dict[str, Any], url: str) -> Checkpoint:
+    if payload["version"] > _VERSION:
+        raise InputError(
+            f"this checkpoint has format version {payload['version']}, and this seqtrain reads "
+            f"up to version {_VERSION}.",
+            "Upgrade seqtrain.",
+            url,
+        )
+    # People drop the optimizer state by hand, to get a smaller file.
+    vocabulary, optimizer = payload["vocabulary"], payload.get("optimizer")
+    return Checkpoint(
+        model={name: tensor.detach() for name, tensor in payload["model"].items()},
+        settings=payload["settings"],
+        vocabulary=None if vocabulary is None else Vocabulary.from_state(vocabulary),
+        progress=Progress(**payload["progress"]),
+        optimizer=None if optimizer is None else OptimizerState(**optimizer),
+        parts=payload["parts"],
+        ema=payload.get("ema"),
+        run_id=payload["run_id"],
+    )
+
+
+def stored_once(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights with equal tables as one tensor, which torch.save then writes once."""
+    stored = {name: _compact(tensor) for name, tensor in weights.items()}
+    tables = [name for name in TABLES if name in stored]
+    for index, name in enumerate(tables):
+        equal = (stored[t] for t in tables[:index] if torch.equal(stored[t], stored[name]))
+        stored[name] = next(equal, stored[name])
+    return stored
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """torch.save would write all of the buffer that a view looks into."""
+    tensor = tensor.detach().cpu()
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

@@ -1,24 +1,44 @@
-"""The save directory of a running job."""
+"""The save directory of a running job: its lock, its saves, and the --keep-* rules."""
 
 import dataclasses
 import logging
 import time
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from types import TracebackType
 
 from seqtrain.checkpoint.contents import Checkpoint, Progress
-from seqtrain.checkpoint.files import write_checkpoint
-from seqtrain.checkpoint.names import BEST, SaveReason, names_due, names_surplus
+from seqtrain.checkpoint.files import (
+    BEST,
+    BY_EPOCH,
+    BY_UPDATE,
+    by_score,
+    numbered,
+    write_checkpoint,
+)
 from seqtrain.config.checkpoint import LAST, CheckpointOptions
 from seqtrain.errors import InputError, RunError, SeqtrainError
 from seqtrain.io import files
 from seqtrain.io.lock import Lock, lock_directory
 
-__all__ = ["SaveDirectory", "SaveReason"]
-
 logger = logging.getLogger(__name__)
 
 _OUR_TEMPORARIES = (".checkpoint", ".config.toml.", ".metrics.")
+
+
+@dataclass(frozen=True)
+class SaveReason:
+    """When a checkpoint was taken."""
+
+    epoch: int
+    num_updates: int
+    end_of_epoch: bool
+    metric: float | None = None
+    """--best-checkpoint-metric, if these weights were validated."""
+    is_best: bool = False
+    is_precaution: bool = False
+    """A signal or the clock asked for it, so that the job can resume."""
 
 
 class SaveDirectory:
@@ -70,7 +90,7 @@ class SaveDirectory:
         self._saving = self._writer.submit(self._write, checkpoint, reason)
 
     def finish_first_save(self, url: str, progress: Progress) -> None:
-        """Give the checkpoint that the job resumes from the names that a kill has cost it.
+        """Give the checkpoint that the job resumes from the names that a killed save did not write.
 
         A later save that is cut off is done again, because checkpoint_last.pt is still the old one.
         """
@@ -100,7 +120,7 @@ class SaveDirectory:
         options = self._options
         if self._lock is not None:
             self._lock.confirm()
-        names = names_due(options, reason, files.list_names(options.save_dir))
+        names = _names_to_write(options, reason, files.list_names(options.save_dir))
         if not names:
             return
         first, *others = map(self._url, names)
@@ -115,8 +135,67 @@ class SaveDirectory:
             reason.metric,
             time.monotonic() - started,
         )
-        for name in names_surplus(options, reason, files.list_names(options.save_dir)):
+        for name in _names_to_remove(options, reason, files.list_names(options.save_dir)):
             try:
                 files.remove(self._url(name))
             except RunError as error:
                 logger.warning("%s stays, since removing it failed: %s", name, error.__cause__)
+
+
+def _names_to_write(
+    options: CheckpointOptions, reason: SaveReason, present: list[str]
+) -> list[str]:
+    """In the order of writing.
+
+    checkpoint_last.pt comes last: a job that is killed before then does this save again, so no
+    name is left out.
+    """
+    epoch, updates = reason.epoch, reason.num_updates
+    due = []
+    ends_interval = reason.end_of_epoch and epoch % options.save_interval == 0
+    if ends_interval and not options.no_epoch_checkpoints:
+        due.append(f"checkpoint{epoch}.pt")
+    every = options.save_interval_updates
+    lacks_a_name = reason.is_precaution and options.no_last_checkpoints and not due
+    if lacks_a_name or (every and updates and updates % every == 0):
+        due.append(f"checkpoint_{epoch}_{updates}.pt")
+    if reason.is_best:
+        due.append(BEST)
+    if reason.metric is not None and options.keep_best_checkpoints > 0:
+        # The update keeps equal scores apart, which fairseq's random digit does not always do.
+        name = f"checkpoint.best_{options.best_checkpoint_metric}_{reason.metric:.3f}{updates}.pt"
+        if name in _best_first(options, {*present, name})[: options.keep_best_checkpoints]:
+            due.append(name)
+    if not options.no_last_checkpoints:
+        due.append(LAST)
+    return due
+
+
+def _names_to_remove(
+    options: CheckpointOptions, reason: SaveReason, present: list[str]
+) -> list[str]:
+    """The files that the --keep-* flags do not keep.
+
+    Numbers beyond this save's are left over from before a reset or a step back. They do not
+    count, or they would push out the checkpoint that was just written.
+    """
+    surplus = []
+    if options.keep_last_epochs > 0:
+        epochs = [name for e, name in numbered(present, BY_EPOCH) if e <= reason.epoch]
+        surplus += epochs[options.keep_last_epochs :]
+    if options.keep_interval_updates > 0:
+        spared = options.keep_interval_updates_pattern
+        updates = [
+            name
+            for update, name in numbered(present, BY_UPDATE)
+            if update <= reason.num_updates and not (spared > 0 and update % spared == 0)
+        ]
+        surplus += updates[options.keep_interval_updates :]
+    if options.keep_best_checkpoints > 0:
+        surplus += _best_first(options, present)[options.keep_best_checkpoints :]
+    return surplus
+
+
+def _best_first(options: CheckpointOptions, names: Iterable[str]) -> list[str]:
+    ranked = [name for _, name in numbered(names, by_score(options.best_checkpoint_metric))]
+    return ranked if options.maximize_best_checkpoint_metric else ranked[::-1]

@@ -3,24 +3,64 @@
 import argparse
 import logging
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from seqtrain.checkpoint import keys
 from seqtrain.checkpoint.archive import Inert
 from seqtrain.checkpoint.contents import Checkpoint, OptimizerState, Progress
 from seqtrain.config.model import ARCHITECTURES, ModelOptions, architecture_defaults
 from seqtrain.config.options import flag_of
 from seqtrain.config.parser import boolean, numbers
 from seqtrain.errors import InputError
+from seqtrain.model.state import OUTPUT_TABLE, SOURCE_TABLE, TARGET_TABLE, is_marker, markers
 
 logger = logging.getLogger(__name__)
 
 _STATE_KINDS = (
-    *("exp_avg", "exp_avg_sq", "momentum_buffer", "sum"),
-    *("exp_avg_sq_row", "exp_avg_sq_col"),
+    "exp_avg",
+    "exp_avg_sq",
+    "momentum_buffer",
+    "sum",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+)
+_NORMS_IN_ORDER = {
+    "encoder": ("self_attn_layer_norm", "final_layer_norm"),
+    "decoder": ("self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm"),
+}
+# Later groups win where two hold one name.
+_GROUPS = (
+    "common",
+    "distributed_training",
+    "dataset",
+    "checkpoint",
+    "task",
+    "criterion",
+    "optimizer",
+    "lr_scheduler",
+    "optimization",
+    "bpe",
+    "tokenizer",
+    "model",
+)
+_NAMED_GROUPS = ("task", "criterion", "optimizer", "lr_scheduler", "bpe", "tokenizer")
+_OLD_NAMES = {"relu_dropout": "activation_dropout", "max_sentences": "batch_size"}
+# Each changes what the model computes, and not all of them show in the names of the weights.
+_FOREIGN_FEATURES = (
+    "cross_self_attention",
+    "no_cross_attention",
+    "no_decoder_final_norm",
+    "adaptive_softmax_cutoff",
+    "adaptive_input",
+    "base_layers",
+    "layer_wise_attention",
+    "scale_attn",
+    "scale_heads",
+    "scale_fc",
+    "scale_resids",
 )
 
 
@@ -35,7 +75,7 @@ def updates_in(payload: Mapping[str, Any]) -> int:
 
 
 def from_fairseq(payload: Mapping[str, Any], url: str) -> Checkpoint:
-    settings = read_settings(payload, url)
+    settings = _read_settings(payload, url)
     extra = payload.get("extra_state") or {}
     return Checkpoint(
         model=_weights(payload["model"], settings),
@@ -53,11 +93,11 @@ def _history(payload: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _weights(stored: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict[str, Tensor]:
-    weights = keys.markers(settings)
+    weights = markers(ModelOptions.from_dict(settings))
     for name, tensor in stored.items():
-        if not keys.is_marker(name):
-            weights.update(keys.renamed(name, tensor))
-    for later, first in keys.ties(settings).items():
+        if not is_marker(name):
+            weights.update(_renamed(name, tensor))
+    for later, first in _ties(settings).items():
         weights[later] = weights[first]  # Old files have no output table when it is tied.
     return weights
 
@@ -105,11 +145,11 @@ def _optimizer(
     if "param_groups" not in stored:
         return None
     # fairseq's state goes by position among the model's parameters, where a tied table is once.
-    later_names = keys.ties(settings)
+    later_names = _ties(settings)
     parameters = {
         name: tensor
         for name, tensor in payload["model"].items()
-        if not keys.is_marker(name) and name not in later_names
+        if not is_marker(name) and name not in later_names
     }
     states = [stored["state"].get(key, {}) for g in stored["param_groups"] for key in g["params"]]
     steps = max((int(state["step"]) for state in states if "step" in state), default=None)
@@ -133,16 +173,16 @@ def _by_parameter(states: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str
     for name, state in states.items():
         for kind in (kind for kind in _STATE_KINDS if state.get(kind) is not None):
             if kind == "exp_avg_sq_col":  # Stacked projections have their columns in common.
-                parts = dict.fromkeys(keys.current_names(name), state[kind].float())
+                parts = dict.fromkeys(_current_names(name), state[kind].float())
             else:
-                parts = keys.renamed(name, state[kind])
+                parts = _renamed(name, state[kind])
             for new, tensor in parts.items():
                 tensors.setdefault(new, {})[kind] = tensor
     return tensors
 
 
 def _unflattened(flat: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-    """Under --fp16 the optimiser sees all parameters as one vector. Empty if it does not fit."""
+    """Under --fp16 the optimizer sees all parameters as one vector. Empty if it does not fit."""
     sizes = [tensor.numel() for tensor in parameters.values()]
     states: list[dict[str, Any]] = [{} for _ in sizes]
     for kind in _STATE_KINDS:
@@ -156,38 +196,23 @@ def _unflattened(flat: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> l
     return states
 
 
-# Later groups win where two hold one name.
-_GROUPS = (
-    *("common", "distributed_training", "dataset", "checkpoint", "task", "criterion"),
-    *("optimizer", "lr_scheduler", "optimization", "bpe", "tokenizer", "model"),
-)
-_NAMED_GROUPS = ("task", "criterion", "optimizer", "lr_scheduler", "bpe", "tokenizer")
-_OLD_NAMES = {"relu_dropout": "activation_dropout", "max_sentences": "batch_size"}
-# Each changes what the model computes, and not all of them show in the names of the weights.
-_FOREIGN_FEATURES = (
-    *("cross_self_attention", "no_cross_attention", "no_decoder_final_norm"),
-    *("adaptive_softmax_cutoff", "adaptive_input", "base_layers", "layer_wise_attention"),
-    *("scale_attn", "scale_heads", "scale_fc", "scale_resids"),
-)
-
-
-def plain(value: Any) -> Any:
+def _plain(value: Any) -> Any:
     """Namespaces and omegaconf's containers as JSON types; None for what has no such form."""
     if isinstance(value, argparse.Namespace):
-        return plain(vars(value))
+        return _plain(vars(value))
     if isinstance(value, Inert):
         state = value.state if isinstance(value.state, dict) else {}
-        return plain(state.get("_content", state.get("_val")))
+        return _plain(state.get("_content", state.get("_val")))
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [_plain(item) for item in value]
     return value if isinstance(value, str | int | float) else None
 
 
-def read_settings(payload: Mapping[str, Any], url: str) -> dict[str, Any]:
+def _read_settings(payload: Mapping[str, Any], url: str) -> dict[str, Any]:
     """Flat, by option name, with every model option present."""
-    stored = plain(payload.get("args")) or _flattened(plain(payload["cfg"]))
+    stored = _plain(payload.get("args")) or _flattened(_plain(payload["cfg"]))
     settings = {name: value for name, value in stored.items() if not _is_unset(value)}
     for old, new in _OLD_NAMES.items():
         if old in settings and not settings.get(new):
@@ -234,3 +259,32 @@ def _refuse_other_models(settings: Mapping[str, Any], weights: Mapping[str, Any]
         if settings.get(name):
             problem = f"this model was built with {flag_of(name)}, which seqtrain lacks."
             raise InputError(problem, remedy, url)
+
+
+def _ties(settings: Mapping[str, Any]) -> dict[str, str]:
+    """The later names of each tied table, with its first name."""
+    if settings["share_all_embeddings"]:
+        return {TARGET_TABLE: SOURCE_TABLE, OUTPUT_TABLE: SOURCE_TABLE}
+    return {OUTPUT_TABLE: TARGET_TABLE} if settings["share_decoder_input_output_embed"] else {}
+
+
+def _current_names(name: str) -> list[str]:
+    """Today's names for a stored weight: three for stacked projections, none for leftovers."""
+    if re.fullmatch(r"encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)", name):
+        return []  # 0.12.2's untrained copies for its fused inference.
+    if match := re.fullmatch(r"(.+_attn)\.in_proj_(weight|bias)", name):
+        return [f"{match[1]}.{part}_proj.{match[2]}" for part in "qkv"]
+    if match := re.fullmatch(r"(.+_attn)\.([qkv])_proj_weight", name):
+        return [f"{match[1]}.{match[2]}_proj.weight"]
+    if match := re.fullmatch(r"((\w+)\.layers\.\d+)\.layer_norms\.(\d)\.(\w+)", name):
+        return [f"{match[1]}.{_NORMS_IN_ORDER[match[2]][int(match[3])]}.{match[4]}"]
+    return [OUTPUT_TABLE if name == "decoder.embed_out" else name]
+
+
+def _renamed(name: str, tensor: Tensor) -> dict[str, Tensor]:
+    """A stored tensor in fp32 under today's names, cut by rows where it has several."""
+    names = _current_names(name)
+    if len(names) <= 1:
+        return {new: tensor.detach().float() for new in names}
+    parts = tensor.detach().float().chunk(len(names))
+    return {new: part.clone() for new, part in zip(names, parts, strict=True)}

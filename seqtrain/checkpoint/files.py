@@ -1,26 +1,39 @@
-"""Checkpoints to and from files."""
+"""Checkpoint files: their names, reading and writing."""
 
-import dataclasses
-import json
 import posixpath
-import time
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from seqtrain.checkpoint import names
-from seqtrain.checkpoint.archive import DamagedCheckpoint, read_archive, skim_archive
-from seqtrain.checkpoint.contents import Checkpoint, OptimizerState, Progress
+from seqtrain.checkpoint.archive import DamagedCheckpoint, read_archive, skim_archive, write_archive
+from seqtrain.checkpoint.contents import Checkpoint, from_payload, is_from_seqtrain, to_payload
 from seqtrain.checkpoint.fairseq import from_fairseq, is_from_fairseq, updates_in
-from seqtrain.checkpoint.keys import TABLES
-from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.config.checkpoint import LAST
 from seqtrain.errors import InputError, RunError
 from seqtrain.io import files
 
-FORMAT = "seqtrain"
-VERSION = 1
+# fairseq's names for the files of a save directory.
+BEST = "checkpoint_best.pt"
+BY_EPOCH = r"checkpoint(\d+)\.pt"
+BY_UPDATE = r"checkpoint_\d+_(\d+)\.pt"
+
+
+def by_score(metric: str = "") -> str:
+    return rf"checkpoint\.best_{re.escape(metric) or '.+'}_(-?\d+\.\d{{3}})\d+\.pt"
+
+
+def is_checkpoint(name: str) -> bool:
+    """Whether training gives this name to its checkpoints."""
+    patterns = (BY_EPOCH, BY_UPDATE, by_score())
+    return name in (LAST, BEST) or any(re.fullmatch(pattern, name) for pattern in patterns)
+
+
+def numbered(names: Iterable[str], pattern: str) -> list[tuple[float, str]]:
+    """The names that match, each with the number in it, the largest first."""
+    matches = (re.fullmatch(pattern, name) for name in names)
+    return sorted(((float(match[1]), match[0]) for match in matches if match), reverse=True)
 
 
 def load_checkpoint(url: files.Location) -> Checkpoint:
@@ -29,7 +42,7 @@ def load_checkpoint(url: files.Location) -> Checkpoint:
         return _load(str(url))
     except DamagedCheckpoint as error:
         directory, name = posixpath.split(str(url))
-        if not names.is_checkpoint(name):
+        if not is_checkpoint(name):
             raise
         good = next(good_checkpoints(directory or ".", without=name), None)
         if good is None:
@@ -44,10 +57,10 @@ def load_checkpoint(url: files.Location) -> Checkpoint:
 
 def good_checkpoints(directory: str, without: str = "") -> Iterator[tuple[str, Checkpoint]]:
     """The checkpoints of a save directory that load, each after its URL, the newest first."""
-    found = [n for n in files.list_names(directory) if names.is_checkpoint(n) and n != without]
+    found = [n for n in files.list_names(directory) if is_checkpoint(n) and n != without]
     # Among copies of one save, a numbered name comes first: it says the most.
-    found.sort(key=lambda name: name in (names.BEST, names.LAST))
-    for url in sorted((files.join(directory, name) for name in found), key=_age, reverse=True):
+    found.sort(key=lambda name: name in (BEST, LAST))
+    for url in sorted((files.join(directory, name) for name in found), key=_recency, reverse=True):
         try:
             yield url, _load(url)
         except InputError:
@@ -65,34 +78,7 @@ def write_checkpoint(checkpoint: Checkpoint, url: files.Location) -> None:
                 "with --clip-norm.",
                 url,
             )
-    write_archive(_to_payload(checkpoint), url)
-
-
-def write_archive(payload: Mapping[str, Any], url: files.Location) -> None:
-    with files.write_atomically(url) as file:
-        try:
-            torch.save(payload, file)
-        except RuntimeError as error:
-            # After a failed write torch trips over its own archive, which hides the cause.
-            if isinstance(error.__context__, OSError):
-                raise error.__context__ from None
-            raise
-
-
-def stored_once(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The weights with equal tables as one tensor, which torch.save then writes once."""
-    stored = {name: _compact(tensor) for name, tensor in weights.items()}
-    tables = [name for name in TABLES if name in stored]
-    for index, name in enumerate(tables):
-        twins = (stored[t] for t in tables[:index] if torch.equal(stored[t], stored[name]))
-        stored[name] = next(twins, stored[name])
-    return stored
-
-
-def _compact(tensor: Tensor) -> Tensor:
-    """torch.save would write all of the buffer that a view looks into."""
-    tensor = tensor.detach().cpu()
-    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+    write_archive(to_payload(checkpoint), url)
 
 
 def _tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
@@ -104,36 +90,12 @@ def _tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
             yield f"the optimiser's {kind} of {name}", tensor
 
 
-def _to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
-    vocabulary, optimizer = checkpoint.vocabulary, checkpoint.optimizer
-    plain = {
-        "format": FORMAT,
-        "version": VERSION,
-        "saved_at": time.time(),
-        "run_id": checkpoint.run_id,
-        "settings": checkpoint.settings,
-        "vocabulary": None if vocabulary is None else vocabulary.to_state(),
-        "progress": dataclasses.asdict(checkpoint.progress),
-        "parts": checkpoint.parts,
-    }
-    # By way of JSON, so that nothing gets in that torch.load(weights_only=True) would refuse.
-    payload = json.loads(json.dumps(plain))
-    payload["model"] = stored_once(checkpoint.model)
-    payload["ema"] = None if checkpoint.ema is None else stored_once(checkpoint.ema)
-    payload["optimizer"] = optimizer and {
-        "name": optimizer.name,
-        "steps": int(optimizer.steps),
-        "tensors": {name: stored_once(state) for name, state in optimizer.tensors.items()},
-    }
-    return payload
-
-
 def _load(url: str) -> Checkpoint:
     with files.open_for_reading(url) as file:
         payload = read_archive(file, url)
     try:
-        if isinstance(payload, dict) and payload.get("format") == FORMAT:
-            return _from_payload(payload, url)
+        if is_from_seqtrain(payload):
+            return from_payload(payload, url)
         if is_from_fairseq(payload):
             return from_fairseq(payload, url)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -142,29 +104,7 @@ def _load(url: str) -> Checkpoint:
     raise InputError("this torch file is not a checkpoint of seqtrain or fairseq.", path=url)
 
 
-def _from_payload(payload: dict[str, Any], url: str) -> Checkpoint:
-    if payload["version"] > VERSION:
-        raise InputError(
-            f"this checkpoint has format version {payload['version']}, and this seqtrain reads "
-            f"up to version {VERSION}.",
-            "Upgrade seqtrain.",
-            url,
-        )
-    # People drop the optimiser state by hand, to get a smaller file.
-    vocabulary, optimizer = payload["vocabulary"], payload.get("optimizer")
-    return Checkpoint(
-        model={name: tensor.detach() for name, tensor in payload["model"].items()},
-        settings=payload["settings"],
-        vocabulary=None if vocabulary is None else Vocabulary.from_state(vocabulary),
-        progress=Progress(**payload["progress"]),
-        optimizer=None if optimizer is None else OptimizerState(**optimizer),
-        parts=payload["parts"],
-        ema=payload.get("ema"),
-        run_id=payload["run_id"],
-    )
-
-
-def _age(url: str) -> tuple[float, int]:
+def _recency(url: str) -> tuple[float, int]:
     """Larger is newer. From inside the file, because copying a directory changes its dates."""
 
     def skim(system: Any, path: str) -> Any:

@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from seqtrain.checkpoint import keys
 from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.config.model import ModelOptions
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io.files import Location
-from seqtrain.model.state import load_state
+from seqtrain.model.state import SOURCE_TABLE, TARGET_TABLE, load_state
 from seqtrain.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
@@ -55,8 +54,8 @@ def with_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary | None, url: 
             url,
         )
     for language, dictionary, table in (
-        (vocabulary.source_lang, vocabulary.source, keys.SOURCE_TABLE),
-        (vocabulary.target_lang, vocabulary.target, keys.TARGET_TABLE),
+        (vocabulary.source_lang, vocabulary.source, SOURCE_TABLE),
+        (vocabulary.target_lang, vocabulary.target, TARGET_TABLE),
     ):
         rows = len(checkpoint.model[table])
         if rows != len(dictionary):

@@ -8,8 +8,7 @@ from typing import Any
 
 from seqtrain.checkpoint.archive import DamagedCheckpoint
 from seqtrain.checkpoint.contents import Checkpoint
-from seqtrain.checkpoint.files import good_checkpoints, load_checkpoint
-from seqtrain.checkpoint.names import is_checkpoint
+from seqtrain.checkpoint.files import good_checkpoints, is_checkpoint, load_checkpoint
 from seqtrain.config.checkpoint import LAST, RESETS, CheckpointOptions
 from seqtrain.config.options import flag_of
 from seqtrain.errors import InputError
@@ -18,11 +17,23 @@ from seqtrain.io import files
 logger = logging.getLogger(__name__)
 
 # A requeued job repeats these. It may well change its workers, its batch size or its end.
-_MARKS_OF_A_JOB = (
-    *("restore_file", "finetune_from_model", *RESETS),
-    *("source_lang", "target_lang", "train_subset", "seed", "arch", "dropout"),
-    *("criterion", "label_smoothing", "optimizer", "weight_decay"),
-    *("lr", "lr_scheduler", "warmup_updates"),
+_IDENTIFYING_OPTIONS = (
+    "restore_file",
+    "finetune_from_model",
+    *RESETS,
+    "source_lang",
+    "target_lang",
+    "train_subset",
+    "seed",
+    "arch",
+    "dropout",
+    "criterion",
+    "label_smoothing",
+    "optimizer",
+    "weight_decay",
+    "lr",
+    "lr_scheduler",
+    "warmup_updates",
 )
 
 
@@ -47,7 +58,7 @@ def find_start(
             return Start(last, resumes=True)
     url, latest = _latest(options) or ("", None)
     if latest is not None:
-        changed = _changed_marks(settings, latest, data_fingerprint)
+        changed = _differences(settings, latest, data_fingerprint)
         if not changed or (options.finetune_from_model and posixpath.basename(url) == LAST):
             if flags := _start_flags(options):
                 logger.info(
@@ -89,7 +100,7 @@ def _is_inside(options: CheckpointOptions, url: str) -> bool:
 
 
 def _latest(options: CheckpointOptions) -> tuple[str, Checkpoint] | None:
-    """What the save directory was last given."""
+    """The newest checkpoint of the save directory, after its URL."""
     last = files.join(options.save_dir, LAST)
     if options.no_last_checkpoints or not files.exists(last):
         newest = next(good_checkpoints(options.save_dir), None)
@@ -106,13 +117,13 @@ def _latest(options: CheckpointOptions) -> tuple[str, Checkpoint] | None:
         return None
 
 
-def _changed_marks(settings: Mapping[str, Any], stored: Checkpoint, fingerprint: str) -> list[str]:
+def _differences(settings: Mapping[str, Any], stored: Checkpoint, fingerprint: str) -> list[str]:
     """How the command that wrote a checkpoint differs from this one."""
     if stored.vocabulary is None:
         return ["being fairseq's"]
     changed = [
         flag_of(name)
-        for name in _MARKS_OF_A_JOB
+        for name in _IDENTIFYING_OPTIONS
         if name in settings and settings[name] != stored.settings.get(name)
     ]
     before = stored.progress.data_fingerprint
@@ -122,7 +133,14 @@ def _changed_marks(settings: Mapping[str, Any], stored: Checkpoint, fingerprint:
 def _as_asked(options: CheckpointOptions) -> Start | None:
     if options.finetune_from_model:
         _require(options, "--finetune-from-model", options.finetune_from_model)
-        return Start(options.finetune_from_model, False, True, True, True, True)
+        return Start(
+            options.finetune_from_model,
+            resumes=False,
+            reset_optimizer=True,
+            reset_lr_scheduler=True,
+            reset_meters=True,
+            reset_dataloader=True,
+        )
     if _restores_last(options):
         url = files.join(options.save_dir, LAST)
         if not files.exists(url):
@@ -131,7 +149,14 @@ def _as_asked(options: CheckpointOptions) -> Start | None:
         url = options.restore_file
         _require(options, "--restore-file", url)
     resumes = _is_inside(options, url) and not options.reset_optimizer
-    return Start(url, resumes, **{name: getattr(options, name) for name in RESETS})
+    return Start(
+        url,
+        resumes,
+        reset_optimizer=options.reset_optimizer,
+        reset_lr_scheduler=options.reset_lr_scheduler,
+        reset_meters=options.reset_meters,
+        reset_dataloader=options.reset_dataloader,
+    )
 
 
 def _require(options: CheckpointOptions, flag: str, url: str) -> None:

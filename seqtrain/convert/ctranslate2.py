@@ -1,5 +1,6 @@
 """A CTranslate2 model, built through that library's own specification classes."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from seqtrain.convert.parts import NEVER, distinct_symbols, inexpressible, position_table
-from seqtrain.data.dictionary import EOS, PAD
+from seqtrain.convert.common import NEVER, distinct_symbols, inexpressible, position_table
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import import_extra
 from seqtrain.model.layers import Attention
 from seqtrain.model.transformer import Stack, Transformer
+
+logger = logging.getLogger(__name__)
 
 _ACTIVATIONS = {
     "relu": "RELU",
@@ -43,16 +45,18 @@ def write_ctranslate2(
     spec.decoder.embeddings.weight = _array(model.decoder.embed_tokens.weight)
     spec.decoder.projection.weight = _array(model.decoder.output_projection.weight)
     spec.decoder.projection.bias = np.zeros(len(vocabulary.target), np.float32)
-    spec.decoder.projection.bias[PAD] = NEVER
+    spec.decoder.projection.bias[vocabulary.target.pad] = NEVER
     targets = distinct_symbols(vocabulary.target)
     spec.register_source_vocabulary(distinct_symbols(vocabulary.source))
     spec.register_target_vocabulary(targets)
     spec.config.add_source_eos = True
-    spec.config.decoder_start_token = targets[EOS]
+    spec.config.decoder_start_token = targets[vocabulary.start_id]
     spec.config.layer_norm_epsilon = 1e-5
     spec.validate()
     spec.optimize(quantization=quantization)
     spec.save(str(folder))
+    if forced := [targets[index] for index in vocabulary.forced_ids]:
+        logger.warning("CTranslate2 needs %s as the target_prefix of each sentence", forced)
 
 
 def _empty_spec(model: Transformer) -> Any:
@@ -80,24 +84,31 @@ def _empty_spec(model: Transformer) -> Any:
 def _fill_stack(spec: Any, stack: Stack, positions: int) -> None:
     spec.scale_embeddings = stack.embed_scale != 1
     spec.position_encodings.encodings = _array(position_table(stack, positions))
-    for name in ("layernorm_embedding", "layer_norm"):
-        if (norm := getattr(stack, name)) is not None:
-            _fill_norm(getattr(spec, name), norm)
+    if stack.layernorm_embedding is not None:
+        _fill_norm(spec.layernorm_embedding, stack.layernorm_embedding)
+    if stack.layer_norm is not None:
+        _fill_norm(spec.layer_norm, stack.layer_norm)
     layer: Any
     for part, layer in zip(spec.layer, stack.layers, strict=True):
-        _fill_attention(part.self_attention, layer.self_attn, ["qkv", ["out"]])
+        _fill_self_attention(part.self_attention, layer.self_attn)
         _fill_norm(part.self_attention.layer_norm, layer.self_attn_layer_norm)
         if hasattr(layer, "encoder_attn"):
-            _fill_attention(part.attention, layer.encoder_attn, ["q", "kv", ["out"]])
+            _fill_cross_attention(part.attention, layer.encoder_attn)
             _fill_norm(part.attention.layer_norm, layer.encoder_attn_layer_norm)
         _fill_linear(part.ffn.linear_0, [layer.fc1])
         _fill_linear(part.ffn.linear_1, [layer.fc2])
         _fill_norm(part.ffn.layer_norm, layer.final_layer_norm)
 
 
-def _fill_attention(spec: Any, attention: Attention, groups: Sequence[Sequence[str]]) -> None:
-    for linear, group in zip(spec.linear, groups, strict=True):
-        _fill_linear(linear, [getattr(attention, f"{name}_proj") for name in group])
+def _fill_self_attention(spec: Any, attention: Attention) -> None:
+    _fill_linear(spec.linear[0], [attention.q_proj, attention.k_proj, attention.v_proj])
+    _fill_linear(spec.linear[1], [attention.out_proj])
+
+
+def _fill_cross_attention(spec: Any, attention: Attention) -> None:
+    _fill_linear(spec.linear[0], [attention.q_proj])
+    _fill_linear(spec.linear[1], [attention.k_proj, attention.v_proj])
+    _fill_linear(spec.linear[2], [attention.out_proj])
 
 
 def _fill_linear(spec: Any, stacked: Sequence[Any]) -> None:

@@ -1,26 +1,41 @@
-"""`export`: picks the format's writer, and puts its folder in place whole or not at all."""
+"""The `export` command: a checkpoint for fairseq, or a folder that is written atomically."""
 
+import argparse
 import logging
+from pathlib import Path
+from typing import Any
 
+from seqtrain.checkpoint.archive import write_archive
+from seqtrain.checkpoint.contents import Checkpoint, stored_once
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.config.convert import ExportSettings
 from seqtrain.config.data import DataOptions
+from seqtrain.config.model import ModelOptions, NgramOptions
 from seqtrain.convert.ctranslate2 import write_ctranslate2
-from seqtrain.convert.fairseq import export_fairseq
 from seqtrain.convert.huggingface import write_huggingface
-from seqtrain.convert.parts import write_text_tools
 from seqtrain.data.directory import DataDirectory
+from seqtrain.data.tokenizer import BPE_CODES, SENTENCEPIECE_MODEL, SubwordNmt, Tokenizer
 from seqtrain.errors import InputError
 from seqtrain.io import files
+from seqtrain.model.state import is_marker, markers
 
 logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = {"model.bin", "model.safetensors"}
 _EXPORTED_FILES = _WEIGHT_FILES | {
-    *("config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"),
-    *("shared_vocabulary.json", "source_vocabulary.json", "target_vocabulary.json", "vocab.json"),
-    *("sentencepiece.model", "source.spm", "target.spm", "bpe.codes"),
+    "config.json",
+    "generation_config.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "shared_vocabulary.json",
+    "source_vocabulary.json",
+    "target_vocabulary.json",
+    "vocab.json",
+    SENTENCEPIECE_MODEL,
+    "source.spm",
+    "target.spm",
+    BPE_CODES,
 }
 
 
@@ -44,7 +59,7 @@ def _export_file(settings: ExportSettings) -> None:
 
 
 def _export_folder(settings: ExportSettings) -> None:
-    _check_is_free(settings.output, settings.overwrite)
+    _check_is_free(settings.output, overwrite=settings.overwrite)
     fallback = None
     if settings.data:
         fallback = DataDirectory(DataOptions.from_dict(vars(settings))).vocabulary
@@ -56,14 +71,23 @@ def _export_folder(settings: ExportSettings) -> None:
             write_ctranslate2(model, vocabulary, folder, settings.quantization)
         else:
             write_huggingface(model, vocabulary, folder)
-        write_text_tools(vocabulary, folder)
+        _save_tokenizer(vocabulary.source_tokenizer, folder)
+
+
+def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    """Put the subword model beside the weights, and say which stages are left to the user."""
+    tokenizer.save(folder)
+    if isinstance(tokenizer.subwords, SubwordNmt):
+        logger.warning("the export takes and gives subwords: apply bpe.codes with subword-nmt")
+    if tokenizer.words:
+        logger.warning("the export holds no Moses tokenizer: tokenize and detokenize around it")
 
 
 def _holds_weights(name: str) -> bool:
     return name in _WEIGHT_FILES
 
 
-def _check_is_free(output: str, overwrite: bool) -> None:
+def _check_is_free(output: str, *, overwrite: bool) -> None:
     if not files.is_remote(output) and files.local_path(output).is_file():
         raise InputError("is a file, but this format is a folder.", "Choose another name.", output)
     names = set(files.list_names(output))
@@ -72,3 +96,45 @@ def _check_is_free(output: str, overwrite: bool) -> None:
         raise InputError(problem, "Choose a new or empty folder.", output)
     if names and not overwrite:
         raise InputError("holds an earlier export.", "Add --overwrite to replace it.", output)
+
+
+def export_fairseq(checkpoint: Checkpoint, output: str) -> None:
+    """Weights and settings, for fairseq 0.12.2's decoding and --finetune-from-model."""
+    arguments = _fairseq_arguments(checkpoint)
+    weights = {name: t for name, t in checkpoint.model.items() if not is_marker(name)}
+    history = {"lr_scheduler_state": {}, "num_updates": checkpoint.progress.num_updates}
+    payload = {
+        "args": argparse.Namespace(**arguments),
+        "model": stored_once({**markers(ModelOptions.from_dict(checkpoint.settings)), **weights}),
+        "optimizer_history": [history],
+        "extra_state": {"train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 0}},
+    }
+    write_archive(payload, output)
+
+
+def _fairseq_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    settings = checkpoint.settings
+    model = ModelOptions.from_dict(settings).to_dict()
+    if model.get("encoder_char_ngrams"):
+        raise InputError("fairseq has nothing like this model's --encoder-char-ngrams.")
+    if model["activation_fn"] == "swish":
+        raise InputError("fairseq 0.12.2 crashes on this model's --activation-fn swish.")
+    ours_alone = NgramOptions().to_dict()
+    arguments = {name: value for name, value in model.items() if name not in ours_alone}
+    source_lang, target_lang = settings.get("source_lang"), settings.get("target_lang")
+    if vocabulary := checkpoint.vocabulary:
+        if not vocabulary.follows_fairseq:
+            raise InputError("fairseq cannot express this model's special tokens.")
+        source_lang, target_lang = vocabulary.source_lang, vocabulary.target_lang
+    return {
+        **arguments,
+        "source_lang": source_lang,
+        "target_lang": target_lang,
+        "task": "translation",
+        "arch": "transformer",  # Every size is spelt out, and fairseq lacks some of our names.
+        "left_pad_source": settings.get("left_pad_source", True),
+        "left_pad_target": settings.get("left_pad_target", False),
+        # This keeps fairseq off its fused encoder, which fails on padded batches since torch 2.
+        # It changes no result.
+        "checkpoint_activations": True,
+    }

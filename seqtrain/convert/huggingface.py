@@ -4,6 +4,7 @@ Those classes have one vocabulary. Two dictionaries become their union: a source
 target knows gets the row of <unk>, and a bias keeps tokens of the source alone out of the output.
 """
 
+import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,14 +14,13 @@ from torch import Tensor
 
 from seqtrain.config.model import ModelOptions
 from seqtrain.config.search import SearchOptions
-from seqtrain.convert.parts import (
+from seqtrain.convert.common import (
     NEVER,
     distinct_symbols,
     inexpressible,
     position_table,
-    write_json,
 )
-from seqtrain.data.dictionary import BOS, EOS, PAD, SPECIAL_SYMBOLS, UNK
+from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import import_extra
 from seqtrain.model.transformer import Transformer
@@ -41,12 +41,6 @@ _BY_PRE_NORM_AND_EMBEDDING_NORM = {
     (False, True): _Family("bart", "BartForConditionalGeneration", 2),
 }
 _ACTIVATION_NAMES = {"relu_squared": "relu2", "gelu_fast": "gelu_new", "gelu_accurate": "gelu_new"}
-_SPECIAL_IDS = {
-    "bos_token_id": BOS,
-    "pad_token_id": PAD,
-    "eos_token_id": EOS,
-    "decoder_start_token_id": EOS,
-}
 
 
 def write_huggingface(model: Transformer, vocabulary: Vocabulary, folder: Path) -> None:
@@ -65,23 +59,31 @@ def write_huggingface(model: Transformer, vocabulary: Vocabulary, folder: Path) 
     weights |= _token_tables(model, vocabulary, symbols, family) | _position_tables(model, family)
     separate = {name: tensor.detach().float().clone() for name, tensor in weights.items()}
     (folder / "model.safetensors").write_bytes(safetensors.save(separate, {"format": "pt"}))
-    write_json(folder / "config.json", _config(options, family, len(symbols)))
-    write_json(folder / "generation_config.json", _generation_config(options))
-    write_tokenizer(vocabulary, symbols, options.max_source_positions, folder)
+    _write_json(
+        folder / "config.json", _config(options, family, len(symbols)) | _special_ids(vocabulary)
+    )
+    _write_json(folder / "generation_config.json", _generation_config(options, vocabulary))
+    _write_tokenizer(vocabulary, symbols, options.max_source_positions, folder)
 
 
 def _family_of(options: ModelOptions, vocabulary: Vocabulary) -> _Family:
     if options.encoder_char_ngrams:
         raise inexpressible("transformers", "--encoder-char-ngrams")
-    for name in ("embed_dim", "normalize_before"):
-        if getattr(options, f"encoder_{name}") != getattr(options, f"decoder_{name}"):
-            flag = name.replace("_", "-")
+    if len(vocabulary.forced_ids) > 1:
+        raise inexpressible("transformers", "several forced tokens", "--format ctranslate2 can.")
+    for flag, of_encoder, of_decoder in (
+        ("embed-dim", options.encoder_embed_dim, options.decoder_embed_dim),
+        ("normalize-before", options.encoder_normalize_before, options.decoder_normalize_before),
+    ):
+        if of_encoder != of_decoder:
             setting = f"--encoder-{flag}, which differs from its --decoder-{flag}"
             raise inexpressible("transformers", setting, "--format ctranslate2 can.")
     kind = options.decoder_normalize_before, options.layernorm_embedding
     learned = options.encoder_learned_pos or options.decoder_learned_pos
     sinusoids = not (learned or options.no_token_positional_embeddings)
-    if kind == (True, False) and sinusoids and vocabulary.source == vocabulary.target:
+    # M2M100 has one dictionary, and derives its positions from the padding id.
+    fairseq_ids = vocabulary.follows_fairseq and vocabulary.source == vocabulary.target
+    if kind == (True, False) and sinusoids and fairseq_ids:
         return _M2M100
     return _BY_PRE_NORM_AND_EMBEDDING_NORM[kind]
 
@@ -97,7 +99,7 @@ def _token_tables(
     target: Tensor = model.decoder.embed_tokens.weight
     if model.options.share_all_embeddings:
         return {**tables, "model.shared.weight": target}
-    target = torch.cat([target, target[UNK].expand(len(symbols) - size, -1)])
+    target = torch.cat([target, target[vocabulary.target.unk].expand(len(symbols) - size, -1)])
     output = F.pad(model.decoder.output_projection.weight, (0, 0, 0, len(symbols) - size))
     if family.model_type != "marian":
         tables["model.shared.weight"] = target  # unused, but it would be reported as missing
@@ -142,13 +144,15 @@ def _config(options: ModelOptions, family: _Family, vocabulary_size: int) -> dic
         "dropout": float(options.dropout),
         "attention_dropout": float(options.attention_dropout),
         "activation_dropout": float(options.activation_dropout),
-        **_SPECIAL_IDS,
+        "encoder_layers": options.encoder_layers,
+        "encoder_attention_heads": options.encoder_attention_heads,
+        "encoder_ffn_dim": options.encoder_ffn_embed_dim,
+        "encoder_layerdrop": 0.0,
+        "decoder_layers": options.decoder_layers,
+        "decoder_attention_heads": options.decoder_attention_heads,
+        "decoder_ffn_dim": options.decoder_ffn_embed_dim,
+        "decoder_layerdrop": 0.0,
     }
-    for side in ("encoder", "decoder"):
-        config[f"{side}_layers"] = getattr(options, f"{side}_layers")
-        config[f"{side}_attention_heads"] = getattr(options, f"{side}_attention_heads")
-        config[f"{side}_ffn_dim"] = getattr(options, f"{side}_ffn_embed_dim")
-        config[f"{side}_layerdrop"] = 0.0
     if family.model_type == "marian":
         config["share_encoder_decoder_embeddings"] = options.share_all_embeddings
     if family.model_type == "blenderbot":
@@ -156,25 +160,38 @@ def _config(options: ModelOptions, family: _Family, vocabulary_size: int) -> dic
     return config
 
 
-def _generation_config(options: ModelOptions) -> dict[str, Any]:
-    """Our search's default limits. Its lengths count the start token and the end marker."""
-    longest = SearchOptions().longest_translation(0, options.max_target_positions)
+def _special_ids(vocabulary: Vocabulary) -> dict[str, int]:
     return {
-        **_SPECIAL_IDS,
-        "max_length": longest + 2,
-        "forced_eos_token_id": EOS,
-        "suppress_tokens": [PAD],
-        "begin_suppress_tokens": [EOS],
+        "bos_token_id": vocabulary.target.bos,
+        "pad_token_id": vocabulary.target.pad,
+        "eos_token_id": vocabulary.target.eos,
+        "decoder_start_token_id": vocabulary.start_id,
     }
 
 
-_ROLES = {"bos_token": BOS, "pad_token": PAD, "eos_token": EOS, "unk_token": UNK}
+def _generation_config(options: ModelOptions, vocabulary: Vocabulary) -> dict[str, Any]:
+    """Our search's default limits. Its lengths count the start token and the end marker."""
+    longest = SearchOptions().longest_translation(0, options.max_target_positions)
+    config = {
+        **_special_ids(vocabulary),
+        "max_length": longest + 2,
+        "forced_eos_token_id": vocabulary.target.eos,
+        "suppress_tokens": [vocabulary.target.pad],
+        "begin_suppress_tokens": [vocabulary.target.eos],
+    }
+    if vocabulary.forced_ids:
+        config["forced_bos_token_id"] = vocabulary.forced_ids[0]
+    return config
 
 
-def write_tokenizer(vocabulary: Vocabulary, symbols: list[str], limit: int, folder: Path) -> None:
+def _write_tokenizer(vocabulary: Vocabulary, symbols: list[str], limit: int, folder: Path) -> None:
     ids = {symbol: index for index, symbol in enumerate(symbols)}
-    config: dict[str, Any] = {role: SPECIAL_SYMBOLS[index] for role, index in _ROLES.items()}
-    config |= {
+    target = vocabulary.target
+    config: dict[str, Any] = {
+        "bos_token": target.symbols[target.bos],
+        "pad_token": target.symbols[target.pad],
+        "eos_token": target.symbols[target.eos],
+        "unk_token": target.symbols[target.unk],
         "model_max_length": limit,
         "clean_up_tokenization_spaces": False,
         "model_input_names": ["input_ids", "attention_mask"],
@@ -182,33 +199,30 @@ def write_tokenizer(vocabulary: Vocabulary, symbols: list[str], limit: int, fold
     pieces = vocabulary.source_tokenizer.sentencepiece_model
     if pieces is None:
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
-        write_json(folder / "tokenizer.json", _whitespace_tokenizer(ids))
+        _write_whitespace_tokenizer(ids, target, folder / "tokenizer.json")
     else:
         # Marian's class runs the SentencePiece model itself, and then looks pieces up, as we do.
         config["tokenizer_class"] = "MarianTokenizer"
         config |= {"source_lang": vocabulary.source_lang, "target_lang": vocabulary.target_lang}
-        write_json(folder / "vocab.json", ids)
+        _write_json(folder / "vocab.json", ids)
         (folder / "source.spm").write_bytes(pieces)
         (folder / "target.spm").write_bytes(
             vocabulary.target_tokenizer.sentencepiece_model or pieces
         )
-    write_json(folder / "tokenizer_config.json", config)
+    _write_json(folder / "tokenizer_config.json", config)
 
 
-def _whitespace_tokenizer(ids: dict[str, int]) -> dict[str, Any]:
-    """In the format of the tokenizers library: split, look up, and append the end marker."""
-    marker = SPECIAL_SYMBOLS[EOS]
-    first, second = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    end = {"SpecialToken": {"id": marker, "type_id": 0}}
-    return {
-        "version": "1.0",
-        "added_tokens": [],
-        "pre_tokenizer": {"type": "WhitespaceSplit"},
-        "model": {"type": "WordLevel", "vocab": ids, "unk_token": SPECIAL_SYMBOLS[UNK]},
-        "post_processor": {
-            "type": "TemplateProcessing",
-            "single": [first, end],
-            "pair": [first, second, end],
-            "special_tokens": {marker: {"id": marker, "ids": [EOS], "tokens": [marker]}},
-        },
-    }
+def _write_whitespace_tokenizer(ids: dict[str, int], dictionary: Dictionary, path: Path) -> None:
+    """It splits, looks up, and appends the end marker."""
+    tokenizers = import_extra("tokenizers", "--format hf")
+    eos, unk = dictionary.symbols[dictionary.eos], dictionary.symbols[dictionary.unk]
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token=unk))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        single=f"$A {eos}", pair=f"$A $B {eos}", special_tokens=[(eos, dictionary.eos)]
+    )
+    path.write_text(tokenizer.to_str(pretty=True), encoding="utf-8")
+
+
+def _write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from seqtrain.data.dictionary import EOS, PAD
+from seqtrain.data.dataset import starts_of
 from seqtrain.data.shapes import Shape
+from seqtrain.data.vocabulary import Vocabulary
 
 
 class Side(NamedTuple):
@@ -32,9 +33,9 @@ class Side(NamedTuple):
 class Batch(NamedTuple):
     source: Side
     target: Side
-    """What the decoder reads: the end marker, then the sentence."""
+    """What the decoder reads: the vocabulary's first tokens, then the sentence."""
     labels: Tensor
-    """[B, T] int32. What it must predict: the sentence, then the end marker."""
+    """[B, T] int32. What it must predict: those tokens from the second on, then the end marker."""
 
     @property
     def shape(self) -> Shape:
@@ -62,6 +63,14 @@ class JoinedIds(NamedTuple):
     def longest(self) -> int:
         return int(self.lengths.max(initial=1))
 
+    def with_prefix(self, prefix: Sequence[int]) -> "JoinedIds":
+        """Each sentence after the ids of `prefix`."""
+        if not prefix:
+            return self
+        places = np.repeat(starts_of(self.lengths), len(prefix))
+        ids = np.insert(self.ids, places, np.tile(prefix, len(self.lengths)))
+        return JoinedIds(ids, self.lengths + len(prefix))
+
 
 def collate(
     source: JoinedIds,
@@ -69,32 +78,36 @@ def collate(
     numbers: np.ndarray,
     rows: np.ndarray,
     shape: Shape,
+    vocabulary: Vocabulary,
     *,
     left_pad_source: bool = True,
     left_pad_target: bool = False,
 ) -> Batch:
     """Pair k, which is number `numbers[k]` of the corpus, goes into row `rows[k]`; rows ascend."""
-    sources = _side(source, numbers, rows, (shape.rows, shape.source_length), left_pad_source)
-    size = (shape.rows, shape.target_length)
+    size, pad = (shape.rows, shape.source_length), vocabulary.source.pad
+    sources = _side(source, numbers, rows, size, pad, left_pad=left_pad_source)
+    size, pad = (shape.rows, shape.target_length), vocabulary.target.pad
     if target is None:
-        return Batch(sources, _blank_side(size), _blank(size, PAD))
-    labels = _side(target, numbers, rows, size, left_pad_target)
+        return Batch(sources, _blank_side(size, pad), _blank(size, pad))
+    target = target.with_prefix(vocabulary.forced_ids)
+    labels = _side(target, numbers, rows, size, pad, left_pad=left_pad_target)
     inputs = labels.tokens.numpy().copy()
     inputs[:, 1:] = labels.tokens.numpy()[:, :-1]
-    inputs[labels.positions.numpy() == 0] = EOS
-    inputs[labels.segments.numpy() == 0] = PAD
+    inputs[labels.positions.numpy() == 0] = vocabulary.start_id
+    inputs[labels.segments.numpy() == 0] = pad
     return Batch(sources, labels._replace(tokens=torch.from_numpy(inputs)), labels.tokens)
 
 
-def filler(shape: Shape) -> Batch:
-    """All padding, so that it weighs nothing."""
-    size = (shape.rows, shape.target_length)
-    source = _blank_side((shape.rows, shape.source_length))
-    return Batch(source, _blank_side(size), _blank(size, PAD))
+def filler(shape: Shape, vocabulary: Vocabulary) -> Batch:
+    """All padding, so that it adds nothing to the loss or the gradients."""
+    source = _blank_side((shape.rows, shape.source_length), vocabulary.source.pad)
+    size, pad = (shape.rows, shape.target_length), vocabulary.target.pad
+    return Batch(source, _blank_side(size, pad), _blank(size, pad))
 
 
 def source_side(
     sentences: Sequence[Sequence[int]],
+    pad: int,
     *,
     rows: int | None = None,
     length: int | None = None,
@@ -103,7 +116,7 @@ def source_side(
     """One sentence a row, padded up to `rows` and `length` where they are given."""
     joined, numbers = JoinedIds.of(sentences), np.arange(len(sentences))
     size = rows or len(sentences), length or joined.longest
-    return _side(joined, numbers, numbers, size, left_pad)
+    return _side(joined, numbers, numbers, size, pad, left_pad=left_pad)
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
@@ -122,7 +135,13 @@ def split_rows(batch: Batch) -> tuple[Batch, Batch]:
 
 
 def _side(
-    joined: JoinedIds, numbers: np.ndarray, rows: np.ndarray, size: tuple[int, int], left_pad: bool
+    joined: JoinedIds,
+    numbers: np.ndarray,
+    rows: np.ndarray,
+    size: tuple[int, int],
+    pad: int,
+    *,
+    left_pad: bool,
 ) -> Side:
     height, width = size
     used = np.bincount(rows, joined.lengths, minlength=height)  # [B]
@@ -137,10 +156,10 @@ def _side(
         slots[real] = values
         return torch.from_numpy(slots)
 
-    starts = np.cumsum(joined.lengths) - joined.lengths
+    starts = starts_of(joined.lengths)
     segments = np.arange(1, len(rows) + 1) - np.searchsorted(rows, rows)
     return Side(
-        tokens=spread(joined.ids, PAD),
+        tokens=spread(joined.ids, pad),
         positions=spread(np.arange(len(joined.ids)) - np.repeat(starts, joined.lengths)),
         segments=spread(np.repeat(segments, joined.lengths)),
         sentences=spread(np.repeat(numbers, joined.lengths)),
@@ -151,5 +170,5 @@ def _blank(size: tuple[int, int], value: int) -> torch.Tensor:
     return torch.full(size, value, dtype=torch.int32)
 
 
-def _blank_side(size: tuple[int, int]) -> Side:
-    return Side(*(_blank(size, value) for value in (PAD, 0, 0, 0)))
+def _blank_side(size: tuple[int, int], pad: int) -> Side:
+    return Side(_blank(size, pad), _blank(size, 0), _blank(size, 0), _blank(size, 0))

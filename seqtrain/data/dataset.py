@@ -1,12 +1,10 @@
-"""Sentences as ids, and views that join, cut or translate them without copying."""
+"""Datasets: sentences as ids, and views that join, truncate or remap them without copying."""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-
-from seqtrain.data.dictionary import EOS
 
 Indices = np.ndarray | Sequence[int]
 
@@ -83,10 +81,10 @@ class TruncatedSentences(Sentences):
 
     def gather(self, indices: Indices) -> np.ndarray:
         indices = np.asarray(indices, np.int64)
-        kept = self.lengths[indices]
-        ids = self._whole.gather(indices)[spans(starts_of(self._whole.lengths[indices]), kept)]
-        ids[np.cumsum(kept) - 1] = EOS
-        return ids
+        whole, kept = self._whole.lengths[indices], self.lengths[indices]
+        places = spans(starts_of(whole), kept)
+        places[np.cumsum(kept) - 1] = np.cumsum(whole) - 1
+        return self._whole.gather(indices)[places]
 
 
 class RemappedSentences(Sentences):
@@ -101,6 +99,8 @@ class RemappedSentences(Sentences):
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
+    """Sentence pairs, or sources alone."""
+
     name: str
     source: Sentences
     target: Sentences | None = None

@@ -5,29 +5,44 @@ import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
 
-BOS, PAD, EOS, UNK = range(4)
+
+class SpecialIds(NamedTuple):
+    bos: int
+    pad: int
+    eos: int
+    unk: int
+
+
+# Only for code that defines fairseq's file formats. Other code asks a dictionary.
+BOS, PAD, EOS, UNK = FAIRSEQ_IDS = SpecialIds(bos=0, pad=1, eos=2, unk=3)
 SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
+"""In the order of SpecialIds."""
 
-
-OVERWRITE = " #fairseq:overwrite"
+_OVERWRITE = " #fairseq:overwrite"
 _FILLER = "madeupword"
 _COUNTED = re.compile(r"(.*)[ \t]([-+]?[0-9]{1,20})", re.DOTALL)
 _SCORED = re.compile(r"([^\t]+)\t-?[0-9.]+([eE][-+]?[0-9]+)?")
 
 
 class Dictionary:
-    """Ids 0 to 3 are the special symbols; the entries of the file follow."""
+    """The special symbols take `special_ids`, and the entries take the other ids in order."""
 
-    bos, pad, eos, unk = BOS, PAD, EOS, UNK
     special_symbols = SPECIAL_SYMBOLS
 
-    def __init__(self, entries: Iterable[tuple[str, int]] = ()) -> None:
+    def __init__(
+        self, entries: Iterable[tuple[str, int]] = (), special_ids: SpecialIds = FAIRSEQ_IDS
+    ) -> None:
         """From (symbol, count). A repeated symbol takes a new id, and the old one stays unused."""
-        listed = [*((symbol, 0) for symbol in SPECIAL_SYMBOLS), *entries]
+        self.special_ids = special_ids
+        self.bos, self.pad, self.eos, self.unk = special_ids
+        listed = list(entries)
+        for index, symbol in sorted(zip(special_ids, SPECIAL_SYMBOLS, strict=True)):
+            listed.insert(index, (symbol, 0))
         self.symbols = [symbol for symbol, _ in listed]
         self.counts = [count for _, count in listed]
         self._ids = {symbol: index for index, symbol in enumerate(self.symbols)}
@@ -53,14 +68,14 @@ class Dictionary:
         return cls(_parse(list(read_lines(path)), os.fspath(path)))
 
     @classmethod
-    def from_text(cls, text: str) -> "Dictionary":
-        return cls(_parse(text.split("\n"), "the stored dictionary"))
+    def from_text(cls, text: str, special_ids: SpecialIds = FAIRSEQ_IDS) -> "Dictionary":
+        return cls(_parse(text.split("\n"), "the stored dictionary"), special_ids)
 
     def to_text(self) -> str:
         seen, lines = set(SPECIAL_SYMBOLS), []
-        for index in range(len(SPECIAL_SYMBOLS), len(self)):
+        for index in self.entry_ids:
             symbol = self.symbols[index]
-            lines.append(f"{symbol} {self.counts[index]}{OVERWRITE if symbol in seen else ''}\n")
+            lines.append(f"{symbol} {self.counts[index]}{_OVERWRITE if symbol in seen else ''}\n")
             seen.add(symbol)
         return "".join(lines)
 
@@ -68,32 +83,43 @@ class Dictionary:
         Path(path).write_bytes(self.to_text().encode())
 
     @property
+    def entry_ids(self) -> list[int]:
+        """All ids but the special ones."""
+        return [index for index in range(len(self)) if index not in self.special_ids]
+
+    @property
     def words(self) -> list[str]:
         """The symbols, without the special ones and those that only round up the size."""
-        return [s for s in self.symbols[len(SPECIAL_SYMBOLS) :] if not s.startswith(_FILLER)]
+        symbols = (self.symbols[index] for index in self.entry_ids)
+        return [symbol for symbol in symbols if not symbol.startswith(_FILLER)]
 
     def __len__(self) -> int:
         return len(self.symbols)
 
     def __eq__(self, other: object) -> bool:
         """Equal dictionaries give the same ids, whatever their counts."""
-        return isinstance(other, Dictionary) and self.symbols == other.symbols
+        return (
+            isinstance(other, Dictionary)
+            and self.symbols == other.symbols
+            and self.special_ids == other.special_ids
+        )
 
     def __contains__(self, symbol: str) -> bool:
         return symbol in self._ids
 
     def index(self, symbol: str) -> int:
-        return self._ids.get(symbol, UNK)
+        return self._ids.get(symbol, self.unk)
 
     def indices(self, symbols: Iterable[str]) -> list[int]:
-        return list(map(self._ids.get, symbols, itertools.repeat(UNK)))
+        return list(map(self._ids.get, symbols, itertools.repeat(self.unk)))
 
     def encode(self, tokens: Sequence[str]) -> list[int]:
-        return [*self.indices(tokens), EOS]
+        return [*self.indices(tokens), self.eos]
 
     def decode(self, ids: Iterable[int], unk: str = "<unk>") -> list[str]:
-        kept = (index for index in map(int, ids) if index not in (BOS, PAD, EOS))
-        return [unk if index == UNK else self.symbols[index] for index in kept]
+        markers = self.bos, self.pad, self.eos
+        kept = (index for index in map(int, ids) if index not in markers)
+        return [unk if index == self.unk else self.symbols[index] for index in kept]
 
 
 def _parse(lines: list[str], name: str) -> list[tuple[str, int]]:
@@ -108,8 +134,8 @@ def _parse(lines: list[str], name: str) -> list[tuple[str, int]]:
             if symbol in SPECIAL_SYMBOLS:
                 continue
         else:
-            symbol, count = _counted(line.removesuffix(OVERWRITE), name, number)
-        if symbol in first_seen and not line.endswith(OVERWRITE):
+            symbol, count = _counted(line.removesuffix(_OVERWRITE), name, number)
+        if symbol in first_seen and not line.endswith(_OVERWRITE):
             raise _repeated(symbol, first_seen[symbol], name, number)
         first_seen[symbol] = number
         entries.append((symbol, count))
@@ -146,5 +172,5 @@ def _repeated(symbol: str, earlier: int, name: str, number: int) -> InputError:
         if earlier
         else f"{symbol!r} is a special symbol, which every dictionary has without listing it."
     )
-    remedy = f'Delete the line, or end it with "{OVERWRITE}" to give the symbol a new id.'
+    remedy = f'Delete the line, or end it with "{_OVERWRITE}" to give the symbol a new id.'
     return InputError(problem, remedy, name, number)

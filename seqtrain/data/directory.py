@@ -22,7 +22,7 @@ from seqtrain.data.dataset import (
     Sentences,
     TruncatedSentences,
 )
-from seqtrain.data.dictionary import SPECIAL_SYMBOLS, UNK, Dictionary
+from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.indexed import data_path, index_path, read_indexed
 from seqtrain.data.layout import Origins
 from seqtrain.data.vocabulary import Vocabulary
@@ -31,9 +31,15 @@ from seqtrain.io.text import read_lines
 
 logger = logging.getLogger(__name__)
 
+_FINGERPRINT_SENTENCES = 50_000
 
-class Folder:
-    def __init__(self, path: Path, source_lang: str | None, target_lang: str | None, raw: bool):
+
+class _DataFiles:
+    """The files of one language pair in one local directory."""
+
+    def __init__(
+        self, path: Path, source_lang: str | None, target_lang: str | None, *, raw: bool
+    ) -> None:
         """A language that is None is taken from the names of the files."""
         try:
             self._names = {entry.name for entry in path.iterdir()}
@@ -131,9 +137,6 @@ class Folder:
         return Origins([str(self._stem(split, self.languages[0]))], [(0, 0, 1)], count)
 
 
-_FINGERPRINT_SENTENCES = 50_000
-
-
 class DataDirectory:
     """Of DIR1:DIR2:..., the first holds the dictionaries and all subsets but the training one."""
 
@@ -152,10 +155,14 @@ class DataDirectory:
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        languages = self._first.languages
-        source, target = map(self._dictionary, languages)
-        tokenizers = (layout.load_tokenizer(self._first.path, language) for language in languages)
-        return Vocabulary(*languages, source, target, *tokenizers)
+        return Vocabulary(
+            self.source_lang,
+            self.target_lang,
+            self._dictionary(self.source_lang),
+            self._dictionary(self.target_lang),
+            layout.load_tokenizer(self._first.path, self.source_lang),
+            layout.load_tokenizer(self._first.path, self.target_lang),
+        )
 
     def has_shards(self, name: str) -> bool:
         return self._first.has(layout.numbered(name, 1))
@@ -170,11 +177,11 @@ class DataDirectory:
         location = self._locations[(epoch - 1) % len(self._locations)]
         key = (location, subset, max_source_positions)
         if self._training is None or self._training[0] != key:
-            folder = self._open(location, *self._first.languages)
-            self._require_same_dictionaries(folder)
+            files = self._open(location, *self._first.languages)
+            self._require_same_dictionaries(files)
             repeats = max(1, self._options.upsample_primary)
-            pairs = self._load(folder, folder.shards(subset), max_source_positions, repeats)
-            self._training = key, pairs
+            dataset = self._load(files, files.shards(subset), max_source_positions, repeats)
+            self._training = key, dataset
         return self._training[1]
 
     def validation_subsets(
@@ -193,11 +200,11 @@ class DataDirectory:
 
     def fingerprint(self, subset: str) -> str:
         """Of every length and an even sample of the ids, whatever the path and the format."""
-        pairs = self.subset(subset, np.iinfo(np.int32).max, combine=True)
-        sample = np.arange(0, len(pairs), len(pairs) // _FINGERPRINT_SENTENCES + 1)
+        dataset = self.subset(subset, np.iinfo(np.int32).max, combine=True)
+        sample = np.arange(0, len(dataset), len(dataset) // _FINGERPRINT_SENTENCES + 1)
         repeats = max(1, self._options.upsample_primary) if self.has_shards(subset) else 1
         digest = hashlib.sha256(f"{len(self._locations)} {repeats}".encode())
-        for side in (pairs.source, pairs.target):
+        for side in (dataset.source, dataset.target):
             if side is not None:
                 digest.update(side.lengths.astype("<i4").tobytes())
                 digest.update(side.gather(sample).astype("<i4").tobytes())
@@ -221,16 +228,19 @@ class DataDirectory:
         return remapped
 
     def _id_table(self, language: str, theirs: Dictionary) -> np.ndarray:
-        ours, specials = self._dictionary(language), len(SPECIAL_SYMBOLS)
-        table = np.array([*range(specials), *theirs.indices(ours.symbols[specials:])])
-        lost = table[specials:] == UNK
-        counts = np.array(ours.counts[specials:], float)
+        ours = self._dictionary(language)
+        table, entries = np.array(theirs.indices(ours.symbols)), ours.entry_ids
+        table[list(ours.special_ids)] = theirs.special_ids
+        lost = table[entries] == theirs.unk
+        counts = np.array(ours.counts, float)[entries]
         if counts[lost].sum() > counts.sum() / 2:
             raise self._mismatch(f"has {language} tokens that are mostly unknown to the model")
         logger.warning(
             "the %s dictionary of the data is not the model's, so ids are translated by symbol: "
             "%d symbols are shared, and %d become <unk>",
-            *(language, (~lost).sum(), lost.sum()),
+            language,
+            (~lost).sum(),
+            lost.sum(),
         )
         return table
 
@@ -238,45 +248,45 @@ class DataDirectory:
         remedy = "Check -s and -t, and preprocess the text as the model's training text was."
         return InputError(f"this data {cause}.", remedy, self._first.path)
 
-    def _open(self, location: str, source_lang: str | None, target_lang: str | None) -> Folder:
+    def _open(self, location: str, source_lang: str | None, target_lang: str | None) -> _DataFiles:
         path = Path(location)
         if "://" in location:
             from seqtrain.io.cache import local_directory  # fsspec is slow to import
 
             path = local_directory(location)
-        return Folder(path, source_lang, target_lang, raw=self._options.dataset_impl == "raw")
+        return _DataFiles(path, source_lang, target_lang, raw=self._options.dataset_impl == "raw")
 
     def _dictionary(self, language: str) -> Dictionary:
         if language not in self._dictionaries:
             self._dictionaries[language] = self._first.dictionary(language)
         return self._dictionaries[language]
 
-    def _require_same_dictionaries(self, folder: Folder) -> None:
-        for language in folder.languages if folder.path != self._first.path else ():
-            path = folder.path / layout.dictionary_name(language)
-            if path.exists() and folder.dictionary(language) != self._dictionary(language):
+    def _require_same_dictionaries(self, files: _DataFiles) -> None:
+        for language in files.languages if files.path != self._first.path else ():
+            path = files.path / layout.dictionary_name(language)
+            if path.exists() and files.dictionary(language) != self._dictionary(language):
                 raise InputError(
                     f"this dictionary differs from the one in {self._first.path}.",
                     "Preprocess every directory with the same --srcdict and --tgtdict.",
                     path,
                 )
 
-    def _load(self, folder: Folder, shards: list[str], limit: int, repeats: int = 1) -> Dataset:
-        parts = [self._read(folder, shard) for shard in shards]
+    def _load(self, files: _DataFiles, shards: list[str], limit: int, repeats: int = 1) -> Dataset:
+        parts = [self._read(files, shard) for shard in shards]
         if len(parts) == 1 and repeats > 1:
             logger.warning("--upsample-primary has no effect, as there is no %s1", shards[0])
-        pairs = parts[0] if len(parts) == 1 else _joined(parts[:1] * repeats + parts[1:])
+        dataset = parts[0] if len(parts) == 1 else _joined(parts[:1] * repeats + parts[1:])
         if self._options.truncate_source:
-            pairs = _truncated(pairs, limit)
-        return pairs
+            dataset = _truncated(dataset, limit)
+        return dataset
 
-    def _read(self, folder: Folder, shard: str) -> Dataset:
-        source, target = folder.languages
-        target_dictionary = self._dictionary(target) if folder.has_target(shard) else None
-        pairs = folder.read(shard, self._dictionary(source), target_dictionary)
-        targets = None if pairs.target is None else self._remapped(pairs.target, target)
-        sources = self._remapped(pairs.source, source)
-        return dataclasses.replace(pairs, source=sources, target=targets)
+    def _read(self, files: _DataFiles, shard: str) -> Dataset:
+        source, target = files.languages
+        target_dictionary = self._dictionary(target) if files.has_target(shard) else None
+        dataset = files.read(shard, self._dictionary(source), target_dictionary)
+        targets = None if dataset.target is None else self._remapped(dataset.target, target)
+        sources = self._remapped(dataset.source, source)
+        return dataclasses.replace(dataset, source=sources, target=targets)
 
     def _remapped(self, sentences: Sentences, language: str) -> Sentences:
         table = self._tables.get(language)
@@ -307,12 +317,15 @@ def _joined(parts: list[Dataset]) -> Dataset:
     return Dataset(parts[0].name, source, JoinedSentences(targets) if targets else None, locate)
 
 
-def _truncated(pairs: Dataset, limit: int) -> Dataset:
-    cut = np.flatnonzero(pairs.source.lengths > limit)
+def _truncated(dataset: Dataset, limit: int) -> Dataset:
+    cut = np.flatnonzero(dataset.source.lengths > limit)
     if not len(cut):
-        return pairs
+        return dataset
     logger.warning(
         "%s: --truncate-source cut %d sources to %d tokens, end marker included (first: %s)",
-        *(pairs.name, len(cut), limit, pairs.locate(cut[0])),
+        dataset.name,
+        len(cut),
+        limit,
+        dataset.locate(cut[0]),
     )
-    return dataclasses.replace(pairs, source=TruncatedSentences(pairs.source, limit))
+    return dataclasses.replace(dataset, source=TruncatedSentences(dataset.source, limit))

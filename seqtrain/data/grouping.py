@@ -78,11 +78,11 @@ class Buckets:
     name = "bucketed"
 
     def __init__(
-        self, lengths: np.ndarray, pairs: np.ndarray, shapes: list[Shape], seed: int
+        self, lengths: np.ndarray, indices: np.ndarray, shapes: list[Shape], seed: int
     ) -> None:
         self.shapes, self._seed = shapes, seed
-        bucket = np.searchsorted([s.source_length for s in shapes], lengths.max(axis=0)[pairs])
-        self._members = [pairs[bucket == index] for index in range(len(shapes))]
+        bucket = np.searchsorted([s.source_length for s in shapes], lengths.max(axis=0)[indices])
+        self._members = [indices[bucket == index] for index in range(len(shapes))]
 
     def layout(self, epoch: int | None) -> Layout:
         members = self._members
@@ -93,7 +93,7 @@ class Buckets:
         if epoch is None:
             return Layout(np.concatenate(members), spans, shapes)
         rng = _generator(self._seed, epoch)
-        order = np.concatenate([rng.permutation(pairs) for pairs in members])
+        order = np.concatenate([rng.permutation(indices) for indices in members])
         return Layout(order, spans, shapes).reordered(rng.permutation(len(spans)))
 
 
@@ -102,17 +102,17 @@ class Packed:
 
     name = "packed"
 
-    def __init__(self, lengths: np.ndarray, pairs: np.ndarray, shape: Shape, seed: int) -> None:
+    def __init__(self, lengths: np.ndarray, indices: np.ndarray, shape: Shape, seed: int) -> None:
         self.shapes, self._seed = [shape], seed
-        self._pairs, self._lengths = pairs, lengths[:, pairs]
+        self._indices, self._lengths = indices, lengths[:, indices]
 
     def layout(self, epoch: int | None) -> Layout:
         shape = self.shapes[0]
         packing = pack(self._lengths, shape[1:], _generator(self._seed, epoch or 0))
         starts = np.searchsorted(packing.rows, np.arange(0, packing.row_count, shape.rows))
         return Layout(
-            self._pairs[packing.order],
-            _spans(starts, len(self._pairs)),
+            self._indices[packing.order],
+            _spans(starts, len(self._indices)),
             np.tile(shape, (len(starts), 1)),
             packing.rows % shape.rows,
         )

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from seqtrain.data.tokenizer import Tokenizer, read_sentencepiece_model, sentencepiece_state
+from seqtrain.data.tokenizer import SENTENCEPIECE_MODEL, SentencePiece, Tokenizer
 from seqtrain.errors import InputError
 
-SENTENCEPIECE_MODEL = "sentencepiece.model"
-CODECS = "codecs.json"
+_TOKENIZERS = "codecs.json"
 REPORT = "report.txt"
 REMOVED = "removed.tsv"
-_VERSION = 1
+_JSON_VERSION = 1
 
 
 def numbered(split: str, shard: int) -> str:
@@ -53,52 +52,42 @@ def language_pairs(names: Iterable[str]) -> list[tuple[str, str]]:
     )
 
 
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps({"version": _VERSION, **content}), encoding="ascii")
-
-
-def read_json(path: Path, key: str, kind: type) -> Any:
-    try:
-        content = json.loads(path.read_bytes())
-        newer = content["version"] > _VERSION
-        if not newer and not isinstance(content[key], kind):
-            raise ValueError(f"{key} is no {kind.__name__}")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"cannot be read ({error}).", "Preprocess the text anew.", path) from None
-    if newer:
-        raise InputError("a newer seqtrain wrote this file.", "Upgrade seqtrain.", path)
-    return content[key]
-
-
 def save_tokenizers(folder: Path, tokenizers: Mapping[str, Tokenizer], earlier: Path) -> None:
     """A SentencePiece model gets a file that any tool can load; the rest goes into codecs.json.
 
     The entries that the directory `earlier` has for other languages are kept.
     """
-    states = read_json(earlier / CODECS, "languages", dict) if (earlier / CODECS).exists() else {}
+    states = _tokenizer_states(earlier)
     for language, tokenizer in tokenizers.items():
-        state = tokenizer.to_state()
-        if tokenizer.sentencepiece_model is not None:
-            (folder / SENTENCEPIECE_MODEL).write_bytes(tokenizer.sentencepiece_model)
-            del state["bpe"], state["model"]
-        if state:
+        if isinstance(tokenizer.subwords, SentencePiece):
+            tokenizer.subwords.save(folder)
+            tokenizer = Tokenizer(tokenizer.words)
+        if state := tokenizer.to_state():
             states[language] = state
     if states:
-        write_json(folder / CODECS, {"languages": states})
+        _write_json(folder / _TOKENIZERS, {"languages": states})
 
 
 def load_tokenizer(folder: Path, language: str) -> Tokenizer:
     state = {}
     if (folder / SENTENCEPIECE_MODEL).exists():
-        model = read_sentencepiece_model(folder / SENTENCEPIECE_MODEL)
-        state.update(sentencepiece_state(model))
-    if (folder / CODECS).exists():
-        state.update(read_json(folder / CODECS, "languages", dict).get(language, {}))
-    return Tokenizer.from_state(state)
+        state = SentencePiece.load(folder / SENTENCEPIECE_MODEL).to_state()
+    try:
+        return Tokenizer.from_state({**state, **_tokenizer_states(folder).get(language, {})})
+    except KeyError as error:
+        problem = f"the tokenizer of {language} lacks its {error}."
+        raise InputError(problem, "Preprocess the text anew.", folder / _TOKENIZERS) from None
+
+
+def _tokenizer_states(folder: Path) -> dict[str, dict[str, str]]:
+    path = folder / _TOKENIZERS
+    return _read_json(path, "languages", dict) if path.exists() else {}
 
 
 @dataclass(frozen=True)
 class Origins:
+    """The file and line that each pair of a subset came from."""
+
     files: Sequence[str]
     runs: Sequence[Sequence[int]]
     """(first pair, file, first line) of each stretch of consecutive lines."""
@@ -113,11 +102,28 @@ class Origins:
 
     @classmethod
     def load(cls, path: Path) -> "Origins":
-        return cls(**read_json(path, "origins", dict))
+        return cls(**_read_json(path, "origins", dict))
 
     def save(self, path: Path) -> None:
-        write_json(path, {"origins": vars(self)})
+        _write_json(path, {"origins": vars(self)})
 
     def locate(self, index: int) -> str:
         first, file, line = self.runs[bisect.bisect(self.runs, index, key=lambda run: run[0]) - 1]
         return f"{self.files[file]}, line {line + index - first}"
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps({"version": _JSON_VERSION, **content}), encoding="ascii")
+
+
+def _read_json(path: Path, key: str, kind: type) -> Any:
+    try:
+        content = json.loads(path.read_bytes())
+        newer = content["version"] > _JSON_VERSION
+        if not newer and not isinstance(content[key], kind):
+            raise ValueError(f"{key} is no {kind.__name__}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"cannot be read ({error}).", "Preprocess the text anew.", path) from None
+    if newer:
+        raise InputError("a newer seqtrain wrote this file.", "Upgrade seqtrain.", path)
+    return content[key]

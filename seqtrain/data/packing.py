@@ -1,22 +1,29 @@
-"""Packs pairs into rows that have a fixed number of slots on each side.
+"""Packs pairs into rows with a fixed number of slots on each side, and chooses that number.
 
-The pairs are dealt at random into lanes. A lane fills one row after another, choosing each pair
-from a small pool that it refills from its share. All lanes move together, one pair a step, so
-the Python loop is as long as a lane however large the corpus is.
+The pairs are split at random into shards. Each shard fills one row after another, choosing each
+pair from a small pool of its next ones. All shards advance together, one pair a step, so the Python
+loop is as long as a shard however large the corpus is.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-LANE = 2048
-"""Most pairs in a lane. Each lane leaves one row part empty."""
-POOL = 64
-"""Pairs that a lane chooses from."""
-IMPATIENCE = 0.001
-"""Mean lengths of misfit forgiven per step of waiting, so that awkward pairs never clog a pool."""
-LANES_AT_ONCE = 256
+from seqtrain.data.shapes import ALIGNMENT, Shape, aligned
+
+_SHARD_SIZE = 2048
+"""Most pairs in a shard. Each shard leaves one row part empty."""
+_POOL = 64
+"""Pairs that a shard chooses from."""
+_AGE_BONUS = 0.001
+"""Taken off a pair's cost for each step that it waits, in mean lengths, so that all get placed."""
+_SHARDS_AT_ONCE = 256
 """Keeps the pools in the processor's cache."""
+GOOD_FILL = 0.96
+"""The share of real tokens at which packed rows are long enough."""
+_UNEVEN = 0.8
+"""A side whose mean length is below this share of the other's gets shorter rows."""
 
 
 class Packing(NamedTuple):
@@ -38,10 +45,64 @@ def pack(lengths: np.ndarray, room: tuple[int, int], rng: np.random.Generator) -
     if (lengths.max(axis=1) > room).any():
         raise ValueError(f"a pair is longer than a row of {room}")
     mean = np.maximum(lengths.mean(axis=1, keepdims=True), 1e-6).astype(np.float32)  # [2, 1]
-    shares = np.array_split(rng.permutation(count), -(-count // (LANE * LANES_AT_ONCE)))
-    packed = [_pack_lanes(share, lengths, room, mean) for share in shares]
+    chunks = np.array_split(rng.permutation(count), -(-count // (_SHARD_SIZE * _SHARDS_AT_ONCE)))
+    packed = [_pack_shards(chunk, lengths, room, mean) for chunk in chunks]
     order, opens_row = (np.concatenate(parts) for parts in zip(*packed, strict=True))
     return _shuffle_rows(order, opens_row, rng)
+
+
+def packed_shape(lengths: np.ndarray, max_tokens: int) -> Shape:
+    """The shortest rows that hold every pair and pack well, since attention's cost grows with them.
+
+    `lengths` is [2, N]: sources, then targets.
+    """
+    if not lengths.size:
+        return Shape(1, 1, 1)
+    longest, mean = lengths.max(axis=1), lengths.mean(axis=1)
+    fills = {}
+    for length in _row_lengths(int(longest.max()), float(mean.max()), max_tokens):
+        shape = Shape(max(max_tokens // length, 1), *_room(length, longest, mean))
+        fills[shape] = trial_fill(lengths, shape[1:]).max()
+        if fills[shape] >= GOOD_FILL:
+            break
+    return max(fills, key=fills.__getitem__)
+
+
+def trial_fill(lengths: np.ndarray, room: tuple[int, int]) -> np.ndarray:
+    """[2]. The real share of source and target slots when a sample of the pairs is packed."""
+    rng = np.random.default_rng(0)
+    sample = lengths[
+        :, rng.choice(lengths.shape[1], min(_SHARD_SIZE, lengths.shape[1]), replace=False)
+    ]
+    return sample.sum(axis=1) / (pack(sample, room, rng).row_count * np.array(room))
+
+
+def _row_lengths(longest: int, mean: float, max_tokens: int) -> list[int]:
+    """A few lengths, short ones first, but each after a near divisor of `max_tokens`."""
+    if aligned(longest) > max_tokens:
+        return [max(longest, max_tokens)]
+    found: list[int] = []
+    length = aligned(longest)
+    # Rows for more than eight pairs gain next to nothing.
+    while length <= max_tokens and (not found or length <= 8 * mean):
+        near = range(length, length * 4 // 3 + 1, ALIGNMENT)
+        found += [other for other in near if max_tokens % other == 0][:1]
+        # As many rows of this length fit, so a shorter one would only leave tokens unused.
+        found.append(max_tokens // (max_tokens // length) // ALIGNMENT * ALIGNMENT)
+        length = aligned(found[-1] * 9 // 8)
+    return list(dict.fromkeys(found))
+
+
+def _room(length: int, longest: np.ndarray, mean: np.ndarray) -> tuple[int, int]:
+    def side(index: int) -> int:
+        share = mean[index] / mean.max()
+        if share >= _UNEVEN:
+            return length
+        # Some slack, so that the shorter side is seldom what ends a row.
+        needed = max(int(longest[index]), math.ceil(1.1 * share * length), 1)
+        return min(length, aligned(needed))
+
+    return side(0), side(1)
 
 
 def _shuffle_rows(order: np.ndarray, opens_row: np.ndarray, rng: np.random.Generator) -> Packing:
@@ -53,41 +114,44 @@ def _shuffle_rows(order: np.ndarray, opens_row: np.ndarray, rng: np.random.Gener
     return Packing(order[places], np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
 
 
-def _pack_lanes(
-    pairs: np.ndarray, lengths: np.ndarray, room: tuple[int, int], mean: np.ndarray
+def _pack_shards(
+    indices: np.ndarray, lengths: np.ndarray, room: tuple[int, int], mean: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The pairs in the order of their placing, and whether each opens a row."""
-    lanes = -(-len(pairs) // LANE)
-    steps = -(-len(pairs) // lanes)
+    shards = -(-len(indices) // _SHARD_SIZE)
+    steps = -(-len(indices) // shards)
     # Each queue ends in blanks: pairs numbered -1, which fit nowhere.
-    queue = np.full((steps + POOL, lanes), -1)
-    queue.flat[: len(pairs)] = pairs
+    queue = np.full((steps + _POOL, shards), -1)
+    queue.flat[: len(indices)] = indices
     sizes = np.where(queue >= 0, lengths[:, queue], max(room) + 1).astype(np.float32)
 
-    pool = queue[:POOL].T.copy()  # [lanes, POOL]
-    pool_sizes = sizes[:, :POOL].transpose(0, 2, 1).copy()  # [2, lanes, POOL]
-    youth = np.zeros(pool.shape, np.float32)
-    gap = np.zeros((2, lanes), np.float32)  # free slots in each lane's open row
-    empty_row, lane = np.array(room, np.float32)[:, None], np.arange(lanes)
-    placed, opens_row = np.empty((steps, lanes), np.int64), np.empty((steps, lanes), bool)
+    pool = queue[:_POOL].T.copy()  # [shards, pool]
+    pool_sizes = sizes[:, :_POOL].transpose(0, 2, 1).copy()  # [2, shards, pool]
+    arrival = np.zeros(pool.shape, np.float32)
+    gap = np.zeros((2, shards), np.float32)  # free slots in each shard's open row
+    empty_row, shard = np.array(room, np.float32)[:, None], np.arange(shards)
+    placed, opens_row = np.empty((steps, shards), np.int64), np.empty((steps, shards), bool)
     for step in range(steps):
         fits = (pool_sizes[0] <= gap[0, :, None]) & (pool_sizes[1] <= gap[1, :, None])
         full = opens_row[step] = ~fits.any(axis=1)
         gap[:, full], fits[full] = empty_row, pool[full] >= 0
-        cost = _misfit(pool_sizes, gap, mean) + youth
+        cost = _misfit(pool_sizes, gap, mean) + arrival
         choice = np.where(fits, cost, np.float32("inf")).argmin(axis=1)
-        placed[step] = pool[lane, choice]
-        gap -= pool_sizes[:, lane, choice]
-        pool[lane, choice], pool_sizes[:, lane, choice] = queue[POOL + step], sizes[:, POOL + step]
-        youth[lane, choice] = step * IMPATIENCE * mean.max()
+        placed[step] = pool[shard, choice]
+        gap -= pool_sizes[:, shard, choice]
+        pool[shard, choice], pool_sizes[:, shard, choice] = (
+            queue[_POOL + step],
+            sizes[:, _POOL + step],
+        )
+        arrival[shard, choice] = step * _AGE_BONUS * mean.max()
     real = placed.T >= 0
     return placed.T[real], opens_row.T[real]
 
 
 def _misfit(pool_sizes: np.ndarray, gap: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """[lanes, POOL]. How far each pair is from leaving room for a whole number of mean pairs."""
+    """[shards, pool]. How far each pair is from leaving room for a whole number of mean pairs."""
     later = np.maximum(np.floor((gap / mean).min(axis=0) - 0.5), 0)  # pairs after this one
-    off = pool_sizes - (gap - later * mean)[:, :, None]  # [2, lanes, POOL]
+    off = pool_sizes - (gap - later * mean)[:, :, None]  # [2, shards, pool]
     # Size matters for a row's last pair and a little for the one before. Until then it is enough
     # to keep the two sides level.
     weight = np.where(later == 0, np.float32(1), np.float32(0.1) * (later == 1))

@@ -1,6 +1,9 @@
-"""From a dataset to each epoch's batches."""
+"""The batch sampler: each epoch's batches, and which worker gets which."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,29 +11,39 @@ import numpy as np
 
 from seqtrain.config.data import BatchOptions
 from seqtrain.config.model import PositionLimits
-from seqtrain.data.batch import Batch, JoinedIds, Shape, collate
+from seqtrain.data.batch import Batch, JoinedIds, Shape, collate, filler
 from seqtrain.data.dataset import Dataset, Sentences
 from seqtrain.data.grouping import Buckets, Dynamic, Grouping, Layout, Packed, fairseq_permutation
-from seqtrain.data.shapes import packed_shape
+from seqtrain.data.packing import packed_shape
+from seqtrain.data.prefetch import ordered_map
+from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+_PAIRS_NAMED = 10
+"""How many over-long pairs a message lists."""
+
+
+class _Limit(NamedTuple):
+    tokens: int
+    flag: str
+
 
 @dataclass(frozen=True)
-class _Text:
-    """The pairs' ids, some of them taken from a second version of the same pairs."""
+class _PairReader:
+    """A dataset's ids. Some pairs come from its unsampled version."""
 
-    pairs: Dataset
-    fallback: Dataset
+    dataset: Dataset
+    unsampled: Dataset
     falls_back: np.ndarray
-    """[N] bool, True = read from `fallback`."""
+    """[N] bool, True = read from `unsampled`."""
 
     def read(self, indices: np.ndarray) -> tuple[JoinedIds, JoinedIds | None]:
-        source = self._side(self.pairs.source, self.fallback.source, indices)
-        if self.pairs.target is None or self.fallback.target is None:
+        source = self._side(self.dataset.source, self.unsampled.source, indices)
+        if self.dataset.target is None or self.unsampled.target is None:
             return source, None
-        return source, self._side(self.pairs.target, self.fallback.target, indices)
+        return source, self._side(self.dataset.target, self.unsampled.target, indices)
 
     def _side(self, usual: Sentences, other: Sentences, indices: np.ndarray) -> JoinedIds:
         swapped = self.falls_back[indices]
@@ -48,9 +61,10 @@ class _Text:
 class EpochBatches:
     """One epoch's batches, in order. A batch is built when it is asked for."""
 
-    _text: _Text
+    _reader: _PairReader
     _layout: Layout
     _options: BatchOptions
+    _vocabulary: Vocabulary
 
     def __len__(self) -> int:
         return len(self._layout.spans)
@@ -64,28 +78,36 @@ class EpochBatches:
 
     def batch(self, index: int, shape: Shape | None = None) -> Batch:
         """On the CPU, padded up to `shape` if that is given."""
-        pairs, rows = self.pair_indices(index), self._layout.rows
+        indices, rows = self.pair_indices(index), self._layout.rows
+        source, target = self._reader.read(indices)
         return collate(
-            *self._text.read(pairs),
-            pairs,
-            np.arange(len(pairs)) if rows is None else rows[slice(*self._layout.spans[index])],
+            source,
+            target,
+            indices,
+            np.arange(len(indices)) if rows is None else rows[slice(*self._layout.spans[index])],
             shape or self.shape(index),
+            self._vocabulary,
             left_pad_source=self._options.left_pad_source,
             left_pad_target=self._options.left_pad_target,
         )
 
+    def filler(self, index: int) -> Batch:
+        """Padding in the shape of that batch."""
+        return filler(self.shape(index), self._vocabulary)
+
 
 class BatchSampler:
-    """Plans epochs in which every pair that is not too long comes exactly once.
+    """Batches a dataset so that each epoch has every pair once, unless it is too long.
 
-    `static_shapes` pads dynamic batches to a few shapes. `like` is an earlier Batcher under the
-    same options, whose shapes such padding keeps where they fit. `fallback` holds the same pairs
-    without subword sampling; a pair that only sampling made too long is taken from there.
+    `static_shapes` pads dynamic batches to a few shapes. `like` is an earlier sampler under the
+    same options, whose shapes such padding keeps where they fit. A pair that only subword sampling
+    made too long is taken from `dataset.unsampled`.
     """
 
     def __init__(
         self,
-        pairs: Dataset,
+        dataset: Dataset,
+        vocabulary: Vocabulary,
         options: BatchOptions,
         limits: PositionLimits,
         *,
@@ -93,58 +115,59 @@ class BatchSampler:
         training: bool,
         static_shapes: bool,
         like: "BatchSampler | None" = None,
-        fallback: Dataset | None = None,
     ) -> None:
         if not options.sizes_batches:
             raise InputError(
                 "nothing says how large a batch is.",
                 "Give --max-tokens (4096, say), --batch-size or --input-shapes.",
             )
-        if training and not len(pairs):
-            raise InputError(f"{pairs.name} has no pairs to train on.")
-        self._pairs, self._options, self._seed, self._training = pairs, options, seed, training
+        if training and not len(dataset):
+            raise InputError(f"{dataset.name} has no pairs to train on.")
+        self._dataset, self._options, self._seed, self._training = dataset, options, seed, training
+        self._vocabulary = vocabulary
         self._latest: tuple[int | None, Layout] | None = None
-        bounds = length_limits(options, limits, training)
+        bounds = _length_limits(options, limits, training=training)
         room = bounds[0].tokens, bounds[1].tokens
 
-        lengths = _lengths(pairs)
-        plain = lengths if fallback is None else _lengths(fallback)
+        unsampled = dataset if dataset.unsampled is None else dataset.unsampled
+        lengths = _lengths(dataset, vocabulary)
+        plain = lengths if unsampled is dataset else _lengths(unsampled, vocabulary)
         row = None
         if options.pack:
             # The shape decides which pairs share a batch, so it must not depend on `like`, which
             # a resumed run lacks. The unsampled lengths give the same shape in every epoch.
-            row = self._packed_shape(plain[:, ~exceeds(plain, room)])
+            row = self._packed_shape(plain[:, ~_exceeds(plain, room)])
             room = min(room[0], row.source_length), min(room[1], row.target_length)
-        falls_back = exceeds(lengths, room)
-        self._text = _Text(pairs, pairs if fallback is None else fallback, falls_back)
+        falls_back = _exceeds(lengths, room)
+        self._reader = _PairReader(dataset, unsampled, falls_back)
         self._lengths = np.where(falls_back, plain, lengths)
-        self._kept = ~exceeds(self._lengths, room)
+        self._kept = ~_exceeds(self._lengths, room)
 
         self.too_long: np.ndarray = np.flatnonzero(~self._kept)
         if len(self.too_long) and not (like and like._skips_the_same(self)):
             may_skip = training or options.skip_invalid_size_inputs_valid_test
-            report_overlong(pairs, self._lengths, self.too_long, bounds, may_skip=may_skip)
-        if unsampled := int(falls_back.sum()) - len(self.too_long):
-            logger.info("%s: %d pairs stay unsampled, so as to fit", pairs.name, unsampled)
+            _report_overlong(dataset, self._lengths, self.too_long, bounds, may_skip=may_skip)
+        if count := int(falls_back.sum()) - len(self.too_long):
+            logger.info("%s: %d pairs stay unsampled, so as to fit", dataset.name, count)
 
         self._grouping = self._group(row, static_shapes, like.shapes if like else [])
         self.shapes: list[Shape] = self._grouping.shapes
         """Every shape that a batch can have; for unpadded dynamic batches, the costliest."""
         self._lists_all_shapes = static_shapes or not isinstance(self._grouping, Dynamic)
 
-    def plan(self, epoch: int) -> EpochBatches:
+    def batches(self, epoch: int) -> EpochBatches:
         """A pure function of data, seed and epoch. Evaluation has one order for all epochs."""
-        return EpochBatches(self._text, self._layout(epoch), self._options)
+        return EpochBatches(self._reader, self._layout(epoch), self._options, self._vocabulary)
 
     def describe(self) -> str:
-        """One line for the log: of the epoch planned last, else of the first."""
+        """One line for the log: of the epoch asked for last, else of the first."""
         layout = self._latest[1] if self._latest else self._layout(1)
-        side = 0 if self._pairs.target is None else 1
+        side = 0 if self._dataset.target is None else 1
         slots = int((layout.shapes[:, 0] * layout.shapes[:, 1 + side]).sum())
         fill = self._lengths[side, self._kept].sum() / max(slots, 1)
         shapes = " ".join(["of" if self._lists_all_shapes else "up to", *map(str, self.shapes)])
         return (
-            f"{self._pairs.name}: {len(layout.order):,} pairs in {len(layout.spans):,} "
+            f"{self._dataset.name}: {len(layout.order):,} pairs in {len(layout.spans):,} "
             f"{self._grouping.name} batches {shapes}, "
             f"{fill:.1%} of {('source', 'target')[side]} slots filled"
         )
@@ -156,18 +179,18 @@ class BatchSampler:
         return self._latest[1]
 
     def _skips_the_same(self, other: "BatchSampler") -> bool:
-        same_text = self._text.fallback is other._text.fallback
+        same_text = self._reader.unsampled is other._reader.unsampled
         return same_text and np.array_equal(self._kept, other._kept)
 
     def _packed_shape(self, lengths: np.ndarray) -> Shape:
         if self._options.max_tokens is None:
             return self._given_shapes()[0]
         shape = packed_shape(lengths, self._options.max_tokens)
-        return shape._replace(target_length=1) if self._pairs.target is None else shape
+        return shape._replace(target_length=1) if self._dataset.target is None else shape
 
     def _given_shapes(self) -> list[Shape]:
         return [
-            Shape(rows, length, 1 if self._pairs.target is None else length)
+            Shape(rows, length, 1 if self._dataset.target is None else length)
             for rows, length in self._options.buckets
         ]
 
@@ -178,79 +201,114 @@ class BatchSampler:
         if options.input_shapes:
             return Buckets(lengths, np.flatnonzero(self._kept), self._given_shapes(), seed)
         # fairseq breaks ties in length at random, except in the subset that is called test.
-        count = len(self._pairs)
-        order = np.arange(count) if self._pairs.name == "test" else fairseq_permutation(count, seed)
+        count = len(self._dataset)
+        order = (
+            np.arange(count) if self._dataset.name == "test" else fairseq_permutation(count, seed)
+        )
         dynamic = Dynamic(lengths, order[self._kept[order]], options, seed)
         if static_shapes:
-            dynamic.pad_to_few_shapes(known, lengths_vary=self._text.fallback is not self._pairs)
+            dynamic.pad_to_few_shapes(known, lengths_vary=self._dataset.unsampled is not None)
         return dynamic
 
 
-def _lengths(pairs: Dataset) -> np.ndarray:
+class Step(NamedTuple):
+    batches: list[list[Batch]]
+    """Round by round, one batch for each rank. Every worker has as many rounds."""
+    end: int
+    """The position in the epoch after this step."""
+
+
+def load_steps(
+    epoch: EpochBatches, *, start: int, world_size: int, ranks: range, update_freq: int, ahead: int
+) -> Generator[Step, None, None]:
+    """Each step takes the next `world_size * update_freq` batches, assigned to ranks round-robin.
+
+    A thread builds them `ahead` steps early. Several `ranks` run as one program, so each of their
+    rounds has one shape: a step that mixes shapes may then have more than `update_freq` rounds.
+    """
+    stride = world_size * update_freq
+
+    def prepare(first: int) -> Step:
+        taken = range(first, min(first + stride, len(epoch)))
+        groups = _by_shape(epoch, taken) if len(ranks) > 1 else [taken]
+        rounds = [g[i : i + world_size] for g in groups for i in range(0, len(g), world_size)]
+        return Step([_batches_for(ranks, epoch, indices) for indices in rounds], taken.stop)
+
+    with ThreadPoolExecutor(1, thread_name_prefix="batches") as thread:
+        yield from ordered_map(thread, prepare, range(start, len(epoch), stride), ahead=ahead)
+
+
+def _by_shape(epoch: EpochBatches, indices: range) -> Sequence[Sequence[int]]:
+    groups: dict[Shape, list[int]] = defaultdict(list)
+    for index in indices:
+        groups[epoch.shape(index)].append(index)
+    return list(groups.values())
+
+
+def _batches_for(ranks: range, epoch: EpochBatches, indices: Sequence[int]) -> list[Batch]:
+    return [
+        epoch.batch(indices[rank]) if rank < len(indices) else epoch.filler(indices[0])
+        for rank in ranks
+    ]
+
+
+def _lengths(dataset: Dataset, vocabulary: Vocabulary) -> np.ndarray:
     """[2, N]: sources, then targets, which count as empty where there are none."""
-    lengths = np.zeros((2, len(pairs)), np.int32)
-    lengths[0] = pairs.source.lengths
-    if pairs.target is not None:
-        lengths[1] = pairs.target.lengths
+    lengths = np.zeros((2, len(dataset)), np.int32)
+    lengths[0] = dataset.source.lengths
+    if dataset.target is not None:
+        lengths[1] = dataset.target.lengths + len(vocabulary.forced_ids)
     return lengths
 
 
-PAIRS_NAMED = 10
-
-
-class Limit(NamedTuple):
-    tokens: int
-    flag: str
-
-
-def length_limits(
-    options: BatchOptions, positions: PositionLimits, training: bool
-) -> tuple[Limit, Limit]:
+def _length_limits(
+    options: BatchOptions, positions: PositionLimits, *, training: bool
+) -> tuple[_Limit, _Limit]:
     """The tightest limit on sources, and on targets."""
     both = []
     if options.input_shapes:
-        both.append(Limit(options.buckets[-1][1], "--input-shapes"))
+        both.append(_Limit(options.buckets[-1][1], "--input-shapes"))
     if options.max_tokens and training:
-        both.append(Limit(options.max_tokens, "--max-tokens"))
+        both.append(_Limit(options.max_tokens, "--max-tokens"))
     return (
-        min([Limit(positions.max_source_positions, "--max-source-positions"), *both]),
-        min([Limit(positions.max_target_positions, "--max-target-positions"), *both]),
+        min([_Limit(positions.max_source_positions, "--max-source-positions"), *both]),
+        min([_Limit(positions.max_target_positions, "--max-target-positions"), *both]),
     )
 
 
-def exceeds(lengths: np.ndarray, room: tuple[int, int]) -> np.ndarray:
+def _exceeds(lengths: np.ndarray, room: tuple[int, int]) -> np.ndarray:
     """[N] bool, True = a side of the pair is longer than its room. `lengths` is [2, N]."""
     return (lengths[0] > room[0]) | (lengths[1] > room[1])
 
 
-def report_overlong(
-    pairs: Dataset,
+def _report_overlong(
+    dataset: Dataset,
     lengths: np.ndarray,
     indices: np.ndarray,
-    limits: tuple[Limit, Limit],
+    limits: tuple[_Limit, _Limit],
     *,
     may_skip: bool,
 ) -> None:
     """Warn that these pairs are left out, or refuse to go on without them."""
-    share = f"{len(indices):,} of {len(pairs):,} pairs"
+    share = f"{len(indices):,} of {len(dataset):,} pairs"
     lines = [
-        f"  {pairs.locate(index)}: {_excess(lengths[:, index], limits)}"
-        for index in indices[:PAIRS_NAMED].tolist()
+        f"  {dataset.locate(index)}: {_excess(lengths[:, index], limits)}"
+        for index in indices[:_PAIRS_NAMED].tolist()
     ]
-    if len(indices) > PAIRS_NAMED:
-        lines.append(f"  and {len(indices) - PAIRS_NAMED:,} more")
+    if len(indices) > _PAIRS_NAMED:
+        lines.append(f"  and {len(indices) - _PAIRS_NAMED:,} more")
     details = "too long (the end marker counts as a token):\n" + "\n".join(lines)
-    if len(indices) == len(pairs):
-        raise InputError(f"every pair of {pairs.name} is {details}", "Raise the limit.")
+    if len(indices) == len(dataset):
+        raise InputError(f"every pair of {dataset.name} is {details}", "Raise the limit.")
     if not may_skip:
         raise InputError(
-            f"{pairs.name} has {share} {details}",
+            f"{dataset.name} has {share} {details}",
             "Raise the limit, or leave them out with --skip-invalid-size-inputs-valid-test.",
         )
-    logger.warning("%s: skipping %s as %s", pairs.name, share, details)
+    logger.warning("%s: skipping %s as %s", dataset.name, share, details)
 
 
-def _excess(lengths: np.ndarray, limits: tuple[Limit, Limit]) -> str:
+def _excess(lengths: np.ndarray, limits: tuple[_Limit, _Limit]) -> str:
     return "; ".join(
         f"the {side} has {length} tokens, and {limit.flag} allows {limit.tokens}"
         for side, length, limit in zip(("source", "target"), lengths, limits, strict=True)

@@ -6,10 +6,8 @@ Here each draw is a hash of a key that the caller gives to each character.
 
 import dataclasses
 import itertools
-import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from importlib import import_module
 
 import numpy as np
 
@@ -21,22 +19,24 @@ from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 
 _CHUNK_SENTENCES = 1024
+_NONE = -1
+"""No piece."""
 
 
 def resampled(
-    pairs: Dataset, vocabulary: Vocabulary, options: SubwordSamplingOptions, seed: int, epoch: int
+    dataset: Dataset, vocabulary: Vocabulary, options: SubwordSamplingOptions, seed: int, epoch: int
 ) -> Dataset:
     """Each split is a pure function of seed, epoch, and the sentence with its number."""
     if not options.samples_subwords:
-        return pairs
-    key = mixed(mixed(np.zeros(1, np.uint64), seed % 2**63), epoch)
+        return dataset
+    key = _mixed(_mixed(np.zeros(1, np.uint64), seed % 2**63), epoch)
     alpha = options.sentencepiece_alpha
     splitter = _Splitter(vocabulary.source, vocabulary.source_tokenizer, alpha)
-    source, target = splitter.resample(pairs.source, mixed(key, 0)), None
-    if pairs.target is not None:
+    source, target = splitter.resample(dataset.source, _mixed(key, 0)), None
+    if dataset.target is not None:
         splitter = _Splitter(vocabulary.target, vocabulary.target_tokenizer, alpha)
-        target = splitter.resample(pairs.target, mixed(key, 1))
-    return dataclasses.replace(pairs, source=source, target=target)
+        target = splitter.resample(dataset.target, _mixed(key, 1))
+    return dataclasses.replace(dataset, source=source, target=target, unsampled=dataset)
 
 
 class _Splitter:
@@ -49,14 +49,14 @@ class _Splitter:
                 "Preprocess with --spm-vocab-size or --sentencepiece-model, or copy the model "
                 "into the data directory as sentencepiece.model.",
             )
-        model = PieceModel.parse(tokenizer.sentencepiece_model)
-        self._sampler: BpeDropout | UnigramSampler
+        model = _PieceModel.parse(tokenizer.sentencepiece_model)
+        self._sampler: _BpeDropout | _UnigramSampler
         if not model.is_bpe:
-            self._sampler = UnigramSampler(model, 0.2 if alpha is None else alpha)
+            self._sampler = _UnigramSampler(model, 0.2 if alpha is None else alpha)
         elif alpha is not None and alpha > 1:
             raise InputError(f"--sentencepiece-alpha is {alpha}, but for BPE it is at most 1.")
         else:
-            self._sampler = BpeDropout(model, 0.1 if alpha is None else alpha)
+            self._sampler = _BpeDropout(model, 0.1 if alpha is None else alpha)
         ids, symbols = model.ids, dictionary.symbols
         # Markers, unknown words, bytes and user-defined symbols stay as they are.
         spellings = [[ids[c] for c in s] if ids.keys() >= {s, *s} else [] for s in symbols]
@@ -67,7 +67,7 @@ class _Splitter:
             np.array([len(spelling) for spelling in spellings]),
         )
         self._id_of_piece = np.array(
-            [dictionary.index(p) if p in dictionary else NONE for p in ids]
+            [dictionary.index(p) if p in dictionary else _NONE for p in ids]
         )
         self._dtype = np.min_scalar_type(len(dictionary))
 
@@ -76,7 +76,7 @@ class _Splitter:
         for first in range(0, len(sentences), _CHUNK_SENTENCES):
             indices = np.arange(first, min(len(sentences), first + _CHUNK_SENTENCES))
             usual = FlatSentences(sentences.gather(indices), sentences.lengths[indices])
-            sampled = self._sample(usual, mixed(key, indices))
+            sampled = self._sample(usual, _mixed(key, indices))
             ids.append(sampled.ids.astype(self._dtype))
             lengths.append(sampled.lengths)
         return FlatSentences(np.concatenate(ids), np.concatenate(lengths))
@@ -85,7 +85,7 @@ class _Splitter:
         # Each token gets one slot for each character, and a fixed token a single slot.
         ids, fixed = usual.ids, self._fixed[usual.ids]
         widths = np.maximum(1, self._spellings.lengths[ids])
-        slots = np.full(widths.sum(), NONE)
+        slots = np.full(widths.sum(), _NONE)
         slots[starts_of(widths)] = ids
         sentence_widths = np.add.reduceat(widths, usual.starts)
         if not fixed.all():
@@ -93,23 +93,19 @@ class _Splitter:
             word = np.repeat(np.cumsum(opens_word) - 1, widths[~fixed])
             free = np.flatnonzero(np.repeat(~fixed, widths))
             places = spans(np.zeros_like(sentence_widths), sentence_widths)
-            slot_keys = mixed(np.repeat(keys, sentence_widths), places)
-            pieces = self._sampler.split(Words(self._spellings.gather(ids), word, slot_keys[free]))
-            sampled = np.where(pieces == NONE, NONE, self._id_of_piece[pieces])
+            slot_keys = _mixed(np.repeat(keys, sentence_widths), places)
+            pieces = self._sampler.split(_Words(self._spellings.gather(ids), word, slot_keys[free]))
+            sampled = np.where(pieces == _NONE, _NONE, self._id_of_piece[pieces])
             # A word keeps its usual split if the dictionary lacks one of its sampled pieces.
-            usable = ~np.isin(word, word[(pieces != NONE) & (sampled == NONE)])
+            usable = ~np.isin(word, word[(pieces != _NONE) & (sampled == _NONE)])
             slots[free[usable]] = sampled[usable]
-        filled = slots != NONE
+        filled = slots != _NONE
         lengths = np.add.reduceat(filled, starts_of(sentence_widths), dtype=np.int64)
         return FlatSentences(slots[filled], lengths)
 
 
-NONE = -1
-_NORMAL_PIECE, _BPE_MODEL = 1, 2
-
-
 @dataclass(frozen=True)
-class Words:
+class _Words:
     """Words end to end, as C characters."""
 
     characters: np.ndarray  # [C] the piece that each character is on its own
@@ -118,7 +114,7 @@ class Words:
 
 
 @dataclass(frozen=True)
-class PieceModel:
+class _PieceModel:
     """The ordinary pieces of a SentencePiece model: no control, byte or user-defined symbols."""
 
     ids: dict[str, int]
@@ -126,43 +122,17 @@ class PieceModel:
     is_bpe: bool
 
     @classmethod
-    def parse(cls, model: bytes) -> "PieceModel":
-        """The Python wrapper shows neither the kind of model nor which pieces are user-defined."""
-        scores, is_bpe = {}, False
-        for number, message in _fields(model):
-            if number == 1 and (piece := dict(_fields(message))).get(3, 1) == _NORMAL_PIECE:
-                scores[piece[1].decode()] = struct.unpack("<f", piece.get(2, bytes(4)))[0]
-            elif number == 2:
-                is_bpe = dict(_fields(message)).get(3) == _BPE_MODEL
+    def parse(cls, model: bytes) -> "_PieceModel":
+        """The processor shows neither the kind of model nor which pieces are user-defined."""
+        messages = import_module("sentencepiece.sentencepiece_model_pb2")
+        proto = messages.ModelProto.FromString(model)
+        scores = {p.piece: p.score for p in proto.pieces if p.type == p.NORMAL}
+        is_bpe = proto.trainer_spec.model_type == messages.TrainerSpec.BPE
         ids = {piece: index for index, piece in enumerate(scores)}
         return cls(ids, np.array(list(scores.values())), is_bpe)
 
 
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """The numbered fields of a protocol buffer."""
-    position = 0
-    while position < len(message):
-        tag, position = _varint(message, position)
-        if tag & 7 == 0:
-            value, position = _varint(message, position)
-            yield tag >> 3, value
-            continue
-        size = {1: 8, 5: 4}.get(tag & 7)
-        if size is None:
-            size, position = _varint(message, position)
-        yield tag >> 3, message[position : position + size]
-        position += size
-
-
-def _varint(message: bytes, position: int) -> tuple[int, int]:
-    value = shift = 0
-    while message[position] >= 128:
-        value |= (message[position] - 128) << shift
-        position, shift = position + 1, shift + 7
-    return value | message[position] << shift, position + 1
-
-
-def mixed(keys: np.ndarray, salt: np.ndarray | int) -> np.ndarray:
+def _mixed(keys: np.ndarray, salt: np.ndarray | int) -> np.ndarray:
     """New uint64 keys, through the SplitMix64 finaliser."""
     bits = keys + (np.atleast_1d(salt).astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
@@ -171,20 +141,20 @@ def mixed(keys: np.ndarray, salt: np.ndarray | int) -> np.ndarray:
 
 
 def _uniform(keys: np.ndarray, salt: np.ndarray) -> np.ndarray:
-    return ((mixed(keys, salt) >> np.uint64(12)) + 0.5) / 2**52
+    return ((_mixed(keys, salt) >> np.uint64(12)) + 0.5) / 2**52
 
 
 class _PairTable:
-    """Looks up arrays of pairs of ids; gives NONE for a pair that it lacks."""
+    """Looks up arrays of pairs of ids; gives _NONE for a pair that it lacks."""
 
     def __init__(self, entries: dict[tuple[int, int], int]) -> None:
         rows = sorted((first << 32 | second, value) for (first, second), value in entries.items())
-        self._keys, self._values = np.array([*rows, (2**62, NONE)], np.int64).T.copy()
+        self._keys, self._values = np.array([*rows, (2**62, _NONE)], np.int64).T.copy()
 
     def get(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         keys = first << 32 | second
         places = np.searchsorted(self._keys, keys)
-        return np.where(self._keys[places] == keys, self._values[places], NONE)
+        return np.where(self._keys[places] == keys, self._values[places], _NONE)
 
 
 def _groups(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -193,10 +163,10 @@ def _groups(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.flatnonzero(starts), np.cumsum(starts) - 1
 
 
-class BpeDropout:
+class _BpeDropout:
     """Merges the best pair of neighbours until none is left, skipping each with chance `alpha`."""
 
-    def __init__(self, model: PieceModel, alpha: float) -> None:
+    def __init__(self, model: _PieceModel, alpha: float) -> None:
         ids = model.ids
         self._merges = _PairTable(
             {
@@ -208,57 +178,57 @@ class BpeDropout:
         )
         self._ranks, self._alpha = np.unique(-model.scores, return_inverse=True)[1], alpha
 
-    def split(self, words: Words) -> np.ndarray:
-        """[C]: the piece that starts at each character, or NONE."""
+    def split(self, words: _Words) -> np.ndarray:
+        """[C]: the piece that starts at each character, or _NONE."""
         pieces, never = words.characters.copy(), np.iinfo(np.int64).max
         live = np.arange(len(pieces))  # starts of the pieces of words that may still merge
         while len(live):
             firsts, group = _groups(words.word[live])
             pairs = np.flatnonzero(group[1:] == group[:-1])
             left, right = live[pairs], live[pairs + 1]
-            merged = np.full(len(live), NONE)
+            merged = np.full(len(live), _NONE)
             merged[pairs] = self._merges.get(pieces[left], pieces[right])
             skipped = _uniform(words.keys[right], merged[pairs] << 32 | right - left) < self._alpha
-            merged[pairs[skipped]] = NONE
+            merged[pairs[skipped]] = _NONE
             order = np.where(
-                merged == NONE, never, self._ranks[merged] << 32 | np.arange(len(live))
+                merged == _NONE, never, self._ranks[merged] << 32 | np.arange(len(live))
             )
             best = np.minimum.reduceat(order, firsts)
             winners = best[best != never] & 0xFFFFFFFF
-            pieces[live[winners]], pieces[live[winners + 1]] = merged[winners], NONE
-            live = live[(best != never)[group] & (pieces[live] != NONE)]
+            pieces[live[winners]], pieces[live[winners + 1]] = merged[winners], _NONE
+            live = live[(best != never)[group] & (pieces[live] != _NONE)]
         return pieces
 
 
-class UnigramSampler:
+class _UnigramSampler:
     """Draws among all splits of a word, in proportion to their probability to the power `alpha`."""
 
-    def __init__(self, model: PieceModel, alpha: float) -> None:
+    def __init__(self, model: _PieceModel, alpha: float) -> None:
         ids, nodes, steps = model.ids, {"": 0}, {}
         for piece in filter(lambda piece: ids.keys() >= set(piece), ids):
             for end in range(1, len(piece) + 1):
                 node = nodes.setdefault(piece[:end], len(nodes))
                 steps[nodes[piece[: end - 1]], ids[piece[end - 1]]] = node
         self._trie, self._weights = _PairTable(steps), alpha * model.scores
-        self._piece_at_node = np.array([ids.get(prefix, NONE) for prefix in nodes])
+        self._piece_at_node = np.array([ids.get(prefix, _NONE) for prefix in nodes])
 
-    def split(self, words: Words) -> np.ndarray:
-        """[C]: the piece that starts at each character, or NONE."""
+    def split(self, words: _Words) -> np.ndarray:
+        """[C]: the piece that starts at each character, or _NONE."""
         firsts, _ = _groups(words.word)
         depth = np.arange(len(words.word)) - firsts[words.word]  # [C] place in the word
         start, last, piece = self._edges(words, depth)
         # For each character, the log weight of all splits that end on it, and one edge drawn.
         total, drawn = np.zeros(len(depth)), np.zeros(len(depth), np.int64)
-        noise = -np.log(-np.log(_uniform(words.keys[start], piece)))  # Gumbel
+        gumbel = -np.log(-np.log(_uniform(words.keys[start], piece)))
         for edges in np.split(np.arange(len(last)), _groups(depth[last])[0][1:]):
             before = np.where(depth[start[edges]] > 0, total[start[edges] - 1], 0)
             weight = before + self._weights[piece[edges]]
             heads, group = _groups(last[edges])
             total[last[edges[heads]]] = np.logaddexp.reduceat(weight, heads)
-            weight += noise[edges]
+            weight += gumbel[edges]
             winners = edges[weight == np.maximum.reduceat(weight, heads)[group]]
             drawn[last[winners]] = winners
-        pieces = np.full(len(depth), NONE)
+        pieces = np.full(len(depth), _NONE)
         ends = np.append(firsts[1:], len(depth)) - 1
         while len(ends):
             starts = start[drawn[ends]]
@@ -266,7 +236,7 @@ class UnigramSampler:
             ends = starts[depth[starts] > 0] - 1
         return pieces
 
-    def _edges(self, words: Words, depth: np.ndarray) -> np.ndarray:
+    def _edges(self, words: _Words, depth: np.ndarray) -> np.ndarray:
         """[3, E]: first character, last character and id of every piece that occurs in a word.
 
         Edges that end equally deep in their words lie together, shallow ones first.
@@ -276,9 +246,9 @@ class UnigramSampler:
         continues = np.append(depth[1:] > 0, False)
         while len(start):
             node = self._trie.get(node, words.characters[last])
-            piece = np.where(node == NONE, NONE, self._piece_at_node[node])
-            found.append(np.stack([start, last, piece])[:, piece != NONE])
-            more = (node != NONE) & continues[last]
+            piece = np.where(node == _NONE, _NONE, self._piece_at_node[node])
+            found.append(np.stack([start, last, piece])[:, piece != _NONE])
+            more = (node != _NONE) & continues[last]
             start, last, node = start[more], last[more] + 1, node[more]
         edges = np.concatenate(found, axis=1)
         return edges[:, np.argsort(depth[edges[1]] << 32 | edges[1], kind="stable")]

@@ -1,6 +1,5 @@
-"""Tasks. A task says which pairs each epoch trains on, and which ones validate."""
+"""Tasks. A task says which dataset each epoch trains on, and which datasets validate."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Protocol
 
@@ -54,8 +53,7 @@ class TranslationTask:
         if not cfg.data.samples_subwords:
             return plain
         if self._sampled is None or self._sampled[0] != epoch:
-            sampled = resampled(plain, self.vocabulary, cfg.data, cfg.job.seed, epoch)
-            self._sampled = epoch, dataclasses.replace(sampled, unsampled=plain)
+            self._sampled = epoch, resampled(plain, self.vocabulary, cfg.data, cfg.job.seed, epoch)
         return self._sampled[1]
 
     def validation_sets(self) -> list[Dataset]:

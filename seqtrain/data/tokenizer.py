@@ -1,143 +1,240 @@
-"""Between raw text and the tokens of a dictionary."""
+"""Tokenizers: from text to the tokens of a dictionary, and back."""
 
 import base64
 import io
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol
 
 from seqtrain.config.data import TokenizerOptions
 from seqtrain.errors import InputError, import_extra
 from seqtrain.io.text import binary_kind, read_lines
 
-_WORD_KEYS = ("tokenizer", "language", "dash_splits", "escape")
-_SUBWORD_KEYS = ("bpe", "model", "codes", "separator")
+WORD_START = "\u2581"
+SENTENCEPIECE_MODEL = "sentencepiece.model"
+BPE_CODES = "bpe.codes"
+_BYTE_PIECES = re.compile(r"(?:<0x[0-9A-F]{2}>)+")
+
+State = Mapping[str, str]
 
 
-class Tokenizer:
-    """One language's word tokeniser and subword model, both optional. White space always splits."""
+class TokenizerStage(Protocol):
+    """One way to split text. Implementations are frozen dataclasses, so they compare by value."""
 
-    def __init__(self, state: Mapping[str, str] | None = None) -> None:
-        self._state = dict(state or {})
-        self._tokenizer, self._bpe = self._state.get("tokenizer"), self._state.get("bpe")
+    name: ClassVar[str]
+
+    def encode(self, text: str) -> list[str]: ...
+
+    def decode(self, tokens: Sequence[str]) -> str: ...
+
+    def to_state(self) -> dict[str, str]:
+        """What checkpoints and data directories store."""
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write its files, if it has any. Returns the options that select it, by name."""
+
+
+@dataclass(frozen=True)
+class Moses:
+    name: ClassVar[str] = "moses"
+
+    language: str
+    dash_splits: bool = True
+    escape: bool = True
 
     @classmethod
-    def from_state(cls, state: Mapping[str, str]) -> "Tokenizer":
-        tokenizer = cls(state)
-        known_subwords = tokenizer._bpe in (None, "sentencepiece", "subword_nmt")
-        if not known_subwords or tokenizer._tokenizer not in (None, "moses"):
+    def from_state(cls, state: State) -> "Moses":
+        return cls(state["language"], state["dash_splits"] == "yes", state["escape"] == "yes")
+
+    def to_state(self) -> dict[str, str]:
+        return {
+            "tokenizer": self.name,
+            "language": self.language,
+            "dash_splits": "yes" if self.dash_splits else "no",
+            "escape": "yes" if self.escape else "no",
+        }
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        return {
+            "tokenizer": self.name,
+            "moses_no_dash_splits": not self.dash_splits,
+            "moses_no_escape": not self.escape,
+        }
+
+    def encode(self, text: str) -> list[str]:
+        return self._tokenizer.tokenize(
+            text, aggressive_dash_splits=self.dash_splits, escape=self.escape, return_str=True
+        ).split(" ")
+
+    def decode(self, tokens: Sequence[str]) -> str:
+        return self._detokenizer.detokenize(tokens)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return import_extra("sacremoses", "Moses tokenization").MosesTokenizer(self.language)
+
+    @cached_property
+    def _detokenizer(self) -> Any:
+        return import_extra("sacremoses", "Moses detokenization").MosesDetokenizer(self.language)
+
+
+@dataclass(frozen=True)
+class SentencePiece:
+    name: ClassVar[str] = "sentencepiece"
+
+    model: bytes = field(repr=False)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "SentencePiece":
+        try:
+            loaded = cls(Path(path).read_bytes())
+        except OSError as error:
+            problem = f"cannot be read: {error.strerror}."
+            raise InputError(problem, "Check the path.", path) from None
+        try:
+            loaded.pieces()
+        except (RuntimeError, OSError, ValueError):
+            head = loaded.model[:4096]
+            kind = "its .vocab file" if head.startswith(b"<unk>\t") else binary_kind(head)
+            looks_like = f"; it looks like {kind}" if kind else ""
             raise InputError(
-                f"the stored tokeniser ({tokenizer.describe()}) is unknown to this version.",
-                "Upgrade seqtrain.",
-            )
-        return tokenizer
+                f"this is not a whole SentencePiece model{looks_like}.",
+                "Give the .model file, or learn one with `seqtrain preprocess --spm-vocab-size N`.",
+                path,
+            ) from None
+        return loaded
+
+    @classmethod
+    def from_state(cls, state: State) -> "SentencePiece":
+        return cls(base64.b64decode(state["model"]))
+
+    def to_state(self) -> dict[str, str]:
+        return {"bpe": self.name, "model": base64.b64encode(self.model).decode()}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        (folder / SENTENCEPIECE_MODEL).write_bytes(self.model)
+        return {"sentencepiece_model": str(folder / SENTENCEPIECE_MODEL)}
+
+    def encode(self, text: str) -> list[str]:
+        return self._processor.encode(text, out_type=str)
+
+    def decode(self, tokens: Sequence[str]) -> str:
+        text = _BYTE_PIECES.sub(_from_byte_pieces, "".join(tokens))
+        return text.replace(WORD_START, " ").strip()
+
+    def pieces(self) -> list[str]:
+        return self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
+
+    @cached_property
+    def _processor(self) -> Any:
+        import sentencepiece
+
+        processor = sentencepiece.SentencePieceProcessor()
+        processor.LoadFromSerializedProto(self.model)
+        return processor
+
+
+@dataclass(frozen=True)
+class SubwordNmt:
+    name: ClassVar[str] = "subword_nmt"
+
+    codes: str = field(repr=False)
+    separator: str
+
+    @classmethod
+    def from_state(cls, state: State) -> "SubwordNmt":
+        return cls(state["codes"], state["separator"])
+
+    def to_state(self) -> dict[str, str]:
+        return {"bpe": self.name, "codes": self.codes, "separator": self.separator}
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        (folder / BPE_CODES).write_bytes(self.codes.encode())
+        return {"bpe_codes": str(folder / BPE_CODES), "bpe_separator": self.separator}
+
+    def encode(self, text: str) -> list[str]:
+        return self._bpe.process_line(text).split()
+
+    def decode(self, tokens: Sequence[str]) -> str:
+        return post_process(" ".join(tokens), self.separator + " ")
+
+    @cached_property
+    def _bpe(self) -> Any:
+        apply_bpe = import_extra("subword_nmt.apply_bpe", "--bpe subword_nmt")
+        return apply_bpe.BPE(io.StringIO(self.codes), separator=self.separator)
+
+
+# By the name under "tokenizer" and under "bpe" in a stored state.
+_WORD_STAGES: dict[str, Callable[[State], TokenizerStage]] = {Moses.name: Moses.from_state}
+_SUBWORD_STAGES: dict[str, Callable[[State], TokenizerStage]] = {
+    SentencePiece.name: SentencePiece.from_state,
+    SubwordNmt.name: SubwordNmt.from_state,
+}
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """One side's stages, both optional: words, then subwords. White space always splits."""
+
+    words: TokenizerStage | None = None
+    subwords: TokenizerStage | None = None
 
     @classmethod
     def from_options(
         cls, options: TokenizerOptions, language: str, fallback: "Tokenizer"
     ) -> "Tokenizer":
-        """What the flags ask for; `fallback` supplies the steps that they do not mention."""
-        words, pieces = _word_state(options, language), _subword_state(options, fallback)
-        words = fallback._part(_WORD_KEYS) if words is None else words
-        return cls({**words, **pieces})
+        """What the flags ask for; `fallback` supplies the stages that they do not mention."""
+        words = _word_stage(options, language, fallback.words)
+        return cls(words, _subword_stage(options, fallback.subwords))
+
+    @classmethod
+    def from_state(cls, state: State) -> "Tokenizer":
+        words, subwords = state.get("tokenizer"), state.get("bpe")
+        if words not in (None, *_WORD_STAGES) or subwords not in (None, *_SUBWORD_STAGES):
+            names = " + ".join(filter(None, [words, subwords]))
+            problem = f"the stored tokenizer ({names}) is unknown to this version."
+            raise InputError(problem, "Upgrade seqtrain.")
+        return cls(
+            _WORD_STAGES[words](state) if words else None,
+            _SUBWORD_STAGES[subwords](state) if subwords else None,
+        )
 
     def to_state(self) -> dict[str, str]:
-        return dict(self._state)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Tokenizer) and self._state == other._state
+        return {key: value for stage in self._stages for key, value in stage.to_state().items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self._state,)
+        """Pickles the state alone, without the library objects that the stages have loaded."""
+        return Tokenizer.from_state, (self.to_state(),)
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write the stages' files. Returns the options that select this tokenizer, by name."""
+        return {name: value for stage in self._stages for name, value in stage.save(folder).items()}
 
     @property
-    def joins_subwords(self) -> bool:
-        return self._bpe is not None
-
-    @property
-    def detokenizes(self) -> bool:
-        return self._tokenizer is not None
-
-    @cached_property
     def sentencepiece_model(self) -> bytes | None:
-        return base64.b64decode(self._state["model"]) if self._bpe == "sentencepiece" else None
-
-    def has_subwords_of(self, other: "Tokenizer") -> bool:
-        return self._part(_SUBWORD_KEYS) == other._part(_SUBWORD_KEYS)
+        return self.subwords.model if isinstance(self.subwords, SentencePiece) else None
 
     def describe(self) -> str:
-        return " + ".join(filter(None, [self._tokenizer, self._bpe])) or "white space"
+        return " + ".join(stage.name for stage in self._stages) or "white space"
 
     def encode(self, line: str) -> list[str]:
-        if self._tokenizer:
-            line = self._moses_tokenizer.tokenize(
-                line,
-                aggressive_dash_splits=self._state["dash_splits"] == "yes",
-                escape=self._state["escape"] == "yes",
-                return_str=True,
-            )
-        if self._bpe == "sentencepiece":
-            line = " ".join(self._subword_model.encode(line, out_type=str))
-        elif self._bpe:
-            line = self._subword_model.process_line(line)
+        for stage in self._stages:
+            line = " ".join(stage.encode(line))
         return line.split()
 
     def encode_all(self, lines: list[str]) -> list[list[str]]:
-        return list(map(self.encode if self._state else str.split, lines))
+        return list(map(self.encode if self._stages else str.split, lines))
 
     def decode(self, tokens: Sequence[str]) -> str:
-        text = " ".join(tokens)
-        if self._bpe == "sentencepiece":
-            text = join_pieces(tokens)
-        elif self._bpe:
-            text = post_process(text, self._state["separator"] + " ")
-        return self._moses_detokenizer.detokenize(text.split()) if self._tokenizer else text
-
-    def _part(self, keys: Sequence[str]) -> dict[str, str]:
-        return {key: self._state[key] for key in keys if key in self._state}
+        text = self.subwords.decode(tokens) if self.subwords else " ".join(tokens)
+        return self.words.decode(text.split()) if self.words else text
 
     @cached_property
-    def _subword_model(self) -> Any:
-        if self.sentencepiece_model is not None:
-            return sentencepiece_processor(self.sentencepiece_model)
-        return bpe_applier(self._state["codes"], self._state["separator"])
-
-    @cached_property
-    def _moses_tokenizer(self) -> Any:
-        moses = import_extra("sacremoses", "Moses tokenisation")
-        return moses.MosesTokenizer(self._state["language"])
-
-    @cached_property
-    def _moses_detokenizer(self) -> Any:
-        moses = import_extra("sacremoses", "Moses detokenisation")
-        return moses.MosesDetokenizer(self._state["language"])
-
-
-def _word_state(options: TokenizerOptions, language: str) -> dict[str, str] | None:
-    if options.tokenizer != "moses":
-        return None if options.tokenizer is None else {}
-    return {
-        "tokenizer": "moses",
-        "language": language,
-        "dash_splits": "no" if options.moses_no_dash_splits else "yes",
-        "escape": "no" if options.moses_no_escape else "yes",
-    }
-
-
-def _subword_state(options: TokenizerOptions, fallback: Tokenizer) -> dict[str, str]:
-    if options.sentencepiece_model:
-        model = read_sentencepiece_model(options.sentencepiece_model)
-        return sentencepiece_state(model)
-    if options.bpe_codes:
-        codes = read_bpe_codes(options.bpe_codes)
-        return {"bpe": "subword_nmt", "codes": codes, "separator": options.bpe_separator}
-    inherited = fallback._part(_SUBWORD_KEYS)
-    if options.bpe not in (None, inherited.get("bpe")):
-        flag = "--sentencepiece-model" if options.bpe == "sentencepiece" else "--bpe-codes"
-        raise InputError(f"--bpe {options.bpe} needs its model.", f"Name the file with {flag}.")
-    return inherited
+    def _stages(self) -> list[TokenizerStage]:
+        return [stage for stage in (self.words, self.subwords) if stage]
 
 
 def post_process(text: str, symbol: str | None) -> str:
@@ -151,43 +248,29 @@ def post_process(text: str, symbol: str | None) -> str:
     return (text + " ").replace(mark, "").rstrip()
 
 
-WORD_START = "\u2581"
-_BYTE_PIECES = re.compile(r"(?:<0x[0-9A-F]{2}>)+")
+def _word_stage(
+    options: TokenizerOptions, language: str, fallback: TokenizerStage | None
+) -> TokenizerStage | None:
+    if options.tokenizer == Moses.name:
+        return Moses(
+            language,
+            dash_splits=not options.moses_no_dash_splits,
+            escape=not options.moses_no_escape,
+        )
+    return fallback if options.tokenizer is None else None
 
 
-def sentencepiece_processor(model: bytes) -> Any:
-    import sentencepiece
-
-    processor = sentencepiece.SentencePieceProcessor()
-    processor.LoadFromSerializedProto(model)
-    return processor
-
-
-def sentencepiece_state(model: bytes) -> dict[str, str]:
-    return {"bpe": "sentencepiece", "model": base64.b64encode(model).decode()}
-
-
-def read_sentencepiece_model(path: str | Path) -> bytes:
-    try:
-        model = Path(path).read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}.", "Check the path.", path) from None
-    try:
-        sentencepiece_processor(model)
-    except (RuntimeError, OSError, ValueError):
-        kind = "its .vocab file" if model.startswith(b"<unk>\t") else binary_kind(model[:4096])
-        looks_like = f"; it looks like {kind}" if kind else ""
-        raise InputError(
-            f"this is not a whole SentencePiece model{looks_like}.",
-            "Give the .model file, or learn one with `seqtrain preprocess --spm-vocab-size N`.",
-            path,
-        ) from None
-    return model
-
-
-def join_pieces(pieces: Sequence[str]) -> str:
-    text = _BYTE_PIECES.sub(_from_byte_pieces, "".join(pieces))
-    return text.replace(WORD_START, " ").strip()
+def _subword_stage(
+    options: TokenizerOptions, fallback: TokenizerStage | None
+) -> TokenizerStage | None:
+    if options.sentencepiece_model:
+        return SentencePiece.load(options.sentencepiece_model)
+    if options.bpe_codes:
+        return SubwordNmt(_read_bpe_codes(options.bpe_codes), options.bpe_separator)
+    if options.bpe and (fallback is None or fallback.name != options.bpe):
+        flag = "--sentencepiece-model" if options.bpe == SentencePiece.name else "--bpe-codes"
+        raise InputError(f"--bpe {options.bpe} needs its model.", f"Name the file with {flag}.")
+    return fallback
 
 
 def _from_byte_pieces(match: re.Match[str]) -> str:
@@ -195,7 +278,7 @@ def _from_byte_pieces(match: re.Match[str]) -> str:
     return text.replace("\n", " ").replace("\r", " ")  # a translation stays one line
 
 
-def read_bpe_codes(path: str) -> str:
+def _read_bpe_codes(path: str) -> str:
     """The merges, checked here because subword-nmt exits the process on a bad line."""
     merges = []
     for number, line in enumerate(read_lines(path), 1):
@@ -214,8 +297,3 @@ def read_bpe_codes(path: str) -> str:
     if all(merge.startswith("#version:") for merge in merges):
         raise InputError("there are no merges in this file.", "Learn the codes again.", path)
     return "\n".join(merges) + "\n"
-
-
-def bpe_applier(codes: str, separator: str) -> Any:
-    apply_bpe = import_extra("subword_nmt.apply_bpe", "--bpe subword_nmt")
-    return apply_bpe.BPE(io.StringIO(codes), separator=separator)

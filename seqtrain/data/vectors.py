@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from seqtrain.data.dictionary import PAD, SPECIAL_SYMBOLS, Dictionary
+from seqtrain.data.dictionary import Dictionary
 from seqtrain.errors import InputError
 from seqtrain.io.text import peek, read_chunks, read_lines
 
@@ -36,14 +36,14 @@ def load_vectors(path: str, dictionary: Dictionary, table: np.ndarray) -> int:
     found = np.zeros(len(dictionary), dtype=bool)
     for number, token, numbers in _rows(path, width):
         wanted = token in dictionary
-        # Parsing is the slow part, so a row that nobody needs only gets a glance.
+        # Parsing is the slow part, so a row that nobody needs gets only a quick check.
         if wanted or not _PLAIN_NUMBERS.fullmatch(numbers):
             vector = _vector(numbers, path, number)
             if wanted:
                 table[dictionary.index(token)] = vector
                 found[dictionary.index(token)] = True
-    table[PAD] = 0
-    words = int(found[len(SPECIAL_SYMBOLS) :].sum())
+    table[dictionary.pad] = 0
+    words = int(found[dictionary.entry_ids].sum())
     if not words:
         raise InputError(
             "none of its tokens is in the dictionary.",
@@ -82,7 +82,11 @@ def _rows(path: str, width: int) -> Iterator[tuple[int, str, str]]:
                 has_warned = True
                 logger.warning(
                     "%s, line %d: it ends in %d numbers, not %d, so its token is taken to be %r",
-                    *(path, number, present, width, token[:60]),
+                    path,
+                    number,
+                    present,
+                    width,
+                    token[:60],
                 )
         yield number, token, numbers
     # Cutting a file down with `head` is common, and leaves the header as it was.

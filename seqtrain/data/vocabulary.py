@@ -1,4 +1,4 @@
-"""All that a model needs to know about its two languages."""
+"""A model's two languages: dictionaries, tokenizers and the decoder's first tokens."""
 
 import logging
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from seqtrain.config.data import TokenizerOptions
-from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.dictionary import FAIRSEQ_IDS, Dictionary, SpecialIds
 from seqtrain.data.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -20,6 +20,24 @@ class Vocabulary:
     target: Dictionary
     source_tokenizer: Tokenizer = field(default_factory=Tokenizer)
     target_tokenizer: Tokenizer = field(default_factory=Tokenizer)
+    decoder_start: tuple[int, ...] = ()
+    """Target ids that the decoder reads before a sentence. By default, the end marker."""
+
+    @property
+    def start_id(self) -> int:
+        """The decoder's first input."""
+        return self.decoder_start[0] if self.decoder_start else self.target.eos
+
+    @property
+    def forced_ids(self) -> tuple[int, ...]:
+        """The decoder's first outputs, such as a language token. They are no part of the text."""
+        return self.decoder_start[1:]
+
+    @property
+    def follows_fairseq(self) -> bool:
+        """Whether the special ids and the decoder's first tokens are fairseq's."""
+        same_ids = self.source.special_ids == self.target.special_ids == FAIRSEQ_IDS
+        return same_ids and self.start_id == self.target.eos and not self.forced_ids
 
     def has_dictionaries_of(self, other: "Vocabulary | None") -> bool:
         return other is not None and (self.source, self.target) == (other.source, other.target)
@@ -27,9 +45,7 @@ class Vocabulary:
     def with_tokenizer_flags(self, options: TokenizerOptions) -> "Vocabulary":
         source = Tokenizer.from_options(options, self.source_lang, self.source_tokenizer)
         target = Tokenizer.from_options(options, self.target_lang, self.target_tokenizer)
-        if self.source_tokenizer.joins_subwords and not source.has_subwords_of(
-            self.source_tokenizer
-        ):
+        if self.source_tokenizer.subwords not in (None, source.subwords):
             logger.warning(
                 "the flags name other subwords than the model's own, which spoils its "
                 "translations. Leave them out."
@@ -37,7 +53,7 @@ class Vocabulary:
         return replace(self, source_tokenizer=source, target_tokenizer=target)
 
     def to_state(self) -> dict[str, Any]:
-        return {
+        state: dict[str, Any] = {
             "source_lang": self.source_lang,
             "target_lang": self.target_lang,
             "source": self.source.to_text(),
@@ -45,14 +61,22 @@ class Vocabulary:
             "source_codec": self.source_tokenizer.to_state(),
             "target_codec": self.target_tokenizer.to_state(),
         }
+        if not self.follows_fairseq:
+            state["source_special_ids"] = list(self.source.special_ids)
+            state["target_special_ids"] = list(self.target.special_ids)
+            state["decoder_start"] = list(self.decoder_start)
+        return state
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Vocabulary":
+        source_ids = SpecialIds(*state.get("source_special_ids", FAIRSEQ_IDS))
+        target_ids = SpecialIds(*state.get("target_special_ids", FAIRSEQ_IDS))
         return cls(
             state["source_lang"],
             state["target_lang"],
-            Dictionary.from_text(state["source"]),
-            Dictionary.from_text(state["target"]),
+            Dictionary.from_text(state["source"], source_ids),
+            Dictionary.from_text(state["target"], target_ids),
             Tokenizer.from_state(state["source_codec"]),
             Tokenizer.from_state(state["target_codec"]),
+            tuple(state.get("decoder_start", ())),
         )

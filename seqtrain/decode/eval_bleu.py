@@ -14,14 +14,14 @@ from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.decode.generator import SequenceGenerator
 from seqtrain.decode.scoring import Scorer
-from seqtrain.decode.text import Renderer, sources_of
+from seqtrain.decode.text import Detokenizer, sources_of
 from seqtrain.errors import InputError
 from seqtrain.metrics.log import muted
 from seqtrain.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
 
-SAMPLES = 3
+_SAMPLES = 3
 _DETOKENIZER_SETTINGS = ("source_lang", "target_lang", "moses_no_dash_splits", "moses_no_escape")
 
 
@@ -30,7 +30,7 @@ class BleuValidator:
         self._search = options.eval_bleu_search()
         self._prints_samples = options.eval_bleu_print_samples
         tokenizer = _target_tokenizer(options, vocabulary)
-        self._renderer = Renderer(vocabulary.target, tokenizer, options.eval_bleu_remove_bpe)
+        self._detokenizer = Detokenizer(vocabulary.target, tokenizer, options.eval_bleu_remove_bpe)
         bleu = BleuOptions.from_dict(vars(options))
         if options.eval_tokenized_bleu:
             bleu.sacrebleu_tokenizer = "none"
@@ -40,43 +40,53 @@ class BleuValidator:
         torch.set_num_threads(torch.get_num_threads())
 
     def score(
-        self, model: Transformer, backend: Backend, pairs: Dataset, batch_options: BatchOptions
+        self, model: Transformer, backend: Backend, dataset: Dataset, batch_options: BatchOptions
     ) -> float:
         """Every worker calls this, translates its share of the batches, and gets the same score."""
-        if pairs.target is None:
-            raise InputError(f"--eval-bleu needs references, but {pairs.name} has no target side.")
-        share = self._translate_share(model, backend, pairs, _dynamic(batch_options))
+        if dataset.target is None:
+            raise InputError(
+                f"--eval-bleu needs references, but {dataset.name} has no target side."
+            )
+        share = self._translate_share(model, backend, dataset, _dynamic(batch_options))
         numbered = sorted(entry for part in backend.group.gather(share) for entry in part)
         if not numbered:
-            raise InputError(f"--eval-bleu has no pair of {pairs.name} to translate.")
+            raise InputError(f"--eval-bleu has no pair of {dataset.name} to translate.")
         hypotheses = [text for _, text in numbered]
-        references = [self._renderer.reference(pairs.target[number]) for number, _ in numbered]
+        references = [self._detokenizer.reference(dataset.target[number]) for number, _ in numbered]
         if not self._has_scored:
             self._scorer.suggest_tokenizer(references)
             self._has_scored = True
         if self._prints_samples:
-            for hypothesis, reference in zip(hypotheses[:SAMPLES], references, strict=False):
+            for hypothesis, reference in zip(hypotheses[:_SAMPLES], references, strict=False):
                 logger.info(f"example hypothesis: {hypothesis}")
                 logger.info(f"example reference: {reference}")
         bleu = self._scorer.bleu(hypotheses, [references])
-        logger.info(f"{pairs.name}: {bleu}; {self._renderer.describe()}")
-        logger.info(f"{pairs.name}: {self._scorer.chrf(hypotheses, [references])}")
+        logger.info(f"{dataset.name}: {bleu}; {self._detokenizer.describe()}")
+        logger.info(f"{dataset.name}: {self._scorer.chrf(hypotheses, [references])}")
         return bleu.value
 
     def _translate_share(
-        self, model: Transformer, backend: Backend, pairs: Dataset, sizes: BatchOptions
+        self, model: Transformer, backend: Backend, dataset: Dataset, sizes: BatchOptions
     ) -> list[list[Any]]:
         """[number, text] of each sentence in this worker's batches."""
         search, group = self._search, backend.group
         with muted():  # The pass for the loss has reported the over-long pairs.
             sampler = BatchSampler(
-                pairs, sizes, model.options, seed=search.seed, training=False, static_shapes=False
+                dataset,
+                model.vocabulary,
+                sizes,
+                model.options,
+                seed=search.seed,
+                training=False,
+                static_shapes=False,
             )
-        plan = sampler.plan(1)
-        own = range(group.rank, len(plan), group.size)
-        decoder = SequenceGenerator([model], search, backend, sizes.max_tokens, sizes.batch_size)
-        decoded = decoder.decode_batches(sources_of(pairs, plan.pair_indices(i)) for i in own)
-        return [[source.number, self._renderer.text(best[0].tokens)] for source, best in decoded]
+        batches = sampler.batches(1)
+        own = range(group.rank, len(batches), group.size)
+        generator = SequenceGenerator([model], search, backend, sizes.max_tokens, sizes.batch_size)
+        decoded = generator.decode_batches(
+            sources_of(dataset, batches.pair_indices(i)) for i in own
+        )
+        return [[source.number, self._detokenizer.text(best[0].tokens)] for source, best in decoded]
 
 
 def _dynamic(options: BatchOptions) -> BatchOptions:

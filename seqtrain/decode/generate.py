@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Iterator
 
@@ -9,13 +10,12 @@ from seqtrain.config.decode import GenerateSettings, GenSubsetOptions, Interacti
 from seqtrain.config.options import declarations
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.dataset import Dataset, Sentences
-from seqtrain.data.dictionary import UNK
 from seqtrain.data.sampler import BatchSampler
-from seqtrain.decode.beams import Hypothesis
-from seqtrain.decode.loading import System, load_system
-from seqtrain.decode.output import Write, hypothesis_lines, lines_to, progress_bar
+from seqtrain.decode.output import Write, lines_to, progress_bar
+from seqtrain.decode.pipeline import Pipeline, load_pipeline
 from seqtrain.decode.scoring import Scorer, fairseq_bleu
-from seqtrain.decode.text import Source, buffers, sources_of
+from seqtrain.decode.search import Hypothesis
+from seqtrain.decode.text import Detokenizer, Source, buffers, sources_of
 from seqtrain.errors import InputError
 from seqtrain.io.files import join
 from seqtrain.io.text import name_of, read_lines
@@ -23,79 +23,86 @@ from seqtrain.ops.cpu.hardware import keep_freed_memory
 
 logger = logging.getLogger(__name__)
 
-Best = dict[int, list[int]]
+_Best = dict[int, list[int]]
 """Each translated sentence's best ids, by its number."""
 
 
 def generate(settings: GenerateSettings) -> None:
     keep_freed_memory()
-    system = load_system(settings)
-    scorer = Scorer(settings, system.vocabulary.target_lang)
-    pairs = _read_subset(system, settings)
+    pipeline = load_pipeline(settings)
+    scorer = Scorer(settings, pipeline.vocabulary.target_lang)
+    dataset = _read_subset(pipeline, settings)
     results = "-"
     if settings.results_path:
         results = join(settings.results_path, f"generate-{settings.gen_subset}.txt")
     with lines_to(results) as write:
-        best = _translate(system, pairs, settings, write)
-        if pairs.target is None or not best:
+        best = _translate(pipeline, dataset, settings, write)
+        if dataset.target is None or not best:
             return
-        scores = list(_score_lines(system, scorer, best, pairs.target, settings))
+        scores = list(_score_lines(pipeline, scorer, best, dataset.target, settings))
         write(scores)
     if settings.results_path:
         with lines_to("-") as write:
             write(scores)
 
 
-def _read_subset(system: System, settings: GenerateSettings) -> Dataset:
+def _read_subset(pipeline: Pipeline, settings: GenerateSettings) -> Dataset:
     """In the model's ids, whatever the data's dictionaries are."""
-    directory, model = system.directory, system.vocabulary
+    directory, model = pipeline.directory, pipeline.vocabulary
     assert directory is not None
     data = directory.vocabulary
-    if (data.source, data.target) != (model.source, model.target):
-        if data.source_tokenizer.joins_subwords and data.source_tokenizer != model.source_tokenizer:
+    if not data.has_dictionaries_of(model):
+        if data.source_tokenizer.subwords and data.source_tokenizer != model.source_tokenizer:
             raise InputError(
                 "its text was split into other subwords than the model was trained on.",
                 "Give the raw text to `seqtrain translate`, or preprocess it as the model's was.",
                 settings.data,
             )
         directory = directory.remapped_to(model)
-    pairs = directory.subset(settings.gen_subset, system.limits.max_source_positions)
-    if pairs.target is None and (settings.score_reference or settings.prefix_size):
+    dataset = directory.subset(settings.gen_subset, pipeline.limits.max_source_positions)
+    if dataset.target is None and (settings.score_reference or settings.prefix_size):
         flag = "--score-reference" if settings.score_reference else "--prefix-size"
-        raise InputError(f"{flag} needs references, but {pairs.name} has no target side.")
-    return pairs
+        raise InputError(f"{flag} needs references, but {dataset.name} has no target side.")
+    return dataset
 
 
-def _translate(system: System, pairs: Dataset, settings: GenerateSettings, write: Write) -> Best:
-    plan = BatchSampler(
-        pairs,
+def _translate(
+    pipeline: Pipeline, dataset: Dataset, settings: GenerateSettings, write: Write
+) -> _Best:
+    epoch = BatchSampler(
+        dataset,
+        pipeline.vocabulary,
         settings.batch_options(),
-        system.limits,
+        pipeline.limits,
         seed=settings.seed,
         training=False,
         static_shapes=False,
-    ).plan(1)
-    shard = [plan.pair_indices(i) for i in range(settings.shard_id, len(plan), settings.num_shards)]
-    decoder, prefix_size = system.decoder, settings.prefix_size
+    ).batches(1)
+    shard = [
+        epoch.pair_indices(i) for i in range(settings.shard_id, len(epoch), settings.num_shards)
+    ]
+    generator, prefix_size = pipeline.generator, settings.prefix_size
     if settings.score_reference:
         # A reference is scored as the one translation that has all of it as its prefix.
-        assert pairs.target is not None
-        prefix_size = int(pairs.target.lengths.max(initial=1))
-        only_one = SearchOptions(beam=1, max_len_b=prefix_size)
-        decoder = dataclasses.replace(decoder, options=only_one)
+        assert dataset.target is not None
+        prefix_size = int(dataset.target.lengths.max(initial=1))
+        only_one = SearchOptions(
+            beam=1, max_len_b=len(pipeline.vocabulary.forced_ids) + prefix_size
+        )
+        generator = dataclasses.replace(generator, options=only_one)
 
-    best: Best = {}
+    best: _Best = {}
     started = time.perf_counter()
     batches = (
         # fairseq's order within a batch
-        sorted(sources_of(pairs, indices, prefix_size), key=lambda source: -len(source.ids))
+        sorted(sources_of(dataset, indices, prefix_size), key=lambda source: -len(source.ids))
         for indices in shard
     )
     with progress_bar(sum(map(len, shard)), settings.hides_progress) as bar:
-        for source, hypotheses in decoder.decode_batches(batches):
+        for source, hypotheses in generator.decode_batches(batches):
             best[source.number] = hypotheses[0].tokens
             if not settings.quiet:
-                write(_sentence_lines(system, pairs, source, hypotheses))
+                write(_sentence_lines(pipeline, dataset, source, hypotheses))
             bar.update()
     seconds, tokens = time.perf_counter() - started, sum(map(len, best.values()))
     logger.info("NOTE: hypothesis and token scores are output in base 2")
@@ -107,29 +114,29 @@ def _translate(system: System, pairs: Dataset, settings: GenerateSettings, write
 
 
 def _sentence_lines(
-    system: System, pairs: Dataset, source: Source, hypotheses: list[Hypothesis]
+    pipeline: Pipeline, dataset: Dataset, source: Source, hypotheses: list[Hypothesis]
 ) -> Iterator[str]:
-    yield f"S-{source.number}\t{system.source.text(source.ids)}"
-    if pairs.target is not None:
-        yield f"T-{source.number}\t{system.target.text(pairs.target[source.number], '<<unk>>')}"
-    yield from hypothesis_lines(source.number, hypotheses, system.target)
+    yield f"S-{source.number}\t{pipeline.source.text(source.ids)}"
+    if dataset.target is not None:
+        yield f"T-{source.number}\t{pipeline.target.text(dataset.target[source.number], '<<unk>>')}"
+    yield from _hypothesis_lines(source.number, hypotheses, pipeline.target)
 
 
 def _score_lines(
-    system: System, scorer: Scorer, best: Best, targets: Sentences, settings: GenerateSettings
+    pipeline: Pipeline, scorer: Scorer, best: _Best, targets: Sentences, settings: GenerateSettings
 ) -> Iterator[str]:
     """The signed scores, and last the line that scripts written for fairseq read."""
-    target, reference_ids = system.target, [targets[number] for number in best]
+    target, reference_ids = pipeline.target, [targets[number] for number in best]
     hypotheses = [target.text(ids) for ids in best.values()]
     references = [target.reference(ids) for ids in reference_ids]
     scorer.suggest_tokenizer(references)
-    if lossy := sum(UNK in ids for ids in reference_ids):
+    if lossy := sum(target.dictionary.unk in ids for ids in reference_ids):
         logger.info(f"{lossy:,} references hold words outside the dictionary, which never match")
     bleu, chrf = scorer.bleu(hypotheses, [references]), scorer.chrf(hypotheses, [references])
     yield f"{bleu}; {target.describe()}"
     yield str(chrf)
 
-    knows_subwords = system.vocabulary.target_tokenizer.joins_subwords
+    knows_subwords = pipeline.vocabulary.target_tokenizer.subwords is not None
     scoring = settings.scoring or ("sacrebleu" if knows_subwords else "bleu")
     if scoring == "sacrebleu":
         result = f"BLEU = {bleu.value:.2f} {bleu.details}"
@@ -138,7 +145,7 @@ def _score_lines(
     elif settings.post_process is not None or knows_subwords:
         result = fairseq_bleu(hypotheses, references)
     else:
-        # Without --remove-bpe, fairseq scores the model's own tokens, even if it detokenises.
+        # Without --remove-bpe, fairseq scores the model's own tokens, even if it detokenizes.
         result = fairseq_bleu(
             [target.tokens(ids) for ids in best.values()],
             [target.tokens(ids, "<<unk>>") for ids in reference_ids],
@@ -147,7 +154,7 @@ def _score_lines(
 
 
 def interact(settings: InteractiveSettings) -> None:
-    system = load_system(settings)
+    pipeline = load_pipeline(settings)
     for declaration in declarations(GenSubsetOptions):
         if declaration.name in settings.given:
             logger.warning(f"{declaration.flag} has no effect in interactive")
@@ -158,17 +165,28 @@ def interact(settings: InteractiveSettings) -> None:
     lines = read_lines(settings.input, encoding=settings.encoding)
     with lines_to("-") as write:
         for buffer in buffers(lines, max(settings.buffer_size, 1)):
-            read = (system.reader.read(line, number, name) for number, line in buffer)
-            write(_translated(system, [source for source in read if source]))
+            read = (pipeline.reader.read(line, number, name) for number, line in buffer)
+            write(_translated(pipeline, [source for source in read if source]))
 
 
-def _translated(system: System, sources: list[Source]) -> Iterator[str]:
+def _translated(pipeline: Pipeline, sources: list[Source]) -> Iterator[str]:
     started = time.perf_counter()
     found = {
-        source.number: hypotheses for source, hypotheses in system.decoder.decode_each(sources)
+        source.number: hypotheses for source, hypotheses in pipeline.generator.decode_each(sources)
     }
     seconds = (time.perf_counter() - started) / max(len(sources), 1)
     for source in sources:
-        yield f"S-{source.number}\t{system.source.tokens(source.ids)}"
+        yield f"S-{source.number}\t{pipeline.source.tokens(source.ids)}"
         yield f"W-{source.number}\t{seconds:.3f}\tseconds"
-        yield from hypothesis_lines(source.number, found[source.number], system.target)
+        yield from _hypothesis_lines(source.number, found[source.number], pipeline.target)
+
+
+def _hypothesis_lines(
+    number: int, hypotheses: list[Hypothesis], target: Detokenizer
+) -> Iterator[str]:
+    """H, D and P lines, with scores in base 2."""
+    for hypothesis in hypotheses:
+        score = hypothesis.score / math.log(2)
+        yield f"H-{number}\t{score}\t{target.tokens(hypothesis.tokens)}"
+        yield f"D-{number}\t{score}\t{target.text(hypothesis.tokens)}"
+        yield f"P-{number}\t" + " ".join(f"{s / math.log(2):.4f}" for s in hypothesis.token_scores)

@@ -1,37 +1,38 @@
-"""Runs the search on batches of sources, in the shapes and on the threads that suit the backend.
+"""Runs the search with models on batches, in the shapes and on the threads that suit the backend.
 
-Between its matrix products, a search runs Python, on one core. In two lanes, one's Python runs
-during the other's products.
+Between its matrix products, a search runs Python, on one core. So on the CPU, two threads search
+at once: one's Python runs during the other's products.
 """
 
 import dataclasses
 import math
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
 from threading import Barrier, Event
-from typing import TypeVar
 
 import torch
+from torch import Tensor
 
 from seqtrain.backends.base import Backend, is_out_of_memory
 from seqtrain.config.search import SearchOptions
-from seqtrain.data.dictionary import EOS
-from seqtrain.decode.beams import Hypothesis, Request
-from seqtrain.decode.ensemble import Ensemble
-from seqtrain.decode.search import search
+from seqtrain.data.batch import source_side
+from seqtrain.data.prefetch import Item, Result, ordered_map
+from seqtrain.decode.search import Hypothesis, Request, search
 from seqtrain.decode.text import Source
 from seqtrain.errors import RunError
+from seqtrain.model.incremental import IncrementalDecoder
 from seqtrain.model.transformer import Transformer
 
 _SHORTEST_FIXED_SOURCE = 16
 # More at a time would gain nothing, and push each other's keys out of the processor's cache.
 _SENTENCES_A_THREAD = 200
+# So that a slow batch does not leave the other thread idle.
+_BATCHES_AHEAD = 8
 
-_Task = tuple[Source, Request]
+_Sentence = tuple[Source, Request]
 Decoded = tuple[Source, list[Hypothesis]]
 """A source with its n best."""
 
@@ -61,26 +62,26 @@ class SequenceGenerator:
         """A source's result does not depend on the other sources. The longest come first."""
         return self._decode_all(self._by_length(sources))
 
-    def _under_one_limit(self, batch: Sequence[Source]) -> list[_Task]:
+    def _under_one_limit(self, batch: Sequence[Source]) -> list[_Sentence]:
         longest = max(len(source.ids) for source in batch)
-        return [self._task(source, longest) for source in batch]
+        return [self._with_request(source, longest) for source in batch]
 
-    def _by_length(self, sources: Sequence[Source]) -> Iterator[list[_Task]]:
+    def _by_length(self, sources: Sequence[Source]) -> Iterator[list[_Sentence]]:
         ranked = sorted(sources, key=lambda source: -len(source.ids))
         start = 0
         while start < len(ranked):
             batch = ranked[start : start + self._rows_for(len(ranked[start].ids))]
-            yield [self._task(source, len(source.ids)) for source in batch]
+            yield [self._with_request(source, len(source.ids)) for source in batch]
             start += len(batch)
 
-    def _task(self, source: Source, counted_length: int) -> _Task:
+    def _with_request(self, source: Source, counted_length: int) -> _Sentence:
         return source, Request(source.number, self._longest_for(counted_length), source.prefix)
 
-    def _decode_all(self, batches: Iterable[list[_Task]]) -> Iterator[Decoded]:
+    def _decode_all(self, batches: Iterable[list[_Sentence]]) -> Iterator[Decoded]:
         if self.backend.device.type == "cpu" and not self.backend.traces:
             most = _SENTENCES_A_THREAD * max(1, torch.get_num_threads() // 2)
             parts = (part for batch in batches for part in _even_parts(batch, most))
-            results = in_two_lanes(self._decode, parts)
+            results = map_on_two_threads(self._decode, parts)
         else:
             results = (self._decode(batch) for batch in batches)
         with closing(results):
@@ -99,14 +100,14 @@ class SequenceGenerator:
         limits = [self.batch_size, self.max_tokens and max(1, self.max_tokens // slots)]
         return min(limit for limit in limits if limit)
 
-    def _decode(self, tasks: list[_Task], abandoned: Event | None = None) -> list[Decoded]:
-        sources, requests = [source for source, _ in tasks], [request for _, request in tasks]
+    def _decode(self, batch: list[_Sentence], cancelled: Event | None = None) -> list[Decoded]:
+        sources, requests = [source for source, _ in batch], [request for _, request in batch]
         length = max(len(source.ids) for source in sources)
         try:
             if self.backend.traces:
                 found = list(self._search_in_fixed_shapes(sources, requests, length))
             else:
-                found = self._search(sources, requests, length, abandoned)
+                found = self._search(sources, requests, length, cancelled)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
@@ -130,7 +131,8 @@ class SequenceGenerator:
     ) -> Iterator[list[Hypothesis]]:
         """One shape for each power of two of the source length. Filler rows end at once."""
         rows = self._rows_for(length)
-        filler = dataclasses.replace(sources[0], ids=[EOS], words=sources[0].words and [])
+        eos = self.models[0].vocabulary.source.eos
+        filler = dataclasses.replace(sources[0], ids=[eos], words=sources[0].words and [])
         for start in range(0, len(sources), rows):
             real = sources[start : start + rows]
             missing = rows - len(real)
@@ -146,7 +148,7 @@ class SequenceGenerator:
         sources: Sequence[Source],
         requests: list[Request],
         length: int,
-        abandoned: Event | None = None,
+        cancelled: Event | None = None,
     ) -> list[list[Hypothesis]]:
         most_steps = self._longest_for(length) + 1
         models, options, backend = self.models, self.options, self.backend
@@ -156,10 +158,73 @@ class SequenceGenerator:
                 models, self._projections, sources, length, most_steps, options, backend
             )
             backend.mark_step()  # so that the first step is the same graph as the others
-            return search(steps, requests, options, backend, abandoned)
+            return search(steps, requests, options, backend, cancelled)
 
 
-def _even_parts(batch: list[_Task], most: int) -> list[list[_Task]]:
+class Ensemble:
+    """The search's step function. It averages the probabilities of models with one vocabulary."""
+
+    def __init__(
+        self,
+        models: Sequence[Transformer],
+        projections: Sequence[Callable[[Tensor], Tensor]],
+        sources: Sequence[Source],
+        source_length: int,
+        most_steps: int,
+        options: SearchOptions,
+        backend: Backend,
+    ) -> None:
+        self._projections, self._backend = projections, backend
+        self._temperature = options.temperature
+        self.vocabulary = models[0].vocabulary
+        self.most_steps = most_steps
+        ids, pad = [source.ids for source in sources], self.vocabulary.source.pad
+        side = source_side(ids, pad, length=source_length, left_pad=False)
+        side = side.map(lambda tensor: tensor.to(backend.device))
+        self._decoders = []
+        for model in models:
+            spelled = _spelled(model, sources, source_length)
+            spelled = None if spelled is None else spelled.to(backend.device)
+            encoded = model.encoder(side, spelled=spelled)
+            fixed_steps = most_steps if backend.traces else None
+            self._decoders.append(
+                IncrementalDecoder(model.decoder, side, encoded, options.beam, fixed_steps)
+            )
+
+    def step(self, parents: Tensor, tokens: Tensor) -> Iterator[Tensor]:
+        states = [decoder.step(parents, tokens) for decoder in self._decoders]  # [B, K, D]
+        count, width = tokens.shape
+        rows = self._backend.ops.search_block_rows(count * width, len(self.vocabulary.target))
+        size = count if self._backend.traces else -(-rows // width)
+        for blocks in zip(*(hidden.split(size) for hidden in states), strict=True):
+            each = list(map(self._log_probs, self._projections, blocks))
+            yield (
+                each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))
+            )
+
+    def drop(self, holes: Tensor, movers: Tensor, count: int) -> None:
+        for decoder in self._decoders:
+            decoder.drop(holes, movers, count)
+
+    def _log_probs(self, project: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+        logits = project(hidden).float()
+        if self._temperature != 1:
+            logits /= self._temperature
+        return self._backend.ops.log_softmax(logits)
+
+
+def _spelled(model: Transformer, sources: Sequence[Source], length: int) -> Tensor | None:
+    """[B, S, n-grams]: the buckets of the words as they were written, unknown ones included."""
+    bags = model.encoder.embed_ngrams
+    if bags is None or sources[0].words is None:
+        return None
+    dictionary = model.vocabulary.source
+    padding = [dictionary.symbols[dictionary.pad]] * length
+    rows = ([*(source.words or ()), *padding][:length] for source in sources)
+    return bags.spell([word for row in rows for word in row]).unflatten(0, (-1, length))
+
+
+def _even_parts(batch: list[_Sentence], most: int) -> list[list[_Sentence]]:
     size = math.ceil(len(batch) / math.ceil(len(batch) / most))
     return [batch[start : start + size] for start in range(0, len(batch), size)]
 
@@ -168,45 +233,36 @@ def _fixed_length(length: int) -> int:
     return max(_SHORTEST_FIXED_SOURCE, 1 << (length - 1).bit_length())
 
 
-_Item = TypeVar("_Item")
-_Result = TypeVar("_Result")
-# So that a slow item does not leave the other lane idle.
-_MOST_AHEAD = 8
-
-
-def in_two_lanes(
-    work: Callable[[_Item, Event], _Result], items: Iterable[_Item]
-) -> Generator[_Result, None, None]:
+def map_on_two_threads(
+    work: Callable[[Item, Event], Result], items: Iterable[Item]
+) -> Generator[Result, None, None]:
     """The results, in order. The event tells `work` that nobody waits for it any more."""
-    threads, abandoned, rest = torch.get_num_threads(), Event(), iter(items)
+    threads, cancelled, rest = torch.get_num_threads(), Event(), iter(items)
     first = list(islice(rest, 2))
-    if threads < 2 or len(first) < 2 or torch.is_autocast_enabled("cpu"):  # it holds for one thread
-        yield from (work(item, abandoned) for item in chain(first, rest))
+
+    def run(item: Item) -> Result:
+        return work(item, cancelled)
+
+    # Autocast applies only to the thread that entered it.
+    if threads < 2 or len(first) < 2 or torch.is_autocast_enabled("cpu"):
+        yield from map(run, chain(first, rest))
         return
-    lanes = _start_lanes(threads)
-    pending: deque[Future[_Result]] = deque()
-    try:
-        for item in chain(first, rest):
-            pending.append(lanes.submit(work, item, abandoned))
-            if len(pending) > _MOST_AHEAD:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-    finally:
-        lanes.shutdown(wait=False, cancel_futures=True)  # first, or a freed lane takes another item
-        abandoned.set()
-        lanes.shutdown()
+    with _two_threads(threads) as pool:
+        try:
+            yield from ordered_map(pool, run, chain(first, rest), ahead=_BATCHES_AHEAD)
+        finally:
+            cancelled.set()
 
 
-def _start_lanes(threads: int) -> ThreadPoolExecutor:
-    """Their shares are equal, so that a result does not depend on which lane was free."""
-    lanes, both = ThreadPoolExecutor(2, "lane"), Barrier(2)
+def _two_threads(torch_threads: int) -> ThreadPoolExecutor:
+    """Each gets half of torch's threads, so that a result does not depend on which was free."""
+    pool, both = ThreadPoolExecutor(2, "search"), Barrier(2)
 
-    def take_share() -> None:
+    def take_half() -> None:
         torch.get_num_threads()  # A thread's first call would undo the next line.
-        torch.set_num_threads(threads // 2)
+        torch.set_num_threads(torch_threads // 2)
         both.wait()
 
-    wait([lanes.submit(take_share) for _ in range(2)])
-    torch.set_num_threads(threads)  # New threads start with the count that was set last.
-    return lanes
+    wait([pool.submit(take_half) for _ in range(2)])
+    torch.set_num_threads(torch_threads)  # New threads start with the count that was set last.
+    return pool

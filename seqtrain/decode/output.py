@@ -1,14 +1,11 @@
-"""Where results go, and fairseq's lines for a hypothesis."""
+"""Where results and progress go. Needs no torch."""
 
-import math
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from seqtrain.decode.beams import Hypothesis
-from seqtrain.decode.text import Renderer
 from seqtrain.io.files import write_atomically, writing
 
 Write = Callable[[Iterable[str]], None]
@@ -38,12 +35,3 @@ def _write_to_standard_output(lines: Iterable[str]) -> None:
 def progress_bar(total: int | None, hidden: bool) -> tqdm:
     """Counts sentences on standard error, if that is a terminal."""
     return tqdm(total=total, unit=" sentences", leave=False, disable=hidden or None)
-
-
-def hypothesis_lines(number: int, hypotheses: list[Hypothesis], target: Renderer) -> Iterator[str]:
-    """H, D and P lines, with scores in base 2."""
-    for hypothesis in hypotheses:
-        score = hypothesis.score / math.log(2)
-        yield f"H-{number}\t{score}\t{target.tokens(hypothesis.tokens)}"
-        yield f"D-{number}\t{score}\t{target.text(hypothesis.tokens)}"
-        yield f"P-{number}\t" + " ".join(f"{s / math.log(2):.4f}" for s in hypothesis.token_scores)

@@ -17,6 +17,9 @@ from seqtrain.io.text import composed, has_loose_accents
 logger = logging.getLogger(__name__)
 
 _MOST_BUFFERED_CHARACTERS = 16_000_000
+# Binarised references have lost their unknown words. What stands for them is one word under every
+# tokenizer that splits at spaces, and no translation holds it.
+_UNKNOWN_IN_REFERENCE = "UNKNOWNTOKENINREF"
 
 
 @dataclass(frozen=True)
@@ -31,13 +34,13 @@ class Source:
     """Target ids that every translation starts with."""
 
 
-def sources_of(pairs: Dataset, indices: np.ndarray, prefix_size: int = 0) -> list[Source]:
+def sources_of(dataset: Dataset, indices: np.ndarray, prefix_size: int = 0) -> list[Source]:
     """Sources of binarised pairs, each to start with `prefix_size` tokens of its reference."""
-    target = pairs.target if prefix_size else None
+    target = dataset.target if prefix_size else None
     return [
         Source(
             number=index,
-            ids=pairs.source[index].tolist(),
+            ids=dataset.source[index].tolist(),
             prefix=() if target is None else target[index][:prefix_size].tolist(),
         )
         for index in indices.tolist()
@@ -46,6 +49,8 @@ def sources_of(pairs: Dataset, indices: np.ndarray, prefix_size: int = 0) -> lis
 
 @dataclass(frozen=True)
 class SourceReader:
+    """Tokenizes and encodes lines of input."""
+
     vocabulary: Vocabulary
     limit: int
     """The longest source, end marker included."""
@@ -89,13 +94,8 @@ def buffers(lines: Iterable[str], size: int) -> Iterator[list[tuple[int, str]]]:
         yield buffer
 
 
-# Binarised references have lost their unknown words. What stands for them is one word under every
-# tokeniser that splits at spaces, and no translation holds it.
-UNKNOWN_IN_REFERENCE = "UNKNOWNTOKENINREF"
-
-
 @dataclass(frozen=True)
-class Renderer:
+class Detokenizer:
     """One language's ids as text."""
 
     dictionary: Dictionary
@@ -107,18 +107,18 @@ class Renderer:
         return post_process(" ".join(self.dictionary.decode(ids, unk)), self.remove_bpe)
 
     def text(self, ids: Iterable[int], unk: str = "<unk>") -> str:
-        """What a reader wants. Subwords are joined once, by the codec if that knows them."""
-        if self.tokenizer.joins_subwords:
+        """Detokenized text. Subwords are joined once, by the tokenizer if that knows them."""
+        if self.tokenizer.subwords:
             return self.tokenizer.decode(self.dictionary.decode(ids, unk))
         return self.tokenizer.decode(self.tokens(ids, unk).split())
 
     def reference(self, ids: Iterable[int]) -> str:
-        return self.text(ids, UNKNOWN_IN_REFERENCE)
+        return self.text(ids, _UNKNOWN_IN_REFERENCE)
 
     def describe(self) -> str:
-        joined = self.tokenizer.joins_subwords or self.remove_bpe not in (None, "none")
+        joined = self.tokenizer.subwords or self.remove_bpe not in (None, "none")
         subwords = "subwords joined" if joined else "subwords not joined"
-        if self.tokenizer.detokenizes:
+        if self.tokenizer.words:
             return f"{subwords}, text detokenized"
         if self.tokenizer.sentencepiece_model is not None or self.remove_bpe == "sentencepiece":
             return f"{subwords}, text detokenized to the form that SentencePiece was given"

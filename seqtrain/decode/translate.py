@@ -13,8 +13,8 @@ from typing import Any
 from seqtrain.config.decode import DEFAULT_BUFFER_LINES, DecodingOptions, TranslateSettings
 from seqtrain.config.options import declarations
 from seqtrain.config.parser import build, word_reader
-from seqtrain.decode.loading import load_system
 from seqtrain.decode.output import lines_to, progress_bar
+from seqtrain.decode.pipeline import load_pipeline
 from seqtrain.decode.text import buffers
 from seqtrain.errors import InputError
 from seqtrain.io.files import same_place
@@ -35,9 +35,9 @@ class Translator:
     """A model that is ready to translate. `load` makes one."""
 
     def __init__(self, settings: DecodingOptions) -> None:
-        self._system = load_system(settings)
-        self.source_lang = self._system.vocabulary.source_lang
-        self.target_lang = self._system.vocabulary.target_lang
+        self._pipeline = load_pipeline(settings)
+        self.source_lang = self._pipeline.vocabulary.source_lang
+        self.target_lang = self._pipeline.vocabulary.target_lang
 
     def translate(self, lines: Iterable[str]) -> list[str]:
         """The best translation of each line, in order. A blank line stays blank."""
@@ -57,15 +57,15 @@ class Translator:
         on_sentence: Callable[[], object] = lambda: None,
     ) -> Iterator[list[list[Translation]]]:
         """`nbest` for `size` lines at a time, for a caller that streams."""
-        system = self._system
+        pipeline = self._pipeline
         for buffer in buffers(lines, size):
             results = {number: [Translation("", None)] for number, _ in buffer}
             texts = ((number, line.lstrip(BYTE_ORDER_MARK)) for number, line in buffer)
-            read = (system.reader.read(line, number, input_name) for number, line in texts)
+            read = (pipeline.reader.read(line, number, input_name) for number, line in texts)
             sources = [source for source in read if source and source.words]
-            for source, hypotheses in system.decoder.decode_each(sources):
+            for source, hypotheses in pipeline.generator.decode_each(sources):
                 results[source.number] = [
-                    Translation(system.target.text(h.tokens), h.score) for h in hypotheses
+                    Translation(pipeline.target.text(h.tokens), h.score) for h in hypotheses
                 ]
                 on_sentence()
             yield list(results.values())

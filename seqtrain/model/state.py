@@ -7,12 +7,35 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor
 
+from seqtrain.config.model import ModelOptions
 from seqtrain.errors import InputError
-from seqtrain.model.embeddings import SinusoidalPositions
 from seqtrain.model.transformer import Transformer
+
+SOURCE_TABLE = "encoder.embed_tokens.weight"
+TARGET_TABLE = "decoder.embed_tokens.weight"
+OUTPUT_TABLE = "decoder.output_projection.weight"
+TABLES = (SOURCE_TABLE, TARGET_TABLE, OUTPUT_TABLE)
 
 # Below 3, fairseq drops a pre-norm stack's last norm without a word.
 _FAIRSEQ_STACK_VERSION = 3.0
+
+
+def is_marker(key: str) -> bool:
+    """Whether it names a buffer that fairseq saves among the weights, and that holds none."""
+    return key.endswith((".version", "._float_tensor", ".embed_positions.weights"))
+
+
+def markers(options: ModelOptions) -> dict[str, Tensor]:
+    """Those buffers, as fairseq expects them of such a model."""
+    found = {}
+    for side, learned in (
+        ("encoder", options.encoder_learned_pos),
+        ("decoder", options.decoder_learned_pos),
+    ):
+        found[f"{side}.version"] = torch.tensor([_FAIRSEQ_STACK_VERSION])
+        if not (learned or options.no_token_positional_embeddings):
+            found[f"{side}.embed_positions._float_tensor"] = torch.zeros(1)
+    return found
 
 
 def first_names(model: Transformer) -> dict[str, str]:
@@ -28,11 +51,7 @@ def checkpoint_state(
     if values is None:
         values = {name: parameter.detach() for name, parameter in model.named_parameters()}
     state = {key: values[name] for key, name in first_names(model).items()}
-    for side, stack in (("encoder", model.encoder), ("decoder", model.decoder)):
-        state[f"{side}.version"] = torch.tensor([_FAIRSEQ_STACK_VERSION])
-        if isinstance(stack.embed_positions, SinusoidalPositions):
-            state[f"{side}.embed_positions._float_tensor"] = torch.zeros(1)
-    return state
+    return state | markers(model.options)
 
 
 @torch.no_grad()
@@ -40,7 +59,7 @@ def load_state(model: Transformer, state: Mapping[str, Tensor], origin: str) -> 
     """Fill the model from a checkpoint's keys, which must match it exactly."""
     remedy = "Use the model flags that the checkpoint was trained with."
     names = first_names(model)
-    keys = {key for key in state if not key.endswith((".version", "._float_tensor"))}
+    keys = {key for key in state if not is_marker(key)}
     for problem, odd in (("lacks", names.keys() - keys), ("also holds", keys - names.keys())):
         if odd:
             more = f" and {len(odd) - 1} more" if len(odd) > 1 else ""

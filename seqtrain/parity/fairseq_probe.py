@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import Tensor
 
-from seqtrain.data.dictionary import PAD
 from seqtrain.parity.layers import write_summaries
 from seqtrain.parity.summaries import Summarizer
 
@@ -46,7 +45,7 @@ class _FairseqProbe:
         self._add("output", f"{side}.{name}", side, states.transpose(0, 1))  # from [L, B, D]
 
     def _add(self, kind: str, name: str, side: str, values: Tensor) -> None:
-        real = self._batch[side] != PAD
+        real = self._batch[side] != self._model.encoder.padding_idx
         sentences, positions = self._sentences[:, None].expand_as(real), real.cumsum(1) - 1
         values = values.detach().cpu()[real]
         self._summarizer.add_tokens(kind, name, values, sentences[real], positions[real])

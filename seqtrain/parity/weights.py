@@ -7,11 +7,11 @@ from torch import Tensor
 
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.checkpoint.keys import is_marker
 from seqtrain.config.optim import PrecisionOptions
 from seqtrain.errors import GateError
 from seqtrain.metrics.ci_report import Case, Report
 from seqtrain.metrics.tolerances import defaults_for
+from seqtrain.model.state import is_marker
 from seqtrain.parity.comparison import differences_between
 from seqtrain.parity.layers import WITHOUT_EFFECT
 

@@ -7,25 +7,42 @@ import json
 import logging
 import os
 import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import filelock
+import numpy as np
 
 from seqtrain import __version__
 from seqtrain.config.data import LanguageOptions
 from seqtrain.config.options import Options, names_in
 from seqtrain.config.preprocess import PreparationOptions, PreprocessSettings
-from seqtrain.errors import InputError
+from seqtrain.data import indexed, layout
+from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.tokenizer import SENTENCEPIECE_MODEL, Tokenizer
+from seqtrain.errors import InputError, RunError
+from seqtrain.io import files
 from seqtrain.io.cache import cache_root
 from seqtrain.io.files import PARTIAL_SUFFIX
-from seqtrain.preprocess.build import build_directory
-from seqtrain.preprocess.subsets import inputs_by_subset
+from seqtrain.preprocess.corpus import Corpus, ProgressBars
+from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
+from seqtrain.preprocess.subsets import Subset, inputs_by_subset, read_subsets
+from seqtrain.preprocess.tokens import END, Tokens, tokenize
+from seqtrain.preprocess.vocabulary import (
+    build_dictionaries,
+    given_dictionaries,
+    learn_sentencepiece,
+)
 
 logger = logging.getLogger(__name__)
 
+_REMEDY = "Choose another --destdir, or delete what is there."
+
 
 def preprocess(settings: PreprocessSettings) -> None:
-    """Write the data directory and log its report. After a failure, nothing has changed."""
+    """The `preprocess` command."""
     build_directory(settings)
     logger.info("wrote %s", settings.destdir)
 
@@ -56,6 +73,157 @@ def cached_directory(settings: Options) -> Path:
             build_directory(dataclasses.replace(preparation, destdir=str(folder)))
     logger.info("the prepared data and its report are in %s", folder)
     return folder
+
+
+def build_directory(settings: PreprocessSettings) -> None:
+    """Write the data directory and log its report. After a failure, nothing has changed."""
+    destination = Path(settings.destdir)
+    given, tokenizers = given_dictionaries(settings), _given_tokenizers(settings)
+    _refuse_to_overwrite(settings, given, tokenizers)
+    with contextlib.ExitStack() as stack:
+        writer = files.write_directory_atomically(destination, _is_dictionary, merge=True)
+        try:
+            output = stack.enter_context(writer)
+        except RunError as error:
+            problem = f"the data directory {error.problem}"
+            raise InputError(problem, "Choose another folder.", destination) from None
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=output)))
+        report = list(_write_directory(settings, given, tokenizers, output, scratch))
+        if (destination / layout.REPORT).exists():
+            shutil.copy(destination / layout.REPORT, output)
+        with open(output / layout.REPORT, "a", encoding="utf-8", errors="backslashreplace") as file:
+            file.writelines(f"{line}\n" for line in report)
+    for line in report:
+        logger.info("%s", line)
+
+
+def _is_dictionary(name: str) -> bool:
+    """Until the dictionaries are in place, the same command can be run again."""
+    return name.startswith("dict.")
+
+
+def _write_directory(
+    settings: PreprocessSettings,
+    given: list[Dictionary | None],
+    tokenizers: list[Tokenizer],
+    output: Path,
+    scratch: Path,
+) -> Iterator[str]:
+    """Yields the report as it goes."""
+    progress = ProgressBars(sys.stderr.isatty() and not settings.no_progress_bar)
+    subsets = read_subsets(settings, scratch, output, progress)
+    tokenizers = tokenizers[: subsets[0].corpus.side_count] if subsets else tokenizers
+    model = None
+    if settings.spm_vocab_size:
+        model = learn_sentencepiece(subsets[0].corpus, tokenizers, settings)
+        tokenizers = [Tokenizer(tokenizer.words, model) for tokenizer in tokenizers]
+    tokens = [tokenize(s.corpus, tokenizers, settings.workers, scratch, progress) for s in subsets]
+    dictionaries = build_dictionaries(settings, given, tokens[0] if tokens else [], model)
+    for language, dictionary, tokenizer in zip(
+        settings.languages, dictionaries, tokenizers, strict=False
+    ):
+        name = layout.dictionary_name(language)
+        dictionary.save(output / name)
+        yield f"{name}: {len(dictionary):,} entries; text is split by {tokenizer.describe()}"
+    by_language = dict(zip(map(str, settings.languages), tokenizers, strict=False))
+    layout.save_tokenizers(output, by_language, earlier=Path(settings.destdir))
+    for subset, parts in zip(subsets, tokens, strict=True):
+        sides = list(map(_index_side, settings.languages, parts, dictionaries))
+        if not settings.dict_only:
+            _write_subset(subset, sides, tokenizers, settings, output)
+        yield from subset_report(subset, sides, settings)
+    if settings.trainpref and not settings.only_source:
+        yield from suggest_shapes(*(part.lengths for part in tokens[0])).splitlines()
+
+
+def _given_tokenizers(settings: PreprocessSettings) -> list[Tokenizer]:
+    # A model that is about to be learned satisfies --bpe sentencepiece.
+    options = dataclasses.replace(settings, bpe=None) if settings.spm_vocab_size else settings
+    languages = (settings.source_lang, settings.target_lang)
+    return [
+        Tokenizer.from_options(options, language or "en", Tokenizer()) for language in languages
+    ]
+
+
+def _index_side(language: str | None, tokens: Tokens, dictionary: Dictionary) -> IndexedSide:
+    ids = np.array(dictionary.indices(tokens.symbols), np.int32)
+    ids[END] = dictionary.eos
+    return IndexedSide(language, tokens, dictionary, ids)
+
+
+def _write_subset(
+    subset: Subset,
+    sides: Sequence[IndexedSide],
+    tokenizers: Sequence[Tokenizer],
+    settings: PreprocessSettings,
+    output: Path,
+) -> None:
+    corpus, source_lang, target_lang = subset.corpus, settings.source_lang, settings.target_lang
+    for index, side in enumerate(sides):
+        stem = output / layout.side_name(corpus.name, source_lang, target_lang, side.language)
+        chunks = map(side.ids.take, side.tokens.chunks())
+        if settings.dataset_impl == "mmap":
+            indexed.write_mmap(stem, chunks, side.tokens.lengths, len(side.dictionary))
+        elif settings.dataset_impl == "raw":
+            _write_text(stem, corpus, index, tokenizers[index])
+        else:
+            indexed.write_legacy(stem, chunks, side.tokens.lengths)
+        if subset.held_out:
+            _write_text(output / f"{corpus.name}.{side.language}", corpus, index, Tokenizer())
+    corpus.origins().save(output / layout.origins_name(corpus.name, source_lang, target_lang))
+
+
+def _write_text(path: Path, corpus: Corpus, side: int, tokenizer: Tokenizer) -> None:
+    with open(path, "wb") as file:
+        for sides in corpus.blocks():
+            lines = sides[side]
+            if tokenizer != Tokenizer():
+                lines = list(map(" ".join, tokenizer.encode_all(lines)))
+            file.write("".join(f"{line}\n" for line in lines).encode())
+
+
+def _refuse_to_overwrite(
+    settings: PreprocessSettings, given: list[Dictionary | None], tokenizers: list[Tokenizer]
+) -> None:
+    folder = Path(settings.destdir)
+    for language, dictionary, tokenizer in zip(settings.languages, given, tokenizers, strict=False):
+        path = folder / layout.dictionary_name(language)
+        if path.exists() and (dictionary is None or dictionary != Dictionary.load(path)):
+            remedy = f"{_REMEDY} To add subsets, pass its dictionaries as --srcdict and --tgtdict."
+            raise InputError("this dictionary exists, and would be replaced.", remedy, path)
+        if any(folder.glob("dict.*")):
+            _require_same_tokenizer(
+                folder, str(language), tokenizer, learns_model=bool(settings.spm_vocab_size)
+            )
+        for name, size in (("valid", settings.valid_size), ("test", settings.test_size)):
+            if size and (path := folder / f"{name}.{language}").exists():
+                raise InputError("the held-out text would replace this file.", _REMEDY, path)
+    for path in _stale_targets(settings):
+        raise InputError("these targets would not belong to the new sources.", _REMEDY, path)
+
+
+def _require_same_tokenizer(
+    folder: Path, language: str, tokenizer: Tokenizer, *, learns_model: bool
+) -> None:
+    stored = layout.load_tokenizer(folder, language)
+    other_model = tokenizer.sentencepiece_model not in (None, stored.sentencepiece_model)
+    if stored.sentencepiece_model and (learns_model or other_model):
+        problem = "the data here was split by this model, which would be replaced."
+        raise InputError(problem, _REMEDY, folder / SENTENCEPIECE_MODEL)
+    # A stage that the flags leave out may have been applied to the text already.
+    for before, now in ((stored.words, tokenizer.words), (stored.subwords, tokenizer.subwords)):
+        if before and now and before != now:
+            raise InputError("the data here was split by another tokenizer.", _REMEDY, folder)
+
+
+def _stale_targets(settings: PreprocessSettings) -> Iterator[Path]:
+    if settings.only_source and settings.target_lang and not settings.dict_only:
+        for name in inputs_by_subset(settings):
+            stem = layout.side_name(
+                name, settings.source_lang, settings.target_lang, settings.target_lang
+            )
+            paths = (Path(settings.destdir, stem + suffix) for suffix in (".idx", ""))
+            yield from filter(Path.exists, paths)
 
 
 def _cache_key(preparation: PreprocessSettings) -> str:

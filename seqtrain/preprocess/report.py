@@ -8,8 +8,9 @@ import numpy as np
 
 from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.data import layout
-from seqtrain.data.dictionary import UNK, Dictionary
-from seqtrain.data.shapes import ALIGNMENT, GOOD_FILL, aligned, cheapest_spans, trial_fill
+from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.packing import GOOD_FILL, trial_fill
+from seqtrain.data.shapes import ALIGNMENT, aligned, cheapest_spans
 from seqtrain.data.tokenizer import WORD_START
 from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
 from seqtrain.preprocess.rows import Occurrences
@@ -69,7 +70,7 @@ def subset_report(
 def _side_report(subset: Subset, side: IndexedSide) -> Iterator[str]:
     lengths, label = side.tokens.lengths, side.language or "text"
     total = int(lengths.sum())
-    unknown, sentences = side.tokens.occurrences(side.ids == UNK)
+    unknown, sentences = side.tokens.occurrences(side.ids == side.dictionary.unk)
     median, high = np.sort(lengths)[[len(lengths) // 2, len(lengths) * 99 // 100]]
     examples = f" ({_format_places(subset.corpus.occurrences(sentences))})" if unknown else ""
     yield (
@@ -80,7 +81,7 @@ def _side_report(subset: Subset, side: IndexedSide) -> Iterator[str]:
     if unknown > _SUSPECT_UNKNOWN_SHARE * total and _lacks_subwords(side):
         yield f"  {label}: the dictionary holds subwords, but the text is not split into them; "
         yield "    add --sentencepiece-model or --bpe-codes"
-    special = side.ids < UNK
+    special = np.isin(side.ids, [side.dictionary.bos, side.dictionary.pad, side.dictionary.eos])
     special[END] = False
     count, sentences = side.tokens.occurrences(special)
     if count:

@@ -7,22 +7,21 @@ import itertools
 import multiprocessing
 import os
 import signal
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
 
+from seqtrain.data.prefetch import ordered_map
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.errors import RunError
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
-
-_TokenizerState = tuple[tuple[str, str], ...]
 
 END = 0
 """The provisional id of the end marker. Its symbol is the empty string, which no token can be."""
@@ -122,27 +121,23 @@ def _encode(lines: list[str], tokenizer: Tokenizer) -> _EncodedBlock:
 def _encode_in_processes(
     blocks: Iterator[list[list[str]]], tokenizers: Sequence[Tokenizer], workers: int
 ) -> Iterator[list[_EncodedBlock]]:
-    """In order, with few blocks under way. Spawned, since the caller may have threads."""
-    states = [tuple(tokenizer.to_state().items()) for tokenizer in tokenizers]
+    """The processes are spawned, since the caller may have threads."""
     context = multiprocessing.get_context("spawn")
-    pending: deque[Future[list[_EncodedBlock]]] = deque()
+    encode = partial(_encode_sides, tokenizers=tokenizers)
     try:
         with ProcessPoolExecutor(
             workers, context, initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
         ) as pool:
-            for sides in blocks:
-                pending.append(pool.submit(_encode_sides, sides, states))
-                if len(pending) > 2 * workers:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
+            yield from ordered_map(pool, encode, blocks, ahead=2 * workers)
     except BrokenProcessPool:
         raise RunError("a tokenizing process died.", "Try fewer --workers.") from None
 
 
-def _encode_sides(sides: list[list[str]], states: list[_TokenizerState]) -> list[_EncodedBlock]:
-    return list(map(_encode, sides, map(_loaded_tokenizer, states)))
+def _encode_sides(sides: list[list[str]], tokenizers: Sequence[Tokenizer]) -> list[_EncodedBlock]:
+    return list(map(_encode, sides, map(_first_copy, tokenizers)))
 
 
 @lru_cache(maxsize=2)
-def _loaded_tokenizer(state: _TokenizerState) -> Tokenizer:
-    return Tokenizer(dict(state))
+def _first_copy(tokenizer: Tokenizer) -> Tokenizer:
+    """Each block brings a new copy, and the first one has its model loaded."""
+    return tokenizer

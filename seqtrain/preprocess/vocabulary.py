@@ -11,8 +11,8 @@ import numpy as np
 
 from seqtrain.config.options import flag_of
 from seqtrain.config.preprocess import DictionaryOptions, PreprocessSettings
-from seqtrain.data.dictionary import BOS, EOS, PAD, UNK, Dictionary
-from seqtrain.data.tokenizer import Tokenizer, sentencepiece_processor
+from seqtrain.data.dictionary import FAIRSEQ_IDS, Dictionary
+from seqtrain.data.tokenizer import SentencePiece, Tokenizer
 from seqtrain.errors import InputError
 from seqtrain.preprocess.corpus import Corpus
 from seqtrain.preprocess.tokens import Tokens
@@ -26,7 +26,7 @@ _THREADS = 8
 
 def learn_sentencepiece(
     corpus: Corpus, word_tokenizers: Sequence[Tokenizer], options: DictionaryOptions
-) -> bytes:
+) -> SentencePiece:
     import sentencepiece
 
     sentences = _sample(corpus, word_tokenizers, options.spm_sample_size)
@@ -45,10 +45,10 @@ def learn_sentencepiece(
             hard_vocab_limit=False,  # a small corpus gets as many pieces as it can fill
             # Rare characters are left out only where they would crowd out the subwords.
             character_coverage=1.0 if len(alphabet) <= max(256, size // 2) else 0.9995,
-            bos_id=BOS,
-            pad_id=PAD,
-            eos_id=EOS,
-            unk_id=UNK,
+            bos_id=FAIRSEQ_IDS.bos,
+            pad_id=FAIRSEQ_IDS.pad,
+            eos_id=FAIRSEQ_IDS.eos,
+            unk_id=FAIRSEQ_IDS.unk,
             num_threads=_THREADS,
             minloglevel=2,
         )
@@ -58,7 +58,7 @@ def learn_sentencepiece(
             raise InputError(problem, "Raise it; 8000 suits a small corpus.") from None
         problem = f"SentencePiece could not learn from this text ({error})."
         raise InputError(problem, "Check that it holds sentences.", corpus.files[0]) from None
-    return model.getvalue()
+    return SentencePiece(model.getvalue())
 
 
 def _sample(corpus: Corpus, word_tokenizers: Sequence[Tokenizer], limit: int) -> list[str]:
@@ -105,7 +105,7 @@ def build_dictionaries(
     settings: PreprocessSettings,
     given: Sequence[Dictionary | None],
     training: Sequence[Tokens],
-    learned_model: bytes | None,
+    learned_model: SentencePiece | None,
 ) -> list[Dictionary]:
     limits = [
         (settings.thresholdsrc, settings.nwordssrc, settings.padding_factor),
@@ -123,8 +123,6 @@ def build_dictionaries(
     ]
 
 
-def _piece_counts(model: bytes, counts: Counter[str]) -> dict[str, int]:
+def _piece_counts(model: SentencePiece, counts: Counter[str]) -> dict[str, int]:
     """Every piece gets an entry: new text and sampling use some that the training text did not."""
-    processor = sentencepiece_processor(model)
-    pieces = map(processor.id_to_piece, range(processor.get_piece_size()))
-    return {piece: counts[piece] for piece in pieces if piece.split() == [piece]}
+    return {piece: counts[piece] for piece in model.pieces() if piece.split() == [piece]}

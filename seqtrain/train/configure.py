@@ -22,7 +22,6 @@ from seqtrain.config.recipes import leaves_recipe_open, recipe_for, recipe_value
 from seqtrain.config.resolve import grouped, resolve
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io import files
@@ -122,7 +121,7 @@ def _prepare_text(settings: TrainSettings, base: Checkpoint | None) -> str:
     changes: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
         if _leaves_tokenizer_open(settings):
-            changes |= _tokenizer_flags(inherited.source_tokenizer, Path(folder))
+            changes |= inherited.source_tokenizer.save(Path(folder))
             if not settings.given & names_in(DictionaryOptions):
                 logger.info("the text gets the checkpoint's tokenizer and dictionaries")
                 changes |= _dictionary_flags(inherited, Path(folder))
@@ -137,19 +136,3 @@ def _dictionary_flags(vocabulary: Vocabulary, folder: Path) -> dict[str, Any]:
     vocabulary.source.save(folder / "source.txt")
     vocabulary.target.save(folder / "target.txt")
     return {"srcdict": str(folder / "source.txt"), "tgtdict": str(folder / "target.txt")}
-
-
-def _tokenizer_flags(tokenizer: Tokenizer, folder: Path) -> dict[str, Any]:
-    state, subwords = tokenizer.to_state(), folder / "subwords"
-    flags: dict[str, Any] = {}
-    if tokenizer.detokenizes:
-        flags["tokenizer"] = state["tokenizer"]
-        flags["moses_no_dash_splits"] = state["dash_splits"] == "no"
-        flags["moses_no_escape"] = state["escape"] == "no"
-    if tokenizer.sentencepiece_model:
-        subwords.write_bytes(tokenizer.sentencepiece_model)
-        flags["sentencepiece_model"] = str(subwords)
-    elif tokenizer.joins_subwords:
-        subwords.write_text(state["codes"], encoding="utf-8")
-        flags.update(bpe_codes=str(subwords), bpe_separator=state["separator"])
-    return flags

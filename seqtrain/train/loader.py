@@ -10,8 +10,7 @@ from seqtrain.backends.base import Backend
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch, Shape
 from seqtrain.data.dataset import Dataset
-from seqtrain.data.loader import load_steps
-from seqtrain.data.sampler import BatchSampler, EpochBatches
+from seqtrain.data.sampler import BatchSampler, EpochBatches, load_steps
 from seqtrain.data.task import Task
 
 logger = logging.getLogger(__name__)
@@ -53,20 +52,20 @@ class TrainLoader:
         self._seen_shapes: set[Shape] = set()
 
     def batches_in(self, epoch: int) -> int:
-        return len(self._plan(epoch)[1])
+        return len(self._epoch(epoch)[1])
 
     def new_shapes(self, epoch: int) -> list[Shape]:
         """The epoch's shapes that no earlier call has returned."""
-        shapes = [shape for shape in self._plan(epoch)[0].shapes if shape not in self._seen_shapes]
+        shapes = [shape for shape in self._epoch(epoch)[0].shapes if shape not in self._seen_shapes]
         self._seen_shapes.update(shapes)
         return shapes
 
     def rest_of_epoch(self, epoch: int, position: int) -> Iterator[TrainBatches]:
-        _, plan = self._plan(epoch)
+        _, batches = self._epoch(epoch)
         update_freq = self._cfg.optim.batches_per_update(epoch)
         stride = self._backend.world_size * update_freq
         steps = load_steps(
-            plan,
+            batches,
             start=position,
             world_size=self._backend.world_size,
             ranks=self._backend.ranks,
@@ -75,26 +74,26 @@ class TrainLoader:
         )
         with closing(steps):
             for rounds, end in steps:
-                done, left = math.ceil(end / stride), math.ceil((len(plan) - end) / stride)
+                done, left = math.ceil(end / stride), math.ceil((len(batches) - end) / stride)
                 yield TrainBatches(
-                    rounds, epoch, done, done + left, update_freq, position, end, len(plan)
+                    rounds, epoch, done, done + left, update_freq, position, end, len(batches)
                 )
                 position = end
 
-    def _plan(self, epoch: int) -> tuple[BatchSampler, EpochBatches]:
+    def _epoch(self, epoch: int) -> tuple[BatchSampler, EpochBatches]:
         dataset = self._task.training_set(epoch)
         if self._sampler is not None and dataset is self._dataset:
-            return self._sampler, self._sampler.plan(epoch)
+            return self._sampler, self._sampler.batches(epoch)
         sampler = BatchSampler(
             dataset,
+            self._task.vocabulary,
             self._cfg.batch,
             self._cfg.model,
             seed=self._cfg.job.seed,
             training=True,
             static_shapes=self._backend.traces,
             like=self._sampler,
-            fallback=dataset.unsampled,
         )
-        self._dataset, self._sampler, plan = dataset, sampler, sampler.plan(epoch)
+        self._dataset, self._sampler, batches = dataset, sampler, sampler.batches(epoch)
         logger.info("%s", sampler.describe())
-        return sampler, plan
+        return sampler, batches

@@ -219,9 +219,8 @@ class Trainer:
         """Run these shapes on padding, so that they compile, or exhaust memory, at the start."""
         for shape in shapes:
             key = self._random_key()
-            for micro_batch in self.splitter.micro_batches(
-                [[filler(shape)] * len(self.backend.ranks)]
-            ):
+            padding = [filler(shape, self.model.vocabulary)] * len(self.backend.ranks)
+            for micro_batch in self.splitter.micro_batches([padding]):
                 with self.splitter.catching_out_of_memory(micro_batch):
                     self._forward_backward(self._transfer(micro_batch), key, False)
                     self.backend.mark_step()

@@ -19,9 +19,9 @@ from seqtrain.config.train import TrainConfig, ValidateSettings
 from seqtrain.data.batch import Batch
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.loader import load_steps
-from seqtrain.data.sampler import BatchSampler
+from seqtrain.data.sampler import BatchSampler, load_steps
 from seqtrain.data.task import Task
+from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.decode.eval_bleu import BleuValidator
 from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
@@ -43,6 +43,7 @@ class ValidationSet:
     def __init__(
         self,
         dataset: Dataset,
+        vocabulary: Vocabulary,
         sizes: BatchOptions,
         limits: PositionLimits,
         seed: int,
@@ -53,8 +54,14 @@ class ValidationSet:
             raise InputError(f"{dataset.name} has no target side, so it has no loss.")
         self.dataset, self._backend, self._criterion = dataset, backend, criterion
         self._batches = BatchSampler(
-            dataset, sizes, limits, seed=seed, training=False, static_shapes=backend.traces
-        ).plan(1)
+            dataset,
+            vocabulary,
+            sizes,
+            limits,
+            seed=seed,
+            training=False,
+            static_shapes=backend.traces,
+        ).batches(1)
         if not len(self._batches):
             raise InputError(
                 f"{dataset.name} has no pair to validate on.",
@@ -123,7 +130,15 @@ class Validator:
         self._backend, self._sizes, self._saving = backend, cfg.valid_batch, cfg.checkpoint
         self._bleu = BleuValidator(options, task.vocabulary) if options.eval_bleu else None
         self._subsets = [
-            ValidationSet(dataset, cfg.valid_batch, cfg.model, cfg.job.seed, backend, criterion)
+            ValidationSet(
+                dataset,
+                task.vocabulary,
+                cfg.valid_batch,
+                cfg.model,
+                cfg.job.seed,
+                backend,
+                criterion,
+            )
             for dataset in ([] if options.disable_validation else task.validation_sets())
         ]
 
@@ -167,7 +182,7 @@ def validate(settings: ValidateSettings) -> None:
     if not sizes.sizes_batches:
         sizes = replace(sizes, max_tokens=_DEFAULT_MAX_TOKENS)
     subsets = [
-        ValidationSet(dataset, sizes, limits, settings.seed, backend, criterion)
+        ValidationSet(dataset, loaded.vocabulary, sizes, limits, settings.seed, backend, criterion)
         for dataset in data.validation_subsets(settings, limits.max_source_positions)
     ]
     progress = loaded.progress

@@ -1,6 +1,7 @@
 """The real CTranslate2 and the real transformers, on our exports."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,15 @@ from seqtrain.config.data import DataOptions
 from seqtrain.data.directory import DataDirectory
 from tests.support.commands import TINY, seqtrain, seqtrain_process
 from tests.support.corpora import make_data
-from tests.support.decoding import PRE_NORM, lively_checkpoint, random_lines, word_vocabulary
+from tests.support.decoding import (
+    PRE_NORM,
+    lively_checkpoint,
+    lively_model,
+    random_lines,
+    save_model,
+    with_other_special_ids,
+    word_vocabulary,
+)
 
 LINES = [*random_lines(19), "w1 unheard t3 w2"]
 LONGEST = 12
@@ -87,12 +96,13 @@ def transformers_greedy(folder, lines=LINES):
     model, report = AutoModelForSeq2SeqLM.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
     inputs = tokenizer(lines, return_tensors="pt", padding=True)
+    bos, pad, eos = tokenizer.convert_tokens_to_ids(["<s>", "<pad>", "</s>"])
     output = model.generate(**inputs, max_length=LONGEST + 2)
     with torch.no_grad():
         log_probs = model(**inputs, decoder_input_ids=output[:, :-1]).logits.log_softmax(-1)
-    chosen = log_probs.gather(2, output[:, 1:, None])[..., 0] * (output[:, 1:] != 1)
+    chosen = log_probs.gather(2, output[:, 1:, None])[..., 0] * (output[:, 1:] != pad)
     # Untrained models write <unk>, which skip_special_tokens would drop.
-    rows = [[token for token in row if token > 2] for row in output.tolist()]
+    rows = [[token for token in row if token not in (bos, pad, eos)] for row in output.tolist()]
     return [tokenizer.decode(row) for row in rows], chosen.sum(1).tolist()
 
 
@@ -110,6 +120,26 @@ def test_transformers_gives_our_greedy_output_and_scores(name, tmp_path):
     ours, (texts, scores) = our_greedy(checkpoint), transformers_greedy(export(checkpoint, "hf"))
     assert texts == [translation.text for translation in ours]
     assert scores == pytest.approx([translation.score for translation in ours], abs=1e-3)
+
+
+@pytest.mark.parametrize("options", [PRE_NORM, {}], ids=["pre-norm", "post-norm"])
+def test_both_runtimes_follow_other_special_ids_and_fairseq_refuses_them(options, tmp_path):
+    model = lively_model(word_vocabulary(), **options)
+    usual = save_model(tmp_path / "usual.pt", model, model.vocabulary)
+    expected = [translation.text for translation in our_greedy(usual)]
+    other = with_other_special_ids(model)
+    checkpoint = save_model(tmp_path / "other.pt", other, other.vocabulary)
+    assert ctranslate2_greedy(export(checkpoint, "ctranslate2")) == expected
+    assert transformers_greedy(export(checkpoint, "hf"))[0] == expected
+    assert "special tokens" in export(checkpoint, "fairseq", status=2)
+
+
+def test_transformers_forces_the_language_token(tmp_path):
+    vocabulary = word_vocabulary()
+    start = vocabulary.target.eos, vocabulary.target.index("w7")
+    checkpoint = lively_checkpoint(tmp_path / "model.pt", replace(vocabulary, decoder_start=start))
+    texts, _ = transformers_greedy(export(checkpoint, "hf"))
+    assert texts == [f"w7 {translation.text}".strip() for translation in our_greedy(checkpoint)]
 
 
 @pytest.mark.parametrize(

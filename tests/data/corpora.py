@@ -8,6 +8,9 @@ from seqtrain.config.model import PositionLimits
 from seqtrain.data.dataset import Dataset, FlatSentences
 from seqtrain.data.dictionary import EOS, PAD
 from seqtrain.data.sampler import BatchSampler
+from tests.support.decoding import word_vocabulary
+
+VOCABULARY = word_vocabulary()
 
 MODES = {
     "tokens": {"max_tokens": 96},
@@ -20,7 +23,7 @@ MODES = {
 pair_lengths = st.lists(st.tuples(st.integers(1, 24), st.integers(1, 24)), min_size=1, max_size=60)
 
 
-def pairs_of(lengths, name="train", seed=0, targets=True):
+def dataset_of(lengths, name="train", seed=0, targets=True):
     """`lengths` lists (source, target)."""
     rng, sides = np.random.default_rng(seed), []
     for side in np.array(lengths, np.int64).reshape(-1, 2).T:
@@ -38,16 +41,14 @@ def caption_lengths(count, seed=0, ratio=1.02):
     return np.column_stack([source, target]).round().clip(2, 56).astype(np.int64)
 
 
-def sampler(
-    pairs, *, seed=1, training=True, static=False, limit=1024, like=None, fallback=None, **flags
-):
+def sampler(dataset, *, seed=1, training=True, static=False, limit=1024, like=None, **flags):
     limits = PositionLimits(max_source_positions=limit, max_target_positions=limit)
     how = {"seed": seed, "training": training, "static_shapes": static}
-    return BatchSampler(pairs, BatchOptions(**flags), limits, like=like, fallback=fallback, **how)
+    return BatchSampler(dataset, VOCABULARY, BatchOptions(**flags), limits, like=like, **how)
 
 
-def groups(plan):
-    return [plan.pair_indices(index).tolist() for index in range(len(plan))]
+def groups(batches):
+    return [batches.pair_indices(index).tolist() for index in range(len(batches))]
 
 
 def unpack(batch):
@@ -74,13 +75,17 @@ def unpack(batch):
     return found
 
 
-def unpack_all(plan):
-    return sorted(pair for index in range(len(plan)) for pair in unpack(plan.batch(index)))
+def unpack_all(batches):
+    return sorted(pair for index in range(len(batches)) for pair in unpack(batches.batch(index)))
 
 
-def listed(pairs):
+def listed(dataset):
     """What `unpack_all` must give."""
     return [
-        (i, pairs.source[i].tolist(), [] if pairs.target is None else pairs.target[i].tolist())
-        for i in range(len(pairs))
+        (
+            i,
+            dataset.source[i].tolist(),
+            [] if dataset.target is None else dataset.target[i].tolist(),
+        )
+        for i in range(len(dataset))
     ]

@@ -122,10 +122,10 @@ def sharded(work):
 
 def test_shards_are_joined_with_the_first_upsampled(sharded):
     directory = sharded.open(upsample_primary=2, truncate_source=True)
-    pairs = directory.training("train", 1, 3)
-    assert sharded.texts(pairs, directory.vocabulary) == [("a a", "A"), ("a a", "A"), ("b", "B")]
-    assert pairs.locate(2) == "b.en, line 1"
-    assert directory.training("train", 2, 3) is pairs
+    dataset = directory.training("train", 1, 3)
+    assert sharded.texts(dataset, directory.vocabulary) == [("a a", "A"), ("a a", "A"), ("b", "B")]
+    assert dataset.locate(2) == "b.en, line 1"
+    assert directory.training("train", 2, 3) is dataset
 
 
 def test_an_unused_validation_subset_is_refused_unless_settled(sharded):
@@ -135,9 +135,9 @@ def test_an_unused_validation_subset_is_refused_unless_settled(sharded):
 
     with pytest.raises(InputError, match="valid1 would not be used"):
         subsets("valid", 9)
-    assert [len(pairs) for pairs in subsets("valid", 9, combine_valid_subsets=True)] == [2]
-    assert [len(pairs) for pairs in subsets("valid", 9, ignore_unused_valid_subsets=True)] == [1]
-    assert [pairs.name for pairs in subsets("valid,valid1", 9)] == ["valid", "valid1"]
+    assert [len(dataset) for dataset in subsets("valid", 9, combine_valid_subsets=True)] == [2]
+    assert list(map(len, subsets("valid", 9, ignore_unused_valid_subsets=True))) == [1]
+    assert [dataset.name for dataset in subsets("valid,valid1", 9)] == ["valid", "valid1"]
 
 
 def test_directories_take_turns_and_must_share_dictionaries(sharded):
@@ -155,8 +155,8 @@ def test_the_reverse_direction_and_source_only_sets(sharded):
     assert sharded.texts(backwards.subset("valid", 9), backwards.vocabulary) == [("C", "c")]
     flags = ["--only-source", "--srcdict", "dict", "--testpref", "d"]
     sharded.run(None, *flags, into=sharded.last)
-    pairs = sharded.open().subset("test", 9)
-    assert (listed(pairs.source), pairs.target) == ([[7, 2]], None)
+    dataset = sharded.open().subset("test", 9)
+    assert (listed(dataset.source), dataset.target) == ([[7, 2]], None)
 
 
 def test_what_is_missing_is_named(sharded):

@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtrain.data.batch import Shape, concatenate, filler, source_side, split_rows
-from seqtrain.data.loader import load_steps
-from tests.data.corpora import MODES, groups, pair_lengths, pairs_of, sampler, unpack
+from seqtrain.data.sampler import load_steps
+from tests.data.corpora import MODES, VOCABULARY, dataset_of, groups, pair_lengths, sampler, unpack
 from tests.model.pairs import padded
 
 small = st.integers(1, 4)
@@ -21,39 +21,39 @@ def numbers(batch):
 
 @given(pair_lengths, modes, small, small, st.integers(0, 3), st.integers(0, 3))
 def test_workers_take_the_batches_round_robin(lengths, mode, workers, freq, start, ahead):
-    plan = sampler(pairs_of(lengths), **mode).plan(1)
-    deal = {"start": start, "world_size": workers, "update_freq": freq, "ahead": ahead}
-    dealt, position = [], start
+    batches = sampler(dataset_of(lengths), **mode).batches(1)
+    how = {"start": start, "world_size": workers, "update_freq": freq, "ahead": ahead}
+    taken, position = [], start
     for step in zip(
-        *(load_steps(plan, ranks=range(r, r + 1), **deal) for r in range(workers)), strict=True
+        *(load_steps(batches, ranks=range(r, r + 1), **how) for r in range(workers)), strict=True
     ):
-        position = min(position + workers * freq, len(plan))
+        position = min(position + workers * freq, len(batches))
         assert {worker.end for worker in step} == {position}
         assert len(step[0].batches) <= freq
         for one_round in zip(*(worker.batches for worker in step), strict=True):
-            dealt += [numbers(batch) for (batch,) in one_round]
-    wanted = groups(plan)[start:]
-    assert dealt == wanted + [[]] * (-len(wanted) % workers)
+            taken += [numbers(batch) for (batch,) in one_round]
+    wanted = groups(batches)[start:]
+    assert taken == wanted + [[]] * (-len(wanted) % workers)
 
 
 @given(pair_lengths, modes, small)
 def test_hosts_of_one_program_agree_on_each_rounds_shape(lengths, mode, freq):
-    made = sampler(pairs_of(lengths), static=True, **mode)
-    plan, start = made.plan(1), 0
-    deal = {"start": 0, "world_size": 4, "update_freq": freq, "ahead": 1}
-    hosts = (load_steps(plan, ranks=ranks, **deal) for ranks in (range(2), range(2, 4)))
+    made = sampler(dataset_of(lengths), static=True, **mode)
+    batches, start = made.batches(1), 0
+    how = {"start": 0, "world_size": 4, "update_freq": freq, "ahead": 1}
+    hosts = (load_steps(batches, ranks=ranks, **how) for ranks in (range(2), range(2, 4)))
     for first, second in zip(*hosts, strict=True):
-        dealt = []
+        taken = []
         for here, there in zip(first.batches, second.batches, strict=True):
             (shape,) = {batch.shape for batch in here + there}
             assert shape in made.shapes and len(here) == len(there) == 2
-            dealt += filter(None, map(numbers, here + there))
-        assert sorted(dealt) == sorted(groups(plan)[start : start + 4 * freq])
+            taken += filter(None, map(numbers, here + there))
+        assert sorted(taken) == sorted(groups(batches)[start : start + 4 * freq])
         start = first.end
-    assert start == len(plan)
+    assert start == len(batches)
 
 
-class WatchedPlan:
+class WatchedBatches:
     def __init__(self):
         self.built = [threading.Event() for _ in range(9)]
 
@@ -68,21 +68,21 @@ class WatchedPlan:
 
 
 def test_batches_are_prepared_ahead_by_a_thread_that_ends_on_closing():
-    plan = WatchedPlan()
-    coming = load_steps(plan, ahead=3, **ALONE)
+    batches = WatchedBatches()
+    coming = load_steps(batches, ahead=3, **ALONE)
     next(coming)
-    assert plan.built[3].wait(60)
+    assert batches.built[3].wait(60)
     coming.close()
-    assert not plan.built[4].is_set() and not plan.thread.is_alive()
+    assert not batches.built[4].is_set() and not batches.thread.is_alive()
 
 
 def test_a_failure_while_preparing_reaches_the_loop():
     with pytest.raises(OSError, match="disk"):
-        list(load_steps(WatchedPlan(), ahead=3, **ALONE))
+        list(load_steps(WatchedBatches(), ahead=3, **ALONE))
 
 
 def test_a_filler_is_all_padding():
-    batch = filler(Shape(2, 3, 4))
+    batch = filler(Shape(2, 3, 4), VOCABULARY)
     assert batch.shape == (2, 3, 4) and unpack(batch) == []
 
 
@@ -96,8 +96,8 @@ def test_rows_split_and_join_again():
 
 
 def test_sources_alone_pad_up_to_a_size_and_never_down():
-    assert source_side([[5, 2], [2]]).tokens.tolist() == [[5, 2], [1, 2]]
-    side = source_side([[5, 2]], rows=2, length=3, left_pad=False)
+    assert source_side([[5, 2], [2]], 1).tokens.tolist() == [[5, 2], [1, 2]]
+    side = source_side([[5, 2]], 1, rows=2, length=3, left_pad=False)
     assert side.tokens.tolist() == [[5, 2, 1], [1, 1, 1]]
     with pytest.raises(ValueError, match="do not fit"):
-        source_side([[5, 2]], length=1)
+        source_side([[5, 2]], 1, length=1)

@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtrain.data import packing
-from seqtrain.data.shapes import packed_shape
-from tests.data.corpora import caption_lengths, groups, pair_lengths, pairs_of, sampler
+from seqtrain.data.packing import packed_shape
+from tests.data.corpora import caption_lengths, dataset_of, groups, pair_lengths, sampler
 
 
 def checked_packing(lengths, room, seed=0):
@@ -19,9 +19,9 @@ def checked_packing(lengths, room, seed=0):
 
 
 @given(pair_lengths, st.tuples(st.integers(24, 90), st.integers(24, 90)), st.integers(0, 99))
-def test_rows_hold_every_pair_once_in_any_number_of_lanes(lengths, room, seed):
+def test_rows_hold_every_pair_once_in_any_number_of_shards(lengths, room, seed):
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"LANE": 7, "POOL": 3, "LANES_AT_ONCE": 3}.items():
+        for name, value in {"_SHARD_SIZE": 7, "_POOL": 3, "_SHARDS_AT_ONCE": 3}.items():
             patch.setattr(packing, name, value)
         checked_packing(lengths, room, seed)
 
@@ -35,8 +35,8 @@ def test_rows_are_nearly_full(length):
 
 def test_the_pairs_of_a_batch_are_a_random_draw():
     lengths = caption_lengths(6000)
-    made = sampler(pairs_of(lengths), pack=True, input_shapes=[[16, 64]])
-    batches = groups(made.plan(1))[:-1]
+    made = sampler(dataset_of(lengths), pack=True, input_shapes=[[16, 64]])
+    batches = groups(made.batches(1))[:-1]
     # A batch's mean, of length or of place in the corpus, strays no more than a random sample's.
     for values in (lengths[:, 1], np.arange(len(lengths))):
         scores = [
@@ -45,7 +45,7 @@ def test_the_pairs_of_a_batch_are_a_random_draw():
         assert 0.6 < np.std(scores) < 1.3
     # Each holds short and long pairs alike.
     assert np.mean([lengths[b, 1].std() for b in batches]) > 0.95 * lengths[:, 1].std()
-    next_epoch = {pair: i for i, batch in enumerate(groups(made.plan(2))) for pair in batch}
+    next_epoch = {pair: i for i, batch in enumerate(groups(made.batches(2))) for pair in batch}
     assert all(len({next_epoch[pair] for pair in b}) > 0.5 * len(b) for b in batches)
 
 

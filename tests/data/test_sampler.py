@@ -1,4 +1,5 @@
 import logging
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,10 +11,10 @@ from seqtrain.errors import InputError
 from tests.data.corpora import (
     MODES,
     caption_lengths,
+    dataset_of,
     groups,
     listed,
     pair_lengths,
-    pairs_of,
     sampler,
     unpack,
     unpack_all,
@@ -27,15 +28,15 @@ each_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 @given(pair_lengths, st.tuples(*[st.booleans()] * 5), st.integers(1, 9))
 def test_an_epoch_holds_every_pair_once_and_intact(mode, lengths, switches, epoch):
     training, static, targets, left_source, left_target = switches
-    pairs = pairs_of(lengths, targets=targets)
+    dataset = dataset_of(lengths, targets=targets)
     padding = {"left_pad_source": left_source, "left_pad_target": left_target}
-    made = sampler(pairs, training=training, static=static, **padding, **mode)
-    plan = made.plan(epoch)
-    assert unpack_all(plan) == listed(pairs)
-    for index, members in enumerate(groups(plan)):
-        batch = plan.batch(index)
+    made = sampler(dataset, training=training, static=static, **padding, **mode)
+    epoch_batches = made.batches(epoch)
+    assert unpack_all(epoch_batches) == listed(dataset)
+    for index, members in enumerate(groups(epoch_batches)):
+        batch = epoch_batches.batch(index)
         assert [number for number, _, _ in unpack(batch)] == members != []
-        assert batch.shape == plan.shape(index)
+        assert batch.shape == epoch_batches.shape(index)
         assert targets or batch.shape.target_length == 1
         if static or "input_shapes" in mode or "pack" in mode:
             assert batch.shape in made.shapes
@@ -43,62 +44,62 @@ def test_an_epoch_holds_every_pair_once_and_intact(mode, lengths, switches, epoc
 
 @each_mode
 def test_an_epoch_depends_on_seed_and_epoch_alone(mode):
-    pairs = pairs_of(caption_lengths(200).clip(max=24))
-    used = sampler(pairs, **mode)
-    first, second = groups(used.plan(1)), groups(used.plan(2))
+    dataset = dataset_of(caption_lengths(200).clip(max=24))
+    used = sampler(dataset, **mode)
+    first, second = groups(used.batches(1)), groups(used.batches(2))
     assert first != second
-    assert groups(used.plan(1)) == first
-    assert groups(sampler(pairs, **mode).plan(2)) == second
-    assert groups(sampler(pairs, seed=2, **mode).plan(1)) != first
-    evaluation = sampler(pairs, training=False, **mode)
-    assert groups(evaluation.plan(1)) == groups(evaluation.plan(2))
+    assert groups(used.batches(1)) == first
+    assert groups(sampler(dataset, **mode).batches(2)) == second
+    assert groups(sampler(dataset, seed=2, **mode).batches(1)) != first
+    evaluation = sampler(dataset, training=False, **mode)
+    assert groups(evaluation.batches(1)) == groups(evaluation.batches(2))
 
 
 @given(pair_lengths, st.integers(24, 200), st.integers(1, 30), st.sampled_from([1, 2, 8]))
 def test_dynamic_batches_keep_to_their_limits(lengths, tokens, rows, multiple):
     flags = {"max_tokens": tokens, "batch_size": rows, "required_batch_size_multiple": multiple}
-    plan = sampler(pairs_of(lengths), **flags).plan(1)
-    for index, members in enumerate(groups(plan)):
+    epoch_batches = sampler(dataset_of(lengths), **flags).batches(1)
+    for index, members in enumerate(groups(epoch_batches)):
         longest = np.array(lengths)[members].max(axis=0)
-        assert plan.shape(index) == (len(members), *longest)
+        assert epoch_batches.shape(index) == (len(members), *longest)
         assert len(members) <= rows and len(members) * longest.max() <= tokens
         assert len(members) < multiple or len(members) % multiple == 0
 
 
 @given(pair_lengths, st.integers(1, 4))
 def test_static_shapes_pad_dynamic_batches_without_regrouping_them(lengths, count):
-    pairs = pairs_of(lengths)
-    static = sampler(pairs, static=True, max_tokens=64, max_shapes=count)
-    assert groups(static.plan(3)) == groups(sampler(pairs, max_tokens=64).plan(3))
+    dataset = dataset_of(lengths)
+    static = sampler(dataset, static=True, max_tokens=64, max_shapes=count)
+    assert groups(static.batches(3)) == groups(sampler(dataset, max_tokens=64).batches(3))
     assert 1 <= len(static.shapes) <= count
 
 
 @given(pair_lengths)
 def test_a_pair_joins_the_first_bucket_that_holds_it(lengths):
-    plan = sampler(pairs_of(lengths), input_shapes=[[2, 24], [7, 8], [4, 12]]).plan(1)
+    epoch_batches = sampler(dataset_of(lengths), input_shapes=[[2, 24], [7, 8], [4, 12]]).batches(1)
     partial = []
-    for index, members in enumerate(groups(plan)):
+    for index, members in enumerate(groups(epoch_batches)):
         for width in (max(lengths[member]) for member in members):
             wanted = (7, 8, 8) if width <= 8 else (4, 12, 12) if width <= 12 else (2, 24, 24)
-            assert plan.shape(index) == wanted
-        if len(members) < plan.shape(index).rows:
-            partial.append(plan.shape(index))
+            assert epoch_batches.shape(index) == wanted
+        if len(members) < epoch_batches.shape(index).rows:
+            partial.append(epoch_batches.shape(index))
     assert len(partial) == len(set(partial))
 
 
 def test_sources_pad_left_and_targets_right_unless_told_otherwise():
-    pairs = pairs_of([(2, 1)])
-    batch = sampler(pairs, batch_size=1).plan(1).batch(0, Shape(2, 3, 2))
+    dataset = dataset_of([(2, 1)])
+    batch = sampler(dataset, batch_size=1).batches(1).batch(0, Shape(2, 3, 2))
     assert batch.source.segments.tolist() == [[0, 1, 1], [0, 0, 0]]
     assert batch.target.segments.tolist() == [[1, 0], [0, 0]]
-    flipped = sampler(pairs, batch_size=1, left_pad_source=False, left_pad_target=True)
-    batch = flipped.plan(1).batch(0, Shape(1, 3, 2))
+    flipped = sampler(dataset, batch_size=1, left_pad_source=False, left_pad_target=True)
+    batch = flipped.batches(1).batch(0, Shape(1, 3, 2))
     assert batch.source.segments.tolist() == [[1, 1, 0]]
     assert batch.target.segments.tolist() == [[0, 1]]
 
 
 def test_the_description_gives_pairs_batches_shapes_and_fill():
-    made = sampler(pairs_of([(4, 6)] * 3), input_shapes=[[2, 8]])
+    made = sampler(dataset_of([(4, 6)] * 3), input_shapes=[[2, 8]])
     assert made.describe() == (
         "train: 3 pairs in 2 bucketed batches of 2x8, 56.2% of target slots filled"
     )
@@ -106,12 +107,12 @@ def test_the_description_gives_pairs_batches_shapes_and_fill():
 
 @each_mode
 def test_over_long_pairs_are_counted_and_named(mode, caplog):
-    pairs = pairs_of([(3, 3), (17, 3), (16, 16), *[(3, 20)] * 11])
+    dataset = dataset_of([(3, 3), (17, 3), (16, 16), *[(3, 20)] * 11])
     with caplog.at_level(logging.WARNING):
-        made = sampler(pairs, limit=16, **mode)
-        sampler(pairs, limit=16, like=made, **mode)
+        made = sampler(dataset, limit=16, **mode)
+        sampler(dataset, limit=16, like=made, **mode)
     assert made.too_long.tolist() == [1, *range(3, 14)]
-    assert [number for number, _, _ in unpack_all(made.plan(1))] == [0, 2]
+    assert [number for number, _, _ in unpack_all(made.batches(1))] == [0, 2]
     (message,) = caplog.messages
     assert "skipping 12 of 14 pairs" in message and "and 2 more" in message
     assert "line 2: the source has 17 tokens, and --max-source-positions allows 16" in message
@@ -120,49 +121,49 @@ def test_over_long_pairs_are_counted_and_named(mode, caplog):
 
 @each_mode
 def test_evaluation_refuses_over_long_pairs_unless_told_to_skip_them(mode):
-    pairs = pairs_of([(3, 3), (17, 3)], name="valid")
+    dataset = dataset_of([(3, 3), (17, 3)], name="valid")
     with pytest.raises(InputError, match=r"(?s)valid, line 2.*--skip-invalid-size-inputs"):
-        sampler(pairs, training=False, limit=16, **mode)
+        sampler(dataset, training=False, limit=16, **mode)
     made = sampler(
-        pairs, training=False, limit=16, skip_invalid_size_inputs_valid_test=True, **mode
+        dataset, training=False, limit=16, skip_invalid_size_inputs_valid_test=True, **mode
     )
-    assert groups(made.plan(1)) == [[0]]
+    assert groups(made.batches(1)) == [[0]]
 
 
 @pytest.mark.parametrize("pack", [False, True])
 def test_max_tokens_limits_a_pair_in_training_only(pack):
-    pairs = pairs_of([(3, 3), (9, 21)])
-    assert sampler(pairs, max_tokens=20, pack=pack).too_long.tolist() == [1]
-    assert unpack_all(sampler(pairs, max_tokens=20, pack=pack, training=False).plan(1)) == listed(
-        pairs
-    )
+    dataset = dataset_of([(3, 3), (9, 21)])
+    assert sampler(dataset, max_tokens=20, pack=pack).too_long.tolist() == [1]
+    assert unpack_all(
+        sampler(dataset, max_tokens=20, pack=pack, training=False).batches(1)
+    ) == listed(dataset)
 
 
 @each_mode
 def test_nothing_to_train_on_is_refused_and_nothing_to_evaluate_is_no_batches(mode):
     with pytest.raises(InputError, match="every pair of train is too long"):
-        sampler(pairs_of([(200, 200)]), limit=100, **mode)
+        sampler(dataset_of([(200, 200)]), limit=100, **mode)
     with pytest.raises(InputError, match="no pairs"):
-        sampler(pairs_of([]), **mode)
-    empty = sampler(pairs_of([]), training=False, static=True, **mode)
-    assert len(empty.plan(1)) == 0 and "0 pairs" in empty.describe()
+        sampler(dataset_of([]), **mode)
+    empty = sampler(dataset_of([]), training=False, static=True, **mode)
+    assert len(empty.batches(1)) == 0 and "0 pairs" in empty.describe()
 
 
 def test_a_batch_size_is_required():
     with pytest.raises(InputError, match="--max-tokens"):
-        sampler(pairs_of([(3, 3)]), pack=True)
+        sampler(dataset_of([(3, 3)]), pack=True)
 
 
 @each_mode
 @settings(max_examples=10)
 @given(pair_lengths)
 def test_a_pair_that_only_sampling_made_too_long_stays_unsampled(mode, lengths):
-    plain, sampled = pairs_of(lengths), pairs_of(np.array(lengths) * 2, seed=1)
-    made = sampler(sampled, fallback=plain, limit=24, **mode)
+    plain, sampled = dataset_of(lengths), dataset_of(np.array(lengths) * 2, seed=1)
+    made = sampler(replace(sampled, unsampled=plain), limit=24, **mode)
     room = made.shapes[0][1:] if "pack" in mode else (24, 24)
     fits = (np.array(lengths) * 2 <= np.minimum(room, 24)).all(axis=1)
     versions = listed(plain), listed(sampled)
-    assert unpack_all(made.plan(1)) == [versions[int(fit)][i] for i, fit in enumerate(fits)]
+    assert unpack_all(made.batches(1)) == [versions[int(fit)][i] for i, fit in enumerate(fits)]
     assert not len(made.too_long)
 
 
@@ -171,27 +172,31 @@ def test_a_pair_that_only_sampling_made_too_long_stays_unsampled(mode, lengths):
 )
 def test_shapes_hold_while_sampling_changes_the_lengths(flags):
     lengths = caption_lengths(600)
-    plain, first = pairs_of(lengths), None
+    plain, first = dataset_of(lengths), None
     for epoch in range(1, 7):
-        sampled = pairs_of(lengths + np.random.default_rng(epoch).binomial(lengths, 0.3))
-        made = sampler(sampled, static=True, like=first, fallback=plain, **flags)
+        sampled = dataset_of(lengths + np.random.default_rng(epoch).binomial(lengths, 0.3))
+        made = sampler(replace(sampled, unsampled=plain), static=True, like=first, **flags)
         first = first or made
-        plan = made.plan(epoch)
+        epoch_batches = made.batches(epoch)
         assert made.shapes == first.shapes
-        assert {plan.shape(index) for index in range(len(plan))} <= set(first.shapes)
+        assert {epoch_batches.shape(index) for index in range(len(epoch_batches))} <= set(
+            first.shapes
+        )
 
 
 def test_earlier_shapes_are_kept_where_they_fit_and_never_cost_a_pair():
     flags = {"static": True, "max_tokens": 256}
-    earlier = sampler(pairs_of([(20, 20)] * 24), **flags)
-    assert sampler(pairs_of([(18, 3)] * 8), like=earlier, **flags).shapes == earlier.shapes
-    longer = pairs_of([(200, 5), (4, 4)])
-    assert unpack_all(sampler(longer, like=earlier, **flags).plan(1)) == listed(longer)
+    earlier = sampler(dataset_of([(20, 20)] * 24), **flags)
+    assert sampler(dataset_of([(18, 3)] * 8), like=earlier, **flags).shapes == earlier.shapes
+    longer = dataset_of([(200, 5), (4, 4)])
+    assert unpack_all(sampler(longer, like=earlier, **flags).batches(1)) == listed(longer)
 
 
 @each_mode
 def test_a_resumed_run_which_has_no_earlier_batcher_gets_the_same_batches(mode):
-    earlier = sampler(pairs_of([(24, 24)] * 9), static=True, **mode)
-    pairs = pairs_of(caption_lengths(80) // 8 + 1)
-    uninterrupted = sampler(pairs, static=True, like=earlier, **mode)
-    assert groups(uninterrupted.plan(2)) == groups(sampler(pairs, static=True, **mode).plan(2))
+    earlier = sampler(dataset_of([(24, 24)] * 9), static=True, **mode)
+    dataset = dataset_of(caption_lengths(80) // 8 + 1)
+    uninterrupted = sampler(dataset, static=True, like=earlier, **mode)
+    assert groups(uninterrupted.batches(2)) == groups(
+        sampler(dataset, static=True, **mode).batches(2)
+    )

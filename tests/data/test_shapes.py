@@ -12,7 +12,7 @@ from seqtrain.config.data import BatchOptions
 from seqtrain.config.parser import parse
 from seqtrain.data.shapes import cheapest_spans, covering_shapes, smallest_holding
 from seqtrain.preprocess.report import suggest_shapes
-from tests.data.corpora import caption_lengths, pairs_of, sampler
+from tests.data.corpora import caption_lengths, dataset_of, sampler
 from tests.support.commands import ROOT
 
 
@@ -52,7 +52,7 @@ def follow_advice(lengths):
         flags, fill = re.match(r"(.*) fills (\d+)%", line).groups()
         options = parse(BatchOptions, flags.split(), "train")
         assert all(number % 8 == 0 for shape in options.input_shapes for number in shape)
-        yield line, int(fill), sampler(pairs_of(lengths), **options.to_dict())
+        yield line, int(fill), sampler(dataset_of(lengths), **options.to_dict())
 
 
 def test_suggested_shapes_fill_as_promised():

@@ -24,12 +24,12 @@ def directory(request, work, prose):
 
 
 def sample(directory, seed=1, epoch=1, options=ON):
-    pairs = directory.subset("train", 1024)
-    return sampling.resampled(pairs, directory.vocabulary, options, seed, epoch)
+    dataset = directory.subset("train", 1024)
+    return sampling.resampled(dataset, directory.vocabulary, options, seed, epoch)
 
 
-def ids(pairs):
-    return [side.gather(range(len(pairs))).tolist() for side in (pairs.source, pairs.target)]
+def ids(dataset):
+    return [side.gather(range(len(dataset))).tolist() for side in (dataset.source, dataset.target)]
 
 
 def test_splits_differ_by_epoch_repeat_for_a_seed_and_spell_the_same(work, directory, monkeypatch):
@@ -58,9 +58,9 @@ def test_splits_are_as_likely_as_in_sentencepiece(directory, prose):
     vocabulary, draws, alpha = directory.vocabulary, 6000, 0.3
     word = next(word for word in " ".join(prose[0]).split() if len(word) == 8)
     usual = vocabulary.source.encode(vocabulary.source_tokenizer.encode(word))
-    pairs = Dataset("p", InMemorySentences([usual] * draws))
+    dataset = Dataset("p", InMemorySentences([usual] * draws))
     options = SubwordSamplingOptions(sentencepiece_alpha=alpha)
-    drawn = sampling.resampled(pairs, vocabulary, options, 1, 1).source
+    drawn = sampling.resampled(dataset, vocabulary, options, 1, 1).source
     ours = Counter(" ".join(vocabulary.source.decode(drawn[i])) for i in range(draws))
     model = vocabulary.source_tokenizer.sentencepiece_model
     encode = sentencepiece.SentencePieceProcessor(model_proto=model).encode
@@ -89,9 +89,9 @@ def test_a_foreign_model_keeps_tags_bytes_and_the_dictionary(work, prose):
     directory = work.open()
     never_skip = SubwordSamplingOptions(sentencepiece_alpha=0)
     assert ids(sample(directory, options=never_skip)) == ids(directory.subset("train", 1024))
-    pairs = sample(directory, options=SubwordSamplingOptions(sentencepiece_alpha=0.5))
-    assert [source for source, _ in work.texts(pairs, directory.vocabulary)] == sources
-    assert ids(pairs)[0].count(directory.vocabulary.source.index("<2de>")) == 20
+    dataset = sample(directory, options=SubwordSamplingOptions(sentencepiece_alpha=0.5))
+    assert [source for source, _ in work.texts(dataset, directory.vocabulary)] == sources
+    assert ids(dataset)[0].count(directory.vocabulary.source.index("<2de>")) == 20
 
 
 def test_sampling_needs_a_model(work):

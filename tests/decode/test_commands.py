@@ -131,7 +131,7 @@ def test_half_precision_gives_nearly_the_same_scores(data, checkpoint, precision
     assert len(translate(checkpoint, random_lines(5), precision).out.splitlines()) == 5
 
 
-def test_sentencepiece_data_is_detokenised_and_scored_by_sacrebleu(pieces):
+def test_sentencepiece_data_is_detokenized_and_scored_by_sacrebleu(pieces):
     data, checkpoint = pieces
     words = ["generate", data, "--path", checkpoint, *SHORT, "--prefix-size", 10]
     out, references = seqtrain(*words).out, text_of(data, "test.tgt")

@@ -91,7 +91,7 @@ def test_two_workers_share_the_translating(pieces, trained, tmp_path):
     assert record(tmp_path, "valid")[-1]["bleu"] == record(trained[0], "valid")[-1]["bleu"]
 
 
-def test_fairseqs_flags_join_subwords_and_detokenise(tmp_path):
+def test_fairseqs_flags_join_subwords_and_detokenize(tmp_path):
     for language in ("en", "de"):
         (tmp_path / f"text.{language}").write_text("Hal@@ lo , sag@@ te er &quot; laut &quot; .\n")
     prefixes = ["--trainpref", tmp_path / "text", "--validpref", tmp_path / "text"]

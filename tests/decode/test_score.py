@@ -73,7 +73,7 @@ def test_several_references_and_single_sentences(write):
     assert each[7]["score"] == sacrebleu.sentence_bleu(GOOD[7], [BAD[7], ALSO_GOOD[7]]).score
 
 
-def test_the_language_picks_or_suggests_the_tokeniser(write):
+def test_the_language_picks_or_suggests_the_tokenizer(write):
     chinese = ["一只狗在草地上奔跑。", "孩子们在花园里玩耍。"]
     system = write("sys", ["一只狗在草地上玩耍。", "孩子们在花园里奔跑。"])
     assert "tok:zh" in seqtrain("score", "-s", system, "-r", write("ref.zh.txt", chinese)).out

@@ -13,10 +13,8 @@ from hypothesis import strategies as st
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.dictionary import BOS, EOS, PAD, UNK
-from seqtrain.decode.beams import Request
-from seqtrain.decode.ensemble import Ensemble
-from seqtrain.decode.generator import SequenceGenerator
-from seqtrain.decode.search import search
+from seqtrain.decode.generator import Ensemble, SequenceGenerator
+from seqtrain.decode.search import Request, search
 from seqtrain.decode.text import Source
 from seqtrain.errors import RunError
 from seqtrain.launch.start import single_backend
@@ -216,7 +214,7 @@ def test_a_diverged_model_is_reported(sampling):
 
 
 @pytest.mark.parametrize("flags", [{}, {"sampling": True}, {"max_len_a": 1.0, "max_len_b": 0}])
-def test_a_batch_in_parts_and_lanes_is_still_one_batch(model, monkeypatch, flags):
+def test_a_batch_in_parts_on_two_threads_is_still_one_batch(model, monkeypatch, flags):
     def decoded():
         options = SearchOptions(**{"max_len_b": 10, "nbest": 5, **flags})
         decoder = SequenceGenerator(
@@ -232,12 +230,12 @@ def test_a_batch_in_parts_and_lanes_is_still_one_batch(model, monkeypatch, flags
     assert_same(in_parts, whole)
 
 
-def test_an_abandoned_search_ends_at_once(model):
+def test_a_cancelled_search_ends_at_once(model):
     backend, options = single_backend(DeviceOptions(cpu=True)), SearchOptions(min_len=9)
     projection = mock.Mock(wraps=backend.ops.projection(model.decoder.output_projection.weight))
-    abandoned = Event()
-    abandoned.set()
+    cancelled = Event()
+    cancelled.set()
     with torch.no_grad():
         steps = Ensemble([model], [projection], SOURCES[:1], 32, 11, options, backend)
-        search(steps, [Request(0, longest=10)], options, backend, abandoned)
+        search(steps, [Request(0, longest=10)], options, backend, cancelled)
     assert projection.call_count == 1

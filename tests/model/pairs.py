@@ -37,7 +37,9 @@ def batch_of(pairs, rows, shape=None, **padding):
     sides = [JoinedIds.of([pairs[number][side] for number in numbers]) for side in (0, 1)]
     widths = (max(sum(len(pairs[n][side]) for n in row) for row in rows) for side in (0, 1))
     places = np.array([place for place, row in enumerate(rows) for _ in row])
-    return collate(*sides, np.array(numbers), places, shape or Shape(len(rows), *widths), **padding)
+    return collate(
+        *sides, np.array(numbers), places, shape or Shape(len(rows), *widths), VOCABULARY, **padding
+    )
 
 
 def padded(pairs, **padding):

@@ -63,7 +63,9 @@ def test_each_dropout_acts_and_draws_from_the_key(ops, name):
 
 def test_a_filler_batch_weighs_nothing(ops):
     model = trainable_model(**MODELS["n-grams"], **DROPOUTS)
-    loss, sums = sums_of(model, filler(Shape(2, 5, 6)), ops, step_key(1, 0), smoothing=0.1)
+    loss, sums = sums_of(
+        model, filler(Shape(2, 5, 6), model.vocabulary), ops, step_key(1, 0), smoothing=0.1
+    )
     loss.backward()
     assert sums == {"loss": 0, "nll_loss": 0}
     assert all(torch.equal(p.grad, torch.zeros_like(p)) for p in model.parameters())

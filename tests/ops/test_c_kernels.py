@@ -13,7 +13,7 @@ from seqtrain.ops.cpu.library import build
 from seqtrain.ops.dropout import PATTERN_SIZE, DropoutMask
 from seqtrain.ops.mask import AttentionMask
 from seqtrain.ops.reference import Ops
-from tests.data.corpora import pairs_of, sampler
+from tests.data.corpora import dataset_of, sampler
 
 pytestmark = pytest.mark.skipif(platform.system() != "Linux", reason="the C kernels need Linux")
 
@@ -107,7 +107,7 @@ def test_sum_rows(subject, rows, width):
 )
 def test_attention(subject, lengths, packed, kind, heads, head_width, rate):
     sizes = {"pack": True, "input_shapes": [[7, 48]]} if packed else {"batch_size": 6}
-    source, target, _ = sampler(pairs_of(lengths), **sizes).plan(1).batch(0)
+    source, target, _ = sampler(dataset_of(lengths), **sizes).batches(1).batch(0)
     queries = source if kind == "encoder" else target
     mask = (
         AttentionMask.causal(target)

@@ -82,10 +82,15 @@ def answers(corpus):
     return json.loads(fairseq_python("-c", FAIRSEQS_BATCHES, stdin=question).splitlines()[-1])
 
 
-def rows(plan, index):
+def rows(epoch_batches, index):
     """Sorted by pair, since fairseq reorders the rows within a batch."""
-    batch = plan.batch(index)
-    columns = (plan.pair_indices(index), batch.source.tokens, batch.target.tokens, batch.labels)
+    batch = epoch_batches.batch(index)
+    columns = (
+        epoch_batches.pair_indices(index),
+        batch.source.tokens,
+        batch.target.tokens,
+        batch.labels,
+    )
     return sorted(map(list, zip(*(column.tolist() for column in columns), strict=True)))
 
 
@@ -93,8 +98,10 @@ def rows(plan, index):
 @pytest.mark.parametrize("case", CASES, ids=[flags for _, _, flags in CASES])
 def test_batches_are_fairseqs(corpus, answers, case, subset):
     seed, limit, flags = case
+    directory = DataDirectory(parse(DataOptions, [str(corpus)], "train"))
     sampler = BatchSampler(
-        DataDirectory(parse(DataOptions, [str(corpus)], "train")).subset(subset, limit),
+        directory.subset(subset, limit),
+        directory.vocabulary,
         parse(BatchOptions, flags.split(), "train"),
         PositionLimits(max_source_positions=limit, max_target_positions=limit),
         seed=seed,
@@ -102,6 +109,9 @@ def test_batches_are_fairseqs(corpus, answers, case, subset):
         static_shapes=False,
     )
     for epoch in EPOCHS:
-        plan, theirs = sampler.plan(epoch), answers[CASES.index(case)][f"{subset} {epoch}"]
+        epoch_batches, theirs = (
+            sampler.batches(epoch),
+            answers[CASES.index(case)][f"{subset} {epoch}"],
+        )
         assert len(theirs) > 3
-        assert [rows(plan, index) for index in range(len(plan))] == theirs
+        assert [rows(epoch_batches, index) for index in range(len(epoch_batches))] == theirs

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.convert.fairseq import export_fairseq
+from seqtrain.convert.export import export_fairseq
 from tests.checkpoint.tiny import assert_same_tensors
 from tests.support.commands import ROOT, TINY, seqtrain
 from tests.support.fairseq import fairseq_python, needs_fairseq

@@ -1,4 +1,4 @@
-"""Data directories and codecs, against the real fairseq."""
+"""Data directories and tokenizers, against the real fairseq."""
 
 import io
 import json
@@ -36,7 +36,7 @@ CASES = {
     "cached": f"{PAIR} --dataset-impl cached",
     "raw": f"{PAIR} --dataset-impl raw",
 }
-CODECS = [
+TOKENIZERS = [
     {"bpe": "sentencepiece", "sentencepiece_model": "spm.model"},
     {"bpe": "subword_nmt", "bpe_codes": "codes"},
     {"bpe": "subword_nmt", "bpe_codes": "codes", "bpe_separator": "++", "tokenizer": "moses"},
@@ -53,19 +53,19 @@ from fairseq.data import Dictionary, data_utils, encoders
 from fairseq_cli import preprocess
 
 os.chdir(sys.argv[1])
-cases, codecs, raw, marked = json.load(sys.stdin)
+cases, tokenizers, raw, marked = json.load(sys.stdin)
 for name, flags in cases.items():
     words = [*flags.split(), "--destdir", f"theirs/{name}"]
     preprocess.main(options.get_preprocessing_parser().parse_args(words))
 
-found = {"ids": {}, "codecs": []}
+found = {"ids": {}, "tokenizers": []}
 dictionary = Dictionary.load("theirs/plain/dict.en.txt")
 for name, form in (("plain", None), ("lazy", None), ("cached", "cached"), ("raw", "raw")):
     data = data_utils.load_indexed_dataset(f"theirs/{name}/valid.en-de.en", dictionary, form)
     if data.supports_prefetch:
         data.prefetch(range(len(data)))
     found["ids"][name] = [data[i].tolist() for i in range(len(data))]
-for flags in codecs:
+for flags in tokenizers:
     args = argparse.Namespace(**{"bpe": None, "tokenizer": None, **flags})
     args.source_lang = args.target_lang = "en"
     steps = [s for s in (encoders.build_tokenizer(args), encoders.build_bpe(args)) if s]
@@ -75,7 +75,7 @@ for flags in codecs:
     decoded = [" ".join(line.split()) for line in encoded]
     for step in reversed(steps):
         decoded = [step.decode(line) for line in decoded]
-    found["codecs"].append([[line.split() for line in encoded], decoded])
+    found["tokenizers"].append([[line.split() for line in encoded], decoded])
 found["joined"] = [data_utils.post_process(text, symbol) for symbol, text in marked.items()]
 overwritten = Dictionary.load("overwriting.txt")
 found["overwritten"] = [len(overwritten), overwritten.index("a"), overwritten.index("b")]
@@ -117,7 +117,7 @@ def write_inputs(folder):
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("oracle")
     write_inputs(folder)
-    fairseq_python("-c", SCRIPT, folder, stdin=json.dumps([CASES, CODECS, RAW, MARKED]))
+    fairseq_python("-c", SCRIPT, folder, stdin=json.dumps([CASES, TOKENIZERS, RAW, MARKED]))
     return folder
 
 
@@ -147,11 +147,11 @@ def test_what_fairseq_wrote_is_read_as_fairseq_reads_it(found, case):
     assert [source[i].tolist() for i in range(len(source))] == found["ids"][case]
 
 
-@pytest.mark.parametrize("case", range(len(CODECS)))
+@pytest.mark.parametrize("case", range(len(TOKENIZERS)))
 def test_tokenizers_split_and_join_alike(found, case):
-    built = Tokenizer.from_options(TokenizerOptions(**CODECS[case]), "en", Tokenizer())
+    built = Tokenizer.from_options(TokenizerOptions(**TOKENIZERS[case]), "en", Tokenizer())
     tokenizer = Tokenizer.from_state(json.loads(json.dumps(built.to_state())))
-    encoded, decoded = found["codecs"][case]
+    encoded, decoded = found["tokenizers"][case]
     assert [tokenizer.encode(line) for line in RAW] == encoded
     assert [tokenizer.decode(tokens) for tokens in encoded] == decoded
 

@@ -3,6 +3,7 @@
 import random
 import re
 from contextlib import contextmanager
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,9 +11,9 @@ import torch
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import write_checkpoint
 from seqtrain.config.model import ModelOptions
-from seqtrain.data.dictionary import BOS, EOS, Dictionary
+from seqtrain.data.dictionary import Dictionary, SpecialIds
 from seqtrain.data.vocabulary import Vocabulary
-from seqtrain.model.state import checkpoint_state
+from seqtrain.model.state import OUTPUT_TABLE, SOURCE_TABLE, TARGET_TABLE, checkpoint_state
 from seqtrain.model.transformer import Transformer
 
 PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
@@ -37,9 +38,30 @@ def lively_model(vocabulary, seed=1, **options):
         elif ".layers." in name:
             parameter *= 2.5
     output = model.decoder.output_projection.weight
-    output[EOS] *= 1.5
-    output[BOS] *= 0.1
+    output[vocabulary.target.eos] *= 1.5
+    output[vocabulary.target.bos] *= 0.1
     return model.eval()
+
+
+def with_other_special_ids(model):
+    """The same untied model, with other special ids on each side. Its decoder starts at pad."""
+    old = model.vocabulary
+    source = Dictionary.from_text(old.source.to_text(), SpecialIds(bos=3, pad=0, eos=6, unk=2))
+    last = len(old.target) - 1
+    target = Dictionary.from_text(old.target.to_text(), SpecialIds(bos=5, pad=last, eos=0, unk=1))
+    vocabulary = replace(old, source=source, target=target, decoder_start=(target.pad,))
+    state = model.state_dict()
+    for key, before, after in (
+        (SOURCE_TABLE, old.source, source),
+        (TARGET_TABLE, old.target, target),
+        (OUTPUT_TABLE, old.target, target),
+    ):
+        state[key] = state[key][before.indices(after.symbols)]
+    # Exchanged, so that a decoder that still starts at the end marker gives other results.
+    state[TARGET_TABLE][[target.pad, target.eos]] = state[TARGET_TABLE][[target.eos, target.pad]]
+    other = Transformer(model.options, vocabulary, seed=None)
+    other.load_state_dict(state)
+    return other.requires_grad_(False).eval()
 
 
 def save_model(path, model, vocabulary):

@@ -41,13 +41,13 @@ class Workspace:
         return self.texts(directory.subset(subset, 1024), directory.vocabulary)
 
     @staticmethod
-    def texts(pairs, vocabulary):
+    def texts(dataset, vocabulary):
         return [
             (
-                vocabulary.source_tokenizer.decode(vocabulary.source.decode(pairs.source[i])),
-                vocabulary.target_tokenizer.decode(vocabulary.target.decode(pairs.target[i])),
+                vocabulary.source_tokenizer.decode(vocabulary.source.decode(dataset.source[i])),
+                vocabulary.target_tokenizer.decode(vocabulary.target.decode(dataset.target[i])),
             )
-            for i in range(len(pairs))
+            for i in range(len(dataset))
         ]
 
     def files(self, *patterns):

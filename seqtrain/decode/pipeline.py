@@ -1,4 +1,4 @@
-"""From a command's flags to models on a device, and to the vocabulary that goes with them."""
+"""Loads the translation pipeline that a command's flags name: models, vocabulary and search."""
 
 import dataclasses
 import logging
@@ -12,7 +12,7 @@ from seqtrain.data.directory import DataDirectory
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.decode.generator import SequenceGenerator
-from seqtrain.decode.text import Renderer, SourceReader
+from seqtrain.decode.text import Detokenizer, SourceReader
 from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
 from seqtrain.model.embeddings import DTYPES
@@ -22,20 +22,20 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class System:
-    """All that it takes to translate."""
+class Pipeline:
+    """Text to ids, the search, and ids to text."""
 
-    decoder: SequenceGenerator
+    generator: SequenceGenerator
     limits: PositionLimits
     reader: SourceReader
-    source: Renderer
-    target: Renderer
+    source: Detokenizer
+    target: Detokenizer
     vocabulary: Vocabulary
     """As stored with the model or its data, before any flag."""
     directory: DataDirectory | None
 
 
-def load_system(settings: DecodingOptions) -> System:
+def load_pipeline(settings: DecodingOptions) -> Pipeline:
     backend = single_backend(settings)
     directory = None if settings.data is None else DataDirectory(settings)
     models, vocabulary = _load_models(settings, directory)
@@ -48,7 +48,7 @@ def load_system(settings: DecodingOptions) -> System:
     placed = [model.for_inference(backend.device, DTYPES[settings.format]) for model in models]
     limits = _limits(settings, models)
     flagged = vocabulary.with_tokenizer_flags(settings)
-    return System(
+    return Pipeline(
         SequenceGenerator(placed, settings, backend, settings.batch_tokens, settings.batch_size),
         limits,
         SourceReader(
@@ -57,8 +57,8 @@ def load_system(settings: DecodingOptions) -> System:
             truncate=settings.truncate_source,
             skip=settings.skip_invalid_size_inputs_valid_test,
         ),
-        Renderer(flagged.source, flagged.source_tokenizer, settings.post_process),
-        Renderer(flagged.target, flagged.target_tokenizer, settings.post_process),
+        Detokenizer(flagged.source, flagged.source_tokenizer, settings.post_process),
+        Detokenizer(flagged.target, flagged.target_tokenizer, settings.post_process),
         vocabulary,
         directory,
     )
@@ -75,7 +75,9 @@ def _load_models(
     ]
     first = loaded[0].vocabulary
     for path, member in zip(settings.paths, loaded, strict=True):
-        if not member.vocabulary.has_dictionaries_of(first):
+        own = member.vocabulary
+        same_start = (own.start_id, own.forced_ids) == (first.start_id, first.forced_ids)
+        if not (own.has_dictionaries_of(first) and same_start):
             raise InputError(
                 f"its dictionaries are not those of {settings.paths[0]}.",
                 "The models of an ensemble must share their dictionaries.",
