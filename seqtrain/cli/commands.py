@@ -6,16 +6,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from seqtrain.config.checkpoint import AverageSettings
-from seqtrain.config.convert import ExportSettings
+from seqtrain.config.checkpoint import AverageSettings, ExportSettings
 from seqtrain.config.decode import GenerateSettings, InteractiveSettings, TranslateSettings
-from seqtrain.config.demo import DemoSettings
 from seqtrain.config.options import Options
 from seqtrain.config.parity import CheckSettings, CompareSettings, PlotSettings, split_flags
 from seqtrain.config.parser import parse
 from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.config.search import ScoreSettings
-from seqtrain.config.train import TrainSettings, ValidateSettings
+from seqtrain.config.train import DemoSettings, TrainSettings, ValidateSettings
 from seqtrain.metrics.log import logging_to
 
 Run = Callable[[Sequence[str]], None]

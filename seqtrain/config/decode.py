@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from seqtrain.config.data import BatchOptions, DataOptions, EncodingOptions, TokenizerOptions
-from seqtrain.config.devices import DeviceOptions
+from seqtrain.config.devices import DeviceOptions, environment_asks_for_bf16
 from seqtrain.config.fairseq import InferenceNoOpOptions
 from seqtrain.config.options import REQUIRED, Options, option
 from seqtrain.config.parser import mapping
@@ -31,9 +31,11 @@ class PathOptions(Options):
     bf16: bool = option(False, "run the model in bf16", aliases=["--memory-efficient-bf16"])
     task: Literal["translation"] = option("translation", "the only task")
 
-    @property
-    def format(self) -> str:
-        return "fp16" if self.fp16 else "bf16" if self.bf16 else "fp32"
+    def format(self, *, on_xla: bool) -> str:
+        """The model's. Ask before the backend starts, as that hides XLA_USE_BF16 from torch_xla."""
+        if self.fp16:
+            return "fp16"
+        return "bf16" if self.bf16 or (on_xla and environment_asks_for_bf16()) else "fp32"
 
     @property
     def paths(self) -> list[str]:

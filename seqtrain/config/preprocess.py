@@ -56,10 +56,13 @@ class CorpusOptions(EncodingOptions):
         for name in ("trainpref", "validpref", "testpref"):
             if not all(word.strip(",") for word in getattr(self, name)):
                 raise InputError(f"--{name} has an empty name.", UNSET_VARIABLE)
-        for split in ("valid", "test"):
-            if getattr(self, f"{split}_size") and getattr(self, f"{split}pref"):
+        for split, size, text in (
+            ("valid", self.valid_size, self.validpref),
+            ("test", self.test_size, self.testpref),
+        ):
+            if size and text:
                 raise InputError(f"--{split}-size and --{split}pref exclude each other.")
-            if getattr(self, f"{split}_size") and not self.trainpref:
+            if size and not self.trainpref:
                 raise InputError(f"--{split}-size takes pairs from --trainpref, which is missing.")
 
 

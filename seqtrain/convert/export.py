@@ -9,7 +9,7 @@ from seqtrain.checkpoint.archive import write_archive
 from seqtrain.checkpoint.contents import Checkpoint, stored_once
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.checkpoint.restore import load_model
-from seqtrain.config.convert import ExportSettings
+from seqtrain.config.checkpoint import ExportSettings
 from seqtrain.config.data import DataOptions
 from seqtrain.config.model import ModelOptions, NgramOptions
 from seqtrain.convert.ctranslate2 import write_ctranslate2

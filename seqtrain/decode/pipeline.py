@@ -36,6 +36,7 @@ class Pipeline:
 
 
 def load_pipeline(settings: DecodingOptions) -> Pipeline:
+    dtype = DTYPES[settings.format(on_xla=settings.wants_xla)]
     backend = single_backend(settings)
     directory = None if settings.data is None else DataDirectory(settings)
     models, vocabulary = _load_models(settings, directory)
@@ -45,7 +46,7 @@ def load_pipeline(settings: DecodingOptions) -> Pipeline:
     if directory is not None:
         vocabulary = _with_tokenizers_of(directory.vocabulary, vocabulary)
 
-    placed = [model.for_inference(backend.device, DTYPES[settings.format]) for model in models]
+    placed = [model.for_inference(backend.device, dtype) for model in models]
     limits = _limits(settings, models)
     flagged = vocabulary.with_tokenizer_flags(settings)
     return Pipeline(

@@ -18,8 +18,7 @@ from multiprocessing.process import BaseProcess
 
 from seqtrain.backends.base import Backend, SingleProcess
 from seqtrain.backends.xla.environment import load_torch_xla, require_torch_xla
-from seqtrain.config.decode import PathOptions
-from seqtrain.config.devices import DeviceOptions, DistributedOptions, environment_asks_for_bf16
+from seqtrain.config.devices import DeviceOptions, DistributedOptions
 from seqtrain.errors import RunError
 from seqtrain.launch.failures import RESUME
 from seqtrain.launch.supervisor import POLL_SECONDS, Supervisor, SupervisorClient
@@ -35,9 +34,6 @@ def run_replicas(work: Callable[[Backend], None], options: DistributedOptions) -
 
 
 def single_backend(options: DeviceOptions) -> Backend:
-    """With XLA_USE_BF16 set, it turns on the caller's --bf16."""
-    if isinstance(options, PathOptions) and not options.fp16 and environment_asks_for_bf16():
-        options.bf16 = True
     load_torch_xla(devices=1)
     from seqtrain.backends.xla import runtime
     from seqtrain.backends.xla.backend import ReplicaBackend

@@ -9,7 +9,7 @@ from seqtrain.config.options import flag_of
 from seqtrain.config.train import ValidationOptions
 from seqtrain.errors import InputError
 from seqtrain.model.state import checkpoint_state
-from seqtrain.optim.loss_scale import DynamicLossScaler
+from seqtrain.optim.precision import DynamicLossScaler
 from seqtrain.train.metrics import Meter
 
 if TYPE_CHECKING:

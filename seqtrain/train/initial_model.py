@@ -39,7 +39,7 @@ def model_vocabulary(
 
 
 def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocabulary:
-    """Text that does not say how it was tokenised is taken to be tokenised as the other's was."""
+    """Text that does not say how it was tokenized is taken to be tokenized as the other's was."""
     if (vocabulary.source_tokenizer, vocabulary.target_tokenizer) != (Tokenizer(), Tokenizer()):
         return vocabulary
     return replace(

@@ -13,7 +13,7 @@ from torch import Tensor
 from seqtrain.backends.base import ProcessGroup
 from seqtrain.checkpoint.contents import Progress
 from seqtrain.config.train import TrainConfig
-from seqtrain.optim.loss_scale import DynamicLossScaler, LossScaler
+from seqtrain.optim.precision import DynamicLossScaler, LossScaler
 from seqtrain.optim.schedules import Scheduler
 from seqtrain.train.loader import TrainBatches
 

@@ -23,9 +23,8 @@ from seqtrain.model.transformer import Transformer
 from seqtrain.ops.dropout import step_key
 from seqtrain.optim.clipping import Clipper
 from seqtrain.optim.ema import MovingAverage
-from seqtrain.optim.loss_scale import DynamicLossScaler, LossScaler
 from seqtrain.optim.optimizers import OPTIMIZERS, StepInputs
-from seqtrain.optim.precision import Precision
+from seqtrain.optim.precision import DynamicLossScaler, LossScaler, Precision
 from seqtrain.optim.schedules import Scheduler
 from seqtrain.train import checkpointing
 from seqtrain.train.callbacks import BACKWARD, FORWARD, TRANSFER, UPDATE, Callback, Callbacks

@@ -173,8 +173,9 @@ def validate(settings: ValidateSettings) -> None:
         settings.path, vocabulary=data.vocabulary, overrides=settings.model_overrides
     )
     data = data.remapped_to(loaded.vocabulary)
+    dtype = DTYPES[settings.format(on_xla=settings.wants_xla)]
     backend = single_backend(settings)
-    model = loaded.model.for_inference(backend.device, DTYPES[settings.format]).bind(backend.ops)
+    model = loaded.model.for_inference(backend.device, dtype).bind(backend.ops)
     criterion = build_criterion(CriterionOptions.from_dict(loaded.settings))
 
     limits = model.options.lowered(settings.max_source_positions, settings.max_target_positions)

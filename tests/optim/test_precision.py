@@ -6,8 +6,7 @@ import torch
 from seqtrain.config.optim import PrecisionOptions
 from seqtrain.errors import RunError
 from seqtrain.ops.dropout import step_key
-from seqtrain.optim.loss_scale import DynamicLossScaler
-from seqtrain.optim.precision import round_stochastically
+from seqtrain.optim.precision import DynamicLossScaler, round_stochastically
 from tests.optim.rig import OPTIMIZERS, SGD, Rig, assert_identical, assert_near
 
 CPU = torch.device("cpu")

@@ -116,7 +116,7 @@ def test_what_does_not_fit_the_model_is_refused(data, base, tmp_path, flags, mes
     assert message in fine_tune(base, tmp_path, data, *STILL, *flags.split(), status=2).err
 
 
-def test_text_gets_the_models_tokeniser_under_a_recipe_and_from_the_saved_config(tmp_path):
+def test_text_gets_the_models_tokenizer_under_a_recipe_and_from_the_saved_config(tmp_path):
     write_corpus(tmp_path, {"general": 60, "special": 30}, seed=1)
     common = f"--valid-size 5 --data-cache {tmp_path}/cache --trainpref {tmp_path}"
     base, first, second = (tmp_path / name for name in ("base", "first", "second"))

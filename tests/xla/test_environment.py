@@ -11,6 +11,7 @@ from seqtrain.errors import InputError
 from seqtrain.launch.rendezvous import connect
 from seqtrain.launch.xla_replica import agree_on_store, own_address
 from tests.launch.processes import output_of, started
+from tests.stored.test_version_1 import CHECKPOINT
 from tests.support.commands import TINY, seqtrain
 
 
@@ -88,13 +89,11 @@ def test_a_host_name_that_means_loopback_is_refused_on_a_pod(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fp16", "expected"), [(False, "bf16"), (True, "fp16")])
+@pytest.mark.parametrize(("fp16", "expected"), [(False, "torch.bfloat16"), (True, "torch.float16")])
 def test_decoding_reads_the_bf16_variable_unless_fp16_is_given(fp16, expected):
     code = (
-        "from seqtrain.config.decode import TranslateSettings;"
-        "from seqtrain.launch.start import single_backend;"
-        f"settings = TranslateSettings(path='model.pt', tpu=True, fp16={fp16});"
-        "single_backend(settings); print(settings.format)"
+        f"import seqtrain; translator = seqtrain.load({str(CHECKPOINT)!r}, tpu=True, fp16={fp16});"
+        "print(translator._pipeline.generator.models[0].output_weight.dtype)"
     )
     with started("-c", code, XLA_USE_BF16=1, PJRT_DEVICE="CPU") as process:
         assert expected in output_of(process, 0).splitlines()
