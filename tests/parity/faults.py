@@ -74,13 +74,13 @@ def dropped_last_batch():
         def __getattr__(self, name):
             return getattr(self._plan, name)
 
-    plan = TrainLoader._plan
+    plan = TrainLoader._epoch
 
     def short_plan(self, epoch):
         sampler, batches = plan(self, epoch)
         return sampler, Short(batches)
 
-    return patch.object(TrainLoader, "_plan", short_plan)
+    return patch.object(TrainLoader, "_epoch", short_plan)
 
 
 def untied_embeddings():
