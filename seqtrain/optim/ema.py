@@ -20,12 +20,12 @@ class MovingAverage:
     def update(self, inputs: StepInputs) -> None:
         """After the optimiser's step. Before --ema-start-update it is a plain copy."""
         options = self._options
-        share = 1 - options.ema_decay * (inputs.number >= options.ema_start_update)
+        share = torch.where(inputs.number >= options.ema_start_update, 1 - options.ema_decay, 1.0)
         if options.ema_update_freq > 1:
             share = share * (inputs.number % options.ema_update_freq == 0)
         if inputs.finite is not None:
             share = share * inputs.finite
-        if share.is_cpu and not share:  # on the CPU, looking waits for nothing and saves the work
+        if self._params.reads_are_free and not share:
             return
         for buffer, average in self._averages.items():
             average.add_((buffer.value - average) * share)

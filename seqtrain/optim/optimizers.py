@@ -1,4 +1,4 @@
-"""Optimisers, with fairseq's formulas. A step takes tensors alone, and reads none of them back."""
+"""Optimisers, with fairseq's formulas. A step takes tensors alone, and never waits for a device."""
 
 import math
 from abc import ABC, abstractmethod
@@ -137,39 +137,47 @@ class Adam(Optimizer):
         return [parameters] if parameters else []
 
     def update(self, group: Sequence[StepTensors], inputs: StepInputs) -> None:
-        beta1, beta2 = self.options.adam_betas
-        lr, number, _ = inputs
-        step_size = lr * _bias_correction(beta2, number).sqrt() / _bias_correction(beta1, number)
         if self._params.has_fused_kernels:
-            self._fused_update([each for each in group if each.value.numel()], inputs, step_size)
+            self._fused_update([each for each in group if each.value.numel()], inputs)
             return
+        (beta1, beta2), step_size = self.options.adam_betas, self._step_size(inputs)
         for value, grad, state in group:
             mean = state["exp_avg"].mul_(beta1).add_(grad * (1 - beta1))
             square = state["exp_avg_sq"].mul_(beta2).add_(grad * grad * (1 - beta2))
-            self._decay(value, lr)
+            self._decay(value, inputs.lr)
             value.sub_(mean / (square.sqrt() + self.options.adam_eps) * step_size)
 
-    def _fused_update(self, group: list[StepTensors], inputs: StepInputs, size: Tensor) -> None:
+    def _step_size(self, inputs: StepInputs) -> Tensor:
+        (beta1, beta2), number = self.options.adam_betas, inputs.number
+        return inputs.lr * _bias_correction(beta2, number).sqrt() / _bias_correction(beta1, number)
+
+    def _fused_update(self, group: list[StepTensors], inputs: StepInputs) -> None:
+        """torch's kernel adds epsilon after the bias correction, which the arguments undo."""
         if not group:
             return
-        values, finite = [each.value for each in group], inputs.finite
-        if decay := self.options.weight_decay:
-            lr = inputs.lr if finite is None else inputs.lr * finite
-            torch._foreach_mul_(values, 1 - lr * decay)
-        # torch corrects the bias before it adds epsilon. At step infinity it corrects nothing.
-        steps = [size.new_full((), math.inf)] * len(group)
-        torch._fused_adam_(
+        values, (lr, number, finite) = [each.value for each in group], inputs
+        (beta1, beta2), eps = self.options.adam_betas, self.options.adam_eps
+        decay = self.options.weight_decay
+        if self._params.reads_are_free:
+            eps /= math.sqrt(1 - beta2 ** float(number))
+        else:
+            # Epsilon cannot be a tensor. So the rate does the correcting, and the kernel, at step
+            # infinity, does none. That rate is the wrong one for the decay.
+            if decay:
+                torch._foreach_mul_(values, 1 - (lr if finite is None else lr * finite) * decay)
+            lr, number, decay = self._step_size(inputs), torch.full_like(number, math.inf), 0.0
+        torch._fused_adamw_(
             values,
             [each.grad for each in group],
             [each.state["exp_avg"] for each in group],
             [each.state["exp_avg_sq"] for each in group],
             [],
-            steps,
-            lr=size,
-            beta1=self.options.adam_betas[0],
-            beta2=self.options.adam_betas[1],
-            weight_decay=0.0,
-            eps=self.options.adam_eps,
+            [number.float()] * len(group),
+            lr=lr,
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=decay,
+            eps=eps,
             amsgrad=False,
             maximize=False,
             found_inf=None if finite is None else (~finite).float(),
@@ -282,11 +290,11 @@ class Adafactor(Optimizer):
 
     def update(self, group: Sequence[StepTensors], inputs: StepInputs) -> None:
         options = self.options
-        rate = self._relative_rate(inputs.number) if options.relative_step else inputs.lr
+        rate = self._relative_rate(inputs.number.float()) if options.relative_step else inputs.lr
         for value, grad, state in group:
             lr = rate
             if options.scale_parameter:
-                lr = rate * _rms(value).clamp(min=options.adafactor_eps[1])
+                lr = rate.float() * _rms(value).clamp(min=options.adafactor_eps[1])
             update = self._normalized(grad, state, inputs.number**options.decay_rate)
             update = update / (_rms(update) / options.clip_threshold).clamp(min=1.0) * lr
             if (beta1 := options.beta1) is not None:

@@ -35,6 +35,8 @@ class Parameters:
     ) -> None:
         """Takes over an fp32 model on the CPU."""
         self.model, self.precision, self.device = model, precision, device
+        self.reads_are_free = device.type == "cpu"
+        """There, looking at a tensor waits for nothing, and no graph is captured."""
         self.frozen = {
             name: parameter.detach().clone()
             for name, parameter in model.named_parameters()

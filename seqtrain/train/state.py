@@ -90,13 +90,17 @@ class StepSchedule:
     host sends the rate for every count that is possible, and the device picks.
     """
 
-    def __init__(self, scheduler: Scheduler, scaler: LossScaler, most_unconfirmed: int) -> None:
-        self._scheduler = scheduler
+    def __init__(
+        self, scheduler: Scheduler, scaler: LossScaler, most_unconfirmed: int, device: torch.device
+    ) -> None:
+        self._scheduler, self._device = scheduler, device
+        # The CPU keeps all of a rate's digits. Accelerators are slow at 64 bits, or lack them.
+        self._dtype = torch.float64 if device.type == "cpu" else torch.float32
         self._scaler = scaler if isinstance(scaler, DynamicLossScaler) else None
         self._possible_skips = range(most_unconfirmed + 1 if self._scaler else 1)
 
     def for_next_step(self, state: TrainState, share_of_epoch: float) -> Tensor:
-        """On the host."""
+        """Made on the host, and sent without waiting."""
         number = state.optimizer_steps + state.unconfirmed + 1
         rates = [
             self._scheduler.rate(
@@ -104,7 +108,8 @@ class StepSchedule:
             )
             for skips in self._possible_skips
         ]
-        return torch.tensor([number, state.skipped, *rates], dtype=torch.float32)
+        schedule = torch.tensor([number, state.skipped, *rates], dtype=self._dtype)
+        return schedule.to(self._device, non_blocking=True)
 
     def pick(self, schedule: Tensor) -> tuple[Tensor, Tensor]:
         """On the device: the rate and the number, from what `for_next_step` gave."""

@@ -70,7 +70,9 @@ class Trainer:
         if self.precision.scales_loss:
             batches = backend.world_size * cfg.optim.update_freq[0]
             self.scaler = DynamicLossScaler(cfg.optim, batches, backend.device)
-        self.schedule = StepSchedule(self.scheduler, self.scaler, self.buffer.capacity - 1)
+        self.schedule = StepSchedule(
+            self.scheduler, self.scaler, self.buffer.capacity - 1, backend.device
+        )
 
         self.loader = TrainLoader(cfg, task, backend)
         self.splitter = BatchSplitter(backend, self.params.start_over)
@@ -95,7 +97,7 @@ class Trainer:
                 self.backend.mark_step()
         with record_function(UPDATE):
             schedule = self.schedule.for_next_step(self.state, batches.share_before)
-            metrics = self.update(schedule.to(self.backend.device, non_blocking=True), key)
+            metrics = self.update(schedule, key)
             self.backend.mark_step()
         return metrics
 

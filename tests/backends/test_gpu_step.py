@@ -42,7 +42,7 @@ def test_three_whole_graphs_serve_every_update(data, tmp_path):
 def fused_adam_on_meta():
     """torch has this kernel for the CPU and CUDA only. It changes no shape."""
     library = torch.library.Library("aten", "IMPL")
-    library.impl("_fused_adam_.tensor_lr", lambda *_, **__: None, "Meta")
+    library.impl("_fused_adamw_.tensor_lr", lambda *_, **__: None, "Meta")
     yield
     del library
 

@@ -34,6 +34,10 @@ class TracedParameters(Parameters):
 
     has_fused_kernels = False
 
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.reads_are_free = False
+
     def _sparse_parameter(self, name, weight, master):
         return MaskedParameter(name, weight, master)
 

@@ -139,6 +139,20 @@ def test_without_masters_each_optimiser_keeps_fp32_state(optimizer, name, tolera
         assert_near(half[tensor], plain[tensor], tolerance)
 
 
+@pytest.mark.parametrize("name", ["adam", "muon"])
+def test_adam_as_a_gpu_calls_its_kernel_equals_the_plain_formula(name):
+    fused, plain = (
+        small_rig(f"{OPTIMIZERS[name]} --fp16 --adam-eps 0.1", t) for t in (False, True)
+    )
+    fused.params.reads_are_free = False
+    for step in range(6):
+        overflow = {"bias": [1e6] * 4} if step in (0, 3) else {}
+        for rig in (fused, plain):
+            rig.step(**{**gradients(step), **overflow})
+    torch.testing.assert_close(fused.params.gather_values(), plain.params.gather_values())
+    torch.testing.assert_close(fused.states(), plain.states())
+
+
 def test_a_step_picks_its_rate_by_skips_that_the_host_has_not_read(traced):
     rig = Rig(f"{SGD} --fp16 --warmup-updates 8", traced=traced, weight=[0])
     for gradient in (1e9, 1e9, 1, 1e9, 1):
