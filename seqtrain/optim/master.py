@@ -194,9 +194,12 @@ def changing_only_where(allowed: Tensor, tensors: list[Tensor]) -> Iterator[None
         tensor.copy_(torch.where(allowed, tensor, old))
 
 
-def flatten(tensors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """One buffer, and a copy of each tensor as a view of it. The gaps between them hold zeros."""
-    flat = tensors[0].new_zeros(sum(map(_padded_size, tensors)))
+def flatten(tensors: Sequence[Tensor], like: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+    """One buffer, and a copy of each tensor as a view of it. The gaps between them hold zeros.
+
+    It has the format and the device of `like`, or else of the first tensor.
+    """
+    flat = (tensors[0] if like is None else like).new_zeros(sum(map(_padded_size, tensors)))
     return flat, [view.copy_(own) for view, own in zip(_views(flat, tensors), tensors, strict=True)]
 
 

@@ -108,7 +108,7 @@ class Optimizer(ABC):
 
     def _zeros(self, parameter: MasterParameter) -> State:
         shapes = self.state_shapes(parameter.name, tuple(parameter.weight.shape))
-        return {kind: torch.zeros(shape) for kind, shape in shapes.items()}
+        return {kind: torch.zeros(()).expand(shape) for kind, shape in shapes.items()}
 
     def _decay(self, value: Tensor, lr: Tensor) -> None:
         if self.options.weight_decay:

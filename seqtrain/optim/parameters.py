@@ -163,10 +163,12 @@ class Parameters:
         """The state of each of `own` on the device, and of each of `own_buffers` as one tensor."""
         states: dict[MasterParameter, State] = {}
         for buffer in self.own_buffers:
-            for member in buffer.members:
-                states[member] = {kind: self._place(t) for kind, t in whole(member).items()}
+            wholes = [dict(whole(member)) for member in buffer.members]
             if isinstance(buffer, FlatParameter):
-                states[buffer] = _flatten_states([states[member] for member in buffer.members])
+                states[buffer] = _flatten_states(wholes, like=buffer.grad)
+                states.update(zip(buffer.members, wholes, strict=True))
+            else:
+                states[buffer] = {kind: self._place(tensor) for kind, tensor in wholes[0].items()}
         return states
 
     def _place(self, whole: Tensor) -> Tensor:
@@ -193,12 +195,12 @@ class Parameters:
         yield self.model
 
 
-def _flatten_states(states: Sequence[State]) -> State:
+def _flatten_states(states: Sequence[State], like: Tensor) -> State:
     """A buffer for each kind of state. The tensors in `states` are replaced by views of them."""
     flat = {}
     for kind in dict.fromkeys(kind for state in states for kind in state):
         holders = [state for state in states if kind in state]
-        flat[kind], views = flatten([state[kind] for state in holders])
+        flat[kind], views = flatten([state[kind] for state in holders], like)
         for state, view in zip(holders, views, strict=True):
             state[kind] = view
     return flat

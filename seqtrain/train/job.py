@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
+from importlib import metadata
 
 from seqtrain import __version__
 from seqtrain.backends.base import Backend, ProcessGroup
@@ -34,7 +35,7 @@ from seqtrain.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-_REPORTED_PACKAGES = ("torch", "torch_xla", "numpy", "sentencepiece", "sacrebleu")
+_REPORTED_PACKAGES = ("torch", "torch_xla", "numpy", "sentencepiece")
 
 
 def train(cfg: TrainConfig, backend: Backend, callbacks: Sequence[Callback] = ()) -> None:
@@ -150,6 +151,7 @@ def _open_outputs(cfg: TrainConfig, resumed_at: int | None) -> Reporter:
 def _run_entry(trainer: Trainer) -> RunEntry:
     loaded = {name: sys.modules[name] for name in _REPORTED_PACKAGES if name in sys.modules}
     versions = {name: str(getattr(module, "__version__", "")) for name, module in loaded.items()}
+    versions["sacrebleu"] = metadata.version("sacrebleu")  # only --eval-bleu loads it
     return RunEntry(
         settings=trainer.cfg.flat,
         versions={"seqtrain": __version__, "python": platform.python_version(), **versions},

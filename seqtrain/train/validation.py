@@ -22,7 +22,6 @@ from seqtrain.data.directory import DataDirectory
 from seqtrain.data.sampler import BatchSampler, load_steps
 from seqtrain.data.task import Task
 from seqtrain.data.vocabulary import Vocabulary
-from seqtrain.decode.eval_bleu import BleuValidator
 from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
 from seqtrain.metrics.entries import Reporter, ValidEntry
@@ -128,7 +127,11 @@ class Validator:
     ) -> None:
         options = cfg.validation
         self._backend, self._sizes, self._saving = backend, cfg.valid_batch, cfg.checkpoint
-        self._bleu = BleuValidator(options, task.vocabulary) if options.eval_bleu else None
+        self._bleu = None
+        if options.eval_bleu:
+            from seqtrain.decode.eval_bleu import BleuValidator  # sacreBLEU takes time and memory
+
+            self._bleu = BleuValidator(options, task.vocabulary)
         self._subsets = [
             ValidationSet(
                 dataset,
