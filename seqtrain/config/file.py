@@ -93,7 +93,8 @@ def _check_kind(declaration: Declaration, key: str, value: Any) -> None:
     joins_names = "," in str(declaration.spec.metavar)
     items = value if isinstance(value, list) and (declaration.is_list or joins_names) else [value]
     for item in items:
-        if declaration.item_type is str and isinstance(item, bool | list):
+        is_text = declaration.item_type is str and not declaration.choices
+        if is_text and isinstance(item, bool | list):
             raise InputError(
                 f"{key} is {json.dumps(item, default=str)}, but must be text in quotes."
             )
