@@ -36,6 +36,7 @@ _BZIP2_START = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
 # Up to 4 KiB that end between two characters in UTF-8, -16 and -32 alike, or else just a mark.
 _SAMPLE = re.compile(rb"(?:....){0,1023}..[\0-\x7f]{2}|\0\0..|.{0,2}", re.DOTALL)
+_WIDE_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 # Zero bytes that are more than the stray one of crawled text.
 _ZEROS_OF_UTF16 = re.compile(rb"\0.*\0|\n\0\Z|\0\n\Z", re.DOTALL)
 # A choice among the types that `filetype` knows. It also takes "BMW" for a bitmap.
@@ -179,10 +180,12 @@ def detect_encoding(head: bytes) -> str | None:
 
     # Other encodings cannot be told apart reliably, so the user names them. Nearly any bytes are
     # valid UTF-16, which without a byte order mark is thus a candidate only among zero bytes.
-    sample = next(_SAMPLE.finditer(head))[0]
     unmarked = ["utf_16_le", "utf_16_be"] if _ZEROS_OF_UTF16.search(head[:4096]) else []
     candidates = ["ascii", "utf_8", "utf_16", "utf_32", *unmarked]
-    best = charset_normalizer.from_bytes(sample, threshold=1.0, cp_isolation=candidates).best()
+    # The library misjudges a few bytes, and at its own threshold refuses markup and symbols.
+    is_short = len(head) < 64 and len(head) % 2 == 0 and not head.startswith(_WIDE_MARKS)
+    sample = head * 8 if is_short else next(_SAMPLE.finditer(head))[0]
+    best = charset_normalizer.from_bytes(sample, threshold=2, cp_isolation=candidates).best()
     return None if best is None or best.encoding == "ascii" else codecs.lookup(best.encoding).name
 
 

@@ -53,7 +53,9 @@ def test_the_way_a_file_is_saved_or_arrives_changes_nothing(lines, end, code, pa
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["a b\nc\n", "да нет\nдом\n", "你好\n世界\n", "word"])
+@pytest.mark.parametrize(
+    "text", ["a b\nc\n", "да нет\nдом\n", "你好\n世界\n", "word", "да\n", "오늘\n", "a\r\n"]
+)
 def test_utf16_without_a_mark_is_recognised(encoding, text):
     assert lines_of(text.encode(encoding)) == text.splitlines()
 
