@@ -97,7 +97,7 @@ class StepSchedule:
         # The CPU keeps all of a rate's digits. Accelerators are slow at 64 bits, or lack them.
         self._dtype = torch.float64 if device.type == "cpu" else torch.float32
         self._scaler = scaler if isinstance(scaler, DynamicLossScaler) else None
-        self._possible_skips = range(most_unconfirmed + 1 if self._scaler else 1)
+        self._num_rates = most_unconfirmed + 1 if self._scaler else 1
 
     def for_next_step(self, state: TrainState, share_of_epoch: float) -> Tensor:
         """Made on the host, and sent without waiting."""
@@ -106,8 +106,9 @@ class StepSchedule:
             self._scheduler.rate(
                 max(0, state.expected_updates - skips), state.epoch, share_of_epoch
             )
-            for skips in self._possible_skips
+            for skips in range(min(state.unconfirmed + 1, self._num_rates))
         ]
+        rates += [0.0] * (self._num_rates - len(rates))  # never picked; they keep the shape fixed
         schedule = torch.tensor([number, state.skipped, *rates], dtype=self._dtype)
         return schedule.to(self._device, non_blocking=True)
 
