@@ -20,6 +20,7 @@ from seqtrain.config.options import (
     Options,
     declarations,
     flag_of,
+    names_in,
 )
 from seqtrain.errors import InputError
 
@@ -130,7 +131,7 @@ def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParse
     )
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
     groups: dict[str, Any] = {}
-    names = {declaration.name for declaration in declarations(settings)}
+    names = names_in(settings)
     for declaration in declarations(settings):
         if declaration.group not in groups:
             groups[declaration.group] = parser.add_argument_group(declaration.group)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from seqtrain.config.metrics import GateOptions, LogOptions, ToleranceOptions
-from seqtrain.config.options import declarations, flag_of
+from seqtrain.config.options import flag_of, names_in
 from seqtrain.errors import RunError, SeqtrainError
 from seqtrain.metrics.curves import QUANTITIES, Curve, Point, merged
 from seqtrain.metrics.tolerances import (
@@ -190,8 +190,7 @@ def differences_between(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Diff
 
 def _labelled(run: Mapping[str, Any]) -> dict[str, Any]:
     """What may change a curve, under the names that a message gives it."""
-    outputs = {d.name for group in (LogOptions, GateOptions) for d in declarations(group)}
-    outputs.add("save_dir")
+    outputs = names_in(LogOptions, GateOptions) | {"save_dir"}
     settings = {k: v for k, v in run.get("settings", {}).items() if k not in outputs}
     return {
         **{name.replace("_", " "): run[name] for name in _RUN_KEYS if run.get(name) is not None},

@@ -10,7 +10,7 @@ from seqtrain.config.data import BatchOptions, DataOptions, ValidBatchOptions
 from seqtrain.config.metrics import GateOptions
 from seqtrain.config.model import ModelOptions
 from seqtrain.config.optim import PRECISION_SWITCHES, ClipOptions, CriterionOptions, ScheduleOptions
-from seqtrain.config.options import declarations, flag_of
+from seqtrain.config.options import declarations, flag_of, names_in
 from seqtrain.config.parity import Setup
 from seqtrain.config.resolve import parse_train_settings
 from seqtrain.config.train import ProbeOptions, TrainSettings, ValidationOptions
@@ -99,7 +99,7 @@ def _device_args(setup: Setup) -> list[str]:
 
 def _refuse_reserved_flags(settings: TrainSettings, setups: Sequence[Setup]) -> None:
     """Those that `check` sets itself, or that make sense for a single run only."""
-    gates = [d.name for group in (GateOptions, ProbeOptions) for d in declarations(group)]
+    gates = names_in(GateOptions, ProbeOptions)
     reasons = {
         **dict.fromkeys(_DEVICE_FLAGS, "Name devices and workers in --across."),
         **dict.fromkeys(_OUTPUT_FLAGS, "--save-dir keeps each set-up's log and record."),
