@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 import torch
-from torch import Tensor
 
 from seqtrain.config.devices import SpeedOptions
 from seqtrain.data.batch import Batch
@@ -14,8 +13,7 @@ from seqtrain.ops.reference import Ops
 from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import Precision
 
-ForwardBackward = Callable[[Batch, Tensor, bool], None]
-"""Adds a batch's gradient, given its dropout key and whether it is the update's last batch."""
+Step = TypeVar("Step", bound=Callable[..., Any])
 
 
 class ProcessGroup(Protocol):
@@ -76,8 +74,12 @@ class Backend(Protocol):
     def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
         """Take over an fp32 CPU model for training."""
 
-    def capture(self, forward_backward: ForwardBackward) -> ForwardBackward:
-        """The same function, in the form that is quickest to run again and again."""
+    def capture(self, step: Step) -> Step:
+        """The same function, in the form that is quickest to run again and again.
+
+        Its arguments are tensors, alone or in tuples, and it returns a tensor or None. It reads
+        nothing back, and whatever else it changes is a tensor, changed in place.
+        """
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         """One batch for each of `ranks`, as a single batch on the device."""

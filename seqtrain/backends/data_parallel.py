@@ -20,6 +20,8 @@ class DataParallel(Parameters):
     them in one order, whatever order autograd fills them in.
     """
 
+    exchanges_in_backward = True
+
     def __init__(
         self,
         model: Transformer,

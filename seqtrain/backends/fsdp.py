@@ -40,6 +40,8 @@ class ShardedParameter(MasterParameter):
 
 
 class FullySharded(Parameters):
+    exchanges_in_backward = True
+
     def __init__(
         self,
         model: Transformer,

@@ -1,16 +1,15 @@
 """The CPU and CUDA devices, in eager PyTorch."""
 
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import cast
 
 import torch
-from torch import Tensor
 
-from seqtrain.backends.base import ForwardBackward, ProcessGroup
+from seqtrain.backends.base import ProcessGroup, Step
+from seqtrain.backends.cuda_graphs import CudaGraphs
 from seqtrain.backends.data_parallel import DataParallel, ZeroDataParallel
 from seqtrain.config.devices import DeviceOptions, DistributedOptions, SpeedOptions
-from seqtrain.data.batch import Batch, Shape
+from seqtrain.data.batch import Batch
 from seqtrain.errors import InputError
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.cpu.c_ops import COps
@@ -20,9 +19,6 @@ from seqtrain.ops.eager import CudaOps
 from seqtrain.ops.reference import Ops
 from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import Precision
-
-# These compile, tune and allocate, none of which may happen during a capture.
-_WARM_UP_PASSES = 2
 
 
 class NativeBackend:
@@ -77,8 +73,8 @@ class NativeBackend:
     def _parameters(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
         return Parameters(model, precision, self.device, num_sums)
 
-    def capture(self, forward_backward: ForwardBackward) -> ForwardBackward:
-        return CudaGraphs(forward_backward) if self._speed.cuda_graphs else forward_backward
+    def capture(self, step: Step) -> Step:
+        return cast(Step, CudaGraphs(step)) if self._speed.cuda_graphs else step
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         (batch,) = batches
@@ -124,54 +120,3 @@ class DistributedBackend(NativeBackend):
         if options.zero_sharding == "os":
             return ZeroDataParallel(model, precision, device, num_sums, bucket_bytes, self.group)
         return DataParallel(model, precision, device, num_sums, bucket_bytes)
-
-
-class _Graph(NamedTuple):
-    graph: torch.cuda.CUDAGraph
-    inputs: list[Tensor]
-
-
-class CudaGraphs:
-    """--cuda-graphs: a batch's forward and backward pass as one launch, captured for each shape.
-
-    That is sound because a pass reads nothing back, draws its dropout from `key`, and adds its
-    results into tensors that stay in place. Workers exchange gradients after a replay, not in it.
-    """
-
-    def __init__(self, forward_backward: ForwardBackward) -> None:
-        self._forward_backward = forward_backward
-        self._passes: Counter[Shape] = Counter()
-        self._graphs: dict[Shape, _Graph] = {}
-        self._stream = torch.cuda.Stream()
-        self._memory = torch.cuda.graph_pool_handle()  # shared, as no result outlives its pass
-
-    def __call__(self, batch: Batch, key: Tensor, is_last: bool) -> None:
-        shape = batch.shape
-        self._passes[shape] += 1
-        if self._passes[shape] <= _WARM_UP_PASSES:
-            self._warm_up(batch, key)
-            return
-        if shape not in self._graphs:
-            self._graphs[shape] = self._capture(batch.map(Tensor.clone), key.clone())
-        graph, inputs = self._graphs[shape]
-        torch._foreach_copy_(inputs, _tensors(batch, key))
-        graph.replay()
-
-    def _warm_up(self, batch: Batch, key: Tensor) -> None:
-        self._stream.wait_stream(torch.cuda.current_stream())
-        try:
-            with torch.cuda.stream(self._stream):
-                self._forward_backward(batch, key, False)
-        finally:
-            torch.cuda.current_stream().wait_stream(self._stream)
-
-    def _capture(self, batch: Batch, key: Tensor) -> _Graph:
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread goes on calling CUDA meanwhile.
-        with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
-            self._forward_backward(batch, key, False)
-        return _Graph(graph, _tensors(batch, key))
-
-
-def _tensors(batch: Batch, key: Tensor) -> list[Tensor]:
-    return [*batch.source, *batch.target, batch.labels, key]

@@ -24,6 +24,8 @@ class Parameters:
 
     has_fused_kernels = True
     """False where a compiler fuses the plain operations, and torch's fused ones do not run."""
+    exchanges_in_backward = False
+    """True where an update's last backward pass sends gradients as they become complete."""
 
     def __init__(
         self,

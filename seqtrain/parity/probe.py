@@ -51,7 +51,7 @@ class LayerProbe(Callback):
                 hook = partial(self._capture_states, f"{name}.layer_norm")
                 self._handles.append(stack.register_forward_hook(hook))
 
-    def on_gradients(self, trainer: "Trainer", unscale: Tensor) -> None:
+    def on_gradients(self, trainer: "Trainer") -> None:
         """Every worker gets here, with the update's summed gradients and the weights before it."""
         if not self._handles:
             return
@@ -64,7 +64,7 @@ class LayerProbe(Callback):
             summarizer.add_lists(share)
         values = params.gather_values()
         summed = params.gather({p.name: {"grad": p.dense_grad} for p in params.own})
-        factor = float(unscale)
+        factor = float(trainer.gradient_factor())
         if group.rank == 0:
             backward = [parameter.name for parameter in reversed(params.trained)]
             summarizer.add_parameters("weight", values)

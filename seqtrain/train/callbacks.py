@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
 
 from seqtrain.io import files
 from seqtrain.train.state import Due
@@ -27,8 +26,8 @@ class Callback:
     def on_train_start(self, trainer: "Trainer") -> None:
         pass
 
-    def on_gradients(self, trainer: "Trainer", unscale: Tensor) -> None:
-        """The gradients are summed over the workers, and `unscale` would make them a mean."""
+    def on_gradients(self, trainer: "Trainer") -> None:
+        """The gradients are summed over the workers, and not yet divided or clipped."""
 
     def on_step_end(self, trainer: "Trainer", due: Due) -> None:
         """Before anything that is `due` has happened."""
@@ -47,9 +46,9 @@ class Callbacks(Callback):
         for callback in self._callbacks:
             callback.on_train_start(trainer)
 
-    def on_gradients(self, trainer: "Trainer", unscale: Tensor) -> None:
+    def on_gradients(self, trainer: "Trainer") -> None:
         for callback in self._callbacks:
-            callback.on_gradients(trainer, unscale)
+            callback.on_gradients(trainer)
 
     def on_step_end(self, trainer: "Trainer", due: Due) -> None:
         for callback in self._callbacks:

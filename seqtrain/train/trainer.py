@@ -83,7 +83,10 @@ class Trainer:
         self.gates = Gates(cfg.gates)
         self.reporter: Reporter = self.gates
         """Metrics reach the gates, such as --target-bleu, on every worker. Rank 0 adds its logs."""
-        self._forward_backward = backend.capture(self.forward_backward)
+        self._forward_backward, self._update = self.forward_backward, self.update
+        if cfg.probe.probe_layers is None:  # a replay would not call the probe's hooks
+            self._forward_backward = backend.capture(self.forward_backward)
+            self._update = backend.capture(self.update)
 
     # One update. All that changes from step to step reaches `forward_backward` and `update` as
     # tensors, and neither reads the device. So each can be captured or compiled once, and replayed.
@@ -93,15 +96,21 @@ class Trainer:
         key = self._random_key()
         for micro_batch in self.splitter.micro_batches(batches.rounds):
             with self.splitter.catching_out_of_memory(micro_batch):  # the loop then starts over
-                self._forward_backward(self._transfer(micro_batch), key, micro_batch.is_last)
+                batch = self._transfer(micro_batch)
+                if micro_batch.is_last and self.params.exchanges_in_backward:
+                    self.forward_backward(batch, key, is_last=True)
+                else:
+                    self._forward_backward(batch, key)
                 self.backend.mark_step()
         with record_function(UPDATE):
+            self.params.all_reduce()
+            self.callbacks.on_gradients(self)
             schedule = self.schedule.for_next_step(self.state, batches.share_before)
-            metrics = self.update(schedule, key)
+            metrics = self._update(schedule, key)
             self.backend.mark_step()
         return metrics
 
-    def forward_backward(self, batch: Batch, key: Tensor, is_last: bool) -> None:
+    def forward_backward(self, batch: Batch, key: Tensor, *, is_last: bool = False) -> None:
         """Add a batch's gradient and sums to those of the update."""
         with record_function(FORWARD), self.precision.autocast(self.backend.device):
             loss, sums = self.criterion(self.model, batch, key, self.scaler.scale)
@@ -110,11 +119,8 @@ class Trainer:
             self.params.backward(self.scaler.scaled(loss), is_last=is_last)
 
     def update(self, schedule: Tensor, key: Tensor) -> Tensor:
-        """Reduce, divide once by the tokens (or sentences) of all workers, clip, and step."""
-        self.params.all_reduce()
-        unscale = 1 / (self.layout.sample_size(self.params.sums) * self.scaler.scale)
-        self.callbacks.on_gradients(self, unscale)
-        stats = self.clipper.clip(unscale)
+        """Divide the summed gradients once, clip them, and step."""
+        stats = self.clipper.clip(self.gradient_factor())
         lr, number = self.schedule.pick(schedule)
         inputs = StepInputs(lr, number, finite=self.scaler.update(stats.norm))
         self.optimizer.step(inputs, key)
@@ -123,6 +129,10 @@ class Trainer:
         metrics = self.buffer.pack(self.params.sums, stats, self.scaler.scale)
         self.params.zero_grad()
         return metrics
+
+    def gradient_factor(self) -> Tensor:
+        """Undoes the loss scale, and divides by the tokens (or sentences) of all workers."""
+        return 1 / (self.layout.sample_size(self.params.sums) * self.scaler.scale)
 
     # The loop
 
@@ -223,7 +233,7 @@ class Trainer:
             padding = [filler(shape, self.model.vocabulary)] * len(self.backend.ranks)
             for micro_batch in self.splitter.micro_batches([padding]):
                 with self.splitter.catching_out_of_memory(micro_batch):
-                    self._forward_backward(self._transfer(micro_batch), key, False)
+                    self._forward_backward(self._transfer(micro_batch), key)
                     self.backend.mark_step()
         self.params.zero_grad()
         self.backend.mark_step()

@@ -11,7 +11,7 @@ import torch_xla.core.xla_op_registry as registry
 import torch_xla.debug.metrics as metrics
 from torch import Tensor
 
-from seqtrain.backends.base import ForwardBackward, ProcessGroup
+from seqtrain.backends.base import ProcessGroup, Step
 from seqtrain.backends.xla import runtime
 from seqtrain.config.devices import SpeedOptions
 from seqtrain.data.batch import Batch, Side
@@ -43,8 +43,8 @@ class ReplicaBackend:
     def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
         return ReplicaParameters(model.bind(self.ops), precision, self.device, num_sums, self.group)
 
-    def capture(self, forward_backward: ForwardBackward) -> ForwardBackward:
-        return forward_backward
+    def capture(self, step: Step) -> Step:
+        return step
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         (batch,) = batches
