@@ -44,6 +44,8 @@ class Hypothesis:
     token_scores: list[float]
     """Natural logs, as is `score`."""
     score: float
+    reached_limit: bool = False
+    """The length limit ended it, and not the model."""
 
 
 class StepFunction(Protocol):
@@ -260,6 +262,7 @@ class _Beams:
                 tokens=[*self.tokens[row, parent, self._text_start :].tolist(), self._eos],
                 token_scores=[after - before for before, after in pairwise(sums)],
                 score=float(total) / (self.length + 1) ** power,
+                reached_limit=bool(self.length >= self._longest[self.sentences[row]]),
             )
         )
 
