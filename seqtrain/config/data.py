@@ -3,7 +3,7 @@
 import codecs
 import dataclasses
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
@@ -93,25 +93,42 @@ class TokenizerOptions(Options):
     )
     moses_no_dash_splits: bool = option(False, "keep hyphenated words whole")
     moses_no_escape: bool = option(False, "leave quotes, & and brackets unescaped")
-    bpe: Literal["sentencepiece", "subword_nmt"] | None = option(
+    bpe: Literal["sentencepiece", "subword_nmt", "fastbpe"] | None = option(
         None, "kind of subwords; implied by the file given for them"
     )
     sentencepiece_model: str | None = option(None, "SentencePiece model to apply", metavar="FILE")
-    bpe_codes: str | None = option(None, "subword-nmt codes to apply", metavar="FILE")
-    bpe_separator: str = option("@@", "subword-nmt's mark of an unfinished word")
+    target_sentencepiece_model: str | None = option(
+        None, "the target's SentencePiece model, if it is not the source's", metavar="FILE"
+    )
+    bpe_codes: str | None = option(None, "subword-nmt or fastBPE codes to apply", metavar="FILE")
+    target_bpe_codes: str | None = option(
+        None, "the target's codes, if they are not the source's", metavar="FILE"
+    )
+    bpe_separator: str = option("@@", "the mark of an unfinished word under --bpe-codes")
 
-    @property
-    def subword_kind(self) -> str | None:
-        if self.sentencepiece_model:
-            return "sentencepiece"
-        return "subword_nmt" if self.bpe_codes else self.bpe
+    def for_target(self) -> "TokenizerOptions":
+        return replace(
+            self,
+            sentencepiece_model=self.target_sentencepiece_model or self.sentencepiece_model,
+            bpe_codes=self.target_bpe_codes or self.bpe_codes,
+        )
 
     def check(self) -> None:
         if self.sentencepiece_model and self.bpe_codes:
             raise InputError("--sentencepiece-model and --bpe-codes exclude each other.")
-        if self.bpe not in (None, self.subword_kind):
-            flag = "--bpe-codes" if self.bpe_codes else "--sentencepiece-model"
-            raise InputError(f"{flag} does not go with --bpe {self.bpe}.", "Leave --bpe out.")
+        for flag, of_source, of_target, kinds in (
+            (
+                "sentencepiece-model",
+                self.sentencepiece_model,
+                self.target_sentencepiece_model,
+                ["sentencepiece"],
+            ),
+            ("bpe-codes", self.bpe_codes, self.target_bpe_codes, ["subword_nmt", "fastbpe"]),
+        ):
+            if of_target and not of_source:
+                raise InputError(f"--target-{flag} needs --{flag}, for the source.")
+            if of_source and self.bpe not in (None, *kinds):
+                raise InputError(f"--{flag} does not go with --bpe {self.bpe}.", "Leave --bpe out.")
         if "bpe_separator" in self.given and not self.bpe_codes:
             raise InputError("--bpe-separator needs --bpe-codes.")
         for name in ("moses_no_dash_splits", "moses_no_escape"):

@@ -129,7 +129,8 @@ class PreparationOptions(CorpusOptions, DictionaryOptions, FilterOptions, Tokeni
     """All that shapes a data directory, besides its languages."""
 
     def check(self) -> None:
-        if self.spm_vocab_size and (self.sentencepiece_model or self.subword_kind == "subword_nmt"):
+        applies_codes = self.bpe_codes or self.bpe not in (None, "sentencepiece")
+        if self.spm_vocab_size and (self.sentencepiece_model or applies_codes):
             raise InputError(
                 "--spm-vocab-size learns subwords, so no other subword model can be applied.",
                 "Leave one of the two out.",

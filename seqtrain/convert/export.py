@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-from pathlib import Path
 from typing import Any
 
 from seqtrain.checkpoint.archive import write_archive
@@ -15,7 +14,8 @@ from seqtrain.config.model import ModelOptions, NgramOptions
 from seqtrain.convert.ctranslate2 import write_ctranslate2
 from seqtrain.convert.huggingface import write_huggingface
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.tokenizer import BPE_CODES, SENTENCEPIECE_MODEL, SubwordNmt, Tokenizer
+from seqtrain.data.tokenizer import BPE_CODES, SENTENCEPIECE_MODEL, SubwordNmt
+from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io import files
 from seqtrain.model.state import is_marker, markers
@@ -32,10 +32,14 @@ _EXPORTED_FILES = _WEIGHT_FILES | {
     "source_vocabulary.json",
     "target_vocabulary.json",
     "vocab.json",
-    SENTENCEPIECE_MODEL,
+    "target_vocab.json",
     "source.spm",
     "target.spm",
-    BPE_CODES,
+    *(
+        side + name
+        for side in ("", "source.", "target.")
+        for name in (SENTENCEPIECE_MODEL, BPE_CODES)
+    ),
 }
 
 
@@ -71,16 +75,26 @@ def _export_folder(settings: ExportSettings) -> None:
             write_ctranslate2(model, vocabulary, folder, settings.quantization)
         else:
             write_huggingface(model, vocabulary, folder)
-        _save_tokenizer(vocabulary.source_tokenizer, folder)
+        vocabulary.save_tokenizers(folder)
+    _warn_of_what_is_left_to_the_user(vocabulary)
 
 
-def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """Put the subword model beside the weights, and say which stages are left to the user."""
-    tokenizer.save(folder)
+def _warn_of_what_is_left_to_the_user(vocabulary: Vocabulary) -> None:
+    """Each step that `translate` takes with a text, and the export does not."""
+    tokenizer = vocabulary.source_tokenizer
     if isinstance(tokenizer.subwords, SubwordNmt):
         logger.warning("the export takes and gives subwords: apply bpe.codes with subword-nmt")
     if tokenizer.words:
         logger.warning("the export holds no Moses tokenizer: tokenize and detokenize around it")
+    if tokenizer.sentencepiece_model and tokenizer.subwords:
+        pieces = tokenizer.subwords.encode("a\tb\u00a0c")
+        if pieces != " ".join(pieces).split():
+            logger.warning(
+                "this SentencePiece model makes tokens of tabs and other white space, which "
+                "seqtrain drops: remove them from the export's input"
+            )
+    if vocabulary.composes_source and tokenizer.encode("e\u0301") != tokenizer.encode("\u00e9"):
+        logger.warning("the export does not compose accents: give it text in Unicode NFC")
 
 
 def _holds_weights(name: str) -> bool:

@@ -5,6 +5,7 @@ target knows gets the row of <unk>, and a bias keeps tokens of the source alone 
 """
 
 import json
+import logging
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,8 @@ from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import import_extra
 from seqtrain.model.transformer import Transformer
+
+logger = logging.getLogger(__name__)
 
 
 class _Family(NamedTuple):
@@ -194,6 +197,7 @@ def _write_tokenizer(vocabulary: Vocabulary, symbols: list[str], limit: int, fol
         "unk_token": target.symbols[target.unk],
         "model_max_length": limit,
         "clean_up_tokenization_spaces": False,
+        "split_special_tokens": True,  # or it would find a marker inside of a<pad>b
         "model_input_names": ["input_ids", "attention_mask"],
     }
     pieces = vocabulary.source_tokenizer.sentencepiece_model
@@ -206,8 +210,14 @@ def _write_tokenizer(vocabulary: Vocabulary, symbols: list[str], limit: int, fol
         config |= {"source_lang": vocabulary.source_lang, "target_lang": vocabulary.target_lang}
         _write_json(folder / "vocab.json", ids)
         (folder / "source.spm").write_bytes(pieces)
-        (folder / "target.spm").write_bytes(
-            vocabulary.target_tokenizer.sentencepiece_model or pieces
+        target_pieces = vocabulary.target_tokenizer.sentencepiece_model or pieces
+        (folder / "target.spm").write_bytes(target_pieces)
+        if target_pieces != pieces:
+            config["separate_vocabs"] = True  # or it would decode with the source's model
+            _write_json(folder / "target_vocab.json", ids)
+        logger.warning(
+            "transformers' MarianTokenizer differs from seqtrain in two cases: it takes >>xx<< at "
+            "the very start of a text for one token, and it writes the character U+2581 as a space"
         )
     _write_json(folder / "tokenizer_config.json", config)
 
@@ -217,7 +227,8 @@ def _write_whitespace_tokenizer(ids: dict[str, int], dictionary: Dictionary, pat
     tokenizers = import_extra("tokenizers", "--format hf")
     eos, unk = dictionary.symbols[dictionary.eos], dictionary.symbols[dictionary.unk]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(ids, unk_token=unk))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    white_space = tokenizers.Regex(r"[\s\x1c-\x1f]+")  # that of str.split
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(white_space, "removed")
     tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
         single=f"$A {eos}", pair=f"$A $B {eos}", special_tokens=[(eos, dictionary.eos)]
     )

@@ -15,7 +15,8 @@ from seqtrain.errors import InputError
 _TOKENIZERS = "codecs.json"
 REPORT = "report.txt"
 REMOVED = "removed.tsv"
-_JSON_VERSION = 1
+_JSON_VERSION = 2
+"""The newest that can be read. A file carries the oldest version that reads it right."""
 
 
 def numbered(split: str, shard: int) -> str:
@@ -58,20 +59,28 @@ def save_tokenizers(folder: Path, tokenizers: Mapping[str, Tokenizer], earlier: 
     The entries that the directory `earlier` has for other languages are kept.
     """
     states = _tokenizer_states(earlier)
+    models = {tokenizer.sentencepiece_model for tokenizer in tokenizers.values()}
+    per_language = len(models) > 1 or any(earlier.glob(f"*.{SENTENCEPIECE_MODEL}"))
     for language, tokenizer in tokenizers.items():
         if isinstance(tokenizer.subwords, SentencePiece):
-            tokenizer.subwords.save(folder)
+            tokenizer.subwords.save(folder, f"{language}." if per_language else "")
             tokenizer = Tokenizer(tokenizer.words)
         if state := tokenizer.to_state():
             states[language] = state
-    if states:
-        _write_json(folder / _TOKENIZERS, {"languages": states})
+    if states or per_language:
+        # Version 2 may have a model for each language, which a reader of version 1 would miss.
+        _write_json(folder / _TOKENIZERS, {"languages": states}, 2 if per_language else 1)
+
+
+def sentencepiece_path(folder: Path, language: str) -> Path:
+    """The language's own model, or else the place of the joint one."""
+    own = folder / f"{language}.{SENTENCEPIECE_MODEL}"
+    return own if own.exists() else folder / SENTENCEPIECE_MODEL
 
 
 def load_tokenizer(folder: Path, language: str) -> Tokenizer:
-    state = {}
-    if (folder / SENTENCEPIECE_MODEL).exists():
-        state = SentencePiece.load(folder / SENTENCEPIECE_MODEL).to_state()
+    path = sentencepiece_path(folder, language)
+    state = SentencePiece.load(path).to_state() if path.exists() else {}
     try:
         return Tokenizer.from_state({**state, **_tokenizer_states(folder).get(language, {})})
     except KeyError as error:
@@ -112,8 +121,8 @@ class Origins:
         return f"{self.files[file]}, line {line + index - first}"
 
 
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps({"version": _JSON_VERSION, **content}), encoding="ascii")
+def _write_json(path: Path, content: Mapping[str, Any], version: int = 1) -> None:
+    path.write_text(json.dumps({"version": version, **content}), encoding="ascii")
 
 
 def _read_json(path: Path, key: str, kind: type) -> Any:

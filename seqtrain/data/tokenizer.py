@@ -2,21 +2,31 @@
 
 import base64
 import io
+import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from seqtrain.config.data import TokenizerOptions
+from seqtrain.data.dictionary import Dictionary
 from seqtrain.errors import InputError, import_extra
 from seqtrain.io.text import binary_kind, read_lines
 
 WORD_START = "\u2581"
 SENTENCEPIECE_MODEL = "sentencepiece.model"
 BPE_CODES = "bpe.codes"
-_BYTE_PIECES = re.compile(r"(?:<0x[0-9A-F]{2}>)+")
+LEARNED_PREFIX = "seqtrain_"
+"""Starts the name of the normalisation in a model that seqtrain learned with byte fallback."""
+
+_BYTE_OF_PIECE = {f"<0x{byte:02X}>": byte for byte in range(256)}
+_LINE_BREAK = re.compile("[\n-\r\x1c-\x1e\x85\u2028\u2029]")
+_SYMBOLS_TO_CHECK = 2000
+# A dictionary may hold a few symbols that its tokenizer never gives, such as placeholders.
+_FOREIGN_SHARE = 0.1
 
 State = Mapping[str, str]
 
@@ -30,11 +40,17 @@ class TokenizerStage(Protocol):
 
     def decode(self, tokens: Sequence[str]) -> str: ...
 
+    def fits(self, symbols: Sequence[str]) -> bool:
+        """Whether a dictionary of these symbols can come from text that this stage split."""
+
     def to_state(self) -> dict[str, str]:
         """What checkpoints and data directories store."""
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        """Write its files, if it has any. Returns the options that select it, by name."""
+    def save(self, folder: Path, prefix: str = "") -> dict[str, Any]:
+        """Write its files, if any, with `prefix` before their names.
+
+        Returns the options that select it, by name.
+        """
 
 
 @dataclass(frozen=True)
@@ -57,7 +73,7 @@ class Moses:
             "escape": "yes" if self.escape else "no",
         }
 
-    def save(self, folder: Path) -> dict[str, Any]:
+    def save(self, folder: Path, prefix: str = "") -> dict[str, Any]:
         return {
             "tokenizer": self.name,
             "moses_no_dash_splits": not self.dash_splits,
@@ -71,6 +87,9 @@ class Moses:
 
     def decode(self, tokens: Sequence[str]) -> str:
         return self._detokenizer.detokenize(tokens)
+
+    def fits(self, symbols: Sequence[str]) -> bool:
+        return True  # its tokens bear no mark
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -114,19 +133,51 @@ class SentencePiece:
     def to_state(self) -> dict[str, str]:
         return {"bpe": self.name, "model": base64.b64encode(self.model).decode()}
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        (folder / SENTENCEPIECE_MODEL).write_bytes(self.model)
-        return {"sentencepiece_model": str(folder / SENTENCEPIECE_MODEL)}
+    def save(self, folder: Path, prefix: str = "") -> dict[str, Any]:
+        path = folder / f"{prefix}{SENTENCEPIECE_MODEL}"
+        path.write_bytes(self.model)
+        return {"sentencepiece_model": str(path)}
 
     def encode(self, text: str) -> list[str]:
         return self._processor.encode(text, out_type=str)
 
     def decode(self, tokens: Sequence[str]) -> str:
-        text = _BYTE_PIECES.sub(_from_byte_pieces, "".join(tokens))
-        return text.replace(WORD_START, " ").strip()
+        """The processor's own would misread the symbols that a dictionary adds to the pieces."""
+        runs = itertools.groupby(tokens, _BYTE_OF_PIECE.__contains__)
+        text = "".join(
+            _from_byte_pieces(run) if are_bytes else "".join(run).replace(WORD_START, " ")
+            for are_bytes, run in runs
+        )
+        return (self._denormalizer.normalize(text) if self._denormalizer else text).strip()
+
+    def fits(self, symbols: Sequence[str]) -> bool:
+        pieces = set(self.pieces())
+        # A run of characters that the model lacks is one token.
+        foreign = sum(symbol not in pieces and not pieces.isdisjoint(symbol) for symbol in symbols)
+        has_marks = any(WORD_START in symbol for symbol in symbols)
+        return has_marks and foreign <= _FOREIGN_SHARE * len(symbols)
 
     def pieces(self) -> list[str]:
         return self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
+
+    def proto(self) -> Any:
+        """The model as a protobuf message, for what the processor does not show."""
+        messages = import_module("sentencepiece.sentencepiece_model_pb2")
+        return messages.ModelProto.FromString(self.model)
+
+    @cached_property
+    def covers_all_text(self) -> bool:
+        """Whether it has no unknown character, and is meant to have all its pieces numbered."""
+        return self.proto().normalizer_spec.name.startswith(LEARNED_PREFIX)
+
+    @cached_property
+    def _denormalizer(self) -> Any:
+        import sentencepiece
+
+        spec = self.proto().denormalizer_spec
+        if not spec.precompiled_charsmap:
+            return None
+        return sentencepiece.SentencePieceNormalizer(normalizer_spec=spec)
 
     @cached_property
     def _processor(self) -> Any:
@@ -139,6 +190,8 @@ class SentencePiece:
 
 @dataclass(frozen=True)
 class SubwordNmt:
+    """Byte-pair encoding. fastBPE's codes are held as the subword-nmt codes that split alike."""
+
     name: ClassVar[str] = "subword_nmt"
 
     codes: str = field(repr=False)
@@ -151,9 +204,10 @@ class SubwordNmt:
     def to_state(self) -> dict[str, str]:
         return {"bpe": self.name, "codes": self.codes, "separator": self.separator}
 
-    def save(self, folder: Path) -> dict[str, Any]:
-        (folder / BPE_CODES).write_bytes(self.codes.encode())
-        return {"bpe_codes": str(folder / BPE_CODES), "bpe_separator": self.separator}
+    def save(self, folder: Path, prefix: str = "") -> dict[str, Any]:
+        path = folder / f"{prefix}{BPE_CODES}"
+        path.write_bytes(self.codes.encode())
+        return {"bpe_codes": str(path), "bpe_separator": self.separator}
 
     def encode(self, text: str) -> list[str]:
         return self._bpe.process_line(text).split()
@@ -161,9 +215,16 @@ class SubwordNmt:
     def decode(self, tokens: Sequence[str]) -> str:
         return post_process(" ".join(tokens), self.separator + " ")
 
+    def fits(self, symbols: Sequence[str]) -> bool:
+        endings = [symbol for symbol in symbols if not symbol.endswith(self.separator)]
+        checked = endings[:: len(endings) // _SYMBOLS_TO_CHECK + 1]
+        foreign = sum(self.encode(symbol) != [symbol] for symbol in checked)
+        has_marks = len(endings) < len(symbols)
+        return foreign <= (_FOREIGN_SHARE * len(checked) if has_marks else 0)
+
     @cached_property
     def _bpe(self) -> Any:
-        apply_bpe = import_extra("subword_nmt.apply_bpe", "--bpe subword_nmt")
+        apply_bpe = import_extra("subword_nmt.apply_bpe", "--bpe-codes")
         return apply_bpe.BPE(io.StringIO(self.codes), separator=self.separator)
 
 
@@ -186,7 +247,10 @@ class Tokenizer:
     def from_options(
         cls, options: TokenizerOptions, language: str, fallback: "Tokenizer"
     ) -> "Tokenizer":
-        """What the flags ask for; `fallback` supplies the stages that they do not mention."""
+        """What the flags ask for; `fallback` supplies the stages that they do not mention.
+
+        For the target side, pass `options.for_target()`.
+        """
         words = _word_stage(options, language, fallback.words)
         return cls(words, _subword_stage(options, fallback.subwords))
 
@@ -209,9 +273,18 @@ class Tokenizer:
         """Pickles the state alone, without the library objects that the stages have loaded."""
         return Tokenizer.from_state, (self.to_state(),)
 
-    def save(self, folder: Path) -> dict[str, Any]:
+    def save(self, folder: Path, prefix: str = "") -> dict[str, Any]:
         """Write the stages' files. Returns the options that select this tokenizer, by name."""
-        return {name: value for stage in self._stages for name, value in stage.save(folder).items()}
+        saved = (stage.save(folder, prefix) for stage in self._stages)
+        return {name: value for options in saved for name, value in options.items()}
+
+    def fits(self, dictionary: Dictionary) -> bool:
+        """Whether the dictionary's symbols are tokens that this gives."""
+        return not self._stages or self._stages[-1].fits(dictionary.words)
+
+    @property
+    def covers_all_text(self) -> bool:
+        return isinstance(self.subwords, SentencePiece) and self.subwords.covers_all_text
 
     @property
     def sentencepiece_model(self) -> bytes | None:
@@ -266,34 +339,47 @@ def _subword_stage(
     if options.sentencepiece_model:
         return SentencePiece.load(options.sentencepiece_model)
     if options.bpe_codes:
-        return SubwordNmt(_read_bpe_codes(options.bpe_codes), options.bpe_separator)
-    if options.bpe and (fallback is None or fallback.name != options.bpe):
-        flag = "--sentencepiece-model" if options.bpe == SentencePiece.name else "--bpe-codes"
+        return SubwordNmt(_read_bpe_codes(options.bpe_codes, options.bpe), options.bpe_separator)
+    name = SubwordNmt.name if options.bpe == "fastbpe" else options.bpe
+    if name and (fallback is None or fallback.name != name):
+        flag = "--sentencepiece-model" if name == SentencePiece.name else "--bpe-codes"
         raise InputError(f"--bpe {options.bpe} needs its model.", f"Name the file with {flag}.")
     return fallback
 
 
-def _from_byte_pieces(match: re.Match[str]) -> str:
-    text = bytes.fromhex(match[0].replace("<0x", "").replace(">", "")).decode(errors="replace")
-    return text.replace("\n", " ").replace("\r", " ")  # a translation stays one line
+def _from_byte_pieces(pieces: Iterable[str]) -> str:
+    text = bytes(map(_BYTE_OF_PIECE.__getitem__, pieces)).decode(errors="replace")
+    return _LINE_BREAK.sub(" ", text)  # a translation stays one line
 
 
-def _read_bpe_codes(path: str) -> str:
-    """The merges, checked here because subword-nmt exits the process on a bad line."""
-    merges = []
+def _read_bpe_codes(path: str, kind: str | None) -> str:
+    """The merges in subword-nmt's form, checked here because it exits the process on a bad line.
+
+    Without a `kind`, the first line tells it: fastBPE writes a count after each merge.
+    """
+    merges: list[str] = []
     for number, line in enumerate(read_lines(path), 1):
         fields = [field for field in line.split(" ") if field]
-        if number == 1 and re.fullmatch(r"#version: 0\.[12]\s*", line):
+        if not fields:
+            continue
+        has_count = len(fields) == 3 and fields[2].isdecimal()
+        kind = kind or ("fastbpe" if has_count else SubwordNmt.name)
+        is_fast = kind == "fastbpe"
+        if number == 1 and not is_fast and re.fullmatch(r"#version: 0\.[12]\s*", line):
             merges.append(line.strip())
-        elif len(fields) == 2 and fields[0] != "#version:":
-            merges.append(" ".join(fields))
-        elif fields:
+        elif has_count if is_fast else len(fields) == 2 and fields[0] != "#version:":
+            merges.append(" ".join(fields[:2]))
+        else:
+            count = " and a count" if is_fast else ""
             raise InputError(
-                f"expected two symbols to merge, found {line[:60]!r}.",
-                "Give the codes that `subword-nmt learn-bpe` wrote.",
+                f"expected two symbols to merge{count}, found {line[:60]!r}.",
+                "Give the codes that `subword-nmt learn-bpe` wrote (--bpe subword_nmt), or "
+                "those of `fast learnbpe` (--bpe fastbpe).",
                 path,
                 number,
             )
     if all(merge.startswith("#version:") for merge in merges):
         raise InputError("there are no merges in this file.", "Learn the codes again.", path)
-    return "\n".join(merges) + "\n"
+    # As in version 0.2, fastBPE joins the end-of-word mark to the last character.
+    header = ["#version: 0.2"] if kind == "fastbpe" else []
+    return "\n".join([*header, *merges]) + "\n"

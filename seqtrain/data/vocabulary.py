@@ -3,11 +3,15 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from seqtrain.config.data import TokenizerOptions
+from seqtrain.config.options import names_in
 from seqtrain.data.dictionary import FAIRSEQ_IDS, Dictionary, SpecialIds
 from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.io.text import has_loose_accents
 
 logger = logging.getLogger(__name__)
 
@@ -39,18 +43,37 @@ class Vocabulary:
         same_ids = self.source.special_ids == self.target.special_ids == FAIRSEQ_IDS
         return same_ids and self.start_id == self.target.eos and not self.forced_ids
 
+    @cached_property
+    def composes_source(self) -> bool:
+        """Whether loose accents in a source are composed first, as the model knows no others."""
+        if self.source_tokenizer.covers_all_text:
+            return False  # it follows its own --spm-normalization
+        return not any(map(has_loose_accents, self.source.symbols))
+
     def has_dictionaries_of(self, other: "Vocabulary | None") -> bool:
         return other is not None and (self.source, self.target) == (other.source, other.target)
 
     def with_tokenizer_flags(self, options: TokenizerOptions) -> "Vocabulary":
         source = Tokenizer.from_options(options, self.source_lang, self.source_tokenizer)
-        target = Tokenizer.from_options(options, self.target_lang, self.target_tokenizer)
-        if self.source_tokenizer.subwords not in (None, source.subwords):
+        target = Tokenizer.from_options(
+            options.for_target(), self.target_lang, self.target_tokenizer
+        )
+        changes = (self.source_tokenizer, source), (self.target_tokenizer, target)
+        if any(own.subwords not in (None, flagged.subwords) for own, flagged in changes):
             logger.warning(
                 "the flags name other subwords than the model's own, which spoils its "
                 "translations. Leave them out."
             )
         return replace(self, source_tokenizer=source, target_tokenizer=target)
+
+    def save_tokenizers(self, folder: Path) -> dict[str, Any]:
+        """Write their files. Returns the options that select them, by name."""
+        source, target = self.source_tokenizer, self.target_tokenizer
+        if source.subwords == target.subwords:
+            return source.save(folder)
+        of_target = {f"target_{name}": v for name, v in target.save(folder, "target.").items()}
+        names = of_target.keys() & names_in(TokenizerOptions)
+        return source.save(folder, "source.") | {name: of_target[name] for name in names}
 
     def to_state(self) -> dict[str, Any]:
         state: dict[str, Any] = {
