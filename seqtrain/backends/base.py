@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -35,6 +36,16 @@ class ProcessGroup(Protocol):
     def received_signal(self) -> int:
         """The signal that asked this worker to save and stop, or 0. It waits for no other."""
 
+    def poll(self, request: Any) -> list[Any]:
+        """Call it after every step, with this worker's request or None. It waits for no worker.
+
+        Repeat a request until it comes back. Soon one step's call returns it, with any others,
+        on all workers. Every other call returns an empty list.
+        """
+
+    def may_wait(self) -> AbstractContextManager[None]:
+        """Marks code that may wait for a collective. A job ends if all stay blocked in there."""
+
 
 class SingleProcess:
     """A group of one."""
@@ -50,6 +61,12 @@ class SingleProcess:
 
     def received_signal(self) -> int:
         return self._received_signal()
+
+    def poll(self, request: Any) -> list[Any]:
+        return [] if request is None else self.gather(request)
+
+    def may_wait(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 class Backend(Protocol):

@@ -120,6 +120,11 @@ class DistributedOptions(DeviceOptions, XlaOptions):
     heartbeat_timeout: float = option(
         -1.0, "end the job when a live worker keeps the others waiting this many seconds; -1: never"
     )
+    collective_timeout: float = option(
+        600.0,
+        "end the job when all workers have waited this many seconds for a collective;"
+        " time in which any of them saves, validates or compiles does not count; -1: never",
+    )
     ddp_backend: Literal["pytorch_ddp", "c10d", "legacy_ddp", "no_c10d", "fully_sharded"] = option(
         "pytorch_ddp",
         "fully_sharded spreads weights, gradients and optimiser state over the workers (FSDP2);"

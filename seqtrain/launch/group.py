@@ -1,4 +1,4 @@
-"""The workers of a job as a process group on the host: an all-gather, and a common exit.
+"""The workers of a job as a process group on the host: all-gather, requests, and a common exit.
 
 The all-gather uses the store, not gloo. Nothing can cancel a gloo collective that waits for a
 frozen worker, so the others could only be killed, and would not finish the record.
@@ -7,26 +7,19 @@ frozen worker, so the others could only be killed, and would not finish the reco
 import json
 import time
 from collections.abc import Callable
-from contextlib import suppress
-from datetime import timedelta
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 from torch.distributed import DistError, Store
 
 from seqtrain.errors import Interrupted, RunError, SeqtrainError
-from seqtrain.launch.failures import (
-    Failure,
-    WorkersLost,
-    error_of_exception,
-    lost_ranks,
-    name_workers,
-)
+from seqtrain.launch.failures import Failure, error_of_exception, lost_ranks, name_workers
 from seqtrain.launch.heartbeat import Heartbeat
-from seqtrain.launch.rendezvous import FAILURE_KEY, append, clone, rendezvous
+from seqtrain.launch.rendezvous import FAILURE_KEY, FOREVER, append, clone, rendezvous
+from seqtrain.launch.requests import RequestChannel
 from seqtrain.launch.signals import exit_at_once
+from seqtrain.launch.stalls import StallMonitor
 
-# A barrier has no deadline of its own: the heartbeat cancels it when the job fails.
-_FOREVER = timedelta(days=20)
 _CANCELLED = "cancelled"
 
 
@@ -35,7 +28,8 @@ class StoreGroup:
 
     An exception that leaves the block ends every worker with the same error. If the job has failed
     and this worker stays blocked, another thread calls `abort`, which must get its process ended.
-    `stall_timeout`, if positive, limits how long a live worker may keep the others waiting.
+    `stall_timeout`, if positive, limits how long a live worker may keep the others waiting, and
+    `collective_timeout` how long all may wait at once.
     """
 
     def __init__(
@@ -46,18 +40,18 @@ class StoreGroup:
         timeout: float,
         *,
         stall_timeout: float = -1,
+        collective_timeout: float = -1,
         received_signal: Callable[[], int] = lambda: 0,
         abort: Callable[[SeqtrainError], object] = exit_at_once,
     ) -> None:
         self.rank, self.size = rank, size
-        self._received_signal, self._stall_timeout = received_signal, stall_timeout
+        self._received_signal = received_signal
         # A client serves one call at a time, so each thread that may block has its own.
         self.store = rendezvous(clone(store), rank, size, timeout, received_signal)
         self._round = 0
-        self._round_began = time.monotonic()
-        self._heartbeat = Heartbeat(
-            clone(self.store), rank, size, timeout, self._monitor_barrier, abort
-        )
+        self._requests = RequestChannel(self.store, size)
+        self._stalls = StallMonitor(rank, size, collective_timeout, stall_timeout)
+        self._heartbeat = Heartbeat(clone(self.store), rank, size, timeout, self._on_tick, abort)
         self._heartbeat.start()
 
     @property
@@ -73,6 +67,17 @@ class StoreGroup:
             error = RunError(f"{name_workers(finished)} ended while the others went on.")
             raise self._heartbeat.report(self.store, error).error
         return [values[rank][0] for rank in range(self.size)]
+
+    def poll(self, request: Any) -> list[Any]:
+        if self.failure:
+            raise self.failure.error
+        try:
+            return self._requests.poll(request)
+        except DistError:
+            raise self._heartbeat.report_lost_store().error from None
+
+    def may_wait(self) -> AbstractContextManager[None]:
+        return self._stalls.may_wait()
 
     def __enter__(self) -> "StoreGroup":
         return self
@@ -100,26 +105,25 @@ class StoreGroup:
                 store.set(f"{current}/state", "complete")
                 for key in ("values", "arrived", "state"):  # every worker has read them by now
                     store.delete_key(f"{current - 1}/{key}")
-            store.wait([f"{current}/state"], _FOREVER)
+            with self.may_wait():  # the heartbeat cancels this when the job fails
+                store.wait([f"{current}/state"], FOREVER)
             state, lines = store.multi_get([f"{current}/state", f"{current}/values"])
             if state.decode() == _CANCELLED:
                 cause = Failure.decode(store.get(FAILURE_KEY)).error
                 raise self._heartbeat.report(store, cause).error
         except DistError:
             raise self._heartbeat.report_lost_store().error from None
-        self._round, self._round_began = current + 1, time.monotonic()
-        return _values_by_rank(lines)
+        self._round += 1
+        return dict(map(json.loads, lines.splitlines()))
 
-    def _monitor_barrier(self, store: Store) -> None:
-        """Runs on the heartbeat's thread, at every tick."""
-        key = f"{self._round}/values"
+    def _on_tick(self, store: Store) -> None:
+        """Runs on the heartbeat's thread."""
         if self.failure:
             self._cancel_barrier(store)
-        elif 0 < self._stall_timeout < time.monotonic() - self._round_began:
-            arrived = _values_by_rank(store.get(key)) if store.check([key]) else {}
-            if late := [rank for rank in range(self.size) if rank not in arrived]:
-                what = f"made no progress for {self._stall_timeout:g} s (--heartbeat-timeout)"
-                self._heartbeat.report(store, WorkersLost(late, what))
+        elif stall := self._stalls.check(store, self._heartbeat.tick):
+            self._heartbeat.report(store, stall)
+        else:
+            self._requests.look_for_requests(store)
 
     def _cancel_barrier(self, store: Store) -> None:
         store.compare_set(f"{self._round}/state", "", _CANCELLED)
@@ -149,10 +153,6 @@ class StoreGroup:
                     time.sleep(0.01)
                     left = self.store.add("left", 0)
         self._heartbeat.stop()
-
-
-def _values_by_rank(lines: bytes) -> dict[int, list[Any]]:
-    return dict(map(json.loads, lines.splitlines()))
 
 
 def _is_broken_connection(error: BaseException) -> bool:

@@ -22,8 +22,9 @@ from seqtrain.launch.rendezvous import Address, clone, connect, serve
 from seqtrain.launch.signals import StopSignals, exit_at_once, flush_streams
 from seqtrain.launch.supervisor import Supervisor, SupervisorClient
 
-# A collective may wait for a worker that is slow; the heartbeat deals with dead ones.
-_COLLECTIVE_TIMEOUT = timedelta(hours=2)
+# torch's own limit also runs while a collective waits for a slow worker, so it is a last resort.
+# The process group finds dead workers and stuck collectives much sooner.
+_TORCH_TIMEOUT = timedelta(hours=24)
 
 
 def run_workers(work: Callable[[Backend], None], options: DistributedOptions) -> None:
@@ -109,6 +110,7 @@ class _Worker:
             self.placement.size,
             timeout,
             stall_timeout=self.options.heartbeat_timeout,
+            collective_timeout=self.options.collective_timeout,
             received_signal=received_signal,
             abort=abort,
         )
@@ -117,7 +119,8 @@ class _Worker:
         with group:
             self._share_cores()
             device = self._choose_device(group.rank)
-            self._init_torch_distributed(group, device)
+            with group.may_wait():
+                self._init_torch_distributed(group, device)
             self.work(DistributedBackend(device, group, self.options))
         # Not after a failure: closing would wait for collectives that never end.
         dist.destroy_process_group()
@@ -148,6 +151,6 @@ class _Worker:
             store=dist.PrefixStore("collectives", clone(group.store)),
             rank=group.rank,
             world_size=group.size,
-            timeout=_COLLECTIVE_TIMEOUT,
+            timeout=_TORCH_TIMEOUT,
             device_id=device if transport == "nccl" else None,
         )

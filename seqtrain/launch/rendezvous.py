@@ -18,6 +18,7 @@ from seqtrain.launch.failures import Failure, WorkersLost, name_workers
 logger = logging.getLogger(__name__)
 
 LOOPBACK = "127.0.0.1"
+FOREVER = timedelta(days=20)
 FAILURE_KEY = "seqtrain/failure"
 _TICKETS_KEY = "seqtrain/tickets"
 _ATTEMPT_KEY = "seqtrain/attempt"

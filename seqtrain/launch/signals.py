@@ -60,12 +60,34 @@ def _exit_at_second_interrupt(reader: int) -> None:
         while arrived := numbers.read(64):
             interrupts += arrived.count(signal.SIGINT)
             if interrupts > 1:
-                exit_at_once(Interrupted(signal.SIGINT, "The second one ended it without saving."))
+                _exit_without_saving()
+
+
+def _exit_without_saving() -> NoReturn:
+    exit_at_once(Interrupted(signal.SIGINT, "The second one ended it without saving."))
+
+
+def forward_blocked_signals(forward: Callable[[int], None]) -> None:
+    """In place of StopSignals, for a process whose threads all have the stop signals blocked.
+
+    No handler runs there, so it does not matter which ones a library installs, or when.
+    """
+
+    def receive() -> None:
+        interrupts = 0
+        while True:
+            number = int(signal.sigwait(STOP_SIGNALS))
+            interrupts += number == signal.SIGINT
+            if interrupts > 1:
+                _exit_without_saving()
+            forward(number)
+
+    threading.Thread(target=receive, daemon=True).start()
 
 
 @contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """A process started inside inherits the mask, and unblocks them once it has its handlers."""
+    """A process started inside inherits the mask, so no signal reaches it unprepared."""
     resource_tracker.ensure_running()  # starting it later would unblock them
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:

@@ -17,12 +17,13 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
+from torch.distributed import DistError, Store
 from tqdm import tqdm
 
 from seqtrain.errors import Interrupted, RunError, SeqtrainError
@@ -33,7 +34,15 @@ from seqtrain.launch.failures import (
     lost_ranks,
     root_cause,
 )
-from seqtrain.launch.rendezvous import Address, announce_failure, append, connect, serve
+from seqtrain.launch.rendezvous import (
+    FOREVER,
+    Address,
+    announce_failure,
+    append,
+    clone,
+    connect,
+    serve,
+)
 from seqtrain.launch.signals import STOP_SIGNALS, StopSignals, flush_streams, stop_signals_blocked
 
 POLL_SECONDS = 0.05
@@ -54,7 +63,6 @@ class Supervisor:
     def __init__(self, timeout: float) -> None:
         self._store = serve(Address())
         self._store.set(_EVENTS_KEY, "")
-        self._store.set(_SIGNAL_KEY, "0")
         self.address = Address(self._store.host, self._store.port)
         self._timeout = timeout
         self._cleanup = ExitStack()
@@ -66,7 +74,7 @@ class Supervisor:
         self._deadline_error: SeqtrainError | None = None
 
     def __enter__(self) -> "Supervisor":
-        self._cleanup.enter_context(_forwarded_signals(self.address, self._timeout))
+        self._cleanup.enter_context(StopSignals(partial(_post_signal, self._store)))
         self._cleanup.callback(self._kill_children)
         return self
 
@@ -74,7 +82,11 @@ class Supervisor:
         self._cleanup.close()
 
     def start(self, task: Task, rank: int | None = None) -> None:
-        """Run a picklable task in a new process. With no rank, its workers register themselves."""
+        """Run a picklable task in a new process, as the worker of `rank`.
+
+        With no rank, the task starts workers that register themselves. It then finds the stop
+        signals blocked, and must pass them to `forward_signal` itself.
+        """
         process = multiprocessing.get_context("spawn").Process(
             target=_child_main,
             args=(pickle.dumps(task), rank, self.address, self._timeout),
@@ -158,13 +170,18 @@ class SupervisorClient:
     def __init__(self, address: Address, timeout: float) -> None:
         self.address = address
         self._store = connect(address, timeout)
+        self._signal = 0
 
     def received_signal(self) -> int:
-        """The first stop signal that reached the supervisor or any of its processes, or 0."""
-        return int(self._store.get(_SIGNAL_KEY))
+        """The first stop signal that reached the supervisor or any of its processes, or 0.
+
+        Every step asks, so this does not use the store, which a frozen supervisor would block.
+        """
+        return self._signal
 
     def forward_signal(self, number: int) -> None:
-        self._store.compare_set(_SIGNAL_KEY, "0", str(number))
+        self._signal = self._signal or number
+        _post_signal(self._store, number)
 
     def run(self, task: Task, rank: int | None) -> None:
         """Run a task as the worker of `rank`, and report how it ends."""
@@ -172,6 +189,8 @@ class SupervisorClient:
         try:
             if rank is not None:
                 self._send(["started", rank, os.getpid()])
+                store = clone(self._store)
+                threading.Thread(target=self._wait_for_signal, args=[store], daemon=True).start()
             task(self)
         except BaseException as exception:
             if not isinstance(exception, SeqtrainError | BrokenPipeError):
@@ -201,26 +220,31 @@ class SupervisorClient:
     def clear_deadline(self) -> None:
         self._send(["deadline", None])
 
+    def _wait_for_signal(self, store: Store) -> None:
+        with suppress(DistError):  # the supervisor has died, and this process follows
+            store.wait([_SIGNAL_KEY], FOREVER)
+            first = int(store.get(_SIGNAL_KEY).split()[0])
+            self._signal = self._signal or first
+
     def _send(self, event: list[Any]) -> None:
         append(self._store, _EVENTS_KEY, json.dumps(event) + "\n")
         self._store.check([_EVENTS_KEY])  # `append` does not wait until the store has it
 
 
-def _forwarded_signals(address: Address, timeout: float) -> StopSignals:
-    """A signal is passed on through the store: sent again, one Ctrl-C would count as two.
-
-    Forks inherit the handlers, so each call makes a new connection.
-    """
-    return StopSignals(lambda number: SupervisorClient(address, timeout).forward_signal(number))
+def _post_signal(store: Store, number: int) -> None:
+    """A signal is passed on through the store: sent again, one Ctrl-C would count as two."""
+    append(store, _SIGNAL_KEY, f"{number} ")
 
 
 def _child_main(task: bytes, rank: int | None, address: Address, timeout: float) -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     # tqdm's own lock is a named semaphore, which os._exit would leak, with a warning.
     tqdm.set_lock(threading.RLock())
-    with _forwarded_signals(address, timeout):
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-        SupervisorClient(address, timeout).run(partial(_run_pickled, task), rank)
+    supervisor = SupervisorClient(address, timeout)
+    with StopSignals(supervisor.forward_signal):
+        if rank is not None:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+        supervisor.run(partial(_run_pickled, task), rank)
         os._exit(0)  # with the handlers still set, so that a late signal cannot kill it
 
 

@@ -3,6 +3,9 @@
 The supervisor has one child. That child imports torch_xla and calls `xmp.spawn`, which forks a
 process for each chip, with a thread for each of its devices. `xmp.spawn` passes on no signal and
 waits for ever for a replica that is stuck, so the replicas report to the supervisor directly.
+
+libtpu installs a fatal SIGTERM handler as it loads. So these processes leave the command's process
+group, and keep the stop signals blocked for a scheduler that signals every process.
 """
 
 import ctypes
@@ -21,6 +24,8 @@ from seqtrain.backends.xla.environment import load_torch_xla, require_torch_xla
 from seqtrain.config.devices import DeviceOptions, DistributedOptions
 from seqtrain.errors import RunError
 from seqtrain.launch.failures import RESUME
+from seqtrain.launch.rendezvous import Address
+from seqtrain.launch.signals import forward_blocked_signals
 from seqtrain.launch.supervisor import POLL_SECONDS, Supervisor, SupervisorClient
 
 _PR_SET_PDEATHSIG = 1
@@ -46,6 +51,9 @@ def single_backend(options: DeviceOptions) -> Backend:
 def _spawn_replicas(
     work: Callable[[Backend], None], options: DistributedOptions, supervisor: SupervisorClient
 ) -> None:
+    os.setsid()
+    prepare_process = partial(_prepare_process, supervisor.address, options.distributed_timeout)
+    prepare_process()
     devices = options.num_cores or options.distributed_world_size
     if options.spmd:  # or each compilation warns that XLA's partitioner has a successor
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -68,7 +76,8 @@ def _spawn_replicas(
             replica.run_spmd()
         else:
             # The runtime has not started, so a fork is safe, and spares each chip the imports.
-            with _supervised_forks(supervisor):
+            os.register_at_fork(after_in_child=prepare_process)
+            with _reporting_exits(supervisor):
                 xmp.spawn(replica.run, nprocs=1 if devices == 1 else None, start_method="fork")
     except BrokenExecutor as error:
         raise RunError("a process of XLA replicas died.", RESUME) from error
@@ -78,10 +87,17 @@ def _spawn_replicas(
         ) from error
 
 
+def _prepare_process(supervisor: Address, timeout: float) -> None:
+    """Die with the parent, and pass stop signals on to the supervisor."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    forward_blocked_signals(
+        lambda number: SupervisorClient(supervisor, timeout).forward_signal(number)
+    )
+
+
 @contextmanager
-def _supervised_forks(supervisor: SupervisorClient) -> Iterator[None]:
-    """Processes forked inside die with this one, and the supervisor gets their exit codes."""
-    os.register_at_fork(after_in_child=_prepare_fork)
+def _reporting_exits(supervisor: SupervisorClient) -> Iterator[None]:
+    """The supervisor gets the exit codes of the processes forked inside."""
     done = threading.Event()
     reporter = threading.Thread(target=_report_exits, args=(supervisor, done), daemon=True)
     reporter.start()
@@ -90,12 +106,6 @@ def _supervised_forks(supervisor: SupervisorClient) -> Iterator[None]:
     finally:
         done.set()
         reporter.join()
-
-
-def _prepare_fork() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # The wake-up pipe is the parent's, where a terminal's Ctrl-C would count twice.
-    signal.set_wakeup_fd(-1)
 
 
 def _report_exits(supervisor: SupervisorClient, done: threading.Event) -> None:

@@ -121,6 +121,7 @@ class Replica:
             topology.workers,
             timeout,
             stall_timeout=self.options.heartbeat_timeout,
+            collective_timeout=self.options.collective_timeout,
             received_signal=supervisor.received_signal,
             # Rank 0 may be saving in the same process, so the supervisor decides when that ends.
             abort=partial(supervisor.report_end, topology.rank),

@@ -140,9 +140,9 @@ class Due(NamedTuple):
 class _Requests(NamedTuple):
     """Clocks and signals differ between workers, so any one of them decides for all."""
 
-    signal: int
-    is_out_of_time: bool
-    save_is_old: bool
+    signal: int = 0
+    is_out_of_time: bool = False
+    save_is_old: bool = False
 
 
 class Triggers:
@@ -202,7 +202,8 @@ class Triggers:
             is_out_of_time=self._is_late(self._state.wall()),
             save_is_old=0 < self._cfg.checkpoint.save_interval_minutes * 60 < age,
         )
-        return _Requests(*map(max, zip(*self._group.gather(own), strict=True)))
+        agreed = self._group.poll(own if any(own) else None)
+        return _Requests(*map(max, zip(*agreed, strict=True)))
 
     def _due(self, batches: TrainBatches, requests: _Requests, confirmed_before: int) -> Due:
         saving, validation = self._cfg.checkpoint, self._cfg.validation

@@ -5,7 +5,7 @@ It is the same on every device and for any number of workers. The backend holds 
 
 import logging
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing, nullcontext
 
 import torch
 from torch import Tensor
@@ -58,7 +58,8 @@ class Trainer:
         self.layout = SumLayout(self.criterion)
 
         # The fp32 masters and gradients, and the sums of the metrics, which travel with them.
-        self.params = backend.prepare(model, self.precision, len(self.layout))
+        with self._may_wait():
+            self.params = backend.prepare(model, self.precision, len(self.layout))
         self.clipper = Clipper(cfg.optim, self.params)
         self.optimizer = OPTIMIZERS[cfg.optim.optimizer](cfg.optim, self.params)
         self.ema = MovingAverage(cfg.optim, self.params) if cfg.optim.store_ema else None
@@ -142,8 +143,9 @@ class Trainer:
             return
         self.callbacks.on_train_start(self)
         with closing(self._batches()) as all_batches:
-            for batches in all_batches:
-                metrics = self.train_step(batches)
+            for index, batches in enumerate(all_batches):
+                with self._may_wait(compiles=index == 0):
+                    metrics = self.train_step(batches)
                 due = self._count_step(batches, metrics)
                 self.callbacks.on_step_end(self, due)
 
@@ -172,7 +174,9 @@ class Trainer:
 
     def flush_metrics(self) -> None:
         """Read the steps so far from the device, and count and report those that were updates."""
-        for step in self.buffer.flush():
+        with self._may_wait():
+            steps = self.buffer.flush()
+        for step in steps:
             self.divergence.check(step, self.state.num_updates + 1)
             self.state.confirm_step(skipped=not step.is_finite)
             if step.is_finite:
@@ -181,7 +185,11 @@ class Trainer:
         self.reporter.flush()
 
     def validate(self, batches: TrainBatches) -> Score:
-        with self.params.whole_model() as model, self.precision.autocast(self.backend.device):
+        with (
+            self._may_wait(compiles=True),
+            self.params.whole_model() as model,
+            self.precision.autocast(self.backend.device),
+        ):
             score = self.validator.run(model, batches.epoch, self.state, self.reporter)
         if batches.ends_epoch and score.value is not None:
             self.scheduler.observe(score.value, self.state.num_updates)
@@ -196,7 +204,8 @@ class Trainer:
         self.reporter.flush()
         if self.directory is not None:
             self.directory.wait()  # so that only one copy is in memory
-        checkpoint = checkpointing.snapshot(self)
+        with self._may_wait():
+            checkpoint = checkpointing.snapshot(self)
         if self.directory is not None:
             self.divergence.check_weights(checkpoint.model, self.state.num_updates)
             self.directory.save(checkpoint, reason)
@@ -222,7 +231,9 @@ class Trainer:
     def _batches(self) -> Generator[TrainBatches, None, None]:
         """From where the state says, epoch after epoch."""
         while True:
-            self._warm_up(self.loader.new_shapes(self.state.epoch))
+            shapes = self.loader.new_shapes(self.state.epoch)
+            with self._may_wait(compiles=True):
+                self._warm_up(shapes)
             self.buffer.restart_clock()
             yield from self.loader.rest_of_epoch(self.state.epoch, self.state.position)
 
@@ -237,6 +248,10 @@ class Trainer:
                     self.backend.mark_step()
         self.params.zero_grad()
         self.backend.mark_step()
+
+    def _may_wait(self, *, compiles: bool = False) -> AbstractContextManager[None]:
+        """For --collective-timeout. XLA compiles in one long call, which would pass for a wait."""
+        return nullcontext() if compiles and self.backend.traces else self.backend.group.may_wait()
 
     def _transfer(self, micro_batch: MicroBatch) -> Batch:
         with record_function(TRANSFER):

@@ -12,7 +12,7 @@ from filelock import FileLock
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.parity.layers import FILE_NAME, first_layer, read_summaries
 from tests.launch.forks import by_flags, by_slurm, job
-from tests.launch.jobs import Training, launch, notes, receive, run_out_of_memory_early
+from tests.launch.jobs import Training, launch, notes, run_out_of_memory_early, signal_at_update_3
 from tests.support.commands import TINY, TINY_MODEL, curve, record, seqtrain
 from tests.support.corpora import make_data
 
@@ -112,7 +112,8 @@ def train_all(runs):
 
     for sharding, number in SIGNALS.items():
         flags = runs.flags(("stopped", sharding), 2, sharding, "dropout")
-        runs.train([Training(flags, partial(receive, number))], by_flags, 2, status=128 + number)
+        training = Training(flags, partial(signal_at_update_3, number))
+        runs.train([training], by_flags, 2, status=128 + number)
 
     on_two = [Training(runs.flags(case, *case)) for case in ON_TWO]
     on_two.append(Training(runs.flags(["split"], 2, "zero", "dropout"), run_out_of_memory_early))

@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import sys
+import time
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,12 +15,16 @@ import torch
 import torch.distributed as dist
 
 from seqtrain.backends.native import DistributedBackend
+from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.cli.main import exit_status_of
+from seqtrain.cli.train import main as train
 from seqtrain.cli.train import parse_args, run_worker
 from seqtrain.config.resolve import grouped
 from seqtrain.errors import Interrupted
 from seqtrain.launch.start import run_native
 from seqtrain.optim.master import SparseParameter
+from seqtrain.train.trainer import Trainer
+from tests.launch.processes import wait_for
 
 
 @dataclass
@@ -106,6 +112,45 @@ def train_with_fault(fault, words):
     launch([Training(words, fault)], [])
 
 
+def train_with_a_slow_disk(words):
+    """Rank 0 waits for its first save, at the start of its second, while the others train on."""
+    delays, wait = iter([0, 2.5]), SaveDirectory.wait
+
+    def slow_wait(directory):
+        time.sleep(next(delays, 0))
+        wait(directory)
+
+    with mock.patch.object(SaveDirectory, "wait", slow_wait):
+        train(words)
+
+
+def count_store_calls(words):
+    """Prints how often a worker's own thread calls the store's methods while it trains."""
+    calls, fit = Counter(), Trainer.fit
+
+    class CountingStore:
+        def __init__(self, store):
+            self.store = store
+
+        def __getattr__(self, name):
+            calls[name] += 1
+            return getattr(self.store, name)
+
+    def counting_fit(trainer):
+        group = trainer.backend.group
+        store = CountingStore(group.store)
+        with (
+            mock.patch.object(group, "store", store),
+            mock.patch.object(group._requests, "_store", store),
+        ):
+            fit(trainer)
+
+    with mock.patch.object(Trainer, "fit", counting_fit):
+        train(words)
+    # Whoever is last at a barrier makes further calls, to open it.
+    print(json.dumps({name: calls[name] for name in ("wait", "append", "add", "get", "check")}))
+
+
 def notes(save_dir):
     """What each worker recorded, by rank."""
     return [json.loads(file.read_text()) for file in sorted(Path(save_dir).glob("notes*.json"))]
@@ -139,6 +184,20 @@ def receive(number, backend, batch, rank=1):
         os.kill(os.getpid(), number)
 
 
+def signal_at_update_3(number, backend, batch):
+    """To rank 1. Update 4 lasts until the heartbeat of rank 0 has seen that, as a real one may."""
+    group = backend.group
+    if (group.rank, backend.updates) == (1, 2) and not group.received_signal():
+        os.kill(os.getpid(), number)
+    if (group.rank, backend.updates) == (0, 3):
+        wait_for(lambda: group._requests._round_seen == 0)
+
+
+def enter_another_collective(backend, batch):
+    if at_update_5(backend):
+        dist.recv(torch.zeros(1), src=0)
+
+
 def die_once(backend, batch):
     if os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0":
         receive(signal.SIGKILL, backend, batch)
@@ -147,6 +206,7 @@ def die_once(backend, batch):
 FAULTS = {
     "die": partial(receive, signal.SIGKILL),
     "freeze": partial(receive, signal.SIGSTOP),
+    "stray": enter_another_collective,
     "exhaust_early": run_out_of_memory_early,
     "exhaust_late": run_out_of_memory_mid_exchange,
 }

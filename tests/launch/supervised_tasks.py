@@ -49,6 +49,15 @@ def abort_on_request(folder, rank, supervisor):
     supervisor.abort(rank, RunError("blocked in a collective."))
 
 
+def step_until_a_signal(folder, rank, supervisor):
+    """Each step asks for the signal, as in training."""
+    write_pid(folder, rank)
+    wait_for((folder / "go").exists)
+    assert not any(supervisor.received_signal() for _ in range(1000))
+    (folder / f"{rank}.stepped").touch()
+    save_at_a_signal(folder, rank, supervisor)
+
+
 def fail_a_gate(folder, rank, supervisor):
     raise GateError("the gate failed.")
 

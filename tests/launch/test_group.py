@@ -147,6 +147,40 @@ def test_heartbeat_timeout_limits_a_slow_worker_too(store):
         assert "rank 0 made no progress" in str(error)
 
 
+def work_for(seconds):
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        time.sleep(0.003)
+        time.sleep(0.003)
+
+
+@pytest.mark.parametrize(("rank_0_does", "is_stuck"), [(time.sleep, True), (work_for, False)])
+def test_a_step_is_stuck_only_if_no_worker_moves(store, rank_0_does, is_stuck):
+    def work(group):
+        with group.may_wait():
+            if group.rank == 0:
+                rank_0_does(2.5)
+            return group.gather(0)
+
+    for outcome in outcomes(store, 2, work, timeout=1.5, collective_timeout=1.2):
+        assert "collective is stuck" in str(outcome) if is_stuck else outcome == [0, 0]
+
+
+def test_a_request_returns_on_all_workers_at_one_step(store):
+    collective = threading.Barrier(3)
+
+    def work(group):
+        step, requests = 0, []
+        while not requests:
+            step += 1
+            collective.wait(60)
+            requests = group.poll("stop" if group.rank == 2 and step >= 5 else None)
+        return step, requests
+
+    first, *others = outcomes(store, 3, work, timeout=4)
+    assert others == [first, first] and first[0] > 5 and first[1] == ["stop"]
+
+
 @pytest.mark.parametrize(
     "error",
     [InputError("bad.", "Fix it.", "a.txt", 7), GateError("too slow."), RunError("disk full.")],

@@ -1,5 +1,6 @@
 """Whole jobs of two processes: how they start, and how they end when something goes wrong."""
 
+import json
 import os
 import signal
 from functools import partial
@@ -10,7 +11,7 @@ from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.cli.train import main as train
 from seqtrain.launch.rendezvous import Address, serve
 from tests.launch.forks import Fork, by_flags, by_slurm, by_variables, job
-from tests.launch.jobs import FAULTS, train_with_fault
+from tests.launch.jobs import FAULTS, count_store_calls, train_with_a_slow_disk, train_with_fault
 from tests.launch.processes import output_of, started, wait_for
 from tests.support.commands import TINY, curve, record, seqtrain
 from tests.support.corpora import write_corpus
@@ -121,6 +122,33 @@ def test_a_worker_that_is_lost_at_update_5_is_named(usual, tmp_path, fault, lost
         output = forks[1 - lost_rank].output(4)
     assert f"error: the worker of rank {lost_rank} " in output and "Traceback" not in output
     assert len(curve(tmp_path)) == 4
+
+
+def test_a_stuck_collective_ends_all_workers(usual, tmp_path):
+    words = [*usual, "--collective-timeout", 2, "--distributed-timeout", 10]
+    command = partial(train_with_fault, FAULTS["stray"])
+    with job(tmp_path, command, words, placed=by_variables, size=2) as forks:
+        for output in [fork.output(4) for fork in forks]:
+            assert "a collective is stuck" in output and "Traceback" not in output
+    assert len(curve(tmp_path)) == 4
+
+
+def test_a_collective_may_wait_any_time_for_a_rank_0_that_saves(usual, tmp_path):
+    words = [*usual, "--collective-timeout", 1, "--save-interval-updates", 3, "--max-update", 7]
+    with job(tmp_path, train_with_a_slow_disk, words, placed=by_variables, size=2) as forks:
+        for fork in forks:
+            fork.output(0)
+    assert last_update(tmp_path) == 7
+
+
+def test_a_step_does_not_use_the_store(usual, tmp_path):
+    def store_calls(updates):
+        words = [*usual, "--max-update", updates, "--save-dir", tmp_path / str(updates)]
+        with job(tmp_path, count_store_calls, words, placed=by_variables, size=2) as forks:
+            return [json.loads(fork.output(0).splitlines()[-1]) for fork in forks]
+
+    calls = store_calls(2)
+    assert calls[0]["wait"] > 0 and store_calls(12) == calls
 
 
 @pytest.mark.parametrize(

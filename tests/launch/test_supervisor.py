@@ -76,6 +76,18 @@ def test_workers_abort_also_while_their_parent_is_frozen(tmp_path):
         assert "error: " in output_of(parent, 4)
 
 
+def test_workers_step_and_save_while_their_parent_is_frozen(tmp_path):
+    with supervised("step_until_a_signal", tmp_path) as (parent, children):
+        parent.send_signal(signal.SIGSTOP)
+        (tmp_path / "go").touch()
+        wait_for(lambda: len(list(tmp_path.glob("*.stepped"))) == 2)
+        os.kill(children[0], signal.SIGTERM)
+        wait_for((tmp_path / "0.saved").exists)
+        parent.send_signal(signal.SIGCONT)
+        output_of(parent, 128 + signal.SIGTERM)
+    assert (tmp_path / "1.saved").exists()
+
+
 def test_a_killed_child_is_named_and_a_stuck_one_is_ended(tmp_path):
     with supervised("hang", tmp_path) as (parent, children):
         os.kill(children[1], signal.SIGKILL)

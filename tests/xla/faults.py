@@ -1,14 +1,21 @@
 """Work for replicas that goes wrong. A child process imports it by name."""
 
+import ctypes
 import os
 import signal
+import sys
 import threading
 from dataclasses import dataclass
+from functools import partial
 from unittest import mock
 
 import torch
 
+from seqtrain.cli.main import exit_status_of
+from seqtrain.cli.train import parse_args
+from seqtrain.config.resolve import grouped
 from seqtrain.errors import Interrupted, RunError
+from seqtrain.launch.xla import run_replicas
 from seqtrain.train.job import train
 from tests.launch.processes import wait_for
 
@@ -35,8 +42,24 @@ def die(backend):
     threading.Event().wait()
 
 
+def replace_handler_as_libtpu_does():
+    """By a fatal one, from C and on any thread."""
+    ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_DFL))
+
+
+def train_until_the_group_is_signalled(cfg, group_id, backend):
+    """The runtime replaces the handler, and also starts a thread that takes signals."""
+    replace_handler_as_libtpu_does()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    backend.group.gather(None)
+    if backend.group.rank == 1:
+        os.killpg(group_id, signal.SIGTERM)
+    train(cfg, backend)
+
+
 def signal_own_process(backend):
     """As when a scheduler signals the process of one chip, and not the command."""
+    replace_handler_as_libtpu_does()
     backend.group.gather(None)
     if backend.group.rank == 1:
         os.kill(os.getpid(), signal.SIGTERM)
@@ -63,3 +86,12 @@ class MissingHosts:
 
 def _block(function):
     mock.patch(function, lambda *_, **__: threading.Event().wait()).start()
+
+
+def signalled_job():
+    cfg = grouped(parse_args())
+    run_replicas(partial(train_until_the_group_is_signalled, cfg, os.getpgrp()), cfg.distributed)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status_of(signalled_job))

@@ -1,16 +1,18 @@
 """A replica that fails ends the job, with its rank, whatever the others are doing."""
 
+import signal
 from functools import partial
 
 import pytest
 
+from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.cli.train import parse_args
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.config.resolve import grouped
 from seqtrain.errors import Interrupted, RunError
 from seqtrain.launch.xla import run_replicas
-from tests.launch.processes import free_port, is_running, wait_for
-from tests.support.commands import TINY
+from tests.launch.processes import free_port, is_running, output_of, started, wait_for
+from tests.support.commands import TINY, curve
 from tests.xla import faults
 
 pytestmark = pytest.mark.slow
@@ -29,7 +31,15 @@ def test_a_process_that_dies_is_named_by_its_ranks():
         run_replicas(faults.die, DistributedOptions(num_cores=2))
 
 
-def test_a_signal_to_the_process_of_the_replicas_stops_them():
+def test_sigterm_to_the_process_group_saves_though_the_runtime_has_its_own_handler(data, tmp_path):
+    flags = "--input_shapes", "8x16", "--max-update", 10**6, "--num_cores", 2, "--dropout", 0
+    with started("-m", "tests.xla.faults", data, *TINY, *flags, "--save-dir", tmp_path) as job:
+        output_of(job, 128 + signal.SIGTERM)
+    saved = load_checkpoint(str(tmp_path / "checkpoint_last.pt"))
+    assert saved.progress.num_updates == len(curve(tmp_path)) > 0
+
+
+def test_so_does_sigterm_to_the_process_of_the_replicas():
     with pytest.raises(Interrupted, match="SIGTERM"):
         run_replicas(faults.signal_own_process, DistributedOptions(num_cores=2))
 
