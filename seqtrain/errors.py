@@ -1,10 +1,31 @@
 """Failures that are not bugs of ours, each with its exit status."""
 
+import errno
 import os
 import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import Any
+
+USER_ERRORS = (
+    FileNotFoundError,
+    FileExistsError,
+    PermissionError,
+    IsADirectoryError,
+    NotADirectoryError,
+)
+"""The errors of the operating system that trying again does not mend."""
+# What torch, XLA, C++, the dynamic loader and threading say when they get no memory.
+_SIGNS_OF_NO_MEMORY = (
+    "can't allocate memory",
+    "bad_alloc",
+    "RESOURCE_EXHAUSTED",
+    "Out of memory allocating",
+    "failed to map segment",
+    "can't start new thread",
+)
 
 
 class SeqtrainError(Exception):
@@ -59,6 +80,41 @@ class Interrupted(SeqtrainError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.signal_number, self.remedy)
+
+
+def cause_of(error: OSError) -> str:
+    if not error.strerror and isinstance(error, FileNotFoundError):
+        return "No such file or directory"
+    return (error.strerror or str(error)).rstrip(".")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # torch's class goes by its name, so that this module needs no torch.
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    has_text = isinstance(error, RuntimeError | ValueError | ImportError)
+    return has_text and any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
+
+
+@contextmanager
+def explaining_system_errors() -> Iterator[None]:
+    """Turns what the operating system refuses, and nothing has explained, into errors of ours."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # the reader left, as `head` does
+    except OSError as error:
+        path = error.filename if isinstance(error.filename, str | os.PathLike) else None
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            problem = f"cannot be written: {cause_of(error)}."
+            raise RunError(problem, path=path or "the output") from error
+        kind = InputError if isinstance(error, USER_ERRORS) else RunError
+        raise kind(f"{cause_of(error)}.", path=path) from error
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        remedy = "Give the command more memory, or smaller batches or inputs."
+        raise RunError("the command ran out of memory.", remedy) from None
 
 
 def import_extra(module: str, purpose: str) -> ModuleType:

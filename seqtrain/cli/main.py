@@ -1,16 +1,16 @@
 """`seqtrain COMMAND`: finds the command and turns its errors into exit statuses."""
 
 import difflib
-import errno
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from seqtrain import __version__
 from seqtrain.cli.commands import COMMANDS
-from seqtrain.errors import InputError, Interrupted, RunError, SeqtrainError
+from seqtrain.errors import InputError, Interrupted, SeqtrainError, explaining_system_errors
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,24 +27,17 @@ def exit_status_of(command: Callable[[], object]) -> int:
         if getattr(sys, name) is None:  # closed by the caller, who wants none of it
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     try:
-        command()
-        sys.stdout.flush()
-    except Interrupted as stop:
-        print(stop, file=sys.stderr)
-        return stop.exit_status
+        with explaining_system_errors():
+            command()
+            sys.stdout.flush()
     except SeqtrainError as error:
-        print(f"error: {error}", file=sys.stderr)
+        with suppress(OSError):  # standard error may be on the disk that is full
+            print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
     except BrokenPipeError:
         return 128 + signal.SIGPIPE  # the reader left, as `head` does
-    except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            raise
-        place = error.filename or "the output"
-        print(f"error: {place}: cannot be written: {error.strerror}.", file=sys.stderr)
-        return RunError.exit_status
     finally:
         _drop_unwritable_output()
     return 0
@@ -52,10 +45,11 @@ def exit_status_of(command: Callable[[], object]) -> int:
 
 def _drop_unwritable_output() -> None:
     """Python's last flush would complain of it, and change the exit status."""
-    try:
-        sys.stdout.flush()
-    except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def dispatch(argv: Sequence[str]) -> None:
