@@ -18,13 +18,21 @@ from seqtrain.checkpoint.files import (
     write_checkpoint,
 )
 from seqtrain.config.checkpoint import LAST, CheckpointOptions
-from seqtrain.errors import InputError, RunError, SeqtrainError
+from seqtrain.errors import USER_ERRORS, InputError, RunError, SeqtrainError
 from seqtrain.io import files
-from seqtrain.io.lock import Lock, lock_directory
+from seqtrain.io.lock import LOCK_NAME, Lock, lock_directory
 
 logger = logging.getLogger(__name__)
 
-_OUR_TEMPORARIES = (".checkpoint", ".config.toml.", ".metrics.")
+_OUR_TEMPORARIES = (
+    ".checkpoint",
+    ".config.toml.",
+    ".metrics.",
+    ".layers.json.",
+    ".profile.txt.",
+    ".trace.json.",
+    f".{LOCK_NAME}.",
+)
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ class SaveDirectory:
         try:
             self._lock = lock_directory(directory)  # Its file also proves that we can write here.
         except RunError as error:
-            if not isinstance(error.__cause__, files.USER_ERRORS):
+            if not isinstance(error.__cause__, USER_ERRORS):
                 raise
             remedy = "Choose another --save-dir, or pass --no-save and --metrics-file."
             raise InputError(error.problem, remedy, directory) from error

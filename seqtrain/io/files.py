@@ -1,46 +1,32 @@
 """Reading and writing by path or by fsspec URL.
 
 A path goes straight to the operating system, since fsspec neither syncs a file nor tells a pipe
-from one. A call to a remote store is retried while its failure may be transient.
+from one.
 
 Reading what is missing or forbidden raises InputError; any other failure raises RunError.
 """
 
 import contextlib
-import logging
+import errno
+import hashlib
 import os
 import posixpath
 import re
 import secrets
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from seqtrain.errors import InputError, RunError
-
-logger = logging.getLogger(__name__)
+from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
+from seqtrain.io import remote
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
-RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 30)
-"""Seconds between attempts, on top of the quick retries of the store's own client."""
-USER_ERRORS = (
-    FileNotFoundError,
-    FileExistsError,
-    PermissionError,
-    IsADirectoryError,
-    NotADirectoryError,
-)
-# By name, because each store's client is optional.
-_MISCONFIGURED = ("NoCredentialsError", "DefaultCredentialsError", "ParamValidationError")
-_EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
-# An upload to one of these shows up whole or not at all.
-_OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory")
+_LONGEST_STEM = 200  # bytes; file systems allow 255 for a name
 
 
 def cache_home() -> Path:
@@ -48,14 +34,8 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "seqtrain")
 
 
-def _protocol_of(url: str) -> str:
-    """Such as "s3"; "file" for a path."""
-    match = re.match(r"([a-z][a-z0-9+]+)://", url)
-    return match[1] if match else "file"
-
-
 def is_remote(url: Location) -> bool:
-    return _protocol_of(os.fspath(url)) != "file"
+    return remote.protocol_of(os.fspath(url)) != "file"
 
 
 def local_path(url: Location) -> Path:
@@ -77,12 +57,23 @@ def exists(url: Location) -> bool:
     with reading(url):
         try:
             if is_remote(url):
-                call_remote(os.fspath(url), lambda system, path: system.info(path))
+                remote.call(os.fspath(url), lambda system, path: system.info(path))
             else:
                 local_path(url).lstat()
         except (FileNotFoundError, NotADirectoryError):
             return False
     return True
+
+
+def is_directory(url: Location) -> bool:
+    if not is_remote(url):
+        return os.path.isdir(local_path(url))
+    with reading(url):
+        try:
+            entry = remote.call(os.fspath(url), lambda system, path: system.info(path))
+        except FileNotFoundError:
+            return False
+    return entry["type"] == "directory"
 
 
 def list_names(directory: Location) -> list[str]:
@@ -91,7 +82,7 @@ def list_names(directory: Location) -> list[str]:
         try:
             if not is_remote(directory):
                 return sorted(os.listdir(local_path(directory)))
-            paths = call_remote(
+            paths = remote.call(
                 os.fspath(directory), lambda system, path: system.ls(path, detail=False)
             )
         except (FileNotFoundError, NotADirectoryError):
@@ -102,7 +93,7 @@ def list_names(directory: Location) -> list[str]:
 def read_bytes(url: Location) -> bytes:
     with reading(url):
         if is_remote(url):
-            return call_remote(os.fspath(url), lambda system, path: system.cat_file(path))
+            return remote.call(os.fspath(url), lambda system, path: system.cat_file(path))
         return local_path(url).read_bytes()
 
 
@@ -113,21 +104,19 @@ def open_for_reading(url: Location) -> Iterator[BinaryIO]:
         with reading(url):
             if is_remote(url):
                 file: Any = stack.enter_context(tempfile.TemporaryFile())
-                download(os.fspath(url), file)
+                remote.download(os.fspath(url), file)
             else:
                 file = stack.enter_context(local_path(url).open("rb"))
         yield file
 
 
-def download(url: str, file: BinaryIO) -> None:
-    def fetch(system: Any, path: str) -> None:
-        file.seek(0)
-        file.truncate()
-        with system.open(path, "rb") as source:
-            shutil.copyfileobj(source, file, 1 << 24)
-
-    call_remote(url, fetch)
-    file.seek(0)
+def read_parts(url: Location, reader: Callable[[BinaryIO], T]) -> T:
+    """`reader(file)`. Of a remote file, little more is fetched than what it reads."""
+    with reading(url):
+        if is_remote(url):
+            return remote.read(os.fspath(url), reader, block_size=1 << 18, cache_type="readahead")
+        with local_path(url).open("rb") as file:
+            return reader(file)
 
 
 @contextlib.contextmanager
@@ -136,7 +125,7 @@ def write_atomically(url: Location) -> Iterator[BinaryIO]:
     with writing(url):
         if is_remote(url):
             writer = _uploaded_file(os.fspath(url))
-        elif _is_stream(local_path(url)):
+        elif is_stream(local_path(url)):
             writer = local_path(url).open("wb")  # type: ignore[assignment]
         else:
             writer = _renamed_file(local_path(url))
@@ -165,12 +154,28 @@ def write_bytes(url: Location, content: bytes) -> None:
         file.write(content)
 
 
+def create(url: Location, content: bytes) -> bool:
+    """Write a small file, unless it exists. Of two calls at once, only one gives True."""
+    with writing(url):
+        if not is_remote(url):
+            local_path(url).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if is_remote(url):
+                remote.create(os.fspath(url), content)
+            else:
+                with local_path(url).open("xb") as file:
+                    file.write(content)
+        except FileExistsError:
+            return False
+    return True
+
+
 def copy(source: Location, target: Location) -> None:
     """Whole or absent, like any write. Never a link, so damage to one file spares the other."""
     origin, url = os.fspath(source), os.fspath(target)
-    if _protocol_of(origin) == _protocol_of(url) in _OBJECT_STORES:
+    if remote.protocol_of(origin) == remote.protocol_of(url) in remote.OBJECT_STORES:
         with writing(url):
-            call_remote(url, lambda system, path: system.cp_file(origin, path))
+            remote.call(url, lambda system, path: system.cp_file(origin, path))
     else:
         with open_for_reading(origin) as reader, write_atomically(url) as writer:
             shutil.copyfileobj(reader, writer, 1 << 24)
@@ -180,15 +185,9 @@ def remove(url: Location) -> None:
     """Remove a file, if it is there."""
     with writing(url), contextlib.suppress(FileNotFoundError):
         if is_remote(url):
-            call_remote(os.fspath(url), lambda system, path: system.rm_file(path))
+            remote.call(os.fspath(url), lambda system, path: system.rm_file(path))
         else:
             local_path(url).unlink()
-
-
-def cause_of(error: OSError) -> str:
-    if not error.strerror and isinstance(error, FileNotFoundError):
-        return "No such file or directory"
-    return (error.strerror or str(error)).rstrip(".")
 
 
 @contextlib.contextmanager
@@ -211,58 +210,41 @@ def writing(url: Location) -> Iterator[None]:
         raise RunError(f"cannot be written: {cause_of(error)}.", remedy, url) from error
 
 
-def call_remote(url: str, action: Callable[[Any, str], T]) -> T:
-    """`action(file system, path)`. Whatever goes wrong in the store comes out as OSError."""
-    for pause in RETRY_PAUSES:
-        try:
-            return _attempt(url, action)
-        except USER_ERRORS:
-            raise
-        except OSError as error:
-            logger.warning("%s: %s; trying again in %g s", url, error, pause)
-            time.sleep(pause)
-    return _attempt(url, action)
-
-
-def _attempt(url: str, action: Callable[[Any, str], T]) -> T:
-    import fsspec
-
-    protocol = _protocol_of(url)
-    try:
-        fsspec.get_filesystem_class(protocol)
-    except ImportError as error:
-        remedy = f"pip install {_EXTRAS[protocol]}" if protocol in _EXTRAS else str(error)
-        raise InputError(f"{protocol}:// needs a package that is missing.", remedy, url) from error
-    except ValueError as error:
-        raise InputError(f"there is no storage protocol {protocol}://.", path=url) from error
-    try:
-        system, path = fsspec.core.url_to_fs(url)
-        system.invalidate_cache()  # Other hosts write here too.
-        return action(system, path)
-    except OSError:
-        raise
-    except Exception as error:  # Each client has its own family of errors.
-        if type(error).__name__ in _MISCONFIGURED or isinstance(error, ValueError):
-            raise PermissionError(str(error)) from error
-        raise OSError(f"{type(error).__name__}: {error}") from error
-
-
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A rename would replace /dev/stdout or a pipe, where the user means to write into it."""
     is_descriptor = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
-    return is_descriptor or (path.exists() and not path.is_file())
+    return is_descriptor or (os.path.exists(path) and not (path.is_file() or path.is_dir()))
 
 
-def _partial_name(name: str) -> str:
-    return f".{name[:60]}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+def hidden_name(name: str) -> str:
+    """How the names of the scratch files for `name` start."""
+    encoded = os.fsencode(name)
+    return "." + (name if len(encoded) <= _LONGEST_STEM else hashlib.sha256(encoded).hexdigest())
+
+
+def partial_name(name: str) -> str:
+    """For a file or folder that is to get `name` when it is whole."""
+    return f"{hidden_name(name)}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+
+
+def remove_partials(folder: Path, hidden: str) -> None:
+    """Those of one `hidden_name`. The caller holds a lock that shows their writer to be dead."""
+    pattern = re.escape(hidden) + r"\.[0-9a-f]{8}" + re.escape(PARTIAL_SUFFIX)
+    for path in folder.iterdir():
+        if re.fullmatch(pattern, path.name):
+            (shutil.rmtree if path.is_dir() else os.unlink)(path)
 
 
 @contextlib.contextmanager
 def _renamed_file(path: Path) -> Iterator[BinaryIO]:
+    if path.is_dir():  # The rename would say so too, but only after the work.
+        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(_partial_name(path.name))
+    partial = path.with_name(partial_name(path.name))
     try:
         with partial.open("xb") as file:
+            with contextlib.suppress(OSError):  # A private file stays private.
+                shutil.copymode(path, partial)
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -280,22 +262,27 @@ def _renamed_file(path: Path) -> Iterator[BinaryIO]:
 
 @contextlib.contextmanager
 def _uploaded_file(url: str) -> Iterator[Any]:
-    """Spooled to the local disk, so that a failed upload can start again."""
+    """Spooled to the local disk, so that a failed upload can start again.
+
+    The spool has no name, so a killed process leaves none behind.
+    """
 
     def upload(system: Any, path: str) -> None:
-        if _protocol_of(url) in _OBJECT_STORES:
-            system.put_file(spool.name, path)
+        spool.seek(0)
+        source = f"/dev/fd/{spool.fileno()}"
+        if remote.protocol_of(url) in remote.OBJECT_STORES:
+            system.put_file(source, path)
             return
         directory, name = posixpath.split(path)
-        partial = posixpath.join(directory, _partial_name(name))
+        partial = posixpath.join(directory, partial_name(name))
         system.makedirs(directory, exist_ok=True)
-        system.put_file(spool.name, partial)
+        system.put_file(source, partial)
         system.mv(partial, path)
 
-    with tempfile.NamedTemporaryFile(prefix="seqtrain-") as spool:
+    with tempfile.TemporaryFile() as spool:
         yield spool
         spool.flush()
-        call_remote(url, upload)
+        remote.call(url, upload)
 
 
 @contextlib.contextmanager
@@ -306,7 +293,7 @@ def _renamed_directory(
     new_parents = [parent for parent in target.parents if not parent.exists()]
     # The folder of a merge may be a mount point, or lie in a folder that cannot be written.
     home = target if merge and target.exists() else target.parent
-    partial, old = home / _partial_name(target.name), home / _partial_name(target.name)
+    partial, old = home / partial_name(target.name), home / partial_name(target.name)
     try:
         partial.mkdir(parents=True)
         yield partial

@@ -1,60 +1,72 @@
 """TensorBoard and Weights & Biases, under fairseq's tags and keys."""
 
 import os
+import socket
 import time
+from contextlib import ExitStack
 from typing import Any
 
-from seqtrain.errors import InputError, RunError, import_extra
+from seqtrain.errors import RunError, import_extra
+from seqtrain.io import files
+from seqtrain.io.appending import GrowingFile, open_for_appending
 from seqtrain.metrics.console import Summary, tagged_stats
-from seqtrain.metrics.entries import Entry, Reporter, ResultEntry, RunEntry
+from seqtrain.metrics.entries import Entry, Reporter, ResultEntry, RunEntry, SaveEntry
+
+_TENSORBOARD_FLAG = "--tensorboard-logdir"
 
 
 class TensorBoard(Reporter):
-    """One folder of events for each tag, written with the tensorboard package alone."""
+    """One folder of events for each tag, encoded with the tensorboard package alone.
+
+    The files are ours to write: that package appends, which in a bucket replaces the file.
+    """
 
     def __init__(self, logdir: str) -> None:
-        purpose = "--tensorboard-logdir"
-        self._events = import_extra("tensorboard.compat.proto.event_pb2", purpose)
-        self._writing = import_extra("tensorboard.summary.writer.event_file_writer", purpose)
+        self._events = import_extra("tensorboard.compat.proto.event_pb2", _TENSORBOARD_FLAG)
+        self._records = import_extra("tensorboard.summary.writer.record_writer", _TENSORBOARD_FLAG)
         self._logdir = logdir
         self._first_update = 0
-        try:
-            self._writers = {"train": self._writing.EventFileWriter(os.path.join(logdir, "train"))}
-        except OSError as error:
-            problem = f"cannot write events here: {error.strerror or error}."
-            raise InputError(problem, "Choose another --tensorboard-logdir.", logdir) from None
+        self._files: dict[str, GrowingFile] = {}
+        self._open("train")
+        self._files["train"].wait()  # A bucket that refuses it does so before training.
 
     def report(self, entry: Entry) -> None:
         if isinstance(entry, RunEntry):
             self._first_update = entry.num_updates + 1
-            self._mark_start(self._writers["train"])
+            self._mark_start("train")
         elif isinstance(entry, Summary):
             tag, stats = tagged_stats(entry)
-            event = self._events.Event(wall_time=time.time(), step=stats.pop("num_updates"))
-            for key, value in stats.items():
-                event.summary.value.add(tag=key, simple_value=value)
-            self._writer(tag).add_event(event)
-
-    def flush(self) -> None:
-        for writer in self._writers.values():
-            writer.flush()
+            if tag not in self._files:
+                self._open(tag)
+                self._mark_start(tag)
+            step = stats.pop("num_updates")
+            values = [{"tag": key, "simple_value": value} for key, value in stats.items()]
+            self._add_event(tag, step=step, summary={"value": values})
+        elif isinstance(entry, SaveEntry):
+            for file in self._files.values():
+                file.wait()
 
     def close(self) -> None:
-        for writer in self._writers.values():
-            writer.close()
+        with ExitStack() as closing:
+            for file in self._files.values():
+                closing.callback(file.close)
 
-    def _writer(self, tag: str) -> Any:
-        if tag not in self._writers:
-            self._writers[tag] = self._writing.EventFileWriter(os.path.join(self._logdir, tag))
-            self._mark_start(self._writers[tag])
-        return self._writers[tag]
+    def _open(self, tag: str) -> None:
+        # TensorBoard reads a folder's files in the order of their names.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds:010d}.{nanoseconds:09d}.{socket.gethostname()}"
+        url = files.join(files.join(self._logdir, tag), name)
+        self._files[tag] = open_for_appending(url, "events", _TENSORBOARD_FLAG)
+        self._add_event(tag, file_version="brain.Event:2")
 
-    def _mark_start(self, writer: Any) -> None:
+    def _mark_start(self, tag: str) -> None:
         """TensorBoard then hides what an earlier start wrote from this update on."""
-        start = self._events.SessionLog(status=self._events.SessionLog.START)
-        writer.add_event(
-            self._events.Event(wall_time=time.time(), step=self._first_update, session_log=start)
-        )
+        start = {"status": self._events.SessionLog.START}
+        self._add_event(tag, step=self._first_update, session_log=start)
+
+    def _add_event(self, tag: str, **fields: Any) -> None:
+        event = self._events.Event(wall_time=time.time(), **fields)
+        self._records.RecordWriter(self._files[tag]).write(event.SerializeToString())
 
 
 class WeightsAndBiases(Reporter):
@@ -71,8 +83,8 @@ class WeightsAndBiases(Reporter):
             self._start(entry)
         elif isinstance(entry, Summary) and self._run is not None:
             tag, stats = tagged_stats(entry)
-            step = stats.pop("num_updates")
-            self._run.log({f"{tag}/{key}": value for key, value in stats.items()}, step=step)
+            step = {"num_updates": stats.pop("num_updates")}
+            self._run.log(step | {f"{tag}/{key}": value for key, value in stats.items()})
         elif isinstance(entry, ResultEntry) and self._run is not None:
             self._status = entry.status
             self._run.summary.update({f"gates/{v.gate}": v.passed for v in entry.verdicts})
@@ -98,3 +110,6 @@ class WeightsAndBiases(Reporter):
                 f"Weights & Biases did not start: {error}",
                 "Run `wandb login`, or set WANDB_MODE=offline to keep the metrics on disk.",
             ) from None
+        # W&B drops what is logged below its own last step, as the first updates after a resume are.
+        self._run.define_metric("num_updates")
+        self._run.define_metric("*", step_metric="num_updates")

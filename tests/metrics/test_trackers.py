@@ -64,7 +64,9 @@ def test_wandb_offline(tmp_path, monkeypatch):
     run = start(settings={"save_dir": "runs/big/", "seed": 7}, run_id="abc123")
     valid = validation(2, extra={"accuracy": 0.5, "ppl": 0.25})
     try:
-        report([run, interval(2, 5.0), valid, ResultEntry(3, 2)], wandb_project="mt")
+        report(
+            [run, interval(4, 9.0), interval(2, 5.0), valid, ResultEntry(3, 2)], wandb_project="mt"
+        )
     finally:
         wandb.teardown()
     (stored,) = tmp_path.glob("wandb/offline-run-*/run-abc123.wandb")
@@ -76,9 +78,10 @@ def test_wandb_offline(tmp_path, monkeypatch):
         content = content[end:]
     begun = next(record.run for record in records if record.HasField("run"))
     assert (begun.project, begun.display_name) == ("mt", "big")
+    assert ("*", "num_updates") in [(r.metric.glob_name, r.metric.step_metric) for r in records]
     items = [item for record in records for item in record.history.item]
     logged = {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
-    assert (logged["train_inner/loss"], logged["valid/loss"], logged["_step"]) == (5, 3, 2)
+    assert (logged["train_inner/loss"], logged["valid/loss"], logged["num_updates"]) == (5, 3, 2)
     assert [logged[f"valid/{key}"] for key in ("accuracy", "extra_ppl", "ppl")] == [0.5, 0.25, 4]
     assert next(record.exit.exit_code for record in records if record.HasField("exit")) == 3
 

@@ -1,9 +1,13 @@
 import logging
+import os
 import platform
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 
+from seqtrain.io.files import cache_home
 from seqtrain.ops.cpu.library import library_for
 from tests.support.commands import TINY, curve, seqtrain
 
@@ -29,3 +33,13 @@ def test_a_missing_or_failing_compiler_is_logged(monkeypatch, tmp_path, caplog, 
         assert library_for.__wrapped__(torch.float32) is None
     assert "without the C kernels" in caplog.text
     assert not list(tmp_path.rglob("*.so"))
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="the C kernels need Linux")
+def test_a_cached_library_that_is_cut_short_is_built_again(monkeypatch, tmp_path):
+    whole = Path(library_for(torch.float32)._functions._name)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    cut = shutil.copytree(whole.parent, cache_home() / "kernels" / whole.parent.name) / whole.name
+    os.truncate(cut, 5000)
+    assert library_for.__wrapped__(torch.float32)._functions._name == str(cut)
+    assert cut.stat().st_size == whole.stat().st_size

@@ -11,15 +11,16 @@ from unittest import mock
 class Server:
     def __init__(self):
         from moto.server import DomainDispatcherApplication, create_backend_app
-        from werkzeug.serving import make_server
 
         self.requests = []
         """(method, path) of each request so far."""
         self.fails = lambda method, path: False
         self._s3 = DomainDispatcherApplication(create_backend_app)
-        self._http = make_server("127.0.0.1", 0, self._answer, threaded=True)
-        self.endpoint = f"http://127.0.0.1:{self._http.server_port}"
-        self.environment = {
+        self.endpoint = ""
+
+    @property
+    def environment(self):
+        return {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ENDPOINT_URL_S3": self.endpoint,
             "AWS_ACCESS_KEY_ID": "dummy",
@@ -32,7 +33,7 @@ class Server:
             "no_proxy": "127.0.0.1",
         }
 
-    def _answer(self, request, start_response):
+    def __call__(self, request, start_response):
         asked = request["REQUEST_METHOD"], request["PATH_INFO"]
         self.requests.append(asked)
         if not self.fails(*asked):
@@ -49,18 +50,28 @@ class Server:
 
 
 @contextlib.contextmanager
+def listening(application):
+    """Serves a WSGI application on loopback, and yields its address."""
+    from werkzeug.serving import make_server
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    http = make_server("127.0.0.1", 0, application, threaded=True)
+    threading.Thread(target=http.serve_forever, daemon=True).start()
+    try:
+        yield f"http://127.0.0.1:{http.server_port}"
+    finally:
+        http.shutdown()
+
+
+@contextlib.contextmanager
 def serving():
     """While it lasts, s3:// URLs of this process and its children lead to the server."""
     import s3fs
 
-    logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = Server()
-    thread = threading.Thread(target=server._http.serve_forever, daemon=True)
-    thread.start()
-    try:
-        with mock.patch.dict(os.environ, server.environment):
-            s3fs.S3FileSystem.clear_instance_cache()
-            yield server
-    finally:
+    with listening(server) as server.endpoint, mock.patch.dict(os.environ, server.environment):
         s3fs.S3FileSystem.clear_instance_cache()
-        server._http.shutdown()
+        try:
+            yield server
+        finally:
+            s3fs.S3FileSystem.clear_instance_cache()

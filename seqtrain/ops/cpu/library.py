@@ -7,9 +7,8 @@ import os
 import platform
 import shlex
 import subprocess
-import tempfile
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -17,11 +16,14 @@ from torch import Tensor
 
 from seqtrain.errors import RunError
 from seqtrain.io import files
+from seqtrain.io.cache import built_folder
+from seqtrain.io.outputs import temporary_directory
 from seqtrain.ops.cpu.hardware import description
 
 logger = logging.getLogger(__name__)
 
 _SOURCES = Path(__file__).with_name("c")
+_LIBRARY = "kernels.so"
 _FLAGS = ("-O2", "-fPIC", "-fopenmp", "-fno-math-errno", "-Wno-psabi")
 _FORMATS = {torch.float32: (), torch.bfloat16: ("-DBF16",)}
 
@@ -66,7 +68,7 @@ def library_for(dtype: torch.dtype) -> Library | None:
         return None
     try:
         return build(dtype)
-    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+    except (OSError, RunError, ValueError, subprocess.CalledProcessError) as error:
         lines = (getattr(error, "stderr", None) or str(error)).strip().splitlines()
         cause = next((line for line in lines if "error" in line), lines[0])
         logger.info("the CPU runs without the C kernels, which need gcc on Linux: %s", cause)
@@ -79,27 +81,25 @@ def build(dtype: torch.dtype, target: Sequence[str] = ("-march=native",)) -> Lib
     digest = hashlib.sha256(repr((flags, platform.platform(), description())).encode())
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    kept = files.cache_home() / "kernels" / f"{digest.hexdigest()[:20]}.so"
-    if kept.exists():
-        return Library(kept)
-    with tempfile.TemporaryDirectory() as folder:
-        built = _compile(flags, Path(folder))
-        try:
-            kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            files.copy(built, kept)  # atomic, as several workers may build at once
-        except (OSError, RunError):  # a home that cannot be written costs only the time to compile
-            return Library(built)
-    return Library(kept)
+    kept = files.cache_home() / "kernels" / digest.hexdigest()[:20]
+    try:
+        kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return Library(built_folder(kept, partial(_compile, flags)) / _LIBRARY)
+    except (OSError, RunError):  # a home that cannot be written costs only the time to compile
+        with temporary_directory() as folder:
+            _compile(flags, folder)
+            return Library(folder / _LIBRARY)
 
 
-def _compile(flags: Sequence[str], folder: Path) -> Path:
+def _compile(flags: Sequence[str], folder: Path) -> None:
     compiler = shlex.split(os.environ.get("CC") or "gcc")
     whole = folder / "kernels.c"
     whole.write_text("".join(f'#include "{c.name}"\n' for c in sorted(_SOURCES.glob("*.c"))))
     for step in (
         [*flags, "-I", str(_SOURCES), "-c", whole.name],
         # No OpenMP runtime is linked. A second one's threads would fight with torch's.
-        ["-shared", "kernels.o", "-lm", "-o", "kernels.so"],
+        ["-shared", "kernels.o", "-lm", "-o", _LIBRARY],
     ):
         subprocess.run([*compiler, *step], cwd=folder, check=True, capture_output=True, text=True)
-    return folder / "kernels.so"
+    whole.unlink()
+    (folder / "kernels.o").unlink()
