@@ -3,21 +3,24 @@
 import argparse
 import pickle
 import re
+import sys
 import threading
 import warnings
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
 from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
-from seqtrain.errors import InputError
+from seqtrain.errors import InputError, is_out_of_memory
 from seqtrain.io import files
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _PRE_ZIP_MAGIC = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19"  # before torch 1.6
 _DIRECTORY_BIT = 0x10
+_CHUNK_BYTES = 1 << 24
 # torch keeps one list of allowed classes for the whole process.
 _ALLOW_LIST_LOCK = threading.Lock()
 
@@ -78,8 +81,20 @@ def _stand_ins() -> list[Any]:
     ]
 
 
-def read_archive(file: BinaryIO, name: str) -> Any:
-    """The object in the file, with its tensors on the CPU."""
+def read_archive(url: str, without: Collection[str] = ()) -> Any:
+    """The object in the file, with its tensors on the CPU.
+
+    The tensors under the keys in `without` need not be read, so their values mean nothing.
+    """
+    if without:
+        payload = files.read_parts(url, partial(_read_part, name=url, without=without))
+        if payload is not None:
+            return payload
+    with files.open_for_reading(url) as file:
+        return _read_whole(file, url)
+
+
+def _read_whole(file: BinaryIO, name: str) -> Any:
     start = file.read(len(_PRE_ZIP_MAGIC))
     if not start:
         raise DamagedCheckpoint("this checkpoint is damaged: the file is empty.", path=name)
@@ -91,9 +106,51 @@ def read_archive(file: BinaryIO, name: str) -> Any:
     return _unpickle(file, name, "cpu")
 
 
-def skim_archive(file: BinaryIO, name: str) -> Any:
-    """The object in the file, unchecked and without its tensors' values."""
-    return _unpickle(file, name, "meta")
+def _read_part(file: BinaryIO, name: str, without: Collection[str]) -> Any:
+    """None for a file that is old, unusual or damaged: reading the whole then has the last word."""
+    storages: list[torch.UntypedStorage] = []
+
+    def note(storage: torch.UntypedStorage, _location: str) -> torch.UntypedStorage:
+        storages.append(storage)
+        return storage
+
+    try:
+        with zipfile.ZipFile(file) as archive:
+            members = {m.filename.partition("/")[2]: m for m in archive.infolist()}
+            # zipfile checks the CRC-32 of what it reads.
+            plain = {k: archive.read(m) for k, m in members.items() if not k.startswith("data/")}
+            if plain.get("byteorder", b"little").decode() != sys.byteorder:
+                return None
+            with torch.serialization.skip_data():  # The storages' memory stays untouched.
+                payload = _unpickle(file, name, note)
+            wanted = set(_storages_in([payload[key] for key in payload if key not in without]))
+            # torch numbers the members in the order in which unpickling meets them.
+            stored = [members[f"data/{n}"] for n in range(len(members) - len(plain))]
+            for storage, member in zip(storages, stored, strict=True):
+                if storage.nbytes() != member.file_size:
+                    return None
+                if storage.data_ptr() in wanted:
+                    _fill(storage, archive, member)
+    except Exception:
+        return None
+    return payload
+
+
+def _storages_in(value: Any) -> Iterator[int]:
+    """Their addresses."""
+    if isinstance(value, torch.Tensor):
+        yield value.untyped_storage().data_ptr()
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _storages_in(item)
+
+
+def _fill(storage: torch.UntypedStorage, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
+    target = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    with archive.open(member) as source:
+        for start in range(0, len(target), _CHUNK_BYTES):
+            chunk = source.read(_CHUNK_BYTES)
+            target[start : start + _CHUNK_BYTES] = np.frombuffer(chunk, np.uint8)
 
 
 def write_archive(payload: Mapping[str, Any], url: files.Location) -> None:
@@ -126,7 +183,7 @@ def _verify_checksums(file: BinaryIO, name: str) -> None:
         raise DamagedCheckpoint(problem, path=name)
 
 
-def _unpickle(file: BinaryIO, name: str, device: str) -> Any:
+def _unpickle(file: BinaryIO, name: str, place: str | Callable[..., Any]) -> Any:
     file.seek(0)
     try:
         with (
@@ -135,10 +192,10 @@ def _unpickle(file: BinaryIO, name: str, device: str) -> Any:
             warnings.catch_warnings(),
         ):
             warnings.simplefilter("ignore")
-            return torch.load(file, map_location=device, weights_only=True)
-    except MemoryError:
-        raise
+            return torch.load(file, map_location=place, weights_only=True)
     except Exception as error:  # torch raises errors of many kinds for a broken file.
+        if is_out_of_memory(error):
+            raise
         culprit = re.search(r"GLOBAL (\S+)", str(error))
         if isinstance(error, pickle.UnpicklingError) and culprit:
             raise InputError(

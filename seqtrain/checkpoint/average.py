@@ -11,14 +11,16 @@ from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import (
     BY_EPOCH,
     BY_UPDATE,
+    Tensors,
     by_score,
     load_checkpoint,
     numbered,
     write_checkpoint,
 )
+from seqtrain.checkpoint.identity import architecture_changes
 from seqtrain.config.checkpoint import AverageSettings
 from seqtrain.errors import InputError
-from seqtrain.io import files
+from seqtrain.io import files, outputs
 
 logger = logging.getLogger(__name__)
 
@@ -28,22 +30,28 @@ def average(settings: AverageSettings) -> None:
     if any(files.same_place(url, settings.output) for url in urls):
         problem = "--output is one of the inputs, which would be lost."
         raise InputError(problem, "Choose another name.", settings.output)
+    with outputs.exclusive(settings.output) as output:
+        write_checkpoint(_mean(urls, settings), output)
+    logger.info("wrote the average to %s", settings.output)
+
+
+def _mean(urls: list[str], settings: AverageSettings) -> Checkpoint:
     logger.info("averaging %d checkpoints: %s", len(urls), ", ".join(urls))
-    first = _load(urls[0], settings)
+    first = _load(urls[0], settings, "all")
     sums = {name: tensor.to(torch.float64, copy=True) for name, tensor in first.model.items()}
     for url in urls[1:]:
-        other = _load(url, settings)
+        other = _load(url, settings, "all" if settings.ema else "weights")
         _require_alike(other, url, first, urls[0])
         for name, tensor in other.model.items():
             sums[name] += tensor
     mean = {name: (total / len(urls)).to(first.model[name].dtype) for name, total in sums.items()}
-    # The first input's moving average is not one of these weights.
-    write_checkpoint(dataclasses.replace(first, model=mean, ema=None), settings.output)
-    logger.info("wrote the average to %s", settings.output)
+    # The first input's moving average and its gates' values are not those of these weights.
+    parts = {name: part for name, part in first.parts.items() if name != "gates"}
+    return dataclasses.replace(first, model=mean, ema=None, parts=parts)
 
 
-def _load(url: str, settings: AverageSettings) -> Checkpoint:
-    checkpoint = load_checkpoint(url)
+def _load(url: str, settings: AverageSettings, tensors: Tensors) -> Checkpoint:
+    checkpoint = load_checkpoint(url, tensors)
     if not settings.ema:
         return checkpoint
     if checkpoint.ema is None:
@@ -74,14 +82,14 @@ def _chosen(settings: AverageSettings) -> list[str]:
         if settings.num_best_checkpoints and not _larger_is_better(urls[0]):
             urls.reverse()
         return urls[:count]
-    if not files.is_remote(directory) and files.local_path(directory).is_dir():
+    for url in filter(files.is_directory, settings.inputs):
         remedy = "Name the checkpoints, or add --num-epoch-checkpoints N."
-        raise InputError("is a directory.", remedy, directory)
+        raise InputError("is a directory.", remedy, url)
     return settings.inputs
 
 
 def _larger_is_better(url: str) -> bool:
-    return bool(load_checkpoint(url).settings.get("maximize_best_checkpoint_metric"))
+    return bool(load_checkpoint(url, "none").settings.get("maximize_best_checkpoint_metric"))
 
 
 def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
@@ -92,6 +100,10 @@ def _require_alike(other: Checkpoint, url: str, first: Checkpoint, first_url: st
     remedy = "Only checkpoints of one model can be averaged."
     if differing := _shapes(first.model).items() ^ _shapes(other.model).items():
         raise InputError(f"differs from {first_url} in {min(differing)[0]}.", remedy, url)
+    if changes := architecture_changes(first.settings, other.settings):
+        raise InputError(f"differs from {first_url} in {', '.join(changes)}.", remedy, url)
     ours, theirs = first.vocabulary, other.vocabulary
     if ours and theirs and not ours.has_dictionaries_of(theirs):
         raise InputError(f"has other dictionaries than {first_url}.", remedy, url)
+    if ours and theirs and ours.source_lang == theirs.target_lang != theirs.source_lang:
+        raise InputError(f"translates in another direction than {first_url}.", remedy, url)

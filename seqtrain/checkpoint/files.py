@@ -1,18 +1,27 @@
 """Checkpoint files: their names, reading and writing."""
 
+import dataclasses
+import logging
 import posixpath
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Literal
 
 from torch import Tensor
 
-from seqtrain.checkpoint.archive import DamagedCheckpoint, read_archive, skim_archive, write_archive
+from seqtrain.checkpoint.archive import DamagedCheckpoint, read_archive, write_archive
 from seqtrain.checkpoint.contents import Checkpoint, from_payload, is_from_seqtrain, to_payload
 from seqtrain.checkpoint.fairseq import from_fairseq, is_from_fairseq, updates_in
 from seqtrain.config.checkpoint import LAST
 from seqtrain.errors import InputError, RunError
 from seqtrain.io import files
+
+logger = logging.getLogger(__name__)
+
+Tensors = Literal["all", "weights", "none"]
+# The keys that each choice leaves unread, in our files and in fairseq's.
+_TRAINING_STATE = ("optimizer", "last_optimizer_state", "ema")
+_UNREAD = {"all": (), "weights": _TRAINING_STATE, "none": (*_TRAINING_STATE, "model")}
 
 # fairseq's names for the files of a save directory.
 BEST = "checkpoint_best.pt"
@@ -36,12 +45,32 @@ def numbered(names: Iterable[str], pattern: str) -> list[tuple[float, str]]:
     return sorted(((float(match[1]), match[0]) for match in matches if match), reverse=True)
 
 
-def load_checkpoint(url: files.Location) -> Checkpoint:
-    """Ours or fairseq's. The error for a damaged one names the newest good one beside it."""
+def checkpoint_at(url: files.Location, prefer: str = BEST) -> str:
+    """`url` itself; for a save directory, its file of the name `prefer`, or else its newest."""
+    directory = str(url)
+    if not files.is_directory(directory):
+        return directory
+    names = list(filter(is_checkpoint, files.list_names(directory)))
+    if not names:
+        remedy = "Name a checkpoint, or the save directory of a run."
+        raise InputError("this folder holds no checkpoint.", remedy, directory)
+    names = [name for name in (prefer, LAST) if name in names][:1] or names
+    urls = [files.join(directory, name) for name in names]
+    chosen = max(urls, key=_recency) if len(urls) > 1 else urls[0]
+    logger.info("%s is a save directory; taking %s", directory, chosen)
+    return chosen
+
+
+def load_checkpoint(url: files.Location, tensors: Tensors = "all") -> Checkpoint:
+    """Ours or fairseq's, from a file or a save directory. Only these `tensors` are read.
+
+    The error for a damaged one names the newest good one beside it.
+    """
+    url = checkpoint_at(url)
     try:
-        return _load(str(url))
+        return _load(url, tensors)
     except DamagedCheckpoint as error:
-        directory, name = posixpath.split(str(url))
+        directory, name = posixpath.split(url)
         if not is_checkpoint(name):
             raise
         good = next(good_checkpoints(directory or ".", without=name), None)
@@ -90,35 +119,26 @@ def _tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
             yield f"the optimiser's {kind} of {name}", tensor
 
 
-def _load(url: str) -> Checkpoint:
-    with files.open_for_reading(url) as file:
-        payload = read_archive(file, url)
+def _load(url: str, tensors: Tensors = "all") -> Checkpoint:
+    payload = read_archive(url, without=_UNREAD[tensors])
+    if not (is_from_seqtrain(payload) or is_from_fairseq(payload)):
+        raise InputError("this torch file is not a checkpoint of seqtrain or fairseq.", path=url)
+    if tensors != "all":
+        payload = {key: value for key, value in payload.items() if key not in _TRAINING_STATE}
     try:
-        if is_from_seqtrain(payload):
-            return from_payload(payload, url)
-        if is_from_fairseq(payload):
-            return from_fairseq(payload, url)
+        checkpoint = (from_payload if is_from_seqtrain(payload) else from_fairseq)(payload, url)
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         problem = f"a part of this checkpoint is missing or malformed ({error!r})."
         raise InputError(problem, path=url) from error
-    raise InputError("this torch file is not a checkpoint of seqtrain or fairseq.", path=url)
+    return dataclasses.replace(checkpoint, model={}) if tensors == "none" else checkpoint
 
 
 def _recency(url: str) -> tuple[float, int]:
     """Larger is newer. From inside the file, because copying a directory changes its dates."""
-
-    def skim(system: Any, path: str) -> Any:
-        with system.open(path, "rb", block_size=1 << 20) as file:
-            return skim_archive(file, url)
-
     try:
-        if files.is_remote(url):
-            payload = files.call_remote(url, skim)
-        else:
-            with files.open_for_reading(url) as file:
-                payload = skim_archive(file, url)
+        payload = read_archive(url, without=_UNREAD["none"])
         if is_from_fairseq(payload):
             return 0.0, updates_in(payload)
         return payload["saved_at"], 0
-    except (InputError, OSError, KeyError, TypeError):
+    except (InputError, KeyError, TypeError):
         return -1.0, 0

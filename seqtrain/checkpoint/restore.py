@@ -33,7 +33,7 @@ def load_model(
 ) -> LoadedModel:
     """`vocabulary` is the data directory's, and serves a checkpoint that has none."""
     name = str(url)
-    checkpoint = with_vocabulary(load_checkpoint(url), vocabulary, name)
+    checkpoint = with_vocabulary(load_checkpoint(url, "weights"), vocabulary, name)
     assert checkpoint.vocabulary is not None
     settings = _overridden(checkpoint.settings, overrides or {})
     options = ModelOptions.from_dict(settings)

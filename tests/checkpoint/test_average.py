@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -14,7 +16,14 @@ def run(tmp_path_factory):
         for name in (f"{n}", f"_1_{n}0", f".best_loss_{score}1"):
             write_checkpoint(checkpoint, folder / f"checkpoint{name}.pt")
     write_checkpoint(tiny_checkpoint(decoder_ffn_embed_dim=8), folder / "wide.pt")
-    write_checkpoint(tiny_checkpoint(words="a c b"), folder / "words.pt")
+    write_checkpoint(tiny_checkpoint(words="a c b", share_all_embeddings=True), folder / "words.pt")
+    tied = {"share_all_embeddings": True}
+    write_checkpoint(tiny_checkpoint(**tied, decoder_attention_heads=1), folder / "heads.pt")
+    write_checkpoint(tiny_checkpoint(**tied, activation_fn="gelu"), folder / "gelu.pt")
+    write_checkpoint(tiny_checkpoint(**tied, dropout=0.5), folder / "checkpoint2-dropout.pt")
+    reverse = tiny_checkpoint(**tied)
+    reverse.vocabulary = replace(reverse.vocabulary, source_lang="tgt", target_lang="src")
+    write_checkpoint(reverse, folder / "reverse.pt")
     return folder
 
 
@@ -22,6 +31,7 @@ def run(tmp_path_factory):
     ("words", "taken"),
     [
         ("checkpoint2.pt checkpoint10.pt checkpoint9.pt", [2, 10, 9]),
+        ("checkpoint2.pt checkpoint2-dropout.pt", [2, 1]),
         (". --num-epoch-checkpoints 2", [10, 9]),
         (". --num-epoch-checkpoints 2 --checkpoint-upper-bound 9", [9, 2]),
         (". --num-update-checkpoints 1 --checkpoint-upper-bound 99", [9]),
@@ -35,7 +45,7 @@ def test_the_mean_of_the_chosen_and_the_rest_of_the_first(run, tmp_path, monkeyp
     models = [tiny_checkpoint(n, share_all_embeddings=True).model for n in taken]
     expected = {name: torch.stack([m[name] for m in models]).mean(0) for name in models[0]}
     torch.testing.assert_close(mean.model, expected)
-    assert mean.progress.num_updates == taken[0]
+    assert mean.progress.num_updates == taken[0] and "gates" not in mean.parts
 
 
 @pytest.mark.parametrize(
@@ -47,6 +57,10 @@ def test_the_mean_of_the_chosen_and_the_rest_of_the_first(run, tmp_path, monkeyp
         ("checkpoint2.pt typo.pt", "typo.pt: cannot be read"),
         ("checkpoint2.pt wide.pt", "wide.pt: differs from checkpoint2.pt in decoder.layers.0.fc1"),
         ("checkpoint2.pt words.pt", "words.pt: has other dictionaries"),
+        ("checkpoint2.pt heads.pt", "in --decoder-attention-heads 2 -> 1"),
+        ("checkpoint2.pt gelu.pt", "in --activation-fn relu -> gelu"),
+        ("checkpoint2.pt reverse.pt", "another direction"),
+        ("checkpoint2.pt .", "is a directory"),
         ("checkpoint2.pt --output ./checkpoint2.pt", "--output is one of the inputs"),
         ("checkpoint2.pt --checkpoint-upper-bound 3", "needs --num-epoch-checkpoints"),
     ],

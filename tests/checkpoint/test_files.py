@@ -1,3 +1,4 @@
+import contextlib
 import io
 import os
 import zipfile
@@ -13,7 +14,7 @@ from seqtrain.checkpoint.files import load_checkpoint, write_checkpoint
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.errors import InputError, RunError
 from seqtrain.model.state import TABLES
-from tests.checkpoint.tiny import assert_same, tiny_checkpoint
+from tests.checkpoint.tiny import assert_same, assert_same_tensors, tiny_checkpoint
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +69,8 @@ def test_a_checkpoint_cut_anywhere_is_called_damaged(saved, share):
 def refused_or_unchanged(saved, content):
     checkpoint, _, path = saved
     path.write_bytes(content)
+    with contextlib.suppress(DamagedCheckpoint):
+        assert_same_tensors(load_checkpoint(path, "weights").model, checkpoint.model)
     try:
         loaded = load_checkpoint(path)
     except DamagedCheckpoint:
@@ -169,3 +172,24 @@ def test_overrides_reach_the_model_and_wrong_ones_are_named(tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             load_model(path, overrides=overrides)
+
+
+def test_a_model_loads_without_its_optimisers_state_being_read(saved):
+    checkpoint, content, path = saved
+    moment = checkpoint.optimizer.tensors["decoder.layers.0.fc1.weight"]["exp_avg"].numpy()
+    path.write_bytes(content.replace(moment.tobytes(), bytes(moment.nbytes)))
+    name = "decoder.layers.0.fc1.weight"
+    assert torch.equal(load_model(path).model.get_parameter(name), checkpoint.model[name])
+    with pytest.raises(DamagedCheckpoint):
+        load_checkpoint(path)
+
+
+def test_a_save_directory_stands_for_its_best_checkpoint_then_its_last_then_its_newest(tmp_path):
+    names = ["checkpoint_best.pt", "checkpoint_last.pt", "checkpoint9.pt", "checkpoint_1_4.pt"]
+    for updates, name in enumerate(names, 1):
+        write_checkpoint(tiny_checkpoint(updates), tmp_path / name)
+    for updates in (1, 2, 4, 3):
+        assert load_model(tmp_path).progress.num_updates == updates
+        (tmp_path / names[updates - 1]).unlink()
+    with pytest.raises(InputError, match="holds no checkpoint"):
+        load_model(tmp_path)
