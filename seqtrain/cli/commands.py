@@ -117,11 +117,11 @@ def _translate(argv: Sequence[str]) -> None:
         translate_text(settings)
 
 
-@command("score", ScoreSettings, "BLEU and chrF of a translation")
+@command("score", ScoreSettings, "BLEU, chrF and TER of a translation")
 def _score(argv: Sequence[str]) -> None:
     settings = parse(ScoreSettings, argv, "score")
     from seqtrain.decode.output import lines_to
-    from seqtrain.decode.scoring import score_files
+    from seqtrain.decode.score import score_files
 
     with logging_to(sys.stderr), lines_to("-") as write:
         write(score_files(settings))

@@ -1,10 +1,63 @@
 """Options for log lines, the record, trackers, reports and gates."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from seqtrain.config.options import Options, declarations, option
+from seqtrain.config.options import Options, declarations, flag_of, option
+from seqtrain.config.parser import number
 from seqtrain.errors import InputError
+
+
+class ValidationMetric(NamedTuple):
+    title: str
+    higher_is_better: bool
+    digits: int
+    """In the log. Checkpoints are ranked by these too, as in fairseq."""
+
+
+SCORES = {
+    "bleu": ValidationMetric("BLEU", higher_is_better=True, digits=2),
+    "chrf": ValidationMetric("chrF", higher_is_better=True, digits=2),
+    "chrf++": ValidationMetric("chrF++", higher_is_better=True, digits=2),
+    "ter": ValidationMetric("TER", higher_is_better=False, digits=2),
+}
+"""The metrics of translations, which need --eval-bleu."""
+VALIDATION_METRICS = {
+    "loss": ValidationMetric("loss", higher_is_better=False, digits=3),
+    "nll_loss": ValidationMetric("NLL", higher_is_better=False, digits=3),
+    "ppl": ValidationMetric("perplexity", higher_is_better=False, digits=2),
+    **SCORES,
+}
+"""A criterion may add its own."""
+
+
+def title_of(metric: str) -> str:
+    return VALIDATION_METRICS[metric].title if metric in VALIDATION_METRICS else metric
+
+
+def as_logged(metric: str, value: float) -> float:
+    return round(value, VALIDATION_METRICS[metric].digits if metric in VALIDATION_METRICS else 3)
+
+
+class MetricTarget(NamedTuple):
+    """One NAME=X of --target-at-least or --target-at-most."""
+
+    option: str
+    metric: str
+    value: float
+
+    @property
+    def higher_is_better(self) -> bool:
+        return self.option == "target_at_least"
+
+    @classmethod
+    def parse(cls, option: str, word: str) -> "MetricTarget":
+        metric, _, value = word.partition("=")
+        try:
+            return cls(option, metric, number(value))
+        except ValueError:
+            problem = f"{flag_of(option)} takes a metric and a number, found {word!r}."
+            raise InputError(problem, "Write NAME=X, as in chrf=55.") from None
 
 
 @dataclass(kw_only=True)
@@ -88,6 +141,15 @@ class GateOptions(ToleranceOptions):
     target_bleu: float | None = option(
         None, "the last validation BLEU on the first subset must reach this; needs --eval-bleu"
     )
+    target_at_least: list[str] = option(
+        [],
+        "the last value of these validation metrics on the first subset must reach X, as in "
+        "chrf=55",
+        metavar="NAME=X",
+    )
+    target_at_most: list[str] = option(
+        [], "the same for metrics that must not exceed X, as in ter=50 ppl=8", metavar="NAME=X"
+    )
     target_wps: float | None = option(
         None, "the last epoch must reach this many real target tokens a second", at_least=0
     )
@@ -98,7 +160,21 @@ class GateOptions(ToleranceOptions):
         None, "stop at the first update that leaves this stored curve", metavar="RECORD"
     )
 
+    @property
+    def metric_targets(self) -> list[MetricTarget]:
+        return [
+            *(MetricTarget.parse("target_at_least", word) for word in self.target_at_least),
+            *(MetricTarget.parse("target_at_most", word) for word in self.target_at_most),
+        ]
+
     def check(self) -> None:
+        for target in self.metric_targets:
+            known = VALIDATION_METRICS.get(target.metric)
+            if known and known.higher_is_better != target.higher_is_better:
+                raise InputError(
+                    f"{flag_of(target.option)} would pass the worse {known.title}.",
+                    f"Use --target-at-{'least' if known.higher_is_better else 'most'}.",
+                )
         for tolerance in declarations(ToleranceOptions):
             if self.golden is None and getattr(self, tolerance.name) is not None:
                 raise InputError(f"{tolerance.flag} has no curve to apply to.", "Add --golden.")

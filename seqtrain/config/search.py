@@ -61,26 +61,46 @@ class SearchOptions(Options):
         return min(int(self.max_len_a * source_length + self.max_len_b), max_target_positions - 1)
 
 
-BleuTokenizer = Literal["13a", "none", "intl", "char", "zh", "ja-mecab", "ko-mecab"]
+BleuTokenizer = Literal[
+    "13a",
+    "none",
+    "intl",
+    "char",
+    "zh",
+    "ja-mecab",
+    "ko-mecab",
+    "flores101",
+    "flores200",
+    "spBLEU-1K",
+]
 
 
 @dataclass(kw_only=True)
 class BleuOptions(Options):
-    """BLEU."""
+    """Scores."""
 
+    add_metrics: list[Literal["chrf++", "ter"]] = option([], "scores to add to BLEU and chrF")
     sacrebleu_tokenizer: BleuTokenizer | None = option(
         None,
-        "how sacreBLEU splits words; by default chosen by the target language",
+        "how sacreBLEU splits words for BLEU; by default chosen by the target language. The last "
+        "three give spBLEU, with a model that sacreBLEU downloads",
         aliases=["--tokenize"],
     )
     sacrebleu_lowercase: bool = option(False, "ignore case in BLEU", aliases=["--ignore-case"])
+    spbleu_model: str | None = option(
+        None, "compute BLEU on the pieces of this SentencePiece model (spBLEU)", metavar="FILE"
+    )
+
+    def check(self) -> None:
+        if self.spbleu_model and self.sacrebleu_tokenizer:
+            raise InputError("--spbleu-model and --sacrebleu-tokenizer exclude each other.")
 
 
 @dataclass(kw_only=True)
 class EvalBleuOptions(BleuOptions):
     """BLEU during training."""
 
-    eval_bleu: bool = option(False, "translate the validation set and report its BLEU")
+    eval_bleu: bool = option(False, "translate the validation set and report its BLEU and chrF")
     eval_bleu_args: dict[str, Any] = option(
         {},
         """search flags for --eval-bleu, such as '{"beam": 4, "lenpen": 0.6}'""",
@@ -110,6 +130,8 @@ class EvalBleuOptions(BleuOptions):
             raise InputError(
                 "--eval-tokenized-bleu and --sacrebleu-tokenizer contradict each other."
             )
+        if self.eval_tokenized_bleu and self.spbleu_model:
+            raise InputError("--eval-tokenized-bleu and --spbleu-model exclude each other.")
         for declaration in declarations(EvalBleuOptions):
             name = declaration.name
             chosen = name in self.given and getattr(self, name) != declaration.default
@@ -136,7 +158,7 @@ class EvalBleuOptions(BleuOptions):
 
 @dataclass(kw_only=True)
 class ScoreSettings(BleuOptions, EncodingOptions):
-    """Score translations with sacreBLEU's BLEU and chrF."""
+    """Score translations with sacreBLEU's BLEU, chrF and TER."""
 
     sys: list[str] = option(
         ["-"],
@@ -156,7 +178,9 @@ class ScoreSettings(BleuOptions, EncodingOptions):
     )
     order: int = option(4, "longest n-gram of BLEU", aliases=["-o"], at_least=1, at_most=20)
     sentence_bleu: bool = option(False, "print each line's BLEU in place of the corpus's scores")
-    resamples: int = option(1000, "bootstrap samples of the significance test", at_least=100)
+    resamples: int = option(
+        1000, "bootstrap samples of the significance test", at_least=100, at_most=1e6
+    )
     json: bool = option(False, "print the scores as JSON Lines")
     sacrebleu: bool = option(False, "accepted for fairseq's sake; scoring is always sacreBLEU's")
 
@@ -165,3 +189,5 @@ class ScoreSettings(BleuOptions, EncodingOptions):
             raise InputError("standard input can serve only one of --sys and --ref.")
         if self.sentence_bleu and len(self.sys) > 1:
             raise InputError("--sentence-bleu takes one --sys file.")
+        if self.sentence_bleu and self.add_metrics:
+            raise InputError("--sentence-bleu prints BLEU alone.", "Leave out --add-metrics.")

@@ -1,5 +1,6 @@
 """The settings of `train`, `validate` and `demo`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -14,9 +15,15 @@ from seqtrain.config.data import (
 from seqtrain.config.decode import PathOptions
 from seqtrain.config.devices import DeviceOptions, DistributedOptions, SpeedOptions
 from seqtrain.config.fairseq import InferenceNoOpOptions, NoOpOptions
-from seqtrain.config.metrics import BasicLogOptions, GateOptions, LogOptions
+from seqtrain.config.metrics import (
+    SCORES,
+    VALIDATION_METRICS,
+    BasicLogOptions,
+    GateOptions,
+    LogOptions,
+)
 from seqtrain.config.model import ModelOptions, ParameterOptions
-from seqtrain.config.optim import CriterionOptions, OptimOptions
+from seqtrain.config.optim import CROSS_ENTROPIES, CriterionOptions, OptimOptions
 from seqtrain.config.options import Options, flag_of, names_in, option
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.config.recipes import RecipeName
@@ -41,9 +48,6 @@ class ProbeOptions(Options):
         at_least=1,
         metavar="UPDATE",
     )
-
-
-VALIDATION_METRICS = ("loss", "nll_loss", "ppl", "bleu")
 
 
 @dataclass(kw_only=True)
@@ -213,18 +217,19 @@ class TrainSettings(
                 )
 
     def _check_validation(self) -> None:
-        metric = self.best_checkpoint_metric
-        if metric not in VALIDATION_METRICS:
+        best = self.best_checkpoint_metric
+        for flag, metric in metrics_by_flag(self, self):
+            # The trainer checks the names of another criterion's sums, once it has built it.
+            if metric not in VALIDATION_METRICS and self.criterion in CROSS_ENTROPIES:
+                raise unmeasured(flag, metric, VALIDATION_METRICS)
+            if metric in SCORES and not self.eval_bleu:
+                raise InputError(f"{flag} {metric} needs --eval-bleu.")
+        known = VALIDATION_METRICS.get(best)
+        if known and known.higher_is_better != self.maximize_best_checkpoint_metric:
             raise InputError(
-                f"--best-checkpoint-metric is {metric!r}, which validation does not measure.",
-                f"Choose among {', '.join(VALIDATION_METRICS)}.",
-            )
-        if metric == "bleu" and not self.eval_bleu:
-            raise InputError("--best-checkpoint-metric bleu needs --eval-bleu.")
-        if (metric == "bleu") != self.maximize_best_checkpoint_metric:
-            raise InputError(
-                f"with these flags, the best checkpoint would be the one with the worst {metric}.",
-                "Give --maximize-best-checkpoint-metric with bleu, and only with bleu.",
+                f"with these flags, the best checkpoint would be the one with the worst {best}.",
+                f"{'Add' if known.higher_is_better else 'Leave out'} "
+                "--maximize-best-checkpoint-metric.",
             )
         if not self.disable_validation:
             return
@@ -237,6 +242,19 @@ class TrainSettings(
                 raise InputError(
                     f"this {flag_of(name)} needs validation.", "Leave out --disable-validation."
                 )
+
+
+def metrics_by_flag(saving: CheckpointOptions, gates: GateOptions) -> list[tuple[str, str]]:
+    """The validation metrics that a job depends on, each after the flag that names it."""
+    gated = [(flag_of(target.option), target.metric) for target in gates.metric_targets]
+    return [("--best-checkpoint-metric", saving.best_checkpoint_metric), *gated]
+
+
+def unmeasured(flag: str, metric: str, choices: Iterable[str]) -> InputError:
+    return InputError(
+        f"{flag} is {metric!r}, which validation does not measure.",
+        f"Choose among {', '.join(choices)}.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from seqtrain.data.references import References
+
 Indices = np.ndarray | Sequence[int]
 
 
@@ -107,6 +109,8 @@ class Dataset:
     locator: Callable[[int], str] | None = None
     unsampled: "Dataset | None" = None
     """Where subwords are sampled, the same pairs in their usual subwords."""
+    references: Callable[[], References | None] = lambda: None
+    """Reads the targets as they were given, if they were kept."""
 
     def __len__(self) -> int:
         return len(self.source)

@@ -25,6 +25,7 @@ from seqtrain.data.dataset import (
 from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.indexed import data_path, index_path, read_indexed
 from seqtrain.data.layout import Origins
+from seqtrain.data.references import References
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
@@ -82,7 +83,16 @@ class _DataFiles:
                 "Align the two texts line by line and preprocess them anew.",
             )
         origins = cache(lambda: self._origins(split, len(sources)))
-        return Dataset(split, sources, targets, lambda index: origins().locate(index))
+
+        @cache
+        def references() -> References | None:
+            if targets is None:
+                return None
+            return References.load(target_stem, targets.gather(np.arange(len(targets))))
+
+        return Dataset(
+            split, sources, targets, lambda index: origins().locate(index), references=references
+        )
 
     def _languages(self, source: str | None, target: str | None) -> tuple[str, str]:
         if source and target:
@@ -314,7 +324,13 @@ def _joined(parts: list[Dataset]) -> Dataset:
         return part.locate(index)
 
     source = JoinedSentences([part.source for part in parts])
-    return Dataset(parts[0].name, source, JoinedSentences(targets) if targets else None, locate)
+    return Dataset(
+        parts[0].name,
+        source,
+        JoinedSentences(targets) if targets else None,
+        locate,
+        references=lambda: References.joined([part.references() for part in parts]),
+    )
 
 
 def _truncated(dataset: Dataset, limit: int) -> Dataset:

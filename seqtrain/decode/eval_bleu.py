@@ -1,6 +1,7 @@
-"""BLEU of the model in training, for --eval-bleu."""
+"""The scores of the model in training, for --eval-bleu."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,7 +14,9 @@ from seqtrain.data.sampler import BatchSampler
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.decode.generator import SequenceGenerator
+from seqtrain.decode.references import ReferenceTexts
 from seqtrain.decode.scoring import Scorer
+from seqtrain.decode.search import Hypothesis
 from seqtrain.decode.text import Detokenizer, sources_of
 from seqtrain.errors import InputError
 from seqtrain.metrics.log import muted
@@ -26,7 +29,10 @@ _DETOKENIZER_SETTINGS = ("source_lang", "target_lang", "moses_no_dash_splits", "
 
 
 class BleuValidator:
-    def __init__(self, options: EvalBleuOptions, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, options: EvalBleuOptions, vocabulary: Vocabulary, needed: Sequence[str] = ()
+    ) -> None:
+        """`needed` names scores that are to be measured, whatever --add-metrics says."""
         self._search = options.eval_bleu_search()
         self._prints_samples = options.eval_bleu_print_samples
         tokenizer = _target_tokenizer(options, vocabulary)
@@ -34,25 +40,47 @@ class BleuValidator:
         bleu = BleuOptions.from_dict(vars(options))
         if options.eval_tokenized_bleu:
             bleu.sacrebleu_tokenizer = "none"
-        self._scorer = Scorer(bleu, vocabulary.target_lang)
+        self._scorer = Scorer(bleu, vocabulary.target_lang, needed)
         self._has_scored = False
         # Decoding sets this, which changes MKL's mode. A resumed run must train in the same one.
         torch.set_num_threads(torch.get_num_threads())
 
     def score(
         self, model: Transformer, backend: Backend, dataset: Dataset, batch_options: BatchOptions
-    ) -> float:
-        """Every worker calls this, translates its share of the batches, and gets the same score."""
+    ) -> dict[str, float]:
+        """Every worker calls this, translates its share of the batches, and gets the same scores.
+
+        Workers exchange sums of statistics, so what they send does not grow with the text.
+        """
         if dataset.target is None:
             raise InputError(
                 f"--eval-bleu needs references, but {dataset.name} has no target side."
             )
-        share = self._translate_share(model, backend, dataset, _dynamic(batch_options))
-        numbered = sorted(entry for part in backend.group.gather(share) for entry in part)
-        if not numbered:
+        texts = ReferenceTexts(dataset, self._detokenizer)
+        # SPMD runs one program on all hosts, so each must translate every sentence.
+        workers = 1 if backend.name == "spmd" else backend.group.size
+        best = self._translate_share(model, backend, dataset, _dynamic(batch_options), workers)
+        gathered = backend.group.gather(self._summary(best, texts))
+        shares = [share for share in gathered[:workers] if share]
+        if not shares:
             raise InputError(f"--eval-bleu has no pair of {dataset.name} to translate.")
-        hypotheses = [text for _, text in numbered]
-        references = [self._detokenizer.reference(dataset.target[number]) for number, _ in numbered]
+        scores = self._scorer.scores([share["sums"] for share in shares])
+        for name, score in scores.items():
+            logger.info(f"{dataset.name}: {score}" + f"; {texts.describe()}" * (name == "bleu"))
+        if at_limit := sum(share["at_limit"] for share in shares):
+            logger.info(
+                f"{dataset.name}: {at_limit:,} translation(s) reached the length limit, which is "
+                "max_len_b in --eval-bleu-args"
+            )
+        return {name: score.value for name, score in scores.items()}
+
+    def _summary(self, best: dict[int, Hypothesis], texts: ReferenceTexts) -> dict[str, Any] | None:
+        """What a worker tells the others of its share, if it has one."""
+        if not best:
+            return None
+        numbers = sorted(best)
+        hypotheses = [self._detokenizer.text(best[number].tokens) for number in numbers]
+        references = [texts[number] for number in numbers]
         if not self._has_scored:
             self._scorer.suggest_tokenizer(references)
             self._has_scored = True
@@ -60,16 +88,21 @@ class BleuValidator:
             for hypothesis, reference in zip(hypotheses[:_SAMPLES], references, strict=False):
                 logger.info(f"example hypothesis: {hypothesis}")
                 logger.info(f"example reference: {reference}")
-        bleu = self._scorer.bleu(hypotheses, [references])
-        logger.info(f"{dataset.name}: {bleu}; {self._detokenizer.describe()}")
-        logger.info(f"{dataset.name}: {self._scorer.chrf(hypotheses, [references])}")
-        return bleu.value
+        return {
+            "sums": self._scorer.sums(hypotheses, [references]),
+            "at_limit": sum(hypothesis.reached_limit for hypothesis in best.values()),
+        }
 
     def _translate_share(
-        self, model: Transformer, backend: Backend, dataset: Dataset, sizes: BatchOptions
-    ) -> list[list[Any]]:
-        """[number, text] of each sentence in this worker's batches."""
-        search, group = self._search, backend.group
+        self,
+        model: Transformer,
+        backend: Backend,
+        dataset: Dataset,
+        sizes: BatchOptions,
+        workers: int,
+    ) -> dict[int, Hypothesis]:
+        """The best translation of each sentence in this worker's batches, by its number."""
+        search = self._search
         with muted():  # The pass for the loss has reported the over-long pairs.
             sampler = BatchSampler(
                 dataset,
@@ -81,12 +114,12 @@ class BleuValidator:
                 static_shapes=False,
             )
         batches = sampler.batches(1)
-        own = range(group.rank, len(batches), group.size)
+        own = range(backend.group.rank % workers, len(batches), workers)
         generator = SequenceGenerator([model], search, backend, sizes.max_tokens, sizes.batch_size)
         decoded = generator.decode_batches(
             sources_of(dataset, batches.pair_indices(i)) for i in own
         )
-        return [[source.number, self._detokenizer.text(best[0].tokens)] for source, best in decoded]
+        return {source.number: hypotheses[0] for source, hypotheses in decoded}
 
 
 def _dynamic(options: BatchOptions) -> BatchOptions:

@@ -9,12 +9,14 @@ from collections.abc import Iterator
 from seqtrain.config.decode import GenerateSettings, GenSubsetOptions, InteractiveSettings
 from seqtrain.config.options import declarations
 from seqtrain.config.search import SearchOptions
-from seqtrain.data.dataset import Dataset, Sentences
+from seqtrain.data.dataset import Dataset
 from seqtrain.data.sampler import BatchSampler
 from seqtrain.decode.output import Write, lines_to, progress_bar
 from seqtrain.decode.pipeline import Pipeline, load_pipeline
+from seqtrain.decode.references import ReferenceTexts
 from seqtrain.decode.scoring import Scorer, fairseq_bleu
 from seqtrain.decode.search import Hypothesis
+from seqtrain.decode.tally import DecodingTally
 from seqtrain.decode.text import Detokenizer, Source, buffers, sources_of
 from seqtrain.errors import InputError
 from seqtrain.io.files import join
@@ -39,7 +41,7 @@ def generate(settings: GenerateSettings) -> None:
         best = _translate(pipeline, dataset, settings, write)
         if dataset.target is None or not best:
             return
-        scores = list(_score_lines(pipeline, scorer, best, dataset.target, settings))
+        scores = list(_score_lines(pipeline, scorer, best, dataset, settings))
         write(scores)
     if settings.results_path:
         with lines_to("-") as write:
@@ -92,6 +94,7 @@ def _translate(
         generator = dataclasses.replace(generator, options=only_one)
 
     best: _Best = {}
+    tally = DecodingTally(pipeline.vocabulary, dataset.locate)
     started = time.perf_counter()
     batches = (
         # fairseq's order within a batch
@@ -101,10 +104,12 @@ def _translate(
     with progress_bar(sum(map(len, shard)), settings.hides_progress) as bar:
         for source, hypotheses in generator.decode_batches(batches):
             best[source.number] = hypotheses[0].tokens
+            tally.add(source, [] if settings.score_reference else hypotheses)
             if not settings.quiet:
                 write(_sentence_lines(pipeline, dataset, source, hypotheses))
             bar.update()
     seconds, tokens = time.perf_counter() - started, sum(map(len, best.values()))
+    tally.warn()
     logger.info("NOTE: hypothesis and token scores are output in base 2")
     logger.info(
         f"Translated {len(best):,} sentences ({tokens:,} tokens) in {seconds:.1f}s "
@@ -123,18 +128,22 @@ def _sentence_lines(
 
 
 def _score_lines(
-    pipeline: Pipeline, scorer: Scorer, best: _Best, targets: Sentences, settings: GenerateSettings
+    pipeline: Pipeline, scorer: Scorer, best: _Best, dataset: Dataset, settings: GenerateSettings
 ) -> Iterator[str]:
     """The signed scores, and last the line that scripts written for fairseq read."""
-    target, reference_ids = pipeline.target, [targets[number] for number in best]
+    assert dataset.target is not None
+    target, reference_ids = pipeline.target, [dataset.target[number] for number in best]
+    texts = ReferenceTexts(dataset, target)
     hypotheses = [target.text(ids) for ids in best.values()]
-    references = [target.reference(ids) for ids in reference_ids]
+    references = [texts[number] for number in best]
     scorer.suggest_tokenizer(references)
-    if lossy := sum(target.dictionary.unk in ids for ids in reference_ids):
+    lossy = sum(target.dictionary.unk in ids for ids in reference_ids)
+    if lossy and not texts.are_as_given:
         logger.info(f"{lossy:,} references hold words outside the dictionary, which never match")
-    bleu, chrf = scorer.bleu(hypotheses, [references]), scorer.chrf(hypotheses, [references])
-    yield f"{bleu}; {target.describe()}"
-    yield str(chrf)
+    scores = scorer.scores([scorer.sums(hypotheses, [references])])
+    bleu, chrf = scores.pop("bleu"), scores["chrf"]
+    yield f"{bleu}; {texts.describe()}"
+    yield from map(str, scores.values())
 
     knows_subwords = pipeline.vocabulary.target_tokenizer.subwords is not None
     scoring = settings.scoring or ("sacrebleu" if knows_subwords else "bleu")
@@ -142,8 +151,11 @@ def _score_lines(
         result = f"BLEU = {bleu.value:.2f} {bleu.details}"
     elif scoring == "chrf":
         result = f"{chrf.name} = {chrf.value:.2f}"
-    elif settings.post_process is not None or knows_subwords:
+    elif knows_subwords:
         result = fairseq_bleu(hypotheses, references)
+    elif settings.post_process is not None:
+        # fairseq has only the ids, in which an unknown subword has split its word.
+        result = fairseq_bleu(hypotheses, [texts.from_ids(number) for number in best])
     else:
         # Without --remove-bpe, fairseq scores the model's own tokens, even if it detokenizes.
         result = fairseq_bleu(
@@ -163,19 +175,23 @@ def interact(settings: InteractiveSettings) -> None:
         logger.info("ready: one sentence a line, and Ctrl-D to end")
     name = name_of(settings.input)
     lines = read_lines(settings.input, encoding=settings.encoding)
+    tally = DecodingTally(pipeline.vocabulary, lambda number: f"{name}, line {number + 1}")
     with lines_to("-") as write:
         for buffer in buffers(lines, max(settings.buffer_size, 1)):
             read = (pipeline.reader.read(line, number, name) for number, line in buffer)
-            write(_translated(pipeline, [source for source in read if source]))
+            write(_translated(pipeline, [source for source in read if source], tally))
+            tally.warn(is_final=False)
+    tally.warn()
 
 
-def _translated(pipeline: Pipeline, sources: list[Source]) -> Iterator[str]:
+def _translated(pipeline: Pipeline, sources: list[Source], tally: DecodingTally) -> Iterator[str]:
     started = time.perf_counter()
     found = {
         source.number: hypotheses for source, hypotheses in pipeline.generator.decode_each(sources)
     }
     seconds = (time.perf_counter() - started) / max(len(sources), 1)
     for source in sources:
+        tally.add(source, found[source.number])
         yield f"S-{source.number}\t{pipeline.source.tokens(source.ids)}"
         yield f"W-{source.number}\t{seconds:.3f}\tseconds"
         yield from _hypothesis_lines(source.number, found[source.number], pipeline.target)

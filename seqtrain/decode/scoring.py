@@ -1,20 +1,26 @@
-"""BLEU and chrF, for validation, `generate` and the `score` command."""
+"""BLEU, chrF and TER, for validation, `generate` and the `score` command.
 
-import json
+Each is a function of statistics that add up over sentences. So a corpus is scored a few sentences
+at a time, in little memory, and workers exchange only their sums.
+"""
+
+import hashlib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
-from pathlib import PurePath
 from typing import Any
 
-from sacrebleu.metrics import BLEU, CHRF
-from sacrebleu.significance import PairedTest
+import numpy as np
+from sacrebleu.metrics import BLEU, CHRF, TER
+from sacrebleu.metrics.base import Metric
+from sacrebleu.tokenizers.tokenizer_spm import SPM_MODELS
+from sacrebleu.utils import SACREBLEU_DIR
 
-from seqtrain.config.search import BleuOptions, ScoreSettings
+from seqtrain.config.search import BleuOptions
+from seqtrain.data.tokenizer import SentencePiece
 from seqtrain.errors import InputError
-from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents, read_lines
 
 logger = logging.getLogger(__name__)
 
@@ -32,11 +38,7 @@ _UNSPACED_SCRIPTS = (
     (re.compile("[\u4e00-\u9fff]"), 0.3, "zh"),
     (re.compile("[\u0e00-\u109f\u1780-\u17ff]"), 0.3, "char"),
 )
-_SIGNIFICANCE_LEVEL = 0.05
-
-_Lines = list[str]
-_Rows = Iterator[tuple[str, dict[str, Any]]]
-"""Each result twice: for people, and for programs."""
+_SENTENCES_AT_ONCE = 500  # chrF's n-grams take some 30 kB for each
 
 
 @dataclass(frozen=True)
@@ -50,37 +52,83 @@ class CorpusScore:
         return f"{self.name}|{self.signature} = {self.value:.2f} {self.details}".rstrip()
 
 
+@dataclass(frozen=True)
+class CorpusMetric:
+    """One of sacreBLEU's metrics, which offer their statistics only under private names."""
+
+    metric: Metric
+
+    def statistics(
+        self, hypotheses: Sequence[str], references: Sequence[Sequence[str]]
+    ) -> np.ndarray:
+        """[sentences, statistics], for one sentence or more."""
+        parts = []
+        for start in range(0, len(hypotheses), _SENTENCES_AT_ONCE):
+            part = slice(start, start + _SENTENCES_AT_ONCE)
+            its_references = [lines[part] for lines in references]
+            rows = self.metric._extract_corpus_statistics(hypotheses[part], its_references)
+            parts.append(np.array(rows))
+        return np.concatenate(parts)
+
+    def result(self, sums: np.ndarray) -> Any:
+        """sacreBLEU's Score."""
+        return self.metric._compute_score_from_stats(sums.tolist())
+
+    def score(self, sums: np.ndarray, **in_signature: int | str) -> CorpusScore:
+        result = self.result(sums)
+        details = result.format().partition(" = ")[2].partition(" ")[2]
+        return CorpusScore(result.name, result.score, self.signature(**in_signature), details)
+
+    def signature(self, **further: int | str) -> str:
+        signature = self.metric.get_signature()
+        for key, value in further.items():
+            signature.update(key, value)
+        order = getattr(self.metric, "max_ngram_order", 4)  # which sacreBLEU's does not tell
+        return str(signature) if order == 4 else f"{signature}|order:{order}"
+
+
 class Scorer:
     """References come as sacreBLEU takes them: one sequence of lines for each reference set."""
 
-    def __init__(self, options: BleuOptions, language: str | None, order: int = 4) -> None:
-        self._guessed = options.sacrebleu_tokenizer is None
-        self._tokenizer = _tokenizer_for(options.sacrebleu_tokenizer, language)
-        self._lowercase, self._order = options.sacrebleu_lowercase, order
+    def __init__(
+        self,
+        options: BleuOptions,
+        language: str | None,
+        needed: Sequence[str] = (),
+        *,
+        order: int = 4,
+        single_sentences: bool = False,
+    ) -> None:
+        self._guessed = not (options.sacrebleu_tokenizer or options.spbleu_model)
+        chosen = "none" if options.spbleu_model else options.sacrebleu_tokenizer
+        self._tokenizer = _tokenizer_for(chosen, language)
+        unspaced = bool({chosen, _usual_tokenizer(language)} & {"zh", "ja-mecab"})
+        available = {
+            "bleu": _bleu(options, self._tokenizer, order, single_sentences=single_sentences),
+            "chrf": CHRF(),
+            "chrf++": CHRF(word_order=2),
+            "ter": TER(normalized=unspaced, asian_support=unspaced),
+        }
+        wanted = {"bleu", "chrf", *options.add_metrics, *needed}
+        self.metrics = {name: CorpusMetric(m) for name, m in available.items() if name in wanted}
+        for each in self.metrics.values():  # A worker without sentences must sign its scores too.
+            each.statistics([""], [[""]])
 
-    def bleu_metric(self, one_sentence: bool = False) -> BLEU:
-        return BLEU(
-            tokenize=self._tokenizer,
-            lowercase=self._lowercase,
-            max_ngram_order=self._order,
-            effective_order=one_sentence,
-            force=True,  # suggest_tokenizer() warns in our flags' names
-        )
+    def sums(
+        self, hypotheses: Sequence[str], references: Sequence[Sequence[str]]
+    ) -> dict[str, list[float]]:
+        """Each metric's statistics, summed over one sentence or more."""
+        return {
+            name: metric.statistics(hypotheses, references).sum(0).tolist()
+            for name, metric in self.metrics.items()
+        }
 
-    def bleu(self, hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> CorpusScore:
-        metric = self.bleu_metric()
-        result = metric.corpus_score(hypotheses, references)
-        details = result.format().partition(" = ")[2].partition(" ")[2]
-        return CorpusScore("BLEU", result.score, self.signed(str(metric.get_signature())), details)
-
-    def chrf(self, hypotheses: Sequence[str], references: Sequence[Sequence[str]]) -> CorpusScore:
-        metric = CHRF()
-        result = metric.corpus_score(hypotheses, references)
-        return CorpusScore(result.name, result.score, str(metric.get_signature()))
-
-    def signed(self, signature: str) -> str:
-        """sacreBLEU's signature of BLEU does not tell an unusual order."""
-        return signature if self._order == 4 else f"{signature}|order:{self._order}"
+    def scores(self, shares: Sequence[dict[str, list[float]]]) -> dict[str, CorpusScore]:
+        """Of a corpus, from the `sums` of its parts."""
+        return {
+            name: metric.score(np.sum([share[name] for share in shares], axis=0))
+            for name, metric in self.metrics.items()
+        }
 
     def suggest_tokenizer(self, references: Sequence[str]) -> None:
         """Warn where the default tokenizer does not suit the text."""
@@ -104,8 +152,8 @@ class Scorer:
 
 def fairseq_bleu(hypotheses: Sequence[str], references: Sequence[str]) -> str:
     """Unsmoothed BLEU on whitespace tokens, in the words of fairseq-generate's last line."""
-    metric = BLEU(tokenize="none", smooth_method="none", force=True)
-    result = metric.corpus_score(hypotheses, [references])
+    metric = CorpusMetric(BLEU(tokenize="none", smooth_method="none", force=True))
+    result = metric.result(metric.statistics(hypotheses, [references]).sum(0))
     precisions = "/".join(f"{precision:.1f}" for precision in result.precisions)
     return (
         f"BLEU4 = {result.score:.2f}, {precisions} (BP={result.bp:.3f}, "
@@ -113,9 +161,36 @@ def fairseq_bleu(hypotheses: Sequence[str], references: Sequence[str]) -> str:
     )
 
 
+def _bleu(options: BleuOptions, tokenizer: str, order: int, *, single_sentences: bool) -> BLEU:
+    try:
+        metric = BLEU(
+            tokenize=tokenizer,
+            lowercase=options.sacrebleu_lowercase,
+            max_ngram_order=order,
+            effective_order=single_sentences,
+            force=True,  # suggest_tokenizer() warns in our flags' names
+        )
+    except (OSError, RuntimeError, SystemExit) as error:  # it exits on a bad certificate
+        if tokenizer not in SPM_MODELS:
+            raise
+        raise InputError(
+            f"sacreBLEU could not download or load its model {tokenizer} ({error}).",
+            f"Delete any damaged copy in {SACREBLEU_DIR}/models. Or get "
+            f"{SPM_MODELS[tokenizer]['url']} yourself, and name the file with --spbleu-model.",
+        ) from None
+    if options.spbleu_model:
+        pieces = SentencePiece.load(options.spbleu_model)
+        metric.tokenizer = lambda line: " ".join(pieces.encode(line))
+        metric.tokenizer_signature = f"spm-{hashlib.sha256(pieces.model).hexdigest()[:8]}"
+    return metric
+
+
+def _usual_tokenizer(language: str | None) -> str:
+    return _TOKENIZER_BY_LANGUAGE.get(re.split("[-_]", language or "")[0].lower(), "13a")
+
+
 def _tokenizer_for(chosen: str | None, language: str | None) -> str:
-    code = re.split("[-_]", language or "")[0].lower()
-    tokenizer = chosen or _TOKENIZER_BY_LANGUAGE.get(code, "13a")
+    tokenizer = chosen or _usual_tokenizer(language)
     if all(map(find_spec, _MECAB_MODULES.get(tokenizer, ()))):
         return tokenizer
     install = f"Install it with: pip install 'sacrebleu[{tokenizer[:2]}]'"
@@ -124,118 +199,3 @@ def _tokenizer_for(chosen: str | None, language: str | None) -> str:
     substitute = "char" if tokenizer == "ja-mecab" else "13a"
     logger.warning(f"BLEU uses the tokenizer {substitute}, for want of {tokenizer}. {install}")
     return substitute
-
-
-def score_files(settings: ScoreSettings) -> Iterator[str]:
-    """The lines that `score` prints."""
-    texts = _read_aligned([*settings.ref, *settings.sys], settings.encoding)
-    references = [texts[path] for path in settings.ref]
-    scorer = Scorer(settings, settings.target_lang or _language_of(settings.ref[0]), settings.order)
-    scorer.suggest_tokenizer(references[0])
-    systems = [(path, texts[path]) for path in settings.sys]
-    if settings.sentence_bleu:
-        rows = _sentence_scores(scorer, systems[0][1], references)
-    elif len(systems) == 1:
-        rows = _corpus_scores(scorer, *systems[0], references)
-    else:
-        rows = _paired_scores(scorer, systems, references, settings.resamples)
-    for text, fields in rows:
-        yield json.dumps(fields, ensure_ascii=False) if settings.json else text
-
-
-def _fields(system: str, score: CorpusScore) -> dict[str, Any]:
-    return {
-        "system": system,
-        "metric": score.name,
-        "score": score.value,
-        "signature": score.signature,
-    }
-
-
-def _corpus_scores(scorer: Scorer, system: str, lines: _Lines, references: list[_Lines]) -> _Rows:
-    for score in (scorer.bleu(lines, references), scorer.chrf(lines, references)):
-        yield str(score), _fields(system, score)
-
-
-def _sentence_scores(scorer: Scorer, lines: _Lines, references: list[_Lines]) -> _Rows:
-    metric = scorer.bleu_metric(one_sentence=True)
-    for index, (line, *its_references) in enumerate(zip(lines, *references, strict=True)):
-        result = metric.sentence_score(line, its_references)
-        yield f"{index} {result}", {"id": index, "metric": "BLEU", "score": result.score}
-    logger.info(f"BLEU|{scorer.signed(str(metric.get_signature()))}")
-
-
-def _paired_scores(
-    scorer: Scorer, systems: list[tuple[str, _Lines]], references: list[_Lines], resamples: int
-) -> _Rows:
-    """Paired bootstrap resampling of each system against the first."""
-    metrics = {"BLEU": scorer.bleu_metric(), "chrF": CHRF()}
-    test: Any = PairedTest(list(systems), metrics, references, "bs", n_samples=resamples)
-    signatures, results = test()
-    for name, signature in signatures.items():
-        signed = scorer.signed(str(signature)) if name == "BLEU" else str(signature)
-        baseline = results[name][0]
-        for (system, _), result in zip(systems, results[name], strict=True):
-            score = CorpusScore(name, result.score, signed, f"± {result.ci:.2f}")
-            # sacreBLEU's test calls a difference of exactly 0 significant.
-            tied = result is not baseline and result.score == baseline.score
-            p_value = 1.0 if tied else result.p_value
-            fields = {**_fields(system, score), "ci95": float(result.ci), "p_value": p_value}
-            yield f"{system}: {score} ({_verdict(result.score - baseline.score, p_value)})", fields
-
-
-def _verdict(gain: float, p_value: float | None) -> str:
-    if p_value is None:
-        return "baseline"
-    significant = "significant" if p_value < _SIGNIFICANCE_LEVEL else "not significant"
-    return f"{gain:+.2f}, p = {p_value:.4f}, {significant} at {_SIGNIFICANCE_LEVEL}"
-
-
-def _read_aligned(paths: list[str], encoding: str | None) -> dict[str, _Lines]:
-    texts = {path: list(read_lines(path, encoding=encoding)) for path in dict.fromkeys(paths)}
-    first, count = _shown(paths[0]), len(texts[paths[0]])
-    if not any(line.strip() for line in texts[paths[0]]):
-        raise InputError("holds no references.", path=first)
-    for path, lines in texts.items():
-        _check_is_plain(_shown(path), lines)
-        if len(lines) != count:
-            shared, longer = min(len(lines), count), path if len(lines) > count else paths[0]
-            raise InputError(
-                f"{_shown(path)} has {len(lines)} lines, but {first} has {count}.",
-                "Each file needs one line for each sentence, in the same order."
-                if "".join(texts[longer][shared:]).strip()
-                else f"{_shown(longer)} ends in blank lines, from line {shared + 1}; delete them "
-                "if they are strays.",
-            )
-    return texts
-
-
-def _check_is_plain(name: str, lines: _Lines) -> None:
-    for number, line in enumerate(lines, 1):
-        tag, tab, _ = line.partition("\t")
-        if tab and tag[:2] in ("S-", "H-", "D-") and tag[2:].isdigit():
-            raise InputError(
-                "this looks like the output of `generate`, not plain text.",
-                "Use `seqtrain translate`, or: grep ^D- FILE | sort -V | cut -f 3-",
-                name,
-                number,
-            )
-    if sum("@@ " in line or "\u2581" in line for line in lines) > len(lines) / 4:
-        logger.warning(f"{name} seems to hold subwords. They are scored as they are, not joined.")
-    if decomposed := [n for n, line in enumerate(lines, 1) if has_loose_accents(line)]:
-        logger.warning(
-            f"{name} has accents as separate characters in {len(decomposed):,} lines, from line "
-            f"{decomposed[0]}. They do not match composed letters. {HOW_TO_COMPOSE}"
-        )
-
-
-def _shown(path: str) -> str:
-    return "standard input" if path == "-" else path
-
-
-def _language_of(path: str) -> str | None:
-    """`zh` for test.zh, test.zh.txt and test.zh.gz."""
-    containers = (".txt", ".ref", ".gz", ".xz", ".bz2", ".zst")
-    suffixes = [suffix for suffix in PurePath(path).suffixes if suffix not in containers]
-    # A suffix such as .zh-en names a pair, and not the language of this file.
-    return suffixes[-1][1:] if suffixes and "-" not in suffixes[-1] else None

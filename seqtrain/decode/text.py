@@ -17,9 +17,6 @@ from seqtrain.io.text import composed, has_loose_accents
 logger = logging.getLogger(__name__)
 
 _MOST_BUFFERED_CHARACTERS = 16_000_000
-# Binarised references have lost their unknown words. What stands for them is one word under every
-# tokenizer that splits at spaces, and no translation holds it.
-_UNKNOWN_IN_REFERENCE = "UNKNOWNTOKENINREF"
 
 
 @dataclass(frozen=True)
@@ -32,6 +29,8 @@ class Source:
     """The tokens as they were written, where the text is at hand."""
     prefix: Sequence[int] = ()
     """Target ids that every translation starts with."""
+    part: int = 0
+    """Which sentence of its line it is, where lines are split."""
 
 
 def sources_of(dataset: Dataset, indices: np.ndarray, prefix_size: int = 0) -> list[Source]:
@@ -107,13 +106,13 @@ class Detokenizer:
         return post_process(" ".join(self.dictionary.decode(ids, unk)), self.remove_bpe)
 
     def text(self, ids: Iterable[int], unk: str = "<unk>") -> str:
+        return self.join(self.dictionary.decode(ids, unk))
+
+    def join(self, tokens: Sequence[str]) -> str:
         """Detokenized text. Subwords are joined once, by the tokenizer if that knows them."""
         if self.tokenizer.subwords:
-            return self.tokenizer.decode(self.dictionary.decode(ids, unk))
-        return self.tokenizer.decode(self.tokens(ids, unk).split())
-
-    def reference(self, ids: Iterable[int]) -> str:
-        return self.text(ids, _UNKNOWN_IN_REFERENCE)
+            return self.tokenizer.decode(tokens)
+        return self.tokenizer.decode(post_process(" ".join(tokens), self.remove_bpe).split())
 
     def describe(self) -> str:
         joined = self.tokenizer.subwords or self.remove_bpe not in (None, "none")

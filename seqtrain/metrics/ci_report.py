@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 from xml.etree import ElementTree
 
-from seqtrain.config.metrics import ReportOptions
-from seqtrain.config.options import flag_of
+from seqtrain.config.metrics import ReportOptions, title_of
 from seqtrain.errors import GateError, InputError
 from seqtrain.io import files
 from seqtrain.metrics.entries import Entry, EpochEntry, Reporter, ResultEntry, RunEntry, ValidEntry
@@ -184,7 +183,7 @@ class TrainReporter(Reporter):
             cases = [Case("training", "error", result.error or f"status {result.status}", seconds)]
         for verdict in result.verdicts:
             outcome: Outcome = "passed" if verdict.passed else "failed"
-            cases.append(Case(flag_of(verdict.gate), outcome, verdict.explanation))
+            cases.append(Case(verdict.flag, outcome, verdict.explanation))
         if result.status and all(case.outcome == "passed" for case in cases):
             cases.append(Case("gates", "failed", result.error or "a gate failed"))
         failed = [case for case in cases if case.outcome != "passed"]
@@ -209,8 +208,8 @@ class TrainReporter(Reporter):
                 f"Epoch {last.epoch}: loss {last.loss:.3f}, {last.wps:.0f} tokens a second."
             )
         for valid in self._valid.values():
-            bleu = "" if valid.bleu is None else f", BLEU {valid.bleu:.2f}"
-            notes.append(f"Subset {valid.subset}: loss {valid.loss:.3f}{bleu}.")
+            scores = "".join(f", {title_of(name)} {x:.2f}" for name, x in valid.scores.items())
+            notes.append(f"Subset {valid.subset}: loss {valid.loss:.3f}{scores}.")
         return notes
 
     def _details(self, result: ResultEntry) -> dict[str, Any]:

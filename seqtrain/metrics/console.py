@@ -2,13 +2,11 @@
 
 import json
 import logging
-import math
-import re
 import sys
 
 from tqdm import tqdm
 
-from seqtrain.config.metrics import BasicLogOptions
+from seqtrain.config.metrics import BasicLogOptions, as_logged
 from seqtrain.metrics.entries import (
     Entry,
     EpochEntry,
@@ -17,6 +15,7 @@ from seqtrain.metrics.entries import (
     StepEntry,
     TrainMetrics,
     ValidEntry,
+    loss_metrics,
 )
 
 logger = logging.getLogger(__name__)
@@ -28,11 +27,6 @@ Summary = IntervalEntry | EpochEntry | ValidEntry
 _LOSS_KEYS = ("loss", "nll_loss", "ppl", "gnorm")
 """What --suppress_loss_report leaves out."""
 _BAR_KEYS = ("loss", "wps", "lr", "gnorm", "loss_scale", "compiles", "num_updates")
-_BUILT_IN_KEYS = re.compile(
-    "epoch|update|loss|nll_loss|ppl|bleu|wps|ups|wpb|bsz|num_updates|lr|gnorm|clip|loss_scale"
-    "|skipped|compiles|train_wall|wall|best_.*|extra_.*"
-)
-"""A criterion's sum with such a name is logged as extra_NAME."""
 
 
 class Console(Reporter):
@@ -123,8 +117,7 @@ def tagged_stats(entry: Summary) -> tuple[str, Stats]:
 
 def _train_stats(metrics: TrainMetrics) -> Stats:
     return _without_none(
-        **_losses(metrics.loss, metrics.nll_loss),
-        **_extra(metrics.extra),
+        **_as_logged(loss_metrics(metrics.loss, metrics.nll_loss, metrics.extra)),
         wps=round(metrics.wps),
         ups=round(_ratio(metrics.updates, metrics.seconds), 2),
         wpb=round(_ratio(metrics.ntokens, metrics.updates), 1),
@@ -142,11 +135,9 @@ def _train_stats(metrics: TrainMetrics) -> Stats:
 
 
 def _valid_stats(entry: ValidEntry) -> Stats:
-    best = {f"best_{name}": round(x, 2 if name == "bleu" else 3) for name, x in entry.best.items()}
+    best = {f"best_{name}": x for name, x in _as_logged(entry.best).items()}
     return _without_none(
-        **_losses(entry.loss, entry.nll_loss),
-        **_extra(entry.extra),
-        bleu=_rounded(entry.bleu, 2),
+        **_as_logged(entry.metrics),
         wps=round(_ratio(entry.ntokens, entry.seconds)),
         wpb=round(_ratio(entry.ntokens, entry.batches), 1),
         bsz=round(_ratio(entry.nsentences, entry.batches), 1),
@@ -155,16 +146,8 @@ def _valid_stats(entry: ValidEntry) -> Stats:
     )
 
 
-def _losses(loss: float, nll_loss: float) -> Stats:
-    ppl = math.inf if nll_loss >= 1024 else 2.0**nll_loss
-    return {"loss": round(loss, 3), "nll_loss": round(nll_loss, 3), "ppl": round(ppl, 2)}
-
-
-def _extra(means: dict[str, float] | None) -> Stats:
-    return {
-        f"extra_{name}" if _BUILT_IN_KEYS.fullmatch(name) else name: round(mean, 3)
-        for name, mean in (means or {}).items()
-    }
+def _as_logged(metrics: Stats) -> Stats:
+    return {name: as_logged(name, value) for name, value in metrics.items()}
 
 
 def _ratio(total: float, count: float) -> float:

@@ -1,7 +1,32 @@
 """What training hands to its reporters. Losses are in bits, and metrics cover all workers."""
 
+import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
+
+from seqtrain.config.metrics import VALIDATION_METRICS
+from seqtrain.config.options import flag_of
+
+BUILT_IN_KEYS = re.compile(
+    "|".join(map(re.escape, VALIDATION_METRICS))
+    + "|epoch|update|wps|ups|wpb|bsz|num_updates|lr|gnorm|clip|loss_scale|skipped|compiles"
+    "|train_wall|wall|best_.*"
+)
+"""Of a log line."""
+
+
+def logged_name(name: str) -> str:
+    """Of a criterion's sum, which must not hide a built-in metric or another sum."""
+    is_taken = BUILT_IN_KEYS.fullmatch(name) or name.startswith("extra_")
+    return f"extra_{name}" if is_taken else name
+
+
+def loss_metrics(loss: float, nll_loss: float, extra: dict[str, float] | None) -> dict[str, float]:
+    """What a criterion measures, under the names of the log."""
+    ppl = math.inf if nll_loss >= 1024 else 2.0**nll_loss
+    means = {logged_name(name): mean for name, mean in (extra or {}).items()}
+    return {"loss": loss, "nll_loss": nll_loss, "ppl": ppl, **means}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,11 +130,17 @@ class ValidEntry:
     nsentences: int
     batches: int
     seconds: float
-    bleu: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    """Of the translations: bleu, chrf and so on."""
     extra: dict[str, float] | None = None
     """As in TrainMetrics."""
     best: dict[str, float] = field(default_factory=dict)
     """The best value so far of the checkpoint metric, by its name, on the first subset."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        """All that can choose a checkpoint or gate a run, by name."""
+        return loss_metrics(self.loss, self.nll_loss, self.extra) | self.scores
 
 
 @dataclass(frozen=True)
@@ -122,12 +153,17 @@ class Verdict:
     """Whether one gate passed."""
 
     gate: str
-    """The name of its option."""
+    """The name of its option, and after a space its metric if the option takes several."""
     target: float | str
     value: float | None
     """None when the run did not measure it."""
     passed: bool
     explanation: str
+
+    @property
+    def flag(self) -> str:
+        option, space, metric = self.gate.partition(" ")
+        return flag_of(option) + space + metric
 
 
 @dataclass(frozen=True)

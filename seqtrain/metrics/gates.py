@@ -9,8 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from seqtrain.config.metrics import GateOptions, ToleranceOptions
-from seqtrain.config.options import flag_of
+from seqtrain.config.metrics import GateOptions, MetricTarget, ToleranceOptions, title_of
 from seqtrain.errors import GateError, InputError
 from seqtrain.metrics.curves import QUANTITIES, Point, merged, read_curve
 from seqtrain.metrics.entries import (
@@ -47,6 +46,8 @@ _RULES = {
         "number of compilations", operator.le, "at most", "this run counts no compilations"
     ),
 }
+_VALID = "valid "
+"""Before the name of a validation metric, among the gates' values."""
 
 
 class Gates(Reporter):
@@ -56,7 +57,7 @@ class Gates(Reporter):
         self._options = options
         self._golden = None if options.golden is None else _GoldenGate(options.golden, options)
         self._values: dict[str, float] = {}
-        """By the name of the gate's option."""
+        """By the name of the gate's option, or of a validation metric."""
         self._first_subset: str | None = None
 
     def report(self, entry: Entry) -> None:
@@ -74,10 +75,11 @@ class Gates(Reporter):
     def verdicts(self) -> list[Verdict]:
         targets = {gate: getattr(self._options, gate) for gate in _RULES}
         verdicts = [
-            _verdict(gate, target, self._values.get(gate))
+            _verdict(gate, _RULES[gate], target, self._values.get(gate))
             for gate, target in targets.items()
             if target is not None
         ]
+        verdicts += map(self._metric_verdict, self._options.metric_targets)
         return [*verdicts, self._golden.verdict()] if self._golden else verdicts
 
     def state(self) -> dict[str, Any]:
@@ -90,8 +92,15 @@ class Gates(Reporter):
             self._golden.restore(state["golden"])
 
     def forget_validation(self) -> None:
-        for gate in ("target_valid_loss", "target_bleu"):
-            self._values.pop(gate, None)
+        of_validation = ("target_valid_loss", "target_bleu", _VALID)
+        self._values = {k: x for k, x in self._values.items() if not k.startswith(of_validation)}
+
+    def _metric_verdict(self, target: MetricTarget) -> Verdict:
+        title = title_of(target.metric)
+        test = (operator.ge, "at least") if target.higher_is_better else (operator.le, "at most")
+        rule = _Rule(f"validation {title}", *test, f"no {title} was measured")
+        value = self._values.get(_VALID + target.metric)
+        return _verdict(f"{target.option} {target.metric}", rule, target.value, value)
 
     def _compare_with_golden(self, metrics: TrainMetrics) -> None:
         try:
@@ -109,22 +118,22 @@ class Gates(Reporter):
     def _note_validation(self, entry: ValidEntry) -> None:
         self._first_subset = self._first_subset or entry.subset
         if entry.subset == self._first_subset:
+            self.forget_validation()
+            self._values.update({_VALID + name: x for name, x in entry.metrics.items()})
             self._values["target_valid_loss"] = entry.loss
-            self._values.pop("target_bleu", None)
-            if entry.bleu is not None:
-                self._values["target_bleu"] = entry.bleu
+            if "bleu" in entry.scores:
+                self._values["target_bleu"] = entry.scores["bleu"]
 
 
 def require(verdicts: Sequence[Verdict]) -> None:
     """List every verdict, and raise GateError if any gate failed."""
     _log_verdicts(verdicts)
     if failed := [verdict for verdict in verdicts if not verdict.passed]:
-        reasons = "\n".join(f"{flag_of(v.gate)}: {v.explanation}" for v in failed)
+        reasons = "\n".join(f"{v.flag}: {v.explanation}" for v in failed)
         raise GateError(f"{len(failed)} of {len(verdicts)} gates failed.", reasons)
 
 
-def _verdict(gate: str, target: float, value: float | None) -> Verdict:
-    rule = _RULES[gate]
+def _verdict(gate: str, rule: _Rule, target: float, value: float | None) -> Verdict:
     if value is None:
         explanation = f"nothing to compare with the target {target:g}: {rule.when_absent}"
         return Verdict(gate, target, value=None, passed=False, explanation=explanation)
@@ -139,7 +148,7 @@ def _verdict(gate: str, target: float, value: float | None) -> Verdict:
 def _log_verdicts(verdicts: Sequence[Verdict]) -> None:
     for verdict in verdicts:
         outcome = "passed" if verdict.passed else "FAILED"
-        logger.info("gate %s %s: %s", flag_of(verdict.gate), outcome, verdict.explanation)
+        logger.info("gate %s %s: %s", verdict.flag, outcome, verdict.explanation)
 
 
 @dataclass

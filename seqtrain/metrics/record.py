@@ -48,6 +48,7 @@ def line_of(entry: Entry) -> Line | None:
     elif isinstance(entry, ValidEntry):
         kind, fields = "valid", dataclasses.asdict(entry)
         fields["best"] = entry.best or None
+        fields.update(fields.pop("scores"))
     elif isinstance(entry, ResultEntry):
         kind, fields = "result", dataclasses.asdict(entry)
         fields["gates"] = fields.pop("verdicts")

@@ -21,6 +21,7 @@ from seqtrain.config.options import Options, names_in
 from seqtrain.config.preprocess import PreparationOptions, PreprocessSettings
 from seqtrain.data import indexed, layout
 from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.references import References
 from seqtrain.data.tokenizer import SENTENCEPIECE_MODEL, Tokenizer
 from seqtrain.errors import InputError, RunError
 from seqtrain.io import files
@@ -168,6 +169,14 @@ def _write_subset(
             _write_text(stem, corpus, index, tokenizers[index])
         else:
             indexed.write_legacy(stem, chunks, side.tokens.lengths)
+        if corpus.name != "train" and len(sides) > 1:  # both sides, for either direction
+            lines = [line for block in corpus.blocks() for line in block[index]]
+            references = References(
+                lines,
+                words_were_split=tokenizers[index].words is not None,
+                subwords_were_split=tokenizers[index].subwords is not None,
+            )
+            references.save(stem, map(side.ids.take, side.tokens.chunks()))
         if subset.held_out:
             _write_text(output / f"{corpus.name}.{side.language}", corpus, index, Tokenizer())
     corpus.origins().save(output / layout.origins_name(corpus.name, source_lang, target_lang))

@@ -13,9 +13,10 @@ from torch import Tensor
 from seqtrain.backends.base import Backend
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.config.data import BatchOptions
+from seqtrain.config.metrics import SCORES, VALIDATION_METRICS, as_logged
 from seqtrain.config.model import PositionLimits
 from seqtrain.config.optim import CriterionOptions
-from seqtrain.config.train import TrainConfig, ValidateSettings
+from seqtrain.config.train import TrainConfig, ValidateSettings, metrics_by_flag, unmeasured
 from seqtrain.data.batch import Batch
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.directory import DataDirectory
@@ -24,7 +25,7 @@ from seqtrain.data.task import Task
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
-from seqtrain.metrics.entries import Reporter, ValidEntry
+from seqtrain.metrics.entries import Reporter, ValidEntry, logged_name
 from seqtrain.metrics.reporters import open_validation_reporters
 from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
@@ -120,18 +121,25 @@ class ValidationSet:
 
 
 class Validator:
-    """All that training measures at a validation: each subset's loss, and its BLEU if asked."""
+    """All that training measures at a validation: each subset's loss, and its scores if asked."""
 
     def __init__(
         self, cfg: TrainConfig, task: Task, backend: Backend, criterion: Criterion
     ) -> None:
         options = cfg.validation
         self._backend, self._sizes, self._saving = backend, cfg.valid_batch, cfg.checkpoint
+        needed = metrics_by_flag(cfg.checkpoint, cfg.gates)
+        own_sums = [logged_name(name) for name in criterion.sums if name not in Criterion.sums]
+        for flag, metric in needed:
+            if metric not in (choices := [*VALIDATION_METRICS, *own_sums]):
+                raise unmeasured(flag, metric, choices)
         self._bleu = None
         if options.eval_bleu:
             from seqtrain.decode.eval_bleu import BleuValidator  # sacreBLEU takes time and memory
 
-            self._bleu = BleuValidator(options, task.vocabulary)
+            self._bleu = BleuValidator(
+                options, task.vocabulary, [name for _, name in needed if name in SCORES]
+            )
         self._subsets = [
             ValidationSet(
                 dataset,
@@ -151,22 +159,17 @@ class Validator:
         for subset in self._subsets:
             entry = subset.measure(model, epoch, state.num_updates)
             if self._bleu is not None:
-                bleu = self._bleu.score(model, self._backend, subset.dataset, self._sizes)
-                entry = replace(entry, bleu=bleu)
+                scores = self._bleu.score(model, self._backend, subset.dataset, self._sizes)
+                entry = replace(entry, scores=scores)
             if subset is self._subsets[0]:
                 maximize = self._saving.maximize_best_checkpoint_metric
-                score = state.record_score(_ranking_metric(entry, metric), maximize=maximize)
+                score = state.record_score(
+                    as_logged(metric, entry.metrics[metric]), maximize=maximize
+                )
                 entry = replace(entry, best={} if state.best is None else {metric: state.best})
             reporter.report(entry)
         reporter.flush()
         return score
-
-
-def _ranking_metric(entry: ValidEntry, name: str) -> float:
-    """--best-checkpoint-metric to the digits of the log, which is what fairseq ranks by."""
-    if name == "ppl":
-        return round(2 ** min(entry.nll_loss, 1000), 2)
-    return round(float(getattr(entry, name)), 2 if name == "bleu" else 3)
 
 
 def validate(settings: ValidateSettings) -> None:

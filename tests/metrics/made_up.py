@@ -25,9 +25,10 @@ def start(**changes):
     return RunEntry(**{"portable_randomness": True} | usual | changes)
 
 
-def validation(n, **changes):
+def validation(n, bleu=None, **changes):
     usual = {"subset": "valid", "epoch": 1, "loss": 3.0, "nll_loss": 2.0, "ntokens": 50}
     usual |= {"nsentences": 5, "batches": 2, "seconds": 0.1}
+    usual["scores"] = {} if bleu is None else {"bleu": bleu}
     return ValidEntry(num_updates=n, **usual | changes)
 
 

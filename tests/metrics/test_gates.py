@@ -119,8 +119,9 @@ def test_golden_may_be_a_log_of_intervals(tmp_path):
 def test_the_keys_of_the_state_that_checkpoints_store(tmp_path):
     state = fed([update(1), update(2), validation(2)], golden=str(write_run(tmp_path))).state()
     assert len(state["golden"].pop("curve")) == 64
+    metrics = {"valid loss": 3.0, "valid nll_loss": 2.0, "valid ppl": 4.0}
     assert state == {
-        "values": {"target_valid_loss": 3.0},
+        "values": {"target_valid_loss": 3.0, **metrics},
         "golden": {"held": 2, "largest_loss_gap": 0.0, "departure": None, "waiting": []},
     }
 

@@ -128,7 +128,7 @@ def found(folder, monkeypatch):
 
 
 def contents(folder):
-    logs = ("preprocess.log", "report.txt", "origins.")
+    logs = ("preprocess.log", "report.txt", "origins.", "references.")
     return {p.name: p.read_bytes() for p in folder.iterdir() if not p.name.startswith(logs)}
 
 

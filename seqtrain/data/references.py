@@ -1,0 +1,65 @@
+"""The text of a validation or test subset as it was given, to score translations against.
+
+Ids cannot stand in for it: they have lost unknown words, and whatever the tokenizer normalised.
+"""
+
+import logging
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from seqtrain.data.layout import _read_json as read_json
+from seqtrain.data.layout import _write_json as write_json
+from seqtrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class References:
+    lines: list[str]
+    words_were_split: bool
+    subwords_were_split: bool
+    """By the tokenizer that made the ids. A stage that it lacked may be in the lines already."""
+
+    def save(self, stem: Path, ids: Iterable[np.ndarray]) -> None:
+        """Beside the side of a subset that `stem` names, and whose `ids` these lines gave."""
+        write_json(_path(stem), {"references": {**vars(self), "checksum": _checksum(ids)}})
+
+    @classmethod
+    def load(cls, stem: Path, ids: np.ndarray) -> "References | None":
+        """None where there are none, or where another program has replaced the subset since."""
+        path = _path(stem)
+        if not path.exists():
+            return None
+        stored = read_json(path, "references", dict)
+        if stored.pop("checksum", None) != _checksum([ids]):
+            logger.warning(f"{path} is not the text of {stem.name}, and is ignored")
+            return None
+        try:
+            return cls(**stored)
+        except TypeError:
+            raise InputError("this file is damaged.", "Preprocess the text anew.", path) from None
+
+    @classmethod
+    def joined(cls, parts: Sequence["References | None"]) -> "References | None":
+        """None unless every part has references, in one form."""
+        present = [part for part in parts if part is not None]
+        forms = {(part.words_were_split, part.subwords_were_split) for part in present}
+        if len(present) < len(parts) or len(forms) > 1:
+            return None
+        return cls([line for part in present for line in part.lines], *forms.pop())
+
+
+def _path(stem: Path) -> Path:
+    return stem.with_name(f"references.{stem.name}.json")
+
+
+def _checksum(ids: Iterable[np.ndarray]) -> int:
+    checksum = 0
+    for chunk in ids:
+        checksum = zlib.crc32(chunk.astype("<i4").tobytes(), checksum)
+    return checksum

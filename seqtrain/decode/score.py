@@ -1,0 +1,185 @@
+"""The `score` command: of one system, of its sentences, or of several against the first."""
+
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+from sacrebleu.significance import estimate_ci
+
+from seqtrain.config.search import ScoreSettings
+from seqtrain.decode.scoring import CorpusMetric, CorpusScore, Scorer
+from seqtrain.errors import InputError
+from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents, read_lines
+
+logger = logging.getLogger(__name__)
+
+_SIGNIFICANCE_LEVEL = 0.05
+
+_Lines = list[str]
+_Rows = Iterator[tuple[str, dict[str, Any]]]
+"""Each result twice: for people, and for programs."""
+
+
+def score_files(settings: ScoreSettings) -> Iterator[str]:
+    """The lines that `score` prints."""
+    texts = _read_aligned([*settings.ref, *settings.sys], settings.encoding)
+    named_references = [(path, texts[path]) for path in settings.ref]
+    systems = [(path, texts[path]) for path in settings.sys]
+    _warn_of_blank_lines(named_references, systems)
+    references = [lines for _, lines in named_references]
+    language = settings.target_lang or _language_of(settings.ref[0])
+    scorer = Scorer(
+        settings, language, order=settings.order, single_sentences=settings.sentence_bleu
+    )
+    scorer.suggest_tokenizer(references[0])
+    if settings.sentence_bleu:
+        rows = _sentence_scores(scorer.metrics["bleu"], systems[0][1], references)
+    elif len(systems) == 1:
+        rows = _corpus_scores(scorer, *systems[0], references)
+    else:
+        rows = _paired_scores(scorer, systems, references, settings.resamples)
+    for text, fields in rows:
+        yield json.dumps(fields, ensure_ascii=False) if settings.json else text
+
+
+def _fields(system: str, score: CorpusScore) -> dict[str, Any]:
+    return {
+        "system": system,
+        "metric": score.name,
+        "score": score.value,
+        "signature": score.signature,
+    }
+
+
+def _corpus_scores(scorer: Scorer, system: str, lines: _Lines, references: list[_Lines]) -> _Rows:
+    for score in scorer.scores([scorer.sums(lines, references)]).values():
+        yield str(score), _fields(system, score)
+
+
+def _sentence_scores(bleu: CorpusMetric, lines: _Lines, references: list[_Lines]) -> _Rows:
+    for index, result in enumerate(map(bleu.result, bleu.statistics(lines, references))):
+        yield f"{index} {result}", {"id": index, "metric": "BLEU", "score": result.score}
+    logger.info(f"BLEU|{bleu.signature()}")
+
+
+def _paired_scores(
+    scorer: Scorer, systems: list[tuple[str, _Lines]], references: list[_Lines], resamples: int
+) -> _Rows:
+    """Paired bootstrap resampling of each system against the first, with sacreBLEU's draws."""
+    seed = os.environ.get("SACREBLEU_SEED", "12345").lower()
+    for metric in scorer.metrics.values():
+        statistics = [metric.statistics(lines, references) for _, lines in systems]
+        scores = [metric.score(each.sum(0), bs=resamples, seed=seed) for each in statistics]
+        samples = _resampled(metric, statistics, resamples, None if seed == "none" else int(seed))
+        for index, (system, _) in enumerate(systems):
+            gain, ci = scores[index].value - scores[0].value, estimate_ci(samples[index])[1]
+            p_value = _p_value(gain, samples[index] - samples[0]) if index else None
+            score = dataclasses.replace(scores[index], details=f"± {ci:.2f}")
+            fields = {**_fields(system, score), "ci95": float(ci), "p_value": p_value}
+            yield f"{system}: {score} ({_verdict(gain, p_value)})", fields
+
+
+def _resampled(
+    metric: CorpusMetric, statistics: Sequence[np.ndarray], resamples: int, seed: int | None
+) -> np.ndarray:
+    """[systems, resamples] scores. sacreBLEU's own test holds all resamples in memory at once."""
+    generator, count = np.random.default_rng(seed), len(statistics[0])
+    by_system = np.array(statistics, float)  # [systems, sentences, statistics]
+    scores = np.empty((len(statistics), resamples))
+    for resample in range(resamples):
+        times_drawn = np.bincount(generator.integers(count, size=count), minlength=count)
+        scores[:, resample] = [metric.result(sums).score for sums in times_drawn @ by_system]
+    return scores
+
+
+def _p_value(gain: float, resampled_gains: np.ndarray) -> float:
+    if gain == 0:  # which sacreBLEU's test would call significant
+        return 1.0
+    sizes = np.abs(resampled_gains)
+    return (int((sizes - sizes.mean() > abs(gain)).sum()) + 1) / (len(sizes) + 1)
+
+
+def _verdict(gain: float, p_value: float | None) -> str:
+    if p_value is None:
+        return "baseline"
+    significant = "significant" if p_value < _SIGNIFICANCE_LEVEL else "not significant"
+    return f"{gain:+.2f}, p = {p_value:.4f}, {significant} at {_SIGNIFICANCE_LEVEL}"
+
+
+def _warn_of_blank_lines(
+    references: list[tuple[str, _Lines]], systems: list[tuple[str, _Lines]]
+) -> None:
+    """A line that is blank in every file does no harm."""
+    files = [*references, *systems]
+    rows = zip(*(lines for _, lines in files), strict=True)
+    has_text = [any(map(str.strip, row)) for row in rows]
+    for index, (name, lines) in enumerate(files):
+        blank = [n for n, line in enumerate(lines, 1) if has_text[n - 1] and not line.strip()]
+        if not blank:
+            continue
+        if index >= len(references):
+            effect = "They are scored as empty translations."
+        else:
+            effect = (
+                "As in sacreBLEU, each counts as a reference of length 0, which can lift BLEU's "
+                "brevity penalty. Fill them, or delete these lines from every file."
+            )
+        logger.warning(
+            f"{_shown(name)} has {len(blank):,} blank line(s) where another file has text, from "
+            f"line {blank[0]}. {effect}"
+        )
+
+
+def _read_aligned(paths: list[str], encoding: str | None) -> dict[str, _Lines]:
+    texts = {path: list(read_lines(path, encoding=encoding)) for path in dict.fromkeys(paths)}
+    first, count = _shown(paths[0]), len(texts[paths[0]])
+    if not any(line.strip() for line in texts[paths[0]]):
+        raise InputError("holds no references.", path=first)
+    for path, lines in texts.items():
+        _check_is_plain(_shown(path), lines)
+        if len(lines) != count:
+            shared, longer = min(len(lines), count), path if len(lines) > count else paths[0]
+            raise InputError(
+                f"{_shown(path)} has {len(lines)} lines, but {first} has {count}.",
+                "Each file needs one line for each sentence, in the same order."
+                if "".join(texts[longer][shared:]).strip()
+                else f"{_shown(longer)} ends in blank lines, from line {shared + 1}; delete them "
+                "if they are strays.",
+            )
+    return texts
+
+
+def _check_is_plain(name: str, lines: _Lines) -> None:
+    for number, line in enumerate(lines, 1):
+        tag, tab, _ = line.partition("\t")
+        if tab and tag[:2] in ("S-", "H-", "D-") and tag[2:].isdigit():
+            raise InputError(
+                "this looks like the output of `generate`, not plain text.",
+                "Use `seqtrain translate`, or: grep ^D- FILE | sort -V | cut -f 3-",
+                name,
+                number,
+            )
+    if sum("@@ " in line or "\u2581" in line for line in lines) > len(lines) / 4:
+        logger.warning(f"{name} seems to hold subwords. They are scored as they are, not joined.")
+    if decomposed := [n for n, line in enumerate(lines, 1) if has_loose_accents(line)]:
+        logger.warning(
+            f"{name} has accents as separate characters in {len(decomposed):,} lines, from line "
+            f"{decomposed[0]}. They do not match composed letters. {HOW_TO_COMPOSE}"
+        )
+
+
+def _shown(path: str) -> str:
+    return "standard input" if path == "-" else path
+
+
+def _language_of(path: str) -> str | None:
+    """`zh` for test.zh, test.zh.txt and test.zh.gz."""
+    containers = (".txt", ".ref", ".gz", ".xz", ".bz2", ".zst")
+    suffixes = [suffix for suffix in PurePath(path).suffixes if suffix not in containers]
+    # A suffix such as .zh-en names a pair, and not the language of this file.
+    return suffixes[-1][1:] if suffixes and "-" not in suffixes[-1] else None
