@@ -26,6 +26,8 @@ class LoadedModel:
     vocabulary: Vocabulary
     settings: dict[str, Any]
     progress: Progress
+    multi_sentence_share: float | None
+    """Of its training sources, if the checkpoint tells."""
 
 
 def load_model(
@@ -40,7 +42,8 @@ def load_model(
     options.validate()
     model = Transformer(options, checkpoint.vocabulary, seed=None)
     load_state(model, checkpoint.model, name)
-    return LoadedModel(model.eval(), checkpoint.vocabulary, settings, checkpoint.progress)
+    share = checkpoint.parts.get("data", {}).get("multi_sentence_share")
+    return LoadedModel(model.eval(), checkpoint.vocabulary, settings, checkpoint.progress, share)
 
 
 def with_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary | None, url: str) -> Checkpoint:

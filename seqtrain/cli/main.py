@@ -1,6 +1,7 @@
 """`seqtrain COMMAND`: finds the command and turns its errors into exit statuses."""
 
 import difflib
+import io
 import os
 import signal
 import sys
@@ -26,6 +27,7 @@ def exit_status_of(command: Callable[[], object]) -> int:
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:  # closed by the caller, who wants none of it
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+    _buffer_standard_output()
     try:
         with explaining_system_errors():
             command()
@@ -41,6 +43,15 @@ def exit_status_of(command: Callable[[], object]) -> int:
     finally:
         _drop_unwritable_output()
     return 0
+
+
+def _buffer_standard_output() -> None:
+    """Under PYTHONUNBUFFERED, a write to a full disk may store a part and raise no error."""
+    out = sys.__stdout__
+    if out is not None and out is sys.stdout and isinstance(out.buffer, io.RawIOBase):
+        sys.stdout = open(  # noqa: SIM115
+            out.fileno(), "w", buffering=1, encoding=out.encoding, errors=out.errors, closefd=False
+        )
 
 
 def _drop_unwritable_output() -> None:

@@ -1,7 +1,7 @@
 """The settings of `generate`, `interactive` and `translate`."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from seqtrain.config.data import BatchOptions, DataOptions, EncodingOptions, TokenizerOptions
@@ -14,6 +14,7 @@ from seqtrain.errors import InputError
 
 DEFAULT_MAX_TOKENS = 12_000
 DEFAULT_BUFFER_LINES = 4000
+_TOKENS_PER_SOURCE_TOKEN = 2.0
 
 
 @dataclass(kw_only=True)
@@ -180,7 +181,24 @@ class InteractiveSettings(DecodingOptions, EncodingOptions, GenSubsetOptions):
 
 
 @dataclass(kw_only=True)
-class TranslateSettings(DecodingOptions, EncodingOptions):
+class TranslatorOptions(DecodingOptions):
+    """Lines of several sentences."""
+
+    split_sentences: bool | None = option(
+        None,
+        "translate a line sentence by sentence; --no-split-sentences never does (default: if the "
+        "checkpoint shows that it was trained on single sentences)",
+    )
+
+    def with_room_for_the_source(self) -> "TranslatorOptions":
+        """Unless the user has set a length limit, it grows with the source."""
+        if self.given & {"max_len_a", "max_len_b"}:
+            return self
+        return replace(self, max_len_a=_TOKENS_PER_SOURCE_TOKEN)
+
+
+@dataclass(kw_only=True)
+class TranslateSettings(TranslatorOptions, EncodingOptions):
     """Translate plain text, line for line. Only a checkpoint from fairseq needs DATA."""
 
     input: str = option(

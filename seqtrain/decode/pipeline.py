@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from dataclasses import dataclass
 
-from seqtrain.checkpoint.restore import load_model
+from seqtrain.checkpoint.restore import LoadedModel, load_model
 from seqtrain.config.data import DataOptions
 from seqtrain.config.decode import DecodingOptions
 from seqtrain.config.model import PositionLimits
@@ -20,6 +20,8 @@ from seqtrain.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
 
+_FEW_WITH_SEVERAL_SENTENCES = 0.1  # corpora of sentences have some such lines too
+
 
 @dataclass(frozen=True)
 class Pipeline:
@@ -33,13 +35,16 @@ class Pipeline:
     vocabulary: Vocabulary
     """As stored with the model or its data, before any flag."""
     directory: DataDirectory | None
+    trained_on_single_sentences: bool | None
+    """Whether the training sources were single sentences. None if a checkpoint does not tell."""
 
 
 def load_pipeline(settings: DecodingOptions) -> Pipeline:
     dtype = DTYPES[settings.format(on_xla=settings.wants_xla)]
     backend = single_backend(settings)
     directory = None if settings.data is None else DataDirectory(settings)
-    models, vocabulary = _load_models(settings, directory)
+    loaded = _load_models(settings, directory)
+    models, vocabulary = [member.model for member in loaded], loaded[0].vocabulary
     if directory is not None and not (settings.source_lang or settings.target_lang):
         directory = _in_direction_of(vocabulary, directory, settings)
     _check_direction(vocabulary, directory, settings)
@@ -62,12 +67,11 @@ def load_pipeline(settings: DecodingOptions) -> Pipeline:
         Detokenizer(flagged.target, flagged.target_tokenizer, settings.post_process),
         vocabulary,
         directory,
+        _trained_on_single_sentences(loaded),
     )
 
 
-def _load_models(
-    settings: DecodingOptions, directory: DataDirectory | None
-) -> tuple[list[Transformer], Vocabulary]:
+def _load_models(settings: DecodingOptions, directory: DataDirectory | None) -> list[LoadedModel]:
     logger.info(f"loading model(s) from {settings.path}")
     fallback = None if directory is None else directory.vocabulary
     loaded = [
@@ -84,7 +88,12 @@ def _load_models(
                 "The models of an ensemble must share their dictionaries.",
                 path,
             )
-    return [member.model for member in loaded], first
+    return loaded
+
+
+def _trained_on_single_sentences(loaded: list[LoadedModel]) -> bool | None:
+    shares = [m.multi_sentence_share for m in loaded if m.multi_sentence_share is not None]
+    return min(shares) < _FEW_WITH_SEVERAL_SENTENCES if len(shares) == len(loaded) else None
 
 
 def _in_direction_of(

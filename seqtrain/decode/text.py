@@ -56,7 +56,7 @@ class SourceReader:
     truncate: bool
     skip: bool
 
-    def read(self, line: str, number: int, input_name: str) -> Source | None:
+    def read(self, line: str, number: int, input_name: str, part: int = 0) -> Source | None:
         """None for a line that is skipped as too long."""
         if has_loose_accents(line) and self._knows_only_composed_letters:
             line = composed(line)
@@ -66,14 +66,17 @@ class SourceReader:
                 f"{len(words)} tokens and the end marker are more than the limit of {self.limit}"
             )
             if not (self.truncate or self.skip):
-                remedy = "Split the line into sentences, or cut it with --truncate-source."
+                remedy = (
+                    "Split the line into sentences, as `translate --split-sentences` does, "
+                    "or cut it with --truncate-source."
+                )
                 raise InputError(f"{problem}.", remedy, input_name, number + 1)
             outcome = f"truncated to {self.limit - 1}" if self.truncate else "not translated"
             logger.warning(f"{input_name}, line {number + 1}: {problem}; {outcome}")
             if not self.truncate:
                 return None
             words = words[: self.limit - 1]
-        return Source(number, self.vocabulary.source.encode(words), words)
+        return Source(number, self.vocabulary.source.encode(words), words, part=part)
 
     @cached_property
     def _knows_only_composed_letters(self) -> bool:

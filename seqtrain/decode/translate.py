@@ -1,21 +1,25 @@
 """Plain text in, plain text out: the `translate` command and `seqtrain.load`."""
 
 import dataclasses
+import heapq
 import json
 import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
-from seqtrain.config.decode import DEFAULT_BUFFER_LINES, DecodingOptions, TranslateSettings
+from seqtrain.config.decode import DEFAULT_BUFFER_LINES, TranslateSettings, TranslatorOptions
 from seqtrain.config.options import declarations
 from seqtrain.config.parser import build, word_reader
+from seqtrain.data.sentence_splitting import join_sentences, split_sentences
 from seqtrain.decode.output import lines_to, progress_bar
 from seqtrain.decode.pipeline import load_pipeline
-from seqtrain.decode.text import buffers
+from seqtrain.decode.tally import DecodingTally, Tally
+from seqtrain.decode.text import Source, buffers
 from seqtrain.errors import InputError
 from seqtrain.io.files import same_place
 from seqtrain.io.text import BYTE_ORDER_MARK, name_of, read_lines
@@ -23,19 +27,34 @@ from seqtrain.ops.cpu.hardware import keep_freed_memory
 
 logger = logging.getLogger(__name__)
 
+_UNSPLIT = (
+    "{count} line(s) seem to hold several sentences ({places}). A model that was trained on single "
+    "sentences tends to drop some: add --split-sentences, or --no-split-sentences if it was not."
+)
+
 
 @dataclass(frozen=True)
 class Translation:
     text: str
     score: float | None
-    """Log-probability in nats over length ** lenpen; None for a line that was not translated."""
+    """Log-probability in nats over length ** lenpen, as a mean over the line's sentences.
+
+    None for a line that was not translated.
+    """
+    reached_limit: bool = False
+    """The length limit ended it, or one of its sentences, so it may be cut short."""
 
 
 class Translator:
     """A model that is ready to translate. `load` makes one."""
 
-    def __init__(self, settings: DecodingOptions) -> None:
-        self._pipeline = load_pipeline(settings)
+    def __init__(self, settings: TranslatorOptions) -> None:
+        self._pipeline = load_pipeline(settings.with_room_for_the_source())
+        self._sampling = settings.sampling
+        # None where neither the user nor the checkpoint tells.
+        self._splits = settings.split_sentences
+        if self._splits is None:
+            self._splits = self._pipeline.trained_on_single_sentences
         self.source_lang = self._pipeline.vocabulary.source_lang
         self.target_lang = self._pipeline.vocabulary.target_lang
 
@@ -57,23 +76,77 @@ class Translator:
         on_sentence: Callable[[], object] = lambda: None,
     ) -> Iterator[list[list[Translation]]]:
         """`nbest` for `size` lines at a time, for a caller that streams."""
+
+        def locate(number: int) -> str:
+            return f"{input_name}, line {number + 1}"
+
         pipeline = self._pipeline
+        tally, unsplit = DecodingTally(pipeline.vocabulary, locate), Tally(_UNSPLIT, locate)
         for buffer in buffers(lines, size):
-            results = {number: [Translation("", None)] for number, _ in buffer}
-            texts = ((number, line.lstrip(BYTE_ORDER_MARK)) for number, line in buffer)
-            read = (pipeline.reader.read(line, number, input_name) for number, line in texts)
-            sources = [source for source in read if source and source.words]
-            for source, hypotheses in pipeline.generator.decode_each(sources):
-                results[source.number] = [
-                    Translation(pipeline.target.text(h.tokens), h.score) for h in hypotheses
+            sources = {n: self._read(line, n, input_name, unsplit) for n, line in buffer}
+            found: dict[tuple[int, int], list[Translation]] = {}
+            for source, hypotheses in pipeline.generator.decode_each(
+                [source for sentences in sources.values() for source in sentences]
+            ):
+                found[source.number, source.part] = [
+                    Translation(pipeline.target.text(h.tokens), h.score, h.reached_limit)
+                    for h in hypotheses
                 ]
+                tally.add(source, hypotheses)
                 on_sentence()
-            yield list(results.values())
+            unsplit.warn(is_final=False)
+            tally.warn(is_final=False)
+            yield [
+                _nbest_of_line([found[number, s.part] for s in sentences], sampled=self._sampling)
+                for number, sentences in sources.items()
+            ]
+        unsplit.warn(is_final=True)
+        tally.warn(is_final=True)
+
+    def _read(self, line: str, number: int, input_name: str, unsplit: Tally) -> list[Source]:
+        """A line's sentences. It has none if it is blank, or if one is skipped as too long."""
+        line = line.lstrip(BYTE_ORDER_MARK)
+        texts = [line]
+        if self._splits:
+            texts = split_sentences(line, self.source_lang)
+        elif self._splits is None and len(split_sentences(line, self.source_lang)) > 1:
+            unsplit.add(number)
+        reader = self._pipeline.reader
+        read = [reader.read(text, number, input_name, part) for part, text in enumerate(texts)]
+        return [] if None in read else [source for source in read if source and source.words]
+
+
+def _nbest_of_line(sentences: Sequence[list[Translation]], *, sampled: bool) -> list[Translation]:
+    """From the n best, or the n samples, of each of its sentences."""
+    if not sentences:
+        return [Translation("", None)]
+    if len(sentences) == 1:
+        return sentences[0]
+
+    def total(parts: Sequence[Translation]) -> float:
+        return sum(part.score or 0.0 for part in parts)
+
+    chosen: list[tuple[Translation, ...]] = [()]
+    if sampled:  # the likeliest combinations would be no samples
+        chosen = list(zip(*sentences, strict=False))
+    else:
+        count = max(map(len, sentences))
+        for options in sentences:
+            longer = ((*start, option) for start, option in product(chosen, options))
+            chosen = heapq.nlargest(count, longer, key=total)
+    return [
+        Translation(
+            join_sentences([part.text for part in parts]),
+            total(parts) / len(parts),
+            any(part.reached_limit for part in parts),
+        )
+        for parts in chosen
+    ]
 
 
 def load(path: str | os.PathLike[str], **options: Any) -> Translator:
     """Load a checkpoint. `options` are the flags of `translate`, such as beam=4 or bf16=True."""
-    known = {declaration.name: declaration for declaration in declarations(DecodingOptions)}
+    known = {declaration.name: declaration for declaration in declarations(TranslatorOptions)}
     given = {}
     for name, value in {"path": path, **options}.items():
         if name not in known:
@@ -82,7 +155,7 @@ def load(path: str | os.PathLike[str], **options: Any) -> Translator:
             given[name] = None if value is None else word_reader(known[name])(str(value))
         except ValueError as error:
             raise InputError(f"load(), {name}: {error}, found {value!r}.") from None
-    return Translator(build(DecodingOptions, {k: v for k, v in given.items() if v is not None}))
+    return Translator(build(TranslatorOptions, {k: v for k, v in given.items() if v is not None}))
 
 
 def translate_text(settings: TranslateSettings) -> None:

@@ -41,6 +41,7 @@ def snapshot(trainer: "Trainer") -> Checkpoint:
         "schedule": trainer.scheduler.state_dict(),
         "gates": trainer.gates.state(),
         "meters": {**trainer.meters.state_dict(), "skipped": state.skipped},
+        "data": {"multi_sentence_share": trainer.loader.multi_sentence_share},
     }
     if isinstance(trainer.scaler, DynamicLossScaler):
         parts["loss_scale"] = trainer.scaler.state_dict()

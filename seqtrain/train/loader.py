@@ -11,6 +11,7 @@ from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch, Shape
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.sampler import BatchSampler, EpochBatches, load_steps
+from seqtrain.data.sentence_splitting import multi_sentence_share
 from seqtrain.data.task import Task
 
 logger = logging.getLogger(__name__)
@@ -50,6 +51,8 @@ class TrainLoader:
         self._dataset: Dataset | None = None
         self._sampler: BatchSampler | None = None
         self._seen_shapes: set[Shape] = set()
+        self.multi_sentence_share: float | None = None
+        """Of the latest epoch's sources. It tells `translate` whether to split lines."""
 
     def batches_in(self, epoch: int) -> int:
         return len(self._epoch(epoch)[1])
@@ -95,5 +98,6 @@ class TrainLoader:
             like=self._sampler,
         )
         self._dataset, self._sampler, batches = dataset, sampler, sampler.batches(epoch)
+        self.multi_sentence_share = multi_sentence_share(dataset, self._task.vocabulary)
         logger.info("%s", sampler.describe())
         return sampler, batches
