@@ -35,7 +35,7 @@ class NativeBackend:
             torch.set_float32_matmul_precision(options.matmul_precision)
             self.ops = CudaOps(options.portable_attention_dropout)
         else:
-            self.ops = COps()
+            self.ops = TorchCpuOps() if options.no_c_kernels else COps()
 
     def fastest_precision(self) -> str:
         if self.device.type == "cpu":
@@ -51,7 +51,7 @@ class NativeBackend:
         self._speed = options
         if self.device.type == "cpu":
             keep_freed_memory()
-            if options.no_c_kernels or options.compile:
+            if options.compile:
                 self.ops = TorchCpuOps()
         if recomputes:  # a layer must drop the same elements the second time
             self.ops.portable_attention_dropout = True

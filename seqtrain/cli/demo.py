@@ -13,6 +13,7 @@ from seqtrain.cli.main import dispatch
 from seqtrain.config.options import flag_of
 from seqtrain.config.train import DemoSettings
 from seqtrain.errors import GateError, InputError
+from seqtrain.io.outputs import temporary_directory
 from seqtrain.io.text import read_lines
 
 _SIZES = {"test": 200, "valid": 200, "train": 20_000}
@@ -59,8 +60,8 @@ def demo(settings: DemoSettings) -> None:
 @contextlib.contextmanager
 def _folder(output: str | None) -> Iterator[Path]:
     if output is None:
-        with tempfile.TemporaryDirectory(prefix="seqtrain-demo-") as temporary:
-            yield Path(temporary)
+        with temporary_directory() as temporary:
+            yield temporary
         return
     folder, remedy = Path(output), "Give --output a new or empty folder."
     try:

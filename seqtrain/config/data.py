@@ -73,7 +73,9 @@ class DataOptions(LanguageOptions):
         None, "raw reads tokenized text; the binary formats are recognised by their content"
     )
     upsample_primary: int = option(
-        1, "times an epoch repeats the first shard (train, beside train1, ...); -1 means 1"
+        1,
+        "times an epoch repeats the first shard (train, beside train1, ...); -1 means 1",
+        at_most=100_000,
     )
     truncate_source: bool = option(False, "cut sources to --max-source-positions")
 

@@ -56,6 +56,7 @@ class DeviceOptions(Options):
         "use XLA devices: 1 means one, any other number every TPU device there is"
         " (or that many replicas, with PJRT_DEVICE=CPU)",
         at_least=1,
+        at_most=100_000,
     )
     matmul_precision: Literal["highest", "high", "medium"] = option(
         "highest",
@@ -65,6 +66,9 @@ class DeviceOptions(Options):
         False,
         "on a GPU, draw attention dropout as every other device does, not in a fused kernel; "
         "--checkpoint-activations implies it",
+    )
+    no_c_kernels: bool = option(
+        False, "on the CPU, use only torch's operations, and not our faster ones that gcc builds"
     )
 
     @property
@@ -88,6 +92,7 @@ class DistributedOptions(DeviceOptions, XlaOptions):
         "workers on all hosts together (default: what torchrun or SLURM started,"
         " else one for each visible GPU, else 1)",
         at_least=1,
+        at_most=100_000,
     )
     distributed_init_method: str | None = option(
         None, "where the hosts meet; the host of worker 0 listens there", metavar="tcp://HOST:PORT"
@@ -104,6 +109,7 @@ class DistributedOptions(DeviceOptions, XlaOptions):
         " (default: one for each visible GPU, else 1)",
         aliases=["--distributed-num-procs"],
         at_least=1,
+        at_most=1024,
     )
     distributed_no_spawn: bool = option(False, "be one worker, on --device-id, and start no others")
     device_id: int | None = option(
@@ -183,9 +189,6 @@ class SpeedOptions(Options):
     """Speed."""
 
     compile: bool = option(False, "train the layers and the loss through torch.compile")
-    no_c_kernels: bool = option(
-        False, "on the CPU, use only torch's operations, and not our faster ones that gcc builds"
-    )
     cuda_graphs: bool = option(
         False, "capture each batch shape's forward and backward pass once, and replay it"
     )

@@ -19,10 +19,13 @@ class NgramOptions(Options):
         nargs=2,
         metavar=("MIN", "MAX"),
         at_least=1,
+        at_most=1000,
     )
-    char_ngram_buckets: int = option(50_000, "rows that n-grams are hashed into", at_least=1)
+    char_ngram_buckets: int = option(
+        50_000, "rows that n-grams are hashed into", at_least=1, at_most=1_000_000_000
+    )
     char_ngram_max_per_token: int = option(
-        32, "n-grams kept of a token, shortest first", at_least=1
+        32, "n-grams kept of a token, shortest first", at_least=1, at_most=10_000
     )
     char_ngram_dtype: Literal["fp16", "bf16", "fp32"] = option("fp16", "format of their table")
 
@@ -143,8 +146,12 @@ class StackOptions(NamedTuple):
 class PositionLimits(Options):
     """Length limits."""
 
-    max_source_positions: int = option(1024, "longest source, end marker included", at_least=1)
-    max_target_positions: int = option(1024, "longest target, end marker included", at_least=1)
+    max_source_positions: int = option(
+        1024, "longest source, end marker included", at_least=1, at_most=10_000_000
+    )
+    max_target_positions: int = option(
+        1024, "longest target, end marker included", at_least=1, at_most=10_000_000
+    )
 
     def lowered(self, source: int | None, target: int | None) -> "PositionLimits":
         """These limits, or the given ones where they are lower."""
@@ -167,15 +174,19 @@ class ModelOptions(PositionLimits, NgramOptions):
         aliases=["-a"],
         metavar="NAME",
     )
-    encoder_embed_dim: int = option(512, "encoder width", at_least=1)
-    encoder_ffn_embed_dim: int = option(2048, "encoder feed-forward width", at_least=1)
-    encoder_layers: int = option(6, "encoder layers", at_least=0)
+    encoder_embed_dim: int = option(512, "encoder width", at_least=1, at_most=100_000)
+    encoder_ffn_embed_dim: int = option(
+        2048, "encoder feed-forward width", at_least=1, at_most=1_000_000
+    )
+    encoder_layers: int = option(6, "encoder layers", at_least=0, at_most=2000)
     encoder_attention_heads: int = option(8, "encoder attention heads", at_least=1)
     encoder_normalize_before: bool = option(False, "pre-norm in the encoder")
     encoder_learned_pos: bool = option(False, "learned source positions in place of sinusoids")
-    decoder_embed_dim: int = option(512, "decoder width", at_least=1)
-    decoder_ffn_embed_dim: int = option(2048, "decoder feed-forward width", at_least=1)
-    decoder_layers: int = option(6, "decoder layers", at_least=1)
+    decoder_embed_dim: int = option(512, "decoder width", at_least=1, at_most=100_000)
+    decoder_ffn_embed_dim: int = option(
+        2048, "decoder feed-forward width", at_least=1, at_most=1_000_000
+    )
+    decoder_layers: int = option(6, "decoder layers", at_least=1, at_most=2000)
     decoder_attention_heads: int = option(8, "decoder attention heads", at_least=1)
     decoder_normalize_before: bool = option(False, "pre-norm in the decoder")
     decoder_learned_pos: bool = option(False, "learned target positions in place of sinusoids")

@@ -70,6 +70,7 @@ class OptimizerOptions(Options):
         parse=integers,
         metavar="N[,N...]",
         at_least=1,
+        at_most=1_000_000,
     )
     weight_decay: float = option(0.0, "weight decay", aliases=["--wd"], at_least=0)
     adam_betas: list[float] = option(

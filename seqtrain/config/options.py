@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import os
+import re
 import types
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,6 +15,8 @@ from seqtrain.errors import InputError
 
 REQUIRED: Any = dataclasses.MISSING
 GroupT = TypeVar("GroupT", bound="Options")
+_LARGEST_COUNT = 10**18  # with room to spare in the 64 bits that numpy and torch have for one
+_PATH_METAVARS = ("FILE", "DIR", "PATH", "P", "RECORD", "RUN")
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,12 @@ class Declaration:
         literal = typing.get_origin(self.item_type) is Literal
         return typing.get_args(self.item_type) if literal else tuple(self.spec.choices)
 
+    @property
+    def is_path(self) -> bool:
+        return self.item_type is str and (
+            self.spec.positional or self.spec.metavar in _PATH_METAVARS
+        )
+
     def check_type(self, value: Any) -> None:
         """For a value that a program has set, and that no reader has seen."""
         if value is None and self.default is None:
@@ -103,6 +113,8 @@ class Declaration:
 
     def check_range(self, value: Any) -> None:
         spec = self.spec
+        is_count = self.item_type is int and self.name != "seed"
+        most = _LARGEST_COUNT if is_count and spec.at_most is None else spec.at_most
         for item in value if isinstance(value, list) else [value]:
             if item is None:
                 continue
@@ -114,8 +126,8 @@ class Declaration:
                 wanted = f"above {spec.above:g}"
             elif spec.below is not None and not item < spec.below:
                 wanted = f"below {spec.below:g}"
-            elif spec.at_most is not None and not item <= spec.at_most:
-                wanted = f"at most {spec.at_most:g}"
+            elif most is not None and not item <= most:
+                wanted = f"at most {most:,.0f}" if self.item_type is int else f"at most {most:g}"
             else:
                 continue
             raise InputError(f"{self.flag} is {item!r}, but must be {wanted}.")
@@ -136,6 +148,10 @@ class Options:
 
     given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The names that the user chose, as opposed to defaults."""
+
+    def __post_init__(self) -> None:
+        for name in (d.name for d in declarations(type(self)) if d.is_path):
+            setattr(self, name, with_home(getattr(self, name)))
 
     def check(self) -> None:
         """Refuse combinations that cannot work."""
@@ -180,6 +196,16 @@ class Options:
     def from_dict(cls: type[GroupT], settings: Mapping[str, Any]) -> GroupT:
         """This group, out of stored settings that may hold other groups too."""
         return cls(**{d.name: settings[d.name] for d in declarations(cls) if d.name in settings})
+
+
+def with_home(path: Any) -> Any:
+    """Expands the ~ that no shell has: in a file, after `=`, in A:B or A,B, and from a program."""
+    if isinstance(path, list):
+        return [with_home(item) for item in path]
+    # Version 0.1 made a folder named ~, in which a stopped run may lie.
+    if not isinstance(path, str) or "~" not in path or (path != "~" and os.path.exists(path)):
+        return path
+    return re.sub(r"(?<![^:,])~[^/:,]*", lambda match: os.path.expanduser(match[0]), path)
 
 
 def _plain(value: Any) -> Any:

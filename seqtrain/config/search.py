@@ -13,7 +13,7 @@ from seqtrain.errors import InputError
 class SearchOptions(Options):
     """Search."""
 
-    beam: int = option(5, "hypotheses kept at each step; 1 is greedy", at_least=1)
+    beam: int = option(5, "hypotheses kept at each step; 1 is greedy", at_least=1, at_most=10_000)
     nbest: int = option(1, "hypotheses to give for each sentence", at_least=1)
     max_len_a: float = option(
         0.0, "a translation has at most A * source length + B tokens", at_least=0, at_most=1e6

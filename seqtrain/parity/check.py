@@ -4,7 +4,6 @@ import itertools
 import logging
 import re
 import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from typing import Any, Literal
 from seqtrain.config.options import flag_of
 from seqtrain.config.parity import CheckSettings, Setup
 from seqtrain.errors import GateError, InputError
+from seqtrain.io.outputs import temporary_directory
 from seqtrain.metrics.ci_report import Case, Outcome, Report, check_destinations, conclude
 from seqtrain.metrics.curves import QUANTITIES
 from seqtrain.metrics.log import logging_to
@@ -59,8 +59,8 @@ def check(settings: CheckSettings, train_args: Sequence[str]) -> None:
 def _empty_folder(save_dir: str | None) -> Iterator[Path]:
     """Never one used before: a set-up must not resume what an earlier check left."""
     if save_dir is None:
-        with tempfile.TemporaryDirectory(prefix="seqtrain-check-") as temporary:
-            yield Path(temporary)
+        with temporary_directory() as temporary:
+            yield temporary
         return
     names = (Path(save_dir, f"check-{number}") for number in itertools.count(1))
     folder = next(name for name in names if not name.exists())

@@ -5,7 +5,6 @@ import shlex
 import signal
 import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +14,7 @@ from typing import Protocol
 from seqtrain.config.parity import Setup
 from seqtrain.config.train import TrainSettings
 from seqtrain.errors import InputError, Interrupted, SeqtrainError
+from seqtrain.io.outputs import temporary_directory
 from seqtrain.metrics.curves import Curve, read_curve
 from seqtrain.metrics.record import FILE_NAME
 from seqtrain.parity import layers
@@ -172,11 +172,11 @@ def require_tools(setup: Setup) -> None:
 def run_module(setup: Setup, module: str, args: Sequence[str], log: Path) -> None:
     """Run `python -m module args`, appending its output to `log`."""
     log.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as code, log.open("a", encoding="utf-8") as output:
+    with temporary_directory() as code, log.open("a", encoding="utf-8") as output:
         # The package alone: its parent may be a site-packages, with another torch in it.
-        Path(code, "seqtrain").symlink_to(_package_of(setup), target_is_directory=True)
+        (code / "seqtrain").symlink_to(_package_of(setup), target_is_directory=True)
         print("$", shlex.join([_python_of(setup), "-m", module, *args]), file=output, flush=True)
-        command = [_python_of(setup), "-c", _RUN_MODULE, code, module, *args]
+        command = [_python_of(setup), "-c", _RUN_MODULE, str(code), module, *args]
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         with _terminating(child):
             status = child.wait()

@@ -1,14 +1,13 @@
 """Callbacks, which observe a run and change nothing in it."""
 
 import logging
-import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from seqtrain.io import files
+from seqtrain.io.outputs import temporary_directory
 from seqtrain.train.state import Due
 
 if TYPE_CHECKING:
@@ -96,8 +95,8 @@ class Profiler(Callback):
     def _report(self, profiler: torch.profiler.profile, save_dir: str) -> None:
         table = "\n".join(_table(profiler.key_averages(), self._timed))
         files.write_bytes(files.join(save_dir, "profile.txt"), f"{table}\n".encode())
-        with tempfile.TemporaryDirectory() as folder:
-            trace = Path(folder, "trace.json")
+        with temporary_directory() as folder:
+            trace = folder / "trace.json"
             profiler.export_chrome_trace(str(trace))
             files.write_bytes(files.join(save_dir, trace.name), trace.read_bytes())
         logger.info("wrote profile.txt and trace.json to %s\n%s", save_dir, table)

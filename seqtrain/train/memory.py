@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from seqtrain.backends.base import Backend, is_out_of_memory
+from seqtrain.backends.base import Backend
 from seqtrain.config.data import BatchOptions
 from seqtrain.data.batch import Batch, split_rows
-from seqtrain.errors import RunError
+from seqtrain.errors import RunError, is_out_of_memory
 
 logger = logging.getLogger(__name__)
 
