@@ -5,10 +5,14 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from seqtrain.ops.dropout import PATTERN_SIZE, DropoutMask
 from seqtrain.ops.mask import AttentionMask
 from seqtrain.ops.reference import Ops, split_heads
+
+# From Hopper on, torch prefers cuDNN's attention, which builds a plan for every new shape.
+_WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class EagerOps(Ops):
@@ -47,7 +51,12 @@ class FusedAttentionOps(Ops):
     ) -> Tensor:
         if dropout is not None and self.portable_attention_dropout:
             return super().attention(projections, heads, mask, dropout)
-        return fused_attention(projections, heads, mask, 0.0 if dropout is None else dropout.rate)
+        with sdpa_kernel(_WITHOUT_CUDNN):
+            return fused_attention(projections, heads, mask, dropout.rate if dropout else 0.0)
+
+    def beam_attention(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+        with sdpa_kernel(_WITHOUT_CUDNN):
+            return super().beam_attention(query, keys, values, mask)
 
 
 def fused_attention(

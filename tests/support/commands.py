@@ -55,7 +55,8 @@ def seqtrain(*words, status=0, stdin=b""):
 
 
 def child_environment(**extra):
-    return {**os.environ, "PYTHONPATH": str(ROOT), **extra}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, **extra}
 
 
 def seqtrain_process(*words, status=0, stdin=b"", env=None, python=sys.executable, timeout=500):

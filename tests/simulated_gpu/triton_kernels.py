@@ -1,0 +1,63 @@
+"""Triton's kernels on the simulated device: they run in its interpreter."""
+
+import ast
+import inspect
+import textwrap
+from functools import cache
+
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+from triton.runtime.interpreter import InterpretedFunction
+
+from tests.simulated_gpu.device import GPU, BrokenRule, Launch, OnDevice, tensors_in, unwrap
+
+_interpret = InterpretedFunction.run
+
+
+def install():
+    InterpretedFunction.run = _launch
+
+
+@cache
+def accesses(function):
+    """The names in the addresses of a kernel's loads, and in those of its stores."""
+    names = {"load": set(), "store": set()}
+    for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            is_atomic = node.func.attr.startswith("atomic_")
+            for kind in (kind for kind in names if is_atomic or kind == node.func.attr):
+                names[kind] |= {n.id for n in ast.walk(node.args[0]) if isinstance(n, ast.Name)}
+    return names["load"], names["store"]
+
+
+def _launch(kernel, *args, grid, warmup, num_warps=4, **kwargs):
+    given = inspect.signature(kernel.fn).bind(*args, **kwargs).arguments
+    loaded, stored = accesses(kernel.fn)
+    for name, value in given.items():
+        if not all(isinstance(tensor, OnDevice) for tensor in tensors_in(value)):
+            raise BrokenRule(f"{kernel.fn.__name__} is given a CPU tensor as {name}")
+        if tensors_in(value) and name not in loaded | stored:
+            raise BrokenRule(f"what {kernel.fn.__name__} does with {name} cannot be counted")
+    held = {name: unwrap(value) for name, value in given.items()}
+    read, written = (tensors_in(*(held.get(name) for name in names)) for names in (loaded, stored))
+
+    def run(num_warps, **arguments):
+        if GPU.has_values:
+            _run_in_fp32(kernel, grid, arguments, written)
+
+    run.kernel = kernel
+    with _disable_current_modes(), torch.no_grad():
+        GPU.launch(
+            Launch(kernel.fn.__name__, run, (), held | {"num_warps": num_warps}, written, read)
+        )
+
+
+def _run_in_fp32(kernel, grid, arguments, written):
+    """The interpreter gets bf16 wrong, so such tensors go through it as fp32."""
+    wide = {id(t): t.float() for t in tensors_in(*arguments.values()) if t.dtype == torch.bfloat16}
+    arguments = tree_map_only(torch.Tensor, lambda t: wide.get(id(t), t), arguments)
+    _interpret(kernel, grid=grid, warmup=False, **arguments)
+    for tensor in written:
+        if id(tensor) in wide:
+            tensor.copy_(wide[id(tensor)])
