@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from seqtrain.config.metrics import ReportOptions, ToleranceOptions
 from seqtrain.config.options import REQUIRED, Options, declarations, option
@@ -41,9 +41,12 @@ class PlotSettings(Options):
         REQUIRED, "save directories, records or fairseq JSON logs", positional=True, metavar="RUN"
     )
     output: str = option(REQUIRED, "a .png, .svg or .html file", metavar="FILE", aliases=("-o",))
-    metric: list[
-        Literal["loss", "nll_loss", "lr", "gnorm", "wps", "difference", "bleu", "bleu-time"]
-    ] = option([], "the panels; by default all that the runs have values for, but nll_loss")
+    metric: list[str] = option(
+        [],
+        "the panels: lr, gnorm, wps, difference, or a validation metric such as loss or chrf, "
+        "which NAME-time draws against time (default: all there are, but nll_loss and ppl)",
+        metavar="NAME",
+    )
     labels: list[str] = option([], "a name for each run, in place of its path", metavar="NAME")
 
     @property

@@ -16,7 +16,11 @@ class SearchOptions(Options):
     beam: int = option(5, "hypotheses kept at each step; 1 is greedy", at_least=1, at_most=10_000)
     nbest: int = option(1, "hypotheses to give for each sentence", at_least=1)
     max_len_a: float = option(
-        0.0, "a translation has at most A * source length + B tokens", at_least=0, at_most=1e6
+        0.0,
+        "a translation has at most A * source length + B tokens. In translate, A is 2 "
+        "unless A or B is given",
+        at_least=0,
+        at_most=1e6,
     )
     max_len_b: int = option(200, "B of --max-len-a", at_least=0, at_most=1e9)
     min_len: int = option(1, "fewest tokens in a translation", at_least=0)

@@ -1,23 +1,24 @@
 """A run's curve, read from a save directory, a record or a fairseq JSON log."""
 
-import io
+import itertools
 import json
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from seqtrain.config.metrics import SCORES
 from seqtrain.errors import InputError
 from seqtrain.io import files
 from seqtrain.io.text import read_lines
 from seqtrain.metrics import record
+from seqtrain.metrics.entries import BUILT_IN_KEYS, logged_name
+from seqtrain.metrics.points import QUANTITIES, PackedPoints, Point
 
-QUANTITIES = ("loss", "nll_loss", "gnorm", "lr", "ntokens", "nsentences")
-"""What two curves are compared in."""
-
-_PLOTTED = ("wps", "wall", "bleu")
+_PLOTTED = ("wps", "wall", *SCORES)
 _REQUIRED = {"train": QUANTITIES, "valid": ("loss",)}
 """By the kind of a record's line."""
 
@@ -27,35 +28,19 @@ _LOG_SETTING = re.compile(r"'(fp16|bf16|sentence_avg|log_interval)': (True|False
 """In fairseq's dump of its configuration, the settings that reading its metrics depends on."""
 
 
-@dataclass(frozen=True)
-class Point:
-    """The updates from `first` to `last`. Counts are means per update; lr is the last one's."""
-
-    first: int
-    last: int
-    values: dict[str, float]
-    rounding: dict[str, float] = field(default_factory=dict)
-    """How far printing may have moved each value."""
-
-    @property
-    def updates(self) -> int:
-        return self.last - self.first + 1
-
-    def __str__(self) -> str:
-        return f"update {self.last}" if self.updates == 1 else f"updates {self.first}-{self.last}"
-
-
 @dataclass(kw_only=True)
 class Curve:
     """The metrics of one run, by update."""
 
     name: str
-    points: list[Point]
+    points: Sequence[Point]
     """In rising order, without overlap."""
     end: int
     """The run's last update. A log's last point may come before it."""
     validations: dict[str, list[Point]] = field(default_factory=dict)
     """By subset."""
+    extra: dict[str, list[Point]] = field(default_factory=dict)
+    """Likewise, what a criterion has added to them, under the names of the log."""
     run: dict[str, Any] = field(default_factory=dict)
     """What is known of the keys of the record's `run` line."""
     status: int | None = None
@@ -74,30 +59,29 @@ class Curve:
         """The validations on the first subset."""
         return next(iter(self.validations.values()), [])
 
+    def validated(self, metric: str) -> list[Point]:
+        """The validations on the first subset that measured a metric, built-in or not."""
+        by_subset = self.validations if BUILT_IN_KEYS.fullmatch(metric) else self.extra
+        return [point for point in next(iter(by_subset.values()), []) if metric in point.values]
 
-def merged(points: Sequence[Point], *, sentence_avg: bool) -> Point:
-    """Neighbouring points as one, averaged the way fairseq averages over --log-interval."""
-    if len(points) == 1:
-        return points[0]
-    weigh_by = {"loss": "nsentences" if sentence_avg else "ntokens", "nll_loss": "ntokens"}
-    values, rounding = {}, {}
-    for key in (key for key in QUANTITIES if all(key in point.values for point in points)):
-        used = points[-1:] if key == "lr" else points
-        weights = [p.updates * (p.values.get(weigh_by.get(key, ""), 1) or 1) for p in used]
-        total = sum(w * p.values[key] for w, p in zip(weights, used, strict=True))
-        values[key] = total / sum(weights)
-        rounding[key] = max(point.rounding.get(key, 0.0) for point in used)
-    return Point(points[0].first, points[-1].last, values, rounding)
+    def add_validation(self, subset: str, point: Point, extra: Mapping[str, Any]) -> None:
+        values = {key: x for key, x in point.values.items() if key == "wall"}
+        for name, value in extra.items():
+            with suppress(TypeError, ValueError, OverflowError):  # no verdict depends on these
+                values[name] = float(value)
+        self.validations.setdefault(subset, []).append(point)
+        self.extra.setdefault(subset, []).append(Point(point.first, point.last, values))
 
 
 def read_curve(name: str) -> Curve:
     path = _file_of(name)
-    source = io.BytesIO(files.read_bytes(path)) if files.is_remote(path) else path
-    texts = list(read_lines(source, path))
-    start = next((text.strip() for text in texts if text.strip()), "")
-    if not start or (start.startswith("{") and '"kind"' in start):
-        return _read_record(texts, path, name)
-    return _read_log(texts, path)
+    with files.open_for_reading(path) if files.is_remote(path) else nullcontext(path) as source:
+        texts, ahead = itertools.tee(read_lines(source, path))
+        start = next((text.strip() for text in ahead if text.strip()), "")
+        del ahead  # or every line would be kept for it
+        if not start or (start.startswith("{") and '"kind"' in start):
+            return _read_record(texts, path, name)
+        return _read_log(texts, path)
 
 
 def _file_of(name: str) -> str:
@@ -115,8 +99,9 @@ def _file_of(name: str) -> str:
 # A record.
 
 
-def _read_record(texts: Sequence[str], path: str, name: str) -> Curve:
-    curve = Curve(name=name, points=[], end=0)
+def _read_record(texts: Iterable[str], path: str, name: str) -> Curve:
+    points = PackedPoints()
+    curve = Curve(name=name, points=points, end=0)
     wall = 0.0
     for number, line in record.decode(texts, path):
         if line["kind"] == "run":
@@ -131,12 +116,14 @@ def _read_record(texts: Sequence[str], path: str, name: str) -> Curve:
                 problem = f"update {point.last} follows update {curve.end}."
                 raise InputError(problem, "Keep each run in a record of its own.", path, number)
             wall = point.values.get("wall", wall)
-            curve.points.append(point)
+            points.append(point)
             curve.end = point.last
         elif line["kind"] == "valid":
             point = _record_point(line, path, number)
             point.values["wall"] = wall
-            curve.validations.setdefault(str(line.get("subset")), []).append(point)
+            sums = line["extra"] if isinstance(line.get("extra"), dict) else {}
+            extra = {logged_name(key): mean for key, mean in sums.items()}
+            curve.add_validation(str(line.get("subset")), point, extra)
     return curve
 
 
@@ -157,18 +144,28 @@ def _record_point(line: record.Line, path: str, number: int) -> Point:
 # A log under --log-format json, fairseq's or ours.
 
 
-def _read_log(texts: Sequence[str], path: str) -> Curve:
-    settings = _log_settings(texts)
-    by_tag: dict[str, dict[int, Point]] = {}
-    for number, tag, stats in _metric_lines(texts):
+def _read_log(texts: Iterable[str], path: str) -> Curve:
+    settings: dict[str, Any] = {}
+    points = PackedPoints()
+    # By tag and update. A resumed job logs some updates again; the last time counts.
+    places: dict[str, dict[int, int]] = {}
+    extra: dict[int, dict[str, Any]] = {}
+    for number, text in enumerate(texts, start=1):
+        for name, value in _LOG_SETTING.findall(text) if "'log_format'" in text else ():
+            settings.setdefault(name, json.loads(value.lower()))
+        if not (found := _tagged_stats(text)):
+            continue
+        tag, stats = found
         try:
             point = _log_point(stats)
         except (TypeError, ValueError, OverflowError):
             problem = "a metric in this line is not a number."
             raise InputError(problem, "Repair or delete the line.", path, number) from None
-        # A resumed job logs some updates again; the last time counts.
-        by_tag.setdefault(tag, {})[point.last] = point
-    inner, epochs = by_tag.pop("train_inner", {}), by_tag.pop("train", {})
+        if tag not in ("train_inner", "train"):
+            extra[len(points)] = {k: x for k, x in stats.items() if not BUILT_IN_KEYS.fullmatch(k)}
+        places.setdefault(tag, {})[point.last] = len(points)
+        points.append(point)
+    inner, epochs = places.pop("train_inner", {}), places.pop("train", {})
     if not inner and not epochs:
         raise InputError(
             "this is neither a record nor a log with training metrics in JSON.",
@@ -177,43 +174,36 @@ def _read_log(texts: Sequence[str], path: str) -> Curve:
         )
     precision = next((name for name in ("bf16", "fp16") if settings.pop(name, False)), "fp32")
     interval = settings.pop("log_interval", None)
-    walls = {update: p.values.get("wall") for update, p in (inner | epochs).items()}
-    for point in (point for points in by_tag.values() for point in points.values()):
-        if (wall := walls.get(point.last)) is not None:
-            point.values["wall"] = wall
     run = {"precision": precision, "settings": {"sentence_avg": settings.get("sentence_avg")}}
-    return Curve(
+    curve = Curve(
         name=path,
-        points=_as_intervals(inner, interval) if inner else _as_intervals(epochs, None),
+        points=PackedPoints(_as_intervals(points, inner or epochs, interval if inner else None)),
         end=max([*inner, *epochs]),
-        validations={tag: [points[n] for n in sorted(points)] for tag, points in by_tag.items()},
         run=run if settings else {},
     )
+    for subset, by_update in places.items():
+        for update, place in sorted(by_update.items()):
+            point, trained = points[place], epochs.get(update, inner.get(update))
+            if trained is not None and "wall" in points[trained].values:
+                point.values["wall"] = points[trained].values["wall"]
+            curve.add_validation(subset, point, extra[place])
+    return curve
 
 
-def _log_settings(texts: Sequence[str]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for text in texts:
-        for name, value in _LOG_SETTING.findall(text) if "'log_format'" in text else ():
-            found.setdefault(name, json.loads(value.lower()))
-    return found
-
-
-def _metric_lines(texts: Sequence[str]) -> Iterator[tuple[int, str, dict[str, Any]]]:
-    """Line number, tag and statistics. The keys give the tag, so any prefix may precede them."""
-    for number, text in enumerate(texts, start=1):
-        start = text.find('{"epoch"')
-        if start < 0:
-            continue
-        try:
-            stats = json.JSONDecoder().raw_decode(text, start)[0]
-        except (ValueError, RecursionError):
-            continue  # cut short by a kill; the count of updates shows what is missing
-        if counters := [key for key in stats if key.endswith("num_updates")]:
-            # A longer one is a criterion's sum.
-            prefix = min(counters, key=len).removesuffix("num_updates")
-            plain = {key.removeprefix(prefix): value for key, value in stats.items()}
-            yield number, prefix.removesuffix("_") or "train_inner", plain
+def _tagged_stats(text: str) -> tuple[str, dict[str, Any]] | None:
+    """Of a line with metrics. The keys give the tag, so any prefix may precede them."""
+    start = text.find('{"epoch"')
+    if start < 0:
+        return None
+    try:
+        stats = json.JSONDecoder().raw_decode(text, start)[0]
+    except (ValueError, RecursionError):
+        return None  # cut short by a kill; the count of updates shows what is missing
+    if not (counters := [key for key in stats if key.endswith("num_updates")]):
+        return None
+    prefix = min(counters, key=len).removesuffix("num_updates")  # a longer one is a criterion's sum
+    plain = {key.removeprefix(prefix): value for key, value in stats.items()}
+    return prefix.removesuffix("_") or "train_inner", plain
 
 
 def _log_point(stats: dict[str, Any]) -> Point:
@@ -235,13 +225,14 @@ def _rounding(value: float, decimals: float) -> float:
     return (10.0**-decimals + printing) / 2
 
 
-def _as_intervals(points: dict[int, Point], interval: int | None) -> list[Point]:
+def _as_intervals(
+    points: Sequence[Point], places: dict[int, int], interval: int | None
+) -> Iterator[Point]:
     """Each line holds the means since the line before it."""
-    ends = sorted(points)
+    ends = sorted(places)
     if interval is None and len(ends) > 1 and ends[0] >= 2 * (ends[1] - ends[0]):
         interval = ends[1] - ends[0]  # the log of a job that started from a checkpoint
     starts = [max(ends[0] - interval, 0) if interval else 0, *ends]
-    return [
-        Point(start + 1, end, points[end].values, points[end].rounding)
-        for start, end in zip(starts, ends, strict=False)
-    ]
+    for start, end in zip(starts, ends, strict=False):
+        point = points[places[end]]
+        yield Point(start + 1, end, point.values, point.rounding)

@@ -1,5 +1,6 @@
 """Gates: the targets and the golden curve that a run must meet to exit 0."""
 
+import bisect
 import dataclasses
 import hashlib
 import logging
@@ -7,11 +8,12 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from seqtrain.config.metrics import GateOptions, MetricTarget, ToleranceOptions, title_of
 from seqtrain.errors import GateError, InputError
-from seqtrain.metrics.curves import QUANTITIES, Point, merged, read_curve
+from seqtrain.metrics.curves import read_curve
 from seqtrain.metrics.entries import (
     Entry,
     EpochEntry,
@@ -22,6 +24,7 @@ from seqtrain.metrics.entries import (
     ValidEntry,
     Verdict,
 )
+from seqtrain.metrics.points import QUANTITIES, Point, merged
 from seqtrain.metrics.record import strict
 from seqtrain.metrics.tolerances import gaps_between, tolerances_for
 
@@ -172,7 +175,7 @@ class _GoldenGate:
         self._curve = read_curve(path)
         if not any("loss" in point.values for point in self._curve.points):
             raise InputError("this record holds no loss.", "Name another for --golden.", path)
-        self._stored = {n: p for p in self._curve.points for n in range(p.first, p.last + 1)}
+        self._stored_updates = sum(point.updates for point in self._curve.points)
         self._tolerances = tolerances_for([self._curve.precision], options)
         self._sentence_avg = False
         self._progress = _GoldenProgress()
@@ -183,7 +186,7 @@ class _GoldenGate:
 
     def compare(self, update: TrainMetrics) -> None:
         """Raises GateError, once, at the first update that differs."""
-        progress, stored = self._progress, self._stored.get(update.num_updates)
+        progress, stored = self._progress, self._stored_at(update.num_updates)
         if stored is None or progress.departure:
             return
         progress.waiting.append((update.num_updates, {k: getattr(update, k) for k in QUANTITIES}))
@@ -203,8 +206,13 @@ class _GoldenGate:
             raise GateError(f"{progress.departure}.", remedy)
         progress.held += stored.updates
 
+    def _stored_at(self, update: int) -> Point | None:
+        points = self._curve.points
+        place = bisect.bisect_left(points, update, key=lambda point: point.last)
+        return points[place] if place < len(points) and points[place].first <= update else None
+
     def verdict(self) -> Verdict:
-        progress, stored = self._progress, len(self._stored)
+        progress, stored = self._progress, self._stored_updates
         passed = progress.held == stored and not progress.departure
         explanation = progress.departure or (
             f"the run followed all {stored} updates of {self._path}"
@@ -214,13 +222,14 @@ class _GoldenGate:
         return Verdict("golden", self._path, progress.largest_loss_gap, passed, explanation)
 
     def state(self) -> dict[str, Any]:
-        return {"curve": self._identity(), **dataclasses.asdict(self._progress)}
+        return {"curve": self._identity, **dataclasses.asdict(self._progress)}
 
     def restore(self, state: dict[str, Any]) -> None:
         """Progress on another curve, or under other tolerances, is dropped."""
-        if state.get("curve") == self._identity():
+        if state.get("curve") == self._identity:
             self._progress = _GoldenProgress(**{k: v for k, v in state.items() if k != "curve"})
 
+    @cached_property
     def _identity(self) -> str:
         options = self._options
         chosen = (options.loss_tolerance, options.gnorm_tolerance, options.lr_tolerance)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from seqtrain.config.metrics import ToleranceOptions
-from seqtrain.metrics.curves import QUANTITIES, Point
+from seqtrain.metrics.points import QUANTITIES, Point
 
 RELATIVE = ("gnorm", "lr")
 COUNTS = ("ntokens", "nsentences")

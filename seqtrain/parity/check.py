@@ -16,8 +16,8 @@ from seqtrain.config.parity import CheckSettings, Setup
 from seqtrain.errors import GateError, InputError
 from seqtrain.io.outputs import temporary_directory
 from seqtrain.metrics.ci_report import Case, Outcome, Report, check_destinations, conclude
-from seqtrain.metrics.curves import QUANTITIES
 from seqtrain.metrics.log import logging_to
+from seqtrain.metrics.points import QUANTITIES
 from seqtrain.parity import layers
 from seqtrain.parity.comparison import Comparison, compare_curves
 from seqtrain.parity.job import Job

@@ -1,15 +1,17 @@
 """Compares two runs: where their curves differ, and which of their settings do."""
 
 import dataclasses
+import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from seqtrain.config.metrics import GateOptions, LogOptions, ToleranceOptions
 from seqtrain.config.options import flag_of, names_in
 from seqtrain.errors import RunError, SeqtrainError
-from seqtrain.metrics.curves import QUANTITIES, Curve, Point, merged
+from seqtrain.metrics.curves import Curve
+from seqtrain.metrics.points import QUANTITIES, Point, merged
 from seqtrain.metrics.tolerances import (
     Gap,
     Tolerances,
@@ -42,7 +44,7 @@ class Comparison:
     updates: int
     """How many were compared."""
     gaps: list[Gap]
-    """In the order of the updates."""
+    """Each quantity's largest, and its first beyond the tolerance, in the order of the updates."""
     problems: list[str]
     """Reasons to fail other than a gap."""
     remarks: list[str]
@@ -85,6 +87,25 @@ class Comparison:
         }
 
 
+class _NotableGaps:
+    """What a report needs of the gaps, by quantity. Each quantity's must come in order."""
+
+    def __init__(self) -> None:
+        self.largest: dict[str, Gap] = {}
+        self._first_beyond: dict[str, Gap] = {}
+
+    def add(self, gap: Gap) -> None:
+        if gap.size > self.largest.setdefault(gap.quantity, gap).size:
+            self.largest[gap.quantity] = gap
+        if not gap.is_within:
+            self._first_beyond.setdefault(gap.quantity, gap)
+
+    def in_order(self) -> list[Gap]:
+        quantities = list(dict.fromkeys([*QUANTITIES, *self.largest]))
+        gaps = {*self.largest.values(), *self._first_beyond.values()}
+        return sorted(gaps, key=lambda gap: (gap.update, quantities.index(gap.quantity)))
+
+
 def compare_curves(
     a: Curve,
     b: Curve,
@@ -97,20 +118,25 @@ def compare_curves(
     tolerances = tolerances_for([a.precision, b.precision], options)
     start = first or min((curve.points[0].first for curve in (a, b) if curve.points), default=1)
     end = last or max(a.end, b.end)
-    pairs = [(x, y) for x, y in aligned(a, b) if start <= x.first and x.last <= end]
-    gaps = [gap for x, y in pairs for gap in gaps_between(x, y, tolerances)]
+    gaps, updates = _NotableGaps(), 0
+    for x, y in aligned(a, b):
+        if start <= x.first and x.last <= end:
+            updates += x.updates
+            for gap in gaps_between(x, y, tolerances):
+                gaps.add(gap)
     problems = [problem for curve in (a, b) for problem in _missing_updates(curve, start, end)]
-    if not pairs:
+    if not updates:
         problems.append("the runs have no update in common")
-    elif not any(gap.quantity == "loss" for gap in gaps):
+    elif "loss" not in gaps.largest:
         problems.append("the runs have no loss in common")
     problems += [
         f"{curve.name} failed with exit status {curve.status}"
         for curve in (a, b)
         if curve.status in _CRASH_STATUSES and last is None
     ]
-    gaps += [gap for gap in _validation_gaps(a, b, tolerances) if start <= gap.update <= end]
-    updates = sum(x.updates for x, _ in pairs)
+    for gap in _validation_gaps(a, b, tolerances):
+        if start <= gap.update <= end:
+            gaps.add(gap)
     remarks = [
         f"{curve.name} left attention dropout to a fused kernel, whose masks no other run shares."
         for curve in (a, b)
@@ -123,7 +149,7 @@ def compare_curves(
         b=b,
         tolerances=tolerances,
         updates=updates,
-        gaps=sorted(gaps, key=lambda gap: gap.update),
+        gaps=gaps.in_order(),
         problems=problems,
         remarks=remarks,
         differences=differences_between(a.run, b.run),
@@ -133,34 +159,30 @@ def compare_curves(
 def aligned(a: Curve, b: Curve) -> Iterator[tuple[Point, Point]]:
     """Pairs of points over the same updates; the finer curve is averaged to the coarser one."""
     sentence_avg = any(curve.settings.get("sentence_avg") for curve in (a, b))
-    starts = {point.first for point in a.points} & {point.first for point in b.points}
-    ours, theirs = _spans_from(a.points, starts), _spans_from(b.points, starts)
-    for start in sorted(starts):
-        ends = {point.last for point in ours[start]} & {point.last for point in theirs[start]}
-        if ends:
-            end = min(ends)
-            yield (
-                merged([p for p in ours[start] if p.last <= end], sentence_avg=sentence_avg),
-                merged([p for p in theirs[start] if p.last <= end], sentence_avg=sentence_avg),
-            )
-
-
-def _spans_from(points: Sequence[Point], starts: set[int]) -> dict[int, list[Point]]:
-    """From each of `starts`, the points that follow consecutively, up to the next start."""
-    spans: dict[int, list[Point]] = {}
-    current: list[Point] = []
-    for point in points:
-        if point.first in starts:
-            current = spans[point.first] = [point]
-        elif current and current[-1].last + 1 == point.first:
-            current.append(point)
-    return spans
+    streams = iter(a.points), iter(b.points)
+    spans: tuple[list[Point], list[Point]] = [], []  # consecutive points, from one update on
+    while True:
+        ours, theirs = spans
+        if ours and theirs and ours[0].first != theirs[0].first:
+            behind = int(theirs[0].first < ours[0].first)
+            del spans[behind][0]
+            continue
+        if ours and theirs and ours[-1].last == theirs[-1].last:
+            yield merged(ours, sentence_avg=sentence_avg), merged(theirs, sentence_avg=sentence_avg)
+            spans = [], []
+            continue
+        behind = int(bool(ours) and (not theirs or theirs[-1].last < ours[-1].last))
+        if (point := next(streams[behind], None)) is None:
+            return
+        if spans[behind] and spans[behind][-1].last + 1 != point.first:
+            spans[behind].clear()
+        spans[behind].append(point)
 
 
 def _missing_updates(curve: Curve, start: int, end: int) -> list[str]:
     """The first span between `start` and `end` that a run has no metrics for, as a message."""
-    spans = [(point.first, point.last) for point in curve.points]
-    spans.append((spans[-1][1] + 1 if spans else 1, curve.end))  # after a log's last line
+    after_last_line = (curve.points[-1].last + 1 if curve.points else 1, curve.end)  # of a log
+    spans = itertools.chain(((p.first, p.last) for p in curve.points), [after_last_line])
     expected = start
     for first, last in spans:
         if first > expected and expected <= end and first <= last:
