@@ -56,7 +56,7 @@ def find_start(
         last = files.join(options.save_dir, LAST)
         if files.exists(last) and not options.no_last_checkpoints:
             return Start(last, resumes=True)
-    url, latest = _latest(options) or ("", None)
+    url, latest = latest_checkpoint(options) or ("", None)
     if latest is not None:
         changed = _differences(settings, latest, data_fingerprint)
         if not changed or (options.finetune_from_model and posixpath.basename(url) == LAST):
@@ -99,7 +99,7 @@ def _is_inside(options: CheckpointOptions, url: str) -> bool:
     return is_checkpoint(name) and files.same_place(directory or ".", options.save_dir)
 
 
-def _latest(options: CheckpointOptions) -> tuple[str, Checkpoint] | None:
+def latest_checkpoint(options: CheckpointOptions) -> tuple[str, Checkpoint] | None:
     """The newest checkpoint of the save directory, after its URL."""
     last = files.join(options.save_dir, LAST)
     if options.no_last_checkpoints or not files.exists(last):

@@ -10,6 +10,7 @@ import tomli_w
 
 from seqtrain.config.options import Declaration, Options, declarations, flag_of
 from seqtrain.config.parser import is_switch, opposite, unknown_flag, word_count, word_reader
+from seqtrain.config.preprocess import SPM_OPTIONS_OF_VERSION_1
 from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
 
@@ -36,6 +37,11 @@ def read_config(settings: type[Options], path: str, command: str) -> dict[str, A
             path,
             number,
         ) from None
+    # `train` writes the version, and since there has been a choice, also the normalisation.
+    if table.keys() >= {_VERSION_KEY, "spm_vocab_size"} and "spm_normalization" not in table:
+        implied = SPM_OPTIONS_OF_VERSION_1
+    else:
+        implied = {}
     if (version := table.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
         problem = f"{_VERSION_KEY} is {version!r}, and this seqtrain reads {FORMAT_VERSION}."
         raise InputError(problem, "Upgrade seqtrain, or correct the line.", path)
@@ -52,7 +58,7 @@ def read_config(settings: type[Options], path: str, command: str) -> dict[str, A
             raise InputError(error.problem, error.remedy, path, line) from None
         if setting is not None:
             given[name] = setting
-    return given
+    return {**implied, **given}
 
 
 def _setting(settings: type[Options], key: str, value: Any, command: str) -> tuple[str, Any]:

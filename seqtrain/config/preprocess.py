@@ -1,5 +1,6 @@
 """From text to a data directory."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,6 +12,10 @@ from seqtrain.errors import InputError
 CorpusFormat = Literal["paired", "tsv", "csv", "jsonl", "tmx"]
 Flaw = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap", "malformed"]
 UNSET_VARIABLE = "Check for a shell variable that is not set."
+SPM_OPTIONS_OF_VERSION_1 = {"spm_normalization": "nmt_nfkc", "no_spm_byte_fallback": True}
+"""How a model was learned where a stored run or configuration has none of these options."""
+
+_RESERVED_SYMBOL = re.compile(r"<s>|</s>|<pad>|<unk>|<0x[0-9A-F]{2}>")
 
 
 def _as_utf8(word: str) -> str:
@@ -72,7 +77,7 @@ class DictionaryOptions(Options):
 
     spm_vocab_size: int | None = option(
         None,
-        "learn a SentencePiece model of this size, joint for both languages",
+        "learn a SentencePiece model with this many pieces, besides its 256 bytes",
         above=4,
         at_most=10_000_000,
     )
@@ -80,6 +85,23 @@ class DictionaryOptions(Options):
     spm_sample_size: int = option(
         1_000_000, "most sentences to learn it from, drawn evenly", at_least=2
     )
+    spm_normalization: Literal["nfc", "identity", "nmt_nfkc", "nmt_nfkc_cf"] = option(
+        "nfc",
+        "what it changes besides white space: nfc composes accents, identity changes nothing, "
+        "nmt_nfkc also rewrites forms such as full-width ones, and nmt_nfkc_cf also lowers case",
+    )
+    no_spm_byte_fallback: bool = option(
+        False, "a character without a piece is unknown, instead of being spelled in bytes"
+    )
+    spm_symbols: list[str] = option(
+        [],
+        "symbols that are always one piece, such as tags and placeholders",
+        aliases=["--spm-user-defined-symbols"],
+        nargs="+",
+        parse=_as_utf8,
+        metavar="SYMBOL",
+    )
+    spm_per_language: bool = option(False, "learn a model for each language, not a joint one")
     joined_dictionary: bool = option(False, "one dictionary for both languages")
     srcdict: str | None = option(None, "source dictionary to reuse", metavar="FILE")
     tgtdict: str | None = option(None, "target dictionary to reuse", metavar="FILE")
@@ -91,13 +113,29 @@ class DictionaryOptions(Options):
 
     @property
     def joins_dictionaries(self) -> bool:
-        return self.joined_dictionary or self.spm_vocab_size is not None
+        learns_joint_model = self.spm_vocab_size is not None and not self.spm_per_language
+        return self.joined_dictionary or learns_joint_model
 
     def unused(self) -> dict[str, InputError]:
-        names = ("spm_model_type", "spm_sample_size") if self.spm_vocab_size is None else ()
-        return {name: InputError(f"{flag_of(name)} needs --spm-vocab-size.") for name in names}
+        if self.spm_vocab_size is not None:
+            return {}
+        names = "spm_model_type", "spm_sample_size", "spm_symbols", "spm_per_language"
+        return {
+            name: InputError(f"{flag_of(name)} needs --spm-vocab-size.")
+            for name in (*names, *SPM_OPTIONS_OF_VERSION_1)
+        }
 
     def check(self) -> None:
+        for symbol in self.spm_symbols:
+            if not re.fullmatch(r"[^\s\u2581\ufeff]+", symbol):
+                raise InputError(
+                    f"--spm-symbols has {symbol!r}, but a symbol cannot be empty, or hold white "
+                    "space, U+2581 or U+FEFF.",
+                    "Give each symbol as an argument of its own.",
+                )
+            if _RESERVED_SYMBOL.fullmatch(symbol) or self.spm_symbols.count(symbol) > 1:
+                problem = f"--spm-symbols has {symbol!r}, which is a piece already."
+                raise InputError(problem, "Leave it out.")
         if self.spm_vocab_size and (self.srcdict or self.tgtdict):
             raise InputError(
                 "a SentencePiece model learned now would not fit a dictionary made before.",

@@ -115,6 +115,8 @@ def explicit_values(settings: TrainSettings) -> dict[str, Any]:
     added -= settings.unused_in_any_group().keys()  # as flags, these would be refused
     # An optimiser keeps a recipe from being chosen.
     written = {*settings.given, *added, "arch", "optimizer"} - {"config", "recipe"}
+    if settings.spm_vocab_size:
+        written.add("spm_normalization")  # `read_config` takes a file without it for an older one
     return {name: value for name, value in values.items() if name in written and value is not None}
 
 

@@ -139,6 +139,11 @@ def _fairseq_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     if vocabulary := checkpoint.vocabulary:
         if not vocabulary.follows_fairseq:
             raise InputError("fairseq cannot express this model's special tokens.")
+        if vocabulary.target_tokenizer.covers_all_text:
+            logger.warning(
+                "fairseq's --bpe sentencepiece leaves byte pieces such as <0xE2> in its output: "
+                "join the pieces with spm_decode"
+            )
         source_lang, target_lang = vocabulary.source_lang, vocabulary.target_lang
     return {
         **arguments,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from seqtrain.data.coverage import Coverage
 from seqtrain.data.tokenizer import SENTENCEPIECE_MODEL, SentencePiece, Tokenizer
 from seqtrain.errors import InputError
 
@@ -34,6 +35,10 @@ def side_name(split: str, source: str | None, target: str | None, language: str 
 
 def origins_name(split: str, source: str | None, target: str | None) -> str:
     return f"origins.{split}.{source}-{target}.json"
+
+
+def coverage_name(split: str, source: str | None, target: str | None, language: str | None) -> str:
+    return f"coverage.{side_name(split, source, target, language)}.json"
 
 
 def language_pairs(names: Iterable[str]) -> list[tuple[str, str]]:
@@ -119,6 +124,14 @@ class Origins:
     def locate(self, index: int) -> str:
         first, file, line = self.runs[bisect.bisect(self.runs, index, key=lambda run: run[0]) - 1]
         return f"{self.files[file]}, line {line + index - first}"
+
+
+def save_coverage(path: Path, coverage: Coverage) -> None:
+    _write_json(path, {"coverage": vars(coverage)})
+
+
+def load_coverage(path: Path) -> Coverage:
+    return Coverage(**_read_json(path, "coverage", dict))
 
 
 def _write_json(path: Path, content: Mapping[str, Any], version: int = 1) -> None:

@@ -21,8 +21,8 @@ SENTENCEPIECE_MODEL = "sentencepiece.model"
 BPE_CODES = "bpe.codes"
 LEARNED_PREFIX = "seqtrain_"
 """Starts the name of the normalisation in a model that seqtrain learned with byte fallback."""
+BYTE_OF_PIECE = {f"<0x{byte:02X}>": byte for byte in range(256)}
 
-_BYTE_OF_PIECE = {f"<0x{byte:02X}>": byte for byte in range(256)}
 _LINE_BREAK = re.compile("[\n-\r\x1c-\x1e\x85\u2028\u2029]")
 _SYMBOLS_TO_CHECK = 2000
 # A dictionary may hold a few symbols that its tokenizer never gives, such as placeholders.
@@ -143,7 +143,7 @@ class SentencePiece:
 
     def decode(self, tokens: Sequence[str]) -> str:
         """The processor's own would misread the symbols that a dictionary adds to the pieces."""
-        runs = itertools.groupby(tokens, _BYTE_OF_PIECE.__contains__)
+        runs = itertools.groupby(tokens, BYTE_OF_PIECE.__contains__)
         text = "".join(
             _from_byte_pieces(run) if are_bytes else "".join(run).replace(WORD_START, " ")
             for are_bytes, run in runs
@@ -348,7 +348,7 @@ def _subword_stage(
 
 
 def _from_byte_pieces(pieces: Iterable[str]) -> str:
-    text = bytes(map(_BYTE_OF_PIECE.__getitem__, pieces)).decode(errors="replace")
+    text = bytes(map(BYTE_OF_PIECE.__getitem__, pieces)).decode(errors="replace")
     return _LINE_BREAK.sub(" ", text)  # a translation stays one line
 
 

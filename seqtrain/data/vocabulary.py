@@ -53,18 +53,28 @@ class Vocabulary:
     def has_dictionaries_of(self, other: "Vocabulary | None") -> bool:
         return other is not None and (self.source, self.target) == (other.source, other.target)
 
+    def language_with_other_tokens(self) -> str | None:
+        """A language whose dictionary holds other tokens than its tokenizer gives, if any."""
+        if not self.source_tokenizer.fits(self.source):
+            return self.source_lang
+        return None if self.target_tokenizer.fits(self.target) else self.target_lang
+
     def with_tokenizer_flags(self, options: TokenizerOptions) -> "Vocabulary":
         source = Tokenizer.from_options(options, self.source_lang, self.source_tokenizer)
         target = Tokenizer.from_options(
             options.for_target(), self.target_lang, self.target_tokenizer
         )
+        flagged = replace(self, source_tokenizer=source, target_tokenizer=target)
         changes = (self.source_tokenizer, source), (self.target_tokenizer, target)
-        if any(own.subwords not in (None, flagged.subwords) for own, flagged in changes):
+        replaced = [own.subwords for own, new in changes if own.subwords != new.subwords]
+        if any(replaced):
             logger.warning(
                 "the flags name other subwords than the model's own, which spoils its "
                 "translations. Leave them out."
             )
-        return replace(self, source_tokenizer=source, target_tokenizer=target)
+        elif replaced and (language := flagged.language_with_other_tokens()):
+            logger.warning(f"the {language} dictionary does not hold the subwords of the flags")
+        return flagged
 
     def save_tokenizers(self, folder: Path) -> dict[str, Any]:
         """Write their files. Returns the options that select them, by name."""

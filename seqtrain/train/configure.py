@@ -13,11 +13,16 @@ from typing import Any
 
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.checkpoint.start import latest_checkpoint
 from seqtrain.config.checkpoint import LAST
 from seqtrain.config.data import TokenizerOptions
 from seqtrain.config.model import ModelOptions
 from seqtrain.config.options import flag_of, names_in
-from seqtrain.config.preprocess import DictionaryOptions, PreprocessSettings
+from seqtrain.config.preprocess import (
+    SPM_OPTIONS_OF_VERSION_1,
+    DictionaryOptions,
+    PreprocessSettings,
+)
 from seqtrain.config.recipes import leaves_recipe_open, recipe_for, recipe_values
 from seqtrain.config.resolve import grouped, resolve
 from seqtrain.config.train import TrainConfig, TrainSettings
@@ -41,6 +46,9 @@ def configure(given: Mapping[str, Any]) -> TrainConfig:
         if leaves_recipe_open(given):
             inherited["recipe"] = recipe_for(_count_pairs(dataclasses.replace(flags, **inherited)))
         settings = resolve(given, inherited)
+        if settings.spm_vocab_size and (earlier := _earlier_spm_options(settings, base)):
+            inherited |= earlier
+            settings = resolve(given, inherited)
         prepared = _prepare_text(settings, base) if settings.trainpref else None
         if settings.recipe is not None:
             if settings.share_all_embeddings and "share_all_embeddings" not in {*given, *inherited}:
@@ -67,6 +75,16 @@ def _inherited_from(base: Checkpoint, flags: TrainSettings) -> dict[str, Any]:
         if _leaves_tokenizer_open(flags):
             inherited["spm_vocab_size"] = None  # the checkpoint's subwords, not a recipe's
     return inherited
+
+
+def _earlier_spm_options(settings: TrainSettings, base: Checkpoint | None) -> dict[str, Any]:
+    """A run that goes on must learn the model that it had, whatever the defaults are now."""
+    _, earlier = latest_checkpoint(settings) or ("", None)
+    if earlier is None and (settings.keep_vocabulary or not settings.finetune_from_model):
+        earlier = base
+    if earlier is None or not earlier.settings.get("spm_vocab_size"):
+        return {}
+    return {name: earlier.settings.get(name, old) for name, old in SPM_OPTIONS_OF_VERSION_1.items()}
 
 
 def _count_pairs(flags: TrainSettings) -> int:
@@ -121,7 +139,7 @@ def _prepare_text(settings: TrainSettings, base: Checkpoint | None) -> str:
     changes: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as folder:
         if _leaves_tokenizer_open(settings):
-            changes |= inherited.source_tokenizer.save(Path(folder))
+            changes |= inherited.save_tokenizers(Path(folder))
             if not settings.given & names_in(DictionaryOptions):
                 logger.info("the text gets the checkpoint's tokenizer and dictionaries")
                 changes |= _dictionary_flags(inherited, Path(folder))
