@@ -2,12 +2,24 @@
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
 import sacrebleu
+import torch
 
+from seqtrain.backends.base import SingleProcess
+from seqtrain.backends.native import NativeBackend
+from seqtrain.checkpoint.restore import load_model
+from seqtrain.config.data import BatchOptions, DataOptions
+from seqtrain.config.devices import DistributedOptions
+from seqtrain.config.search import EvalBleuOptions
+from seqtrain.data.directory import DataDirectory
+from seqtrain.decode.eval_bleu import BleuValidator
 from tests.support.commands import TINY, record, seqtrain, seqtrain_process
 from tests.support.corpora import make_data
+from tests.support.decoding import texts
 
 SEARCH = ["--beam", 3, "--max-len-b", 14, "--lenpen", 0.6]
 EVAL_BLEU = ["--eval-bleu", "--eval-bleu-args", '{"beam": 3, "max_len_b": 14, "lenpen": 0.6}']
@@ -91,6 +103,70 @@ def test_two_workers_share_the_translating(pieces, trained, tmp_path):
     assert record(tmp_path, "valid")[-1]["bleu"] == record(trained[0], "valid")[-1]["bleu"]
 
 
+def test_any_score_chooses_checkpoints_and_gates_the_run(pieces, trained, tmp_path):
+    start = ["--finetune-from-model", trained[0] / "checkpoint_last.pt", "--batch-size", 16]
+    flags = [*start, "--lr", 0.02, "--max-update", 4, "--save-interval-updates", 1, *EVAL_BLEU]
+    flags += ["--best-checkpoint-metric", "ter", "--keep-best-checkpoints", 1]
+    gates = ["--target-at-least", "chrf++=1", "chrf=100", "--target-at-most", "ter=1", "ppl=1e3"]
+    done = seqtrain(*training(pieces, tmp_path, *flags, *gates), status=3)
+    assert re.findall(r"gate (\S+ \S+) (\w+):", done.out) == [
+        ("--target-at-least chrf++", "passed"),
+        ("--target-at-least chrf", "FAILED"),
+        ("--target-at-most ter", "FAILED"),
+        ("--target-at-most ppl", "passed"),
+    ]
+    validations = record(tmp_path, "valid")
+    best = min(validations, key=lambda entry: entry["ter"])
+    assert best["ter"] < max(entry["ter"] for entry in validations)
+    (kept,) = tmp_path.glob(f"checkpoint.best_ter_{best['ter']:.2f}*.pt")
+    assert f"| best_ter {round(best['ter'], 2):g}" in done.out
+
+    model = ["--path", kept, "--cpu", *SEARCH, "--gen-subset", "valid"]
+    out = seqtrain("generate", pieces, *model, "--add-metrics", "ter", "chrf++").out
+    hypotheses, references = texts(out), (pieces.parent / "valid.tgt").read_text().splitlines()
+    for name, metric in (("ter", sacrebleu.TER()), ("chrf++", sacrebleu.CHRF(word_order=2))):
+        result = metric.corpus_score(hypotheses, [references])
+        assert result.score in [entry[name] for entry in validations]
+        assert result.format(width=2, signature=str(metric.get_signature())) in out
+
+
+class Threads(SingleProcess):
+    """A group of workers in one process, which keeps what each has sent."""
+
+    def __init__(self, rank, sent, barrier):
+        super().__init__()
+        self.rank, self.size, self._sent, self._barrier = rank, len(sent), sent, barrier
+
+    def gather(self, value):
+        self._sent[self.rank] = json.dumps(value)
+        self._barrier.wait(60)
+        return list(map(json.loads, self._sent))
+
+
+@pytest.mark.parametrize(
+    ("name", "batch_size", "idle"), [("cpu", 4, 0), ("cpu", 16, 1), ("spmd", 4, 0)]
+)
+def test_workers_send_a_few_numbers_and_no_text(pieces, trained, name, batch_size, idle):
+    dataset = DataDirectory(DataOptions(data=str(pieces))).subset("valid", 1024)
+    options = EvalBleuOptions(eval_bleu=True, eval_bleu_args=json.loads(EVAL_BLEU[-1]))
+    models = [load_model(trained[0] / "checkpoint_last.pt").model for _ in range(3)]
+    sent, barrier = [None] * 3, Barrier(3)
+
+    def score(rank):
+        backend = NativeBackend(torch.device("cpu"), SingleProcess(), DistributedOptions())
+        backend.name, backend.group = name, Threads(rank, sent, barrier)
+        validator = BleuValidator(options, models[rank].vocabulary)
+        return validator.score(models[rank], backend, dataset, BatchOptions(batch_size=batch_size))
+
+    alone = record(trained[0], "valid")[-1]
+    with ThreadPoolExecutor(3) as pool:
+        found = list(pool.map(score, range(3)))
+    assert found == [{"bleu": alone["bleu"], "chrf": alone["chrf"]}] * 3
+    assert max(map(len, sent)) < 250 and sent.count("null") == idle
+    # Under SPMD, every host has translated every sentence.
+    assert len(set(sent)) == (1 if name == "spmd" else 3)
+
+
 def test_fairseqs_flags_join_subwords_and_detokenize(tmp_path):
     for language in ("en", "de"):
         (tmp_path / f"text.{language}").write_text("Hal@@ lo , sag@@ te er &quot; laut &quot; .\n")
@@ -109,6 +185,13 @@ def test_fairseqs_flags_join_subwords_and_detokenize(tmp_path):
         (["--eval-bleu", "--eval-bleu-args", json.dumps({"beam": "wide"})], "whole number"),
         (["--eval-bleu", "--eval-bleu-detok-args", json.dumps({"lang": "de"})], "'lang'"),
         (["--eval-bleu-remove-bpe"], "without --eval-bleu"),
+        (["--add-metrics", "ter"], "without --eval-bleu"),
+        (["--target-at-least", "chrf=50"], "--target-at-least chrf needs --eval-bleu"),
+        (["--target-at-least", "comet=1"], "Choose among loss"),
+        (["--target-at-least", "chrf"], "NAME=X"),
+        (["--eval-bleu", "--target-at-least", "ter=50"], "Use --target-at-most"),
+        (["--eval-bleu", "--best-checkpoint-metric", "chrf++"], "Add --maximize"),
+        (["--eval-bleu", "--best-checkpoint-metric", "ter", BY_BLEU[-1]], "Leave out --maximize"),
     ],
 )
 def test_bad_flags_stop_the_run_before_it_trains(data, tmp_path, flags, message):

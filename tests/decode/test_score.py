@@ -1,13 +1,23 @@
 import gzip
+import hashlib
 import json
 import os
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import sacrebleu
+import sentencepiece
+from hypothesis import given
+from hypothesis import strategies as st
+from sacrebleu.significance import PairedTest
+from sacrebleu.tokenizers import tokenizer_spm
 
+from seqtrain.config.search import BleuOptions
+from seqtrain.decode import scoring
+from seqtrain.decode.scoring import Scorer
 from tests.support.commands import child_environment, seqtrain, seqtrain_process
 
 SENTENCE = "Der Hund läuft über die Wiese, und ein Kind spielt (laut) im Garten"
@@ -179,3 +189,95 @@ def test_a_named_encoding_applies_to_translations_and_references(write):
     for path in (hypotheses, references):
         path.write_bytes(path.read_text("utf-8").encode("cp1252"))
     assert seqtrain(*words, "--encoding", "cp1252").out == expected
+
+
+@pytest.mark.parametrize("language", ["de", "zh"])
+def test_added_metrics_are_sacrebleus(write, language):
+    files = ["-s", write("sys", GOOD), "-r", write("a", REFERENCES), write("b", BAD)]
+    out = seqtrain("score", *files, "-t", language, "--add-metrics", "ter", "chrf++").out
+    asian = {"normalized": True, "asian_support": True} if language == "zh" else {}
+    expected = []
+    for metric in (sacrebleu.CHRF(word_order=2), sacrebleu.TER(**asian)):
+        result = metric.corpus_score(GOOD, [REFERENCES, BAD])
+        expected.append(result.format(width=2, signature=str(metric.get_signature())))
+    assert out.splitlines()[2:] == expected
+
+
+@given(
+    st.lists(st.tuples(*[st.text("ab .Я", max_size=12)] * 3), min_size=1, max_size=9),
+    st.integers(1, 9),
+)
+def test_the_sums_of_any_parts_give_sacrebleus_scores(rows, size):
+    scorer = Scorer(BleuOptions(add_metrics=["chrf++", "ter"]), "en")
+    parts = [list(zip(*rows[n : n + size], strict=True)) for n in range(0, len(rows), size)]
+    with mock.patch.object(scoring, "_SENTENCES_AT_ONCE", 2):
+        found = scorer.scores([scorer.sums(part[0], part[1:]) for part in parts])
+    system, *references = zip(*rows, strict=True)
+    metrics = sacrebleu.BLEU(), sacrebleu.CHRF(), sacrebleu.CHRF(word_order=2), sacrebleu.TER()
+    expected = [metric.corpus_score(system, references).score for metric in metrics]
+    assert [score.value for score in found.values()] == pytest.approx(expected)
+
+
+def test_the_significance_test_is_sacrebleus(write):
+    systems = {str(write(name, lines)): lines for name, lines in (("a", GOOD), ("b", ALSO_GOOD))}
+    flags = ["-r", write("ref", REFERENCES), "--resamples", 200, "--add-metrics", "ter"]
+    found = scores(*flags, "-s", *systems)
+    metrics = {"b": sacrebleu.BLEU(), "c": sacrebleu.CHRF(), "t": sacrebleu.TER()}
+    signatures, results = PairedTest(list(systems.items()), metrics, [REFERENCES], "bs", 200)()
+    assert [(s["metric"], s["signature"], s["p_value"], s["ci95"]) for s in found] == [
+        (name, str(signature), result.p_value, pytest.approx(result.ci, abs=1e-3))
+        for name, signature in signatures.items()
+        for result in results[name]
+    ]
+
+
+def test_spbleu_with_a_named_model_and_with_sacrebleus_own(write, tmp_path, monkeypatch):
+    def offline(url, path):
+        raise OSError("no network")
+
+    monkeypatch.setattr(tokenizer_spm, "download_file", offline)
+    monkeypatch.setattr(tokenizer_spm, "SACREBLEU_DIR", str(tmp_path))
+    files = ["-s", write("sys", GOOD), "-r", write("ref", REFERENCES)]
+    error = seqtrain("score", *files, "--tokenize", "flores200", status=2).err
+    assert "no network" in error and "--spbleu-model" in error
+
+    model = tmp_path / "models" / os.path.basename(tokenizer_spm.SPM_MODELS["flores200"]["url"])
+    model.parent.mkdir()
+    with model.open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(REFERENCES), model_writer=file, vocab_size=36, minloglevel=2
+        )
+    expected = sacrebleu.corpus_bleu(GOOD, [REFERENCES], tokenize="flores200").score
+    fetched, _ = scores(*files, "--tokenize", "flores200")
+    named, _ = scores(*files, "--spbleu-model", model)
+    assert fetched["score"] == named["score"] == expected != scores(*files)[0]["score"]
+    assert "tok:flores200" in fetched["signature"]
+    assert f"tok:spm-{hashlib.sha256(model.read_bytes()).hexdigest()[:8]}" in named["signature"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--spbleu-model", "absent.model"], "absent.model"),
+        (["--spbleu-model", "m", "--tokenize", "zh"], "exclude each other"),
+        (["--sentence-bleu", "--add-metrics", "ter"], "BLEU alone"),
+        (["--add-metrics", "comet"], "chrf++, ter"),
+        (["--resamples", 10**9], "at most"),
+    ],
+)
+def test_bad_flags_are_refused(write, flags, message):
+    files = ["-s", write("sys", GOOD), "-r", write("ref", REFERENCES)]
+    assert message in seqtrain("score", *files, *flags, status=2).err
+
+
+def test_blank_lines_score_as_in_sacrebleu_with_a_warning(write):
+    full = ["a b c d e f g h i j k l", "", "m n o p", "q"]
+    system, gappy = ["a b c d", "", "m n o p", " "], ["", "", *full[2:]]
+    files = ["-s", write("sys", system), "-r", write("full", full), write("gappy", gappy)]
+    done = seqtrain("score", "--json", *files)
+    bleu = json.loads(done.out.splitlines()[0])["score"]
+    assert bleu == sacrebleu.corpus_bleu(system, [full, gappy]).score
+    assert bleu > 2 * sacrebleu.corpus_bleu(system, [full]).score
+    assert "gappy has 1 blank line(s) where another file has text, from line 1" in done.err
+    assert "brevity penalty" in done.err and "full has" not in done.err
+    assert "sys has 1 blank line(s) where another file has text, from line 4" in done.err

@@ -146,3 +146,16 @@ def test_reports_of_a_run(tmp_path, status, errors):
     markdown = (tmp_path / "new" / "markdown").read_text()
     assert "| --target-wps | passed |" in markdown
     assert (r"| \<b\>\|" in markdown) == (status == 4)
+
+
+def test_a_target_for_any_metric_survives_a_restart_and_needs_a_value():
+    targets = {"target_at_least": ["chrf=50", "accuracy=0.5"], "target_at_most": ["ter=40"]}
+
+    def passed(entries, state=None):
+        return [verdict.passed for verdict in fed(entries, state, **targets).verdicts()]
+
+    met = validation(5, scores={"chrf": 50.0, "ter": 40.0}, extra={"accuracy": 0.5})
+    missed = validation(6, scores={"chrf": 49.999, "ter": 40.001}, extra={"accuracy": math.nan})
+    assert passed([met]) == passed([], fed([met]).state()) == [True] * 3
+    assert passed([met, missed]) == passed([met, validation(6)]) == passed([]) == [False] * 3
+    assert passed([met, validation(5, subset="other")]) == [True] * 3

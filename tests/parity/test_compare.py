@@ -1,6 +1,7 @@
 import gzip
 import json
 import math
+import tracemalloc
 from statistics import fmean
 from xml.etree import ElementTree
 
@@ -8,6 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seqtrain.config.metrics import ToleranceOptions
+from seqtrain.metrics.curves import Curve, read_curve
+from seqtrain.metrics.points import PackedPoints, Point
+from seqtrain.parity.comparison import aligned, compare_curves
 from tests.metrics.made_up import validation, write_run
 from tests.support.commands import seqtrain, seqtrain_process
 
@@ -171,3 +176,40 @@ def test_comparing_records_imports_no_torch(usual):
     imports = seqtrain_process("compare", usual, usual, env={"PYTHONPROFILEIMPORTTIME": "1"}).err
     assert "seqtrain.parity.comparison" in imports
     assert " torch\n" not in imports
+
+
+@given(*[st.lists(st.tuples(st.integers(0, 5).map(lambda n: n // 5), st.integers(1, 4)))] * 2)
+def test_aligned_points_are_the_shortest_spans_that_both_curves_cover(first, second):
+    def curve(gaps_and_sizes):
+        points, end = [], 0
+        for gap, size in gaps_and_sizes:
+            points.append(Point(end + gap + 1, end := end + gap + size, {"loss": 1.0}))
+        return Curve(name="", points=PackedPoints(points), end=end)
+
+    def covers(curve, first, last):
+        inside = [point for point in curve.points if first <= point.first and point.last <= last]
+        return sum(point.updates for point in inside) == last - first + 1
+
+    a, b = curve(first), curve(second)
+    expected = []
+    for start in (point.first for point in a.points):
+        ends = (p.last for p in a.points if p.last >= start)
+        if end := next((n for n in ends if covers(a, start, n) and covers(b, start, n)), None):
+            expected += [(start, end)] * 2
+    assert [(p.first, p.last) for pair in aligned(a, b) for p in pair] == expected
+
+
+def test_memory_grows_by_under_150_bytes_for_an_update_of_a_run(tmp_path):
+    def peak(updates):
+        run = write_run(tmp_path / str(updates), range(1, updates + 1))
+        tracemalloc.start()
+        try:
+            a, b = read_curve(str(run)), read_curve(str(run))
+            tracemalloc.reset_peak()  # the reader's buffers are larger than so short a run
+            assert compare_curves(a, b, ToleranceOptions()).updates == updates
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1)  # imports
+    assert peak(1500) - peak(500) < 150 * 1000 * 2

@@ -26,13 +26,18 @@ def test_a_criterion_is_one_new_file(data, tmp_path, monkeypatch):
     job = "train", data, *TINY, "--cpu", "--max-tokens", 256, "--max-epoch", 2
     seqtrain(*job, "--save-dir", tmp_path / "built-in")
     monkeypatch.chdir(tmp_path)
-    log = seqtrain_process(*job, "--criterion", "with_accuracy", "--save-dir", "new").out
+    ranked = "--best-checkpoint-metric", "accuracy", "--maximize-best-checkpoint-metric"
+    own = "--criterion", "with_accuracy", *ranked, "--target-at-least", "accuracy=0.01"
+    log = seqtrain_process(*job, *own, "--save-dir", "new").out
 
     for key in ("loss", "gnorm"):
         assert curve("new", key) == pytest.approx(curve("built-in", key), rel=1e-3)
     first, second = (entry["extra"]["accuracy"] for entry in record("new", "epoch"))
     assert 0 < first < second < 1
     assert f"| accuracy {round(record('new', 'valid')[-1]['extra']['accuracy'], 3):g} |" in log
+    accuracies = [round(entry["extra"]["accuracy"], 3) for entry in record("new", "valid")]
+    assert record("new", "valid")[-1]["best"] == {"accuracy": max(accuracies)}
+    assert "gate --target-at-least accuracy passed" in log
     smoothed = "--criterion", "with_accuracy", "--label-smoothing", 0.1
     assert "--label-smoothing means nothing" in seqtrain_process(*job, *smoothed, status=2).err
 

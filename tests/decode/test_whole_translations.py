@@ -1,0 +1,167 @@
+"""All of a translation arrives, or the command says where it may not have."""
+
+import itertools
+import json
+import os
+import subprocess
+import sys
+from statistics import fmean
+
+import pytest
+
+import seqtrain as package
+from tests.stored.test_version_1 import CHECKPOINT as RELEASED
+from tests.support.commands import TINY, child_environment, seqtrain
+from tests.support.decoding import as_input, texts
+
+LONG = " ".join(f"s{n}" for n in range(100)), " ".join(f"t{n}" for n in range(230))
+SENTENCES = {
+    "A dog runs.": "Ein Hund rennt.",
+    "Who sings?": "Wer singt?",
+    "Dr. Smith is here!": "Dr. Smith ist da!",
+    "It rains.": "Es regnet.",
+}
+PARAGRAPH, JOINED = " ".join(SENTENCES), " ".join(SENTENCES.values())
+
+
+def train(folder, pairs, updates, *flags):
+    for language, lines in zip(("en", "de"), zip(*pairs, strict=True), strict=True):
+        (folder / f"text.{language}").write_bytes(as_input(lines))
+    subsets = [word for name in ("train", "valid") for word in (f"--{name}pref", folder / "text")]
+    seqtrain("preprocess", "-s", "en", "-t", "de", *subsets, "--destdir", folder / "bin", *flags)
+    job = ["--cpu", "--dropout", 0, "--lr", 0.01, "--max-tokens", 2048, "--max-update", updates]
+    rarely = ["--validate-interval", 1000, "--save-interval", 1000]
+    seqtrain("train", folder / "bin", *TINY, *job, *rarely, "--save-dir", folder)
+    return folder / "checkpoint_last.pt"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """It knows five sentences by heart."""
+    return train(tmp_path_factory.mktemp("by_heart"), [*SENTENCES.items(), LONG], 120)
+
+
+def translate(checkpoint, lines, *flags):
+    return seqtrain("translate", "--path", checkpoint, "--cpu", *flags, stdin=as_input(lines))
+
+
+def test_the_length_limit_allows_for_the_source(model):
+    done = translate(model, [LONG[0]], "--beam", 1)
+    assert done.out == f"{LONG[1]}\n" and "WARNING" not in done.err
+    assert package.load(model, cpu=True, beam=1).translate([LONG[0]]) == [LONG[1]]
+
+
+def test_a_translation_that_meets_the_limit_is_counted_and_marked(model):
+    lines = ["It rains.", LONG[0], f"Who sings? {LONG[0].capitalize()}"]
+    done = translate(model, lines, "--beam", 1, "--max-len-b", 9, "--output-format", "jsonl")
+    found = [json.loads(line) for line in done.out.splitlines()]
+    assert [line["reached_limit"] for line in found] == [False, True, True]
+    assert found[1]["text"].split() == LONG[1].split()[:9]
+    assert "2 translation(s) reached the length limit" in done.err
+    assert "(standard input, line 2; standard input, line 3)" in done.err
+
+
+def test_fairseqs_commands_keep_its_limit_and_count_too(model, tmp_path):
+    flags = [model.with_name("bin"), "--path", model, "--cpu", "--beam", 1]
+    generated = seqtrain("generate", *flags, "--gen-subset", "valid").out
+    assert len(texts(generated)[4].split()) == 200
+    assert "1 translation(s) reached the length limit" in generated
+    assert "text.en, line 5" in generated
+    typed = seqtrain("interactive", *flags, stdin=as_input([PARAGRAPH, LONG[0], "A cat"]))
+    assert texts(typed.out)[0] != JOINED and len(texts(typed.out)[1].split()) == 200
+    assert "reached the length limit" in typed.err and "1 source token(s) are unknown" in typed.err
+
+    job = [*TINY, "--cpu", "--max-tokens", 2048, "--max-update", 1, "--lr", 1e-9, "--no-save"]
+    job += ["--eval-bleu", "--eval-bleu-args", '{"beam": 1, "max_len_b": 9}']
+    log = seqtrain("train", flags[0], *job, "--finetune-from-model", model, "--save-dir", tmp_path)
+    assert "valid: 1 translation(s) reached the length limit" in log.out
+
+
+def test_unknown_tokens_are_counted_at_once_and_in_the_end(model):
+    lines = ["It rains.", "A dog runs. 🐕", *["Москва Москва"] * 6]
+    said = translate(model, lines, "--buffer-size", 2, "--max-len-b", 9).err.splitlines()
+    first, total = (line for line in said if "unknown" in line)
+    assert "1 source token(s)" in first and first.endswith("(standard input, line 2)")
+    assert "13 source token(s)" in total and total.endswith("line 6; ...)")
+
+
+def test_a_model_of_single_sentences_gets_them_one_by_one(model):
+    done = translate(model, [PARAGRAPH, "", "It rains."])
+    assert done.out.splitlines() == [JOINED, "", "Es regnet."] and "WARNING" not in done.err
+    assert package.load(model, cpu=True).translate([f"{PARAGRAPH}\n"]) == [JOINED]
+    whole = translate(model, [PARAGRAPH], "--no-split-sentences")
+    assert whole.out != f"{JOINED}\n" and "several sentences" not in whole.err
+    unsplit = package.load(model, cpu=True, split_sentences=False).translate([PARAGRAPH])
+    assert unsplit == whole.out.splitlines()
+
+
+def test_the_position_limit_applies_to_each_sentence(model):
+    limit = ["--max-source-positions", 5]
+    assert translate(model, [PARAGRAPH], *limit).out == f"{JOINED}\n"
+    skipping = [*limit, "--skip-invalid-size-inputs-valid-test"]
+    done = translate(model, ["It rains. A dog A dog runs."], *skipping)
+    assert done.out == "\n" and "line 1" in done.err
+
+
+def test_the_n_best_of_a_line_are_the_best_combinations(model):
+    translator = package.load(model, cpu=True, nbest=4, max_len_b=6)
+    sentences = list(SENTENCES)[:3]
+    *each, line = translator.nbest([*sentences, " ".join(sentences)])
+    combinations = sorted(itertools.product(*each), key=lambda c: -fmean(t.score for t in c))[:4]
+    assert [t.text for t in line] == [" ".join(t.text for t in c) for c in combinations]
+    expected = [fmean(t.score for t in c) for c in combinations]
+    assert [t.score for t in line] == pytest.approx(expected, abs=1e-4)
+
+
+def test_each_sample_of_a_sentence_is_used_once(model):
+    options = {"sampling": True, "beam": 4, "nbest": 4, "temperature": 3, "max_len_b": 4}
+    translator = package.load(model, cpu=True, **options)
+    first, second, line = (
+        next(translator.nbest([text]))
+        for text in ("It rains.", "Who sings?", "It rains. Who sings?")
+    )
+    assert [t.text for t in line] == [
+        f"{a.text} {b.text}" for a, b in zip(first, second, strict=True)
+    ]
+
+
+def test_a_model_of_paragraphs_gets_whole_lines(tmp_path):
+    paragraphs = train(tmp_path, [(PARAGRAPH, JOINED)], 1, "--spm-vocab-size", 40)
+    usual, whole, split = (
+        translate(paragraphs, [PARAGRAPH], "--max-len-b", 3, *flags)
+        for flags in ([], ["--no-split-sentences"], ["--split-sentences"])
+    )
+    assert usual.out == whole.out != split.out and "several sentences" not in usual.err
+
+
+def test_a_checkpoint_that_does_not_tell_needs_the_flag():
+    lines = ["w1 w2", "w1 w2 . W3 w4"]
+    usual, whole, split = (
+        translate(RELEASED, lines, *flags)
+        for flags in ([], ["--no-split-sentences"], ["--split-sentences"])
+    )
+    assert usual.out == whole.out != split.out
+    assert "1 line(s) seem to hold several sentences (standard input, line 2)" in usual.err
+    assert "several sentences" not in whole.err + split.err
+    apart = translate(RELEASED, ["w1 w2 .", "W3 w4"]).out.splitlines()
+    assert split.out.splitlines()[1] == " ".join(apart)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="needs ulimit")
+@pytest.mark.parametrize("command", ["translate", "score"])
+def test_unbuffered_output_that_is_cut_short_is_an_error(model, tmp_path, command):
+    (tmp_path / "in").write_bytes(as_input(["A dog runs."] * 400))
+    words = {
+        "translate": ["--path", model, "--cpu", "--beam", "1", "--no-c-kernels"],
+        "score": ["--ref", "in", "--sentence-bleu"],
+    }[command]
+    script = 'ulimit -f 4; "$0" -m seqtrain "$@" <in >out'
+    done = subprocess.run(
+        ["sh", "-c", script, sys.executable, command, *words],
+        env=child_environment(PYTHONUNBUFFERED="1"),
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 4 and "standard output: cannot be written" in done.stderr
