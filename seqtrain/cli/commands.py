@@ -11,6 +11,7 @@ from seqtrain.config.decode import GenerateSettings, InteractiveSettings, Transl
 from seqtrain.config.options import Options
 from seqtrain.config.parity import CheckSettings, CompareSettings, PlotSettings, split_flags
 from seqtrain.config.parser import parse
+from seqtrain.config.pod import PodSettings, parse_pod_settings
 from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.config.search import ScoreSettings
 from seqtrain.config.train import DemoSettings, TrainSettings, ValidateSettings
@@ -170,3 +171,11 @@ def _plot(argv: Sequence[str]) -> None:
     from seqtrain.parity.plot import plot
 
     plot(settings)
+
+
+@command("pod", PodSettings, "run a command on every host of a TPU pod; its status, logs and stop")
+def _pod(argv: Sequence[str]) -> None:
+    settings = parse_pod_settings(argv)
+    from seqtrain.launch.pod.run import run_pod
+
+    run_pod(settings)

@@ -218,7 +218,7 @@ def _add(group: Any, declaration: Declaration) -> None:
         count = "*" if declaration.is_list else "?"  # build() names what is missing
         group.add_argument(declaration.name, nargs=count, help=help_text, **common)
         return
-    if count == "+":
+    if count in ("+", 1):
         common["action"] = "extend" if spec.parse is None else "store"
     group.add_argument(
         *flags, dest=declaration.name, nargs=count, const=spec.bare, help=help_text, **common

@@ -1,11 +1,17 @@
-"""A stand-in for `gcloud compute tpus tpu-vm`, whose hosts are folders under $POD.
+"""A stand-in for `gcloud compute tpus`, whose hosts are folders under $POD.
 
-It accepts only flags of gcloud's reference. Files under $POD steer it:
+Its flags, answers and refusals follow the source of gcloud's `tpu-vm` and `queued-resources`
+commands. Files under $POD steer it:
 
-    state        the pod's state; without this file the pod does not exist
+    state        the node's state; without this file the node does not exist
+    hosts        how many hosts it has, if not 2
+    networks     how many networks it has, if more than 1
+    queue        the name of a queued resource for the node, and its state
+    queue-error  what `queued-resources` fails with
+    other-keys   an ssh-agent runs, and lacks gcloud's key
     drop-N       host N's next session drops in the job's second line; if the file says "retry", the
                  command is then repeated, as gcloud does by itself
-    unreachable  no session gets through
+    unreachable  no session gets through; with -N, none to host N
 """
 
 import argparse
@@ -18,28 +24,41 @@ import sys
 from pathlib import Path
 
 POD = Path(os.environ["POD"])
-HOSTS = 2
+PLACES = {
+    "tpu-vm": {"describe": 1, "ssh": 1, "scp": 2},
+    "queued-resources": {"describe": 1, "list": 0},
+}
 
 
-def parse(words):
-    alpha = words[0] == "alpha"
-    assert words[alpha : alpha + 3] == ["compute", "tpus", "tpu-vm"]
-    verb = words[alpha + 3]
+class Refusal(Exception):
+    pass
+
+
+def setting(name, default=""):
+    try:
+        return (POD / name).read_text().strip()
+    except FileNotFoundError:
+        return default
+
+
+def parse(group, verb, words, alpha):
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("places", nargs={"describe": 1, "ssh": 1, "scp": 2}[verb])
+    if PLACES[group][verb]:
+        parser.add_argument("places", nargs=PLACES[group][verb])
     parser.add_argument("--zone", required=True)
     parser.add_argument("--project")
-    parser.add_argument("--format")
+    parser.add_argument("--format", choices=["json"])
     parser.add_argument("--quiet", action="store_true")
-    if verb != "describe":
+    if verb in ("ssh", "scp"):
         parser.add_argument("--worker", default="0")
-        parser.add_argument("--internal-ip", action="store_true")
+        route = parser.add_mutually_exclusive_group()
+        route.add_argument("--internal-ip", action="store_true")
         if alpha:
-            parser.add_argument("--tunnel-through-iap", action="store_true")
+            route.add_argument("--tunnel-through-iap", action="store_true")
     if verb == "ssh":
         parser.add_argument("--command", required=True)
         parser.add_argument("--ssh-flag", action="append")
-    return verb, parser.parse_args(words[alpha + 4 :])
+    return parser.parse_args(words)
 
 
 def home(host):
@@ -50,6 +69,9 @@ def home(host):
 
 def ssh(host, command):
     print(f"SSH: Attempting to connect to worker {host}...", file=sys.stderr)
+    if (POD / "unreachable").exists() or (POD / f"unreachable-{host}").exists():
+        print("ssh: connect to host: Connection timed out", file=sys.stderr)
+        return 255
     drop = POD / f"drop-{host}"
     session = subprocess.Popen(
         ["sh", "-c", command],
@@ -70,30 +92,63 @@ def ssh(host, command):
     return session.wait()
 
 
-def main():
-    with (POD / "calls").open("a") as calls:
-        print(json.dumps(sys.argv[1:]), file=calls)
-    verb, flags = parse(sys.argv[1:])
-    if not (POD / "state").exists():
-        return "ERROR: (gcloud.compute.tpus.tpu-vm.describe) NOT_FOUND: Resource was not found"
-    state = (POD / "state").read_text().strip()
+def queued_resources(verb, flags):
+    if error := setting("queue-error"):
+        raise Refusal(error)
+    requests = {"another": ("WAITING_FOR_RESOURCES", "another-pod")}
+    if queue := setting("queue").split():
+        requests[queue[0]] = (queue[1], "pod")
+    described = {
+        name: {
+            "name": f"projects/p/locations/z/queuedResources/{name}",
+            "state": {"state": state},
+            "tpu": {"nodeSpec": [{"nodeId": node, "parent": "projects/p/locations/z"}]},
+        }
+        for name, (state, node) in requests.items()
+    }
+    if verb == "describe" and flags.places[0] not in described:
+        raise Refusal("NOT_FOUND: Resource was not found")
+    print(json.dumps(list(described.values()) if verb == "list" else described[flags.places[0]]))
+
+
+def tpu_vm(verb, flags):
+    state, count, networks = setting("state"), int(setting("hosts", 2)), int(setting("networks", 0))
+    if not state:
+        raise Refusal("NOT_FOUND: Resource was not found")
     if verb == "describe":
-        assert flags.format == "json" and "@" not in flags.places[0]
-        print(json.dumps({"state": state, "networkEndpoints": [{"port": 8470}] * HOSTS}))
+        assert "@" not in flags.places[0]
+        node = {"state": state, "networkEndpoints": [{"port": 8470}] * count * (networks or 1)}
+        print(json.dumps(node | ({"networkConfigs": [{}] * networks} if networks else {})))
         return 0
-    if state != "READY":
-        return f"ERROR: This TPU has terminal state {state}"
-    hosts = range(HOSTS) if flags.worker == "all" else flags.worker.split(",")
+    if state in ("PREEMPTED", "TERMINATED", "STOPPED", "STOPPING", "DELETING", "HIDDEN"):
+        raise Refusal(f'This TPU has terminal state "{state}"')
+    hosts = range(count) if flags.worker == "all" else list(map(int, flags.worker.split(",")))
+    if max(hosts) >= count:
+        raise Refusal(f"Invalid value for [--worker]: worker index {max(hosts)} is too large")
     if verb == "scp":
         assert flags.places[1].endswith(":")
+        if len(hosts) > 1 and (POD / "other-keys").exists():
+            raise Refusal('SSH Key is not present in the SSH agent. Please run "ssh-add KEY"')
         for host in hosts:
             shutil.copy(flags.places[0], home(host))
         return 0
-    if (POD / "unreachable").exists():
-        print("ssh: connect to host: Connection timed out", file=sys.stderr)
-        return 255
-    return max(ssh(host, flags.command) for host in hosts)
+    # Of several workers, gcloud keeps only the statuses of those numbered below their count.
+    statuses = {host: ssh(host, flags.command) for host in hosts}
+    return max(s if len(hosts) == 1 or host < len(hosts) else 0 for host, s in statuses.items())
+
+
+def main(words):
+    with (POD / "calls").open("a") as calls:
+        print(json.dumps(words), file=calls)
+    alpha = words[0] == "alpha"
+    compute, tpus, group, verb, *rest = words[alpha:]
+    assert (compute, tpus) == ("compute", "tpus")
+    flags = parse(group, verb, rest, alpha)
+    try:
+        return (tpu_vm if group == "tpu-vm" else queued_resources)(verb, flags)
+    except Refusal as refusal:
+        return f"ERROR: (gcloud.compute.tpus.{group}.{verb}) {refusal}"
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(sys.argv[1:]))

@@ -1,69 +1,14 @@
+"""Starting a job on a pod, and seeing it through."""
+
 import json
-import os
-import re
-import shlex
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[2]
-LAUNCHER = [sys.executable, "-S", ROOT / "scripts" / "launch_tpu_pod"]  # -S: no site-packages
-RECREATE = 'rm -rf "$POD"/host*; echo x >> "$POD/recreated"; echo READY > "$POD/state"'
-# Bounded, so that a failing test leaves nothing running.
-AWAIT_GO = 'for i in $(seq 600); do [ -e "$POD/go" ] && break; sleep 0.05; done'
+from tests.launch.pod import AWAIT_GO, RECREATE, ROOT, lines_of
+from tests.launch.processes import wait_for
 
 pytestmark = pytest.mark.slow
-
-
-class Pod:
-    """Two hosts behind the stand-in gcloud, which comes first on the PATH."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        (folder / "state").write_text("READY")
-        (folder / "bin").mkdir()
-        for name, words in {
-            "gcloud": [Path(__file__).with_name("gcloud.py")],
-            "python3": [],
-        }.items():
-            command = shlex.join(map(str, [sys.executable, "-S", *words]))
-            (folder / "bin" / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
-            (folder / "bin" / name).chmod(0o755)
-        self.env = {"POD": str(folder), "PATH": f"{folder / 'bin'}:{os.defpath}"}
-
-    def start(self, script, *flags, tpu="pod"):
-        command = ["sh", "-c", script] if isinstance(script, str) else script
-        quick = ["--poll-interval", "0.05", "--timeout", "60", "--grace", "30"]
-        return subprocess.Popen(
-            [*LAUNCHER, tpu, "--zone", "z", *quick, *flags, "--", *command],
-            env=self.env,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            errors="surrogateescape",
-        )
-
-    def run(self, script, *flags, status=0, **where):
-        launcher = self.start(script, *flags, **where)
-        out, self.err = launcher.communicate(timeout=120)
-        assert launcher.returncode == status and "Traceback" not in self.err, out + self.err
-        return out
-
-    def lines(self, name):
-        path = self.folder / name
-        return path.read_text().splitlines() if path.exists() else []
-
-
-@pytest.fixture
-def pod(tmp_path):
-    return Pod(tmp_path)
-
-
-def lines_of(out, host):
-    return re.findall(rf"^\[host {host}\] (.*)$", out, re.MULTILINE)
 
 
 def test_every_hosts_output_comes_back_with_its_prefix(pod):
@@ -229,6 +174,52 @@ def test_a_missing_pod_is_refused_or_created_on_a_later_try(pod):
     assert "NOT_FOUND" in pod.err
     second_try = f'[ -e "$POD/tried" ] || {{ touch "$POD/tried"; exit 1; }}; {RECREATE}'
     assert lines_of(pod.run("echo ran", "--recreate-command", second_try), 0) == ["ran"]
+
+
+def test_a_pod_whose_repair_failed_is_recreated(pod):
+    pod.set("state", "UNKNOWN")
+    assert lines_of(pod.run("echo ran", "--recreate-command", RECREATE), 0) == ["ran"]
+
+
+def test_a_host_in_two_networks_counts_once(pod):
+    pod.set("networks", 2)
+    assert sorted(pod.run("echo ran").splitlines()) == ["[host 0] ran", "[host 1] ran"]
+
+
+def test_an_ssh_agent_with_other_keys_ends_the_launch_at_once(pod):
+    pod.set("other-keys")
+    pod.run("echo ran", "--recreate-command", RECREATE, status=2)
+    assert "ssh-add" in pod.err and pod.calls('"scp"') == 1
+
+
+@pytest.mark.parametrize("name", ["pod", "my-request"])
+def test_a_queued_pod_is_awaited_beyond_the_timeout_and_keeps_its_place(pod, name):
+    (pod.folder / "state").unlink()
+    pod.set("queue", f"{name} WAITING_FOR_RESOURCES")
+    launcher = pod.start("echo ran", "--recreate-command", RECREATE, "--timeout", "0")
+    wait_for(lambda: pod.calls("tpu-vm") > 4 or launcher.poll() is not None)
+    pod.set("state", "READY")
+    pod.set("queue", f"{name} ACTIVE")
+    assert lines_of(pod.output(launcher), 1) == ["ran"] and not pod.lines("recreated")
+    assert pod.err.count("pod is QUEUED (WAITING_FOR_RESOURCES)") == 1
+
+
+def test_a_suspended_request_is_made_again_once_and_then_awaited(pod):
+    (pod.folder / "state").unlink()
+    pod.set("queue", "pod SUSPENDED")
+    request = 'echo x >> "$POD/recreated"; echo pod WAITING_FOR_RESOURCES > "$POD/queue"'
+    launcher = pod.start("echo ran", "--recreate-command", request, "--timeout", "0")
+    assert any("is QUEUED" in line for line in iter(launcher.stderr.readline, ""))
+    pod.set("state", "READY")
+    assert lines_of(pod.output(launcher), 0) == ["ran"] and len(pod.lines("recreated")) == 1
+
+
+@pytest.mark.parametrize(("error", "status"), [("UNAVAILABLE", 2), ("PERMISSION_DENIED", 0)])
+def test_only_a_queue_that_may_hold_the_pod_prevents_creating_it(pod, error, status):
+    (pod.folder / "state").unlink()
+    pod.set("queue-error", error)
+    pod.run("true", "--recreate-command", RECREATE, status=status)
+    assert len(pod.lines("recreated")) == (status == 0)
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,12 @@ import sys
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator, Sequence
 from enum import Enum, auto
 
-from pod_launcher import agent
-from pod_launcher.bundle import bundle_name
-from pod_launcher.gcloud import Gcloud
+from seqtrain.config.pod import PodSettings
+from seqtrain.launch.pod import agent
+from seqtrain.launch.pod.gcloud import Gcloud
 
 AGENT_MISSING = (2, 127)
 """The exit statuses of a host when it lacks the bundle, or Python."""
@@ -33,18 +34,18 @@ def log(message: str) -> None:
 
 
 def agent_command(job_id: str, *words: object) -> str:
-    return " ".join(map(str, ["python3", bundle_name(job_id), *words]))
+    return " ".join(map(str, ["python3", agent.bundle_name(job_id), *words]))
 
 
-class Host(threading.Thread):
-    def __init__(
-        self, gcloud: Gcloud, index: int, job_id: str, stage: str, *, poll: float, timeout: float
-    ) -> None:
+class HostReader(threading.Thread):
+    """Prints the reports of an agent's `command`, which takes an offset as its last word."""
+
+    def __init__(self, settings: PodSettings, index: int, command: str) -> None:
         super().__init__(daemon=True)
         self.index = index
         self.result: int | Disruption | None = None
-        self._gcloud, self._job_id, self._stage = gcloud, job_id, stage
-        self._poll, self._timeout = poll, timeout
+        self._gcloud, self._command = Gcloud(settings), command
+        self._poll, self._timeout = settings.poll_interval, settings.timeout
         self._offset = 0
         self._stderr_tail: deque[str] = deque(maxlen=5)
         self._session: subprocess.Popen[bytes] | None = None
@@ -83,7 +84,7 @@ class Host(threading.Thread):
 
     def _run_session(self) -> int | Disruption | None:
         """One ssh session; None if it dropped."""
-        command = agent_command(self._job_id, "follow", self._stage, self._offset)
+        command = f"{self._command} {self._offset}"
         with self._lock:
             if self._disconnected.is_set():
                 return Disruption.UNREACHABLE
@@ -123,3 +124,14 @@ class Host(threading.Thread):
         if status := re.fullmatch(agent.EXIT + rb" (\d+)\.\n", report):
             return int(status[1])
         return Disruption.REBOOTED if report == agent.LOST + b"\n" else None
+
+
+@contextlib.contextmanager
+def following(hosts: Sequence[HostReader]) -> Iterator[None]:
+    try:
+        for host in hosts:
+            host.start()
+        yield
+    finally:
+        for host in hosts:
+            host.disconnect()

@@ -1,0 +1,126 @@
+"""The flags of `seqtrain pod`."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from seqtrain.config.options import REQUIRED, Options, flag_of, option
+from seqtrain.config.parser import build, parse_given
+from seqtrain.errors import InputError
+
+ACTIONS = ("status", "logs", "stop")
+_FOR_A_NEW_JOB = (
+    "install",
+    "install_command",
+    "env",
+    "recreate_command",
+    "max_restarts",
+    "dry_run",
+    "grace",
+)
+
+
+@dataclass(kw_only=True)
+class PodSettings(Options):
+    """Run a command on every host of a TPU pod."""
+
+    examples: ClassVar[str] = """\
+  seqtrain pod my-pod --install -- seqtrain train gs://BUCKET/data --tpu --save-dir gs://BUCKET/run
+  seqtrain pod status my-pod    the pod's state, and the job's on each host
+  seqtrain pod logs my-pod      the job's output so far
+  seqtrain pod stop my-pod      send SIGTERM, so that training saves, and wait for the end"""
+
+    target: list[str] = option(
+        REQUIRED,
+        "the pod's name; a command to run on it follows the flags, after --",
+        positional=True,
+        metavar="[status|logs|stop] [USER@]TPU",
+    )
+    zone: str | None = option(None, "the pod's zone (default: gcloud's)")
+    project: str | None = option(None, "the pod's project (default: gcloud's)")
+    internal_ip: bool = option(False, "connect to the hosts' internal addresses")
+    tunnel_through_iap: bool = option(
+        False, "connect through Identity-Aware Proxy, with gcloud's alpha commands"
+    )
+    install: bool = option(False, "first install this copy of seqtrain on every host")
+    install_command: str | None = option(
+        None, "--install, by running this in the copied source tree", metavar="SHELL"
+    )
+    env: list[str] = option(
+        [], "an environment variable for the hosts; repeat for more", metavar="NAME=VALUE", nargs=1
+    )
+    recreate_command: str | None = option(
+        None, "run this here when the pod is gone, and start again", metavar="SHELL"
+    )
+    max_restarts: int = option(5, "how often to start again", at_least=0)
+    attach: str | None = option(
+        None,
+        "follow this job instead of starting one; for status, logs and stop, the job that is meant",
+        aliases=["--job"],
+        metavar="JOB",
+    )
+    follow: bool = option(False, "with logs, go on until the job ends")
+    dry_run: bool = option(False, "print the commands and run none")
+    timeout: float = option(
+        1800.0,
+        "longest wait for a pod to be ready or a host to be within reach;"
+        " time in the queue of resources does not count",
+        metavar="SECONDS",
+        at_least=0,
+    )
+    grace: float = option(
+        120.0,
+        "time for hosts to end after one has failed, and again after SIGTERM",
+        metavar="SECONDS",
+        at_least=0,
+    )
+    poll_interval: float = option(10.0, "pause between tries", metavar="SECONDS", at_least=0)
+    command: list[str] = field(default_factory=list)
+    """The words after --."""
+
+    @property
+    def tpu(self) -> str:
+        return self.target[-1]
+
+    @property
+    def action(self) -> str | None:
+        return self.target[0] if len(self.target) > 1 else None
+
+    def check(self) -> None:
+        if self.target[:-1] not in ([], *([action] for action in ACTIONS)):
+            raise InputError(
+                f"expected a pod's name, found {' '.join(self.target)!r}.",
+                "Put status, logs or stop before the name, and a command to run after --.",
+            )
+        if self.action and self.command:
+            raise InputError(f"`seqtrain pod {self.action}` runs no command.", "Leave it out.")
+        if self.tpu in ACTIONS and not (self.action or self.command):
+            raise InputError(f"`seqtrain pod {self.tpu}` needs the pod's name.")
+        if not (self.action or self.command):
+            raise InputError("there is nothing to run.", "Give the command after --.")
+        if self.internal_ip and self.tunnel_through_iap:
+            raise InputError("--internal-ip and --tunnel-through-iap exclude each other.")
+        for word in self.env:
+            if not re.match(r"[A-Za-z_]\w*=", word, re.ASCII):
+                raise InputError(f"--env is {word!r}, but must be NAME=VALUE.")
+        if self.attach is not None and not re.fullmatch(r"[\w-]+", self.attach, re.ASCII):
+            raise InputError(
+                f"--attach is {self.attach!r}, which is no job's name.",
+                f"`seqtrain pod status {self.tpu}` prints it.",
+            )
+
+    def unused(self) -> dict[str, InputError]:
+        errors = {
+            name: InputError(f"{flag_of(name)} means nothing with {self.action}.", "Leave it out.")
+            for name in (_FOR_A_NEW_JOB if self.action else ())
+        }
+        if self.action != "logs":
+            errors["follow"] = InputError("--follow works only with `seqtrain pod logs`.")
+        return errors
+
+
+def parse_pod_settings(argv: Sequence[str]) -> PodSettings:
+    split = argv.index("--") if "--" in argv else len(argv)
+    given = parse_given(PodSettings, argv[:split], "pod")
+    return build(PodSettings, {**given, "command": list(argv[split + 1 :])})

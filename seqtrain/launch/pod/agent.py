@@ -1,0 +1,204 @@
+"""Runs on a host, out of a bundle that the launcher copied there.
+
+    python3 BUNDLE follow STAGE OFFSET      start the stage unless it was, and report its output
+    python3 BUNDLE stop                     end whichever stage runs
+    python3 AGENT jobs                      describe this host's jobs, in JSON
+    python3 AGENT show JOB STAGE OFFSET     report a stage's output so far
+    python3 AGENT watch JOB STAGE OFFSET    the same, until the stage ends
+
+AGENT is a link to the latest bundle, for a caller who knows no job's name.
+
+A stage runs apart from the ssh session. Asking twice is harmless, which matters because gcloud
+repeats a command whose connection dropped. This file must run on a host's Python, from 3.8 on.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+from typing import Any, BinaryIO
+
+LINE, EXIT, LOST = b"@line", b"@exit", b"@lost"
+"""A report is "@line OFFSET LENGTH TEXT", "@exit STATUS.", or "@lost" after a reboot.
+
+The length and the full stop show whether a report arrived whole.
+"""
+HOME_FOLDER = "seqtrain-pod"
+AGENT = f"{HOME_FOLDER}/agent.pyz"
+ENTRY_SCRIPTS = ("train.py", "train_tpu.py")
+STAGES = ("install", "run")
+POLL_SECONDS = 0.05
+_PREFIX = "seqtrain-"
+
+
+def bundle_name(job_id: str) -> str:
+    return f"{_PREFIX}{job_id}.pyz"
+
+
+class Stage:
+    def __init__(self, bundle: Path, name: str) -> None:
+        self.bundle, self.name = bundle, name
+        self.base = Path.home() / HOME_FOLDER
+        folder = self.base / "jobs" / bundle.stem
+        folder.mkdir(parents=True, exist_ok=True)
+        self.stop_request = folder / "stop"
+        self.log, self.lock, self.status = (
+            folder / f"{name}.{kind}" for kind in ("log", "lock", "status")
+        )
+
+    def follow(self, offset: int) -> None:
+        while not self.log.exists():
+            self._start_unless_begun()
+        self._report_output(offset, waits=True)
+        result = b"%s %s." % (EXIT, self.status.read_bytes()) if self.status.exists() else LOST
+        sys.stdout.buffer.write(result + b"\n")
+
+    def show(self, offset: int, *, waits: bool) -> None:
+        if self.log.exists():
+            self._report_output(offset, waits=waits)
+        sys.stdout.buffer.write(EXIT + b" 0.\n")
+
+    def state(self) -> int | str:
+        """Of a stage that has begun: "running", its exit status, or "lost"."""
+        if self._is_running():
+            return "running"
+        return int(self.status.read_text()) if self.status.exists() else "lost"
+
+    def _report_output(self, offset: int, *, waits: bool) -> None:
+        sys.stdout.buffer.write(b"\n")  # ends a report that an earlier session left unfinished
+        with self.log.open("rb") as log:
+            log.seek(offset)
+            while self._is_running():
+                _report_lines(log, to_the_end=False)
+                if not waits:
+                    return
+                time.sleep(POLL_SECONDS)
+            _report_lines(log, to_the_end=True)
+
+    def _is_running(self) -> bool:
+        """The stage's supervisor holds the lock for as long as it lives. Readers share it."""
+        with self.lock.open("a+") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+            return False
+
+    def _start_unless_begun(self) -> None:
+        with self.lock.open("a") as lock, contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if self.log.exists():
+                return
+            _link(Path.home() / AGENT, self.bundle)
+            with self.log.open("ab") as log:
+                subprocess.Popen(
+                    [sys.executable, str(self.bundle), "supervise", self.name],
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    pass_fds=[lock.fileno()],
+                    start_new_session=True,
+                )
+
+    def supervise(self) -> None:
+        try:
+            status = self._run()
+        except OSError as error:
+            print(f"cannot start: {error}", flush=True)
+            status = 127
+        unfinished = self.status.with_suffix(".part")
+        unfinished.write_text(str(status if status >= 0 else 128 - status))
+        unfinished.replace(self.status)
+
+    def _run(self) -> int:
+        job = _read_job(self.bundle)
+        process = subprocess.Popen(
+            job["stages"][self.name],
+            cwd=self._unpack_source() if self.name == "install" else Path.home(),
+            env={
+                **os.environ,
+                "PATH": f"{self.base / 'env' / 'bin'}:{os.environ['PATH']}",
+                "PYTHONUNBUFFERED": "1",
+                **job["env"],
+            },
+            start_new_session=True,
+        )
+        while process.poll() is None and not self.stop_request.exists():
+            time.sleep(POLL_SECONDS)
+        for number in (signal.SIGTERM, signal.SIGKILL):
+            if process.poll() is None:
+                os.killpg(process.pid, number)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(job["grace"])
+        return process.wait()
+
+    def _unpack_source(self) -> Path:
+        checkout = self.base / "checkout"
+        shutil.rmtree(checkout, ignore_errors=True)
+        with zipfile.ZipFile(self.bundle) as bundle:
+            bundle.extractall(self.base, [name for name in bundle.namelist() if "/" in name])
+        for name in ENTRY_SCRIPTS:  # the command runs in the home folder
+            with contextlib.suppress(FileExistsError):
+                (Path.home() / name).symlink_to(checkout / name)
+        return checkout
+
+
+def _link(path: Path, target: Path) -> None:
+    unfinished = path.with_suffix(f".{os.getpid()}")
+    unfinished.symlink_to(target)
+    unfinished.replace(path)
+
+
+def _read_job(bundle: Path) -> dict[str, Any]:
+    with zipfile.ZipFile(bundle) as archive:
+        return dict(json.loads(archive.read("job.json")))
+
+
+def _report_lines(log: BinaryIO, to_the_end: bool) -> None:
+    for line in iter(log.readline, b""):
+        if not line.endswith(b"\n") and not to_the_end:
+            log.seek(-len(line), os.SEEK_CUR)
+            break
+        text = line.rstrip(b"\n")
+        sys.stdout.buffer.write(b"%s %d %d %s\n" % (LINE, log.tell() - len(line), len(text), text))
+    sys.stdout.buffer.flush()
+
+
+def _describe_jobs() -> dict[str, Any]:
+    """Oldest first. Of each job's stages, only those that have begun."""
+    jobs = {}
+    for bundle in sorted(Path.home().glob(bundle_name("*")), key=os.path.getmtime):
+        stages = [Stage(bundle, name) for name in STAGES]
+        if states := {stage.name: stage.state() for stage in stages if stage.log.exists()}:
+            command = _read_job(bundle)["stages"]["run"]
+            jobs[bundle.stem[len(_PREFIX) :]] = {"command": command, "stages": states}
+    return jobs
+
+
+def main(bundle: Path, action: str, *words: str) -> None:
+    if action == "follow":
+        Stage(bundle, words[0]).follow(int(words[1]))
+    elif action == "supervise":
+        Stage(bundle, words[0]).supervise()
+    elif action == "stop":
+        Stage(bundle, "run").stop_request.touch()
+    elif action == "jobs":
+        print("\n" + json.dumps(_describe_jobs()))  # a login script may have printed too
+    elif action in ("show", "watch"):
+        job_id, name, offset = words
+        Stage(Path.home() / bundle_name(job_id), name).show(int(offset), waits=action == "watch")
+    else:
+        sys.exit(__doc__)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[0]).resolve(), *sys.argv[1:])

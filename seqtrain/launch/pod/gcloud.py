@@ -1,0 +1,150 @@
+"""The gcloud commands that the launcher uses, and what their answers mean."""
+
+import json
+import math
+import re
+import subprocess
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from subprocess import CompletedProcess
+
+from seqtrain.config.pod import PodSettings
+from seqtrain.errors import InputError
+
+# Without these, a session to a machine that is gone would wait for hours.
+_KEEP_ALIVE = ("--ssh-flag=-oServerAliveInterval=15", "--ssh-flag=-oServerAliveCountMax=4")
+_MOST_SESSIONS = 32
+
+_LOST_STATES = {
+    *("PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDING", "HIDDEN"),
+    "UNKNOWN",  # follows a repair that failed
+    "MISSING",
+}
+_QUEUED_STATES = {"CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING"}
+_PASSING_ERROR = re.compile(
+    r"UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|RESOURCE_EXHAUSTED|HTTPError (429|5)|Connection"
+)
+_REMEDY_OF_LASTING_ERROR = {
+    "not present in the SSH agent": "Run that ssh-add command, or unset SSH_AUTH_SOCK.",
+    "PERMISSION_DENIED|Required '.*' permission": "Ask for that permission, or check --project.",
+    "active account selected|Reauthentication": "Run `gcloud auth login`.",
+    "only available for Cloud TPU VM": "Create the pod as a TPU VM.",
+    "command group installed": "Run `gcloud components install alpha`.",
+    "unrecognized arguments|Invalid choice": "Run `gcloud components update`.",
+}
+
+
+@dataclass(frozen=True)
+class Pod:
+    state: str
+    """The node's state in the TPU API, or one of ours: QUEUED, MISSING or UNREADABLE."""
+    hosts: int = 0
+    detail: str = ""
+
+    @property
+    def is_ready(self) -> bool:
+        return self.state == "READY" and self.hosts > 0
+
+    @property
+    def is_queued(self) -> bool:
+        return self.state == "QUEUED"
+
+    @property
+    def needs_creating(self) -> bool:
+        return self.state in _LOST_STATES
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether a job that ran on it has been lost."""
+        return self.needs_creating or self.is_queued
+
+    def __str__(self) -> str:
+        return f"{self.state} ({self.detail})" if self.detail else self.state
+
+
+class Gcloud:
+    def __init__(self, settings: PodSettings) -> None:
+        self._settings, self._name = settings, settings.tpu.rpartition("@")[2]
+
+    def describe(self) -> list[str]:
+        return self._command("tpu-vm", "describe", self._name, "--format=json")
+
+    def copy_to_hosts(self, file: Path) -> list[str]:
+        places = str(file), f"{self._settings.tpu}:"
+        return self._command("tpu-vm", "scp", *places, "--worker=all", *self._route())
+
+    def ssh(self, worker: int | str, command: str) -> list[str]:
+        flags = (f"--worker={worker}", f"--command={command}", *_KEEP_ALIVE, *self._route())
+        return self._command("tpu-vm", "ssh", self._settings.tpu, *flags)
+
+    def run_on(self, hosts: Iterable[int], command: str) -> list[CompletedProcess[str]]:
+        """One gcloud for each host: given a list, it can lose the status of a host that failed."""
+        with ThreadPoolExecutor(_MOST_SESSIONS) as pool:
+            return list(pool.map(run, [self.ssh(host, command) for host in hosts]))
+
+    def read_pod(self) -> Pod:
+        pod = self._read_node()
+        if pod.state != "MISSING":
+            return pod
+        # The node may also have come out of the queue between the two questions.
+        return self._read_queue() or self._read_node()
+
+    def _read_node(self) -> Pod:
+        done = run(self.describe())
+        if done.returncode:
+            state = "MISSING" if "NOT_FOUND" in done.stderr else "UNREADABLE"
+            return Pod(state, detail=done.stderr.strip())
+        node = json.loads(done.stdout)
+        # A host has one endpoint in each network.
+        networks = len(node.get("networkConfigs", [])) or 1
+        hosts = math.ceil(len(node.get("networkEndpoints", [])) / networks)
+        return Pod(node.get("state", "STATE_UNSPECIFIED"), hosts)
+
+    def _read_queue(self) -> Pod | None:
+        """A request that waits has no node yet. Most have the node's name, but they need not."""
+        for words in (("describe", self._name), ("list",)):
+            done = run(self._command("queued-resources", *words, "--format=json"))
+            if done.returncode:
+                if _PASSING_ERROR.search(done.stderr):  # creating it anew would lose its place
+                    return Pod("UNREADABLE", detail=done.stderr.strip())
+                continue
+            answer = json.loads(done.stdout)
+            for request in answer if isinstance(answer, list) else [answer]:
+                state = request.get("state", {}).get("state")
+                nodes = [spec.get("nodeId") for spec in request.get("tpu", {}).get("nodeSpec", [])]
+                if state in _QUEUED_STATES and (self._name in nodes or request is answer):
+                    return Pod("QUEUED", detail=state)
+        return None
+
+    def _route(self) -> list[str]:
+        if self._settings.tunnel_through_iap:
+            return ["--tunnel-through-iap"]
+        return ["--internal-ip"] if self._settings.internal_ip else []
+
+    def _command(self, *words: str) -> list[str]:
+        # For TPU VMs, only the alpha commands know --tunnel-through-iap.
+        track = ["alpha"] if self._settings.tunnel_through_iap else []
+        place = {"zone": self._settings.zone, "project": self._settings.project}
+        flags = [f"--{name}={value}" for name, value in place.items() if value]
+        return ["gcloud", *track, "compute", "tpus", *words, *flags, "--quiet"]
+
+
+def run(command: list[str]) -> CompletedProcess[str]:
+    """In a session of its own, like every gcloud here: Ctrl-C is for the launcher to handle."""
+    return subprocess.run(
+        command,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        start_new_session=True,
+    )
+
+
+def raise_if_lasting(stderr: str) -> None:
+    """For an error of gcloud's that another try would only repeat."""
+    for pattern, remedy in _REMEDY_OF_LASTING_ERROR.items():
+        if re.search(pattern, stderr):
+            raise InputError(f"gcloud failed:\n{stderr.strip()}", remedy)
