@@ -1,5 +1,6 @@
 """Datasets: sentences as ids, and views that join, truncate or remap them without copying."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ import numpy as np
 from seqtrain.data.references import References
 
 Indices = np.ndarray | Sequence[int]
+
+_FINGERPRINT_SENTENCES = 50_000
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -118,3 +121,13 @@ class Dataset:
     def locate(self, index: int) -> str:
         """Where a pair came from, as "FILE, line N"."""
         return self.locator(int(index)) if self.locator else f"{self.name}, line {index + 1}"
+
+    def fingerprint(self, prefix: str = "") -> str:
+        """Of every length and an even sample of the ids, whatever the path and the format."""
+        sample = np.arange(0, len(self), len(self) // _FINGERPRINT_SENTENCES + 1)
+        digest = hashlib.sha256(prefix.encode())
+        for side in (self.source, self.target):
+            if side is not None:
+                digest.update(side.lengths.astype("<i4").tobytes())
+                digest.update(side.gather(sample).astype("<i4").tobytes())
+        return digest.hexdigest()[:16]

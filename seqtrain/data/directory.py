@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import hashlib
 import logging
 import os
 import re
@@ -31,8 +30,6 @@ from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
 
 logger = logging.getLogger(__name__)
-
-_FINGERPRINT_SENTENCES = 50_000
 
 
 class _DataFiles:
@@ -209,16 +206,23 @@ class DataDirectory:
         return [self.subset(name, max_source_positions, combine=combine) for name in names]
 
     def fingerprint(self, subset: str) -> str:
-        """Of every length and an even sample of the ids, whatever the path and the format."""
-        dataset = self.subset(subset, np.iinfo(np.int32).max, combine=True)
-        sample = np.arange(0, len(dataset), len(dataset) // _FINGERPRINT_SENTENCES + 1)
-        repeats = max(1, self._options.upsample_primary) if self.has_shards(subset) else 1
-        digest = hashlib.sha256(f"{len(self._locations)} {repeats}".encode())
-        for side in (dataset.source, dataset.target):
-            if side is not None:
-                digest.update(side.lengths.astype("<i4").tobytes())
-                digest.update(side.gather(sample).astype("<i4").tobytes())
-        return digest.hexdigest()[:16]
+        """A part for each directory, between colons. A later one that cannot be read has none."""
+        parts = [self._fingerprint(self._first, subset)]
+        for location in self._locations[1:]:
+            try:
+                parts.append(
+                    self._fingerprint(self._open(location, *self._first.languages), subset)
+                )
+            except InputError as error:  # it may yet be written, while earlier epochs train
+                logger.warning("%s must be ready by its epoch: %s", location, error.problem)
+                parts.append("")
+        return ":".join(parts)
+
+    def _fingerprint(self, files: _DataFiles, subset: str) -> str:
+        shards = files.shards(subset)
+        repeats = max(1, self._options.upsample_primary) if len(shards) > 1 else 1
+        dataset = self._load(files, shards, np.iinfo(np.int32).max)
+        return dataset.fingerprint(prefix=f"{len(self._locations)} {repeats}")
 
     def remapped_to(self, vocabulary: Vocabulary) -> "DataDirectory":
         """The same text in the ids of another vocabulary, such as a checkpoint's."""
