@@ -1,12 +1,13 @@
 """The `export` command: a checkpoint for fairseq, or a folder that is written atomically."""
 
 import argparse
+import dataclasses
 import logging
 from typing import Any
 
 from seqtrain.checkpoint.archive import write_archive
 from seqtrain.checkpoint.contents import Checkpoint, stored_once
-from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.checkpoint.files import checkpoint_at, load_checkpoint
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.config.checkpoint import ExportSettings
 from seqtrain.config.data import DataOptions
@@ -17,7 +18,7 @@ from seqtrain.data.directory import DataDirectory
 from seqtrain.data.tokenizer import BPE_CODES, SENTENCEPIECE_MODEL, SubwordNmt
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
-from seqtrain.io import files
+from seqtrain.io import files, outputs
 from seqtrain.model.state import is_marker, markers
 
 logger = logging.getLogger(__name__)
@@ -44,12 +45,12 @@ _EXPORTED_FILES = _WEIGHT_FILES | {
 
 
 def export(settings: ExportSettings) -> None:
+    settings = dataclasses.replace(settings, path=checkpoint_at(settings.path))
     if files.same_place(settings.path, settings.output):
         raise InputError("--output would replace --path.", "Choose another name.", settings.path)
-    if settings.format == "fairseq":
-        _export_file(settings)
-    else:
-        _export_folder(settings)
+    with outputs.exclusive(settings.output) as output:
+        write = _export_file if settings.format == "fairseq" else _export_folder
+        write(dataclasses.replace(settings, output=output))
     logger.info(f"wrote {settings.output}")
 
 
@@ -59,7 +60,7 @@ def _export_file(settings: ExportSettings) -> None:
         raise InputError("is a folder, but fairseq's format is a file.", remedy, settings.output)
     if files.exists(settings.output) and not settings.overwrite:
         raise InputError("exists already.", "Add --overwrite to replace it.", settings.output)
-    export_fairseq(load_checkpoint(settings.path), settings.output)
+    export_fairseq(load_checkpoint(settings.path, "weights"), settings.output)
 
 
 def _export_folder(settings: ExportSettings) -> None:
@@ -70,7 +71,7 @@ def _export_folder(settings: ExportSettings) -> None:
     loaded = load_model(settings.path, vocabulary=fallback)
     model = loaded.model.requires_grad_(False)
     vocabulary = loaded.vocabulary.with_tokenizer_flags(settings)
-    with files.write_directory_atomically(settings.output, _holds_weights) as folder:
+    with outputs.replace_directory(settings.output, _holds_weights) as folder:
         if settings.format == "ctranslate2":
             write_ctranslate2(model, vocabulary, folder, settings.quantization)
         else:

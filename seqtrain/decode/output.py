@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 from tqdm import tqdm
 
-from seqtrain.io.files import write_atomically, writing
+from seqtrain.io.files import writing
+from seqtrain.io.outputs import open_output
 
 Write = Callable[[Iterable[str]], None]
 
@@ -17,7 +18,7 @@ def lines_to(path: str) -> Iterator[Write]:
     if path == "-":
         yield _write_to_standard_output
         return
-    with write_atomically(path) as file:
+    with open_output(path) as file:
         yield lambda lines: file.writelines(f"{line}\n".encode() for line in lines)
 
 

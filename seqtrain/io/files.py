@@ -133,22 +133,6 @@ def write_atomically(url: Location) -> Iterator[BinaryIO]:
             yield file
 
 
-@contextlib.contextmanager
-def write_directory_atomically(
-    url: Location, is_marker: Callable[[str], bool], *, merge: bool = False
-) -> Iterator[Path]:
-    """An empty local folder whose files appear at `url` when the block ends without error.
-
-    They replace all that is there, or with `merge` only the files of the same names. That takes
-    more than one rename in a bucket and in a merge. There the files that make the folder usable,
-    for whose names `is_marker` is true, arrive last.
-    """
-    with writing(url):
-        writer = _uploaded_directory if is_remote(url) else _renamed_directory
-        with writer(url, is_marker, merge) as folder:
-            yield folder
-
-
 def write_bytes(url: Location, content: bytes) -> None:
     with write_atomically(url) as file:
         file.write(content)
@@ -283,43 +267,3 @@ def _uploaded_file(url: str) -> Iterator[Any]:
         yield spool
         spool.flush()
         remote.call(url, upload)
-
-
-@contextlib.contextmanager
-def _renamed_directory(
-    url: Location, is_marker: Callable[[str], bool], merge: bool
-) -> Iterator[Path]:
-    target = Path(os.path.realpath(local_path(url)))
-    new_parents = [parent for parent in target.parents if not parent.exists()]
-    # The folder of a merge may be a mount point, or lie in a folder that cannot be written.
-    home = target if merge and target.exists() else target.parent
-    partial, old = home / partial_name(target.name), home / partial_name(target.name)
-    try:
-        partial.mkdir(parents=True)
-        yield partial
-        if merge and target.exists():
-            for name in sorted(os.listdir(partial), key=is_marker):
-                os.replace(partial / name, target / name)
-        else:
-            if target.exists():
-                target.rename(old)
-            partial.rename(target)
-            shutil.rmtree(old, ignore_errors=True)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
-        for parent in new_parents:
-            with contextlib.suppress(OSError):  # After a success, it is not empty.
-                parent.rmdir()
-
-
-@contextlib.contextmanager
-def _uploaded_directory(
-    url: Location, is_marker: Callable[[str], bool], merge: bool
-) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="seqtrain-") as spool:
-        yield Path(spool)
-        if not merge:
-            for name in sorted(list_names(url), key=is_marker, reverse=True):
-                remove(join(url, name))
-        for name in sorted(os.listdir(spool), key=is_marker):
-            copy(join(spool, name), join(url, name))

@@ -1,6 +1,7 @@
 """The report that `train`, `compare` and `check` give CI: text, JUnit XML, JSON and Markdown."""
 
 import json
+import logging
 import os
 import re
 import sys
@@ -10,10 +11,13 @@ from typing import Any, Literal
 from xml.etree import ElementTree
 
 from seqtrain.config.metrics import ReportOptions, title_of
-from seqtrain.errors import GateError, InputError
+from seqtrain.errors import GateError, InputError, SeqtrainError
 from seqtrain.io import files
+from seqtrain.io.outputs import write_output
 from seqtrain.metrics.entries import Entry, EpochEntry, Reporter, ResultEntry, RunEntry, ValidEntry
 from seqtrain.metrics.record import line_of, strict
+
+logger = logging.getLogger(__name__)
 
 _FORMAT = 1
 
@@ -46,20 +50,20 @@ class Report:
 
 def check_destinations(options: ReportOptions, inputs: Sequence[str] = ()) -> None:
     """Refuse a report that cannot be written before the work, not after it."""
-    taken = {os.path.abspath(path) for path in inputs}
+    taken = {os.path.realpath(path) for path in inputs}
     for path in (options.junit_xml, options.json, options.markdown):
         if path is None:
             continue
         check_destination(path)
-        if os.path.abspath(path) in taken:
+        if os.path.realpath(path) in taken:
             raise InputError("a report would overwrite this file.", "Give it another name.", path)
-        taken.add(os.path.abspath(path))
+        taken.add(os.path.realpath(path))
 
 
 def check_destination(path: str) -> None:
     if files.is_remote(path):
         return
-    nearest = target = os.path.abspath(files.local_path(path))
+    nearest = target = os.path.realpath(files.local_path(path))
     if os.path.isdir(nearest) or path.endswith("/"):
         raise InputError("this is a folder.", "Name a file.", path)
     while not os.path.exists(nearest):
@@ -71,8 +75,10 @@ def check_destination(path: str) -> None:
 
 def conclude(report: Report, options: ReportOptions) -> None:
     """Print and write a report, and end the command with its status."""
-    _write_reports(report, options)
-    print(_as_text(report))
+    try:
+        _write_reports(report, options)
+    finally:
+        print(_as_text(report))
     if report.status:
         sys.stdout.flush()
         raise GateError(report.summary)
@@ -80,14 +86,23 @@ def conclude(report: Report, options: ReportOptions) -> None:
 
 
 def _write_reports(report: Report, options: ReportOptions) -> None:
+    """One that cannot be written keeps no other from it, and does not hide a failed command."""
     formats = (
         (options.junit_xml, _as_junit),
         (options.json, _as_json),
         (options.markdown, _as_markdown),
     )
+    failures = []
     for path, render in formats:
-        if path is not None:
-            files.write_bytes(path, render(report).encode(errors="backslashreplace"))
+        try:
+            if path is not None:
+                write_output(path, render(report).encode(errors="backslashreplace"))
+        except SeqtrainError as error:
+            failures.append(error)
+    for failure in failures if report.status else failures[1:]:
+        logger.error("%s", failure)
+    if failures and not report.status:
+        raise failures[0]
 
 
 # The formats.

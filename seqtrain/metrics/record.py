@@ -8,11 +8,14 @@ import math
 import os
 import posixpath
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
-from seqtrain.errors import InputError, RunError
+from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
 from seqtrain.io import files
+from seqtrain.io.appending import open_for_appending
+from seqtrain.io.lock import lock_directory, lock_output
+from seqtrain.io.text import COMPRESSION_SUFFIXES
 from seqtrain.metrics.entries import (
     Entry,
     EpochEntry,
@@ -29,6 +32,7 @@ logger = logging.getLogger(__name__)
 
 _FORMAT = 1
 FILE_NAME = "metrics.jsonl"
+_FLAG = "--metrics-file"
 _KINDS = ("run", "train", "epoch", "valid", "result")
 
 Line = dict[str, Any]
@@ -118,7 +122,7 @@ class Recorder(Reporter):
     """Appends to a record that `start_afresh` or `rewind` has made ready."""
 
     def __init__(self, path: str) -> None:
-        self._file = _RemoteFile(path) if files.is_remote(path) else _LocalFile(path)
+        self._file = open_for_appending(path, "the record", _FLAG)
         self._pending: list[bytes] = []
 
     def report(self, entry: Entry) -> None:
@@ -131,7 +135,8 @@ class Recorder(Reporter):
     def flush(self) -> None:
         content, self._pending = b"".join(self._pending), []
         if content:
-            self._file.append(content)
+            self._file.write(content)
+            self._file.flush()
 
     def close(self) -> None:
         try:
@@ -140,66 +145,55 @@ class Recorder(Reporter):
             self._file.close()
 
 
-class _LocalFile:
-    """Unbuffered, and synced after each append."""
-
-    def __init__(self, path: str) -> None:
-        self._path = files.local_path(path)
-        try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = self._path.open("ab", buffering=0)
-        except OSError as error:
-            problem = f"cannot write the record here: {error.strerror}."
-            raise InputError(problem, "Choose another --metrics-file.", path) from None
-
-    def append(self, content: bytes) -> None:
-        try:
-            while content:
-                content = content[self._file.write(content) :]
-            if self._path.is_file():
-                os.fsync(self._file.fileno())
-        except OSError as error:
-            problem = f"cannot write the record: {error.strerror}."
-            raise RunError(problem, "Make room, and run the command again.", self._path) from None
-
-    def wait(self) -> None:
-        """An append is on the disk when it returns."""
-
-    def close(self) -> None:
-        self._file.close()
-
-
-class _RemoteFile:
-    """Object stores cannot append, so a thread uploads the whole record, newest state only."""
-
-    def __init__(self, url: str) -> None:
-        self._url = url
-        self._parts = [_content(url)]
-        self._uploader = ThreadPoolExecutor(1, "record")
-        self._uploads: list[Future[None]] = []
-
-    def append(self, content: bytes) -> None:
-        self._parts.append(content)
-        earlier = [upload for upload in self._uploads if not upload.cancel()]
-        self._uploads = [upload for upload in earlier if not upload.done()]
-        finished = [upload for upload in earlier if upload not in self._uploads]
-        self._uploads.append(self._uploader.submit(self._upload))
-        for upload in finished:
-            upload.result()
-
-    def _upload(self) -> None:
-        files.write_bytes(self._url, b"".join(self._parts))
-
-    def wait(self) -> None:
-        for upload in self._uploads[-1:]:
-            upload.result()
-
-    def close(self) -> None:
-        self._uploader.shutdown()
-        self.wait()
-
-
 # Preparing an existing record for a new start.
+
+
+@contextmanager
+def locked(path: str, held_directory: str | None = None) -> Iterator[str]:
+    """Be the record's only writer. Yields where to write: for a link, its target.
+
+    A record under its usual name has the lock of its save directory, which the caller may hold.
+    """
+    if path.endswith(COMPRESSION_SUFFIXES):
+        logger.warning("%s is written as plain text, as a record grows line by line", path)
+    if not files.is_remote(path) and files.is_stream(files.local_path(path)):
+        yield path
+        return
+    path = os.path.realpath(path) if os.path.islink(path) else path
+    directory, name = posixpath.split(path)
+    with ExitStack() as stack:
+        try:
+            if name != FILE_NAME:
+                stack.callback(lock_output(path).release)
+            elif held_directory is None or not files.same_place(directory, held_directory):
+                stack.callback(lock_directory(directory or ".", _FLAG).release)
+        except RunError as error:
+            if not isinstance(error.__cause__, USER_ERRORS):
+                raise
+            problem = f"cannot write the record here: {cause_of(error.__cause__)}."
+            raise InputError(problem, f"Choose another {_FLAG}.", path) from None
+        yield path
+
+
+class LastStart(NamedTuple):
+    run_id: str
+    status: int | None
+    """None if it was killed."""
+
+
+def last_start(path: str) -> LastStart | None:
+    """Of the job that wrote this record last, if any did."""
+    if not _can_be_read(path):
+        return None
+    last = None
+    with files.open_for_reading(path) as file:
+        marks = (text for text in file if text.startswith((b'{"kind": "run', b'{"kind": "result')))
+        for _, line in decode((text.decode(errors="replace") for text in marks), path):
+            if line["kind"] == "run":
+                last = LastStart(line.get("run_id", ""), status=None)
+            elif last is not None:
+                last = last._replace(status=line.get("status"))
+    return last
 
 
 def start_afresh(path: str) -> None:
@@ -235,12 +229,15 @@ def rewind(path: str, num_updates: int | None) -> None:
         files.write_bytes(path, b"".join(kept))
 
 
-def _content(path: str) -> bytes:
+def _can_be_read(path: str) -> bool:
+    """A pipe or a device, such as /dev/stdout, is only ever written."""
     if files.is_remote(path):
-        present = files.exists(path)
-    else:  # a pipe or a device, such as /dev/stdout, is only ever written
-        present = files.local_path(path).is_file() and not path.startswith(("/dev/std", "/dev/fd/"))
-    return files.read_bytes(path) if present else b""
+        return files.exists(path)
+    return files.local_path(path).is_file() and not files.is_stream(files.local_path(path))
+
+
+def _content(path: str) -> bytes:
+    return files.read_bytes(path) if _can_be_read(path) else b""
 
 
 def _lines(content: bytes, path: str) -> list[Line]:

@@ -12,7 +12,7 @@ from typing import Any
 from seqtrain.config.metrics import ToleranceOptions
 from seqtrain.config.parity import PlotSettings
 from seqtrain.errors import InputError, import_extra
-from seqtrain.io import files
+from seqtrain.io.outputs import write_output
 from seqtrain.metrics.ci_report import check_destination, printable
 from seqtrain.metrics.curves import Curve, Point, read_curve
 from seqtrain.parity.comparison import aligned, compare_curves
@@ -70,7 +70,7 @@ def plot(settings: PlotSettings) -> None:
         content = _page(panels, curves).encode(errors="backslashreplace")
     else:
         content = _draw(panels, [curve.name for curve in curves], settings.picture_format)
-    files.write_bytes(settings.output, content)
+    write_output(settings.output, content)
     print(f"wrote {settings.output}")
 
 

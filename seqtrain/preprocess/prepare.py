@@ -2,17 +2,18 @@
 
 import contextlib
 import dataclasses
+import filecmp
 import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-import filelock
 import numpy as np
 
 from seqtrain import __version__
@@ -23,10 +24,9 @@ from seqtrain.data import indexed, layout
 from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.references import References
 from seqtrain.data.tokenizer import SENTENCEPIECE_MODEL, Tokenizer
-from seqtrain.errors import InputError, RunError
-from seqtrain.io import files
-from seqtrain.io.cache import cache_root
-from seqtrain.io.files import PARTIAL_SUFFIX
+from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
+from seqtrain.io.cache import built_folder, cache_root
+from seqtrain.io.outputs import add_to_directory
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
 from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
 from seqtrain.preprocess.subsets import Subset, inputs_by_subset, read_subsets
@@ -59,19 +59,16 @@ def cached_directory(settings: Options) -> Path:
     preparation = PreprocessSettings(given=settings.given & names, **chosen)
     preparation.validate()
     root = Path(getattr(settings, "data_cache", None) or cache_root())
-    folder = root / _cache_key(preparation)
-    with contextlib.ExitStack() as stack:
-        if not folder.is_dir():
-            try:
-                root.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(filelock.FileLock(f"{folder}.lock"))
-            except OSError as error:
-                problem = f"the cache cannot be written: {error.strerror}."
-                raise InputError(problem, "Choose a folder with --data-cache.", root) from None
-        if not folder.is_dir():  # another process may have made it while this one waited
-            for partial in root.glob(f".{folder.name}.*{PARTIAL_SUFFIX}"):
-                shutil.rmtree(partial, ignore_errors=True)  # left by a job that was killed
-            build_directory(dataclasses.replace(preparation, destdir=str(folder)))
+    try:
+        folder = built_folder(
+            root / _cache_key(preparation),
+            lambda new: build_directory(dataclasses.replace(preparation, destdir=str(new))),
+        )
+    except RunError as error:
+        if not isinstance(error.__cause__, USER_ERRORS):
+            raise
+        problem = f"the cache cannot be written: {cause_of(error.__cause__)}."
+        raise InputError(problem, "Choose a folder with --data-cache.", root) from None
     logger.info("the prepared data and its report are in %s", folder)
     return folder
 
@@ -80,16 +77,16 @@ def build_directory(settings: PreprocessSettings) -> None:
     """Write the data directory and log its report. After a failure, nothing has changed."""
     destination = Path(settings.destdir)
     given, tokenizers = given_dictionaries(settings), _given_tokenizers(settings)
-    _refuse_to_overwrite(settings, given, tokenizers)
     with contextlib.ExitStack() as stack:
-        writer = files.write_directory_atomically(destination, _is_dictionary, merge=True)
         try:
-            output = stack.enter_context(writer)
+            output = stack.enter_context(add_to_directory(destination, _is_dictionary))
         except RunError as error:
             problem = f"the data directory {error.problem}"
             raise InputError(problem, "Choose another folder.", destination) from None
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=output)))
-        report = list(_write_directory(settings, given, tokenizers, output, scratch))
+        _refuse_to_overwrite(settings, given, tokenizers)
+        with tempfile.TemporaryDirectory(dir=output) as scratch:
+            report = list(_write_directory(settings, given, tokenizers, output, Path(scratch)))
+        _refuse_to_replace_subsets(output, destination)
         if (destination / layout.REPORT).exists():
             shutil.copy(destination / layout.REPORT, output)
         with open(output / layout.REPORT, "a", encoding="utf-8", errors="backslashreplace") as file:
@@ -209,6 +206,17 @@ def _refuse_to_overwrite(
                 raise InputError("the held-out text would replace this file.", _REMEDY, path)
     for path in _stale_targets(settings):
         raise InputError("these targets would not belong to the new sources.", _REMEDY, path)
+
+
+def _refuse_to_replace_subsets(new: Path, folder: Path) -> None:
+    """The same command may run again. What lies in a folder without dictionaries is unfinished."""
+    if not any(folder.glob("dict.*")):
+        return
+    for path in sorted(folder / name for name in os.listdir(new)):
+        subset = re.match(r"(train|valid|test)\d*(?=\.|$)", path.name)
+        if subset and path.exists() and not filecmp.cmp(path, new / path.name, shallow=False):
+            remedy = f"Choose another --destdir, or delete the files {subset[0]}.* there."
+            raise InputError(f"other text would replace the subset {subset[0]}.", remedy, path)
 
 
 def _require_same_tokenizer(

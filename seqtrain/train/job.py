@@ -57,7 +57,7 @@ def train(cfg: TrainConfig, backend: Backend, callbacks: Sequence[Callback] = ()
             resumes = start is not None and start.resumes
             if start is not None and resumes:
                 directory.finish_first_save(start.url, trainer.state)
-            outputs = _open_outputs(cfg, trainer.state.num_updates if resumes else None)
+            outputs = _open_outputs(cfg, trainer.state, resumes=resumes)
             trainer.reporter = Reporters(stack.enter_context(closing(outputs)), trainer.gates)
         try:
             with explaining_memory_errors(cfg.batch, rank):
@@ -139,13 +139,19 @@ def _require_same_inputs(
                 )
 
 
-def _open_outputs(cfg: TrainConfig, resumed_at: int | None) -> Reporter:
-    save_dir = cfg.checkpoint.save_dir
-    if not cfg.checkpoint.no_save:
+def _open_outputs(cfg: TrainConfig, state: TrainState, *, resumes: bool) -> Reporter:
+    save_dir, saves = cfg.checkpoint.save_dir, not cfg.checkpoint.no_save
+    outputs = open_reporters(
+        cfg.log,
+        record_path=cfg.log.metrics_file or files.join(save_dir, record.FILE_NAME),
+        resumed_at=state.num_updates if resumes else None,
+        run_id=state.run_id,
+        held_directory=save_dir if saves or not cfg.log.metrics_file else None,
+    )
+    if saves:
         text = config_text(cfg.explicit)
         files.write_bytes(files.join(save_dir, "config.toml"), text.encode(errors="replace"))
-    record_path = cfg.log.metrics_file or files.join(save_dir, record.FILE_NAME)
-    return open_reporters(cfg.log, record_path=record_path, resumed_at=resumed_at)
+    return outputs
 
 
 def _run_entry(trainer: Trainer) -> RunEntry:

@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtrain.config.metrics import BasicLogOptions
+from seqtrain.config.metrics import BasicLogOptions, LogOptions
 from seqtrain.errors import InputError, RunError
-from seqtrain.io import files
+from seqtrain.io import files, lock
 from seqtrain.metrics.curves import read_curve
 from seqtrain.metrics.entries import SaveEntry
 from seqtrain.metrics.record import Recorder, decode
-from seqtrain.metrics.reporters import open_validation_reporters
+from seqtrain.metrics.reporters import open_reporters, open_validation_reporters
 from tests.metrics.made_up import report, start, update, validation, write_run
 
 
@@ -114,14 +114,39 @@ def test_a_line_of_an_unknown_kind_is_never_skipped():
 
 
 def test_a_slow_upload_ends_before_a_checkpoint_is_written(monkeypatch, tmp_path):
-    url, upload = f"memory://{tmp_path.name}/metrics.jsonl", files.write_bytes
+    url, upload = f"memory://{tmp_path.name}/metrics.jsonl", files.write_atomically
 
     def slowly(*arguments):
         time.sleep(0.1)
-        upload(*arguments)
+        return upload(*arguments)
 
-    monkeypatch.setattr(files, "write_bytes", slowly)
+    monkeypatch.setattr(files, "write_atomically", slowly)
     with closing(Recorder(url)) as recorder:
         for entry in (start(), update(1), SaveEntry()):
             recorder.report(entry)
         assert json.loads(files.read_bytes(url).splitlines()[-1])["num_updates"] == 1
+
+
+@pytest.mark.parametrize("name", ["shared.jsonl", "metrics.jsonl"])
+def test_a_record_has_one_writer(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(lock, "GRACE_SECONDS", 0)
+    path, link = str(tmp_path / name), tmp_path / "link"
+    link.symlink_to(path)
+    with closing(open_reporters(LogOptions(), record_path=path, resumed_at=None)) as first:
+        first.report(update(1))
+        first.flush()
+        for other in (path, link):
+            with pytest.raises(InputError, match="another job"):
+                report([start()], other)
+        with pytest.raises(InputError, match="another job"):
+            open_validation_reporters(BasicLogOptions(metrics_file=path))
+    assert updates_in(path) == [1]
+    report([start(), update(7)], link)
+    assert link.is_symlink() and updates_in(path) == [7]
+
+
+def test_a_resumed_run_never_adds_to_the_record_of_another(tmp_path):
+    path = tmp_path / "metrics.jsonl"
+    report([start(run_id="other"), update(1), update(2), update(3)], path)
+    open_reporters(LogOptions(), record_path=str(path), resumed_at=1, run_id="own").close()
+    assert (updates_in(path), updates_in(tmp_path / "metrics.1.jsonl")) == ([], [1, 2, 3])

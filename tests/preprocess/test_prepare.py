@@ -11,6 +11,7 @@ import pytest
 from seqtrain.config.data import DataOptions
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.data import indexed
+from seqtrain.io import lock
 from seqtrain.preprocess import inputs, tokens
 from seqtrain.preprocess import prepare as preprocessing
 from tests.support.commands import child_environment
@@ -196,6 +197,39 @@ def test_preprocess_needs_neither_torch_nor_a_utf8_locale(work):
 @dataclass(kw_only=True)
 class FromText(DataOptions, PreparationOptions, CacheOptions):
     """What train has."""
+
+
+def test_a_subset_is_added_but_never_replaced_by_other_text(work):
+    work.run(work.paired("a b\n", "x y\n"), into="bin")
+    add = "--srcdict", "bin/dict.en.txt", "--tgtdict", "bin/dict.de.txt", "--testpref"
+    for _ in range(2):
+        work.run(None, *add, work.paired("a\n", "x\n", "first"), into="bin")
+    before = work.files("*", ".*")
+    message = work.run(None, *add, work.paired("b\n", "y\n", "second"), into="bin", status=2)
+    assert "other text would replace the subset test" in message
+    assert work.files("*", ".*") == before and work.pairs("test") == [("a", "x")]
+
+
+def test_of_two_commands_that_share_a_destdir_one_is_refused(work, monkeypatch):
+    write, refusals = preprocessing._write_directory, []
+
+    def start_another_and_write(*arguments):
+        refusals.append(work.run(work.paired("b\n", "y\n", "other"), into="bin", status=2))
+        return write(*arguments)
+
+    monkeypatch.setattr(lock, "GRACE_SECONDS", 0)
+    monkeypatch.setattr(preprocessing, "_write_directory", start_another_and_write)
+    work.run(work.paired("a\n", "x\n"), into="bin")
+    assert "bin: another job" in refusals[0] and work.pairs() == [("a", "x")]
+    assert not work.files(".*")
+
+
+def test_damaged_data_in_the_cache_is_prepared_again(work):
+    corpus = work.paired("a b\n", "x y\n")
+    settings = FromText(source_lang="en", target_lang="de", trainpref=[corpus], data_cache="cache")
+    (preprocessing.cached_directory(settings) / "dict.en.txt").write_text("b 1\na 1\n")
+    work.last = preprocessing.cached_directory(settings)
+    assert work.pairs() == [("a b", "x y")]
 
 
 def test_the_cache_prepares_once_for_each_content_and_setting(work, monkeypatch):
