@@ -74,7 +74,7 @@ def save_tokenizers(folder: Path, tokenizers: Mapping[str, Tokenizer], earlier: 
             states[language] = state
     if states or per_language:
         # Version 2 may have a model for each language, which a reader of version 1 would miss.
-        _write_json(folder / _TOKENIZERS, {"languages": states}, 2 if per_language else 1)
+        write_json(folder / _TOKENIZERS, {"languages": states}, 2 if per_language else 1)
 
 
 def sentencepiece_path(folder: Path, language: str) -> Path:
@@ -95,7 +95,7 @@ def load_tokenizer(folder: Path, language: str) -> Tokenizer:
 
 def _tokenizer_states(folder: Path) -> dict[str, dict[str, str]]:
     path = folder / _TOKENIZERS
-    return _read_json(path, "languages", dict) if path.exists() else {}
+    return read_json(path, "languages", dict) if path.exists() else {}
 
 
 @dataclass(frozen=True)
@@ -116,10 +116,10 @@ class Origins:
 
     @classmethod
     def load(cls, path: Path) -> "Origins":
-        return cls(**_read_json(path, "origins", dict))
+        return cls(**read_json(path, "origins", dict))
 
     def save(self, path: Path) -> None:
-        _write_json(path, {"origins": vars(self)})
+        write_json(path, {"origins": vars(self)})
 
     def locate(self, index: int) -> str:
         first, file, line = self.runs[bisect.bisect(self.runs, index, key=lambda run: run[0]) - 1]
@@ -127,18 +127,18 @@ class Origins:
 
 
 def save_coverage(path: Path, coverage: Coverage) -> None:
-    _write_json(path, {"coverage": vars(coverage)})
+    write_json(path, {"coverage": vars(coverage)})
 
 
 def load_coverage(path: Path) -> Coverage:
-    return Coverage(**_read_json(path, "coverage", dict))
+    return Coverage(**read_json(path, "coverage", dict))
 
 
-def _write_json(path: Path, content: Mapping[str, Any], version: int = 1) -> None:
+def write_json(path: Path, content: Mapping[str, Any], version: int = 1) -> None:
     path.write_text(json.dumps({"version": version, **content}), encoding="ascii")
 
 
-def _read_json(path: Path, key: str, kind: type) -> Any:
+def read_json(path: Path, key: str, kind: type) -> Any:
     try:
         content = json.loads(path.read_bytes())
         newer = content["version"] > _JSON_VERSION

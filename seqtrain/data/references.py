@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from seqtrain.data.layout import _read_json as read_json
-from seqtrain.data.layout import _write_json as write_json
+from seqtrain.data.layout import read_json, write_json
 from seqtrain.errors import InputError
 
 logger = logging.getLogger(__name__)
