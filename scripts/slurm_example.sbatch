@@ -19,7 +19,8 @@ save_dir=${2:?give the save directory}
 shift 2
 
 # Each task starts one worker for each of its node's GPUs, and they find each other through
-# SLURM's variables. No task may be killed for another's exit: rank 0 may still be saving.
+# SLURM's variables. Keep --gpus-per-node: --gpus-per-task can hide from NCCL the other GPUs of a
+# node. No task may be killed for another's exit: rank 0 may still be saving.
 srun --kill-on-bad-exit=0 --wait=0 seqtrain train "$data" --save-dir "$save_dir" \
   --arch transformer_vaswani_wmt_en_de_big --share-all-embeddings \
   --criterion label_smoothed_cross_entropy --label-smoothing 0.1 \
@@ -30,7 +31,7 @@ status=$?
 
 # Five minutes before the time limit, SIGUSR1 makes the workers save and exit. The requeued job
 # runs this script again and resumes. A preemption sends SIGTERM, which saves too, and SLURM
-# requeues the job by itself.
+# requeues the job by itself where the cluster has PreemptMode=REQUEUE.
 if ((status == 128 + $(kill -l USR1))); then
   scontrol requeue "$SLURM_JOB_ID"
 fi

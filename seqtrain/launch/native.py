@@ -17,7 +17,15 @@ from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import InputError, SeqtrainError
 from seqtrain.launch.failures import Failure
 from seqtrain.launch.group import StoreGroup
-from seqtrain.launch.placement import Placement, choose_device, count_gpus, place, usable_cores
+from seqtrain.launch.placement import (
+    Placement,
+    choose_device,
+    count_gpus,
+    place,
+    usable_cores,
+    warn_of_unused_gpus,
+    with_counts,
+)
 from seqtrain.launch.rendezvous import Address, clone, connect, serve
 from seqtrain.launch.signals import StopSignals, exit_at_once, flush_streams
 from seqtrain.launch.supervisor import Supervisor, SupervisorClient
@@ -32,6 +40,8 @@ def run_workers(work: Callable[[Backend], None], options: DistributedOptions) ->
     _check(options, gpus)
     placement = place(options, os.environ, gpus)
     if placement.size == 1:
+        if options.device_id is None:
+            warn_of_unused_gpus([(socket.gethostname(), gpus)], options)
         with StopSignals() as signals:
             device = choose_device(options, options.device_id or 0)
             work(NativeBackend(device, SingleProcess(signals.received), options))
@@ -39,6 +49,8 @@ def run_workers(work: Callable[[Backend], None], options: DistributedOptions) ->
     server = serve(placement.address) if placement.serves else None
     if server is not None:
         placement = replace(placement, address=Address(server.host, server.port))
+    if placement.num_commands > 1:
+        placement = count_workers(placement, gpus, options)
     worker = _Worker(work, options, placement)
     if len(placement.ranks) == 1:
         worker.run_in_this_process()
@@ -47,6 +59,20 @@ def run_workers(work: Callable[[Backend], None], options: DistributedOptions) ->
         for rank in placement.ranks:
             supervisor.start(partial(worker.run_supervised, rank), rank)
         supervisor.wait(job_address=placement.address)
+
+
+def count_workers(placement: Placement, gpus: int, options: DistributedOptions) -> Placement:
+    """Hosts may have unlike numbers of GPUs, so their commands meet before they start workers."""
+    timeout, index = options.distributed_timeout, placement.command_index
+    store = dist.PrefixStore("commands", connect(placement.address, timeout))
+    with StoreGroup(store, index, placement.num_commands, timeout) as commands:
+        counts, all_gpus = zip(*commands.gather([len(placement.ranks), gpus]), strict=True)
+    if 0 in all_gpus and any(all_gpus):
+        raise InputError(
+            f"task {all_gpus.index(0)} of the job sees no GPU, but others do.",
+            "Ask for GPUs on every node, as with --gpus-per-node.",
+        )
+    return with_counts(placement, counts, options)
 
 
 def _check(options: DistributedOptions, gpus: int) -> None:
@@ -118,6 +144,9 @@ class _Worker:
     def _work_in(self, group: StoreGroup) -> None:
         with group:
             self._share_cores()
+            workers = group.gather([socket.gethostname(), count_gpus(self.options)])
+            if group.rank == 0:
+                warn_of_unused_gpus(workers, self.options)
             device = self._choose_device(group.rank)
             with group.may_wait():
                 self._init_torch_distributed(group, device)

@@ -1,10 +1,12 @@
 """Which workers of a job this command runs, on which devices, and where the job's store is."""
 
+import logging
 import math
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from urllib.parse import urlsplit
 
 import torch
@@ -12,6 +14,10 @@ import torch
 from seqtrain.config.devices import DeviceOptions, DistributedOptions
 from seqtrain.errors import InputError
 from seqtrain.launch.rendezvous import LOOPBACK, Address
+
+logger = logging.getLogger(__name__)
+
+_FLAGS_THAT_LIMIT_WORKERS = {"distributed_world_size", "nprocs_per_node", "distributed_no_spawn"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,13 @@ class Placement:
     """The number, among the workers of this host, of the first of `ranks`."""
     local_size: int = 1
     """The workers on this host, whoever started them."""
+    num_commands: int = 1
+    """If more than 1, each of that many commands chooses its own number of workers. `size` and
+    `ranks` then assume that all choose alike, until `with_counts` corrects them."""
+
+    @property
+    def command_index(self) -> int:
+        return self.ranks.start // len(self.ranks)
 
 
 def count_gpus(options: DeviceOptions) -> int:
@@ -60,14 +73,39 @@ def place(options: DistributedOptions, environment: Mapping[str, str], gpus: int
     method = options.distributed_init_method
     if method not in (None, "env://"):
         placement = _by_flags(options, gpus)
-    elif method or ("RANK" in environment and "WORLD_SIZE" in environment):
+    elif method or _is_torchrun_job(environment):
         placement = _by_torchrun(environment)
     elif _is_slurm_job(options, environment):
         placement = _by_slurm(options, environment, gpus)
     else:
         placement = _on_one_host(options, gpus)
+    if placement.num_commands == 1:
+        _check(placement, options)
+    return placement
+
+
+def with_counts(
+    placement: Placement, counts: Sequence[int], options: DistributedOptions
+) -> Placement:
+    """Given how many workers each command starts."""
+    first = sum(counts[: placement.command_index])
+    ranks = range(first, first + len(placement.ranks))
+    placement = replace(placement, size=sum(counts), ranks=ranks, num_commands=1)
     _check(placement, options)
     return placement
+
+
+def warn_of_unused_gpus(workers: Sequence[tuple[str, int]], options: DistributedOptions) -> None:
+    """Each worker gives its host and the GPUs that it sees. Flags that ask for fewer are heeded."""
+    if options.given & _FLAGS_THAT_LIMIT_WORKERS:
+        return
+    used, visible = Counter(host for host, _ in workers), dict(sorted(workers))
+    if idle := [host for host, gpus in visible.items() if used[host] < gpus]:
+        others = f", and {len(idle) - 1} more hosts leave some unused" if idle[1:] else ""
+        logger.warning(
+            f"{idle[0]} uses {used[idle[0]]} of its {visible[idle[0]]} GPUs{others}."
+            " Start one process for each GPU, or unset RANK and WORLD_SIZE if nothing needs them."
+        )
 
 
 def _check(placement: Placement, options: DistributedOptions) -> None:
@@ -142,6 +180,14 @@ def _tcp_address(method: str) -> Address:
     )
 
 
+def _is_torchrun_job(environment: Mapping[str, str]) -> bool:
+    """enroot and sites' wrappers copy srun's numbers into torchrun's variables, also for a task
+    that is meant to use all GPUs of its host. Such a job is SLURM's."""
+    own = environment.get("RANK"), environment.get("WORLD_SIZE")
+    of_slurm = environment.get("SLURM_PROCID"), environment.get("SLURM_STEP_NUM_TASKS")
+    return None not in own and (own != of_slurm or "TORCHELASTIC_RUN_ID" in environment)
+
+
 def _by_torchrun(environment: Mapping[str, str]) -> Placement:
     size, rank = _number(environment, "WORLD_SIZE"), _number(environment, "RANK")
     if size == 1:
@@ -173,7 +219,7 @@ def _by_slurm(options: DistributedOptions, environment: Mapping[str, str], gpus:
     job = _number(environment, "SLURM_JOB_ID") * 16 + _number(environment, "SLURM_STEP_ID", 0)
     port = requested_port(options) or _number(environment, "MASTER_PORT", 15000 + job % 15000)
     address = Address(environment.get("MASTER_ADDR", first), port)
-    if tasks > hosts or options.distributed_no_spawn:
+    if tasks > hosts or options.distributed_no_spawn or options.distributed_world_size == tasks:
         return Placement(
             tasks,
             range(task, task + 1),
@@ -184,7 +230,9 @@ def _by_slurm(options: DistributedOptions, environment: Mapping[str, str], gpus:
         )
     count = options.nprocs_per_node or gpus or 1
     ranks = range(task * count, (task + 1) * count)
-    return Placement(tasks * count, ranks, address, serves=task == 0, local_size=count)
+    return Placement(
+        tasks * count, ranks, address, serves=task == 0, local_size=count, num_commands=tasks
+    )
 
 
 def first_host(node_list: str) -> str:

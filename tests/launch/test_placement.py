@@ -1,10 +1,13 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.config.parser import parse
 from seqtrain.errors import InputError
-from seqtrain.launch.placement import Placement, first_host, place
-from seqtrain.launch.rendezvous import Address
+from seqtrain.launch.native import count_workers
+from seqtrain.launch.placement import Placement, first_host, place, warn_of_unused_gpus
+from seqtrain.launch.rendezvous import Address, serve
 
 TORCHRUN = {
     "RANK": "5",
@@ -25,8 +28,12 @@ SLURM = {
 BY_HAND = "--distributed-init-method tcp://first:1234 --distributed-world-size 8"
 
 
+def options(flags=""):
+    return parse(DistributedOptions, flags.split(), "train")
+
+
 def placed(flags="", environment=None, gpus=4):
-    return place(parse(DistributedOptions, flags.split(), "train"), environment or {}, gpus)
+    return place(options(flags), environment or {}, gpus)
 
 
 @pytest.mark.parametrize(
@@ -56,6 +63,70 @@ def test_slurm_with_a_task_for_each_gpu():
 def test_slurm_with_a_task_for_each_host():
     placement = placed("", SLURM | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"})
     assert (placement.size, placement.ranks, placement.serves) == (8, range(4, 8), False)
+
+
+def wrapped(tasks, task):
+    """One task on each host, with the variables that enroot's hook for PyTorch adds."""
+    slurm = {"STEP_NUM_TASKS": tasks, "STEP_NUM_NODES": tasks, "PROCID": task, "LOCALID": 0}
+    added = {"RANK": task, "WORLD_SIZE": tasks, "LOCAL_RANK": 0}
+    added |= {"MASTER_ADDR": "first", "MASTER_PORT": 61077}
+    variables = {f"SLURM_{name}": value for name, value in slurm.items()} | added
+    return SLURM | {name: str(value) for name, value in variables.items()}
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "size", "ranks"),
+    [
+        ("", wrapped(2, 1), 16, range(8, 16)),
+        ("", wrapped(1, 0), 8, range(8)),
+        ("", wrapped(2, 1) | {"TORCHELASTIC_RUN_ID": "none"}, 2, range(1, 2)),
+        ("--distributed-world-size 2", wrapped(2, 1), 2, range(1, 2)),
+    ],
+)
+def test_a_wrappers_copy_of_slurms_ranks_leaves_no_gpu_unused(flags, environment, size, ranks):
+    placement = placed(flags, environment, gpus=8)
+    assert (placement.size, placement.ranks) == (size, ranks)
+
+
+def placed_together(gpus, flags=""):
+    store = serve(Address())
+    address = {"MASTER_ADDR": store.host, "MASTER_PORT": str(store.port)}
+
+    def task(index):
+        placement = placed(flags, wrapped(len(gpus), index) | address, gpus[index])
+        return count_workers(placement, gpus[index], options(flags))
+
+    with ThreadPoolExecutor(len(gpus)) as pool:
+        return list(pool.map(task, range(len(gpus))))
+
+
+@pytest.mark.parametrize("flags", ["", "--distributed-world-size 13"])
+def test_hosts_with_unlike_numbers_of_gpus_form_one_job(flags):
+    found = [(placement.size, placement.ranks) for placement in placed_together([8, 1, 4], flags)]
+    assert found == [(13, range(8)), (13, range(8, 9)), (13, range(9, 13))]
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "words"),
+    [([8, 0], "", "task 1 of the job sees no GPU"), ([8, 4], "--distributed-world-size 16", "12")],
+)
+def test_hosts_that_do_not_fit_together_are_refused(gpus, flags, words):
+    with pytest.raises(InputError, match=words):
+        placed_together(gpus, flags)
+
+
+@pytest.mark.parametrize(
+    ("workers", "flags", "warning"),
+    [
+        ([["a", 8], ["b", 8]], "", "a uses 1 of its 8 GPUs, and 1 more hosts"),
+        ([["a", 2], ["a", 2], ["b", 2]], "", "b uses 1 of its 2 GPUs."),
+        ([["a", 1], ["a", 1], ["b", 0]], "", ""),
+        ([["a", 8]], "--distributed-world-size 1", ""),
+    ],
+)
+def test_unused_gpus_get_a_warning_unless_a_flag_asked_for_that(caplog, workers, flags, warning):
+    warn_of_unused_gpus(workers, options(flags))
+    assert warning in caplog.text and bool(warning) == bool(caplog.text)
 
 
 def test_slurm_jobs_on_one_host_do_not_share_a_port():

@@ -1,6 +1,8 @@
 """What is settled before the runtime starts."""
 
+import ctypes
 import socket
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -34,6 +36,41 @@ def test_a_missing_or_mismatched_torch_xla_gets_the_install_command(
     error = seqtrain("train", data, *TINY, *flags, status=2).err
     assert problem in error and "pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'" in error
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("minor", "is_too_new"), [(12, False), (13, True), (14, True)])
+def test_a_python_that_is_too_new_for_tpus_is_named(monkeypatch, minor, is_too_new):
+    monkeypatch.setattr(environment, "sys", SimpleNamespace(version_info=(3, minor, 0)))
+    for fails in (
+        lambda: environment.check_versions(None, "2.9.0"),
+        lambda: environment.check_device(requested=None, chosen="CPU"),
+    ):
+        with pytest.raises(InputError) as refusal:
+            fails()
+        assert (f"3.10 to 3.12, and this is 3.{minor}" in refusal.value.remedy) == is_too_new
+
+
+def test_a_hidden_or_missing_libpython_gets_its_own_remedy(monkeypatch, tmp_path):
+    name = "libpython3.99.so.1.0"
+
+    def remedy():
+        with pytest.raises(InputError, match=f"does not load: {name}") as refusal:
+            environment.load_torch_xla(1)
+        return refusal.value.remedy
+
+    def import_module(_):
+        try:
+            ctypes.CDLL(name)
+        except OSError as error:  # the loader's own words
+            raise ImportError(str(error)) from None
+
+    monkeypatch.setattr(environment, "import_module", import_module)
+    monkeypatch.setattr(environment, "prepare", lambda *_: None)
+    monkeypatch.setattr(environment.sys, "base_prefix", str(tmp_path))
+    assert "apt-get install libpython3.99." in remedy()
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib" / name).touch()
+    assert f'export LD_LIBRARY_PATH="{tmp_path}/lib' in remedy()
 
 
 def test_patch_releases_and_builds_need_not_match():

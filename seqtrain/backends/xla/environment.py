@@ -1,18 +1,49 @@
 """What must be settled before torch_xla is imported, and importing it."""
 
 import os
+import re
+import sys
+import sysconfig
 from collections.abc import MutableMapping
 from importlib import import_module, metadata
+from pathlib import Path
 
 import torch
 
 from seqtrain.config.devices import BF16_VARIABLES, FP16_VARIABLES, is_on
 from seqtrain.errors import InputError
 
-INSTALL = (
-    "Install a matching pair with: pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'"
-    " (on Linux; without a TPU, leave out [tpu] and set PJRT_DEVICE=CPU)"
-)
+# torch_xla 2.9 has a wheel for 3.13 too, but the libtpu that it pins is reported to have none.
+_NEWEST_PYTHON = (3, 12)
+
+
+def _python_remedy() -> str:
+    major, minor = sys.version_info[:2]
+    if (major, minor) <= _NEWEST_PYTHON:
+        return ""
+    return f"TPUs need Python 3.10 to 3.12, and this is {major}.{minor}: change that first. "
+
+
+def _install_remedy() -> str:
+    return (
+        f"{_python_remedy()}Install a matching pair with:"
+        " pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'"
+        " (on Linux; without a TPU, leave out [tpu] and set PJRT_DEVICE=CPU)"
+    )
+
+
+def _import_remedy(error: ImportError) -> str:
+    """torch_xla links to the shared libpython, which conda and uv keep off the loader's path."""
+    missing = re.match(r"(libpython[\d.]+)\.so[\d.]*(?=: cannot open)", str(error))
+    if not missing:
+        return _install_remedy()
+    for folder in (Path(sys.base_prefix, "lib"), Path(sysconfig.get_config_var("LIBDIR") or "")):
+        if (folder / missing[0]).exists():
+            return f'Run: export LD_LIBRARY_PATH="{folder}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
+    return (
+        f"This Python has no shared library. On Ubuntu, run: sudo apt-get install {missing[1]}."
+        " Elsewhere, use a Python that was built with --enable-shared."
+    )
 
 
 def require_torch_xla() -> None:
@@ -25,10 +56,13 @@ def require_torch_xla() -> None:
 
 def check_versions(torch_xla_version: str | None, torch_version: str) -> None:
     if torch_xla_version is None:
-        raise InputError("TPUs need the package torch_xla, which is not installed.", INSTALL)
+        raise InputError(
+            "TPUs need the package torch_xla, which is not installed.", _install_remedy()
+        )
     if torch_xla_version.split(".")[:2] != torch_version.split(".")[:2]:
         raise InputError(
-            f"torch_xla {torch_xla_version} does not work with torch {torch_version}.", INSTALL
+            f"torch_xla {torch_xla_version} does not work with torch {torch_version}.",
+            _install_remedy(),
         )
 
 
@@ -37,8 +71,8 @@ def check_device(requested: str | None, chosen: str | None) -> None:
     if chosen == "CPU" and requested != "CPU":
         raise InputError(
             "torch_xla found no TPU, and would run on the CPU.",
-            "On a TPU host, install libtpu with: pip install 'torch_xla[tpu]==2.9.*'."
-            " To use XLA's CPU device, set PJRT_DEVICE=CPU.",
+            f"{_python_remedy()}On a TPU host, install libtpu with:"
+            " pip install 'torch_xla[tpu]==2.9.*'. To use XLA's CPU device, set PJRT_DEVICE=CPU.",
         )
 
 
@@ -68,7 +102,7 @@ def load_torch_xla(devices: int | None) -> None:
     try:
         import_module("torch_xla")
     except ImportError as error:
-        raise InputError(f"torch_xla does not load: {error}.", INSTALL) from error
+        raise InputError(f"torch_xla does not load: {error}.", _import_remedy(error)) from error
     try:
         check_device(requested, os.environ.get("PJRT_DEVICE"))
     except InputError:
