@@ -12,7 +12,7 @@ _EXAMPLES = 8
 
 @dataclass(frozen=True)
 class Coverage:
-    """It counts characters, not tokens: new words are usual in a new domain, a new script is not."""
+    """It counts characters, since unknown words are usual in a new domain."""
 
     path: str
     """The text, for messages."""

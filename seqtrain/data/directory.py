@@ -13,6 +13,7 @@ import numpy as np
 from seqtrain.config.data import DataOptions
 from seqtrain.config.train import ValidSubsetOptions
 from seqtrain.data import layout
+from seqtrain.data.coverage import Coverage
 from seqtrain.data.dataset import (
     Dataset,
     InMemorySentences,
@@ -90,6 +91,11 @@ class _DataFiles:
         return Dataset(
             split, sources, targets, lambda index: origins().locate(index), references=references
         )
+
+    def coverage(self, split: str, language: str) -> Coverage | None:
+        """What `preprocess` noted, if it was given the dictionary."""
+        name = layout.coverage_name(split, *(self._direction(split) or self.languages), language)
+        return layout.load_coverage(self.path / name) if name in self._names else None
 
     def _languages(self, source: str | None, target: str | None) -> tuple[str, str]:
         if source and target:
@@ -223,6 +229,15 @@ class DataDirectory:
         repeats = max(1, self._options.upsample_primary) if len(shards) > 1 else 1
         dataset = self._load(files, shards, np.iinfo(np.int32).max)
         return dataset.fingerprint(prefix=f"{len(self._locations)} {repeats}")
+
+    def coverage(self, subset: str, language: str, dictionary: Dictionary) -> Coverage | None:
+        """How well a model's dictionary spells the training text, if the files can tell."""
+        ours = self._dictionary(language)
+        if ours == dictionary:
+            return self._first.coverage(subset, language)
+        counts = {ours.symbols[index]: ours.counts[index] for index in ours.entry_ids}
+        path = self._first.path / layout.dictionary_name(language)
+        return Coverage.of(str(path), counts, dictionary)
 
     def remapped_to(self, vocabulary: Vocabulary) -> "DataDirectory":
         """The same text in the ids of another vocabulary, such as a checkpoint's."""

@@ -23,7 +23,7 @@ LEARNED_PREFIX = "seqtrain_"
 """Starts the name of the normalisation in a model that seqtrain learned with byte fallback."""
 BYTE_OF_PIECE = {f"<0x{byte:02X}>": byte for byte in range(256)}
 
-_LINE_BREAK = re.compile("[\n-\r\x1c-\x1e\x85\u2028\u2029]")
+_TAB_OR_LINE_BREAK = re.compile("[\t-\r\x1c-\x1e\x85\u2028\u2029]")
 _SYMBOLS_TO_CHECK = 2000
 # A dictionary may hold a few symbols that its tokenizer never gives, such as placeholders.
 _FOREIGN_SHARE = 0.1
@@ -349,7 +349,7 @@ def _subword_stage(
 
 def _from_byte_pieces(pieces: Iterable[str]) -> str:
     text = bytes(map(BYTE_OF_PIECE.__getitem__, pieces)).decode(errors="replace")
-    return _LINE_BREAK.sub(" ", text)  # a translation stays one line
+    return _TAB_OR_LINE_BREAK.sub(" ", text)  # a translation stays one field of one line
 
 
 def _read_bpe_codes(path: str, kind: str | None) -> str:

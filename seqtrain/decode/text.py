@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -58,7 +57,7 @@ class SourceReader:
 
     def read(self, line: str, number: int, input_name: str, part: int = 0) -> Source | None:
         """None for a line that is skipped as too long."""
-        if has_loose_accents(line) and self._knows_only_composed_letters:
+        if has_loose_accents(line) and self.vocabulary.composes_source:
             line = composed(line)
         words = self.vocabulary.source_tokenizer.encode(line)
         if len(words) >= self.limit:
@@ -77,10 +76,6 @@ class SourceReader:
                 return None
             words = words[: self.limit - 1]
         return Source(number, self.vocabulary.source.encode(words), words, part=part)
-
-    @cached_property
-    def _knows_only_composed_letters(self) -> bool:
-        return not any(map(has_loose_accents, self.vocabulary.source.symbols))
 
 
 def buffers(lines: Iterable[str], size: int) -> Iterator[list[tuple[int, str]]]:
@@ -106,7 +101,10 @@ class Detokenizer:
 
     def tokens(self, ids: Iterable[int], unk: str = "<unk>") -> str:
         """What the model wrote, after --remove-bpe."""
-        return post_process(" ".join(self.dictionary.decode(ids, unk)), self.remove_bpe)
+        tokens, subwords = self.dictionary.decode(ids, unk), self.tokenizer.subwords
+        if self.remove_bpe == "sentencepiece" and subwords and self.tokenizer.covers_all_text:
+            return subwords.decode(tokens)  # it also joins the byte pieces
+        return post_process(" ".join(tokens), self.remove_bpe)
 
     def text(self, ids: Iterable[int], unk: str = "<unk>") -> str:
         return self.join(self.dictionary.decode(ids, unk))

@@ -19,27 +19,35 @@ import numpy as np
 from seqtrain import __version__
 from seqtrain.config.data import LanguageOptions
 from seqtrain.config.options import Options, names_in
-from seqtrain.config.preprocess import PreparationOptions, PreprocessSettings
+from seqtrain.config.preprocess import (
+    SPM_OPTIONS_OF_VERSION_1,
+    PreparationOptions,
+    PreprocessSettings,
+)
 from seqtrain.data import indexed, layout
+from seqtrain.data.coverage import Coverage
 from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.references import References
-from seqtrain.data.tokenizer import SENTENCEPIECE_MODEL, Tokenizer
+from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
 from seqtrain.io.cache import built_folder, cache_root
 from seqtrain.io.outputs import add_to_directory
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
 from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
 from seqtrain.preprocess.subsets import Subset, inputs_by_subset, read_subsets
+from seqtrain.preprocess.subwords import learn_sentencepiece
 from seqtrain.preprocess.tokens import END, Tokens, tokenize
-from seqtrain.preprocess.vocabulary import (
-    build_dictionaries,
-    given_dictionaries,
-    learn_sentencepiece,
-)
+from seqtrain.preprocess.vocabulary import build_dictionaries, given_dictionaries
 
 logger = logging.getLogger(__name__)
 
 _REMEDY = "Choose another --destdir, or delete what is there."
+_TOKENIZER_FILES = (
+    "sentencepiece_model",
+    "target_sentencepiece_model",
+    "bpe_codes",
+    "target_bpe_codes",
+)
 
 
 def preprocess(settings: PreprocessSettings) -> None:
@@ -111,12 +119,10 @@ def _write_directory(
     progress = ProgressBars(sys.stderr.isatty() and not settings.no_progress_bar)
     subsets = read_subsets(settings, scratch, output, progress)
     tokenizers = tokenizers[: subsets[0].corpus.side_count] if subsets else tokenizers
-    model = None
     if settings.spm_vocab_size:
-        model = learn_sentencepiece(subsets[0].corpus, tokenizers, settings)
-        tokenizers = [Tokenizer(tokenizer.words, model) for tokenizer in tokenizers]
+        tokenizers = learn_sentencepiece(subsets[0].corpus, tokenizers, settings)
     tokens = [tokenize(s.corpus, tokenizers, settings.workers, scratch, progress) for s in subsets]
-    dictionaries = build_dictionaries(settings, given, tokens[0] if tokens else [], model)
+    dictionaries = build_dictionaries(settings, given, tokens[0] if tokens else [], tokenizers)
     for language, dictionary, tokenizer in zip(
         settings.languages, dictionaries, tokenizers, strict=False
     ):
@@ -130,16 +136,35 @@ def _write_directory(
         if not settings.dict_only:
             _write_subset(subset, sides, tokenizers, settings, output)
         yield from subset_report(subset, sides, settings)
+    if settings.trainpref and not settings.dict_only:
+        _write_coverage(settings, given, tokens[0], output)
     if settings.trainpref and not settings.only_source:
         yield from suggest_shapes(*(part.lengths for part in tokens[0])).splitlines()
+
+
+def _write_coverage(
+    settings: PreprocessSettings,
+    given: Sequence[Dictionary | None],
+    training: Sequence[Tokens],
+    output: Path,
+) -> None:
+    """For fine-tuning, which sees only ids: what a given dictionary lacks of the training text."""
+    inputs = inputs_by_subset(settings)["train"]
+    for side, (dictionary, tokens) in enumerate(zip(given, training, strict=True)):
+        if dictionary is not None:
+            path = ", ".join(source.files[-1 if side else 0] for source in inputs)
+            name = layout.coverage_name(
+                "train", settings.source_lang, settings.target_lang, settings.languages[side]
+            )
+            layout.save_coverage(output / name, Coverage.of(path, tokens.counts(), dictionary))
 
 
 def _given_tokenizers(settings: PreprocessSettings) -> list[Tokenizer]:
     # A model that is about to be learned satisfies --bpe sentencepiece.
     options = dataclasses.replace(settings, bpe=None) if settings.spm_vocab_size else settings
-    languages = (settings.source_lang, settings.target_lang)
     return [
-        Tokenizer.from_options(options, language or "en", Tokenizer()) for language in languages
+        Tokenizer.from_options(options, settings.source_lang or "en", Tokenizer()),
+        Tokenizer.from_options(options.for_target(), settings.target_lang or "en", Tokenizer()),
     ]
 
 
@@ -226,7 +251,7 @@ def _require_same_tokenizer(
     other_model = tokenizer.sentencepiece_model not in (None, stored.sentencepiece_model)
     if stored.sentencepiece_model and (learns_model or other_model):
         problem = "the data here was split by this model, which would be replaced."
-        raise InputError(problem, _REMEDY, folder / SENTENCEPIECE_MODEL)
+        raise InputError(problem, _REMEDY, layout.sentencepiece_path(folder, language))
     # A stage that the flags leave out may have been applied to the text already.
     for before, now in ((stored.words, tokenizer.words), (stored.subwords, tokenizer.subwords)):
         if before and now and before != now:
@@ -247,10 +272,18 @@ def _cache_key(preparation: PreprocessSettings) -> str:
     """Of the settings and of the files' content; their paths do not matter."""
     key = {**preparation.to_dict(), "version": __version__, "workers": None}
     key.update(trainpref=None, validpref=None, testpref=None)
-    if preparation.encoding is None:
-        del key["encoding"]  # keeps the keys of caches from before this option existed
-    for name in ("srcdict", "tgtdict", "sentencepiece_model", "bpe_codes"):
+    for name in ("srcdict", "tgtdict", *_TOKENIZER_FILES):
         key[name] = key[name] and _digest(getattr(preparation, name))
+    # An option that version 0.1 lacked counts only if it changes the data, so its keys stay.
+    as_before = {
+        **dict.fromkeys(["encoding", "target_sentencepiece_model", "target_bpe_codes"]),
+        "spm_symbols": [],
+        "spm_per_language": False,
+        **SPM_OPTIONS_OF_VERSION_1,
+    }
+    for name, value in as_before.items():
+        if key[name] == value or name in preparation.unused_in_any_group():
+            del key[name]
     key["text"] = {
         subset: [[source.format, *map(_digest, source.files)] for source in inputs]
         for subset, inputs in inputs_by_subset(preparation).items()

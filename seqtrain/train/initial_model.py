@@ -10,6 +10,7 @@ from seqtrain.checkpoint.start import Start
 from seqtrain.config.model import ParameterOptions
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.directory import DataDirectory
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.vectors import load_vectors
 from seqtrain.data.vocabulary import Vocabulary
@@ -20,6 +21,9 @@ from seqtrain.model.state import load_state, matching_parameters
 from seqtrain.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
+
+_MOST_UNKNOWN = 0.05
+_MOST_IN_BYTES = 0.2
 
 
 def model_vocabulary(
@@ -35,16 +39,75 @@ def model_vocabulary(
             vocabulary = replace(
                 kept, source_lang=of_data.source_lang, target_lang=of_data.target_lang
             )
-    return vocabulary if cfg.data.trainpref else vocabulary.with_tokenizer_flags(cfg.data)
+        if not start.resumes:
+            _check_coverage(cfg, vocabulary)
+    if cfg.data.trainpref:
+        return vocabulary
+    flagged = vocabulary.with_tokenizer_flags(cfg.data)
+    is_new = flagged != vocabulary and not (start and start.resumes)
+    if is_new and (language := flagged.language_with_other_tokens()):
+        raise InputError(
+            f"its {language} dictionary does not hold the subwords that the flags name, so the "
+            "model could not translate text that is split by them.",
+            "Give these flags to `seqtrain preprocess`, which splits the text, or leave them out.",
+            cfg.data.data,
+        )
+    return flagged
 
 
 def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocabulary:
-    """Text that does not say how it was tokenized is taken to be tokenized as the other's was."""
+    """Text that does not say how it was tokenized is taken to be tokenized as the other's was,
+    unless its dictionaries show that it has other subwords, or none.
+    """
     if (vocabulary.source_tokenizer, vocabulary.target_tokenizer) != (Tokenizer(), Tokenizer()):
         return vocabulary
-    return replace(
-        vocabulary, source_tokenizer=other.source_tokenizer, target_tokenizer=other.target_tokenizer
+    source, target = other.source_tokenizer, other.target_tokenizer
+    borrowed = replace(vocabulary, source_tokenizer=source, target_tokenizer=target)
+    if vocabulary.has_dictionaries_of(other):
+        return borrowed
+    if (language := borrowed.language_with_other_tokens()) is None:
+        return borrowed
+    logger.warning(
+        f"the {language} dictionary does not hold the subwords of {source.describe()}, so the new "
+        "model will take and give its tokens as they are. To keep the subwords, train on the raw "
+        "text with --trainpref"
     )
+    return replace(
+        vocabulary,
+        source_tokenizer=Tokenizer(source.words),
+        target_tokenizer=Tokenizer(target.words),
+    )
+
+
+def _check_coverage(cfg: TrainConfig, vocabulary: Vocabulary) -> None:
+    """Refuse text that the model's vocabulary cannot spell, as that in a new script."""
+    directory = DataDirectory(cfg.data)
+    if cfg.data.trainpref:
+        how = "add --spm-vocab-size 8000 to the command, and leave out --srcdict and --tgtdict"
+    else:
+        how = "preprocess it with --spm-vocab-size 8000, and without --srcdict and --tgtdict"
+    if cfg.job.keep_vocabulary:
+        how += ", and drop --keep-vocabulary"
+    remedy = f"To learn subwords for this text, {how}. Tokens that the model has keep their rows."
+    for language, dictionary in (
+        (vocabulary.source_lang, vocabulary.source),
+        (vocabulary.target_lang, vocabulary.target),
+    ):
+        if (coverage := directory.coverage(cfg.job.train_subset, language, dictionary)) is None:
+            continue
+        if coverage.unknown:
+            problem = (
+                f"{coverage.unknown:.1%} of the {language} text is in characters that the model "
+                f"lacks, such as {coverage.examples}, so it would learn <unk> for them."
+            )
+            if coverage.unknown > _MOST_UNKNOWN:
+                raise InputError(problem, remedy, coverage.path)
+            logger.warning(f"{coverage.path}: {problem}")
+        if coverage.in_bytes > _MOST_IN_BYTES:
+            logger.warning(
+                f"{coverage.path}: {coverage.in_bytes:.0%} of the {language} tokens are single "
+                f"bytes, which makes sentences long and slow to learn. {remedy}"
+            )
 
 
 def initial_model(

@@ -160,7 +160,7 @@ def test_a_learned_model_is_joint_repeatable_and_lossless(work, prose, kind):
     assert "from 300 sentences" in work.run(work.paired(*prose), *flags)
     vocabulary, first = work.open().vocabulary, work.files("*.model", "*.bin")
     assert vocabulary.source == vocabulary.target
-    assert len(vocabulary.source) == 120
+    assert len(vocabulary.source) == 120 + 256
     assert work.pairs() == list(zip(*prose, strict=True))
     work.run("c", *flags)
     assert work.files("*.model", "*.bin") == first

@@ -89,6 +89,24 @@ def test_a_stopped_run_from_text_resumes_with_its_recipe_and_tokenizer(from_text
     assert vocabulary_in("run") == vocabulary_in(STORED / "from_text/run")
 
 
+def test_it_keeps_its_tokenizer_through_further_stops_and_in_another_folder(from_text):
+    command = ["train", *from_text["command"].split()]
+    restored = ["--restore-file", "run/checkpoint_last.pt", "--save-dir", "moved"]
+    for flags in (restored, [], []):
+        updates = torch.load("run/checkpoint_last.pt", weights_only=True)["progress"]["num_updates"]
+        assert "WARNING" not in seqtrain(*command, *flags, "--max-update", updates + 1).out
+    seqtrain("train", "--config", "run/config.toml", "--max-update", 1, "--save-dir", "again")
+    for run in ("moved", "run", "again"):
+        assert vocabulary_in(run) == vocabulary_in(STORED / "from_text/run")
+
+
+def test_its_command_gives_a_new_run_a_tokenizer_with_bytes_which_its_config_keeps(from_text):
+    seqtrain("train", *from_text["command"].split(), "--max-update", 1, "--save-dir", "new")
+    seqtrain("train", "--config", "new/config.toml", "--save-dir", "again")
+    assert "<0xFF>" in vocabulary_in("new")["source"]
+    assert vocabulary_in("again") == vocabulary_in("new")
+
+
 def test_its_config_repeats_the_run_from_the_start(from_text):
     seqtrain("train", "--config", "run/config.toml", "--save-dir", "again")
     assert curve("again") == pytest.approx(from_text["losses"], abs=1e-4)

@@ -1,0 +1,176 @@
+"""Learns SentencePiece models that give text back as it was written.
+
+All rules are stored in the model, so any program that loads it splits and joins text as we do.
+"""
+
+import io
+import itertools
+import logging
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from seqtrain.config.preprocess import DictionaryOptions
+from seqtrain.data.dictionary import FAIRSEQ_IDS
+from seqtrain.data.tokenizer import (
+    BYTE_OF_PIECE,
+    LEARNED_PREFIX,
+    WORD_START,
+    SentencePiece,
+    Tokenizer,
+)
+from seqtrain.errors import InputError
+from seqtrain.io.text import BYTE_ORDER_MARK, composed
+from seqtrain.preprocess.corpus import Corpus
+
+logger = logging.getLogger(__name__)
+
+_SENTENCE_CHARACTERS = 1000
+# A unigram model depends on how its sums are split among threads, so that must not vary.
+_THREADS = 8
+_ERRORS_ONLY = 2
+# SentencePiece writes a space as U+2581, so that character is escaped with two noncharacters.
+_ESCAPES = {WORD_START: "\ufdd0\ufdd1", "\ufdd0": "\ufdd0\ufdd0"}
+_OWN_RULES = ("nfc", "identity")
+# No white space, and no letter that composes, lies beyond Unicode's first two planes.
+_CODE_POINTS = range(0x20000)
+
+
+def learn_sentencepiece(
+    corpus: Corpus, word_tokenizers: Sequence[Tokenizer], options: DictionaryOptions
+) -> list[Tokenizer]:
+    """Each side's tokenizer, with the learned model after its word stage."""
+    sides = range(corpus.side_count)
+    tokenizers = []
+    for group in [[side] for side in sides] if options.spm_per_language else [list(sides)]:
+        sentences = _sample(corpus, word_tokenizers, group, options.spm_sample_size)
+        model = _learn(sentences, options, corpus.files[0])
+        tokenizers += [Tokenizer(word_tokenizers[side].words, model) for side in group]
+    return tokenizers
+
+
+def _sample(
+    corpus: Corpus, word_tokenizers: Sequence[Tokenizer], sides: Sequence[int], limit: int
+) -> list[str]:
+    chosen = np.random.RandomState(0).permutation(len(corpus)) < limit // len(sides)
+    return [
+        " ".join(tokens)[:_SENTENCE_CHARACTERS]
+        for block in corpus.select(chosen).blocks()
+        for side in sides
+        for tokens in word_tokenizers[side].encode_all(block[side])
+        if tokens
+    ]
+
+
+def _learn(sentences: list[str], options: DictionaryOptions, path: str) -> SentencePiece:
+    size = options.spm_vocab_size or 0
+    logger.info(
+        "learning %d %s pieces from %d sentences", size, options.spm_model_type, len(sentences)
+    )
+    alphabet = set(itertools.chain.from_iterable(sentences))
+    # Rare characters get no piece only where they would crowd out the subwords.
+    coverage = 1.0 if len(alphabet) <= max(256, size // 2) else 0.9995
+    try:
+        return _train(sentences, size, coverage, options, path)
+    except _TooFewPieces as error:
+        # A size that would do under NFKC grows by the characters that are kept apart without it.
+        kept_apart = alphabet if options.spm_normalization in _OWN_RULES else ()
+        if error.needed <= size + sum(map(_is_changed_by_nfkc, kept_apart)):
+            return _train(sentences, error.needed, coverage, options, path)
+        problem = f"--spm-vocab-size is {size}, but the characters alone need {error.needed}."
+        raise InputError(problem, "Raise it; 8000 suits a small corpus.") from None
+
+
+class _TooFewPieces(Exception):
+    def __init__(self, needed: int) -> None:
+        self.needed = needed
+
+
+def _is_changed_by_nfkc(character: str) -> bool:
+    """SentencePiece's NFKC also deletes control and format characters."""
+    return not (unicodedata.is_normalized("NFKC", character) and character.isprintable())
+
+
+def _train(
+    sentences: list[str], size: int, coverage: float, options: DictionaryOptions, path: str
+) -> SentencePiece:
+    """Byte pieces and the user's symbols come on top of `size`, so they displace no subword."""
+    import sentencepiece
+
+    extra, rule = len(options.spm_symbols), options.spm_normalization
+    settings: dict[str, Any] = {"user_defined_symbols": options.spm_symbols} if extra else {}
+    if not options.no_spm_byte_fallback:
+        extra += len(BYTE_OF_PIECE)
+        settings["byte_fallback"] = True
+    if rule in _OWN_RULES:
+        settings["normalizer"] = _normalizer(composes=rule == "nfc")
+        # A dictionary file cannot hold every piece that starts with this, so it goes to bytes.
+        sentences = [sentence.replace(BYTE_ORDER_MARK, " ") for sentence in sentences]
+    else:
+        settings["normalization_rule_name"] = rule
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(sentences),
+            model_writer=model,
+            model_type=options.spm_model_type,
+            vocab_size=size + extra,
+            hard_vocab_limit=False,  # a small corpus gets as many pieces as it can fill
+            character_coverage=coverage,
+            bos_id=FAIRSEQ_IDS.bos,
+            pad_id=FAIRSEQ_IDS.pad,
+            eos_id=FAIRSEQ_IDS.eos,
+            unk_id=FAIRSEQ_IDS.unk,
+            num_threads=_THREADS,
+            minloglevel=_ERRORS_ONLY,
+            **settings,
+        )
+    except (RuntimeError, ValueError) as error:
+        if needed := re.search(r"required_chars\. \d+ vs (\d+)", str(error)):
+            raise _TooFewPieces(int(needed[1]) - extra) from None
+        problem = f"SentencePiece could not learn from this text ({error})."
+        raise InputError(problem, "Check that it holds sentences.", path) from None
+    proto = SentencePiece(model.getvalue()).proto()
+    if not options.no_spm_byte_fallback:
+        proto.normalizer_spec.name = LEARNED_PREFIX + rule
+    if rule in _OWN_RULES:
+        unescape = _compiled({escape: text for text, escape in _ESCAPES.items()}, splits=False)
+        proto.denormalizer_spec.ParseFromString(unescape.serialized_normalizer_spec())
+    return SentencePiece(proto.SerializeToString())
+
+
+@cache
+def _normalizer(*, composes: bool) -> Any:
+    """White space is what `str.split` takes for it."""
+    spaces = {c: " " for c in map(chr, _CODE_POINTS) if c.isspace() and c != " "}
+    return _compiled(spaces | _ESCAPES | dict(_compositions() if composes else ()), splits=True)
+
+
+def _compiled(replacements: dict[str, str], *, splits: bool) -> Any:
+    import sentencepiece
+
+    sentencepiece.set_min_log_level(_ERRORS_ONLY)
+    return sentencepiece.SentencePieceNormalizer(
+        norm_map=list(replacements.items()),
+        add_dummy_prefix=splits,
+        escape_whitespaces=splits,
+        remove_extra_whitespaces=splits,
+    )
+
+
+def _compositions() -> Iterator[tuple[str, str]]:
+    """Each way to write a letter as several characters, with that letter.
+
+    Full NFC would also replace or split single characters, such as U+F900 and U+095B.
+    """
+    for letter in map(chr, _CODE_POINTS):
+        base, *marks = list(unicodedata.normalize("NFD", letter))
+        for order in itertools.permutations(marks):
+            for joined in range(len(order)):
+                spelling = composed(base + "".join(order[:joined])) + "".join(order[joined:])
+                if composed(spelling) == letter:
+                    yield spelling, letter
