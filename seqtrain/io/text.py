@@ -23,15 +23,21 @@ from seqtrain.errors import InputError
 logger = logging.getLogger(__name__)
 
 TextSource = str | os.PathLike[str] | BinaryIO
-"""A path, a binary stream, or "-" for standard input."""
+"""A path, a URL, a binary stream, or "-" for standard input."""
 
 COMPRESSION_SUFFIXES = (".gz", ".xz", ".bz2", ".zst")
 MAX_LINE_CHARACTERS = 1_000_000
+MAX_EXPANSION = 500
+"""How many times its own size a compressed file may hold. Real text stays below 50."""
 BYTE_ORDER_MARK = "\ufeff"
+UNDECODABLE, OVERLONG = "\udffe", "\udfff"
+"""What `mark_damage` puts into a line that would be an error. No text holds a lone surrogate."""
 HOW_TO_COMPOSE = "Convert the text to Unicode NFC, for example with: uconv -x nfc"
 
 _CHUNK_BYTES = 1 << 18
 _HEAD_BYTES = 16
+_ALWAYS_ALLOWED_BYTES = 64 << 20
+_MARK_UNDECODABLE = "seqtrain.mark"
 _BZIP2_START = re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1a]")
 # Up to 4 KiB that end between two characters in UTF-8, -16 and -32 alike, or else just a mark.
@@ -63,6 +69,8 @@ _DATA_FILE_KINDS = {
     b"version https://git-lfs": "a Git LFS pointer whose content was never fetched",
 }
 
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+
 
 def read_lines(
     source: TextSource, name: str | None = None, encoding: str | None = None
@@ -73,8 +81,15 @@ def read_lines(
     No line holds either, or starts with a byte order mark.
     """
     name = name or name_of(source)
-    pieces = decode(read_chunks(source, name), name, encoding)
-    return itertools.chain.from_iterable(_line_blocks(pieces, name))
+    return lines_of(read_chunks(source, name), name, encoding)
+
+
+def lines_of(
+    chunks: Iterator[bytes], name: str, encoding: str | None = None, *, mark_damage: bool = False
+) -> Iterator[str]:
+    """`read_lines`, for bytes that are being read already."""
+    pieces = decode(chunks, name, encoding, mark_damage=mark_damage)
+    return itertools.chain.from_iterable(_line_blocks(pieces, name, mark_damage))
 
 
 def name_of(source: TextSource) -> str:
@@ -106,13 +121,26 @@ def peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
     return head, itertools.chain([head], chunks)
 
 
+def check_expansion(name: str, packed: int, unpacked: int) -> None:
+    """Refuse a small file that would fill the disk or the memory."""
+    if unpacked > max(_ALWAYS_ALLOWED_BYTES, MAX_EXPANSION * packed):
+        raise InputError(
+            f"{packed:,} bytes unpack to {unpacked:,} or more, which is over the limit of "
+            f"{MAX_EXPANSION} times their size.",
+            "Real text does not do that. If you trust the file, unpack it to plain text first.",
+            name,
+        )
+
+
 def _open(source: TextSource, name: str) -> contextlib.AbstractContextManager[BinaryIO]:
     if source == "-":
         if sys.stdin is None:
             raise InputError("it is closed.", "Pipe the text in, or name a file.", name)
         return contextlib.nullcontext(sys.stdin.buffer)
     if isinstance(source, str | os.PathLike):
-        return open(source, "rb")
+        from seqtrain.io.cache import local_file
+
+        return open(local_file(source) if "://" in os.fspath(source) else source, "rb")
     return contextlib.nullcontext(source)
 
 
@@ -131,10 +159,14 @@ def _decompress(chunks: Iterator[bytes], name: str) -> Iterator[bytes]:
     from xopen import xopen
 
     stream: Any = _ChunkReader(chunks)
+    unpacked = 0
     try:
-        yield from _chunks_of(xopen(stream, "rb", threads=0, format=file_type))
+        for chunk in _chunks_of(xopen(stream, "rb", threads=0, format=file_type)):
+            unpacked += len(chunk)
+            check_expansion(name, stream.bytes_read, unpacked)
+            yield chunk
     except Exception as error:  # Each decompressor has its own family of errors.
-        if isinstance(error, OSError) and error.errno:
+        if isinstance(error, InputError) or (isinstance(error, OSError) and error.errno):
             raise
         problem = f"the compressed data is damaged or cut short ({error})."
         raise InputError(problem, "Download or copy the file again.", name) from None
@@ -145,6 +177,7 @@ class _ChunkReader(io.RawIOBase):
 
     def __init__(self, chunks: Iterator[bytes]) -> None:
         self._chunks, self._rest = chunks, memoryview(b"")
+        self.bytes_read = 0
 
     def readable(self) -> bool:
         return True
@@ -153,6 +186,7 @@ class _ChunkReader(io.RawIOBase):
         self._rest = self._rest or memoryview(next(self._chunks, b""))
         count = min(len(buffer), len(self._rest))
         buffer[:count], self._rest = self._rest[:count], self._rest[count:]
+        self.bytes_read += count
         return count
 
 
@@ -189,7 +223,9 @@ def detect_encoding(head: bytes) -> str | None:
     return None if best is None or best.encoding == "ascii" else codecs.lookup(best.encoding).name
 
 
-def decode(chunks: Iterator[bytes], name: str, encoding: str | None = None) -> Iterator[str]:
+def decode(
+    chunks: Iterator[bytes], name: str, encoding: str | None = None, *, mark_damage: bool = False
+) -> Iterator[str]:
     """The text in pieces, with line ends as they are."""
     head, chunks = peek(chunks)
     detected = detect_encoding(head)
@@ -197,7 +233,7 @@ def decode(chunks: Iterator[bytes], name: str, encoding: str | None = None) -> I
         logger.warning("%s looks like %s, but is read as --encoding %s", name, detected, encoding)
     encoding = encoding or detected or "utf-8"
     require_text(head, name, encoding)
-    decoder = codecs.getincrementaldecoder(encoding)()
+    decoder = codecs.getincrementaldecoder(encoding)(_MARK_UNDECODABLE if mark_damage else "strict")
     line = 1
     for chunk in itertools.chain(chunks, [b""]):
         state = decoder.getstate()
@@ -253,13 +289,15 @@ def _undecodable(error: UnicodeError, encoding: str, name: str, line: int) -> In
     )
 
 
-def _line_blocks(pieces: Iterator[str], name: str) -> Iterator[list[str]]:
+def _line_blocks(pieces: Iterator[str], name: str, mark_damage: bool) -> Iterator[list[str]]:
     """Whole blocks are split and cleaned at once, which keeps the work per line in C."""
     pending, count = "", 0
     for piece in _with_line_feeds(pieces):
         text = pending + piece
         lines = text.split("\n")
-        if len(text) > MAX_LINE_CHARACTERS:
+        if len(text) > MAX_LINE_CHARACTERS and mark_damage:
+            lines = [OVERLONG + s[:100] if len(s) > MAX_LINE_CHARACTERS else s for s in lines]
+        elif len(text) > MAX_LINE_CHARACTERS:
             _refuse_long_lines(lines, name, count + 1)
         pending = lines.pop()
         count += len(lines)
