@@ -22,11 +22,14 @@ def logged_name(name: str) -> str:
     return f"extra_{name}" if is_taken else name
 
 
+def perplexity(nll_loss: float) -> float:
+    return math.inf if nll_loss >= 1024 else 2.0**nll_loss
+
+
 def loss_metrics(loss: float, nll_loss: float, extra: dict[str, float] | None) -> dict[str, float]:
     """What a criterion measures, under the names of the log."""
-    ppl = math.inf if nll_loss >= 1024 else 2.0**nll_loss
     means = {logged_name(name): mean for name, mean in (extra or {}).items()}
-    return {"loss": loss, "nll_loss": nll_loss, "ppl": ppl, **means}
+    return {"loss": loss, "nll_loss": nll_loss, "ppl": perplexity(nll_loss), **means}
 
 
 @dataclass(frozen=True, kw_only=True)

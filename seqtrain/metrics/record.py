@@ -34,6 +34,7 @@ _FORMAT = 1
 FILE_NAME = "metrics.jsonl"
 _FLAG = "--metrics-file"
 _KINDS = ("run", "train", "epoch", "valid", "result")
+_DROPPED, _KEPT, _UNDONE = range(3)
 
 Line = dict[str, Any]
 
@@ -188,7 +189,7 @@ def last_start(path: str) -> LastStart | None:
     last = None
     with files.open_for_reading(path) as file:
         marks = (text for text in file if text.startswith((b'{"kind": "run', b'{"kind": "result')))
-        for _, line in decode((text.decode(errors="replace") for text in marks), path):
+        for _, line in _decoded(marks, path):
             if line["kind"] == "run":
                 last = LastStart(line.get("run_id", ""), status=None)
             elif last is not None:
@@ -198,12 +199,15 @@ def last_start(path: str) -> LastStart | None:
 
 def start_afresh(path: str) -> None:
     """Move an earlier run's record aside, to metrics.1.jsonl or the next free number."""
-    content = _content(path)
-    if not content:
+    if not _can_be_read(path):
         return
-    _lines(content.lstrip().partition(b"\n")[0], path)  # refuses to move what is no record
+    with files.open_for_reading(path) as file:
+        first = next((text for text in file if text.strip()), None)
+    if first is None:
+        return
+    list(_decoded([first], path))  # refuses to move what is no record
     aside = next(name for n in itertools.count(1) if not files.exists(name := _sibling(path, n)))
-    files.write_bytes(aside, content)
+    files.copy(path, aside)
     files.write_bytes(path, b"")
     logger.info("the record of an earlier run is now %s", aside)
 
@@ -213,20 +217,39 @@ def rewind(path: str, num_updates: int | None) -> None:
 
     With None, every whole line stays.
     """
-    content = _content(path)
-    kept: list[bytes] = []
-    undone: list[bytes] = []
-    for line in _lines(content, path):
-        update = line.get("num_updates")
-        has_metrics = line["kind"] in ("train", "epoch", "valid") and isinstance(update, int)
-        is_undone = has_metrics and num_updates is not None and line["num_updates"] > num_updates
-        (undone if is_undone else kept).append(_encode(line))
-    if undone:
-        aside = _sibling(path, "undone")
-        files.write_bytes(aside, _content(aside) + b"".join(undone))
-        logger.info("moved %d record lines after update %d to %s", len(undone), num_updates, aside)
-    if b"".join(kept) != content:
-        files.write_bytes(path, b"".join(kept))
+    if not _can_be_read(path):
+        return
+    with files.open_for_reading(path) as file:
+        fates = bytearray()  # of each line; a long record is never held in memory
+        for number, line in _decoded(file, path):
+            fates.extend([_DROPPED] * (number - 1 - len(fates)))
+            fates.append(_UNDONE if _comes_after(line, num_updates) else _KEPT)
+        size = file.tell()
+
+        def lines(fate: int) -> Iterator[bytes]:
+            file.seek(0)
+            chosen = (text for text, its in zip(file, fates, strict=False) if its == fate)
+            return (text if text.endswith(b"\n") else text + b"\n" for text in chosen)
+
+        if undone := fates.count(_UNDONE):
+            aside = _sibling(path, "undone")
+            with files.write_atomically(aside) as output:
+                if files.exists(aside):
+                    with files.open_for_reading(aside) as earlier:
+                        output.writelines(earlier)
+                output.writelines(lines(_UNDONE))
+            logger.info("moved %d record lines after update %d to %s", undone, num_updates, aside)
+        if undone or _DROPPED in fates or sum(map(len, lines(_KEPT))) != size:
+            with files.write_atomically(path) as output:
+                output.writelines(lines(_KEPT))
+
+
+def _comes_after(line: Line, num_updates: int | None) -> bool:
+    update = line.get("num_updates")
+    has_metrics = line["kind"] in ("train", "epoch", "valid")
+    return (
+        has_metrics and isinstance(update, int) and num_updates is not None and update > num_updates
+    )
 
 
 def _can_be_read(path: str) -> bool:
@@ -236,13 +259,8 @@ def _can_be_read(path: str) -> bool:
     return files.local_path(path).is_file() and not files.is_stream(files.local_path(path))
 
 
-def _content(path: str) -> bytes:
-    return files.read_bytes(path) if _can_be_read(path) else b""
-
-
-def _lines(content: bytes, path: str) -> list[Line]:
-    texts = content.decode("utf-8-sig", errors="replace").split("\n")
-    return [line for _, line in decode(texts, path)]
+def _decoded(texts: Iterable[bytes], path: str) -> Iterator[tuple[int, Line]]:
+    return decode((text.decode("utf-8-sig", errors="replace") for text in texts), path)
 
 
 def _sibling(path: str, mark: int | str) -> str:

@@ -9,30 +9,42 @@ from html import escape
 from statistics import fmean
 from typing import Any
 
-from seqtrain.config.metrics import ToleranceOptions
+from seqtrain.config.metrics import SCORES, VALIDATION_METRICS, ToleranceOptions, title_of
 from seqtrain.config.parity import PlotSettings
 from seqtrain.errors import InputError, import_extra
 from seqtrain.io.outputs import write_output
 from seqtrain.metrics.ci_report import check_destination, printable
-from seqtrain.metrics.curves import Curve, Point, read_curve
+from seqtrain.metrics.curves import Curve, read_curve
+from seqtrain.metrics.entries import perplexity
+from seqtrain.metrics.points import Point
 from seqtrain.parity.comparison import aligned, compare_curves
 
 Series = list[tuple[float, float]]
 
 MAX_POINTS = 1500
 """In one line. A longer run is thinned."""
-_DEFAULT_METRICS = ("loss", "difference", "lr", "gnorm", "wps", "bleu", "bleu-time")
-_NEEDS_BLEU = "Train with --eval-bleu."
-_REMEDIES = {
-    "bleu": _NEEDS_BLEU,
-    "bleu-time": _NEEDS_BLEU,
-    "difference": "Name two runs or more that have updates in common.",
+_LOSS_TITLES = {
+    "loss": "Loss, bits per token",
+    "nll_loss": "Negative log-likelihood, bits per token",
+    "ppl": "Perplexity",
 }
+_TRAINING_TITLES = {
+    "lr": "Learning rate",
+    "gnorm": "Gradient norm",
+    "wps": "Target tokens a second",
+}
+_AGAINST_TIME = "-time"
+_OPENING_SHARE = 0.1
+"""Of a run's updates. The loss falls so far in these that they must not set the scale."""
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 # Equal runs lie on top of each other; dashes let the lower one show.
 _DASHES = ("solid", "dashed", "dashdot", "dotted")
+# Training and validation, where a panel has both.
+_FAINT = {"linewidth": 0.9, "alpha": 0.4}
+_BOLD = {"linewidth": 2.0, "marker": "o", "markersize": 6, "markeredgecolor": "white", "zorder": 3}
+_MOST_MARKERS = 40
 _PANEL_INCHES = (5.6, 3.3)
 _STYLE = {
     "axes.grid": True,
@@ -94,12 +106,27 @@ class Panel:
 
 
 def _panels(asked: Sequence[str], curves: Sequence[Curve]) -> dict[str, Panel]:
-    panels = {metric: panel_of(metric, curves) for metric in asked or _DEFAULT_METRICS}
+    points = (point for curve in curves for subset in curve.extra.values() for point in subset)
+    extra = sorted({name for point in points for name in point.values} - {"wall"})
+    usual = ["loss", "difference", *_TRAINING_TITLES, *SCORES, *extra, "bleu-time"]
+    panels = {metric: panel_of(metric, curves) for metric in asked or usual}
     drawn = {metric: panel for metric, panel in panels.items() if not panel.is_empty}
     for metric in asked or ["loss"]:
         if metric not in drawn:
-            raise InputError(f"no run has values for --metric {metric}.", _REMEDIES.get(metric, ""))
+            raise InputError(f"no run has values for --metric {metric}.", _remedy(metric, extra))
     return drawn
+
+
+def _remedy(metric: str, extra: Sequence[str]) -> str:
+    name = metric.removesuffix(_AGAINST_TIME)
+    if name == "difference":
+        return "Name two runs or more that have updates in common."
+    if name in SCORES:
+        return "Train with --eval-bleu" + (
+            "." if name in ("bleu", "chrf") else f" --add-metrics {name}."
+        )
+    names = [*VALIDATION_METRICS, *extra, *_TRAINING_TITLES, "difference"]
+    return "" if metric in names else f"Choose among {', '.join(names)}."
 
 
 def panel_of(metric: str, curves: Sequence[Curve]) -> Panel:
@@ -107,41 +134,49 @@ def panel_of(metric: str, curves: Sequence[Curve]) -> Panel:
     if metric == "difference":
         gaps = [_thinned(_loss_gaps(curves[0], curve), max) for curve in curves[1:]]
         return Panel(f"Distance in loss from {curves[0].name}", "update", [[], *gaps], nothing)
-    if metric == "bleu":
-        scores = [_series(curve.first_subset, "bleu") for curve in curves]
-        return Panel("Validation BLEU", "update", scores, scores)
-    if metric == "bleu-time":
-        scores = [_bleu_by_minute(curve) for curve in curves]
-        return Panel("Validation BLEU against time", "minutes", scores, scores)
-    lines = [_thinned(_series(curve.points, metric), fmean) for curve in curves]
-    if metric in ("loss", "nll_loss"):
-        dots = [_series(curve.first_subset, metric) for curve in curves]
-        title = {"loss": "Loss", "nll_loss": "Negative log-likelihood"}[metric]
-        key = " (dots: validation)" if any(dots) else ""
-        return Panel(f"{title}, bits per token{key}", "update", lines, dots)
-    titles = {"lr": "Learning rate", "gnorm": "Gradient norm", "wps": "Target tokens a second"}
-    return Panel(titles[metric], "update", lines, nothing)
+    name = metric.removesuffix(_AGAINST_TIME)
+    if name != metric:
+        timed = [_by_minute(curve.validated(_stored_as(name)), name) for curve in curves]
+        return Panel(f"Validation {title_of(name)} against time", "minutes", nothing, timed)
+    if metric in _TRAINING_TITLES:
+        lines = [_thinned(_series(curve.points, metric), fmean) for curve in curves]
+        return Panel(_TRAINING_TITLES[metric], "update", lines, nothing)
+    dots = [_series(curve.validated(_stored_as(metric)), metric) for curve in curves]
+    if metric in _LOSS_TITLES:
+        lines = [_thinned(_series(curve.points, metric), fmean) for curve in curves]
+        return Panel(_LOSS_TITLES[metric], "update", lines, dots)
+    return Panel(f"Validation {title_of(metric)}", "update", nothing, dots)
 
 
-def _series(points: Sequence[Point], key: str) -> Series:
-    return [(point.last, point.values[key]) for point in points if key in point.values]
+def _stored_as(metric: str) -> str:
+    return "nll_loss" if metric == "ppl" else metric
 
 
-def _bleu_by_minute(curve: Curve) -> Series:
-    scored = [point.values for point in curve.first_subset]
-    return [(v["wall"] / 60, v["bleu"]) for v in scored if "bleu" in v and "wall" in v]
+def _value(point: Point, metric: str) -> float:
+    value = point.values[_stored_as(metric)]
+    return perplexity(value) if metric == "ppl" else value
+
+
+def _series(points: Sequence[Point], metric: str) -> Series:
+    key = _stored_as(metric)
+    return [(point.last, _value(point, metric)) for point in points if key in point.values]
+
+
+def _by_minute(points: Sequence[Point], metric: str) -> Series:
+    return [(p.values["wall"] / 60, _value(p, metric)) for p in points if "wall" in p.values]
 
 
 def _loss_gaps(a: Curve, b: Curve) -> Series:
-    pairs = [(x.last, x.values.get("loss"), y.values.get("loss")) for x, y in aligned(a, b)]
+    pairs = ((x.last, x.values.get("loss"), y.values.get("loss")) for x, y in aligned(a, b))
     return [(update, abs(x - y)) for update, x, y in pairs if x is not None and y is not None]
 
 
 def _thinned(series: Series, combine: Callable[[list[float]], float]) -> Series:
     """At most MAX_POINTS points. A value that is not finite is never averaged away."""
-    size = math.ceil(len(series) / MAX_POINTS) or 1
+    count = min(len(series), MAX_POINTS)
     thinned = []
-    for group in (series[start : start + size] for start in range(0, len(series), size)):
+    for place in range(count):
+        group = series[place * len(series) // count : (place + 1) * len(series) // count]
         values = [value for _, value in group]
         is_finite = all(map(math.isfinite, values))
         thinned.append((group[-1][0], combine(values) if is_finite else math.nan))
@@ -162,8 +197,11 @@ def _draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: st
         size = (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows + 0.25 * len(legend))
         figure = figures.Figure(figsize=size, layout="constrained")
         for place, (metric, panel) in enumerate(panels.items(), start=1):
-            handles = _draw_panel(figure.add_subplot(rows, columns, place), metric, panel)
+            _draw_panel(figure.add_subplot(rows, columns, place), metric, panel)
         if legend:
+            handles = [
+                figure.axes[0].plot([], [], **_style_of(run))[0] for run in range(len(legend))
+            ]
             box = figure.legend(handles, legend, loc="outside upper left", frameon=False)
             for text in box.get_texts():
                 text.set_parse_math(False)
@@ -174,32 +212,56 @@ def _draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: st
     return picture.getvalue()
 
 
-def _draw_panel(axes: Any, metric: str, panel: Panel) -> list[Any]:
-    handles = []
+def _draw_panel(axes: Any, metric: str, panel: Panel) -> None:
     for run, (line, dots) in enumerate(zip(panel.lines, panel.dots, strict=True)):
-        style = {"color": _colour_of(run), "gid": f"run{run}-{metric}"}
-        xs, ys = [x for x, _ in line], [y for _, y in line]
-        dash, marker = _DASHES[run % len(_DASHES)], "." if len(line) == 1 else None
-        handles += axes.plot(xs, ys, linestyle=dash, linewidth=1.3, marker=marker, **style)
-        style["gid"] += "-dots"
-        axes.plot([x for x, _ in dots], [y for _, y in dots], "o", markersize=4, **style)
-        # Crosses along the top edge mark the values that cannot be drawn.
-        if not_finite := [x for x, y in line if not math.isfinite(y)]:
-            style["gid"] += "-lost"
-            heights = [0.97] * len(not_finite)
-            axes.plot(not_finite, heights, "x", transform=axes.get_xaxis_transform(), **style)
+        name, style = f"run{run}-{metric}", _style_of(run)
+        training = _FAINT if len(dots) > 1 else {"linewidth": 1.3}  # one dot is no line
+        _draw_line(axes, line, name, {**style, **training, "marker": "." * (len(line) == 1)})
+        marks = {"markevery": math.ceil(len(dots) / _MOST_MARKERS) or 1}
+        _draw_line(axes, dots, f"{name}-dots", {**style, **_BOLD, **marks})
+    if any(panel.lines) and any(panel.dots):
+        for label, look in (("training", _FAINT), ("validation", _BOLD)):
+            axes.plot([], [], color="#444444", label=label, **look)
+        axes.legend(loc="upper right", framealpha=0.9, edgecolor="none")
+        _scale_to_later_updates(axes, panel)
     values = [y for line in panel.lines for _, y in line if math.isfinite(y)]
     if metric == "difference" and any(values):
         axes.set_yscale("symlog", linthresh=1e-7, linscale=0.5)
     if metric == "gnorm" and values and max(values) > 30 * min(values) > 0:
         axes.set_yscale("log")
     if metric in ("difference", "wps", "lr"):
-        axes.set_ylim(bottom=0)
+        axes.set_ylim(0, 1.08 * max(values, default=0) or None)
     if panel.x_label == "update":
         axes.xaxis.get_major_locator().set_params(integer=True)
     axes.set_title(panel.title, parse_math=False)
     axes.set_xlabel(panel.x_label)
-    return handles
+
+
+def _draw_line(axes: Any, series: Series, name: str, style: Mapping[str, Any]) -> None:
+    axes.plot([x for x, _ in series], [y for _, y in series], gid=name, **style)
+    # Crosses along the top edge mark the values that cannot be drawn.
+    if not_finite := [x for x, y in series if not math.isfinite(y)]:
+        heights, edge = [0.97] * len(not_finite), axes.get_xaxis_transform()
+        axes.plot(
+            not_finite, heights, "x", transform=edge, color=style["color"], gid=f"{name}-lost"
+        )
+
+
+def _scale_to_later_updates(axes: Any, panel: Panel) -> None:
+    """So that the gap between training and validation is more than a few pixels."""
+    later = [
+        y
+        for series in (*panel.lines, *panel.dots)
+        for x, y in series
+        if x >= _OPENING_SHARE * series[-1][0] and math.isfinite(y)
+    ]
+    if later and max(later) > min(later):
+        bottom, top = axes.dataLim.intervaly[0], max(later)
+        axes.set_ylim(bottom - 0.05 * (top - bottom), top + 0.15 * (top - bottom))
+
+
+def _style_of(run: int) -> dict[str, Any]:
+    return {"color": _colour_of(run), "linestyle": _DASHES[run % len(_DASHES)]}
 
 
 def _colour_of(run: int) -> str:

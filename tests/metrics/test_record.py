@@ -2,6 +2,7 @@ import json
 import math
 import os
 import time
+import tracemalloc
 from contextlib import closing
 
 import pytest
@@ -13,7 +14,7 @@ from seqtrain.errors import InputError, RunError
 from seqtrain.io import files, lock
 from seqtrain.metrics.curves import read_curve
 from seqtrain.metrics.entries import SaveEntry
-from seqtrain.metrics.record import Recorder, decode
+from seqtrain.metrics.record import Recorder, decode, rewind, start_afresh
 from seqtrain.metrics.reporters import open_reporters, open_validation_reporters
 from tests.metrics.made_up import report, start, update, validation, write_run
 
@@ -150,3 +151,18 @@ def test_a_resumed_run_never_adds_to_the_record_of_another(tmp_path):
     report([start(run_id="other"), update(1), update(2), update(3)], path)
     open_reporters(LogOptions(), record_path=str(path), resumed_at=1, run_id="own").close()
     assert (updates_in(path), updates_in(tmp_path / "metrics.1.jsonl")) == ([], [1, 2, 3])
+
+
+def test_a_long_record_is_rewound_without_being_held_in_memory(tmp_path):
+    path = write_run(tmp_path, range(1, 3001)) / "metrics.jsonl"
+    lines = path.read_bytes().splitlines(keepends=True)
+    tracemalloc.start()
+    try:
+        rewind(str(path), 1000)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < sum(map(len, lines)) / 4
+    assert (tmp_path / "metrics.undone.jsonl").read_bytes() == b"".join(lines[1001:-1])
+    start_afresh(str(path))
+    assert (tmp_path / "metrics.1.jsonl").read_bytes() == b"".join([*lines[:1001], lines[-1]])

@@ -5,9 +5,11 @@ from xml.etree import ElementTree
 
 import pytest
 
-from seqtrain.metrics.curves import Curve, Point, read_curve
-from seqtrain.parity.plot import MAX_POINTS, panel_of
-from tests.metrics.made_up import validation, write_run
+from seqtrain.metrics.curves import Curve, read_curve
+from seqtrain.metrics.entries import EpochEntry
+from seqtrain.metrics.points import Point
+from seqtrain.parity.plot import MAX_POINTS, _draw_panel, panel_of
+from tests.metrics.made_up import metrics, report, start, update, validation, write_run
 from tests.support.commands import seqtrain
 
 pytest.importorskip("matplotlib")
@@ -35,6 +37,35 @@ def test_a_long_run_is_thinned_without_hiding_a_nan():
     (line,) = panel_of("loss", [Curve(name="long", points=points, end=10_000)]).lines
     assert len(line) <= MAX_POINTS and line[-1] == (10_000, 1.0)
     assert sum(math.isnan(loss) for _, loss in line) == 1
+
+
+@pytest.mark.parametrize("source", ["metrics.jsonl", "log"])
+def test_any_validation_metric_has_a_panel(tmp_path, source):
+    measured = validation(4, scores={"chrf++": 41.5, "ter": 60.25}, extra={"hits": 0.5, "lr": 7.0})
+    entries = [start(), update(4, wall=120), EpochEntry(metrics(4, wall=120), True), measured]
+    printed = report(entries, tmp_path / "metrics.jsonl", log_format="json")
+    (tmp_path / "log").write_text(printed)
+    curves = [read_curve(str(tmp_path / source))]
+    for name, y in {"chrf++": 41.5, "ter": 60.25, "hits": 0.5, "extra_lr": 7, "ppl": 4}.items():
+        assert panel_of(name, curves).dots == [[(4, y)]]
+        assert panel_of(f"{name}-time", curves).dots == [[(2, y)]]
+    seqtrain("plot", tmp_path / source, "-o", tmp_path / "all.svg")
+    texts = set(ElementTree.parse(tmp_path / "all.svg").getroot().itertext())
+    assert {"Validation chrF++", "Validation TER", "Validation hits", "validation"} <= texts
+
+
+def test_the_opening_updates_do_not_hide_the_gap_to_the_validation_loss():
+    from matplotlib.figure import Figure
+
+    points = [Point(n, n, {"loss": 3 + 10 / n}) for n in range(1, 1001)]
+    validations = [Point(n, n, {"loss": 3.2}) for n in (500, 1000)]
+    curve = Curve(name="", points=points, end=1000, validations={"valid": validations})
+    axes = Figure().add_subplot()
+    _draw_panel(axes, "loss", panel_of("loss", [curve]))
+    bottom, top = axes.get_ylim()
+    assert 2.9 < bottom < 3.01 and 3.2 < top < 3.3
+    training, validated = axes.lines[:2]
+    assert training.get_alpha() < 0.5 and validated.get_linewidth() > 2 * training.get_linewidth()
 
 
 def test_png(runs, tmp_path):
@@ -70,6 +101,8 @@ def test_the_page_fetches_nothing_and_runs_nothing(runs, tmp_path):
     [
         (["-o", "x.pdf"], ".png, .svg or .html"),
         (["-o", "x.png", "--metric", "bleu"], "--eval-bleu"),
+        (["-o", "x.png", "--metric", "ter-time"], "--add-metrics ter"),
+        (["-o", "x.png", "--metric", "blue"], "Choose among loss"),
         (["-o", "x.png", "--metric", "difference"], "two runs"),
         (["-o", "x.png", "--labels", "a", "b"], "2 names for 1 runs"),
     ],
