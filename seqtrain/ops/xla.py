@@ -1,10 +1,16 @@
 """Fast forms for XLA: written element by element, so that its compiler fuses them."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
+import torch.nn.functional as F
+import torch_xla.core.xla_builder as builder
 import torch_xla.core.xla_model as xm
+import torch_xla.core.xla_op_registry as registry
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 from seqtrain.ops.reference import Ops, fusable_softmax_loss
@@ -12,8 +18,47 @@ from seqtrain.ops.reference import Ops, fusable_softmax_loss
 _LOGITS_PER_CHUNK = 1 << 25
 _MOST_CHUNKS = 8  # the loop over them unrolls into the graph
 
+_GROUP_SIZE = 128  # of tokens in a search; the width of a TPU's vector registers
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
+
+
+class NarrowComparisons(TorchFunctionMode):
+    """torch_xla widens a tensor to 64 bits to compare it with a Python number.
+
+    A TPU has to emulate those. In this mode the number takes the tensor's type, as on the CPU.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "").strip("_")
+        if name == "isfinite":
+            func, name, args = torch.lt, "lt", (args[0].abs(), math.inf)
+        if name in _COMPARISONS and len(args) == 2:
+            tensor, other = args
+            if isinstance(other, int | float) and tensor.device.type == "xla":
+                dtype = torch.result_type(tensor, other)
+                args = tensor, torch.full((), other, dtype=dtype, device=tensor.device)
+        return func(*args, **(kwargs or {}))
+
+
+def _sort_descending(values: builder.Op) -> builder.Op:
+    """Along the last axis, with int32 indices. Those of torch's `sort` and `topk` are int64."""
+    shape, axis = values.shape(), values.shape().rank - 1
+    indices = builder.Op.iota(values.builder(), builder.mkshape(builder.Type.S32, shape.sizes), axis)
+    scalars = [shape.as_scalar()] * 2 + [indices.shape().as_scalar()] * 2
+    greater = builder.create_computation("greater", lambda a, b, *_: a > b, scalars)
+    return builder.Op.sort([values, indices], greater, axis, is_stable=True)
+
+
+_sort = registry.register("sort_descending", _sort_descending)
+
 
 class XlaOps(Ops):
+    index_dtype = torch.int32
+
+    def keep_mask(self, offsets: Tensor, width: int, rate: float, dtype: torch.dtype) -> Tensor:
+        with NarrowComparisons():  # a recomputed layer runs inside `backward`, where no mode holds
+            return super().keep_mask(offsets, width, rate, dtype)
+
     def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
         # torch_xla's own goes through a batch norm, with statistics in the format of x.
         wide = x.float()
@@ -47,6 +92,33 @@ class XlaOps(Ops):
         out: Tensor = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
         out.register_hook(upstream.append)
         return out
+
+    def search_block_rows(self, rows: int, vocabulary_size: int) -> int:
+        return rows
+
+    def top_k(self, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        ranked, indices = _sort(values)
+        return ranked[..., :count], indices[..., :count]
+
+    def take(self, values: Tensor, indices: Tensor) -> Tensor:
+        # For a TPU, torch_xla turns `gather` into a comparison of every index with every place.
+        rows, size = values.shape[:2]
+        starts = torch.arange(0, rows * size, size, dtype=torch.int32, device=values.device)
+        taken = values.flatten(0, 1).index_select(0, (starts[:, None] + indices).flatten())
+        return taken.unflatten(0, indices.shape)
+
+    def best_continuations(
+        self, log_probs: Tensor, scores: Tensor, count: int
+    ) -> tuple[Tensor, Tensor]:
+        """As the reference, but a group is consecutive tokens, so that it is fetched as one row."""
+        size = log_probs.shape[2]
+        totals = F.pad(log_probs + scores[:, :, None], (0, -size % _GROUP_SIZE), value=-math.inf)
+        padded = totals.shape[2]
+        groups = totals.flatten(1).unflatten(1, (-1, _GROUP_SIZE))
+        _, chosen = self.top_k(groups.amax(2), count)
+        best, within = self.top_k(self.take(groups, chosen).flatten(1), count)
+        places = self.take(chosen, within // _GROUP_SIZE) * _GROUP_SIZE + within % _GROUP_SIZE
+        return best, places // padded * size + (places % padded).clamp(max=size - 1)
 
 
 class SpmdOps(XlaOps):

@@ -1,7 +1,9 @@
 """One XLA replica: its backend, and the model's parameters on it."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import cast
 
 import torch
 import torch_xla
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from seqtrain.backends.base import ProcessGroup, Step
 from seqtrain.backends.xla import runtime
+from seqtrain.backends.xla.replay import Replay
 from seqtrain.config.devices import SpeedOptions
 from seqtrain.data.batch import Batch, Side
 from seqtrain.model.transformer import Transformer
@@ -21,6 +24,8 @@ from seqtrain.ops.xla import XlaOps
 from seqtrain.optim.master import MaskedParameter, MasterParameter, State
 from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import Precision
+
+logger = logging.getLogger(__name__)
 
 _bitcast = registry.register("bitcast", lambda operand, to: operand.bitcast(to))
 
@@ -41,10 +46,11 @@ class ReplicaBackend:
         """The settings have refused all of the options already."""
 
     def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
-        return ReplicaParameters(model.bind(self.ops), precision, self.device, num_sums, self.group)
+        note_cost_of_fp32(precision)
+        return ReplicaParameters(model.bind(self.ops), precision, num_sums, self)
 
     def capture(self, step: Step) -> Step:
-        return step
+        return cast(Step, Replay(step, self.device))
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         (batch,) = batches
@@ -66,6 +72,14 @@ class ReplicaBackend:
 
     def debug_report(self) -> str:
         return str(metrics.metrics_report())
+
+
+def note_cost_of_fp32(precision: Precision) -> None:
+    if precision.name == "fp32" and (passes := runtime.passes_of_fp32_product()) > 1:
+        logger.info(
+            f"on a TPU, each fp32 matrix product takes {passes} passes where bf16 takes one; "
+            "--bf16 is much faster there, and keeps fp32 master weights"
+        )
 
 
 class XlaParameters(Parameters):
@@ -107,25 +121,23 @@ class ReplicaParameters(XlaParameters):
     """Only `all_reduce` holds a collective, so replicas may run batches of different shapes."""
 
     def __init__(
-        self,
-        model: Transformer,
-        precision: Precision,
-        device: torch.device,
-        num_sums: int,
-        group: ProcessGroup,
+        self, model: Transformer, precision: Precision, num_sums: int, backend: ReplicaBackend
     ) -> None:
-        super().__init__(model, precision, device, num_sums)
-        self._group = group
+        super().__init__(model, precision, backend.device, num_sums)
+        group = self._group = backend.group
+        self._all_reduce: Callable[[], None]
+        if runtime.on_cpu_device():
+            barrier = partial(group.gather, None)
+            self._all_reduce = runtime.CpuDeviceAllReduce(
+                self.summands(), group.size, barrier, backend.capture
+            )
+        else:
+            self._all_reduce = backend.capture(partial(runtime.all_reduce, self.summands()))
         runtime.mark_step()  # the casts and zeros must not become part of the first batch's graph
 
     def all_reduce(self) -> None:
-        if self._group.size == 1:
-            return
-        if runtime.on_cpu_device():
-            barrier = partial(self._group.gather, None)
-            runtime.all_reduce_on_cpu_device(self.summands(), self._group.size, barrier)
-        else:
-            runtime.all_reduce(self.summands())
+        if self._group.size > 1:
+            self._all_reduce()
 
     def gather(self, states: Mapping[str, State]) -> dict[str, State]:
         # Every replica holds the same, and the host has no room for a copy from each.

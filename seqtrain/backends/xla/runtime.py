@@ -4,7 +4,9 @@ import logging
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +16,7 @@ import torch_xla.debug.metrics as metrics
 import torch_xla.distributed.xla_multiprocessing as xmp
 import torch_xla.runtime as xr
 from torch import Tensor
+from torch_xla import _XLAC
 from torch_xla.backends import get_mat_mul_precision, set_mat_mul_precision
 
 from seqtrain.errors import InputError
@@ -35,6 +38,11 @@ def configure(matmul_precision: str) -> None:
     if get_mat_mul_precision() != _PRECISIONS[matmul_precision]:
         logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)  # it warns at every call
         set_mat_mul_precision(_PRECISIONS[matmul_precision])
+
+
+def passes_of_fp32_product() -> int:
+    """A TPU's matrix unit takes bf16, so it makes an exact product out of several."""
+    return {"highest": 6, "high": 3, "default": 1}[get_mat_mul_precision()]
 
 
 def keep_compilations(directory: str, matmul_precision: str) -> None:
@@ -70,6 +78,36 @@ def wait_for_device() -> None:
     xm.wait_device_ops(xm.xla_real_devices([str(torch_xla.device())]))
 
 
+def compile_graph(outputs: list[Tensor], donated: list[Tensor]) -> bytes:
+    """Compile what is pending for `outputs` without running it. Returns the graph's key."""
+    with _marking:  # the switch is the whole process's
+        _allow_donation(donated, allowed=True)
+        try:
+            digest: bytes = _XLAC._get_graph_hash(outputs)
+            _XLAC._xla_warm_up_cache(outputs, [])
+        finally:
+            _allow_donation(donated, allowed=False)
+    return digest
+
+
+def _allow_donation(tensors: list[Tensor], *, allowed: bool) -> None:
+    _XLAC._xla_set_enable_alias_with_buffer_donor_config(allowed)
+    for tensor in tensors:
+        _XLAC._set_buffer_donation(tensor, allowed)
+
+
+def drop_trace(device: torch.device) -> None:
+    """Forget all pending work. The tensors that waited for it are left without a value."""
+    _XLAC._clear_pending_irs(str(device))
+    mark_step()  # resets the token that chains one collective to the next
+
+
+def fallbacks() -> int:
+    """How often an operation has had to run on the host, `item()` included."""
+    names = (name for name in metrics.counter_names() if name.startswith("aten::"))
+    return sum(map(metrics.counter_value, names))
+
+
 def compilations() -> int:
     compiled = metrics.metric_data("CompileTime")
     return compiled[0] if compiled else 0
@@ -83,23 +121,54 @@ def all_reduce(tensors: list[Tensor]) -> None:
 def all_reduce_on_cpu_device(
     tensors: list[Tensor], replicas: int, barrier: Callable[[], object]
 ) -> None:
+    CpuDeviceAllReduce(tensors, replicas, barrier)()
+
+
+class CpuDeviceAllReduce:
     """The same for XLA's CPU device, where the plain all-reduce deadlocks.
 
     That device also aborts when a replica comes ten seconds late. So the replicas finish all other
     work and wait at a `barrier` on the host, and the sum is a graph too small to set them apart as
     it compiles.
     """
-    sizes = [tensor.numel() for tensor in tensors]
-    flat = F.pad(torch.cat([tensor.flatten() for tensor in tensors]), (0, -sum(sizes) % replicas))
-    mark_step()
-    wait_for_device()
-    barrier()
+
+    def __init__(
+        self,
+        tensors: list[Tensor],
+        replicas: int,
+        barrier: Callable[[], object],
+        capture: Callable[[Any], Any] = lambda step: step,
+    ) -> None:
+        self._barrier = barrier
+        self._flatten = capture(partial(_flatten, tensors, replicas))
+        self._sum = capture(partial(_sum_over, replicas))
+        self._copy_back = capture(partial(_copy_back, tensors))
+
+    def __call__(self) -> None:
+        flat = self._flatten()
+        mark_step()
+        wait_for_device()
+        self._barrier()
+        flat = self._sum(flat)
+        mark_step()
+        wait_for_device()
+        self._copy_back(flat)
+
+
+def _flatten(tensors: list[Tensor], multiple: int) -> Tensor:
+    flat = torch.cat([tensor.flatten() for tensor in tensors])
+    return F.pad(flat, (0, -len(flat) % multiple))
+
+
+def _sum_over(replicas: int, flat: Tensor) -> Tensor:
     among = {"groups": [list(range(replicas))], "pin_layout": False, "use_global_device_ids": True}
-    flat = xm.reduce_scatter(xm.REDUCE_SUM, flat, 1.0, 0, replicas, channel_id=1, **among)
-    flat = xm.all_gather(flat, 0, channel_id=2, **among)
-    mark_step()
-    wait_for_device()
+    part = xm.reduce_scatter(xm.REDUCE_SUM, flat, 1.0, 0, replicas, channel_id=1, **among)
+    total: Tensor = xm.all_gather(part, 0, channel_id=2, **among)
+    return total
+
+
+def _copy_back(tensors: list[Tensor], flat: Tensor) -> None:
     start = 0
-    for tensor, size in zip(tensors, sizes, strict=True):
-        tensor.copy_(flat[start : start + size].view_as(tensor))
-        start += size
+    for tensor in tensors:
+        tensor.copy_(flat[start : start + tensor.numel()].view_as(tensor))
+        start += tensor.numel()

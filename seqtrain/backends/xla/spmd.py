@@ -1,6 +1,7 @@
 """One program over all devices: batches are split by rows, optimiser state along one axis."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 import torch_xla
@@ -8,9 +9,11 @@ import torch_xla.core.xla_model as xm
 import torch_xla.distributed.spmd as xs
 import torch_xla.runtime as xr
 from torch import Tensor
+from torch_xla import _XLAC
 
-from seqtrain.backends.base import ProcessGroup
-from seqtrain.backends.xla.backend import ReplicaBackend, XlaParameters
+from seqtrain.backends.base import ProcessGroup, Step
+from seqtrain.backends.xla.backend import ReplicaBackend, XlaParameters, note_cost_of_fp32
+from seqtrain.backends.xla.replay import Replay
 from seqtrain.data.batch import Batch, concatenate
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.xla import SpmdOps
@@ -43,6 +46,15 @@ class Mesh:
 
     def replicate(self, tensor: Tensor) -> None:
         xs.mark_sharding(tensor, self._mesh, (None,) * tensor.dim())
+
+    def keep_layout(self, output: Tensor, replaced: Tensor | None) -> None:
+        """A compiled graph takes each input in one layout, so no graph may change that."""
+        if _XLAC._get_xla_sharding_spec(output):
+            return
+        if replaced is not None and "devices=" in _XLAC._get_xla_sharding_spec(replaced):
+            _XLAC._xla_mark_sharding(output, _XLAC._get_xla_op_sharding(replaced))
+        else:
+            self.replicate(output)
 
     def sum_over_hosts(self, values: Tensor) -> Tensor:
         """values [N] -> [N], on the CPU"""
@@ -117,7 +129,11 @@ class SpmdBackend(ReplicaBackend):
         self.ranks = range(group.rank * mesh.local_size, (group.rank + 1) * mesh.local_size)
 
     def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
+        note_cost_of_fp32(precision)
         return SpmdParameters(model.bind(self.ops), precision, self.device, num_sums, self._mesh)
+
+    def capture(self, step: Step) -> Step:
+        return cast(Step, Replay(step, self.device, self._mesh.keep_layout))
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         return self._send(concatenate(batches), self._mesh.own_rows)
