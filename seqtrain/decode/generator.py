@@ -12,15 +12,16 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice
 from threading import Barrier, Event
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from seqtrain.backends.base import Backend, is_out_of_memory
 from seqtrain.config.search import SearchOptions
-from seqtrain.data.batch import source_side
+from seqtrain.data.batch import Side, source_side
 from seqtrain.data.prefetch import Item, Result, ordered_map
-from seqtrain.decode.search import Hypothesis, Request, search
+from seqtrain.decode.search import Hypothesis, Request, Search, send
 from seqtrain.decode.text import Source
 from seqtrain.errors import RunError
 from seqtrain.model.incremental import IncrementalDecoder
@@ -53,6 +54,8 @@ class SequenceGenerator:
     def __post_init__(self) -> None:
         weights = (model.bind(self.backend.ops).output_weight for model in self.models)
         self._projections = [self.backend.ops.projection(weight) for weight in weights]
+        self._searches: dict[tuple[int, int], Search] = {}
+        """Where shapes are compiled, the last shape's, whose graphs the next batch may replay."""
 
     def decode_batches(self, batches: Iterable[Sequence[Source]]) -> Iterator[Decoded]:
         """As in fairseq, --max-len-a counts a batch's longest source."""
@@ -150,15 +153,34 @@ class SequenceGenerator:
         length: int,
         cancelled: Event | None = None,
     ) -> list[list[Hypothesis]]:
-        most_steps = self._longest_for(length) + 1
-        models, options, backend = self.models, self.options, self.backend
+        backend, shape = self.backend, (len(sources), length)
+        if (search := self._searches.get(shape)) is None:
+            most_steps = self._longest_for(length) + 1
+            model = Ensemble(self.models, self._projections, most_steps, self.options, backend)
+            search = Search(model, self.options, backend)
+            self._searches = {shape: search} if backend.traces else {}
         # Inference mode makes each operation cheaper, but XLA cannot trace under it.
         with torch.no_grad() if backend.traces else torch.inference_mode():
-            steps = Ensemble(
-                models, self._projections, sources, length, most_steps, options, backend
-            )
-            backend.mark_step()  # so that the first step is the same graph as the others
-            return search(steps, requests, options, backend, cancelled)
+            source = encoder_input(self.models, sources, length, backend.device)
+            return search.run(source, requests, cancelled)
+
+
+class EncoderInput(NamedTuple):
+    side: Side
+    spelled: list[Tensor | None]
+    """For each model, [B, S, n-grams]: the buckets of the words as they were written."""
+
+
+def encoder_input(
+    models: Sequence[Transformer], sources: Sequence[Source], length: int, device: torch.device
+) -> EncoderInput:
+    ids, pad = [source.ids for source in sources], models[0].vocabulary.source.pad
+    side = source_side(ids, pad, length=length, left_pad=False)
+    spelled = (_spelled(model, sources, length) for model in models)
+    return EncoderInput(
+        side.map(lambda tensor: send(tensor, device)),
+        [None if buckets is None else send(buckets, device) for buckets in spelled],
+    )
 
 
 class Ensemble:
@@ -168,28 +190,22 @@ class Ensemble:
         self,
         models: Sequence[Transformer],
         projections: Sequence[Callable[[Tensor], Tensor]],
-        sources: Sequence[Source],
-        source_length: int,
         most_steps: int,
         options: SearchOptions,
         backend: Backend,
     ) -> None:
-        self._projections, self._backend = projections, backend
-        self._temperature = options.temperature
-        self.vocabulary = models[0].vocabulary
-        self.most_steps = most_steps
-        ids, pad = [source.ids for source in sources], self.vocabulary.source.pad
-        side = source_side(ids, pad, length=source_length, left_pad=False)
-        side = side.map(lambda tensor: tensor.to(backend.device))
-        self._decoders = []
-        for model in models:
-            spelled = _spelled(model, sources, source_length)
-            spelled = None if spelled is None else spelled.to(backend.device)
-            encoded = model.encoder(side, spelled=spelled)
-            fixed_steps = most_steps if backend.traces else None
-            self._decoders.append(
-                IncrementalDecoder(model.decoder, side, encoded, options.beam, fixed_steps)
+        self._models, self._projections, self._backend = models, projections, backend
+        self._beam, self._temperature = options.beam, options.temperature
+        self.vocabulary, self.most_steps = models[0].vocabulary, most_steps
+
+    def start(self, source: EncoderInput) -> None:
+        side, fixed_steps = source.side, self.most_steps if self._backend.traces else None
+        self._decoders = [
+            IncrementalDecoder(
+                model.decoder, side, model.encoder(side, spelled=spelled), self._beam, fixed_steps
             )
+            for model, spelled in zip(self._models, source.spelled, strict=True)
+        ]
 
     def step(self, parents: Tensor, tokens: Tensor) -> Iterator[Tensor]:
         states = [decoder.step(parents, tokens) for decoder in self._decoders]  # [B, K, D]
@@ -214,7 +230,7 @@ class Ensemble:
 
 
 def _spelled(model: Transformer, sources: Sequence[Source], length: int) -> Tensor | None:
-    """[B, S, n-grams]: the buckets of the words as they were written, unknown ones included."""
+    """Unknown words included."""
     bags = model.encoder.embed_ngrams
     if bags is None or sources[0].words is None:
         return None

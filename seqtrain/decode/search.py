@@ -1,20 +1,20 @@
 """Beam search and sampling, over a step function.
 
-The device scores continuations and keeps a few for each sentence; the host does the bookkeeping on
-those. Where shapes are free, a finished sentence leaves the batch. Where they are compiled, it
-stays as a dead row, and every step is the same graph.
+The device chooses which hypotheses go on and which end, and notes each step's choices. The host
+reads those notes every few steps, to learn which sentences are finished, and at last follows them
+backwards to spell the hypotheses out. Where shapes are free, a finished sentence leaves the batch.
+Where they are compiled, it stays as a dead row, and every step replays one graph.
 """
 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from threading import Event
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.lib.stride_tricks import sliding_window_view
+import torch.nn.functional as F
 from torch import Tensor
 
 from seqtrain.backends.base import Backend
@@ -24,6 +24,8 @@ from seqtrain.ops.reference import Ops
 
 _ANY_TOKEN = -1
 """In place of a forced token, where the choice is free."""
+# Each read leaves an accelerator idle, and each step between two may be one too many.
+_STEPS_BETWEEN_READS = 4
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,16 @@ class Hypothesis:
 
 
 class StepFunction(Protocol):
-    """A model in the middle of decoding B sentences."""
+    """A model that decodes B sentences. `start` and `step` are as `Backend.capture` needs them."""
 
     vocabulary: Vocabulary
     most_steps: int
 
+    def start(self, source: Any) -> None:
+        """Take up a new batch."""
+
     def step(self, parents: Tensor, tokens: Tensor) -> Iterable[Tensor]:
-        """Extend hypothesis parents[b, k] by tokens[b, k], both [B, K] int64.
+        """Extend hypothesis parents[b, k] by tokens[b, k], both [B, K].
 
         Gives the next token's log-probabilities [B, K, V], in blocks of consecutive sentences.
         """
@@ -64,245 +69,329 @@ class StepFunction(Protocol):
         """Move the sentences in rows `movers` to rows `holes`, and keep the first `count` rows."""
 
 
-def search(
-    steps: StepFunction,
-    requests: Sequence[Request],
-    options: SearchOptions,
-    backend: Backend,
-    cancelled: Event | None = None,
-) -> list[list[Hypothesis]]:
-    """Each request's hypotheses, best first: `options.beam` of them, or all that there are."""
-    return _Search(steps, requests, options, backend).run(cancelled or Event())
-
-
 class _Rules(NamedTuple):
-    """What the host knows of each sentence at this step."""
+    """What the host knows of each sentence at a step, without asking the device.
 
-    scores: Tensor
-    """[B, K] of the hypotheses so far."""
-    banned: Tensor
-    """[B, K, any] int64 tokens."""
+    None stands for a rule that applies to no sentence.
+    """
+
     forced: Tensor | None
-    """[B] int64 tokens or _ANY_TOKEN; None if the choice is free everywhere."""
+    """[B] the only token that may come next, or _ANY_TOKEN."""
+    end_bias: Tensor | None
+    """[B] -inf where it is too early for the end marker, and else 0."""
     draws: Tensor | None
     """[B, K] uniform in (0, 1], when sampling."""
 
-    def rows(self, start: int, count: int) -> "_Rules":
-        own = slice(start, start + count)
-        forced, draws = (None if part is None else part[own] for part in (self.forced, self.draws))
-        return _Rules(self.scores[own], self.banned[own], forced, draws)
+    def rows(self, rows: slice) -> "_Rules":
+        return _Rules(*(None if rule is None else rule[rows] for rule in self))
 
 
-class _Search:
-    def __init__(
-        self,
-        steps: StepFunction,
-        requests: Sequence[Request],
-        options: SearchOptions,
-        backend: Backend,
-    ) -> None:
-        self.steps, self.options, self.backend = steps, options, backend
-        self.target = steps.vocabulary.target
-        # At the first step, all hypotheses of a sentence are the same one.
-        width = options.beam if backend.traces or options.sampling else 1
-        self.beams = _Beams(requests, steps.vocabulary, options, width)
-        self.generators = [
-            np.random.default_rng([options.seed, request.number])
-            for request in (requests if options.sampling else ())
-        ]
+class _Choices(NamedTuple):
+    """What one step decided, each [B, K]. Stacked, they are fp32, which holds any token's id."""
 
-    def run(self, cancelled: Event) -> list[list[Hypothesis]]:
-        beams = self.beams
-        parents = np.zeros(beams.scores.shape, np.int64)
-        tokens = np.full_like(parents, self.steps.vocabulary.start_id)
-        while True:
-            parents = beams.extend(*self._candidates(parents, tokens))
-            alive = beams.alive()
-            if not alive.any() or cancelled.is_set():
-                return [sorted(ended, key=lambda h: -h.score) for ended in beams.ended]
-            if not (self.backend.traces or alive.all()):
-                parents = parents[self._drop_finished(alive)]
-            tokens = beams.tokens[:, :, -1]
+    parents: Any
+    tokens: Any
+    scores: Any
+    """The hypotheses that go on. A dead one scores -inf."""
+    end_parents: Any
+    end_scores: Any
+    """Those that take the end marker, where the score is finite."""
 
-    def _candidates(
-        self, parents: np.ndarray, tokens: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        rules, found, start = self._rules(), [], 0
-        for log_probs in self.steps.step(self._send(parents), self._send(tokens)):
-            own_rules = rules.rows(start, len(log_probs))
-            found.append(
-                _best_candidates(
-                    log_probs, own_rules, self.target.unk, self.options, self.backend.ops
-                )
-            )
-            start += len(log_probs)
-        scores, places = (torch.cat(blocks) for blocks in zip(*found, strict=True))
-        del found, log_probs  # a traced graph would store what is still referred to
-        self.backend.mark_step()
-        parents, tokens = np.divmod(places.cpu().numpy().astype(np.int64), len(self.target))
-        return scores.cpu().numpy(), parents, tokens
 
-    def _rules(self) -> _Rules:
-        beams, fixed = self.beams, self.backend.traces
-        banned, forced, draws = beams.banned(), beams.forced(), None
-        if fixed and self.options.no_repeat_ngram_size:
-            missing = self.steps.most_steps + 1 - banned.shape[2]
-            banned = np.pad(banned, [(0, 0), (0, 0), (0, missing)], constant_values=self.target.pad)
-        if self.options.sampling:
-            generators = (self.generators[sentence] for sentence in beams.sentences)
-            draws = 1 - np.stack([g.random(self.options.beam, np.float32) for g in generators])
+class Search:
+    """Searches one batch at a time. Where shapes are compiled, all must have the same shape."""
+
+    def __init__(self, model: StepFunction, options: SearchOptions, backend: Backend) -> None:
+        self._options, self._backend = options, backend
+        reads_are_free = backend.device.type == "cpu" and not backend.traces
+        self._interval = 1 if reads_are_free else _STEPS_BETWEEN_READS
+        self._beams = _Beams(model, options, backend, self._interval)
+        self._start, self._step = self._beams.start, self._beams.step
+        if backend.traces:
+            self._start, self._step = backend.capture(self._start), backend.capture(self._step)
+
+    def run(
+        self, source: Any, requests: Sequence[Request], cancelled: Event | None = None
+    ) -> list[list[Hypothesis]]:
+        """Each request's hypotheses, best first: `options.beam` of them, or all that there are."""
+        vocabulary = self._beams.model.vocabulary
+        batch = _Batch(requests, vocabulary, self._options)
+        self._start(source, self._send(np.full(len(requests), vocabulary.start_id)))
+        for length in range(0, batch.most_steps, self._interval):
+            steps = min(self._interval, batch.most_steps - length)
+            for step in range(steps):
+                self._step(self._rules(batch, length + step))
+                self._backend.mark_step()
+            alive = batch.note(self._beams.latest.cpu().numpy()[-steps:])
+            if not alive.any() or (cancelled and cancelled.is_set()):
+                break
+            if not (self._backend.traces or alive.all()):
+                self._drop_finished(batch, alive)
+        return batch.hypotheses()
+
+    def _rules(self, batch: "_Batch", length: int) -> _Rules:
+        always, forced = self._backend.traces, batch.forced(length)
+        is_free = forced == _ANY_TOKEN
+        is_early = is_free & (length < batch.shortest)
+        end_bias = np.where(is_early, -np.inf, 0)
         return _Rules(
-            scores=self._send(beams.scores),
-            banned=self._send(banned),
-            forced=self._send(forced) if fixed or (forced != _ANY_TOKEN).any() else None,
-            draws=None if draws is None else self._send(draws),
+            forced=self._send(forced) if always or not is_free.all() else None,
+            end_bias=self._send(end_bias) if always or is_early.any() else None,
+            draws=self._send(batch.draws()) if self._options.sampling else None,
         )
 
-    def _drop_finished(self, alive: np.ndarray) -> np.ndarray:
-        """Fill finished rows from the batch's end, so that few caches move. Gives the rows kept."""
+    def _drop_finished(self, batch: "_Batch", alive: np.ndarray) -> None:
+        """Fill finished rows from the batch's end, so that few caches move."""
         count = int(alive.sum())
         holes, movers = np.flatnonzero(~alive[:count]), count + np.flatnonzero(alive[count:])
-        self.steps.drop(self._send(holes), self._send(movers), count)
         rows = np.arange(count)
         rows[holes] = movers
-        self.beams.keep(rows)
-        return rows
+        self._beams.model.drop(self._send(holes), self._send(movers), count)
+        self._beams.keep(self._send(rows))
+        batch.sentences = batch.sentences[rows]
 
     def _send(self, values: np.ndarray) -> Tensor:
-        return torch.from_numpy(np.ascontiguousarray(values)).to(self.backend.device)
+        dtype = torch.float32 if values.dtype.kind == "f" else self._backend.ops.index_dtype
+        return send(torch.from_numpy(values).to(dtype), self._backend.device)
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """From the host to the device, without waiting for it."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class _Beams:
-    """Row b holds K hypotheses of one sentence, all of one length. A dead one scores -inf."""
+    """The device's part. Row b holds K hypotheses of one sentence, all of one length."""
 
     def __init__(
-        self,
-        requests: Sequence[Request],
-        vocabulary: Vocabulary,
-        options: SearchOptions,
-        width: int,
+        self, model: StepFunction, options: SearchOptions, backend: Backend, steps_noted: int
     ) -> None:
-        self._options = options
-        self._pad, self._eos = vocabulary.target.pad, vocabulary.target.eos
-        self._text_start = len(vocabulary.forced_ids)
-        count = len(requests)
-        self.ended: list[list[Hypothesis]] = [[] for _ in requests]
-        self.sentences = np.arange(count)  # [B] the request that each row serves
-        self.tokens = np.zeros((count, width, 0), np.int64)  # [B, K, T]
-        self._sums = np.zeros((count, width, 0), np.float32)  # [B, K, T] scores up to each token
-        self.scores = np.zeros((count, width), np.float32)  # [B, K]
-        if not options.sampling:
-            self.scores[:, 1:] = -np.inf  # or all would find the same continuations
-        self._longest = np.array([request.longest for request in requests])
-        prefixes = [[*vocabulary.forced_ids, *request.prefix] for request in requests]
-        self._prefixes = np.full((count, max(map(len, prefixes)) + 1), _ANY_TOKEN)
-        for row, prefix in zip(self._prefixes, prefixes, strict=True):
-            row[: len(prefix)] = prefix
-        self._prefixes[self._prefixes == self._pad] = _ANY_TOKEN  # as in fairseq
+        self.model, self._options, self._ops = model, options, backend.ops
+        self._fixed, self._steps_noted = backend.traces, steps_noted
+        self._target = model.vocabulary.target
 
-    @property
-    def length(self) -> int:
-        return self.tokens.shape[2]
+    def start(self, source: Any, first_tokens: Tensor) -> None:
+        self.model.start(source)
+        options, rows = self._options, len(first_tokens)
+        # At the first step, all hypotheses of a sentence are the same one.
+        width = options.beam if self._fixed or options.sampling else 1
+        self._tokens = first_tokens[:, None].repeat(1, width)  # [B, K] the last of each
+        self._parents = torch.zeros_like(self._tokens)
+        self._scores = torch.zeros_like(self._tokens, dtype=torch.float32)
+        if not options.sampling:  # or all would find the same continuations
+            self._scores = F.pad(self._scores[:, :1], (0, width - 1), value=-math.inf)
+        self._ended = self._scores.new_zeros(rows, 1)  # how many hypotheses have
+        self._history = None  # [B, K, T] all tokens so far, after padding if shapes are fixed
+        if options.no_repeat_ngram_size:
+            size = rows, width, self.model.most_steps if self._fixed else 0
+            self._history = first_tokens.new_full(size, self._target.pad)
+        size_noted = self._steps_noted, len(_Choices._fields), rows, options.beam
+        self.latest = self._scores.new_zeros(size_noted)
+        """The stacked choices of the last few steps."""
 
-    def alive(self) -> np.ndarray:
-        """[B] bool, True = the sentence goes on."""
-        return np.asarray(np.isfinite(self.scores).any(axis=1))
+    def step(self, rules: _Rules) -> None:
+        found, done = [], 0
+        for log_probs in self.model.step(self._parents, self._tokens):
+            rows = slice(done, done := done + len(log_probs))
+            own_rules = rules.rows(rows)
+            self._restrict(log_probs, own_rules, rows)
+            found.append(self._candidates(log_probs, self._scores[rows], own_rules.draws))
+        choices = self._choose(*(torch.cat(blocks) for blocks in zip(*found, strict=True)))
 
-    def forced(self) -> np.ndarray:
-        """[B] the only token that may come next, or _ANY_TOKEN."""
-        prefix = self._prefixes[self.sentences, min(self.length, self._prefixes.shape[1] - 1)]
-        return np.where(self.length >= self._longest[self.sentences], self._eos, prefix)
+        self._parents = self._updated(self._parents, choices.parents)
+        self._tokens = self._updated(self._tokens, choices.tokens)
+        self._scores = self._updated(self._scores, choices.scores)
+        if self._history is not None:
+            past = self._ops.take(self._history, choices.parents)[:, :, int(self._fixed) :]
+            history = torch.cat([past, choices.tokens[:, :, None]], dim=2)
+            self._history = self._updated(self._history, history)
+        stacked = torch.stack([part.float() for part in choices])
+        self.latest = self._updated(self.latest, torch.cat([self.latest[1:], stacked[None]]))
 
-    def banned(self) -> np.ndarray:
-        """[B, K, at most T + 2] tokens that may not come next. Padding never may; it fills up."""
-        pad = self._pad
-        early = self._eos if self.length < self._text_start + self._options.min_len else pad
-        banned = np.broadcast_to(np.array([pad, early]), (*self.scores.shape, 2))
-        size = self._options.no_repeat_ngram_size
-        if 0 < size <= self.length:
-            ngrams = sliding_window_view(self.tokens, size, axis=2)  # [B, K, T - n + 1, n]
-            tail = self.tokens[:, :, None, self.length - size + 1 :]
-            repeats = np.where((ngrams[..., :-1] == tail).all(axis=3), ngrams[..., -1], pad)
-            banned = np.concatenate([banned, repeats], axis=2)
-        return np.where(self.forced()[:, None, None] == _ANY_TOKEN, banned, pad)
+    def keep(self, rows: Tensor) -> None:
+        """Just after a read."""
+        self._parents, self._tokens = self._parents[rows], self._tokens[rows]
+        self._scores, self._ended = self._scores[rows], self._ended[rows]
+        self._history = None if self._history is None else self._history[rows]
+        self.latest = self.latest[:, :, : len(rows)]
 
-    def extend(self, scores: np.ndarray, parents: np.ndarray, tokens: np.ndarray) -> np.ndarray:
-        """Take a step's candidates, each array [B, C], best first; give the survivors' parents.
+    def _updated(self, state: Tensor, value: Tensor) -> Tensor:
+        """A step that is replayed must change its state in place."""
+        return state.copy_(value) if self._fixed else value
 
-        An end marker among the first K candidates ends a hypothesis. The best K others go on.
-        """
-        beam = self._options.beam
-        scores = np.where(np.isfinite(scores), scores, -np.inf)
-        ends = (tokens == self._eos) & np.isfinite(scores)
-        for row, column in zip(*np.nonzero(ends[:, :beam]), strict=True):
-            self._end(row, parents[row, column], scores[row, column])
-        scores[ends] = -np.inf
-        full = [len(self.ended[sentence]) == beam for sentence in self.sentences]
-        scores[full] = -np.inf
+    def _restrict(self, log_probs: Tensor, rules: _Rules, rows: slice) -> None:
+        """Rule tokens out in `log_probs` [B, K, V]. A forced token is exempt from the bans."""
+        target, options = self._target, self._options
+        log_probs[:, :, target.pad] = -math.inf
+        if rules.end_bias is not None:
+            log_probs[:, :, target.eos] += rules.end_bias[:, None]
+        if options.unkpen:
+            log_probs[:, :, target.unk] -= options.unkpen
+        if self._history is not None and options.no_repeat_ngram_size <= self._history.shape[2]:
+            banned = _repeats(self._history[rows], options.no_repeat_ngram_size, target.pad)
+            if rules.forced is not None:
+                banned = banned.masked_fill(rules.forced[:, None, None] != _ANY_TOKEN, target.pad)
+            _ban(log_probs, banned)
+        if rules.forced is not None:
+            forced = rules.forced[:, None, None]
+            others = _count(log_probs.shape[2], like=forced) != forced
+            log_probs.masked_fill_(others & (forced != _ANY_TOKEN), -math.inf)
 
-        rows = np.arange(len(scores))[:, None]
-        survivors = np.argsort(ends, axis=1, kind="stable")[:, :beam]
-        self.scores, parents, tokens = (a[rows, survivors] for a in (scores, parents, tokens))
-        self.tokens = np.concatenate([self.tokens[rows, parents], tokens[..., None]], axis=2)
-        self._sums = np.concatenate([self._sums[rows, parents], self.scores[..., None]], axis=2)
-        return parents
+    def _candidates(
+        self, log_probs: Tensor, scores: Tensor, draws: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """Total scores and places (parent * V + token), both [B, C] with C at least the beam."""
+        _, width, size = log_probs.shape
+        if draws is not None:
+            flat = log_probs.flatten(0, 1)
+            tokens, own_scores = _sample(flat, draws.flatten(), self._options, self._ops)
+            places = tokens.view_as(draws) + _count(width, like=tokens) * size
+            return scores + own_scores.view_as(draws), places
+        count = 2 * self._options.beam  # leaves a full beam even if every hypothesis ends
+        totals, places = self._ops.best_continuations(log_probs, scores, count)
+        if missing := count - totals.shape[1]:
+            return F.pad(totals, (0, missing), value=-math.inf), F.pad(places, (0, missing))
+        return totals, places
 
-    def keep(self, rows: np.ndarray) -> None:
-        self.sentences, self.scores = self.sentences[rows], self.scores[rows]
-        self.tokens, self._sums = self.tokens[rows], self._sums[rows]
-
-    def _end(self, row: int, parent: int, total: float) -> None:
-        ended = self.ended[self.sentences[row]]
-        if len(ended) == self._options.beam:
-            return
-        sums = [0.0, *self._sums[row, parent].tolist(), float(total)][self._text_start :]
-        power = 0.0 if self._options.unnormalized else self._options.lenpen
-        ended.append(
-            Hypothesis(
-                tokens=[*self.tokens[row, parent, self._text_start :].tolist(), self._eos],
-                token_scores=[after - before for before, after in pairwise(sums)],
-                score=float(total) / (self.length + 1) ** power,
-                reached_limit=bool(self.length >= self._longest[self.sentences[row]]),
-            )
+    def _choose(self, scores: Tensor, places: Tensor) -> _Choices:
+        """An end marker among the first K candidates ends a hypothesis. The best K others go on."""
+        beam, size, take = self._options.beam, len(self._target), self._ops.take
+        parents, tokens, is_live = places // size, places % size, scores.isfinite()
+        ends = is_live & (tokens == self._target.eos)
+        self._ended.add_(ends[:, :beam].float().sum(1, keepdim=True))
+        goes_on = is_live & ~ends & (self._ended < beam)
+        # They keep their order, as each place of a beam has its own random draws.
+        rank = _count(scores.shape[1], like=scores) + ends.float() * scores.shape[1]
+        _, survivors = self._ops.top_k(-rank, beam)
+        return _Choices(
+            parents=take(parents, survivors),
+            tokens=take(tokens, survivors),
+            scores=take(scores.masked_fill(~goes_on, -math.inf), survivors),
+            end_parents=parents[:, :beam],
+            end_scores=scores.masked_fill(~ends, -math.inf)[:, :beam],
         )
 
 
-def _best_candidates(
-    log_probs: Tensor, rules: _Rules, unk: int, options: SearchOptions, ops: Ops
+class _Batch:
+    """The host's part: what each sentence asks for, and the choices read so far."""
+
+    def __init__(
+        self, requests: Sequence[Request], vocabulary: Vocabulary, options: SearchOptions
+    ) -> None:
+        self._options, self._eos = options, vocabulary.target.eos
+        self._text_start = len(vocabulary.forced_ids)
+        self._longest = np.array([request.longest for request in requests])
+        self.shortest = self._text_start + options.min_len
+        self.most_steps = int(self._longest.max()) + 1
+        self.sentences = np.arange(len(requests))  # [B] the request that each row serves
+        prefixes = [[*vocabulary.forced_ids, *request.prefix] for request in requests]
+        self._prefixes = np.full((len(requests), max(map(len, prefixes)) + 1), _ANY_TOKEN)
+        for row, prefix in zip(self._prefixes, prefixes, strict=True):
+            row[: len(prefix)] = prefix
+        self._prefixes[self._prefixes == vocabulary.target.pad] = _ANY_TOKEN  # as in fairseq
+        self._generators = [
+            np.random.default_rng([options.seed, request.number])
+            for request in (requests if options.sampling else ())
+        ]
+        self._choices: list[np.ndarray] = []
+
+    def forced(self, length: int) -> np.ndarray:
+        prefix = self._prefixes[self.sentences, min(length, self._prefixes.shape[1] - 1)]
+        return np.where(length >= self._longest[self.sentences], self._eos, prefix)
+
+    def draws(self) -> np.ndarray:
+        generators = (self._generators[sentence] for sentence in self.sentences)
+        return 1 - np.stack([each.random(self._options.beam, np.float32) for each in generators])
+
+    def note(self, choices: np.ndarray) -> np.ndarray:
+        """Take in the stacked choices of some steps. Gives [B] bool, True = the row goes on."""
+        steps, fields, _, beam = choices.shape
+        by_request = np.full((steps, fields, len(self._longest), beam), -np.inf, np.float32)
+        by_request[:, :, self.sentences] = choices
+        self._choices.append(by_request)
+        return np.asarray(np.isfinite(_Choices(*choices[-1]).scores).any(axis=1))
+
+    def hypotheses(self) -> list[list[Hypothesis]]:
+        power = 0.0 if self._options.unnormalized else self._options.lenpen
+        found: list[list[Hypothesis]] = [[] for _ in self._longest]
+        sentences, lengths, tokens, sums = self._spell_out()
+        token_scores, text = np.diff(sums), self._text_start
+        for row, (sentence, length) in enumerate(zip(sentences, lengths.tolist(), strict=True)):
+            hypothesis = Hypothesis(
+                tokens=[*tokens[row, text:length].tolist(), self._eos],
+                token_scores=token_scores[row, text : length + 1].tolist(),
+                score=float(sums[row, length + 1]) / (length + 1) ** power,
+                reached_limit=bool(length >= self._longest[sentence]),
+            )
+            found[sentence].append(hypothesis)
+        return [sorted(ended, key=lambda h: -h.score) for ended in found]
+
+    def _spell_out(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Each sentence's first K hypotheses to end, N in all, followed back through their parents.
+
+        Gives their sentences [N], their lengths before the end marker [N], their tokens [N, T], and
+        their scores before each token and after the last [N, T + 1].
+        """
+        choices = _Choices(*np.concatenate(self._choices).transpose(1, 2, 0, 3))  # each [B, T, K]
+        ended = np.isfinite(choices.end_scores)
+        ended &= ended.reshape(len(ended), -1).cumsum(1).reshape(ended.shape) <= self._options.beam
+        (sentences, lengths, _), steps = np.nonzero(ended), ended.shape[1]
+        tokens, sums = np.zeros((len(lengths), steps), int), np.zeros((len(lengths), steps + 1))
+        sums[np.arange(len(lengths)), lengths + 1] = choices.end_scores[ended]
+        beams = choices.end_parents[ended].astype(int)
+        for step in reversed(range(lengths.max(initial=0))):
+            rows = np.flatnonzero(lengths > step)
+            at = sentences[rows], step, beams[rows]
+            tokens[rows, step], sums[rows, step + 1] = choices.tokens[at], choices.scores[at]
+            beams[rows] = choices.parents[at]
+        return sentences, lengths, tokens, sums
+
+
+def _count(end: int, like: Tensor) -> Tensor:
+    return torch.arange(end, dtype=like.dtype, device=like.device)
+
+
+def _repeats(history: Tensor, size: int, pad: int) -> Tensor:
+    """[B, K, T - size + 1]: each n-gram's last token if that would now repeat it, or `pad`."""
+    count = history.shape[2] - size + 1
+    repeats = history[:, :, size - 1 :]
+    for i in range(size - 1):
+        differs = history[:, :, i : i + count] != history[:, :, count + i, None]
+        repeats = repeats.masked_fill(differs, pad)
+    return repeats
+
+
+def _ban(log_probs: Tensor, tokens: Tensor) -> None:
+    """Set `log_probs` [B, K, V] to -inf at `tokens` [B, K, any]. `scatter_` would need int64."""
+    rows, width, size = log_probs.shape
+    places = (_count(rows * width, like=tokens).view(rows, width, 1) * size + tokens).flatten()
+    log_probs.view(-1).index_add_(0, places, log_probs.new_full(places.shape, -math.inf))
+
+
+def _sample(
+    log_probs: Tensor, draws: Tensor, options: SearchOptions, ops: Ops
 ) -> tuple[Tensor, Tensor]:
-    """Total scores and places (parent * V + token), both [B, C]. Changes `log_probs` [B, K, V]."""
-    log_probs.scatter_(2, rules.banned, -math.inf)
-    if options.unkpen:
-        log_probs[:, :, unk] -= options.unkpen
-    if rules.forced is not None:
-        forced = rules.forced[:, None, None]
-        others = torch.arange(log_probs.shape[2], device=forced.device) != forced
-        log_probs.masked_fill_(others & (forced != _ANY_TOKEN), -math.inf)
-    if rules.draws is None:
-        # Twice the beam leaves a full beam even if every hypothesis ends.
-        return ops.best_continuations(log_probs, rules.scores, 2 * options.beam)
-    _, width, size = log_probs.shape
-    tokens = _sample(log_probs, rules.draws, options)  # [B, K, 1]
-    scores = rules.scores + log_probs.gather(2, tokens)[:, :, 0]
-    return scores, tokens[:, :, 0] + torch.arange(width, device=tokens.device) * size
-
-
-def _sample(log_probs: Tensor, draws: Tensor, options: SearchOptions) -> Tensor:
-    """[B, K, 1] one token for each hypothesis."""
+    """log_probs [N, V], draws [N] -> a token for each row, and its log-probability, both [N, 1]"""
+    size = log_probs.shape[1]
+    if options.sampling_topp <= 0 and options.sampling_topk <= 0:
+        tokens = _draw(log_probs, draws).to(ops.index_dtype)
+        return tokens, ops.take(log_probs, tokens)
+    ranked, tokens = ops.top_k(
+        log_probs, size if options.sampling_topp > 0 else options.sampling_topk
+    )
     if options.sampling_topp > 0:
-        ranked, tokens = log_probs.sort(dim=2, descending=True)
         probabilities = ranked.exp()
-        surplus = probabilities.cumsum(2) - probabilities >= options.sampling_topp
-        return tokens.gather(2, _draw(ranked.masked_fill(surplus, -math.inf), draws))
-    if options.sampling_topk > 0:
-        ranked, tokens = log_probs.topk(min(options.sampling_topk, log_probs.shape[2]))
-        return tokens.gather(2, _draw(ranked, draws))
-    return _draw(log_probs, draws)
+        surplus = probabilities.cumsum(1) - probabilities >= options.sampling_topp
+        ranked = ranked.masked_fill(surplus, -math.inf)
+    drawn = _draw(ranked, draws).to(ops.index_dtype)
+    return ops.take(tokens, drawn), ops.take(ranked, drawn)
 
 
 def _draw(log_weights: Tensor, draws: Tensor) -> Tensor:
-    weights = log_weights.softmax(2)
+    """[N, 1] int32: the first column at which the running sum of the weights reaches the draw."""
+    weights, size = log_weights.softmax(1), log_weights.shape[1]
     # Masked, because a parallel cumsum can round upwards across a token of weight 0.
-    running = weights.cumsum(2) * (weights > 0)
-    reached = running >= draws[:, :, None] * running.amax(2, keepdim=True)
-    return reached.to(torch.int32).argmax(2, keepdim=True)
+    running = weights.cumsum(1) * (weights > 0)
+    reached = running >= draws[:, None] * running.amax(1, keepdim=True)
+    columns = torch.arange(size, dtype=torch.int32, device=weights.device)
+    return torch.where(reached, columns, size - 1).amin(1, keepdim=True)

@@ -17,10 +17,10 @@ FIRST_POSITION = 2
 NO_NGRAM = -1
 
 RowSink = Callable[[Tensor, Tensor, Tensor], None]
-"""Takes ids [N] int64, their rows' gradients [N, D], and [N] bool, True = a real lookup."""
+"""Takes ids [N], their rows' gradients [N, D], and [N] bool, True = a real lookup."""
 
 
-class Embedding(Seedable, nn.Embedding):
+class Embedding(UsesOps, Seedable, nn.Embedding):
     """An embedding whose gradient is summed in fp32.
 
     Autograd would sum the gradients of a repeated row in the weight's own format, where bf16 stops
@@ -46,7 +46,7 @@ class Embedding(Seedable, nn.Embedding):
 
     def forward(self, ids: Tensor, real: Tensor | None = None, *, upcast: bool = False) -> Tensor:
         """ids [...] -> [..., D]. `real` is False at padding; None means that there is none."""
-        weight, sink, ids = self.weight, self.grad_sink, ids.long()
+        weight, sink, ids = self.weight, self.grad_sink, ids.to(self.ops.index_dtype)
         rows = F.embedding(ids, weight.detach()).to(self.fixed_dtype or weight.dtype)
         rows = rows.float() if upcast else rows
         if not (torch.is_grad_enabled() and weight.requires_grad):
@@ -84,7 +84,7 @@ class SinusoidalPositions(nn.Module):
         self.register_buffer("table", table.float(), persistent=False)
 
     def forward(self, positions: Tensor) -> Tensor:
-        return F.embedding(positions.long(), self.table)
+        return F.embedding(positions, self.table)
 
 
 def character_ngrams(word: str, shortest: int, longest: int) -> list[str]:
@@ -149,7 +149,7 @@ class NgramEmbedding(UsesOps, Seedable, nn.Module):
         """tokens [B, S] -> [B, S, D] fp32. `spelled` [B, S, K] stands in for their buckets."""
         if spelled is not None:
             return self._bags(spelled)
-        words, inverse = self.ops.unique(tokens.long())
+        words, inverse = self.ops.unique(tokens.to(self.ops.index_dtype))
         bags = self._bags(F.embedding(words, self.buckets_of))
         return bags if inverse is None else F.embedding(inverse, bags)
 

@@ -7,6 +7,8 @@ and attention is one product a sentence and head in place of K thin ones.
 Masks here are added to the attention's scores: 0 where a key is visible, else -inf.
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -44,7 +46,7 @@ class _TargetCache:
 
     mask: Tensor  # [B, K, slots in view]
     new_slots: Tensor | None
-    """With fixed shapes, [K] int64: where this step's keys go. Otherwise they are last in view."""
+    """With fixed shapes, [K]: where this step's keys go. Otherwise they are last in view."""
 
     def __init__(self, attention: Attention, like: Tensor, slots: int, *, fixed: bool) -> None:
         """`like` [B, H, S, Dh] gives the other sizes, and the format."""
@@ -64,8 +66,8 @@ class _TargetCache:
         for cache, entries in ((self.keys, key), (self.values, value)):
             if self.new_slots is None:
                 cache[:, :, in_view - query.shape[1] : in_view] = entries.transpose(1, 2)
-            else:
-                cache.index_copy_(2, self.new_slots, entries.transpose(1, 2))
+            else:  # they hold zeros, and `index_copy_` would need int64
+                cache.index_add_(2, self.new_slots, entries.transpose(1, 2))
         return query, self.keys[:, :, :in_view], self.values[:, :, :in_view], self.mask
 
 
@@ -78,9 +80,11 @@ class IncrementalDecoder:
         beam: int,
         fixed_steps: int | None,
     ) -> None:
-        """With `fixed_steps`, all steps have the same shapes. Without, caches grow as needed."""
+        """With `fixed_steps`, all steps have the same shapes and work in place, so that one can be
+        captured. Without, caches grow as needed.
+        """
         self._decoder, self._fixed = decoder, fixed_steps is not None
-        self._step = self._used = 0
+        self._position = memory.new_zeros((1, 1), dtype=decoder.ops.index_dtype)
         rows, length = source.tokens.shape
         slots = beam * (fixed_steps or length + 4)
         padding = F.pad(source.segments, (0, -length % _KEY_MULTIPLE))[:, None, :] == 0
@@ -96,23 +100,23 @@ class IncrementalDecoder:
 
     def step(self, parents: Tensor, tokens: Tensor) -> Tensor:
         """Extend hypothesis parents[b, k] by tokens[b, k], both [B, K] -> [B, K, D]"""
-        width, device = tokens.shape[1], tokens.device
-        # Counters go in as data, because a traced graph would be compiled anew for each constant.
-        position = torch.full((1, 1), self._step).to(device)
-        new_slots = torch.arange(self._used, self._used + width).to(device)
-        self._step, self._used = self._step + 1, self._used + width
-
-        in_view = self._ancestry.shape[2]
-        ancestry = self._ancestry.gather(1, parents[:, :, None].expand(-1, -1, in_view))
-        if not self._fixed:
-            ancestry = F.pad(ancestry, (0, width), value=-torch.inf)
-        itself = torch.arange(ancestry.shape[2], device=device) == new_slots[:, None]
-        self._ancestry = ancestry.masked_fill_(itself, 0.0)
+        width, in_view = tokens.shape[1], self._ancestry.shape[2]
+        count = partial(torch.arange, dtype=self._position.dtype, device=tokens.device)
+        ancestry = self._decoder.ops.take(self._ancestry, parents)
+        if self._fixed:
+            new_slots = self._position[0] * width + count(width)
+            self._ancestry.copy_(ancestry.masked_fill(count(in_view) == new_slots[:, None], 0.0))
+        else:
+            new_slots, self._ancestry = None, F.pad(ancestry, (0, width), value=-torch.inf)
+            self._ancestry[:, :, in_view:].diagonal(dim1=1, dim2=2).zero_()
 
         for of_target, of_source in self._caches:
             of_target.mask, of_source.mask = self._ancestry, self._source_mask
-            of_target.new_slots = new_slots if self._fixed else None
-        return self._decoder.step(tokens, position, [LayerCache(*pair) for pair in self._caches])
+            of_target.new_slots = new_slots
+        caches = [LayerCache(*pair) for pair in self._caches]
+        hidden = self._decoder.step(tokens, self._position, caches)
+        self._position.add_(1)
+        return hidden
 
     def drop(self, holes: Tensor, movers: Tensor, count: int) -> None:
         """Move the sentences in rows `movers` to rows `holes`, and keep the first `count` rows."""
@@ -123,8 +127,9 @@ class IncrementalDecoder:
                 part.index_copy_(0, holes, part.index_select(0, movers))
             return tensor[:count]
 
+        used = self._ancestry.shape[2]
         for of_target, of_source in self._caches:
-            of_target.keys = shrunk(of_target.keys, self._used)
-            of_target.values = shrunk(of_target.values, self._used)
+            of_target.keys = shrunk(of_target.keys, used)
+            of_target.values = shrunk(of_target.values, used)
             of_source.keys, of_source.values = shrunk(of_source.keys), shrunk(of_source.values)
         self._ancestry, self._source_mask = shrunk(self._ancestry), shrunk(self._source_mask)

@@ -41,6 +41,8 @@ def split_heads(projections: Sequence[Tensor], heads: int) -> list[Tensor]:
 class Ops:
     portable_attention_dropout = True
     """False where a fused attention kernel draws its dropout from torch's generator."""
+    index_dtype = torch.int64
+    """Of token ids and other indices. A TPU has to emulate 64 bits."""
 
     # The model
 
@@ -172,6 +174,16 @@ class Ops:
     def log_softmax(self, logits: Tensor) -> Tensor:
         """Over the last axis. It may overwrite `logits`."""
         return torch.log_softmax(logits, -1, out=logits)
+
+    def top_k(self, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """Along the last axis, highest first, and their indices. All, if there are no more."""
+        return values.topk(count) if count < values.shape[-1] else values.sort(descending=True)
+
+    def take(self, values: Tensor, indices: Tensor) -> Tensor:
+        """values [B, N] or [B, N, L] at each row's indices [B, C] -> [B, C] or [B, C, L]"""
+        if values.dim() == 3:
+            indices = indices[:, :, None].expand(-1, -1, values.shape[2])
+        return values.gather(1, indices)
 
     def best_continuations(
         self, log_probs: Tensor, scores: Tensor, count: int

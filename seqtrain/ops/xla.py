@@ -43,7 +43,9 @@ class NarrowComparisons(TorchFunctionMode):
 def _sort_descending(values: builder.Op) -> builder.Op:
     """Along the last axis, with int32 indices. Those of torch's `sort` and `topk` are int64."""
     shape, axis = values.shape(), values.shape().rank - 1
-    indices = builder.Op.iota(values.builder(), builder.mkshape(builder.Type.S32, shape.sizes), axis)
+    indices = builder.Op.iota(
+        values.builder(), builder.mkshape(builder.Type.S32, shape.sizes), axis
+    )
     scalars = [shape.as_scalar()] * 2 + [indices.shape().as_scalar()] * 2
     greater = builder.create_computation("greater", lambda a, b, *_: a > b, scalars)
     return builder.Op.sort([values, indices], greater, axis, is_stable=True)
@@ -92,9 +94,6 @@ class XlaOps(Ops):
         out: Tensor = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
         out.register_hook(upstream.append)
         return out
-
-    def search_block_rows(self, rows: int, vocabulary_size: int) -> int:
-        return rows
 
     def top_k(self, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
         ranked, indices = _sort(values)

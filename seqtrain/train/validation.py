@@ -4,8 +4,10 @@ Workers share the batches, and each pair counts once.
 """
 
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -70,11 +72,11 @@ class ValidationSet:
         self._layout = SumLayout(criterion)
         self._parts: list[Tensor] = []
         self._splitter = BatchSplitter(backend, self._drop_parts)
+        self._steps: dict[Transformer, Callable[[Batch], Tensor]] = {}
 
     @torch.no_grad()
     def measure(self, model: Transformer, epoch: int, num_updates: int) -> ValidEntry:
         backend, started = self._backend, time.monotonic()
-        total = torch.zeros(len(self._layout)).to(backend.device)
         steps = load_steps(
             self._batches,
             start=0,
@@ -84,10 +86,9 @@ class ValidationSet:
             ahead=2,
         )
         with closing(steps):
-            for batches in (batches for step in steps for batches in step.batches):
-                total.add_(self._sums(model, batches))
-                backend.mark_step()
-        shares = backend.group.gather(total.cpu().tolist())
+            found = [self._sums(model, batches) for step in steps for batches in step.batches]
+        total = sum((sums.cpu() for sums in found), start=torch.zeros(len(self._layout)))
+        shares = backend.group.gather(total.tolist())
         if len(backend.ranks) > 1:  # a program that drives many devices has summed over all
             shares = shares[:1]
         sums = self._layout.read([sum(column) for column in zip(*shares, strict=True)])
@@ -109,11 +110,22 @@ class ValidationSet:
         for micro_batch in self._splitter.micro_batches([batches]):
             with self._splitter.catching_out_of_memory(micro_batch):
                 batch = self._backend.transfer(micro_batch.batches)
-                _, sums = self._criterion(model, batch, None, 1.0)
-                self._parts.append(self._layout.stack(batch, sums))
+                self._parts.append(self._step_of(model)(batch))
+                self._backend.mark_step()
         total = sum(self._parts[1:], start=self._parts[0])
         self._parts.clear()
         return total
+
+    def _step_of(self, model: Transformer) -> Callable[[Batch], Tensor]:
+        if model not in self._steps:
+            step = partial(self._batch_sums, model)
+            # Elsewhere the batches have too many shapes, and each comes too seldom.
+            self._steps[model] = self._backend.capture(step) if self._backend.traces else step
+        return self._steps[model]
+
+    def _batch_sums(self, model: Transformer, batch: Batch) -> Tensor:
+        _, sums = self._criterion(model, batch, None, 1.0)
+        return self._layout.stack(batch, sums)
 
     def _drop_parts(self) -> bool:
         self._parts.clear()

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.dictionary import BOS, EOS, PAD, UNK
-from seqtrain.decode.generator import Ensemble, SequenceGenerator
-from seqtrain.decode.search import Request, search
+from seqtrain.decode.generator import Ensemble, SequenceGenerator, encoder_input
+from seqtrain.decode.search import Request, Search
 from seqtrain.decode.text import Source
 from seqtrain.errors import RunError
 from seqtrain.launch.start import single_backend
@@ -236,6 +236,7 @@ def test_a_cancelled_search_ends_at_once(model):
     cancelled = Event()
     cancelled.set()
     with torch.no_grad():
-        steps = Ensemble([model], [projection], SOURCES[:1], 32, 11, options, backend)
-        search(steps, [Request(0, longest=10)], options, backend, cancelled)
+        search = Search(Ensemble([model], [projection], 11, options, backend), options, backend)
+        source = encoder_input([model], SOURCES[:1], 32, backend.device)
+        search.run(source, [Request(0, longest=10)], cancelled)
     assert projection.call_count == 1

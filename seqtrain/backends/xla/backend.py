@@ -52,6 +52,13 @@ class ReplicaBackend:
     def capture(self, step: Step) -> Step:
         return cast(Step, Replay(step, self.device))
 
+    def summing(self, tensors: list[Tensor]) -> Callable[[], None]:
+        """A step that sums these over the replicas, in place."""
+        if not runtime.on_cpu_device():
+            return self.capture(partial(runtime.all_reduce, tensors))
+        barrier = partial(self.group.gather, None)
+        return runtime.CpuDeviceAllReduce(tensors, self.group.size, barrier, self.capture)
+
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         (batch,) = batches
         return self._send(batch)
@@ -124,15 +131,7 @@ class ReplicaParameters(XlaParameters):
         self, model: Transformer, precision: Precision, num_sums: int, backend: ReplicaBackend
     ) -> None:
         super().__init__(model, precision, backend.device, num_sums)
-        group = self._group = backend.group
-        self._all_reduce: Callable[[], None]
-        if runtime.on_cpu_device():
-            barrier = partial(group.gather, None)
-            self._all_reduce = runtime.CpuDeviceAllReduce(
-                self.summands(), group.size, barrier, backend.capture
-            )
-        else:
-            self._all_reduce = backend.capture(partial(runtime.all_reduce, self.summands()))
+        self._group, self._all_reduce = backend.group, backend.summing(self.summands())
         runtime.mark_step()  # the casts and zeros must not become part of the first batch's graph
 
     def all_reduce(self) -> None:

@@ -20,7 +20,7 @@ class CrossEntropy(Criterion):
         losses = linear_cross_entropy(
             hidden,
             model.output_weight,
-            batch.labels.flatten().long(),
+            batch.labels.flatten().to(model.ops.index_dtype),
             (batch.target.segments > 0).flatten().float(),
             model.ops,
             smoothing=self.options.smoothing,
