@@ -5,6 +5,7 @@ import socket
 
 from filelock import FileLock
 
+from tests.golden.jobs import JOBS, golden
 from tests.support.corpora import make_data
 from tests.xla.probe import DROPOUT, NO_DROPOUT, Job, on_xla
 
@@ -44,6 +45,16 @@ RECIPE = [
     *("--rdrop-alpha", 1, "--store-ema", "--ema-decay", 0.5),
     *("--eval-bleu", "--eval-bleu-args", '{"beam": 2, "max_len_b": 6}'),
 ]
+# Each is added to PLAIN. Those of one precision share the graph of a batch.
+VARIANTS = {
+    "sgd": ["--optimizer", "sgd", "--momentum", 0.9, "--weight-decay", 0.01],
+    "nag": ["--optimizer", "nag"],
+    "adagrad": ["--optimizer", "adagrad"],
+    "adafactor": ["--optimizer", "adafactor"],
+    "autocast": ["--bf16", "--amp", "--eval-bleu", "--eval-bleu-args", '{"max_len_b": 6}'],
+    "masters": ["--bf16", "--optimizer", "muon", "--store-ema", "--ema-decay", 0.5],
+}
+BASE_DEPTH = ["--encoder-layers", 6, "--decoder-layers", 6, "--disable-validation", "--no-save"]
 
 
 class Jobs:
@@ -52,6 +63,7 @@ class Jobs:
         with self._lock("data"):
             self.data = self._corpus("short", train=PAIRS, valid=VALID_PAIRS)
             self.long_data = self._corpus("long", train=24, valid=2, lengths=(1, 200))
+            self.golden_data = self._corpus("golden")
             self.vectors = root / "vectors.txt"
             if not self.vectors.exists():
                 draw = random.Random(1).gauss
@@ -67,9 +79,24 @@ class Jobs:
             folder / "bin" if folder.exists() else make_data(folder, "--joined-dictionary", **sizes)
         )
 
-    def plain(self, name, workers, updates=20):
+    def plain(self, name, workers, *flags, updates=20):
         sizes = "--update-freq", 8 // workers, "--max-update", updates
-        return Job.of(self.root / name, self.data, *PLAIN, *sizes)
+        return Job.of(self.root / name, self.data, *PLAIN, *sizes, *flags)
+
+    def _variant(self, launch, name, workers=1):
+        return self.plain(f"{launch}-{name}", workers, *VARIANTS[name], updates=8)
+
+    def _interrupted(self, launch, workers, updates=20):
+        """The plain job in two starts, the first of which ends in mid-epoch."""
+        name = f"{launch}-interrupted"
+        return {
+            "stopped": self.plain(name, workers, "--stop-at-update", 6, updates=updates),
+            "continued": self.plain(name, workers, updates=updates),
+        }
+
+    def _golden(self, name, workers):
+        flags = "--update-freq", 2 // workers, "--golden", golden("packed"), "--no-save"
+        return Job.of(self.root / name, self.golden_data, *JOBS["packed"], *flags, model=[])
 
     def _lengths(self, name):
         return Job.of(self.root / name, self.long_data, *LENGTHS)
@@ -91,6 +118,7 @@ class Jobs:
             ),
             "numerics": self._numerics("cpu-numerics", 1),
             "recipe": self._recipe("cpu-recipe", 1),
+            **{variant: self._variant("cpu", variant) for variant in VARIANTS},
         }[name]
         with self._lock("cpu"):
             return job.on_cpu()
@@ -118,6 +146,10 @@ class Jobs:
             "memory_efficient": Job.of(
                 self.root / "one-memory-efficient", self.data, *MEMORY_EFFICIENT
             ),
+            **self._interrupted("one", 1),
+            **{name: self._variant("one", name) for name in VARIANTS if name != "masters"},
+            "golden": self._golden("one-golden", 1),
+            "deep": self.plain("one-deep", 8, *BASE_DEPTH, updates=4),
         }
         return on_xla(jobs, "--num_cores", 1)
 
@@ -127,6 +159,8 @@ class Jobs:
             "resumed": self.plain("two-resumed", 2, updates=10).after(self.cpu("begun")),
             "numerics": self._numerics("two-numerics", 2),
             "recipe": self._recipe("two-recipe", 2),
+            **self._interrupted("two", 2),
+            "golden": self._golden("two-golden", 2),
         }
         # With a port of their own, the replicas find each other as those of a pod do.
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -134,11 +168,17 @@ class Jobs:
         return on_xla(jobs, "--num_cores", 2, "--distributed-port", port)
 
     def _eight(self):
-        return on_xla({"plain": self.plain("eight-plain", 8, updates=8)}, "--num_cores", 8)
+        jobs = {
+            "plain": self.plain("eight-plain", 8, updates=8),
+            **self._interrupted("eight", 8, 8),
+        }
+        return on_xla(jobs, "--num_cores", 8)
 
     def _spmd(self):
         jobs = {
             "plain": self.plain("spmd-plain", 8),
             "resumed": self.plain("spmd-resumed", 8, updates=10).after(self.cpu("begun")),
+            **self._interrupted("spmd", 8),
+            "masters": self._variant("spmd", "masters", 8),
         }
         return on_xla(jobs, "--spmd", "--num_cores", 8)

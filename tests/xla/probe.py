@@ -3,7 +3,10 @@
 import gc
 import hashlib
 import json
+import re
 import shutil
+import threading
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -78,12 +81,14 @@ def _train_each(jobs, backend):
     for settings in jobs:
         spy = Spy(backend)
         backend.group.gather(None)
-        known, compiled = spy.fallbacks(), backend.compilations()
+        known, compiled = counters("aten::"), backend.compilations()
         backend.group.gather(None)
         train(settings, spy)
         backend.group.gather(None)
         notes = spy.notes()
-        notes["fallbacks"] = [name for name, n in spy.fallbacks().items() if n != known.get(name)]
+        notes["fallbacks"] = [
+            name for name, n in counters("aten::").items() if n != known.get(name)
+        ]
         notes["own_compiles"] = notes["compiles"] - compiled
         if backend.group.size > 1:
             notes["tpu_sum"] = spy.sum_as_on_a_tpu()
@@ -96,11 +101,38 @@ def _train_each(jobs, backend):
         gc.collect()  # a sum that still waits in an old job's tensors would join the next graph
 
 
-def graph_of(tensors):
-    """The HLO that is pending for these tensors."""
-    import torch_xla
+_compiled, _patching = threading.local(), threading.Lock()
 
-    return torch_xla._XLAC._get_xla_tensors_hlo(list(tensors))
+
+def compiled_graphs():
+    """A new list, which gets the HLO of each step that this thread compiles for replay."""
+    from torch_xla import _XLAC
+
+    from seqtrain.backends.xla import runtime
+
+    def noted(compile_graph, outputs, donated):
+        _compiled.graphs.append(_XLAC._get_xla_tensors_hlo(outputs))
+        return compile_graph(outputs, donated)
+
+    with _patching:
+        if not isinstance(runtime.compile_graph, partial):
+            runtime.compile_graph = partial(noted, runtime.compile_graph)
+    _compiled.graphs = []
+    return _compiled.graphs
+
+
+def counters(prefix):
+    from torch_xla.debug import metrics
+
+    return {n: metrics.counter_value(n) for n in metrics.counter_names() if n.startswith(prefix)}
+
+
+def unfit_for_a_tpu(graph):
+    """The lines that make a 64-bit array, or gather single elements along an axis of a matrix.
+
+    The second is what torch's `gather` becomes here. For a TPU it becomes a dense comparison.
+    """
+    return re.findall(r".* = [suf]64\[\d.*|.* gather\(.*slice_sizes=\{1(?:,1)+\}.*", graph)
 
 
 def describe(graph):
@@ -112,6 +144,10 @@ def describe(graph):
     }
 
 
+class Compiled(Exception):
+    pass
+
+
 class Spy:
     """A backend that passes every call on, and takes notes at each step that it marks."""
 
@@ -121,7 +157,7 @@ class Spy:
         self._backend, self._metrics = backend, torch_xla.debug.metrics
         self._params = self._pending = None
         self._states, self._updates, self._graphs = [], [], {}
-        self._sentences = []
+        self._sentences, self._compiled = [], compiled_graphs()
 
     def __getattr__(self, name):
         return getattr(self._backend, name)
@@ -152,40 +188,35 @@ class Spy:
     def mark_step(self):
         kind, self._pending = self._pending, None
         if kind and kind not in self._graphs:
-            trained = self._params.trained
-            results = (
-                [each.value for each in trained] if kind == "update" else self._params.summands()
-            )
-            self._graphs[kind] = {**describe(graph_of(results)), "first_after": len(self._updates)}
+            self._graphs[kind] = {**describe(self._compiled[-1]), "first_after": len(self._updates)}
         self._backend.mark_step()
         if kind == "update":
-            self._updates.append({"reads": self._count("TransferFromDeviceTime")})
+            self.group.gather(None)  # the counters are the process's, so no replica may run ahead
+            calls = sum(counters("xla::").values())
+            self._updates.append({"reads": self._count("TransferFromDeviceTime"), "calls": calls})
+            self.group.gather(None)
 
     def sum_as_on_a_tpu(self):
-        """Traced and then dropped, as the CPU device cannot run it."""
-        import torch_xla
+        """Compiled and then dropped, as the CPU device cannot run it."""
+        from seqtrain.backends.xla import replay, runtime
 
-        from seqtrain.backends.xla import runtime
-
-        group, graph = self._backend.group, None
+        group = self._backend.group
         for turn in range(group.size):
             group.gather(None)
             if turn == group.rank:
                 with mock.patch.object(runtime, "on_cpu_device", return_value=False):
-                    self._params.all_reduce()
-                graph = describe(graph_of(self._params.summands()))
-                torch_xla._XLAC._clear_pending_irs(str(self.device))
-                torch_xla._XLAC._set_all_reduce_token(str(self.device), None)
+                    step = self._backend.summing(self._params.summands())
+                with (
+                    mock.patch.object(replay._Graph, "run", side_effect=Compiled),
+                    suppress(Compiled),
+                ):
+                    step()
         group.gather(None)
-        return graph
+        return describe(self._compiled[-1])
 
     def _count(self, metric):
         data = self._metrics.metric_data(metric)
         return data[0] if data else 0
-
-    def fallbacks(self):
-        names = [name for name in self._metrics.counter_names() if name.startswith("aten::")]
-        return {name: self._metrics.counter_value(name) for name in names}
 
     def notes(self):
         import torch_xla
@@ -196,6 +227,8 @@ class Spy:
         sharding = torch_xla._XLAC._get_xla_sharding_spec
         return {
             "reads": [update["reads"] for update in self._updates],
+            "calls": [update["calls"] for update in self._updates],
+            "unfit": [line for graph in self._compiled for line in unfit_for_a_tpu(graph)],
             "compiles": self._count("CompileTime"),
             "graphs": self._graphs,
             "sentences": self._sentences,

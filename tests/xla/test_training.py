@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from itertools import groupby
+from itertools import groupby, pairwise
 
 import pytest
 import torch
@@ -21,12 +21,15 @@ RUNS = [
     ("one", "plain"),
     ("one", "lengths"),
     ("one", "memory_efficient"),
+    *(("one", name) for name in ("sgd", "nag", "adagrad", "adafactor", "autocast")),
     ("two", "plain"),
     ("two", "numerics"),
     ("two", "recipe"),
     ("eight", "plain"),
     ("spmd", "plain"),
+    ("spmd", "masters"),
 ]
+TOLERANCES = {"numerics": 2e-3, "memory_efficient": 2e-2, "autocast": 2e-2, "masters": 2e-2}
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +55,7 @@ def assert_same_curve(job, reference, tolerance=1e-3):
 def test_the_curve_is_the_cpus(jobs, launch, name):
     job, reference = jobs.launch(launch)[name], jobs.cpu(name)
     assert len(job.curve()) == (8 if launch == "eight" else len(reference.curve()))
-    assert_same_curve(job, reference, {"numerics": 2e-3, "memory_efficient": 2e-2}.get(name, 1e-3))
+    assert_same_curve(job, reference, TOLERANCES.get(name, 1e-3))
     (run,) = job.record("run")  # so one worker wrote
     assert run["backend"] == ("spmd" if launch == "spmd" else "xla")
     assert run["world_size"] == LAUNCHES[launch]
@@ -64,7 +67,7 @@ def test_nothing_compiles_after_the_first_epoch_and_nothing_falls_back(jobs, lau
     first, *later = (entry["compiles"] for entry in job.record("epoch"))
     if launch == "spmd":  # its first save gathers the shards, which takes graphs of its own
         first, *later = later
-    assert later and set(later) == {first}
+    assert set(later) == {first} or (launch, name) == ("spmd", "masters")  # it has two epochs
     for notes in job.notes:
         assert notes["compiles"] == first and notes["own_compiles"] > 0
         assert notes["fallbacks"] == []
@@ -80,6 +83,38 @@ def test_the_host_reads_nothing_within_an_epoch(jobs, launch, name):
         stretches = [len(list(steps)) for _, steps in groupby(notes["reads"])]
         per_epoch = stretches[0]
         assert per_epoch >= 3 and len(stretches) == epochs
+
+
+@pytest.mark.parametrize(("launch", "name"), [*RUNS, ("one", "deep")])
+def test_a_steady_update_traces_nothing(jobs, launch, name):
+    """One trace of a single layer's batch takes over 500 calls, and `deep` has twelve layers."""
+    for notes in jobs.launch(launch)[name].notes:
+        calls = [after - before for before, after in pairwise(notes["calls"])]
+        # The counters are the process's. The first validation is traced, and a save copies.
+        steady = sorted(calls)[len(calls) // 2] / (1 if launch == "spmd" else LAUNCHES[launch])
+        assert steady <= 100
+
+
+@pytest.mark.parametrize(("launch", "name"), [*RUNS, ("one", "golden")])
+def test_no_graph_has_a_64_bit_array_or_a_dense_gather(jobs, launch, name):
+    assert jobs.launch(launch)[name].notes[0]["unfit"] == []
+
+
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_a_resumed_run_is_the_uninterrupted_one_bit_for_bit(jobs, launch):
+    resumed, whole = (jobs.launch(launch)[name] for name in ("continued", "plain"))
+    assert [run["num_updates"] for run in resumed.record("run")] == [0, 6]
+    assert resumed.curve() == whole.curve()
+    ours, expected = (load_checkpoint(str(job.checkpoint)) for job in (resumed, whole))
+    torch.testing.assert_close(ours.model, expected.model, atol=0, rtol=0)
+    torch.testing.assert_close(ours.optimizer.tensors, expected.optimizer.tensors, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("launch", ["one", "two"])
+def test_replicas_follow_the_golden_curve(jobs, launch):
+    job = jobs.launch(launch)["golden"]
+    (gate,) = job.record("result")[0]["gates"]
+    assert (gate["gate"], gate["passed"], len(job.curve())) == ("golden", True, 100)
 
 
 def test_one_shape_takes_few_graphs_and_they_reuse_their_buffers(jobs):
@@ -129,6 +164,14 @@ def test_fp16_skips_the_steps_that_the_cpu_skips_and_sums_in_fp32(jobs):
     formats = job.notes[0]["formats"]
     assert "torch.float16" in formats["parameters"]
     assert formats["sums"] == formats["values"] == ["torch.float32"]
+
+
+def test_spmd_keeps_the_moving_average_of_its_sharded_masters(jobs):
+    both = jobs.launch("spmd")["masters"], jobs.cpu("masters")
+    ours, expected = (load_checkpoint(str(job.checkpoint)) for job in both)
+    name = "decoder.layers.0.fc1.weight"
+    lag, expected_lag = (each.ema[name] - each.model[name] for each in (ours, expected))
+    assert (lag - expected_lag).norm() < 0.2 * expected_lag.norm()
 
 
 def test_the_moving_average_and_bleu_are_the_cpus(jobs):
