@@ -3,12 +3,13 @@
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from seqtrain.errors import InputError
-from seqtrain.io.text import read_lines
+from seqtrain.io.text import BYTE_ORDER_MARK, read_lines
 
 
 class SpecialIds(NamedTuple):
@@ -65,7 +66,8 @@ class Dictionary:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Dictionary":
         """Reads fairseq's format, or the `.vocab` file of a SentencePiece model."""
-        return cls(_parse(list(read_lines(path)), os.fspath(path)))
+        lines = _without_idle_marks(list(read_lines(path, keep_marks=True)))
+        return cls(_parse(lines, os.fspath(path)))
 
     @classmethod
     def from_text(cls, text: str, special_ids: SpecialIds = FAIRSEQ_IDS) -> "Dictionary":
@@ -120,6 +122,25 @@ class Dictionary:
         markers = self.bos, self.pad, self.eos
         kept = (index for index in map(int, ids) if index not in markers)
         return [unk if index == self.unk else self.symbols[index] for index in kept]
+
+
+def _without_idle_marks(lines: list[str]) -> list[str]:
+    """A byte order mark is dropped, as it is from text, unless it sets a token apart from another.
+
+    To fairseq, the mark of a corpus is part of the first word, which then has an id of its own.
+    """
+    if not any(line.startswith(BYTE_ORDER_MARK) for line in lines):
+        return lines
+    tokens = [re.split(r"[ \t]", line)[0] for line in lines]
+    if tokens[0] in tokens[1:]:  # so the first line's mark is the file's own
+        lines = [lines[0].removeprefix(BYTE_ORDER_MARK), *lines[1:]]
+    bare = [token.lstrip(BYTE_ORDER_MARK) for token in tokens]
+    listed = Counter([*bare, *SPECIAL_SYMBOLS, ""])
+    stripped = (line.lstrip(BYTE_ORDER_MARK) for line in lines)
+    return [
+        line if listed[token] > 1 and without.strip() else without
+        for line, without, token in zip(lines, stripped, bare, strict=True)
+    ]
 
 
 def _parse(lines: list[str], name: str) -> list[tuple[str, int]]:

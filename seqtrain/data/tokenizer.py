@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from seqtrain.config.data import TokenizerOptions
-from seqtrain.data.dictionary import Dictionary
 from seqtrain.errors import InputError, import_extra
 from seqtrain.io.text import binary_kind, read_lines
 
@@ -24,9 +23,6 @@ LEARNED_PREFIX = "seqtrain_"
 BYTE_OF_PIECE = {f"<0x{byte:02X}>": byte for byte in range(256)}
 
 _TAB_OR_LINE_BREAK = re.compile("[\t-\r\x1c-\x1e\x85\u2028\u2029]")
-_SYMBOLS_TO_CHECK = 2000
-# A dictionary may hold a few symbols that its tokenizer never gives, such as placeholders.
-_FOREIGN_SHARE = 0.1
 
 State = Mapping[str, str]
 
@@ -40,8 +36,8 @@ class TokenizerStage(Protocol):
 
     def decode(self, tokens: Sequence[str]) -> str: ...
 
-    def fits(self, symbols: Sequence[str]) -> bool:
-        """Whether a dictionary of these symbols can come from text that this stage split."""
+    def foreign(self, symbols: Sequence[str]) -> set[str]:
+        """Those of a dictionary's symbols that cannot come from text that this stage split."""
 
     def to_state(self) -> dict[str, str]:
         """What checkpoints and data directories store."""
@@ -88,8 +84,8 @@ class Moses:
     def decode(self, tokens: Sequence[str]) -> str:
         return self._detokenizer.detokenize(tokens)
 
-    def fits(self, symbols: Sequence[str]) -> bool:
-        return True  # its tokens bear no mark
+    def foreign(self, symbols: Sequence[str]) -> set[str]:
+        return set()  # its tokens bear no mark
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -150,12 +146,12 @@ class SentencePiece:
         )
         return (self._denormalizer.normalize(text) if self._denormalizer else text).strip()
 
-    def fits(self, symbols: Sequence[str]) -> bool:
+    def foreign(self, symbols: Sequence[str]) -> set[str]:
+        if not any(WORD_START in symbol for symbol in symbols):
+            return set(symbols)
         pieces = set(self.pieces())
         # A run of characters that the model lacks is one token.
-        foreign = sum(symbol not in pieces and not pieces.isdisjoint(symbol) for symbol in symbols)
-        has_marks = any(WORD_START in symbol for symbol in symbols)
-        return has_marks and foreign <= _FOREIGN_SHARE * len(symbols)
+        return {symbol for symbol in set(symbols) - pieces if not pieces.isdisjoint(symbol)}
 
     def pieces(self) -> list[str]:
         return self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
@@ -215,12 +211,12 @@ class SubwordNmt:
     def decode(self, tokens: Sequence[str]) -> str:
         return post_process(" ".join(tokens), self.separator + " ")
 
-    def fits(self, symbols: Sequence[str]) -> bool:
-        endings = [symbol for symbol in symbols if not symbol.endswith(self.separator)]
-        checked = endings[:: len(endings) // _SYMBOLS_TO_CHECK + 1]
-        foreign = sum(self.encode(symbol) != [symbol] for symbol in checked)
-        has_marks = len(endings) < len(symbols)
-        return foreign <= (_FOREIGN_SHARE * len(checked) if has_marks else 0)
+    def foreign(self, symbols: Sequence[str]) -> set[str]:
+        merged = {line.replace(" ", "").removesuffix("</w>") for line in self.codes.split("\n")}
+        stems = {symbol: symbol.removesuffix(self.separator) for symbol in symbols}
+        foreign = {symbol for symbol, stem in stems.items() if len(stem) > 1 and stem not in merged}
+        has_marks = any(symbol != stem for symbol, stem in stems.items())
+        return foreign if has_marks or not foreign else set(symbols)
 
     @cached_property
     def _bpe(self) -> Any:
@@ -278,9 +274,9 @@ class Tokenizer:
         saved = (stage.save(folder, prefix) for stage in self._stages)
         return {name: value for options in saved for name, value in options.items()}
 
-    def fits(self, dictionary: Dictionary) -> bool:
-        """Whether the dictionary's symbols are tokens that this gives."""
-        return not self._stages or self._stages[-1].fits(dictionary.words)
+    def foreign(self, symbols: Sequence[str]) -> set[str]:
+        """Those of a dictionary's symbols that this never gives."""
+        return self._stages[-1].foreign(symbols) if self._stages else set()
 
     @property
     def covers_all_text(self) -> bool:

@@ -15,6 +15,9 @@ from seqtrain.io.text import has_loose_accents
 
 logger = logging.getLogger(__name__)
 
+# A dictionary may hold a few symbols that its tokenizer never gives, such as placeholders.
+_MOST_FOREIGN = 0.1
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -55,9 +58,13 @@ class Vocabulary:
 
     def language_with_other_tokens(self) -> str | None:
         """A language whose dictionary holds other tokens than its tokenizer gives, if any."""
-        if not self.source_tokenizer.fits(self.source):
+        of_source = self.source_tokenizer.foreign(self.source.words)
+        of_target = self.target_tokenizer.foreign(self.target.words)
+        if self.source == self.target:  # it holds the tokens of both
+            of_source = of_target = of_source & of_target
+        if len(of_source) > _MOST_FOREIGN * len(self.source.words):
             return self.source_lang
-        return None if self.target_tokenizer.fits(self.target) else self.target_lang
+        return self.target_lang if len(of_target) > _MOST_FOREIGN * len(self.target.words) else None
 
     def with_tokenizer_flags(self, options: TokenizerOptions) -> "Vocabulary":
         source = Tokenizer.from_options(options, self.source_lang, self.source_tokenizer)

@@ -69,27 +69,36 @@ _DATA_FILE_KINDS = {
     b"version https://git-lfs": "a Git LFS pointer whose content was never fetched",
 }
 
-codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error(_MARK_UNDECODABLE, lambda error: (UNDECODABLE, error.end))
 
 
 def read_lines(
-    source: TextSource, name: str | None = None, encoding: str | None = None
+    source: TextSource,
+    name: str | None = None,
+    encoding: str | None = None,
+    *,
+    keep_marks: bool = False,
 ) -> Iterator[str]:
     """Each line as soon as it is whole. Without `encoding`, the text must be Unicode.
 
     Only a line feed ends a line; a carriage return does so just in a file without line feeds.
-    No line holds either, or starts with a byte order mark.
+    No line holds either, or starts with a byte order mark unless `keep_marks` is set.
     """
     name = name or name_of(source)
-    return lines_of(read_chunks(source, name), name, encoding)
+    return lines_of(read_chunks(source, name), name, encoding, keep_marks=keep_marks)
 
 
 def lines_of(
-    chunks: Iterator[bytes], name: str, encoding: str | None = None, *, mark_damage: bool = False
+    chunks: Iterator[bytes],
+    name: str,
+    encoding: str | None = None,
+    *,
+    mark_damage: bool = False,
+    keep_marks: bool = False,
 ) -> Iterator[str]:
     """`read_lines`, for bytes that are being read already."""
     pieces = decode(chunks, name, encoding, mark_damage=mark_damage)
-    return itertools.chain.from_iterable(_line_blocks(pieces, name, mark_damage))
+    return itertools.chain.from_iterable(_line_blocks(pieces, name, mark_damage, keep_marks))
 
 
 def name_of(source: TextSource) -> str:
@@ -289,9 +298,12 @@ def _undecodable(error: UnicodeError, encoding: str, name: str, line: int) -> In
     )
 
 
-def _line_blocks(pieces: Iterator[str], name: str, mark_damage: bool) -> Iterator[list[str]]:
+def _line_blocks(
+    pieces: Iterator[str], name: str, mark_damage: bool, keep_marks: bool
+) -> Iterator[list[str]]:
     """Whole blocks are split and cleaned at once, which keeps the work per line in C."""
     pending, count = "", 0
+    clean = _without_returns if keep_marks else _cleaned
     for piece in _with_line_feeds(pieces):
         text = pending + piece
         lines = text.split("\n")
@@ -301,9 +313,9 @@ def _line_blocks(pieces: Iterator[str], name: str, mark_damage: bool) -> Iterato
             _refuse_long_lines(lines, name, count + 1)
         pending = lines.pop()
         count += len(lines)
-        yield list(map(_cleaned, lines)) if "\r" in text or BYTE_ORDER_MARK in text else lines
+        yield list(map(clean, lines)) if "\r" in text or BYTE_ORDER_MARK in text else lines
     if pending.strip(BYTE_ORDER_MARK + "\x1a"):  # DOS tools end a file with Ctrl-Z
-        yield [_cleaned(pending)]
+        yield [clean(pending)]
 
 
 def _with_line_feeds(pieces: Iterator[str]) -> Iterator[str]:
@@ -319,7 +331,11 @@ def _with_line_feeds(pieces: Iterator[str]) -> Iterator[str]:
 
 
 def _cleaned(line: str) -> str:
-    return line.lstrip(BYTE_ORDER_MARK).rstrip("\r").replace("\r", " ")
+    return _without_returns(line.lstrip(BYTE_ORDER_MARK))
+
+
+def _without_returns(line: str) -> str:
+    return line.rstrip("\r").replace("\r", " ")
 
 
 def _refuse_long_lines(lines: list[str], name: str, first_number: int) -> None:

@@ -39,18 +39,20 @@ def model_vocabulary(
             vocabulary = replace(
                 kept, source_lang=of_data.source_lang, target_lang=of_data.target_lang
             )
-        if not start.resumes:
-            _check_coverage(cfg, vocabulary)
-    if cfg.data.trainpref:
-        return vocabulary
-    flagged = vocabulary.with_tokenizer_flags(cfg.data)
-    is_new = flagged != vocabulary and not (start and start.resumes)
-    if is_new and (language := flagged.language_with_other_tokens()):
+    flagged = vocabulary if cfg.data.trainpref else vocabulary.with_tokenizer_flags(cfg.data)
+    if start is not None and start.resumes:
+        return flagged
+    if checkpoint is not None:
+        _check_coverage(cfg, flagged)
+    has_new_rows = checkpoint is not None and not flagged.has_dictionaries_of(checkpoint.vocabulary)
+    if (has_new_rows or flagged != vocabulary) and (
+        language := flagged.language_with_other_tokens()
+    ):
         raise InputError(
-            f"its {language} dictionary does not hold the subwords that the flags name, so the "
-            "model could not translate text that is split by them.",
-            "Give these flags to `seqtrain preprocess`, which splits the text, or leave them out.",
-            cfg.data.data,
+            f"the {language} dictionary does not hold the subwords of the tokenizer, so the model "
+            "could not translate raw text.",
+            "Leave out the flags that name subwords or dictionaries, or have `seqtrain preprocess` "
+            "split the text and build its dictionaries.",
         )
     return flagged
 

@@ -105,6 +105,25 @@ def test_flags_that_name_other_subwords_than_a_dictionary_holds(work):
     work.run("c", "--spm-vocab-size", 40)
     flag = f"--sentencepiece-model={work.last}/sentencepiece.model"
     refusal = train("base-data", "run", f"{flag} --max-update 1 --disable-validation", status=2)
-    assert "its en dictionary does not hold the subwords" in refusal.err
+    assert "the en dictionary does not hold the subwords" in refusal.err
     said = seqtrain("translate", "--path", base, "--cpu", "--max-len-b", 2, flag, stdin=b"a\n").err
     assert "the en dictionary does not hold the subwords" in said
+
+
+def test_text_in_the_models_subwords_is_refused_with_a_dictionary_of_words(work):
+    base = base_model(work, "--spm-vocab-size", 40)
+    work.run("c", "--joined-dictionary")
+    words = "--srcdict", work.last / "dict.en.txt", "--joined-dictionary"
+    assert "does not hold the subwords" in fine_tune(base, *TEXT, *words, status=2)
+
+
+def test_one_dictionary_may_hold_the_subwords_of_two_models(work):
+    work.run(work.paired(ENGLISH, GERMAN), "--spm-vocab-size", 60, "--spm-per-language", into="d")
+    own = work.open().vocabulary
+    sides = (own.source_tokenizer, ENGLISH), (own.target_tokenizer, GERMAN)
+    split = ([" ".join(tokenizer.encode(line)) for line in text] for tokenizer, text in sides)
+    work.run(work.paired(*split), "--joined-dictionary")
+    flags = """--sentencepiece-model d/en.sentencepiece.model --max-update 1 --disable-validation
+        --target-sentencepiece-model d/de.sentencepiece.model"""
+    assert "WARNING" not in train(work.last, "run", flags).out
+    assert tuned().target_tokenizer == own.target_tokenizer != tuned().source_tokenizer
