@@ -110,6 +110,13 @@ class SaveDirectory:
             files.copy(url, self._url(BEST))
         files.copy(url, self._url(LAST))
 
+    def keep_finished(self, url: str, num_updates: int) -> None:
+        """Copy a finished run's checkpoint to a name that no save or --keep-* rule touches."""
+        if not self._options.no_save:
+            kept = self._url(f"checkpoint_finished_{num_updates}.pt")
+            files.copy(url, kept)
+            logger.warning("the finished model is kept as %s", kept)
+
     def raise_failure(self) -> None:
         """Raise the error of a save that has failed by now, without waiting."""
         if self._saving is not None and self._saving.done():

@@ -84,14 +84,16 @@ def load_checkpoint(url: files.Location, tensors: Tensors = "all") -> Checkpoint
         raise DamagedCheckpoint(error.problem, remedy, url) from error
 
 
-def good_checkpoints(directory: str, without: str = "") -> Iterator[tuple[str, Checkpoint]]:
+def good_checkpoints(
+    directory: str, without: str = "", tensors: Tensors = "all"
+) -> Iterator[tuple[str, Checkpoint]]:
     """The checkpoints of a save directory that load, each after its URL, the newest first."""
     found = [n for n in files.list_names(directory) if is_checkpoint(n) and n != without]
     # Among copies of one save, a numbered name comes first: it says the most.
     found.sort(key=lambda name: name in (BEST, LAST))
     for url in sorted((files.join(directory, name) for name in found), key=_recency, reverse=True):
         try:
-            yield url, _load(url)
+            yield url, _load(url, tensors)
         except InputError:
             continue
 
@@ -119,7 +121,7 @@ def _tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
             yield f"the optimiser's {kind} of {name}", tensor
 
 
-def _load(url: str, tensors: Tensors = "all") -> Checkpoint:
+def _load(url: str, tensors: Tensors) -> Checkpoint:
     payload = read_archive(url, without=_UNREAD[tensors])
     if not (is_from_seqtrain(payload) or is_from_fairseq(payload)):
         raise InputError("this torch file is not a checkpoint of seqtrain or fairseq.", path=url)

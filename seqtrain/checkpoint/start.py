@@ -8,7 +8,13 @@ from typing import Any
 
 from seqtrain.checkpoint.archive import DamagedCheckpoint
 from seqtrain.checkpoint.contents import Checkpoint
-from seqtrain.checkpoint.files import good_checkpoints, is_checkpoint, load_checkpoint
+from seqtrain.checkpoint.files import (
+    checkpoint_at,
+    good_checkpoints,
+    is_checkpoint,
+    load_checkpoint,
+)
+from seqtrain.checkpoint.identity import is_same_data
 from seqtrain.config.checkpoint import LAST, RESETS, CheckpointOptions
 from seqtrain.config.options import flag_of
 from seqtrain.errors import InputError
@@ -59,7 +65,9 @@ def find_start(
     url, latest = latest_checkpoint(options) or ("", None)
     if latest is not None:
         changed = _differences(settings, latest, data_fingerprint)
-        if not changed or (options.finetune_from_model and posixpath.basename(url) == LAST):
+        # A fine-tuning run goes on under other settings, as any run does.
+        is_same_finetuning = _is_same_finetuning(options, latest, data_fingerprint)
+        if not changed or (is_same_finetuning and posixpath.basename(url) == LAST):
             if flags := _start_flags(options):
                 logger.info(
                     "resuming from %s, this job's own checkpoint, and ignoring %s; to start "
@@ -68,6 +76,12 @@ def find_start(
                     ", ".join(flags),
                 )
             return Start(url, resumes=True)
+        if options.finetune_from_model and not (is_same_finetuning or options.no_save):
+            raise InputError(
+                f"this holds another job's run, which differs in {', '.join(changed)}.",
+                "Choose another --save-dir to fine-tune in.",
+                options.save_dir,
+            )
         if _start_flags(options):
             logger.info("%s is from another command, which differs in %s", url, ", ".join(changed))
     start = _as_asked(options)
@@ -83,9 +97,19 @@ def find_start(
     return start
 
 
+def _is_same_finetuning(options: CheckpointOptions, stored: Checkpoint, fingerprint: str) -> bool:
+    """Of the same model, on the same data."""
+    base, before = options.finetune_from_model, stored.settings.get("finetune_from_model")
+    if not (base and before and files.same_place(base, before)):
+        return False
+    return is_same_data(stored.progress.data_fingerprint, fingerprint)
+
+
 def _restores_last(options: CheckpointOptions) -> bool:
-    own = files.join(options.save_dir, LAST)
-    return options.restore_file == LAST or files.same_place(options.restore_file, own)
+    names = (options.save_dir, files.join(options.save_dir, LAST))
+    return options.restore_file == LAST or any(
+        files.same_place(options.restore_file, name) for name in names
+    )
 
 
 def _start_flags(options: CheckpointOptions) -> list[str]:
@@ -100,16 +124,16 @@ def _is_inside(options: CheckpointOptions, url: str) -> bool:
 
 
 def latest_checkpoint(options: CheckpointOptions) -> tuple[str, Checkpoint] | None:
-    """The newest checkpoint of the save directory, after its URL."""
+    """The newest checkpoint of the save directory, without its tensors, after its URL."""
     last = files.join(options.save_dir, LAST)
     if options.no_last_checkpoints or not files.exists(last):
-        newest = next(good_checkpoints(options.save_dir), None)
+        newest = next(good_checkpoints(options.save_dir, tensors="none"), None)
         if newest is None:
             for name in filter(is_checkpoint, files.list_names(options.save_dir)):
                 load_checkpoint(files.join(options.save_dir, name))  # Says what is wrong with it.
         return newest
     try:
-        return last, load_checkpoint(last)
+        return last, load_checkpoint(last, "none")
     except DamagedCheckpoint:
         if _restores_last(options) or not _is_inside(options, options.restore_file):
             raise
@@ -126,15 +150,15 @@ def _differences(settings: Mapping[str, Any], stored: Checkpoint, fingerprint: s
         for name in _IDENTIFYING_OPTIONS
         if name in settings and settings[name] != stored.settings.get(name)
     ]
-    before = stored.progress.data_fingerprint
-    return changed + (["its data"] if fingerprint and before and fingerprint != before else [])
+    has_same_data = is_same_data(stored.progress.data_fingerprint, fingerprint)
+    return changed if has_same_data else [*changed, "its data"]
 
 
 def _as_asked(options: CheckpointOptions) -> Start | None:
     if options.finetune_from_model:
         _require(options, "--finetune-from-model", options.finetune_from_model)
         return Start(
-            options.finetune_from_model,
+            checkpoint_at(options.finetune_from_model),
             resumes=False,
             reset_optimizer=True,
             reset_lr_scheduler=True,
@@ -146,8 +170,8 @@ def _as_asked(options: CheckpointOptions) -> Start | None:
         if not files.exists(url):
             return None
     else:
-        url = options.restore_file
-        _require(options, "--restore-file", url)
+        _require(options, "--restore-file", options.restore_file)
+        url = checkpoint_at(options.restore_file, prefer=LAST)
     resumes = _is_inside(options, url) and not options.reset_optimizer
     return Start(
         url,

@@ -109,7 +109,9 @@ class DictionaryOptions(Options):
     thresholdtgt: int = option(0, "target tokens rarer than this are unknown")
     nwordssrc: int = option(-1, "most entries of the source dictionary; -1 for no limit")
     nwordstgt: int = option(-1, "most entries of the target dictionary; -1 for no limit")
-    padding_factor: int = option(8, "pad dictionaries to a multiple of this size", at_least=0)
+    padding_factor: int = option(
+        8, "pad dictionaries to a multiple of this size", at_least=0, at_most=100_000
+    )
 
     @property
     def joins_dictionaries(self) -> bool:

@@ -88,7 +88,7 @@ _DISPLACES = {
         ("data", "sentencepiece_model", "bpe_codes", "srcdict", "tgtdict"), ("spm_vocab_size",)
     ),
 }
-_OPTIMISER_CHOICES = ("optimizer", "lr", "lr_scheduler")
+OPTIMISER_CHOICES = ("optimizer", "lr", "lr_scheduler")
 
 
 def recipe_values(name: str | None, given: Collection[str]) -> dict[str, Any]:
@@ -99,7 +99,7 @@ def recipe_values(name: str | None, given: Collection[str]) -> dict[str, Any]:
 
 
 def leaves_recipe_open(given: Collection[str]) -> bool:
-    return not any(name in given for name in ("recipe", *_OPTIMISER_CHOICES))
+    return not any(name in given for name in ("recipe", *OPTIMISER_CHOICES))
 
 
 def recipe_for(pairs: int) -> str:

@@ -10,7 +10,7 @@ from seqtrain.config.devices import DeviceOptions, environment_asks_for_bf16
 from seqtrain.config.file import read_config
 from seqtrain.config.model import architecture_defaults
 from seqtrain.config.optim import PRECISION_SWITCHES
-from seqtrain.config.options import Options, declarations, flag_of, names_in
+from seqtrain.config.options import Options, declarations, flag_of, names_in, with_home
 from seqtrain.config.parser import parse_given
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.config.recipes import leaves_recipe_open, recipe_values
@@ -39,7 +39,7 @@ def parse_train_settings(argv: Sequence[str]) -> TrainSettings:
     flags = parse_given(TrainSettings, argv, "train")
     if "config" not in flags:
         return resolve(flags)
-    in_file = read_config(TrainSettings, flags["config"], "train")
+    in_file = read_config(TrainSettings, with_home(flags["config"]), "train")
     replaced = {name for flag, value in flags.items() if value for name in _REPLACES.get(flag, ())}
     if "trainpref" not in in_file:
         replaced -= names_in(TokenizerOptions)  # they then describe a data directory's text

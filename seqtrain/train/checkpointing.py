@@ -3,13 +3,15 @@
 import logging
 from typing import TYPE_CHECKING
 
+from seqtrain.checkpoint import identity
 from seqtrain.checkpoint.contents import Checkpoint, OptimizerState
 from seqtrain.checkpoint.start import Start
-from seqtrain.config.options import flag_of
-from seqtrain.config.train import ValidationOptions
+from seqtrain.config.options import flag_of, names_in
+from seqtrain.config.search import EvalBleuOptions
 from seqtrain.errors import InputError
 from seqtrain.model.state import checkpoint_state
 from seqtrain.optim.precision import DynamicLossScaler
+from seqtrain.train.changes import differences
 from seqtrain.train.metrics import Meter
 
 if TYPE_CHECKING:
@@ -32,6 +34,7 @@ _BATCH_ORDER = {
     "sentencepiece_enable_sampling",
     "sentencepiece_alpha",
 }
+_SCORING = names_in(EvalBleuOptions) - {"eval_bleu", "eval_bleu_print_samples", "add_metrics"}
 
 
 def snapshot(trainer: "Trainer") -> Checkpoint:
@@ -42,6 +45,7 @@ def snapshot(trainer: "Trainer") -> Checkpoint:
         "gates": trainer.gates.state(),
         "meters": {**trainer.meters.state_dict(), "skipped": state.skipped},
         "data": {"multi_sentence_share": trainer.loader.multi_sentence_share},
+        "validation": {"fingerprint": state.validation_fingerprint},
     }
     if isinstance(trainer.scaler, DynamicLossScaler):
         parts["loss_scale"] = trainer.scaler.state_dict()
@@ -63,6 +67,7 @@ def snapshot(trainer: "Trainer") -> Checkpoint:
 def restore(trainer: "Trainer", checkpoint: Checkpoint, start: Start) -> None:
     """All but the weights, less what the --reset-* flags drop."""
     cfg, state, stored = trainer.cfg, trainer.state, checkpoint.progress
+    is_same_job = not differences(trainer, checkpoint)
     if not start.reset_optimizer:
         state.num_updates, state.steps = stored.num_updates, stored.steps
         _restore_optimizer(trainer, checkpoint, start.url)
@@ -70,16 +75,19 @@ def restore(trainer: "Trainer", checkpoint: Checkpoint, start: Start) -> None:
             trainer.scheduler.load_state_dict(checkpoint.parts.get("schedule", {}))
     if not (start.reset_optimizer or start.reset_meters):
         state.training_seconds = stored.training_seconds
-        trainer.gates.restore(checkpoint.parts.get("gates", {}))
-        if not _validation_still_counts(cfg.validation, checkpoint):
+        if is_same_job:
+            trainer.gates.restore(checkpoint.parts.get("gates", {}))
+        if not _validation_still_counts(trainer, checkpoint):
             trainer.gates.forget_validation()
-        metric = cfg.checkpoint.best_checkpoint_metric
-        if checkpoint.settings.get("best_checkpoint_metric", metric) == metric:
+        ranks_alike = not identity.changes(
+            checkpoint.settings, cfg.flat, ["best_checkpoint_metric"]
+        )
+        if ranks_alike and _has_same_validation_data(trainer, checkpoint):
             state.best = stored.best
             state.validations_without_gain = stored.validations_without_gain
     if not start.reset_dataloader:
         state.epoch, state.position = stored.epoch, stored.position
-        if not start.reset_meters:
+        if is_same_job and not start.reset_meters:
             trainer.meters.load_state_dict(checkpoint.parts.get("meters", {}))
         _note_changes(trainer, checkpoint)
     logger.info(
@@ -87,11 +95,21 @@ def restore(trainer: "Trainer", checkpoint: Checkpoint, start: Start) -> None:
     )
 
 
-def _validation_still_counts(options: ValidationOptions, checkpoint: Checkpoint) -> bool:
-    """Not if it was of another subset, or if this start may end without repeating it."""
+def _has_same_validation_data(trainer: "Trainer", checkpoint: Checkpoint) -> bool:
+    """Version 0.1 and fairseq store no fingerprint of it."""
+    before = checkpoint.parts.get("validation", {}).get("fingerprint", "")
+    return identity.is_same_data(before, trainer.state.validation_fingerprint)
+
+
+def _validation_still_counts(trainer: "Trainer", checkpoint: Checkpoint) -> bool:
+    """Not if it was of other text or scored otherwise, or if this start may never repeat it."""
+    options = trainer.cfg.validation
     before = checkpoint.settings.get("valid_subset", options.valid_subset)
+    is_scored_alike = not identity.changes(checkpoint.settings, trainer.cfg.flat, _SCORING)
     return (
         before.split(",")[0] == options.valid_subset.split(",")[0]
+        and _has_same_validation_data(trainer, checkpoint)
+        and (is_scored_alike or not options.eval_bleu)
         and not options.disable_validation
         and options.validate_after_updates <= checkpoint.progress.num_updates
     )
@@ -132,9 +150,11 @@ def _note_changes(trainer: "Trainer", checkpoint: Checkpoint) -> None:
             f"it was {stored.world_size * stored.update_freq} on {stored.world_size}"
         )
     reordering = [flag_of(name) for name in changed if name in _BATCH_ORDER]
-    if stored.data_fingerprint not in ("", state.data_fingerprint):
+    if not identity.is_same_data(stored.data_fingerprint, state.data_fingerprint):
         logger.warning("the training data has changed since the checkpoint")
         reordering.append("the data")
+    if not _has_same_validation_data(trainer, checkpoint):
+        logger.warning("the validation data has changed, so the best score so far is dropped")
     if reordering and state.position:
         logger.warning(
             f"epoch {state.epoch} starts over, so that no pair is missed: "

@@ -6,7 +6,6 @@ With --trainpref, this also prepares the text, once, in the cache.
 import dataclasses
 import logging
 import sys
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,13 +22,20 @@ from seqtrain.config.preprocess import (
     DictionaryOptions,
     PreprocessSettings,
 )
-from seqtrain.config.recipes import leaves_recipe_open, recipe_for, recipe_values
+from seqtrain.config.recipes import (
+    OPTIMISER_CHOICES,
+    RECIPES,
+    leaves_recipe_open,
+    recipe_for,
+    recipe_values,
+)
 from seqtrain.config.resolve import grouped, resolve
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.vocabulary import Vocabulary
-from seqtrain.errors import InputError
+from seqtrain.errors import InputError, explaining_system_errors
 from seqtrain.io import files
+from seqtrain.io.outputs import temporary_directory
 from seqtrain.metrics.log import logging_to
 from seqtrain.preprocess.prepare import cached_directory
 from seqtrain.preprocess.subsets import inputs_by_subset, read_context
@@ -40,12 +46,14 @@ logger = logging.getLogger(__name__)
 def configure(given: Mapping[str, Any]) -> TrainConfig:
     """`given` is what the user chose."""
     flags = resolve(given)
-    with logging_to(sys.stdout, flags.log_file):
+    with explaining_system_errors(), logging_to(sys.stdout, flags.log_file):
         base = _base_checkpoint(flags)
         inherited = {} if base is None else _inherited_from(base, flags)
         if leaves_recipe_open(given):
             inherited["recipe"] = recipe_for(_count_pairs(dataclasses.replace(flags, **inherited)))
         settings = resolve(given, inherited)
+        if settings.recipe is None:
+            _check_that_no_recipe_is_meant(settings)
         if settings.spm_vocab_size and (earlier := _earlier_spm_options(settings, base)):
             inherited |= earlier
             settings = resolve(given, inherited)
@@ -63,7 +71,7 @@ def _base_checkpoint(flags: TrainSettings) -> Checkpoint | None:
         return None
     for url in (flags.starts_from, files.join(flags.save_dir, LAST)):
         if files.exists(url):
-            return load_checkpoint(url)
+            return load_checkpoint(url, "none")
     return None  # the job names the missing file
 
 
@@ -75,6 +83,26 @@ def _inherited_from(base: Checkpoint, flags: TrainSettings) -> dict[str, Any]:
         if _leaves_tokenizer_open(flags):
             inherited["spm_vocab_size"] = None  # the checkpoint's subwords, not a recipe's
     return inherited
+
+
+def _check_that_no_recipe_is_meant(settings: TrainSettings) -> None:
+    """A rate alone turns the recipe off. fairseq's commands also name a model and an optimiser."""
+    if "optimizer" in settings.given and ("arch" in settings.given or settings.starts_from):
+        return
+    flags = " and ".join(flag_of(name) for name in OPTIMISER_CHOICES if name in settings.given)
+    url, latest = latest_checkpoint(settings) or ("", None)
+    stored = {} if latest is None else latest.settings
+    starts = ("finetune_from_model", "restore_file", "reset_optimizer")
+    if stored.get("recipe") and all(stored[name] == getattr(settings, name) for name in starts):
+        raise InputError(
+            f"this run has the recipe {stored['recipe']}, which {flags} would turn off.",
+            f"Add --recipe {stored['recipe']} to go on with it, or choose another --save-dir.",
+            url,
+        )
+    logger.warning(
+        f"with {flags}, no recipe is chosen, and every other setting has fairseq's default. "
+        f"To change only this in a recipe, add --recipe and one of {', '.join(RECIPES)}"
+    )
 
 
 def _earlier_spm_options(settings: TrainSettings, base: Checkpoint | None) -> dict[str, Any]:
@@ -137,12 +165,12 @@ def _prepare_text(settings: TrainSettings, base: Checkpoint | None) -> str:
             )
         return str(cached_directory(settings))
     changes: dict[str, Any] = {}
-    with tempfile.TemporaryDirectory() as folder:
+    with temporary_directory() as folder:
         if _leaves_tokenizer_open(settings):
-            changes |= inherited.save_tokenizers(Path(folder))
+            changes |= inherited.save_tokenizers(folder)
             if not settings.given & names_in(DictionaryOptions):
                 logger.info("the text gets the checkpoint's tokenizer and dictionaries")
-                changes |= _dictionary_flags(inherited, Path(folder))
+                changes |= _dictionary_flags(inherited, folder)
         return str(cached_directory(dataclasses.replace(settings, **changes)))
 
 

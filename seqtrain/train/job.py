@@ -19,13 +19,14 @@ from seqtrain.checkpoint.start import Start, find_start
 from seqtrain.config.file import config_text
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.task import TASKS, Task
-from seqtrain.errors import GateError, InputError, SeqtrainError
+from seqtrain.errors import GateError, InputError, SeqtrainError, explaining_system_errors
 from seqtrain.io import files
 from seqtrain.metrics import record
 from seqtrain.metrics.entries import Reporter, ResultEntry, RunEntry
 from seqtrain.metrics.gates import require
 from seqtrain.metrics.log import logging_to, muted
-from seqtrain.metrics.reporters import Reporters, open_reporters
+from seqtrain.metrics.reporters import Reporters, open_reporters, open_verdict_reporters
+from seqtrain.train import changes
 from seqtrain.train.callbacks import Callback, Profiler, RuntimeMetrics
 from seqtrain.train.checkpointing import restore
 from seqtrain.train.initial_model import initial_model, model_vocabulary
@@ -40,7 +41,7 @@ _REPORTED_PACKAGES = ("torch", "torch_xla", "numpy", "sentencepiece")
 
 def train(cfg: TrainConfig, backend: Backend, callbacks: Sequence[Callback] = ()) -> None:
     rank = backend.group.rank
-    with ExitStack() as stack:
+    with explaining_system_errors(), ExitStack() as stack:
         stack.enter_context(logging_to(sys.stdout, None if rank else cfg.log.log_file))
         if rank:
             stack.enter_context(muted())
@@ -57,15 +58,17 @@ def train(cfg: TrainConfig, backend: Backend, callbacks: Sequence[Callback] = ()
             resumes = start is not None and start.resumes
             if start is not None and resumes:
                 directory.finish_first_save(start.url, trainer.state)
-            outputs = _open_outputs(cfg, trainer.state, resumes=resumes)
+            outputs = _open_outputs(trainer, resumes=resumes)
             trainer.reporter = Reporters(stack.enter_context(closing(outputs)), trainer.gates)
         try:
-            with explaining_memory_errors(cfg.batch, rank):
+            with explaining_system_errors(), explaining_memory_errors(cfg.batch, rank):
                 trainer.reporter.report(_run_entry(trainer))
                 trainer.fit()
             require(trainer.gates.verdicts())
         except SeqtrainError as error:
-            with suppress(SeqtrainError):  # a full disk must not hide what went wrong first
+            with suppress(
+                SeqtrainError, OSError
+            ):  # a full disk must not hide what went wrong first
                 _report_result(trainer, error)
             raise
         _report_result(trainer, None)
@@ -80,6 +83,8 @@ def build_trainer(
 ) -> tuple[Trainer, Start | None]:
     """Afresh, or from the checkpoint that the result names."""
     state = TrainState(world_size=backend.world_size, data_fingerprint=task.fingerprint())
+    if not cfg.validation.disable_validation:
+        state.validation_fingerprint = task.validation_sets()[0].fingerprint()
     backend.configure(cfg.speed, recomputes=cfg.model.checkpoint_activations)
     start, state.run_id = _agree_on_start(cfg, backend.group, state.data_fingerprint)
     checkpoint = None
@@ -87,13 +92,21 @@ def build_trainer(
         checkpoint = with_vocabulary(load_checkpoint(start.url), task.vocabulary, start.url)
         if start.resumes and checkpoint.run_id:
             state.run_id = checkpoint.run_id
+        changes.require_same_languages(checkpoint, start, state, task.vocabulary)
     _require_same_inputs(backend.group, state.data_fingerprint, checkpoint)
 
     task.use_vocabulary(model_vocabulary(cfg, task.vocabulary, checkpoint, start))
     model = initial_model(cfg, task.vocabulary, checkpoint, start.url if start else "")
     trainer = Trainer(cfg, backend, task, model, state, directory, callbacks)
     if checkpoint is not None and start is not None:
+        changes.check_architecture(trainer, checkpoint, start)
         restore(trainer, checkpoint, start)
+        if trainer.triggers.reason_finished_before():
+            changes.require_same_finished_job(trainer, checkpoint, start.url)
+        elif not start.reset_optimizer:
+            had_finished = changes.warn_of_a_jump_in_the_rate(trainer, checkpoint)
+            if had_finished and start.resumes and directory is not None:
+                directory.keep_finished(start.url, state.num_updates)
     logger.info(
         f"training on {backend.world_size} {backend.name} device(s) in {trainer.precision}; an "
         f"update takes {backend.world_size * cfg.optim.batches_per_update(state.epoch)} batch(es)"
@@ -139,19 +152,36 @@ def _require_same_inputs(
                 )
 
 
-def _open_outputs(cfg: TrainConfig, state: TrainState, *, resumes: bool) -> Reporter:
+def _open_outputs(trainer: Trainer, *, resumes: bool) -> Reporter:
+    cfg, state = trainer.cfg, trainer.state
     save_dir, saves = cfg.checkpoint.save_dir, not cfg.checkpoint.no_save
-    outputs = open_reporters(
-        cfg.log,
-        record_path=cfg.log.metrics_file or files.join(save_dir, record.FILE_NAME),
-        resumed_at=state.num_updates if resumes else None,
-        run_id=state.run_id,
-        held_directory=save_dir if saves or not cfg.log.metrics_file else None,
-    )
-    if saves:
-        text = config_text(cfg.explicit)
-        files.write_bytes(files.join(save_dir, "config.toml"), text.encode(errors="replace"))
+    record_path = cfg.log.metrics_file or files.join(save_dir, record.FILE_NAME)
+    trains = trainer.triggers.reason_finished_before() is None
+    if not (trains or _lacks_its_result(record_path, trainer)):
+        return open_verdict_reporters(cfg.log)
+    with ExitStack() as on_failure:
+        outputs = open_reporters(
+            cfg.log,
+            record_path=record_path,
+            resumed_at=state.num_updates if resumes else None,
+            run_id=state.run_id,
+            held_directory=save_dir if saves or not cfg.log.metrics_file else None,
+        )
+        on_failure.callback(outputs.close)
+        if saves and trains:
+            text = config_text(cfg.explicit)
+            files.write_bytes(files.join(save_dir, "config.toml"), text.encode(errors="replace"))
+        on_failure.pop_all()
     return outputs
+
+
+def _lacks_its_result(record_path: str, trainer: Trainer) -> bool:
+    """Whether a finished job's record is a new file, or was cut off after the last save."""
+    if (last := record.last_start(record_path)) is None:
+        return True
+    if changes.is_past_its_end(trainer.cfg.optim, trainer.state):
+        return False
+    return last.run_id == trainer.state.run_id and last.status not in (0, GateError.exit_status)
 
 
 def _run_entry(trainer: Trainer) -> RunEntry:

@@ -33,6 +33,8 @@ class TrainState(Progress):
     """
 
     run_id: str = ""
+    validation_fingerprint: str = ""
+    """Of the subset that decides the best checkpoint."""
     unconfirmed: int = 0
     skipped: int = 0
     """Confirmed steps that overflowed."""

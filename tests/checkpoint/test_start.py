@@ -68,12 +68,37 @@ def test_a_first_start_does_as_asked_and_a_requeued_one_resumes(flags, expected)
         ("--reset-meters", "--reset-meters", "other", Start(LAST, True, reset_meters=True)),
         ("", "--restore-file base.pt", "data", Start("base.pt", False)),
         ("--reset-optimizer", "--lr 1", "other", RESUME),
-        ("", "--finetune-from-model base.pt", "data", RESUME),
+        ("--finetune-from-model base.pt", "--finetune-from-model ./base.pt --lr 1", "data", RESUME),
+        ("", "--finetune-from-model run --no-save", "data", Start(LAST, False, *[True] * 4)),
+        ("", "--restore-file run", "data", RESUME),
     ],
 )
 def test_another_command_in_an_old_directory_gets_its_way(before, now, data, expected):
     saved_by(before)
     assert start_of(now, data) == expected
+
+
+@pytest.mark.parametrize("name", [LAST, "run/checkpoint1.pt"])
+@pytest.mark.parametrize(
+    ("before", "data"),
+    [
+        ("", "data"),
+        ("--finetune-from-model b.pt", "data"),
+        ("--finetune-from-model base.pt", "new"),
+    ],
+)
+def test_fine_tuning_in_another_jobs_directory_is_refused(before, data, name):
+    saved_by(before, name)
+    with pytest.raises(InputError, match="another --save-dir"):
+        start_of("--finetune-from-model base.pt", data)
+
+
+@pytest.mark.parametrize(
+    ("now", "resets"), [("data", False), ("data:second", False), ("other:second", True)]
+)
+def test_a_fingerprint_of_the_first_directory_alone_still_matches(now, resets):
+    saved_by("--reset-optimizer")
+    assert start_of("--reset-optimizer", now).reset_optimizer == resets
 
 
 @pytest.mark.parametrize("flags", ["", "--no-last-checkpoints", "--restore-file base.pt"])

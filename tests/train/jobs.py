@@ -32,3 +32,7 @@ def weights(save_dir):
 
 def assert_same_weights(one, other):
     torch.testing.assert_close(weights(one), weights(other), rtol=0, atol=0)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}

@@ -1,5 +1,6 @@
 """--target_train_loss and --target_valid_loss, through `train`."""
 
+import json
 import math
 import shutil
 
@@ -8,7 +9,7 @@ import torch
 
 from tests.support.commands import curve, record
 from tests.support.corpora import make_data
-from tests.train.jobs import checkpoint, train
+from tests.train.jobs import checkpoint, contents, train
 
 
 @pytest.fixture(scope="module")
@@ -44,13 +45,13 @@ def test_the_gates_judge_the_last_epochs_loss_per_token_and_the_first_subset(dat
     ("gate", "kind", "index"), [("train", "epoch", -1), ("valid", "valid", -2)]
 )
 def test_a_rerun_trains_nothing_and_holds_only_strictly_below(data, run, gate, kind, index):
-    loss, saved = record(run, kind)[index]["loss"], (run / "checkpoint_last.pt").read_bytes()
+    loss, before, report = record(run, kind)[index]["loss"], contents(run), run.parent / "r.json"
     for target, status in ((loss, 3), (loss, 3), (math.nextafter(loss, math.inf), 0)):
         flags = f"--max-epoch 2 --valid-subset valid,test --target_{gate}_loss {target!r}"
-        assert "nothing was trained" in train(data, run, flags, status).out
-        assert record(run, "result")[-1]["status"] == status
+        assert "nothing was trained" in train(data, run, f"{flags} --json {report}", status).out
+        assert json.loads(report.read_text())["status"] == status
     assert curve(run, "num_updates") == list(range(1, 11))
-    assert (run / "checkpoint_last.pt").read_bytes() == saved
+    assert contents(run) == before
 
 
 @pytest.mark.parametrize("flags", ["--disable-validation", "--validate-after-updates 99"])
