@@ -66,7 +66,8 @@ class BleuValidator:
             raise InputError(f"--eval-bleu has no pair of {dataset.name} to translate.")
         scores = self._scorer.scores([share["sums"] for share in shares])
         for name, score in scores.items():
-            logger.info(f"{dataset.name}: {score}" + f"; {texts.describe()}" * (name == "bleu"))
+            note = f"; {texts.describe()}" if name == "bleu" else ""
+            logger.info(f"{dataset.name}: {score}{note}")
         if at_limit := sum(share["at_limit"] for share in shares):
             logger.info(
                 f"{dataset.name}: {at_limit:,} translation(s) reached the length limit, which is "

@@ -96,9 +96,9 @@ class Panel:
     title: str
     x_label: str
     lines: list[Series]
-    """One for each run."""
+    """For each run, its training updates."""
     dots: list[Series]
-    """Likewise, its validations on the first subset."""
+    """For each run, its validations on the first subset."""
 
     @property
     def is_empty(self) -> bool:
