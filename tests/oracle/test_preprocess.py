@@ -128,7 +128,7 @@ def found(folder, monkeypatch):
 
 
 def contents(folder):
-    logs = ("preprocess.log", "report.txt", "origins.", "references.")
+    logs = ("preprocess.log", "report.txt", "origins.", "references.", "coverage.")
     return {p.name: p.read_bytes() for p in folder.iterdir() if not p.name.startswith(logs)}
 
 
