@@ -6,9 +6,10 @@ import os
 import pytest
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.io import files, lock
+from seqtrain.io import cache, files, lock
 from tests.checkpoint.tiny import assert_same_tensors
 from tests.support.commands import TINY, curve, seqtrain
+from tests.support.gcs import Refusal
 
 # Four updates an epoch.
 JOB = [*TINY, "--cpu", "--batch-size", "56", "--save-interval-updates", "3"]
@@ -95,3 +96,30 @@ def test_averaging_and_decoding_in_a_bucket(data, local, remote_data, bucket, tm
 
     expected = hypotheses(data, local, tmp_path / "average.pt")
     assert hypotheses(remote_data, f"{bucket}/run", f"{bucket}/average.pt") == expected != []
+
+
+def test_a_job_in_gcs_resumes_and_keeps_every_event(data, local, gs_bucket, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    for path in data.iterdir():
+        files.copy(path, f"{gs_bucket}/data/{path.name}")
+    logs = "--tensorboard-logdir", f"{gs_bucket}/events", "--log-interval", 1
+    for updates in (5, 8):
+        train(f"{gs_bucket}/data", f"{gs_bucket}/run", *logs, updates=updates)
+    last = "checkpoint_last.pt"
+    assert_same_tensors(weights(f"{gs_bucket}/run/{last}"), weights(local / last))
+    assert files.list_names(f"{gs_bucket}/run") == sorted(os.listdir(local))
+    files.copy(f"{gs_bucket}/run/metrics.jsonl", tmp_path / "metrics.jsonl")
+    assert curve(tmp_path) == curve(local)
+    copy = cache.local_directory(f"{gs_bucket}/events/train_inner")
+    losses = events.EventAccumulator(str(copy)).Reload().Scalars("loss")
+    assert [event.step for event in losses] == list(range(1, 9))
+
+
+def test_a_missing_permission_is_named_before_training(data, gs_bucket, google):
+    def deny_writing(operation, request):
+        if operation == "upload":
+            raise Refusal(403, "job@example.com does not have storage.objects.create access.")
+
+    google.before = deny_writing
+    outcome = train(data, f"{gs_bucket}/run", status=2)
+    assert "storage.objects.create" in outcome.err and "trying again" not in outcome.out

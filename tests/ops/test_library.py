@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from seqtrain.io.files import cache_home
-from seqtrain.ops.cpu.library import library_for
+from seqtrain.ops.cpu.library import Library, library_for
+from tests.stored.test_version_1 import CHECKPOINT, EXPECTED
 from tests.support.commands import TINY, curve, seqtrain
 
 DROPOUTS = ("--dropout", 0.2, "--attention-dropout", 0.2, "--activation-dropout", 0.2)
@@ -43,3 +44,13 @@ def test_a_cached_library_that_is_cut_short_is_built_again(monkeypatch, tmp_path
     os.truncate(cut, 5000)
     assert library_for.__wrapped__(torch.float32)._functions._name == str(cut)
     assert cut.stat().st_size == whole.stat().st_size
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="the C kernels need Linux")
+@pytest.mark.parametrize("flags", [(), ("--no-c-kernels",)])
+def test_decoding_can_do_without_the_kernels(monkeypatch, flags):
+    calls, call = [], Library.call
+    monkeypatch.setattr(Library, "call", lambda *words: calls.append(call(*words)))
+    source, target = next(iter(EXPECTED["translations"].items()))
+    outcome = seqtrain("translate", "--path", CHECKPOINT, "--cpu", *flags, stdin=source.encode())
+    assert outcome.out == f"{target}\n" and bool(calls) != bool(flags)
