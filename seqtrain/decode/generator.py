@@ -17,13 +17,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqtrain.backends.base import Backend, is_out_of_memory
+from seqtrain.backends.base import Backend
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.batch import Side, source_side
 from seqtrain.data.prefetch import Item, Result, ordered_map
 from seqtrain.decode.search import Hypothesis, Request, Search, send
 from seqtrain.decode.text import Source
-from seqtrain.errors import RunError
+from seqtrain.errors import RunError, is_out_of_memory
 from seqtrain.model.incremental import IncrementalDecoder
 from seqtrain.model.transformer import Transformer
 
