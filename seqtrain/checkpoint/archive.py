@@ -127,7 +127,8 @@ def _read_part(file: BinaryIO, name: str, without: Collection[str]) -> Any:
             # torch numbers the members in the order in which unpickling meets them.
             stored = [members[f"data/{n}"] for n in range(len(members) - len(plain))]
             for storage, member in zip(storages, stored, strict=True):
-                if storage.nbytes() != member.file_size:
+                # torch 2.9 multiplies the size by that of an element once too often.
+                if storage.nbytes() not in (member.file_size * n for n in (1, 2, 4, 8)):
                     return None
                 if storage.data_ptr() in wanted:
                     _fill(storage, archive, member)
@@ -147,6 +148,7 @@ def _storages_in(value: Any) -> Iterator[int]:
 
 def _fill(storage: torch.UntypedStorage, archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> None:
     target = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).numpy()
+    target = target[: member.file_size]
     with archive.open(member) as source:
         for start in range(0, len(target), _CHUNK_BYTES):
             chunk = source.read(_CHUNK_BYTES)
