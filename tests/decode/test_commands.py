@@ -280,8 +280,10 @@ def test_bad_flags_are_refused(checkpoint, flags, message):
     assert message in translate(checkpoint, ["w1"], *flags, status=2).err
 
 
-def test_running_out_of_memory_names_the_remedy(checkpoint):
-    error = translate(checkpoint, ["w1"], "--beam", 10**15, status=4).err
+def test_running_out_of_memory_names_the_remedy(checkpoint, monkeypatch):
+    search = "seqtrain.decode.generator.SequenceGenerator._search"
+    monkeypatch.setattr(search, lambda *_: bytearray(2**60))  # no allowed beam needs that much
+    error = translate(checkpoint, ["w1"], status=4).err
     assert "out of memory" in error and "--max-tokens" in error
 
 

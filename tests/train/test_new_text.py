@@ -19,6 +19,7 @@ TEXT = "--trainpref", "c", "--data-cache", "cache"
 def fine_tune(base, *words, status=0):
     """Returns all that it printed."""
     flags = ["--lr", 0.01, "--max-tokens", 999, "--max-update", 1, "--disable-validation", "--cpu"]
+    flags += ["--optimizer", "adam"]
     outcome = seqtrain(
         "train", *words, *flags, "--finetune-from-model", base, "--save-dir", "run", status=status
     )
