@@ -9,7 +9,9 @@ from seqtrain.config.fairseq import PreprocessNoOpOptions
 from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
 
-CorpusFormat = Literal["paired", "tsv", "csv", "jsonl", "tmx"]
+CorpusFormat = Literal[
+    "paired", "tsv", "csv", "jsonl", "parquet", "xlsx", "tmx", "xliff", "sgml", "wmt"
+]
 Flaw = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap", "malformed"]
 UNSET_VARIABLE = "Check for a shell variable that is not set."
 SPM_OPTIONS_OF_VERSION_1 = {"spm_normalization": "nmt_nfkc", "no_spm_byte_fallback": True}
@@ -29,8 +31,8 @@ class CorpusOptions(EncodingOptions):
 
     trainpref: list[str] = option(
         [],
-        "training text: a prefix P of the files P.SRC and P.TGT, or a TSV, CSV, JSON Lines or "
-        "TMX file, plain or compressed. Several are joined",
+        "training text: a prefix P of the files P.SRC and P.TGT, or a TSV, CSV, JSON Lines, "
+        "Parquet, xlsx, TMX, XLIFF, WMT or zip file, by path or URL. Several are joined",
         metavar="P",
     )
     validpref: list[str] = option(
@@ -44,7 +46,7 @@ class CorpusOptions(EncodingOptions):
     corpus_format: CorpusFormat | None = option(None, "format, where a name does not tell it")
     columns: list[str] = option(
         [],
-        "source and target column (name, or number from 1), JSON keys or TMX languages",
+        "source and target column (name, or number from 1), JSON keys or the file's languages",
         nargs=2,
         parse=_as_utf8,
         metavar=("SRC", "TGT"),

@@ -20,8 +20,9 @@ from seqtrain.decode.tally import DecodingTally
 from seqtrain.decode.text import Detokenizer, Source, buffers, sources_of
 from seqtrain.errors import InputError
 from seqtrain.io.files import join
-from seqtrain.io.text import name_of, read_lines
+from seqtrain.io.text import name_of
 from seqtrain.ops.cpu.hardware import keep_freed_memory
+from seqtrain.preprocess.sides import read_sources
 
 logger = logging.getLogger(__name__)
 
@@ -174,7 +175,8 @@ def interact(settings: InteractiveSettings) -> None:
     if settings.input == "-":
         logger.info("ready: one sentence a line, and Ctrl-D to end")
     name = name_of(settings.input)
-    lines = read_lines(settings.input, encoding=settings.encoding)
+    languages = pipeline.vocabulary.source_lang, pipeline.vocabulary.target_lang
+    lines = read_sources(settings.input, *languages, settings.encoding)
     tally = DecodingTally(pipeline.vocabulary, lambda number: f"{name}, line {number + 1}")
     with lines_to("-") as write:
         for buffer in buffers(lines, max(settings.buffer_size, 1)):

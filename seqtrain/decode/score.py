@@ -14,7 +14,9 @@ from sacrebleu.significance import estimate_ci
 from seqtrain.config.search import ScoreSettings
 from seqtrain.decode.scoring import CorpusMetric, CorpusScore, Scorer
 from seqtrain.errors import InputError
-from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents, read_lines
+from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
+from seqtrain.preprocess.rows import Role
+from seqtrain.preprocess.sides import read_texts
 
 logger = logging.getLogger(__name__)
 
@@ -27,9 +29,11 @@ _Rows = Iterator[tuple[str, dict[str, Any]]]
 
 def score_files(settings: ScoreSettings) -> Iterator[str]:
     """The lines that `score` prints."""
-    texts = _read_aligned([*settings.ref, *settings.sys], settings.encoding)
-    named_references = [(path, texts[path]) for path in settings.ref]
-    systems = [(path, texts[path]) for path in settings.sys]
+    named_references = _read(settings.ref, "target", settings)
+    systems = _read(settings.sys, "system", settings)
+    _check_aligned([*named_references, *systems])
+    if settings.sentence_bleu and len(systems) > 1:
+        raise InputError("--sentence-bleu takes one system.", f"Name one, as in {systems[0][0]!r}.")
     _warn_of_blank_lines(named_references, systems)
     references = [lines for _, lines in named_references]
     language = settings.target_lang or _language_of(settings.ref[0])
@@ -135,23 +139,29 @@ def _warn_of_blank_lines(
         )
 
 
-def _read_aligned(paths: list[str], encoding: str | None) -> dict[str, _Lines]:
-    texts = {path: list(read_lines(path, encoding=encoding)) for path in dict.fromkeys(paths)}
-    first, count = _shown(paths[0]), len(texts[paths[0]])
-    if not any(line.strip() for line in texts[paths[0]]):
+def _read(paths: list[str], role: Role, settings: ScoreSettings) -> list[tuple[str, _Lines]]:
+    """A test set may hold several references, or several systems."""
+    files = (read_texts(path, role, settings.target_lang, settings.encoding) for path in paths)
+    return [text for texts in files for text in texts.items()]
+
+
+def _check_aligned(texts: list[tuple[str, _Lines]]) -> None:
+    first_path, references = texts[0]
+    first, count = _shown(first_path), len(references)
+    if not any(line.strip() for line in references):
         raise InputError("holds no references.", path=first)
-    for path, lines in texts.items():
+    for path, lines in texts:
         _check_is_plain(_shown(path), lines)
         if len(lines) != count:
-            shared, longer = min(len(lines), count), path if len(lines) > count else paths[0]
+            shared = min(len(lines), count)
+            longer, surplus = (path, lines) if len(lines) > count else texts[0]
             raise InputError(
                 f"{_shown(path)} has {len(lines)} lines, but {first} has {count}.",
                 "Each file needs one line for each sentence, in the same order."
-                if "".join(texts[longer][shared:]).strip()
+                if "".join(surplus[shared:]).strip()
                 else f"{_shown(longer)} ends in blank lines, from line {shared + 1}; delete them "
                 "if they are strays.",
             )
-    return texts
 
 
 def _check_is_plain(name: str, lines: _Lines) -> None:
@@ -179,7 +189,7 @@ def _shown(path: str) -> str:
 
 def _language_of(path: str) -> str | None:
     """`zh` for test.zh, test.zh.txt and test.zh.gz."""
-    containers = (".txt", ".ref", ".gz", ".xz", ".bz2", ".zst")
+    containers = (".txt", ".ref", ".sgm", ".xml", ".gz", ".xz", ".bz2", ".zst")
     suffixes = [suffix for suffix in PurePath(path).suffixes if suffix not in containers]
     # A suffix such as .zh-en names a pair, and not the language of this file.
     return suffixes[-1][1:] if suffixes and "-" not in suffixes[-1] else None

@@ -22,8 +22,10 @@ from seqtrain.decode.tally import DecodingTally, Tally
 from seqtrain.decode.text import Source, buffers
 from seqtrain.errors import InputError
 from seqtrain.io.files import same_place
-from seqtrain.io.text import BYTE_ORDER_MARK, name_of, read_lines
+from seqtrain.io.text import BYTE_ORDER_MARK, name_of
 from seqtrain.ops.cpu.hardware import keep_freed_memory
+from seqtrain.preprocess.inputs import locate
+from seqtrain.preprocess.sides import read_sources
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +161,10 @@ def load(path: str | os.PathLike[str], **options: Any) -> Translator:
 
 
 def translate_text(settings: TranslateSettings) -> None:
-    for flag, path in (("--input", settings.input), *(("--path", p) for p in settings.paths)):
+    for flag, path in (
+        ("--input", locate(settings.input).path),
+        *(("--path", p) for p in settings.paths),
+    ):
         if "-" not in (path, settings.output) and same_place(path, settings.output):
             raise InputError(f"--output would replace {flag}.", "Choose another name.", path)
     keep_freed_memory()
@@ -172,7 +177,8 @@ def translate_text(settings: TranslateSettings) -> None:
         lines_to(settings.output) as write,
         progress_bar(None, settings.hides_progress or settings.quiet or is_typed) as bar,
     ):
-        lines = read_lines(settings.input, encoding=settings.encoding)
+        languages = translator.source_lang, translator.target_lang
+        lines = read_sources(settings.input, *languages, settings.encoding)
         for buffer in translator.in_buffers(lines, size, name_of(settings.input), bar.update):
             numbered = enumerate(buffer, count + 1)
             write(_json_line(n, best) if as_json else best[0].text for n, best in numbered)

@@ -41,6 +41,7 @@ class Corpus:
 
     name: str
     files: Sequence[str]
+    target_files: Sequence[str]
     side_count: int
     measures: np.ndarray  # [N] _MEASURES; the pairs of numbers are for source and target
     spool: Path
@@ -64,10 +65,11 @@ class Corpus:
                     parts.append(_measure(number, lines, sides))
                     advance(len(lines))
                 if len(parts) == earlier:
-                    raise InputError("there is no text here.", "Check the file.", source.files[0])
+                    raise _no_text(source.files[0], context)
         measures, files = np.concatenate(parts), [source.files[0] for source in inputs]
+        targets = [source.files[-1] for source in inputs]
         kept = np.ones(len(measures), bool)
-        return cls(name, files, 1 + context.with_target, measures, spool, kept)
+        return cls(name, files, targets, 1 + context.with_target, measures, spool, kept)
 
     def __len__(self) -> int:
         return len(self.measures)
@@ -90,15 +92,22 @@ class Corpus:
                 if any(kept):
                     yield [list(itertools.compress(side, kept)) for side in sides]
 
-    def place(self, index: int | np.integer) -> tuple[str, int]:
-        return self.files[self.measures["file"][index]], int(self.measures["line"][index])
+    def place(self, index: int | np.integer, side: int = 0) -> tuple[str, int]:
+        files = self.target_files if side else self.files
+        return files[self.measures["file"][index]], int(self.measures["line"][index])
 
-    def occurrences(self, marked: np.ndarray) -> Occurrences:
+    def occurrences(self, marked: np.ndarray, side: int = 0) -> Occurrences:
         indices = np.flatnonzero(marked)
-        return Occurrences(len(indices), [self.place(index) for index in indices[:EXAMPLES]])
+        return Occurrences(len(indices), [self.place(i, side) for i in indices[:EXAMPLES]])
 
     def origins(self) -> Origins:
         return Origins.of(self.files, self.measures["file"], self.measures["line"])
+
+
+def _no_text(path: str, context: ReadContext) -> InputError:
+    kinds = [what for what, found in context.log.skipped.items() if path in dict(found.places)]
+    besides = f", apart from {' and '.join(kinds)}" if kinds else ""
+    return InputError(f"there is no text here{besides}.", "Check the file.", path)
 
 
 def _measure(file: int, lines: Sequence[int], sides: Sequence[Sequence[str]]) -> np.ndarray:

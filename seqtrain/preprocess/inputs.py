@@ -2,28 +2,47 @@
 
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 from seqtrain.config.preprocess import CorpusFormat
 from seqtrain.errors import InputError
-from seqtrain.io.text import COMPRESSION_SUFFIXES, peek, read_chunks, read_lines
-from seqtrain.preprocess.rows import ReadContext, Row
-from seqtrain.preprocess.tables import read_jsonl, read_table
-from seqtrain.preprocess.tmx import read_tmx
+from seqtrain.io import files
+from seqtrain.io.text import COMPRESSION_SUFFIXES, MAX_LINE_CHARACTERS
+from seqtrain.preprocess.documents import ZIP_START, Document, without_compression
+from seqtrain.preprocess.formats import archives, paired, records, tables, tmx, wmt, xliff, xlsx
+from seqtrain.preprocess.rows import Occurrences, ReadContext, Row, one_line
 
 BLOCK_PAIRS = 4096
-_FORMATS: dict[str, CorpusFormat] = {
+SUFFIXES: dict[str, CorpusFormat] = {
     ".tsv": "tsv",
     ".csv": "csv",
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    ".parquet": "parquet",
+    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
     ".tmx": "tmx",
+    **dict.fromkeys((".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"), "xliff"),
 }
-_WHAT_TO_GIVE = "Give the prefix P of two files P.SRC and P.TGT, or a TSV, CSV, JSONL or TMX file."
+_READERS: dict[CorpusFormat, Callable[[Document, ReadContext], Iterator[Row]]] = {
+    "tsv": tables.read_tsv,
+    "csv": tables.read_csv,
+    "jsonl": records.read_jsonl,
+    "parquet": records.read_parquet,
+    "xlsx": xlsx.read_xlsx,
+    "tmx": tmx.read_tmx,
+    "xliff": xliff.read_xliff,
+    "wmt": wmt.read_wmt,
+}
+# How WMT and IWSLT name the two files of a test set.
+_SGML_NAMES = ("{}-{}.{}.sgm", "{0}.{2}.sgm", "{0}.{2}.xml")
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?:-[0-9a-f]+)?\.parquet")
+_WHAT_TO_GIVE = (
+    "Give the prefix P of two files P.SRC and P.TGT, or a TSV, CSV, JSONL, Parquet, xlsx, TMX, "
+    "XLIFF, WMT XML or zip file."
+)
 
 
 class Block(NamedTuple):
@@ -34,50 +53,102 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class CorpusInput:
-    """A pair of files, or one file that holds both sides."""
+    """A file for each side, or one file that holds all."""
 
     format: CorpusFormat
-    files: tuple[str, ...]
+    documents: Sequence[Document]
+
+    @property
+    def files(self) -> list[str]:
+        return [document.name for document in self.documents]
 
     def blocks(self, context: ReadContext) -> Iterator[Block]:
-        if self.format == "paired":
-            yield from _paired_blocks(self.files, context.options.encoding)
+        count = 0
+        for lines, sides in self._blocks(context):
+            count += len(lines)
+            if lines:
+                yield Block(lines, list(sides if context.with_target else sides[:1]))
+        _check_encoding(context, count)
+
+    def _blocks(self, context: ReadContext) -> Iterator[paired.Columns]:
+        if self.format in ("paired", "sgml"):
+            yield from paired.read_paired(self.documents, context, BLOCK_PAIRS)
             return
         rows = self._rows(context)
         while block := list(itertools.islice(rows, BLOCK_PAIRS)):
-            lines, sources, targets = zip(*block, strict=True)
-            yield Block(lines, [sources, targets] if context.with_target else [sources])
+            lines, texts = zip(*block, strict=True)
+            yield lines, [list(map(one_line, side)) for side in zip(*texts, strict=True)]
 
     def _rows(self, context: ReadContext) -> Iterator[Row]:
-        if self.format == "jsonl":
-            return read_jsonl(self.files[0], context)
-        if self.format == "tmx":
-            return read_tmx(self.files[0], context)
-        return read_table(self.files[0], context, tabs=self.format == "tsv")
+        (document,) = self.documents
+        for line, texts in _READERS[self.format](document, context):
+            if max(map(len, texts)) <= MAX_LINE_CHARACTERS:
+                yield line, texts
+                continue
+            problem = f"the segment is longer than {MAX_LINE_CHARACTERS:,} characters."
+            remedy = "Put one sentence in each segment."
+            context.malformed(problem, remedy, document.name, line, texts[0][:100])
+
+
+def _check_encoding(context: ReadContext, count: int) -> None:
+    """--remove malformed is for a few broken records, not for every one that has an accent."""
+    found, context.undecodable = context.undecodable, Occurrences()
+    if found.count >= max(10, count / 20):
+        raise InputError(
+            f"{found.count:,} records cannot be decoded, which is too many to be accidents.",
+            "Name the file's encoding, as in --encoding windows-1252.",
+            *found.places[0],
+        )
 
 
 def find_inputs(words: Sequence[str], context: ReadContext) -> list[CorpusInput]:
-    """Commas separate inputs, as in fairseq, unless they belong to a name that exists."""
-    inputs = []
+    return [source for group in find_input_groups(words, context) for source in group]
+
+
+def find_input_groups(words: Sequence[str], context: ReadContext) -> list[list[CorpusInput]]:
+    """For each name, what it stands for: mostly one input, but also shards, sheets or members.
+
+    Commas separate names, as in fairseq, unless they belong to one that exists.
+    """
+    groups = []
     for word in words:
-        whole = os.path.exists(word) or _side_file(word, context.source_lang)
-        inputs += [_find(part, context) for part in ([word] if whole else word.split(",")) if part]
-    return inputs
+        whole = (
+            "," not in word or exists(locate(word).path) or _side_file(word, context.source_lang)
+        )
+        groups += [_find(name, context) for name in ([word] if whole else word.split(",")) if name]
+    return groups
 
 
-def _find(prefix: str, context: ReadContext) -> CorpusInput:
+def exists(path: str) -> bool:
+    return files.exists(path) if files.is_remote(path) else os.path.exists(files.local_path(path))
+
+
+def locate(name: str) -> Document:
+    """FILE#PART names a part of a file, unless a file has that whole name."""
+    if "#" in name and (files.is_remote(name) or not exists(name)):
+        for mark in re.finditer("#", name):
+            if exists(path := name[: mark.start()]):
+                return Document(path, part=name[mark.end() :])
+    return Document(name)
+
+
+def _find(prefix: str, context: ReadContext) -> list[CorpusInput]:
     languages = [context.source_lang, context.target_lang][: 1 + context.with_target]
-    chosen = context.options.corpus_format
-    if chosen not in (None, "paired"):
-        return CorpusInput(chosen or "paired", (prefix,))
-    files = [_side_file(prefix, language) for language in languages]
-    if all(files):
-        return CorpusInput("paired", tuple(map(str, files)))
-    if chosen is None and os.path.exists(prefix) and not os.path.isdir(prefix):
-        return CorpusInput(_format_of(prefix, languages, context.options.encoding), (prefix,))
-    missing = _side_name(prefix, languages[files.index(None)])
+    chosen, document = context.options.corpus_format, locate(prefix)
+    if chosen not in (None, "paired", "sgml"):
+        return open_file(document, context)
+    paths = [_side_file(prefix, language) for language in languages]
+    if not any(paths):
+        paths = [_sgml_file(prefix, language, i) for i, language in enumerate(languages)]
+    if all(paths):
+        return [CorpusInput("paired", [Document(str(path)) for path in paths])]
+    if chosen is None and not any(paths) and (shards := _shards(prefix)):
+        return [CorpusInput("parquet", [Document(shard)]) for shard in shards]
+    if chosen != "paired" and exists(document.path) and not os.path.isdir(prefix):
+        return open_file(document, context)
+    missing = _side_name(prefix, languages[paths.index(None)])
     folder = f" {prefix} is a folder, not a prefix." if os.path.isdir(prefix) else ""
-    if not any(files) and Path(_uncompressed(prefix)).suffix in _FORMATS:
+    if not any(paths) and document.suffix in (*SUFFIXES, ".zip", ".xml", ".sgm"):
         missing = prefix
     raise InputError(f"there is no such file.{folder}", _WHAT_TO_GIVE, missing)
 
@@ -87,59 +158,88 @@ def _side_name(prefix: str, language: str | None) -> str:
 
 
 def _side_file(prefix: str, language: str | None) -> str | None:
+    if not language and (Document(prefix).suffix in SUFFIXES or prefix.endswith(".zip")):
+        return None
     names = (_side_name(prefix, language) + suffix for suffix in ("", *COMPRESSION_SUFFIXES))
-    return next(filter(os.path.exists, names), None)
+    return next(filter(exists, names), None)
 
 
-def _uncompressed(path: str) -> str:
-    stem, suffix = os.path.splitext(path)
-    return stem if suffix.lower() in COMPRESSION_SUFFIXES else path
+def _sgml_file(prefix: str, language: str | None, side: int) -> str | None:
+    kinds = ("ref", "src") if side else ("src", "ref")
+    names = (pattern.format(prefix, kind, language) for pattern in _SGML_NAMES for kind in kinds)
+    return next(filter(exists, dict.fromkeys(names)), None)
 
 
-def _format_of(path: str, languages: Sequence[str | None], encoding: str | None) -> CorpusFormat:
-    stem, suffix = os.path.splitext(_uncompressed(path))
-    if suffix.lower() in _FORMATS:
-        return _FORMATS[suffix.lower()]
-    if suffix[1:] in languages:
+def _shards(prefix: str) -> list[str]:
+    """Hugging Face's PREFIX-00000-of-00002.parquet and so on."""
+    folder, stem = posixpath.split(prefix)
+    if not stem or exists(prefix):
+        return []
+    names = [name for name in files.list_names(folder or ".") if name.startswith(stem)]
+    shards = [match for name in names if (match := _SHARD.fullmatch(name, len(stem)))]
+    if shards and [(int(s[1]), int(s[2])) for s in shards] != [
+        (number, len(shards)) for number in range(len(shards))
+    ]:
+        problem = (
+            f"there are {len(shards)} shards here, which are not the {int(shards[0][2])} of a set."
+        )
+        raise InputError(problem, "Download the whole set, or name each file to read.", prefix)
+    return [prefix + shard[0] for shard in shards]
+
+
+def open_file(document: Document, context: ReadContext) -> list[CorpusInput]:
+    """What there is to read in a file that holds all sides."""
+    chosen = context.options.corpus_format
+    if document.is_pipe and chosen in (None, "xlsx"):
+        if chosen is None and document.suffix not in SUFFIXES:
+            problem = "the format of a pipe cannot be detected."
+            raise InputError(problem, "Name it with --corpus-format.", document.name)
+        if "xlsx" in (chosen, SUFFIXES.get(document.suffix)):
+            raise InputError("a workbook cannot come through a pipe.", "Save it.", document.name)
+    if document.is_pipe:
+        return [CorpusInput(chosen or SUFFIXES[document.suffix], [document])]
+    if document.head.startswith(ZIP_START):
+        return _open_archive(document, context)
+    found = chosen or document.evident_format() or _format_of_text(document, context)
+    if document.part and found not in ("wmt", "sgml"):
+        problem = "only a zip archive, a workbook and a test set have parts to name after #."
+        raise InputError(problem, context.how_to_choose, document.name)
+    if found == "sgml" and context.with_target and not context.only:
+        remedy = "Give the prefix P of the files P-src.SRC.sgm and P-ref.TGT.sgm."
+        raise InputError("this looks like one side of a test set.", remedy, document.name)
+    return [CorpusInput(found, [document])]
+
+
+def _open_archive(document: Document, context: ReadContext) -> list[CorpusInput]:
+    with document.archive() as archive:
+        members = archive.namelist()
+    if xlsx.WORKBOOK_MEMBER in members:
+        return [CorpusInput("xlsx", [sheet]) for sheet in xlsx.find_sheets(document, context)]
+    if document.member:
+        raise InputError("this is an archive in an archive.", "Unpack it.", document.name)
+    inputs = []
+    for found in archives.find_members(document, members, SUFFIXES, context):
+        is_side = len(found) > 1 or (context.only and found[0].suffix not in SUFFIXES)
+        inputs += [CorpusInput("paired", found)] if is_side else open_file(found[0], context)
+    return inputs
+
+
+def _format_of_text(document: Document, context: ReadContext) -> CorpusFormat:
+    named = SUFFIXES.get(document.suffix)
+    if named and named not in ("parquet", "xlsx"):
+        return named
+    stem, suffix = os.path.splitext(without_compression(document.name))
+    if suffix[1:] in (context.source_lang, context.target_lang):
         remedy = f"Give the prefix that both sides share: {stem}"
-        raise InputError("this looks like one side of a corpus.", remedy, path)
-    start = ""
-    if os.path.isfile(path):
-        head, _ = peek(read_chunks(path, path))
-        if head.startswith(b"<?xml"):  # It may declare an encoding that only its parser reads.
-            return "tmx"
-        start = next(filter(str.strip, read_lines(path, encoding=encoding)), "")
-    if start.lstrip().startswith(("<?xml", "<tmx")):
-        return "tmx"
+        raise InputError("this looks like one side of a corpus.", remedy, document.name)
+    lines = document.lines(context.options.encoding, mark_damage=True)
+    start = next(filter(str.strip, lines), "")
+    if named:
+        problem = f"this is not {named}, but text that starts with {start[:60]!r}."
+        raise InputError(problem, "Download it again, or correct its suffix.", document.name)
     if start.lstrip().startswith('{"'):
         return "jsonl"
     if "\t" in start:
         return "tsv"
-    remedy = f"{_WHAT_TO_GIVE} --corpus-format names the format."
-    raise InputError("neither its name nor its first line shows a corpus format.", remedy, path)
-
-
-def _paired_blocks(files: Sequence[str], encoding: str | None) -> Iterator[Block]:
-    readers = [read_lines(file, encoding=encoding) for file in files]
-    done = 0
-    while any(sides := [list(itertools.islice(reader, BLOCK_PAIRS)) for reader in readers]):
-        count = min(map(len, sides))
-        for file, side, reader in zip(files, sides, readers, strict=True):
-            if len(side) > count:
-                raise _unequal_lengths_error(files, file, done + count, side[count:], reader)
-        yield Block(range(done + 1, done + count + 1), list(sides))
-        done += count
-
-
-def _unequal_lengths_error(
-    files: Sequence[str], longer: str, shared: int, surplus: list[str], rest: Iterator[str]
-) -> InputError:
-    total = shared + len(surplus) + sum(1 for _ in rest)
-    source, target = (total if file == longer else shared for file in files)
-    blank = total == shared + len(surplus) and not "".join(surplus).strip()
-    return InputError(
-        f"{files[0]} has {source:,} lines, but {files[1]} has {target:,}.",
-        f"{longer} ends in blank lines, from line {shared + 1}; delete them if they are strays."
-        if blank
-        else "Each line must translate the same line of the other file; find where they part.",
-    )
+    problem = "neither its name nor its first line shows a corpus format."
+    raise InputError(problem, f"{_WHAT_TO_GIVE} --corpus-format names the format.", document.name)

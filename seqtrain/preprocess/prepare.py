@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import filecmp
+import functools
 import hashlib
 import json
 import logging
@@ -30,7 +31,7 @@ from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.references import References
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
-from seqtrain.io.cache import built_folder, cache_root
+from seqtrain.io.cache import built_folder, cache_root, local_file
 from seqtrain.io.outputs import add_to_directory
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
 from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
@@ -150,7 +151,7 @@ def _write_coverage(
 ) -> None:
     """For fine-tuning, which sees only ids: what a given dictionary lacks of the training text."""
     inputs = inputs_by_subset(settings)["train"]
-    for side, (dictionary, tokens) in enumerate(zip(given, training, strict=True)):
+    for side, (dictionary, tokens) in enumerate(zip(given, training, strict=False)):
         if dictionary is not None:
             path = ", ".join(source.files[-1 if side else 0] for source in inputs)
             name = layout.coverage_name(
@@ -284,8 +285,12 @@ def _cache_key(preparation: PreprocessSettings) -> str:
     for name, value in as_before.items():
         if key[name] == value or name in preparation.unused_in_any_group():
             del key[name]
+    digest = functools.cache(_digest)  # An archive may hold many inputs.
     key["text"] = {
-        subset: [[source.format, *map(_digest, source.files)] for source in inputs]
+        subset: [
+            [source.format, *(digest(file.path) + file.fragment for file in source.documents)]
+            for source in inputs
+        ]
         for subset, inputs in inputs_by_subset(preparation).items()
     }
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:20]
@@ -297,7 +302,7 @@ def _digest(path: str) -> str:
         raise InputError("only regular files can be cached.", remedy, path)
     digest = hashlib.sha256()
     try:
-        with open(path, "rb") as file:
+        with open(local_file(path), "rb") as file:
             while chunk := file.read(1 << 20):
                 digest.update(chunk)
     except OSError as error:

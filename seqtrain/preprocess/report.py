@@ -1,6 +1,5 @@
 """The data report, and the --input_shapes that it suggests."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +12,7 @@ from seqtrain.data.packing import GOOD_FILL, trial_fill
 from seqtrain.data.shapes import ALIGNMENT, aligned, cheapest_spans
 from seqtrain.data.tokenizer import WORD_START
 from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
-from seqtrain.preprocess.rows import Occurrences
+from seqtrain.preprocess.corpus import Corpus
 from seqtrain.preprocess.subsets import Subset
 from seqtrain.preprocess.tokens import END, Tokens
 
@@ -26,6 +25,7 @@ _FLAWS = {
     "overlap": "pairs whose source is also in a validation or test set",
 }
 _SUSPECT_UNKNOWN_SHARE = 0.2
+_SAMPLE_CHARACTERS = 100
 
 _BATCH_TOKENS = 16384
 """Slots on each side of a suggested batch: those of 256x64, the TPU fork's usual size."""
@@ -53,29 +53,43 @@ def subset_report(
     origin = "held out of" if subset.held_out else "from"
     unit = "pairs" if len(sides) == 2 else "sentences"
     yield f"{corpus.name}: {len(corpus):,} {unit} {origin} {', '.join(corpus.files)}"
-    for side in sides:
-        yield from _side_report(subset, side)
-    for what, found in subset.skipped.items():
-        yield f"  {what}: {found.count:,}, left out ({_format_places(found)})"
+    yield from (f"  {line}" for line in subset.log.describe())
+    yield from (f"  warning: {warning}" for warning in subset.log.warnings)
+    yield from _samples(corpus, sides)
+    for index, side in enumerate(sides):
+        yield from _side_report(corpus, side, index)
     for kind, found in subset.flaws.items():
         if found.count:
             action = "kept" if corpus.name != "train" else f"kept; --remove {kind} leaves them out"
             if corpus.name == "train" and settings.removes(kind):
                 action = f"removed, see {layout.REMOVED}"
-            yield f"  {_FLAWS[kind]}: {found.count:,} ({_format_places(found)}), {action}"
+            yield f"  {_FLAWS[kind]}: {found.count:,} ({found.describe()}), {action}"
     if absent := [kind for kind, found in subset.flaws.items() if not found.count]:
         yield f"  none found: {', '.join(absent)}"
 
 
-def _side_report(subset: Subset, side: IndexedSide) -> Iterator[str]:
+def _samples(corpus: Corpus, sides: Sequence[IndexedSide]) -> Iterator[str]:
+    """A few pairs of the first block. As literals, so that no character acts on a terminal."""
+    block = next(corpus.blocks())
+    for index in sorted({0, len(block[0]) // 2, len(block[0]) - 1}):
+        yield "  sample: {}, line {}".format(*corpus.place(index))
+        for side, texts in zip(sides, block, strict=False):
+            cut = " ..." if len(texts[index]) > _SAMPLE_CHARACTERS else ""
+            yield f"    {side.language or 'text'}: {texts[index][:_SAMPLE_CHARACTERS]!r}{cut}"
+
+
+def _side_report(corpus: Corpus, side: IndexedSide, index: int) -> Iterator[str]:
+    def places_of(sentences: np.ndarray) -> str:
+        return corpus.occurrences(sentences, index).describe()
+
     lengths, label = side.tokens.lengths, side.language or "text"
     total = int(lengths.sum())
     unknown, sentences = side.tokens.occurrences(side.ids == side.dictionary.unk)
     median, high = np.sort(lengths)[[len(lengths) // 2, len(lengths) * 99 // 100]]
-    examples = f" ({_format_places(subset.corpus.occurrences(sentences))})" if unknown else ""
+    examples = f" ({places_of(sentences)})" if unknown else ""
     yield (
         f"  {label}: {total:,} tokens, end markers included; length median {median}, "
-        f"99% {high}, longest {lengths.max()} (line {subset.corpus.place(lengths.argmax())[1]}); "
+        f"99% {high}, longest {lengths.max()} (line {corpus.place(lengths.argmax())[1]}); "
         f"{unknown / total:.2%} unknown{examples}"
     )
     if unknown > _SUSPECT_UNKNOWN_SHARE * total and _lacks_subwords(side):
@@ -85,12 +99,12 @@ def _side_report(subset: Subset, side: IndexedSide) -> Iterator[str]:
     special[END] = False
     count, sentences = side.tokens.occurrences(special)
     if count:
-        places = _format_places(subset.corpus.occurrences(sentences))
+        places = places_of(sentences)
         yield f"  {label}: <s>, <pad> or </s> in the text: {count:,} ({places}), read as markers"
     loose = np.array([has_loose_accents(symbol) for symbol in side.tokens.symbols])
     count, sentences = side.tokens.occurrences(loose)
     if count:
-        places = _format_places(subset.corpus.occurrences(sentences))
+        places = places_of(sentences)
         yield f"  {label}: tokens with accents as separate characters: {count:,} ({places}), kept"
         yield f"    They differ from the same words with composed letters. {HOW_TO_COMPOSE}"
 
@@ -100,14 +114,6 @@ def _lacks_subwords(side: IndexedSide) -> bool:
         return any(s.startswith(WORD_START) or s.endswith("@@") for s in symbols)
 
     return has_marks(side.dictionary.symbols) and not has_marks(side.tokens.symbols)
-
-
-def _format_places(found: Occurrences) -> str:
-    parts = []
-    for file, places in itertools.groupby(found.places, key=lambda place: place[0]):
-        lines = [str(line) for _, line in places]
-        parts.append(f"{file}, line{'s' if len(lines) > 1 else ''} {', '.join(lines)}")
-    return "; ".join(parts) + (", ..." if found.count > len(found.places) else "")
 
 
 def suggest_shapes(source_lengths: np.ndarray, target_lengths: np.ndarray) -> str:

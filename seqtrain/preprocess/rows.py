@@ -1,38 +1,43 @@
-"""What the readers of all corpus formats share: their context, and finding columns by language."""
+"""What the readers of all corpus formats share: what to take, and a record of what they did."""
 
+import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from seqtrain.config.preprocess import CorpusOptions
 from seqtrain.errors import InputError
-from seqtrain.io.text import BYTE_ORDER_MARK
+from seqtrain.io.text import BYTE_ORDER_MARK, OVERLONG, UNDECODABLE
 
-Row = tuple[int, str, str]
-"""Line number, source, target."""
+Row = tuple[int, Sequence[str]]
+"""Line number, and a text for each side that is read."""
+
+Role = Literal["source", "target", "system"]
+"""A target is a human translation, and a system's text is one to be scored."""
 
 EXAMPLES = 5
 """How many places the report gives for each finding."""
 
+_MAX_WARNINGS = 20
 _LINE_ENDS = re.compile(r"[\r\n]+")
-_LANGUAGES = [
-    names.split()
-    for names in (
-        "ar ara arabic", "cs ces czech", "da dan danish", "de deu ger german deutsch",
-        "el ell greek", "en eng english englisch", "es spa spanish español", "fa fas persian",
-        "fi fin finnish", "fr fra fre french français", "he heb hebrew", "hi hin hindi",
-        "hu hun hungarian", "id ind indonesian", "it ita italian", "ja jpn japanese",
-        "ko kor korean", "nl nld dutch", "pl pol polish", "pt por portuguese", "ro ron romanian",
-        "ru rus russian", "sv swe swedish", "th tha thai", "tr tur turkish", "uk ukr ukrainian",
-        "vi vie vietnamese", "zh zho chinese",
-    )
-]  # fmt: skip
-_SIDES = (
-    ("source", "src", "input", "original"),
-    ("target", "tgt", "trg", "output", "translation", "reference"),
-)
-_FILLERS = {"text", "sentence", "sentences", "segment", "string", "phrase"}
-_SUBTAGS = re.compile(r"([a-z]{2,3})(?:[-_](?:[a-z]{2}|[a-z]{4}|[0-9]{3}))+")
+
+
+class Side(NamedTuple):
+    role: Role
+    language: str | None
+    column: str | None
+    """What the user chose, in place of the language."""
+
+    @property
+    def name(self) -> str:
+        return self.column or self.language or self.role
+
+    @property
+    def label(self) -> str | None:
+        """The language to look for in a file that has no numbered columns."""
+        return self.column if self.column and not self.column.isdecimal() else self.language
 
 
 @dataclass
@@ -47,33 +52,104 @@ class Occurrences:
         if len(self.places) < EXAMPLES:
             self.places.append((path, line))
 
+    def describe(self) -> str:
+        parts = []
+        for file, places in itertools.groupby(self.places, key=lambda place: place[0]):
+            lines = [str(line) for _, line in places]
+            parts.append(f"{file}, line{'s' if len(lines) > 1 else ''} {', '.join(lines)}")
+        return "; ".join(parts) + (", ..." if self.count > len(self.places) else "")
+
+
+@dataclass
+class ReadLog:
+    """What the readers took from the files of one subset, for the report."""
+
+    choices: dict[str, list[str]] = field(default_factory=dict)
+    """The files of each choice of columns."""
+    skipped: dict[str, Occurrences] = field(default_factory=dict)
+    noted: dict[str, Occurrences] = field(default_factory=dict)
+    """What was kept, and may still surprise."""
+    warnings: list[str] = field(default_factory=list)
+
+    def describe(self) -> Iterator[str]:
+        for choice, paths in self.choices.items():
+            more = f" and {len(paths) - EXAMPLES:,} more" if len(paths) > EXAMPLES else ""
+            yield f"{', '.join(paths[:EXAMPLES])}{more}: {choice}" if any(paths) else choice
+        for what, found in self.skipped.items():
+            yield f"{what}: {found.count:,}, left out ({found.describe()})"
+        for what, found in self.noted.items():
+            yield f"{what}: {found.count:,}, kept ({found.describe()})"
+
 
 @dataclass
 class ReadContext:
-    """What to take from the files of one subset, and a record of what was skipped."""
+    """What to take from the files of one subset. Each language pair has a context of its own."""
 
     options: CorpusOptions
     source_lang: str | None
     target_lang: str | None
     with_target: bool = True
+    only: Role | None = None
+    """Read just this side, and give every record a line, so that two sides stay aligned."""
     remove_malformed: Callable[[str, int, str], None] | None = None
-    """Takes file, line and text. Without it, a malformed row is an error."""
-    skipped: dict[str, Occurrences] = field(default_factory=dict)
+    """Takes file, line and text. Without it, a malformed record is an error."""
+    how_to_choose: str = "Choose with --columns SRC TGT, by name or by number from 1."
+    log: ReadLog = field(default_factory=ReadLog)
+    undecodable: Occurrences = field(default_factory=Occurrences)
+
+    @cached_property
+    def sides(self) -> list[Side]:
+        source, target = self.options.columns or (None, None)
+        if self.only == "source":
+            return [Side("source", self.source_lang, source)]
+        if self.only:
+            return [Side(self.only, self.target_lang, target)]
+        return [Side("source", self.source_lang, source), Side("target", self.target_lang, target)]
 
     @property
-    def wanted(self) -> list[str]:
-        """What the user calls source and target."""
-        return self.options.columns or [str(self.source_lang), str(self.target_lang)]
+    def wanted(self) -> str:
+        """Such as "en and de"."""
+        return " and ".join(side.name for side in self.sides)
+
+    @property
+    def lenient(self) -> bool:
+        return self.remove_malformed is not None
+
+    def took(self, path: str, places: Sequence[str]) -> None:
+        """Record where in a file each side was found."""
+        sides = self.sides if self.with_target else self.sides[:1]
+        named = zip(sides, places, strict=False)
+        choice = ", ".join(f"{side.language or side.role} from {place}" for side, place in named)
+        if path not in (paths := self.log.choices.setdefault(choice, [])):
+            paths.append(path)
 
     def skip(self, what: str, path: str, line: int) -> None:
-        self.skipped.setdefault(what, Occurrences()).add(path, line)
+        self.log.skipped.setdefault(what, Occurrences()).add(path, line)
+
+    def note(self, what: str, path: str, line: int) -> None:
+        self.log.noted.setdefault(what, Occurrences()).add(path, line)
+
+    def warn(self, path: str, text: str) -> None:
+        warning, earlier = f"{path}: {text}", self.log.warnings
+        if len(earlier) < _MAX_WARNINGS and warning not in earlier:
+            earlier.append(warning)
 
     def malformed(self, problem: str, remedy: str, path: str, line: int, text: str) -> None:
         if self.remove_malformed is None:
-            remedy += " In training text, --remove malformed leaves such rows out."
+            remedy += " In training text, --remove malformed leaves such records out."
             raise InputError(problem, remedy, path, line)
-        self.remove_malformed(path, line, text)
+        if UNDECODABLE in text:
+            self.undecodable.add(path, line)
+        shown = text.replace(UNDECODABLE, "\ufffd").replace(OVERLONG, "")
+        self.remove_malformed(path, line, shown)
         self.skip("malformed rows", path, line)
+
+    def is_damaged(self, texts: Sequence[str], path: str, line: int) -> bool:
+        """Leaves out a record in which the lenient text reader has marked damage."""
+        text = "\t".join(texts)
+        if damaged := UNDECODABLE in text or OVERLONG in text:
+            self.malformed("this is not text.", "Repair it.", path, line, text)
+        return damaged
 
 
 def one_line(text: str) -> str:
@@ -83,47 +159,4 @@ def one_line(text: str) -> str:
 
 
 def quote_names(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:30]) for name in names[:8]) + (", ..." if len(names) > 8 else "")
-
-
-def _normalize(name: str) -> str:
-    """`Text (EN)` gives `en`, and `en_US` gives `en-us`."""
-    words = re.split(r"[\s_()\[\]-]+", name.lower())
-    return "-".join(word for word in words if word and word not in _FILLERS)
-
-
-def match_language(names: Sequence[str], language: str | None) -> list[int]:
-    """The names that are `language`, or else those that are a synonym or a regional form of it."""
-    wanted, plain = _normalize(language or ""), [_normalize(name) for name in names]
-    if exact := [index for index, name in enumerate(plain) if name == wanted and wanted]:
-        return exact
-    synonyms = next((group for group in _LANGUAGES if wanted in group), [wanted])
-    bases = (match[1] if (match := _SUBTAGS.fullmatch(name)) else name for name in plain)
-    return [index for index, base in enumerate(bases) if base and base in synonyms]
-
-
-def column_candidates(names: Sequence[str], context: ReadContext) -> list[list[int]]:
-    """For source and target, the names that could stand for it."""
-    if context.options.columns:
-        return [_match_name(names, column) for column in context.options.columns]
-    return [
-        match_language(names, language)
-        or [i for i, name in enumerate(names) if _normalize(name) in side]
-        for language, side in zip((context.source_lang, context.target_lang), _SIDES, strict=True)
-    ]
-
-
-def find_columns(names: Sequence[str], context: ReadContext) -> tuple[int, int] | None:
-    """The indices of source and target, if the names are unambiguous."""
-    source, target = column_candidates(names, context)
-    return (source[0], target[0]) if len(source) == len(target) == 1 and source != target else None
-
-
-def look_like_header(names: Sequence[str]) -> bool:
-    known = {name for group in (*_LANGUAGES, *_SIDES) for name in group}
-    return sum(_normalize(name) in known for name in names) >= 2
-
-
-def _match_name(names: Sequence[str], wanted: str) -> list[int]:
-    exact = [index for index, name in enumerate(names) if name == wanted]
-    return exact or [i for i, name in enumerate(names) if name.strip().lower() == wanted.lower()]
+    return ", ".join(repr(name[:60]) for name in names[:8]) + (", ..." if len(names) > 8 else "")

@@ -1,6 +1,7 @@
 """Reads every subset, holds pairs out of the training text, and removes flawed ones."""
 
 import itertools
+import logging
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
@@ -12,36 +13,49 @@ from seqtrain.data import layout
 from seqtrain.errors import InputError
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
 from seqtrain.preprocess.filters import find_flaws, overlap, shares_source
-from seqtrain.preprocess.inputs import CorpusInput, find_inputs
-from seqtrain.preprocess.rows import Occurrences, ReadContext, one_line
+from seqtrain.preprocess.inputs import CorpusInput, find_input_groups, find_inputs
+from seqtrain.preprocess.rows import Occurrences, ReadContext, ReadLog, one_line
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Subset:
     corpus: Corpus
     flaws: dict[str, Occurrences] = field(default_factory=dict)
-    skipped: dict[str, Occurrences] = field(default_factory=dict)
+    log: ReadLog = field(default_factory=ReadLog)
     held_out: bool = False
 
 
 def read_context(settings: PreprocessSettings) -> ReadContext:
     counts_target = settings.joins_dictionaries and not (settings.srcdict or settings.tgtdict)
     with_target = not settings.only_source or bool(counts_target and settings.target_lang)
-    return ReadContext(settings, settings.source_lang, settings.target_lang, with_target)
+    context = ReadContext(settings, settings.source_lang, settings.target_lang, with_target)
+    if not (with_target or settings.target_lang or settings.columns):
+        context.only = "source"
+    return context
 
 
 def inputs_by_subset(settings: PreprocessSettings) -> dict[str, list[CorpusInput]]:
     context = read_context(settings)
     found = {"train": find_inputs(settings.trainpref, context)} if settings.trainpref else {}
     for split, words in (("valid", settings.validpref), ("test", settings.testpref)):
-        for shard, source in enumerate(find_inputs(words, context)):
-            found[layout.numbered(split, shard)] = [source]
+        for shard, group in enumerate(find_input_groups(words, context)):
+            found[layout.numbered(split, shard)] = group
     formats = {source.format for inputs in found.values() for source in inputs}
-    if settings.columns and formats <= {"paired"}:
-        raise InputError("--columns is for TSV, CSV, JSON Lines and TMX files; none is given.")
-    if not formats & {"tsv", "csv"} and (settings.header, settings.quoting) != (None, None):
-        raise InputError("--header and --quoting are for TSV and CSV files; none is given.")
+    if settings.columns and not any(map(_has_columns, itertools.chain(*found.values()))):
+        raise InputError("--columns is for a file that holds both languages; none is given.")
+    if settings.header is not None and not formats & {"tsv", "csv", "xlsx"}:
+        raise InputError("--header is for TSV and CSV files and workbooks; none is given.")
+    if settings.quoting is not None and not formats & {"tsv", "csv"}:
+        raise InputError("--quoting is for TSV and CSV files; none is given.")
+    if settings.encoding and formats and formats <= {"parquet", "xlsx"}:
+        raise InputError("--encoding is for text files; Parquet and xlsx are always Unicode.")
     return found
+
+
+def _has_columns(source: CorpusInput) -> bool:
+    return source.format not in ("paired", "sgml") or source.documents[0].member is not None
 
 
 def read_subsets(
@@ -58,7 +72,9 @@ def read_subsets(
             if name == "train" and settings.removes("malformed"):
                 context.remove_malformed = removed.add_malformed
             corpus = Corpus.read(name, sources, context, scratch / f"{name}.text", progress)
-            subsets.append(Subset(corpus, skipped=context.skipped))
+            for warning in context.log.warnings:
+                logger.warning("%s", warning)
+            subsets.append(Subset(corpus, log=context.log))
         training = subsets.pop(0) if settings.trainpref else None
         for subset in subsets:
             found = find_flaws(subset.corpus, settings.max_length_ratio)
@@ -84,7 +100,7 @@ def _split_and_filter(
     if not remaining.any():
         raise InputError("no training pair is left.", "Use fewer --remove filters.", whole.files[0])
     flaws = {kind: whole.occurrences(marked) for kind, marked in found.items()}
-    return [Subset(whole.select(remaining), flaws, training.skipped), *others]
+    return [Subset(whole.select(remaining), flaws, training.log), *others]
 
 
 def _hold_out(

@@ -3,16 +3,13 @@ import gzip
 import io
 import json
 import lzma
-from xml.sax.saxutils import escape
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtrain.config.preprocess import CorpusOptions
 from seqtrain.errors import InputError
-from seqtrain.preprocess.inputs import find_inputs
-from seqtrain.preprocess.rows import ReadContext
+from tests.support.formats import escaped, read, tmx, wmt_pairs, xliff_1, xliff_2
 
 PAIRS = [("a b", "x y"), ("c", "z ö")]
 TEXT = st.text('ab ,;"\\<&ü\u2028大', min_size=1).map(lambda text: f"w{text}.")
@@ -24,15 +21,6 @@ def table(rows, **dialect):
     return out.getvalue()
 
 
-def tmx(units, languages=("en-US", "DE"), declared="UTF-8"):
-    def variant(language, text):
-        return f'<tuv xml:lang="{language}"><prop>note</prop><seg>{text}</seg></tuv>'
-
-    body = "".join(f"<tu>{''.join(map(variant, languages, unit))}</tu>\n" for unit in units)
-    head = f'<?xml version="1.0" encoding="{declared}"?>\n<!DOCTYPE tmx SYSTEM "tmx14.dtd">'
-    return f"{head}<tmx><body>\n{body}</body></tmx>\n"
-
-
 WRITERS = [
     ("c.tsv", lambda pairs: "".join(f"{s}\t{t}\n" for s, t in pairs)),
     ("c.tsv", lambda pairs: table([("en", "de"), *pairs], delimiter="\t")),
@@ -40,14 +28,11 @@ WRITERS = [
     ("c.csv", lambda pairs: table([("Source", "Target"), *pairs], delimiter=";")),
     ("c.csv", lambda pairs: table([("id", "de", "en")] + [(1, t, s) for s, t in pairs])),
     ("c.jsonl", lambda pairs: "".join(json.dumps({"de": t, "en": s}) + "\n" for s, t in pairs)),
-    ("c.tmx", lambda pairs: tmx([map(escape, pair) for pair in pairs])),
+    ("c.tmx", lambda pairs: tmx(escaped(pairs))),
+    ("c.xlf", lambda pairs: xliff_1(escaped(pairs))),
+    ("c.xliff", lambda pairs: xliff_2(escaped(pairs))),
+    ("c.xml", lambda pairs: wmt_pairs(escaped(pairs))),
 ]
-
-
-def read(name):
-    context = ReadContext(CorpusOptions(), "en", "de")
-    (found,) = find_inputs([name], context)
-    return [pair for block in found.blocks(context) for pair in zip(*block.sides, strict=True)]
 
 
 @pytest.mark.parametrize(("name", "writer"), WRITERS)

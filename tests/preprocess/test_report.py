@@ -52,5 +52,5 @@ def test_a_shift_is_found_with_its_extent(work, prose, start, end, offset):
 
 def test_accents_as_separate_characters_are_reported_unless_sentencepiece_joins_them(work):
     corpus = work.paired("a\nb\nc\n", "für\nfu\u0308r\n\u2126 \u095b\n")
-    assert "separate characters: 1 (c.en, line 2)" in work.run(corpus)
+    assert "separate characters: 1 (c.de, line 2)" in work.run(corpus)
     assert "separate characters" not in work.run(corpus, "--spm-vocab-size", 30)
