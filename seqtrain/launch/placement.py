@@ -17,6 +17,8 @@ from seqtrain.launch.rendezvous import LOOPBACK, Address
 
 logger = logging.getLogger(__name__)
 
+_MAX_LOCAL_WORKERS = 1024  # as for --nprocs-per-node
+
 _FLAGS_THAT_LIMIT_WORKERS = {"distributed_world_size", "nprocs_per_node", "distributed_no_spawn"}
 
 
@@ -153,6 +155,11 @@ def _on_one_host(options: DistributedOptions, gpus: int) -> Placement:
             f"--distributed-world-size is {size}, but {gpus} GPUs are visible.",
             "Lower it and raise --update-freq to keep the batch, or add"
             " --distributed-init-method for a job of several hosts.",
+        )
+    if size > _MAX_LOCAL_WORKERS:
+        raise InputError(
+            f"--distributed-world-size is {size}, but a host runs at most {_MAX_LOCAL_WORKERS:,}.",
+            "Add --distributed-init-method for a job of several hosts.",
         )
     return Placement(size, range(size), Address(port=requested_port(options)), local_size=size)
 

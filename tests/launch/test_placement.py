@@ -182,3 +182,8 @@ def test_first_host(nodes, first):
 def test_contradictions_are_refused(flags, environment, words):
     with pytest.raises(InputError, match=words):
         placed(flags, environment)
+
+
+def test_one_host_never_starts_more_workers_than_the_limit():
+    with pytest.raises(InputError, match="at most 1,024"):
+        placed("--distributed-world-size 100000", gpus=0)
