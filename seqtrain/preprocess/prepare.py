@@ -138,7 +138,7 @@ def _write_directory(
             _write_subset(subset, sides, tokenizers, settings, output)
         yield from subset_report(subset, sides, settings)
     if settings.trainpref and not settings.dict_only:
-        _write_coverage(settings, given, tokens[0], output)
+        _write_coverage(settings, given, subsets[0].corpus, tokens[0], output)
     if settings.trainpref and not settings.only_source:
         yield from suggest_shapes(*(part.lengths for part in tokens[0])).splitlines()
 
@@ -146,14 +146,14 @@ def _write_directory(
 def _write_coverage(
     settings: PreprocessSettings,
     given: Sequence[Dictionary | None],
+    corpus: Corpus,
     training: Sequence[Tokens],
     output: Path,
 ) -> None:
     """For fine-tuning, which sees only ids: what a given dictionary lacks of the training text."""
-    inputs = inputs_by_subset(settings)["train"]
     for side, (dictionary, tokens) in enumerate(zip(given, training, strict=False)):
         if dictionary is not None:
-            path = ", ".join(source.files[-1 if side else 0] for source in inputs)
+            path = ", ".join(corpus.target_files if side else corpus.files)
             name = layout.coverage_name(
                 "train", settings.source_lang, settings.target_lang, settings.languages[side]
             )

@@ -60,6 +60,14 @@ def test_a_new_script_stops_in_a_data_directory_too(work):
     assert "WARNING" not in fine_tune(base, work.last)
 
 
+def test_the_report_cites_the_side_that_has_the_unknown_tokens(work):
+    base_model(work)
+    said = work.run(work.paired(ENGLISH, RUSSIAN), "--tgtdict", "base-data/dict.de.txt")
+    assert "unknown (c.de, lines 1, 2, 3)" in said
+    work.run("c", "--srcdict", "base-data/dict.en.txt", "--only-source", "--joined-dictionary")
+    assert list(work.files("coverage.*")) == ["coverage.train.en-de.en.json"]
+
+
 def test_a_few_new_characters_get_a_warning_and_new_words_none(work):
     base = base_model(work)
     work.paired([*ENGLISH, "these cats"], [*GERMAN, "diese Katzen ☺"])
