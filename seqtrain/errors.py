@@ -17,12 +17,17 @@ USER_ERRORS = (
     NotADirectoryError,
 )
 """The errors of the operating system that trying again does not mend."""
-# What torch, XLA, C++, the dynamic loader and threading say when they get no memory.
+# What torch, XLA, CUDA, C++, the dynamic loader and threading say when they get no memory.
 _SIGNS_OF_NO_MEMORY = (
     "can't allocate memory",
     "bad_alloc",
     "RESOURCE_EXHAUSTED",
     "Out of memory allocating",
+    "Ran out of memory in memory space",  # a TPU's compiler
+    "Error allocating device buffer",  # its runtime
+    "Attempting to reserve",  # the same, as it loads a program
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
     "failed to map segment",
     "can't start new thread",
 )

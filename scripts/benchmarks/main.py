@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import decoding, dropout, numerics, preprocessing, quality, training
+from benchmarks import decoding, dropout, numerics, preprocessing, quality, training, xla
 from benchmarks.machine import machine
 from benchmarks.workloads import Bench
 
@@ -16,6 +16,7 @@ _OTHERS = (
     numerics.clipping,
     numerics.vectors,
     dropout.dropout,
+    xla.replay,
 )
 MEASURES = {measure.__name__: measure for measure in (*_USUAL, *_OTHERS)}
 

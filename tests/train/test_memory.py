@@ -1,5 +1,7 @@
 """Failing early, and running out of memory."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -62,6 +64,21 @@ def test_when_one_row_does_not_fit_the_job_ends_before_any_update(data, tmp_path
     watch_batches(monkeypatch, lambda *_: exhaust_memory())
     assert "Try --batch-size 20" in train(data, tmp_path, FLAGS, status=4).err
     assert curve(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "XLA:TPU compile permanent error. Ran out of memory in memory space hbm. Used 17.5G",
+        "Error allocating device buffer: Attempting to allocate 1.00G. That was not possible.",
+        "Error loading program: Attempting to reserve 9.10G at the bottom of memory.",
+        "CUDA error: out of memory",
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_so_it_does_at_a_tpus_or_cudas_own_words_for_that(data, tmp_path, monkeypatch, text):
+    watch_batches(monkeypatch, mock.Mock(side_effect=RuntimeError(text)))
+    assert "Try --batch-size 20" in train(data, tmp_path, FLAGS, status=4).err
 
 
 def test_validation_splits_its_batches_too(data, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import socket
 from filelock import FileLock
 
 from tests.golden.jobs import JOBS, golden
+from tests.support.commands import TINY_MODEL
 from tests.support.corpora import make_data
 from tests.xla.probe import DROPOUT, NO_DROPOUT, Job, on_xla
 
@@ -51,7 +52,15 @@ VARIANTS = {
     "nag": ["--optimizer", "nag"],
     "adagrad": ["--optimizer", "adagrad"],
     "adafactor": ["--optimizer", "adafactor"],
-    "autocast": ["--bf16", "--amp", "--eval-bleu", "--eval-bleu-args", '{"max_len_b": 6}'],
+    "autocast": [
+        "--optimizer",
+        "adam",
+        "--bf16",
+        "--amp",
+        "--eval-bleu",
+        "--eval-bleu-args",
+        '{"max_len_b": 6}',
+    ],
     "masters": ["--bf16", "--optimizer", "muon", "--store-ema", "--ema-decay", 0.5],
 }
 BASE_DEPTH = ["--encoder-layers", 6, "--decoder-layers", 6, "--disable-validation", "--no-save"]
@@ -84,7 +93,9 @@ class Jobs:
         return Job.of(self.root / name, self.data, *PLAIN, *sizes, *flags)
 
     def _variant(self, launch, name, workers=1):
-        return self.plain(f"{launch}-{name}", workers, *VARIANTS[name], updates=8)
+        sizes = "--update-freq", 8 // workers, "--max-update", 12, "--lr", 0.003
+        flags = *PLAIN, *sizes, *VARIANTS[name]
+        return Job.of(self.root / f"{launch}-{name}", self.data, *flags, model=TINY_MODEL)
 
     def _interrupted(self, launch, workers, updates=20):
         """The plain job in two starts, the first of which ends in mid-epoch."""

@@ -132,7 +132,7 @@ def unfit_for_a_tpu(graph):
 
     The second is what torch's `gather` becomes here. For a TPU it becomes a dense comparison.
     """
-    return re.findall(r".* = [suf]64\[\d.*|.* gather\(.*slice_sizes=\{1(?:,1)+\}.*", graph)
+    return re.findall(r".* = [suf]64\[\d.*|.* gather\(.*collapsed_slice_dims=\{0,1.*", graph)
 
 
 def describe(graph):

@@ -14,27 +14,41 @@ from tests.support.decoding import PRE_NORM, lively_checkpoint, random_lines, wo
 SCRIPT = """
 import json, sys
 import seqtrain
+from tests.xla.probe import compiled_graphs, counters, unfit_for_a_tpu
 
 path, cases, inputs = json.load(sys.stdin)
 for options in cases:
     translator = seqtrain.load(path, tpu=True, **options)
     import torch_xla.debug.metrics as metrics
 
-    def compilations():
-        return (metrics.metric_data("CompileTime") or [0])[0]
+    def count(metric):
+        return (metrics.metric_data(metric) or [0])[0]
 
-    found, counts = [], [compilations()]
+    def compilations():
+        return count("CompileTime")
+
+    found, counts, graphs = [], [compilations()], compiled_graphs()
     for lines in inputs:
         found += [[t.text, t.score] for best in translator.nbest(lines) for t in best]
         counts.append(compilations())
-    fallbacks = [name for name in metrics.counter_names() if name.startswith("aten::")]
-    print(json.dumps({"found": found, "compilations": counts, "fallbacks": fallbacks}))
+    notes = {"found": found, "compilations": counts, "fallbacks": list(counters("aten::"))}
+    notes["unfit"] = [line for graph in graphs for line in unfit_for_a_tpu(graph)]
+
+    def work():
+        calls = sum(counters("xla::").values())
+        return count("ExecuteTime"), count("TransferFromDeviceTime"), calls
+
+    before = work()
+    list(translator.nbest(inputs[-1][2:]))  # three batches of the last shape
+    notes["work"] = [after - first for first, after in zip(before, work())]
+    print(json.dumps(notes))
 """
 COMMON = {"batch_size": 4, "beam": 3, "nbest": 3, "max_len_b": 8}
 CASES = {
     "beam": COMMON,
     "rules": {**COMMON, "no_repeat_ngram_size": 2, "min_len": 3, "unkpen": 1, "max_len_a": 0.2},
     "sampling": {**COMMON, "sampling": True, "sampling_topp": 0.9, "temperature": 0.7},
+    "top-k": {**COMMON, "sampling": True, "sampling_topk": 4},
     "bf16": {**COMMON, "bf16": True},
 }
 # The second input has other lengths and another number of lines, within the same two shapes.
@@ -64,7 +78,7 @@ def on_xla(checkpoint):
     return dict(zip(CASES, map(json.loads, done.stdout.splitlines()), strict=True))
 
 
-@pytest.mark.parametrize("case", ["beam", "rules", "sampling"])
+@pytest.mark.parametrize("case", ["beam", "rules", "sampling", "top-k"])
 def test_the_results_are_the_cpus(checkpoint, on_xla, case):
     translator = seqtrain.load(checkpoint, cpu=True, **CASES[case])
     expected = [t for lines in INPUTS for best in translator.nbest(lines) for t in best]
@@ -84,3 +98,12 @@ def test_each_shape_compiles_once_and_nothing_falls_back(on_xla, case):
     assert 0 < after_first - before <= 2 * 2  # the encoder and the step, for two lengths
     assert after_second == after_first
     assert on_xla[case]["fallbacks"] == []
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_steps_are_replayed_and_read_once_in_four(on_xla, case):
+    (graphs_run, reads, calls), batches = on_xla[case]["work"], 3
+    steps = graphs_run - batches
+    assert steps >= 4 * batches and reads <= steps / 4 + batches
+    assert calls <= 20 * graphs_run  # to send the rules; a trace of one step takes hundreds
+    assert on_xla[case]["unfit"] == []

@@ -67,7 +67,7 @@ def test_nothing_compiles_after_the_first_epoch_and_nothing_falls_back(jobs, lau
     first, *later = (entry["compiles"] for entry in job.record("epoch"))
     if launch == "spmd":  # its first save gathers the shards, which takes graphs of its own
         first, *later = later
-    assert set(later) == {first} or (launch, name) == ("spmd", "masters")  # it has two epochs
+    assert later and set(later) == {first}
     for notes in job.notes:
         assert notes["compiles"] == first and notes["own_compiles"] > 0
         assert notes["fallbacks"] == []
@@ -89,10 +89,10 @@ def test_the_host_reads_nothing_within_an_epoch(jobs, launch, name):
 def test_a_steady_update_traces_nothing(jobs, launch, name):
     """One trace of a single layer's batch takes over 500 calls, and `deep` has twelve layers."""
     for notes in jobs.launch(launch)[name].notes:
-        calls = [after - before for before, after in pairwise(notes["calls"])]
-        # The counters are the process's. The first validation is traced, and a save copies.
-        steady = sorted(calls)[len(calls) // 2] / (1 if launch == "spmd" else LAUNCHES[launch])
-        assert steady <= 100
+        updates = pairwise(zip(notes["reads"], notes["calls"], strict=True))
+        # Those that no validation or save came before. The counters are the process's.
+        calls = [after - before for (reads, before), (same, after) in updates if reads == same]
+        assert len(calls) >= 3 and max(calls) <= 100
 
 
 @pytest.mark.parametrize(("launch", "name"), [*RUNS, ("one", "golden")])

@@ -75,7 +75,8 @@ def mark_step() -> None:
 
 def wait_for_device() -> None:
     """Wait until this replica's graphs have run, without reading from the device."""
-    xm.wait_device_ops(xm.xla_real_devices([str(torch_xla.device())]))
+    # An SPMD program runs on a virtual device, which only the empty list stands for.
+    xm.wait_device_ops([] if xr.is_spmd() else xm.xla_real_devices([str(torch_xla.device())]))
 
 
 def compile_graph(outputs: list[Tensor], donated: list[Tensor]) -> bytes:

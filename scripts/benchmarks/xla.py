@@ -1,0 +1,73 @@
+"""What an update costs an XLA device's host, replayed and traced.
+
+Run as a process, this trains on XLA's CPU device and prints the two figures of one of them.
+"""
+
+import statistics
+import subprocess
+import sys
+import time
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from benchmarks.processes import run
+from benchmarks.workloads import Bench
+
+# The host's work depends on the number of tensors, and not on their size.
+_JOB = """
+    --tpu --num_cores 1 --recipe base --bf16 --input_shapes 4x256 --max-update 16
+    --encoder-embed-dim 32 --encoder-ffn-embed-dim 32 --decoder-embed-dim 32
+    --decoder-ffn-embed-dim 32 --disable-validation --no-save
+"""
+_FIRST_STEADY_UPDATE = 4
+
+
+def replay(bench: Bench) -> None:
+    """the host's CPU time for an update of --recipe base's depth on XLA, replayed and traced"""
+    builder = Path(__file__).parents[1] / "environment"
+    python = subprocess.check_output([builder, "xla"], text=True).strip()
+    print("\n| update | host CPU ms | xla:: calls |\n| --- | --- | --- |")
+    for way in ("replayed", "traced"):
+        job = (bench.data, *_JOB.split(), "--save-dir", bench.fresh_folder())
+        lines = run(["env", "PJRT_DEVICE=CPU", python, "-m", __name__, way, *job]).lines
+        print(*(line for _, line in lines if line.startswith(f"| {way} |")), flush=True)
+
+
+def _measure(way: str, flags: list[str]) -> None:
+    from unittest import mock
+
+    from seqtrain.cli.train import parse_args
+    from seqtrain.config.resolve import given_values
+    from seqtrain.launch.start import single_backend
+    from seqtrain.train.configure import configure
+    from seqtrain.train.job import train
+    from seqtrain.train.trainer import Trainer
+
+    cfg = configure(given_values(parse_args(flags)))
+    backend, train_step = single_backend(cfg.distributed), Trainer.train_step
+    from torch_xla.debug import metrics
+
+    readings = []
+
+    def measured_step(trainer: Trainer, batches: Any) -> Any:
+        """From one update's start to the next, so that the loop around it counts too."""
+        names = [name for name in metrics.counter_names() if name.startswith("xla::")]
+        readings.append((1000 * time.thread_time(), sum(map(metrics.counter_value, names))))
+        return train_step(trainer, batches)
+
+    capture = backend.capture if way == "replayed" else lambda step: step
+    with (
+        mock.patch.object(backend, "capture", capture),
+        mock.patch.object(Trainer, "train_step", measured_step),
+    ):
+        train(cfg, backend)
+    milliseconds, calls = (
+        statistics.median(after - before for before, after in pairwise(column))
+        for column in zip(*readings[_FIRST_STEADY_UPDATE - 1 :], strict=True)
+    )
+    print(f"| {way} | {milliseconds:.1f} | {calls:,.0f} |")
+
+
+if __name__ == "__main__":
+    _measure(sys.argv[1], sys.argv[2:])
