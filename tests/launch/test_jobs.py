@@ -141,6 +141,13 @@ def test_a_collective_may_wait_any_time_for_a_rank_0_that_saves(usual, tmp_path)
     assert last_update(tmp_path) == 7
 
 
+def test_the_clock_stops_all_workers_at_the_next_update(usual, tmp_path):
+    words = [*usual, "--stop-time-hours", 1e-9]
+    with job(tmp_path, train, words, placed=by_variables, size=2) as forks:
+        assert "--stop-time-hours" in "".join(fork.output(0) for fork in forks)
+    assert last_update(tmp_path) == len(curve(tmp_path)) == 2
+
+
 def test_a_step_does_not_use_the_store(usual, tmp_path):
     def store_calls(updates):
         words = [*usual, "--max-update", updates, "--save-dir", tmp_path / str(updates)]
