@@ -51,6 +51,7 @@ def train_until_the_group_is_signalled(cfg, group_id, backend):
     """The runtime replaces the handler, and also starts a thread that takes signals."""
     replace_handler_as_libtpu_does()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+    assert os.getpgrp() != group_id  # or the kernel's choice of a thread would decide
     backend.group.gather(None)
     if backend.group.rank == 1:
         os.killpg(group_id, signal.SIGTERM)
