@@ -16,6 +16,7 @@ _ROLE_NAMES = {
     "system": {"hypothesis", "hyp", "prediction", "mt", "system", "output"},
 }
 _ALSO_PROVENANCE = {"source", "src", "reference"}
+_JUST_TEXT = ("text", "sentence")
 _ALSO_ROW_NUMBER = {"id", "no", "nr"}  # Indonesian, Norwegian and Ndebele
 # A number, a time, an identifier with a digit, or an address.
 _CODE = re.compile(r"(?=.*\d)[\w.,:/#+%-]*[^\W_]%?|[\d./-]+ [\d:.+]+|https?://\S+", re.ASCII)
@@ -48,7 +49,7 @@ def _named(names: Sequence[str], wanted: set[str]) -> list[int]:
 def _fitting(names: Sequence[str], side: Side, context: ReadContext) -> list[list[int]]:
     groups = candidates(names, side)
     if context.only and not side.column and not groups:  # as in the JSON that `translate` writes
-        groups = [[i for i, name in enumerate(names) if name.lower() in ("text", "sentence")]]
+        groups = [[i for i, name in enumerate(names) if name.lower() in _JUST_TEXT]]
     return list(filter(None, groups))
 
 
@@ -134,14 +135,14 @@ def _check_roles(
     others = [name for i, name in enumerate(names) if i not in chosen and name not in unfit]
     if len(by_role) == 2:
         check_direction(path, context)
-    elif by_role and others and languages.normalize(by_role[0]) in _ALSO_PROVENANCE:
-        has_languages = any(
-            languages.normalize(name) in languages.common_names() for name in others
-        )
-        if len(chosen) == 2 or has_languages:
+    if len(by_role) == len(chosen):  # Then only a column such as `text` or `English` casts doubt.
+        known = languages.common_names().union(_JUST_TEXT) - _ALSO_ROW_NUMBER
+        others = [name for name in others if name.lower() in known]
+    for name in by_role:
+        if others and languages.normalize(name) in _ALSO_PROVENANCE:
             problem = (
-                f"the column {by_role[0]!r} may hold the text or tell where it is from; there is "
-                f"also text in {quote_names(others)}."
+                f"the column {name!r} may hold the text or tell where it is from; there is also "
+                f"text in {quote_names(others)}."
             )
             raise InputError(problem, context.how_to_choose, path, line)
 

@@ -1,10 +1,12 @@
 """One file to read, whether it lies on a disk, behind a URL, in a pipe or in a zip archive."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import re
 import tempfile
+import weakref
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -26,7 +28,10 @@ _ROOTS: dict[str, CorpusFormat] = {
     "dataset": "wmt",
     **dict.fromkeys(("srcset", "refset", "tstset", "mteval", "doc", "seg"), "sgml"),
 }
-_MARKUP_START = re.compile(rf"\s*<(\?xml|!--|!doctype|({'|'.join(_ROOTS)})\b)", re.IGNORECASE)
+_MARKUP_START = re.compile(
+    r"\s*<(\?xml|!--|!doctype|(tmx|xliff|dataset|srcset|refset|tstset|mteval)\b|(doc|seg) +\w+=)",
+    re.IGNORECASE,
+)
 _ELEMENT = re.compile(r"<(?:\w+:)?([a-z][\w.-]*)")
 
 
@@ -34,7 +39,8 @@ _ELEMENT = re.compile(r"<(?:\w+:)?([a-z][\w.-]*)")
 class Document:
     path: str
     member: str | None = None
-    """Its name in the zip archive at `path`."""
+    """Its name in `container`, the zip archive at `path`."""
+    container: "Document | None" = None
     part: str | None = None
     """A sheet of a workbook, or a translation in a test set."""
     passed_over: Sequence[str] = ()
@@ -80,13 +86,12 @@ class Document:
         return text.lines_of(self.chunks(), self.name, encoding, mark_damage=mark_damage)
 
     def _read(self) -> Iterator[bytes]:
-        if self.member is None:
+        if not (self.container and self.member):
             yield from text.read_chunks(self.path, self.name)
             return
         with (
-            Document(self.path).archive() as archive,
             library_errors(self.name, "a member of a zip archive"),
-            archive.open(self.member) as file,
+            self.container.archive.open(self.member) as file,
         ):
             yield from iter(lambda: file.read(1 << 18), b"")
 
@@ -105,10 +110,13 @@ class Document:
                 copy.seek(0)
             yield copy
 
-    @contextlib.contextmanager
-    def archive(self) -> Iterator[zipfile.ZipFile]:
-        with self.seekable() as file:
-            yield open_archive(file, self.name)
+    @cached_property
+    def archive(self) -> zipfile.ZipFile:
+        """It stays open for its members, of which there may be thousands."""
+        # A copy holds the file, as a finalizer that refers to its object would keep it alive.
+        stack, copy = contextlib.ExitStack(), dataclasses.replace(self)
+        weakref.finalize(self, stack.close)
+        return open_archive(stack.enter_context(copy.seekable()), self.name)
 
     def evident_format(self) -> CorpusFormat | None:
         """The format that the first bytes prove. Other XML is refused, as markup is no text."""

@@ -26,6 +26,7 @@ SUFFIXES: dict[str, CorpusFormat] = {
     ".tmx": "tmx",
     **dict.fromkeys((".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"), "xliff"),
 }
+TEXT_TABLES = ("tsv", "csv", "jsonl")
 _READERS: dict[CorpusFormat, Callable[[Document, ReadContext], Iterator[Row]]] = {
     "tsv": tables.read_tsv,
     "csv": tables.read_csv,
@@ -36,6 +37,7 @@ _READERS: dict[CorpusFormat, Callable[[Document, ReadContext], Iterator[Row]]] =
     "xliff": xliff.read_xliff,
     "wmt": wmt.read_wmt,
 }
+_NEVER_PLAIN = {".zip", *(s for s, kind in SUFFIXES.items() if kind not in TEXT_TABLES)}
 # How WMT and IWSLT name the two files of a test set.
 _SGML_NAMES = ("{}-{}.{}.sgm", "{0}.{2}.sgm", "{0}.{2}.xml")
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?:-[0-9a-f]+)?\.parquet")
@@ -138,16 +140,17 @@ def _find(prefix: str, context: ReadContext) -> list[CorpusInput]:
     if chosen not in (None, "paired", "sgml"):
         return open_file(document, context)
     paths = [_side_file(prefix, language) for language in languages]
+    is_folder = not all(paths) and files.is_directory(prefix)
+    if chosen != "paired" and not all(paths) and not is_folder and exists(document.path):
+        return open_file(document, context)
     if not any(paths):
         paths = [_sgml_file(prefix, language, i) for i, language in enumerate(languages)]
     if all(paths):
         return [CorpusInput("paired", [Document(str(path)) for path in paths])]
     if chosen is None and not any(paths) and (shards := _shards(prefix)):
         return [CorpusInput("parquet", [Document(shard)]) for shard in shards]
-    if chosen != "paired" and exists(document.path) and not os.path.isdir(prefix):
-        return open_file(document, context)
     missing = _side_name(prefix, languages[paths.index(None)])
-    folder = f" {prefix} is a folder, not a prefix." if os.path.isdir(prefix) else ""
+    folder = f" {prefix} is a folder, not a prefix." if is_folder else ""
     if not any(paths) and document.suffix in (*SUFFIXES, ".zip", ".xml", ".sgm"):
         missing = prefix
     raise InputError(f"there is no such file.{folder}", _WHAT_TO_GIVE, missing)
@@ -158,7 +161,7 @@ def _side_name(prefix: str, language: str | None) -> str:
 
 
 def _side_file(prefix: str, language: str | None) -> str | None:
-    if not language and (Document(prefix).suffix in SUFFIXES or prefix.endswith(".zip")):
+    if not language and Document(prefix).suffix in _NEVER_PLAIN:
         return None
     names = (_side_name(prefix, language) + suffix for suffix in ("", *COMPRESSION_SUFFIXES))
     return next(filter(exists, names), None)
@@ -173,8 +176,6 @@ def _sgml_file(prefix: str, language: str | None, side: int) -> str | None:
 def _shards(prefix: str) -> list[str]:
     """Hugging Face's PREFIX-00000-of-00002.parquet and so on."""
     folder, stem = posixpath.split(prefix)
-    if not stem or exists(prefix):
-        return []
     names = [name for name in files.list_names(folder or ".") if name.startswith(stem)]
     shards = [match for name in names if (match := _SHARD.fullmatch(name, len(stem)))]
     if shards and [(int(s[1]), int(s[2])) for s in shards] != [
@@ -211,8 +212,7 @@ def open_file(document: Document, context: ReadContext) -> list[CorpusInput]:
 
 
 def _open_archive(document: Document, context: ReadContext) -> list[CorpusInput]:
-    with document.archive() as archive:
-        members = archive.namelist()
+    members = document.archive.namelist()
     if xlsx.WORKBOOK_MEMBER in members:
         return [CorpusInput("xlsx", [sheet]) for sheet in xlsx.find_sheets(document, context)]
     if document.member:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from seqtrain.config.preprocess import CorpusOptions
 from seqtrain.preprocess.documents import ZIP_START, Document
 from seqtrain.preprocess.formats import tables, wmt, xlsx
-from seqtrain.preprocess.inputs import SUFFIXES, CorpusInput, locate, open_file
+from seqtrain.preprocess.inputs import SUFFIXES, TEXT_TABLES, CorpusInput, locate, open_file
 from seqtrain.preprocess.rows import ReadContext, Role, one_line
 
 logger = logging.getLogger(__name__)
@@ -72,8 +72,7 @@ def _has_part(document: Document) -> bool:
     """Otherwise what follows the # is a column."""
     if not document.head.startswith(ZIP_START):
         return document.evident_format() in ("wmt", "sgml")
-    with document.archive() as archive:
-        is_workbook = xlsx.WORKBOOK_MEMBER in archive.namelist()
+    is_workbook = xlsx.WORKBOOK_MEMBER in document.archive.namelist()
     return not is_workbook or document.part in ("*", *xlsx.sheet_names(document))
 
 
@@ -86,7 +85,7 @@ def _inputs(document: Document, context: ReadContext) -> list[CorpusInput]:
     if document.head.startswith(ZIP_START) or context.options.columns:
         return open_file(document, context)
     named = SUFFIXES.get(document.suffix)
-    if named not in ("tsv", "csv", "jsonl"):
+    if named is None or named not in TEXT_TABLES:
         return []
     first = next(filter(str.strip, document.lines(context.options.encoding)), "").lstrip()
     if named == "jsonl":

@@ -79,6 +79,12 @@ def test_a_name_alone_does_not_choose_a_column(table, column, source, values, me
     assert read(name, source, "en", columns=["1", "2"]) == PAIRS
 
 
+def test_source_beside_text_may_be_where_it_is_from(table):
+    with pytest.raises(InputError, match="there is also text in 'text'"):
+        read(table(["text", "translation", "source"], PROSE))
+    assert read(table(["source", "target", "comment"], PROSE)) == PAIRS
+
+
 def test_columns_that_the_user_chooses_may_hold_anything(table):
     name = table(["en", "de", "n"], ["1", "2", "3"])
     assert read(name, columns=["en", "n"]) == [(s, str(n)) for n, (s, _) in enumerate(PAIRS, 1)]

@@ -227,7 +227,7 @@ def test_the_report_tells_what_a_workbook_lost_or_changed(work):
     said = work.run(work.write("c.xlsx", workbook(percent, Notes=[["Hi"]], Text=[*HEADED, *odd])))
     assert work.pairs() == [*PAIRS, ("1990", "2020-01-02"), ("7%", "TRUE")]
     assert "spelt anew: 2, kept (c.xlsx#Text, lines 4, 5)" in said
-    assert "sheets left out, as no header names their text: 'Notes'" in said
+    assert "sheets left out, as hidden or without a fitting header: 'Notes'" in said
 
 
 def test_shards_are_one_subset_and_must_all_be_there(work, tmp_path):
@@ -294,6 +294,20 @@ def test_sgml_gives_only_its_segments(work, names):
     loud = sgml("ref", ref=TARGETS).replace("seg", "SEG").replace('"1"', "1").replace("\n", "\r\n")
     work.write(names[1], loud)
     assert read("t") == [("AT&T & 1 < 2 <unk> &copy=", "x y"), ("c d", "z ö")]
+
+
+def test_the_flag_tells_markup_from_text(work):
+    markup_first = ['<seg id="1">a</seg>', "b"]
+    assert read(work.paired(markup_first, TARGETS), corpus_format="paired")[0][0] == markup_first[0]
+    work.paired(*(["<p>", f"<seg>{word}</seg>"] for word in "ax"))
+    assert read("c", corpus_format="sgml") == [("a", "x")]
+
+
+@pytest.mark.parametrize("name", ["de-en.txt.zip", "flat.parquet", "matches.xml", "all.xml"])
+def test_a_source_needs_no_target_language(work, name):
+    words = ["--only-source", "-s", "en", "--trainpref", work.write(name, VARIANTS[name]())]
+    said = seqtrain("preprocess", *words, "--destdir", "out")
+    assert "train: 2 sentences" in said.out + said.err and "en: 'a b'" in said.out + said.err
 
 
 def test_sgml_is_aligned_by_its_ids(work):

@@ -43,7 +43,9 @@ def find_members(
             f"Name one, as in '{archive.path}#{chosen[0]}', or all with '{archive.path}#*'.",
             archive.path,
         )
-    return [[Document(archive.path, member) for member in corpora[name]] for name in chosen]
+    return [
+        [Document(archive.path, member, archive) for member in corpora[name]] for name in chosen
+    ]
 
 
 def _paired(names: list[str], context: ReadContext) -> dict[str, list[str]]:

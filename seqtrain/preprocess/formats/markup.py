@@ -103,7 +103,6 @@ class _RecordParser:
         parser.XmlDeclHandler = self._declaration
         parser.StartElementHandler = self._start
         parser.EndElementHandler = self._end
-        parser.CharacterDataHandler = self._characters
         parser.EntityDeclHandler = parser.SkippedEntityHandler = self._entity
 
     def parse(self, chunks: Iterator[bytes]) -> Iterator[XmlRecord]:
@@ -174,16 +173,15 @@ class _RecordParser:
         if self._depth and tag in self._tags:
             self._fail(f"the <{tag}> before this one is not closed.")
         if self._depth or tag in self._tags:
+            if not self._depth:
+                self._builder = TreeBuilder()
+                self._parser.CharacterDataHandler = self._builder.data
             self._depth += 1
-            attributes[_LINE] = str(self._current_line)
+            attributes[_LINE] = str(self._lines_before + self._parser.CurrentLineNumber)
             self._builder.start(tag, attributes)
         else:
             inherited = self._around[-1][1] if self._around else {}
             self._around.append((name, {**inherited, **attributes}))
-
-    def _characters(self, text: str) -> None:
-        if self._depth:
-            self._builder.data(text)
 
     def _end(self, name: str) -> None:
         if not self._depth:
@@ -193,7 +191,7 @@ class _RecordParser:
         self._depth -= 1
         if not self._depth:
             self._done.append(XmlRecord(element, self._around[-1][1]))
-            self._builder = TreeBuilder()
+            self._parser.CharacterDataHandler = None
 
     def _entity(self, name: str, *_: object) -> NoReturn:
         # Entities can expand without bound or name other files, and these formats have none.
@@ -251,7 +249,7 @@ def segment_text(segment: Element, originals: Mapping[str, str] | None = None) -
 
 
 def note_codes(segments: Sequence[Element], context: ReadContext, path: str, line: int) -> None:
-    if any(inner.tag in _CODES for segment in segments for inner in segment.iter()):
+    if any(inner.tag in _CODES for marked in filter(len, segments) for inner in marked.iter()):
         context.note("units with inline codes, read without them", path, line)
 
 

@@ -48,12 +48,14 @@ def read_paired(
 
 
 def _test_set(document: Document, context: ReadContext) -> Version | None:
-    found = document.evident_format()
-    if found is None:
+    chosen = context.options.corpus_format
+    found = chosen if chosen in ("paired", "sgml") else document.evident_format()
+    if found in (None, "paired"):
         return None
     if found != "sgml":
         problem = f"this is a {found} file, where the text of one language was expected."
-        raise InputError(problem, "Give the file's own name, not a prefix.", document.name)
+        remedy = "Give its own name, not a prefix. --corpus-format paired reads it as plain text."
+        raise InputError(problem, remedy, document.name)
     first, *others = read_sgml_versions(document, context)
     if others:
         left_out = quote_names([other.name for other in others])

@@ -324,7 +324,8 @@ def _has_spreadsheet_quotes(document: Document, context: ReadContext) -> bool:
         insides = (field[1:-1] for field in re.findall(_QUOTED, record))
         proven = proven or any('"' in s or ("\n" in s) != ("\t" in s) for s in insides)
     if first_quoted and not (proven or all_quoted):
-        if context.only:  # `translate` and `score` have no flag for it, and lose nothing this way
+        if context.only:  # `translate` and `score` have no --quoting
+            context.warn(f"{path}, line {first_quoted}", "quotation marks are kept as text.")
             return False
         raise InputError(
             "a field is in quotation marks, which may be a spreadsheet's or part of the text.",

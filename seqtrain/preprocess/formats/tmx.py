@@ -32,7 +32,9 @@ def read_tmx(document: Document, context: ReadContext) -> Iterator[Row]:
             if (names := tuple(languages[index] for (index,) in found)) not in taken:
                 taken.add(names)
                 context.took(path, [f"the variants in {name!r}" for name in names])
-            note_codes(chosen, context, path, line)
+            note_codes(
+                [seg for variant in chosen for seg in variant.iter("seg")], context, path, line
+            )
             yield line, list(map(_text, chosen))
     if seen and not taken:
         problem = (

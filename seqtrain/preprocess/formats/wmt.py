@@ -76,7 +76,11 @@ def read_xml_versions(document: Document, context: ReadContext) -> tuple[list[_K
             suites.add(number)
         for text in (child for child in doc if child.tag in _KINDS):
             name = text.get("translator") or text.get("system", "")
-            label = (text.tag, "" if text.tag == "src" else name, text.get("lang", ""))
+            label = (
+                text.tag,
+                "" if text.tag == "src" else name,
+                text.get("lang") or text.get("language", ""),
+            )
             segments = found.setdefault(label, Version(*label)).segments
             for position, segment in enumerate(text.iter("seg"), 1):
                 key: _Key = number, segment.get("id", str(position))
@@ -140,14 +144,14 @@ def read_sgml_versions(document: Document, context: ReadContext) -> list[Version
         segments = found.setdefault(name, Version("ref", name)).segments
         key = (doc, segment)
         segments[(key, str(number)) if key in segments else key] = line, text
+    if document.part and document.part not in found:
+        problem = f"the translations here are {quote_names(list(found))}."
+        raise InputError(problem, "Name one of them as FILE#NAME.", path)
     versions = list(found.values())
     if max(Counter(key for v in versions for key in v.segments).values(), default=0) <= 1:
         # No segment comes twice, so this is one text, whoever translated each document.
         pairs = (item for version in versions for item in version.segments.items())
         return [Version("ref", "", segments=dict(sorted(pairs, key=lambda item: item[1][0])))]
-    if document.part and document.part not in found:
-        problem = f"the translations here are {quote_names(list(found))}."
-        raise InputError(problem, "Name one of them as FILE#NAME.", path)
     return [found[document.part]] if document.part else versions
 
 

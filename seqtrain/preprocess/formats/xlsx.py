@@ -30,8 +30,9 @@ def find_sheets(document: Document, context: ReadContext) -> list[Document]:
     with _workbook(document, formulas=True) as book:
         if document.part in book.sheetnames:
             return [document]
-        sheets = {s.title: _top_rows(s) for s in book.worksheets if s.sheet_state == "visible"}
-    filled = [title for title, top in sheets.items() if top]
+        sheets = {s.title: _top_rows(s) for s in book.worksheets}
+        hidden = [s.title for s in book.worksheets if s.sheet_state != "visible"]
+    filled = [title for title, top in sheets.items() if top and title not in hidden]
     named = [title for title in filled if named_header(sheets[title], context) is not None]
     chosen = named or filled
     if not filled:
@@ -47,7 +48,7 @@ def find_sheets(document: Document, context: ReadContext) -> list[Document]:
             f"Name one, as in '{document.path}#{chosen[0]}', or all with '{document.path}#*'.",
             document.path,
         )
-    others = [title for title in filled if title not in chosen]
+    others = [title for title, top in sheets.items() if top and title not in chosen]
     return [dataclasses.replace(document, part=title, passed_over=others) for title in chosen]
 
 
@@ -60,7 +61,9 @@ def read_xlsx(document: Document, context: ReadContext) -> Iterator[Row]:
     path = document.name
     if document.passed_over:
         sheets = quote_names(document.passed_over)
-        context.warn(document.path, f"sheets left out, as no header names their text: {sheets}.")
+        context.warn(
+            document.path, f"sheets left out, as hidden or without a fitting header: {sheets}."
+        )
     for number, texts in read_table(_records(document), path, context, "xlsx"):
         kinds = set(map(type, texts))
         if _NoValue in kinds:
