@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from seqtrain.config.devices import SpeedOptions
+from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.reference import Ops
@@ -85,8 +85,8 @@ class Backend(Protocol):
     def fastest_precision(self) -> str:
         """The fastest format that is safe on this hardware: fp32, bf16 or fp16."""
 
-    def configure(self, options: SpeedOptions, *, recomputes: bool) -> None:
-        """Choose the `ops` for training, or refuse the options. `recomputes`: layers run twice."""
+    def configure(self, cfg: TrainConfig) -> None:
+        """Learn how the job is to be sped up, or refuse that. It comes before `prepare`."""
 
     def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
         """Take over an fp32 CPU model for training."""

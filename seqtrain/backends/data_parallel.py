@@ -1,6 +1,7 @@
 """Data parallelism over torch.distributed, plain and with ZeRO. Gradients are summed in fp32."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -8,9 +9,22 @@ from torch import Tensor
 
 from seqtrain.backends.base import ProcessGroup
 from seqtrain.model.transformer import Transformer
-from seqtrain.optim.master import FlatParameter, MasterParameter, SparseParameter, State, flatten
+from seqtrain.optim.master import (
+    FlatParameter,
+    MasterParameter,
+    SparseParameter,
+    State,
+    flatten,
+    padded_size,
+)
 from seqtrain.optim.parameters import Parameters, cpu_copy
 from seqtrain.optim.precision import Precision
+
+
+class _Message(NamedTuple):
+    tensor: Tensor
+    travelling: Tensor
+    work: dist.Work
 
 
 class DataParallel(Parameters):
@@ -29,6 +43,8 @@ class DataParallel(Parameters):
         device: torch.device,
         num_sums: int,
         buffer_bytes: float,
+        *,
+        sends_bf16: bool = False,
     ) -> None:
         _broadcast_parameters(model, device)
         super().__init__(model, precision, device, num_sums, buffer_bytes)
@@ -40,7 +56,13 @@ class DataParallel(Parameters):
         for buffer, grad in zip(late, grads, strict=True):
             buffer.set_grad(grad)
         self._complete: set[MasterParameter] | None = None
-        self._sent: list[dist.Work] = []
+        self._sends_bf16 = sends_bf16
+        self._sent: list[_Message] = []
+
+    def _sparse_parameter(
+        self, name: str, weight: Tensor, master: Tensor | None
+    ) -> MasterParameter:
+        return SparseParameter(name, weight, master)  # worth a wait: each row then travels once
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
         self._complete = set() if is_last else None
@@ -57,10 +79,12 @@ class DataParallel(Parameters):
         for buffer in self._early[len(self._sent) :]:
             if not self._complete.issuperset(buffer.members):
                 break
+            self._add_gradients()
             self._send(buffer.grad)
 
     def _send(self, tensor: Tensor) -> None:
-        self._sent.append(dist.all_reduce(tensor, async_op=True))
+        travelling = tensor.bfloat16() if self._sends_bf16 else tensor
+        self._sent.append(_Message(tensor, travelling, dist.all_reduce(travelling, async_op=True)))
 
     def start_over(self) -> bool:
         return not self._sent and super().start_over()
@@ -68,7 +92,9 @@ class DataParallel(Parameters):
     def all_reduce(self) -> None:
         for buffer in self._early[len(self._sent) :]:
             self._send(buffer.grad)
-        self._send(self._last_message)
+        if self._sends_bf16:  # which could not count tokens
+            dist.all_reduce(self.sums)
+        self._send(self._last_message[padded_size(self.sums) if self._sends_bf16 else 0 :])
         for parameter in self.buffers:
             if isinstance(parameter, SparseParameter):
                 _all_reduce_rows(parameter)
@@ -80,8 +106,10 @@ class DataParallel(Parameters):
 
     def _wait(self) -> None:
         sent, self._sent = self._sent, []
-        for work in sent:
+        for tensor, travelling, work in sent:
             work.wait()
+            if travelling is not tensor:
+                tensor.copy_(travelling)
 
 
 class ZeroDataParallel(DataParallel):
@@ -89,6 +117,8 @@ class ZeroDataParallel(DataParallel):
 
     No parameter is cut, so optimisers that need a whole matrix work unchanged.
     """
+
+    exchanges_in_update = True
 
     def __init__(
         self,
@@ -98,10 +128,14 @@ class ZeroDataParallel(DataParallel):
         num_sums: int,
         buffer_bytes: float,
         group: ProcessGroup,
+        *,
+        sends_bf16: bool = False,
     ) -> None:
         self._group = group
         # A buffer has one owner, so at the same size it would be complete that much later.
-        super().__init__(model, precision, device, num_sums, buffer_bytes / group.size)
+        super().__init__(
+            model, precision, device, num_sums, buffer_bytes / group.size, sends_bf16=sends_bf16
+        )
         self._owner |= {buffer: self._owner[buffer.members[0]] for buffer in self.buffers}
         for parameter, owner in self._owner.items():
             if owner != group.rank:
@@ -129,8 +163,8 @@ class ZeroDataParallel(DataParallel):
         dist.all_reduce(norms)
         return norms
 
-    def copy_to_model(self) -> None:
-        super().copy_to_model()
+    def copy_to_model(self, buffers: Sequence[MasterParameter]) -> None:
+        super().copy_to_model(buffers)
         sent = [dist.broadcast(b.weight, self._owner[b], async_op=True) for b in self._flat]
         for buffer in self.buffers:
             if isinstance(buffer, SparseParameter) and len(buffer.rows):

@@ -40,7 +40,7 @@ class ShardedParameter(MasterParameter):
 
 
 class FullySharded(Parameters):
-    exchanges_in_backward = True
+    exchanges_in_backward = exchanges_in_update = True
 
     def __init__(
         self,
@@ -50,8 +50,10 @@ class FullySharded(Parameters):
         num_sums: int,
         *,
         reshards: bool,
+        sends_bf16: bool,
     ) -> None:
         self._reshards = reshards
+        self._reduce_dtype = torch.bfloat16 if sends_bf16 else torch.float32
         self._rows = {name: len(parameter) for name, parameter in model.named_parameters()}
         # The copy has the same modules, but neither their parameters nor a second vocabulary.
         memo: dict[int, object] = {id(part): part for part in (model.ops, model.vocabulary)}
@@ -64,7 +66,7 @@ class FullySharded(Parameters):
         model = self.model
         mesh = init_device_mesh(self.device.type, (dist.get_world_size(),))
         policy = MixedPrecisionPolicy(
-            self.precision.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False
+            self.precision.dtype, reduce_dtype=self._reduce_dtype, cast_forward_inputs=False
         )
         # The root keeps the embeddings, which the backward pass needs first and last.
         for module in (*model.encoder.layers, *model.decoder.layers, model):

@@ -1,23 +1,28 @@
 """The CPU and CUDA devices, in eager PyTorch."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import cast
 
 import torch
 
+from seqtrain.backends import cuda
 from seqtrain.backends.base import ProcessGroup, Step
-from seqtrain.backends.cuda_graphs import CudaGraphs
+from seqtrain.backends.cuda_graphs import CudaGraphs, check_graphs
 from seqtrain.backends.data_parallel import DataParallel, ZeroDataParallel
-from seqtrain.config.devices import DeviceOptions, DistributedOptions, SpeedOptions
+from seqtrain.config.devices import DeviceOptions, DistributedOptions
+from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch
+from seqtrain.data.flat import flatten
 from seqtrain.errors import InputError
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.cpu.c_ops import COps
 from seqtrain.ops.cpu.hardware import has_fast_bf16, keep_freed_memory
 from seqtrain.ops.cpu.torch_ops import TorchCpuOps
-from seqtrain.ops.eager import CudaOps
+from seqtrain.ops.cuda.torch_ops import CudaOps
+from seqtrain.ops.fast_forms import FastForms
 from seqtrain.ops.reference import Ops
-from seqtrain.optim.parameters import Parameters
+from seqtrain.optim.parameters import BUFFER_BYTES, GPU_BUFFER_BYTES, Parameters
 from seqtrain.optim.precision import Precision
 
 
@@ -27,8 +32,9 @@ class NativeBackend:
     def __init__(self, device: torch.device, group: ProcessGroup, options: DeviceOptions) -> None:
         self.name, self.device, self.group = device.type, device, group
         self.world_size, self.ranks = group.size, range(group.rank, group.rank + 1)
-        self._speed = SpeedOptions()
+        self._cfg: TrainConfig | None = None
         self._compilations: Callable[[], int | None] = lambda: None
+        self._captures = False
         self.ops: Ops
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -40,47 +46,72 @@ class NativeBackend:
     def fastest_precision(self) -> str:
         if self.device.type == "cpu":
             return "bf16" if has_fast_bf16() else "fp32"
-        generation = torch.cuda.get_device_capability(self.device)[0]
-        return "bf16" if generation >= 8 else "fp16" if generation == 7 else "fp32"
+        generation = cuda.generation(self.device)
+        return "bf16" if generation >= cuda.AMPERE else "fp16" if generation == 7 else "fp32"
 
-    def configure(self, options: SpeedOptions, *, recomputes: bool) -> None:
-        if options.cuda_graphs and self.device.type != "cuda":
+    def configure(self, cfg: TrainConfig) -> None:
+        if cfg.speed.cuda_graphs and self.device.type != "cuda":
             raise InputError(
                 "--cuda-graphs needs a GPU, but this job is on the CPU.", "Leave it out."
             )
-        self._speed = options
+        self._cfg = cfg
         if self.device.type == "cpu":
             keep_freed_memory()
-            if options.compile:
+            if cfg.speed.compile:
                 self.ops = TorchCpuOps()
-        if recomputes:  # a layer must drop the same elements the second time
+        if cfg.model.checkpoint_activations:  # a layer must drop the same elements the second time
             self.ops.portable_attention_dropout = True
-        if options.compile:
-            from seqtrain.ops.compiled import CompiledOps  # takes a second
+
+    def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
+        cfg = self._cfg
+        assert cfg is not None
+        if cfg.speed.compile:
+            from seqtrain.ops.compiled import CompiledOps, compile_for_training  # takes a second
 
             self.ops = CompiledOps(self.ops)
             self._compilations = self.ops.compilations
-
-    def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
-        model.bind(self.ops)
-        if self._speed.compile:
-            from seqtrain.ops.compiled import compile_for_training
-
             for layer in (*model.encoder.layers, *model.decoder.layers):
                 compile_for_training(layer)
-        return self._parameters(model, precision, num_sums)
+        if self.device.type == "cuda":
+            self._prepare_gpu(cfg, model, precision)
+        params = self._parameters(model.bind(self.ops), precision, num_sums)
+        if self._captures and cfg.speed.cuda_graphs:
+            params.exchanges_in_backward = False
+        return params
+
+    def _prepare_gpu(self, cfg: TrainConfig, model: Transformer, precision: Precision) -> None:
+        cuda.warn_of_slow_precision(self.device, precision)
+        forms = FastForms(self.group.gather)
+        if not (cfg.speed.compile or cfg.speed.no_gpu_kernels):
+            self.ops = cuda.checked_ops(
+                model,
+                precision,
+                self.device,
+                forms,
+                portable_attention_dropout=self.ops.portable_attention_dropout,
+                rdrop=bool(cfg.criterion.rdrop_alpha),
+            )
+        self.ops.fast_forms = forms
+        if cuda.wants_graphs(cfg):
+            self._captures = forms.admit("graphs", partial(check_graphs, self.device))
+        cuda.require_sound_context(self.device)
 
     def _parameters(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
-        return Parameters(model, precision, self.device, num_sums)
+        buffer_bytes = GPU_BUFFER_BYTES if self.device.type == "cuda" else BUFFER_BYTES
+        return Parameters(model, precision, self.device, num_sums, buffer_bytes)
 
     def capture(self, step: Step) -> Step:
-        return cast(Step, CudaGraphs(step)) if self._speed.cuda_graphs else step
+        if not self._captures:
+            return step
+        return cast(Step, CudaGraphs(step, compiles_shapes=self.compilations() is not None))
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         (batch,) = batches
         if self.device.type == "cpu":
             return batch
-        return batch.map(lambda tensor: tensor.pin_memory().to(self.device, non_blocking=True))
+        if "attention" in self.ops.fast_forms:
+            batch = flatten(batch, few_sizes=self._captures)
+        return cuda.to_device(batch, self.device)
 
     def mark_step(self) -> None:
         """Eager operations have started already."""
@@ -111,12 +142,17 @@ class DistributedBackend(NativeBackend):
     def _parameters(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
         options, device = self._options, self.device
         self.group.gather(None)  # this barrier has no deadline for a slow worker; a collective has
+        sends_bf16 = options.bf16_gradient_exchange
         if options.fully_sharded:
             from seqtrain.backends.fsdp import FullySharded  # takes a second or more
 
             reshards = not options.no_reshard_after_forward
-            return FullySharded(model, precision, device, num_sums, reshards=reshards)
+            return FullySharded(
+                model, precision, device, num_sums, reshards=reshards, sends_bf16=sends_bf16
+            )
         bucket_bytes = options.bucket_cap_mb * 2**20
         if options.zero_sharding == "os":
-            return ZeroDataParallel(model, precision, device, num_sums, bucket_bytes, self.group)
-        return DataParallel(model, precision, device, num_sums, bucket_bytes)
+            return ZeroDataParallel(
+                model, precision, device, num_sums, bucket_bytes, self.group, sends_bf16=sends_bf16
+            )
+        return DataParallel(model, precision, device, num_sums, bucket_bytes, sends_bf16=sends_bf16)

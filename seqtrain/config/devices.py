@@ -145,12 +145,15 @@ class DistributedOptions(DeviceOptions, XlaOptions):
         " pass, and its gradient until the update",
     )
     bucket_cap_mb: float = option(25.0, "megabytes of gradients that travel together", above=0)
+    bf16_gradient_exchange: bool = option(
+        False, "send gradients between CPU or GPU workers in bf16: half the bytes, for slow links"
+    )
     spmd: bool = option(
         False, "on XLA, run one program over all devices, with sharded optimiser state"
     )
     find_unused_parameters: bool = option(False, "no effect: unused parameters are always allowed")
     gradient_as_bucket_view: bool = option(False, "no effect: gradients always lie in buckets")
-    fp32_reduce_scatter: bool = option(False, "no effect: gradients are always summed in fp32")
+    fp32_reduce_scatter: bool = option(False, "no effect: gradients are summed in fp32 by default")
     broadcast_buffers: bool = option(False, "no effect: no buffer changes in training")
     fast_stat_sync: bool = option(False, "no effect: statistics always travel as one tensor")
     all_gather_list_size: int = option(16384, "no effect: messages between workers have no limit")
@@ -176,6 +179,8 @@ class DistributedOptions(DeviceOptions, XlaOptions):
         if self.fully_sharded or self.zero_sharding == "os":
             flag = "--ddp-backend fully_sharded" if self.fully_sharded else "--zero-sharding os"
             raise InputError(f"{flag} does not work on XLA.", "Use --spmd to shard there.")
+        if self.bf16_gradient_exchange:
+            raise InputError("--bf16-gradient-exchange does not work on XLA.", "Leave it out.")
         for name in _NATIVE_ONLY:
             if name in self.given:
                 raise InputError(
@@ -189,9 +194,19 @@ class SpeedOptions(Options):
     """Speed."""
 
     compile: bool = option(False, "train the layers and the loss through torch.compile")
-    cuda_graphs: bool = option(
-        False, "capture each batch shape's forward and backward pass once, and replay it"
+    no_gpu_kernels: bool = option(
+        False, "on a GPU, use neither our Triton kernels nor variable-length attention"
     )
+    cuda_graphs: bool = option(
+        False,
+        "replay each batch's pass as a CUDA graph even with --compile or on several workers,"
+        " which then exchange gradients after it (default: only on one GPU, with fixed shapes)",
+    )
+    no_cuda_graphs: bool = option(False, "on a GPU, capture no graph")
     profile: bool = option(
         False, "time ten updates; write profile.txt and trace.json to the save directory"
     )
+
+    def check(self) -> None:
+        if self.cuda_graphs and self.no_cuda_graphs:
+            raise InputError("--cuda-graphs and --no-cuda-graphs disagree.", "Leave one out.")

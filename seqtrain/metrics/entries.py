@@ -48,6 +48,8 @@ class RunEntry:
     """False when attention dropout is left to a fused GPU kernel."""
     run_id: str = ""
     """The same at every start of one job, so that a tracker can go on where it stopped."""
+    fast_forms: dict[str, bool] | None = None
+    """On a GPU, those that were tried at start-up. False: the reference form ran in its place."""
 
 
 @dataclass(frozen=True, kw_only=True)

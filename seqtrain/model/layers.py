@@ -1,7 +1,7 @@
 """The Transformer layer and its parts. Their parameters have fairseq's names and distributions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, Protocol
 
@@ -34,6 +34,12 @@ class Linear(UsesOps, Seedable, nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.ops.linear(x, self.weight, self.bias)
+
+    def activated(self, x: Tensor, activation: str) -> Tensor:
+        """x [N, D]: from flat rows the product is no view, which autograd would copy to change."""
+        if activation == "relu":
+            return self.ops.linear_relu(x, self.weight, self.bias)
+        return ACTIVATIONS[activation](self(x))
 
 
 class LayerNorm(UsesOps, nn.LayerNorm):
@@ -152,29 +158,28 @@ class TransformerLayer(UsesOps, nn.Module):
         dropout: LayerDropout = NO_DROPOUT,
         cache: LayerCache = NO_CACHE,
     ) -> Tensor:
-        residual, x = self._branch(x, self.self_attn_layer_norm)
+        # A norm follows each sublayer's sum. Under pre-norm it is the next sublayer's own.
+        norms = self._norms()
+        add_and_norm = partial(self.ops.add_and_norm, pre_norm=self.pre_norm)
+        residual, x = self.ops.residual_and_norm(x, next(norms)) if self.pre_norm else (x, x)
+
         x = self.self_attn(x, mask, None, dropout.self_attn_weights, cache.self_attn)
-        x = self._add(residual, x, self.self_attn_layer_norm, dropout.self_attn_output)
+        residual, x = add_and_norm(x, dropout.self_attn_output, residual, next(norms))
 
         if self.attends_to_encoder:
-            residual, x = self._branch(x, self.encoder_attn_layer_norm)
             x = self.encoder_attn(
                 x, memory_mask, memory, dropout.encoder_attn_weights, cache.encoder_attn
             )
-            x = self._add(residual, x, self.encoder_attn_layer_norm, dropout.encoder_attn_output)
+            residual, x = add_and_norm(x, dropout.encoder_attn_output, residual, next(norms))
 
-        residual, x = self._branch(x, self.final_layer_norm)
-        # From flat rows the product is no view, which autograd would copy when it changes.
-        x = ACTIVATIONS[self.activation](self.fc1(x.flatten(0, 1))).unflatten(0, x.shape[:2])
+        x = self.fc1.activated(x.flatten(0, 1), self.activation).unflatten(0, x.shape[:2])
         x = self.fc2(self.ops.dropout(x, dropout.activation))
-        return self._add(residual, x, self.final_layer_norm, dropout.ffn_output)
+        if self.pre_norm:
+            return self.ops.dropout(x, dropout.ffn_output, residual)
+        return add_and_norm(x, dropout.ffn_output, residual, next(norms))[1]
 
-    def _branch(self, x: Tensor, norm: LayerNorm) -> tuple[Tensor, Tensor]:
-        """The residual, and a sublayer's input."""
-        return self.ops.residual_and_norm(x, norm) if self.pre_norm else (x, x)
-
-    def _add(
-        self, residual: Tensor, x: Tensor, norm: LayerNorm, dropout: DropoutMask | None
-    ) -> Tensor:
-        x = self.ops.dropout(x, dropout, residual)
-        return x if self.pre_norm else norm(x)
+    def _norms(self) -> Iterator[LayerNorm]:
+        yield self.self_attn_layer_norm
+        if self.attends_to_encoder:
+            yield self.encoder_attn_layer_norm
+        yield self.final_layer_norm

@@ -30,7 +30,7 @@ from seqtrain.model.layers import (
     Linear,
     TransformerLayer,
 )
-from seqtrain.ops.dropout import DropoutMask, window_offsets
+from seqtrain.ops.dropout import DropoutMask
 from seqtrain.ops.mask import AttentionMask
 from seqtrain.ops.reference import Ops
 
@@ -160,7 +160,8 @@ class Stack(UsesOps, nn.Module):
         if key is None or not options.has_dropout:
             return None, [NO_DROPOUT] * len(self.layers)
         last = len(self.layers) * _SITES_PER_LAYER
-        offsets = window_offsets(side, key, range(first, first + last + 1))  # [sites, B, L]
+        sites = range(first, first + last + 1)
+        offsets = self.ops.window_offsets(side, key, sites)  # [sites, B, L]
         layers = [
             LayerDropout.at(offsets[start : start + _SITES_PER_LAYER], options)
             for start in range(0, last, _SITES_PER_LAYER)

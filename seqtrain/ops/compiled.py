@@ -9,7 +9,9 @@ from functools import cache, partial
 from typing import Any, TypeVar
 
 import torch
+import torch._functorch.config
 from torch import Tensor, nn
+from torch._dynamo.exc import TorchDynamoException
 from torch._dynamo.utils import counters
 
 from seqtrain.errors import RunError
@@ -29,6 +31,8 @@ class CompiledOps(FusedAttentionOps):
         self._eager = eager
         self._graphs_before = counters["stats"]["unique_graphs"]
         torch._dynamo.config.recompile_limit = _MOST_GRAPHS
+        # Or a backward graph would be compiled at its first use, where no one explains a failure.
+        torch._functorch.config.force_non_lazy_backward_lowering = True
 
     def compilations(self) -> int:
         return int(counters["stats"]["unique_graphs"] - self._graphs_before)
@@ -80,9 +84,13 @@ def _compiled(region: Callable[..., Any]) -> Callable[..., Any]:
 def _run(region: Callable[..., _Result], *arguments: Any, **named: Any) -> _Result:
     try:
         result: _Result = _compiled(region)(*arguments, **named)
-    except torch._dynamo.exc.BackendCompilerFailed as error:
+    except TorchDynamoException as error:  # also Inductor's, as for a missing Triton or an old GPU
+        cause = getattr(error, "inner_exception", error)
+        if isinstance(cause, torch.OutOfMemoryError):
+            raise cause from None
         raise RunError(
-            f"torch.compile failed: {str(error.inner_exception).splitlines()[0]}",
-            "It needs a C++ compiler, and Triton on a GPU. Install them, or leave out --compile.",
+            f"torch.compile failed: {str(cause).strip().splitlines()[0]}",
+            "It needs a C++ compiler, and on a GPU Triton and Volta or later. Install them, or "
+            "leave out --compile.",
         ) from error
     return result

@@ -1,4 +1,4 @@
-"""Fast forms for any device that runs operations one by one, and those for CUDA."""
+"""Fast forms for any device that runs operations one by one."""
 
 from collections.abc import Sequence
 
@@ -67,16 +67,3 @@ def fused_attention(
     bias = mask.bias(query.dtype)
     mixed = F.scaled_dot_product_attention(query, key, value, bias, dropout_rate)
     return mixed.transpose(1, 2).flatten(2)
-
-
-# Large enough to fill the device; 1 GiB of logits in fp32.
-_LOGITS_IN_A_CHUNK = 1 << 28
-
-
-class CudaOps(EagerOps, FusedAttentionOps):
-    def __init__(self, portable_attention_dropout: bool) -> None:
-        super().__init__()
-        self.portable_attention_dropout = portable_attention_dropout
-
-    def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
-        return max(256, min(_LOGITS_IN_A_CHUNK // vocabulary_size, -(-rows // 2)) // 128 * 128)

@@ -88,7 +88,8 @@ class _FusedLoss(torch.autograd.Function):
                 projection_grad = ops.add_product(projection_grad, hidden.T, rows.logit_grad)
             del rows  # so that the next chunk's logits can take the same memory
         if hidden_grads:
-            ctx.save_for_backward(torch.cat(hidden_grads, dim=1), projection_grad)
+            whole = hidden_grads[0] if len(hidden_grads) == 1 else torch.cat(hidden_grads, dim=1)
+            ctx.save_for_backward(whole, projection_grad)
         objectives, losses, nlls = torch.cat(per_row, dim=1).unbind()
         loss, nll = (losses * mask).sum(), (nlls * mask).sum()
         ctx.mark_non_differentiable(loss, nll)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from seqtrain.data.batch import Side
+from seqtrain.data.flat import FlatSide
 
 
 class AttentionMask:
@@ -12,30 +13,40 @@ class AttentionMask:
     A padding query sees one slot, so that its softmax is finite. Nothing reads its result.
     """
 
-    def __init__(self, first: Tensor, stop: Tensor, queries: Side, keys: Side) -> None:
-        self.first, self.stop = first, stop  # [B, T] int32
+    first: Tensor  # [B, T] int32
+    stop: Tensor
+
+    def __init__(self, queries: Side, keys: Side, *, is_causal: bool) -> None:
+        self.queries, self.keys, self.is_causal = queries, keys, is_causal
         self.segments = queries.segments
         self.key_length = keys.segments.shape[1]
         self._biases: dict[torch.dtype, Tensor] = {}
+        if not isinstance(queries, FlatSide):  # which says itself where its sentences are
+            self.first, self.stop = self._causal_bounds() if is_causal else self._sentence_bounds()
 
     @classmethod
     def same_sentence(cls, queries: Side, keys: Side) -> "AttentionMask":
         """Each query sees the whole of its own sentence among the keys."""
-        length = keys.segments.shape[1]
-        slots = torch.arange(length, dtype=torch.int32, device=keys.segments.device)
-        same = queries.segments[:, :, None] == keys.segments[:, None, :]  # [B, T, S] bool
-        real = queries.segments > 0
-        first = torch.where(same, slots, length).amin(-1) * real
-        count = torch.where(real, same.sum(-1, dtype=torch.int32), 1)
-        return cls(first, first + count, queries, keys)
+        return cls(queries, keys, is_causal=False)
 
     @classmethod
     def causal(cls, side: Side) -> "AttentionMask":
         """Each query sees its own sentence up to itself."""
-        length = side.segments.shape[1]
-        slots = torch.arange(length, dtype=torch.int32, device=side.segments.device)
-        first = slots - side.positions * (side.segments > 0)
-        return cls(first, (slots + 1).expand_as(first).contiguous(), side, side)
+        return cls(side, side, is_causal=True)
+
+    def _slots(self) -> Tensor:
+        return torch.arange(self.key_length, dtype=torch.int32, device=self.segments.device)
+
+    def _sentence_bounds(self) -> tuple[Tensor, Tensor]:
+        same = self.segments[:, :, None] == self.keys.segments[:, None, :]  # [B, T, S] bool
+        real = self.segments > 0
+        first = torch.where(same, self._slots(), self.key_length).amin(-1) * real
+        return first, first + torch.where(real, same.sum(-1, dtype=torch.int32), 1)
+
+    def _causal_bounds(self) -> tuple[Tensor, Tensor]:
+        slots = self._slots()
+        first = slots - self.queries.positions * (self.segments > 0)
+        return first, (slots + 1).expand_as(first).contiguous()
 
     def bias(self, dtype: torch.dtype) -> Tensor:
         """[B, 1, T, S]: 0 where the key is visible, -inf elsewhere. All layers share it."""
@@ -46,6 +57,6 @@ class AttentionMask:
         return self._biases[dtype]
 
     def _make_bias(self, dtype: torch.dtype) -> Tensor:
-        slots = torch.arange(self.key_length, dtype=torch.int32, device=self.first.device)
+        slots = self._slots()
         hidden = (slots < self.first[:, None, :, None]) | (slots >= self.stop[:, None, :, None])
         return torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)

@@ -14,7 +14,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from seqtrain.ops.dropout import HEAD_STRIDE, DropoutMask, dropped_ranks, pattern_ranks
+from seqtrain.data.batch import Side
+from seqtrain.ops.dropout import (
+    HEAD_STRIDE,
+    DropoutMask,
+    dropped_ranks,
+    pattern_ranks,
+    window_offsets,
+)
+from seqtrain.ops.fast_forms import FastForms
 from seqtrain.ops.mask import AttentionMask
 
 # Maxima over a multiple of this many groups are vectorised whole, and several times faster.
@@ -43,11 +51,21 @@ class Ops:
     """False where a fused attention kernel draws its dropout from torch's generator."""
     index_dtype = torch.int64
     """Of token ids and other indices. A TPU has to emulate 64 bits."""
+    fast_forms = FastForms()
+    """On a GPU: those that have passed their check at start-up."""
 
     # The model
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
+
+    def linear_relu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """x [N, D]"""
+        return F.relu_(self.linear(x, weight, bias))
+
+    def split_columns(self, x: Tensor, width: int) -> Sequence[Tensor]:
+        """A Linear's result, as parts of that width."""
+        return [x] if x.shape[-1] == width else x.split(width, -1)
 
     def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
         return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
@@ -55,6 +73,25 @@ class Ops:
     def residual_and_norm(self, x: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
         """x for the residual path, and its norm for the branch."""
         return x, self.layer_norm(x, norm)
+
+    def add_and_norm(
+        self,
+        x: Tensor,
+        dropout: DropoutMask | None,
+        residual: Tensor,
+        norm: nn.LayerNorm,
+        *,
+        pre_norm: bool,
+    ) -> tuple[Tensor, Tensor]:
+        """End a sublayer: the next residual, and the norm of `residual + dropout(x)`."""
+        total = self.dropout(x, dropout, residual)
+        if pre_norm:
+            return self.residual_and_norm(total, norm)
+        normed = self.layer_norm(total, norm)
+        return normed, normed
+
+    def window_offsets(self, side: Side, key: Tensor, sites: range) -> Tensor:
+        return window_offsets(side, key, sites)
 
     def keep_mask(self, offsets: Tensor, width: int, rate: float, dtype: torch.dtype) -> Tensor:
         """[..., width]: 1 where an element is kept, 0 where it is dropped."""
@@ -152,6 +189,22 @@ class Ops:
         loss, nll = losses.view(2, -1).mean(0), nlls.view(2, -1).mean(0)
         objective = loss + alpha / 4 * mean_gaps.sum((0, 2))
         return RowLosses(objective, loss, nll, pull.add_(gradient).to(logits.dtype))
+
+    # The gradients
+
+    @property
+    def gradients_at_once(self) -> int:
+        """How many tensors `add_gradients` should be given."""
+        return 1
+
+    def add_gradients(self, sums: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+        """Add each gradient to its fp32 sum."""
+        for total, grad in zip(sums, grads, strict=True):
+            total.add_(grad)
+
+    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+        """Add `rows` [N, D] to the rows `ids` [N] of an fp32 table."""
+        table.index_add_(0, ids, rows.float())
 
     # The search
 

@@ -36,8 +36,11 @@ class Clipper:
         is_chosen = [parameter.name in self.chosen for parameter in params.trained]
         self._is_chosen = torch.tensor(is_chosen).to(params.device)
 
-    def clip(self, unscale: Tensor) -> GradientStats:
-        """Multiply the summed gradients by `unscale` and clip them, in one pass where possible."""
+    def clip(self, unscale: Tensor) -> tuple[Tensor, GradientStats]:
+        """What the optimiser must multiply the summed gradients by, to unscale and clip them.
+
+        That is one factor for all, or one for each trained parameter.
+        """
         options, params = self._options, self._params
         grads = [parameter.grad for parameter in params.trained]
         flat_grads = [buffer.grad for buffer in params.buffers]
@@ -47,20 +50,21 @@ class Clipper:
 
         if options.clip_tensor_value is not None:
             torch._foreach_mul_(flat_grads, unscale)
-            for parameter in params.trained:
-                if parameter.name in self.chosen:
-                    parameter.grad.clamp_(*options.clip_tensor_value)
+            lowest, highest = options.clip_tensor_value
+            chosen = [
+                parameter.grad for parameter in params.trained if parameter.name in self.chosen
+            ]
+            if chosen:
+                torch._foreach_clamp_min_(chosen, lowest)
+                torch._foreach_clamp_max_(chosen, highest)
             unscale = torch.ones_like(unscale)
             clipped_norms = params.norms(grads, 2) if options.clip_norm else norms
 
         clip_factor = torch.ones_like(unscale)
         if options.clip_norm:
             clip_factor = (options.clip_norm / (_total(clipped_norms) + 1e-6)).clamp(max=1.0)
-        if factors is not None:
-            torch._foreach_mul_(grads, (factors * (unscale * clip_factor)).unbind())
-        elif options.clip_tensor_value is None or options.clip_norm:
-            torch._foreach_mul_(flat_grads, unscale * clip_factor)
-        return GradientStats(_total(norms), norms, clip_factor, ratios)
+        factor = unscale * clip_factor if factors is None else factors * (unscale * clip_factor)
+        return factor, GradientStats(_total(norms), norms, clip_factor, ratios)
 
     def _tensor_factors(
         self, grads: list[Tensor], l2_norms: Tensor, unscale: Tensor

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from seqtrain.config.optim import EmaOptions
-from seqtrain.optim.optimizers import StepInputs
+from seqtrain.optim.master import StepInputs
 from seqtrain.optim.parameters import Parameters
 
 
@@ -28,7 +28,10 @@ class MovingAverage:
         if self._params.reads_are_free and not share:
             return
         for buffer, average in self._averages.items():
-            average.add_((buffer.value - average) * share)
+            if average.is_cuda:  # one kernel; the CPU keeps the rounding of its stored runs
+                average.lerp_(buffer.value.float(), share)
+            else:
+                average.add_((buffer.value - average) * share)
 
     def state_dict(self) -> dict[str, Tensor]:
         """As `Parameters.gather_values` gives it."""

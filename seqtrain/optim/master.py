@@ -7,11 +7,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from seqtrain.ops.reference import Ops
+
 State = dict[str, Tensor]
 """What an optimiser keeps for one parameter, by kind."""
 
 # Views start at multiples of this many elements, or matmuls and fused kernels take a slow path.
-_ALIGNMENT = 32
+ALIGNMENT = 32
+
+
+class StepInputs(NamedTuple):
+    """What changes from step to step, as 0-d tensors."""
+
+    lr: Tensor
+    number: Tensor
+    """Steps count from 1."""
+    finite: Tensor | None = None
+    """False skips the step. None where no step is ever skipped."""
 
 
 class StepTensors(NamedTuple):
@@ -62,9 +74,9 @@ class MasterParameter:
         """Each member's part of a tensor that is laid out like `value`."""
         return [tensor]
 
-    def add_rows(self, ids: Tensor, rows: Tensor, real: Tensor) -> None:
-        """A RowSink. Padding's rows are zero, so they need no masking here."""
-        self.grad.index_add_(0, ids, rows.float())
+    def add_rows(self, ops: Ops, ids: Tensor, rows: Tensor, real: Tensor) -> None:
+        """As a RowSink. Padding's rows are zero, so they need no masking here."""
+        ops.add_rows(self.grad, ids, rows)
 
     def summands(self) -> list[Tensor]:
         """The tensors of fixed shape that must be summed over the workers, in place."""
@@ -132,7 +144,7 @@ class SparseParameter(MasterParameter):
     def _zeros(self) -> Tensor:
         return self.weight.new_zeros(0, self.weight.shape[1], dtype=torch.float32)
 
-    def add_rows(self, ids: Tensor, rows: Tensor, real: Tensor) -> None:
+    def add_rows(self, ops: Ops, ids: Tensor, rows: Tensor, real: Tensor) -> None:
         self._pieces.append((ids[real], rows[real].float()))
 
     def coalesce(self) -> None:
@@ -165,6 +177,35 @@ class SparseParameter(MasterParameter):
             self.weight.detach()[self.rows] = self.value[self.rows].to(self.weight.dtype)
 
 
+class RepeatingSparseParameter(SparseParameter):
+    """Keeps an entry for every lookup, as only the device knows which of them repeat a row.
+
+    A row's first entry holds its gradient, and decides its step.
+    """
+
+    def add_rows(self, ops: Ops, ids: Tensor, rows: Tensor, real: Tensor) -> None:
+        self._pieces.append((torch.where(real, ids, -1), rows.float()))
+
+    def coalesce(self) -> None:
+        if self._pieces:
+            ids, grads = (torch.cat(part) for part in zip(*self._pieces, strict=True))
+            ids = torch.where(ids < 0, ids.max().clamp(min=0), ids)  # padding adds zeros to any row
+            self.rows = ids.sort().values
+            self.grad = torch.zeros_like(grads).index_add_(0, self._first_entries(ids), grads)
+            self._pieces.clear()
+
+    def _first_entries(self, ids: Tensor) -> Tensor:
+        return torch.searchsorted(self.rows, ids)
+
+    @contextmanager
+    def stepping(self, value: Tensor, state: State) -> Iterator[StepTensors]:
+        with super().stepping(value, state) as part:
+            yield part
+            firsts = self._first_entries(self.rows)
+            for tensor in (part.value, *part.state.values()):
+                tensor.copy_(tensor[firsts])
+
+
 class MaskedParameter(MasterParameter):
     """What SparseParameter computes, in fixed shapes: rows that were not looked up are put back."""
 
@@ -172,8 +213,8 @@ class MaskedParameter(MasterParameter):
         super().__init__(name, weight, master, is_embedding=True)
         self.lookups = weight.new_zeros(len(weight), dtype=torch.float32)
 
-    def add_rows(self, ids: Tensor, rows: Tensor, real: Tensor) -> None:
-        super().add_rows(ids, rows, real)
+    def add_rows(self, ops: Ops, ids: Tensor, rows: Tensor, real: Tensor) -> None:
+        super().add_rows(ops, ids, rows, real)
         self.lookups.index_add_(0, ids, real.float())
 
     def summands(self) -> list[Tensor]:
@@ -199,14 +240,14 @@ def flatten(tensors: Sequence[Tensor], like: Tensor | None = None) -> tuple[Tens
 
     It has the format and the device of `like`, or else of the first tensor.
     """
-    flat = (tensors[0] if like is None else like).new_zeros(sum(map(_padded_size, tensors)))
+    flat = (tensors[0] if like is None else like).new_zeros(sum(map(padded_size, tensors)))
     return flat, [view.copy_(own) for view, own in zip(_views(flat, tensors), tensors, strict=True)]
 
 
 def _views(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    parts = zip(flat.split([_padded_size(tensor) for tensor in like]), like, strict=True)
+    parts = zip(flat.split([padded_size(tensor) for tensor in like]), like, strict=True)
     return [part[: tensor.numel()].view(tensor.shape) for part, tensor in parts]
 
 
-def _padded_size(tensor: Tensor) -> int:
-    return tensor.numel() + -tensor.numel() % _ALIGNMENT
+def padded_size(tensor: Tensor) -> int:
+    return tensor.numel() + -tensor.numel() % ALIGNMENT

@@ -10,13 +10,21 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from seqtrain.model.embeddings import Embedding
+from seqtrain.model.embeddings import Embedding, SinusoidalPositions
 from seqtrain.model.transformer import Transformer
-from seqtrain.optim.master import FlatParameter, MasterParameter, SparseParameter, State, flatten
+from seqtrain.optim.master import (
+    FlatParameter,
+    MasterParameter,
+    RepeatingSparseParameter,
+    SparseParameter,
+    State,
+    flatten,
+)
 from seqtrain.optim.precision import Precision
 
 BUFFER_BYTES = 25 << 20
 """Of gradients in a flat buffer. Its size also bounds an optimiser's temporaries."""
+GPU_BUFFER_BYTES = 256 << 20
 
 
 class Parameters:
@@ -26,6 +34,8 @@ class Parameters:
     """False where a compiler fuses the plain operations, and torch's fused ones do not run."""
     exchanges_in_backward = False
     """True where an update's last backward pass sends gradients as they become complete."""
+    exchanges_in_update = False
+    """True where clipping or the optimiser's step talks to other workers."""
 
     def __init__(
         self,
@@ -45,8 +55,10 @@ class Parameters:
             if not parameter.requires_grad
         }
         """On the CPU in fp32, so that saving never rounds them."""
+        self._unsummed: dict[MasterParameter, Tensor] = {}
         self.trained = self._move_to_device()
         """Every trained parameter, a tied one once, in the model's order."""
+        self.numbers = {parameter: number for number, parameter in enumerate(self.trained)}
         self.buffers = self._flatten(buffer_bytes)
         """The same memory in few pieces, for whatever treats all elements alike."""
         self.sums = torch.zeros(num_sums, device=device)
@@ -68,6 +80,9 @@ class Parameters:
     def _move_to_device(self) -> list[MasterParameter]:
         """Cast the model too, and send its gradients to their fp32 sums."""
         self.model.to(self.device)
+        for positions in self.model.modules():
+            if isinstance(positions, SinusoidalPositions):
+                positions.to(self.precision.dtype)
         trained = []
         for name, weight in list(self.model.named_parameters()):
             module_name, _, attribute = name.rpartition(".")
@@ -88,7 +103,7 @@ class Parameters:
             else:
                 parameter = MasterParameter(name, weight, master, is_embedding=bool(embedding))
             if embedding:
-                embedding.grad_sink = parameter.add_rows
+                embedding.grad_sink = partial(parameter.add_rows, self.model.ops)
             weight.register_post_accumulate_grad_hook(partial(self._take_gradient, parameter))
             trained.append(parameter)
         return trained
@@ -96,7 +111,8 @@ class Parameters:
     def _sparse_parameter(
         self, name: str, weight: Tensor, master: Tensor | None
     ) -> MasterParameter:
-        return SparseParameter(name, weight, master)
+        kind = SparseParameter if self.reads_are_free else RepeatingSparseParameter
+        return kind(name, weight, master)
 
     def _flatten(self, buffer_bytes: float) -> list[MasterParameter]:
         """In the order in which the backward pass completes them."""
@@ -120,13 +136,23 @@ class Parameters:
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
         """Add a batch's gradient. Only in an update's last batch may an exchange begin."""
-        loss.backward()
+        try:
+            loss.backward()
+            self._add_gradients()
+        finally:
+            self._unsummed.clear()
 
     def _take_gradient(self, parameter: MasterParameter, weight: Tensor) -> None:
         """Runs during the backward pass, as soon as autograd has finished a parameter."""
         if weight.grad is not None:
-            parameter.grad.add_(weight.grad)
-            weight.grad = None
+            self._unsummed[parameter], weight.grad = weight.grad, None
+        if len(self._unsummed) >= self.model.ops.gradients_at_once:
+            self._add_gradients()
+
+    def _add_gradients(self) -> None:
+        unsummed, self._unsummed = self._unsummed, {}
+        if unsummed:
+            self.model.ops.add_gradients([p.grad for p in unsummed], list(unsummed.values()))
 
     def start_over(self) -> bool:
         """Drop the update's gradients so far, if this worker can redo them without the others."""
@@ -147,9 +173,9 @@ class Parameters:
         """The same bits, read as another type of their width."""
         return tensor.view(dtype)
 
-    def copy_to_model(self) -> None:
-        """Round the masters into the weights."""
-        for buffer in self.buffers:
+    def copy_to_model(self, buffers: Sequence[MasterParameter]) -> None:
+        """End a step. The masters of these buffers have yet to be rounded into the weights."""
+        for buffer in buffers:
             buffer.copy_to_model()
 
     def zero_grad(self) -> None:

@@ -63,9 +63,11 @@ def round_stochastically(
     """fp32 to bf16, up or down with the odds that leave the mean unchanged.
 
     bf16 is the upper half of fp32, so adding 16 random bits and cutting does it. They are hashed
-    from `key` [1] int32 and the element's index, alike on every device.
+    from `key` [1] int32 and the element's index, alike on every device. A stack of values
+    takes a key for each, [N, 1, ...].
     """
-    index = torch.arange(value.numel(), dtype=torch.int32, device=value.device).view(value.shape)
+    shape = value.shape[key.dim() > 1 :]
+    index = torch.arange(shape.numel(), dtype=torch.int32, device=value.device).view(shape)
     noise = scramble(index + scramble(key)) & 0xFFFF
     return bitcast((bitcast(value, torch.int32) + noise) & -0x10000, torch.float32).bfloat16()
 

@@ -85,7 +85,7 @@ def build_trainer(
     state = TrainState(world_size=backend.world_size, data_fingerprint=task.fingerprint())
     if not cfg.validation.disable_validation:
         state.validation_fingerprint = task.validation_sets()[0].fingerprint()
-    backend.configure(cfg.speed, recomputes=cfg.model.checkpoint_activations)
+    backend.configure(cfg)
     start, state.run_id = _agree_on_start(cfg, backend.group, state.data_fingerprint)
     checkpoint = None
     if start is not None:
@@ -197,6 +197,7 @@ def _run_entry(trainer: Trainer) -> RunEntry:
         num_updates=trainer.state.num_updates,
         precision=trainer.precision.name,
         portable_randomness=trainer.has_portable_randomness,
+        fast_forms=trainer.backend.ops.fast_forms.outcomes or None,
         run_id=trainer.state.run_id,
     )
 

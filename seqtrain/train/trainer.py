@@ -23,7 +23,8 @@ from seqtrain.model.transformer import Transformer
 from seqtrain.ops.dropout import step_key
 from seqtrain.optim.clipping import Clipper
 from seqtrain.optim.ema import MovingAverage
-from seqtrain.optim.optimizers import OPTIMIZERS, StepInputs
+from seqtrain.optim.master import StepInputs
+from seqtrain.optim.optimizers import OPTIMIZERS
 from seqtrain.optim.precision import DynamicLossScaler, LossScaler, Precision
 from seqtrain.optim.schedules import Scheduler
 from seqtrain.train import checkpointing
@@ -84,9 +85,12 @@ class Trainer:
         self.gates = Gates(cfg.gates)
         self.reporter: Reporter = self.gates
         """Metrics reach the gates, such as --target-bleu, on every worker. Rank 0 adds its logs."""
+        # A replay would neither call the probe's hooks nor talk to other workers.
+        probes = cfg.probe.probe_layers is not None
         self._forward_backward, self._update = self.forward_backward, self.update
-        if cfg.probe.probe_layers is None:  # a replay would not call the probe's hooks
+        if not (probes or self.params.exchanges_in_backward):
             self._forward_backward = backend.capture(self.forward_backward)
+        if not (probes or self.params.exchanges_in_update):
             self._update = backend.capture(self.update)
 
     # One update. All that changes from step to step reaches `forward_backward` and `update` as
@@ -121,10 +125,10 @@ class Trainer:
 
     def update(self, schedule: Tensor, key: Tensor) -> Tensor:
         """Divide the summed gradients once, clip them, and step."""
-        stats = self.clipper.clip(self.gradient_factor())
+        factor, stats = self.clipper.clip(self.gradient_factor())
         lr, number = self.schedule.pick(schedule)
         inputs = StepInputs(lr, number, finite=self.scaler.update(stats.norm))
-        self.optimizer.step(inputs, key)
+        self.optimizer.step(inputs, key, factor)
         if self.ema is not None:
             self.ema.update(inputs)
         metrics = self.buffer.pack(self.params.sums, stats, self.scaler.scale)

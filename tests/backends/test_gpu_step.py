@@ -6,14 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from seqtrain.backends.base import SingleProcess
-from seqtrain.backends.native import NativeBackend
-from seqtrain.config.resolve import grouped, resolve
-from seqtrain.data.task import TranslationTask
 from seqtrain.ops import compiled
-from seqtrain.ops.eager import CudaOps
+from seqtrain.ops.cuda.torch_ops import CudaOps
 from seqtrain.ops.reference import Ops
-from seqtrain.train.job import build_trainer
 from tests.support.commands import TINY, curve, record, seqtrain
 from tests.train.jobs import assert_same_weights, train
 
@@ -36,39 +31,6 @@ def test_three_whole_graphs_serve_every_update(data, tmp_path):
     noisy = ("--attention-dropout", 0.1, "--activation-dropout", 0.1, "--rdrop-alpha", 1)
     with mock.patch("torch.compile", partial(torch.compile, backend="aot_eager")):
         assert compiled_and_plain(data, tmp_path, *deep, *noisy) == {3}
-
-
-@pytest.fixture(scope="module")
-def fused_adam_on_meta():
-    """torch has this kernel for the CPU and CUDA only. It changes no shape."""
-    library = torch.library.Library("aten", "IMPL")
-    library.impl("_fused_adamw_.tensor_lr", lambda *_, **__: None, "Meta")
-    yield
-    del library
-
-
-@pytest.mark.parametrize("precision", ["bf16", "fp16", "memory_efficient_bf16"])
-@pytest.mark.parametrize(
-    "flags",
-    [
-        {"optimizer": "adam", "clip_norm": 1.0, "store_ema": True},
-        {"optimizer": "muon", "rdrop_alpha": 1.0, "clip_tensor_norm": 1.0},
-        {"optimizer": "adafactor", "clip_tensor_value": [-1.0, 1.0]},
-    ],
-    ids=["adam", "muon", "adafactor"],
-)
-def test_a_step_reads_nothing_back(data, flags, precision, fused_adam_on_meta):
-    """The meta device has no values, so any read of one raises."""
-    job = {"data": str(data), "arch": "transformer_tiny", "max_tokens": 256, "pack": True}
-    cfg = grouped(resolve({**job, **flags, precision: True}))
-    backend = NativeBackend(torch.device("meta"), SingleProcess(), cfg.distributed)
-    backend.ops, backend.fastest_precision = CudaOps(False), lambda: "bf16"
-    backend.transfer = lambda batches: batches[0].map(lambda tensor: tensor.to("meta"))
-    trainer, _ = build_trainer(cfg, backend, TranslationTask(cfg))
-    batches = next(trainer.loader.rest_of_epoch(1, 0))
-    trainer.buffer.add(trainer.train_step(batches), batches, wall=0)
-    with pytest.raises(NotImplementedError, match="meta"):
-        trainer.flush_metrics()
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ from torch import nn
 from seqtrain.backends.base import SingleProcess
 from seqtrain.backends.native import NativeBackend
 from seqtrain.config.resolve import grouped, parse_train_settings
+from seqtrain.model.base import UsesOps
 from seqtrain.model.embeddings import Embedding
 from seqtrain.optim.master import MaskedParameter
 from seqtrain.optim.parameters import Parameters
@@ -57,7 +58,7 @@ class BareBackend(NativeBackend):
         return self._kind(model, precision, self.device, num_sums)
 
 
-class BareModel(nn.Module):
+class BareModel(UsesOps, nn.Module):
     def flops_per_token(self):
         return 0, 0
 

@@ -4,10 +4,10 @@ The pairs are generated: 29 tokens a side, of 32,768 types. Flags are those of `
 """
 
 import argparse
+import io
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from collections import defaultdict
 from itertools import islice
@@ -59,7 +59,7 @@ def write_data(folder, pairs):
         lines = np.random.default_rng(seed).choice(words, (pairs, LENGTH - 1)).tolist()
         (folder / f"train.{side}").write_text("".join(" ".join(line) + "\n" for line in lines))
     flags = ["-s", "src", "-t", "tgt", "--joined-dictionary", "--srcdict", f"{folder}/dict.txt"]
-    with mock.patch("sys.stdout", sys.stderr):
+    with mock.patch("sys.stdout", io.StringIO()):
         flags += ["--trainpref", f"{folder}/train", "--destdir", f"{folder}/data"]
         assert seqtrain(["preprocess", *flags]) == 0
 
@@ -73,12 +73,12 @@ def steady_update(flags):
         pairs = sizes.batch_size or (slots or 0) // LENGTH
         write_data(Path(scratch), 3 * max(pairs, 1) * cfg.optim.batches_per_update(1))
         # Without values, initial weights would be wasted, and no fast form could pass its check.
-        with mock.patch("seqtrain.model.transformer.initialize"):
+        with (
+            mock.patch("seqtrain.model.transformer.initialize"),
+            mock.patch("seqtrain.ops.fast_forms.fault_of", return_value=None),
+        ):
             trainer, _ = build_trainer(cfg, single_backend(cfg.distributed), TranslationTask(cfg))
         return trainer, max(islice(trainer.loader.rest_of_epoch(1, 0), 4), key=tokens_in)
-
-
-CHECK = "seqtrain.model.transformer.partial.__doc__x"
 
 
 def tokens_in(batches):

@@ -16,7 +16,7 @@ from torch import Tensor
 from seqtrain.backends.base import ProcessGroup, Step
 from seqtrain.backends.xla import runtime
 from seqtrain.backends.xla.replay import Replay
-from seqtrain.config.devices import SpeedOptions
+from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch, Side
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.reference import Ops
@@ -42,7 +42,7 @@ class ReplicaBackend:
     def fastest_precision(self) -> str:
         return "fp32" if runtime.on_cpu_device() else "bf16"
 
-    def configure(self, options: SpeedOptions, *, recomputes: bool) -> None:
+    def configure(self, cfg: TrainConfig) -> None:
         """The settings have refused all of the options already."""
 
     def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:

@@ -1,0 +1,178 @@
+"""Compares a device's operations with their reference forms in fp32 on the CPU.
+
+Values and gradients of a few rows are enough. Widths are the model's own, so what is compiled here
+is what training runs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from seqtrain.data.batch import Batch, Side
+from seqtrain.data.flat import flatten
+from seqtrain.ops.dropout import PATTERN_SIZE, DropoutMask
+from seqtrain.ops.fast_forms import require_agreement
+from seqtrain.ops.mask import AttentionMask
+from seqtrain.ops.reference import Ops
+
+_ROWS = 37
+_RATE = 0.25
+# Of the sentences in a row. They end inside, at and beyond the tiles of fused attention.
+_SOURCE_LENGTHS, _TARGET_LENGTHS = (1, 29, 64, 131, 2), (3, 64, 1, 130, 70)
+
+
+class Sizes(NamedTuple):
+    width: int
+    ffn_width: int
+    heads: int
+    pre_norm: bool
+    types: int
+    rdrop: bool
+
+
+class Inputs:
+    """The same seeded numbers for both forms. They are small multiples of 1/16, which every format
+    holds exactly and fp32 adds exactly, so that no ReLU tips the other way by rounding.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, lays_flat: bool) -> None:
+        self.device, self.dtype, self.lays_flat = device, dtype, lays_flat
+        self._generator = torch.Generator().manual_seed(0)
+        self._leaves: list[Tensor] = []
+
+    def integers(self, below: int, *shape: int) -> Tensor:
+        return torch.randint(below, shape, generator=self._generator).int().to(self.device)
+
+    def constants(self, *shape: int, scale: float = 1.0) -> Tensor:
+        drawn = torch.randint(-32, 33, shape, generator=self._generator) * (scale / 16)
+        return drawn.to(self.dtype).to(self.device)
+
+    def variables(self, *shape: int, scale: float = 1.0) -> Tensor:
+        self._leaves.append(nn.Parameter(self.constants(*shape, scale=scale)))
+        return self._leaves[-1]
+
+    def dropout(self) -> DropoutMask:
+        return DropoutMask(self.integers(PATTERN_SIZE, 1, _ROWS), _RATE)
+
+    def with_gradients(self, *results: Tensor) -> list[Tensor]:
+        """The results, and the gradients of all variables so far."""
+        loss = sum((result * self.constants(*result.shape)).float().sum() for result in results)
+        assert isinstance(loss, Tensor)
+        leaves, self._leaves = self._leaves, []
+        return [*results, *torch.autograd.grad(loss, leaves)]
+
+
+def _linear(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    width, ffn_width, new = sizes.width, sizes.ffn_width, inputs.variables
+    hidden = ops.linear_relu(new(_ROWS, width), new(ffn_width, width, scale=1 / 32), new(ffn_width))
+    out = ops.linear(hidden[None], new(3 * width, ffn_width, scale=1 / 32), new(3 * width))
+    return inputs.with_gradients(*ops.split_columns(out, width))
+
+
+def _dropout(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    x, residual = (inputs.variables(1, _ROWS, sizes.width) for _ in range(2))
+    out = ops.dropout(ops.dropout(x, inputs.dropout()), inputs.dropout(), residual)
+    side = Side(*(inputs.integers(2**31 - 1, 1, _ROWS) for _ in Side._fields))
+    offsets = ops.window_offsets(side, inputs.integers(2**31 - 1, 1), range(4096, 4099))
+    return [offsets, *inputs.with_gradients(out)]
+
+
+def _norm(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    width, new, norm = sizes.width, inputs.variables, nn.LayerNorm(sizes.width)
+    vars(norm)["_parameters"] = {"weight": new(width), "bias": new(width)}
+    residual = x = new(1, _ROWS, width)
+    if sizes.pre_norm:
+        residual, x = ops.residual_and_norm(x, norm)
+    x = ops.linear(x, new(width, width, scale=1 / 32), new(width))
+    residual, x = ops.add_and_norm(x, inputs.dropout(), residual, norm, pre_norm=sizes.pre_norm)
+    return inputs.with_gradients(residual, x)
+
+
+def _attention(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    source, target = _sentences(inputs)
+    queries, keys = target.tokens.shape[1], source.tokens.shape[1]
+    width, new, real = sizes.width, inputs.variables, (target.segments > 0)[..., None]
+    own = ops.attention(
+        [new(1, queries, 3 * width)], sizes.heads, AttentionMask.causal(target), None
+    )
+    mask = AttentionMask.same_sentence(target, source)
+    cross = ops.attention(
+        [new(1, queries, width), new(1, keys, 2 * width)], sizes.heads, mask, None
+    )
+    return inputs.with_gradients(own * real, cross * real)
+
+
+def _sentences(inputs: Inputs) -> tuple[Side, Side]:
+    def side(lengths: Sequence[int]) -> Side:
+        positions = torch.cat([torch.arange(length) for length in lengths]).int()[None]
+        segments = (positions == 0).cumsum(1).int()
+        return Side(positions, positions, segments, segments)
+
+    source, target = side(_SOURCE_LENGTHS), side(_TARGET_LENGTHS)
+    batch = flatten(Batch(source, target, target.tokens), few_sizes=True)
+    source, target = (
+        type(flat)(*(x.to(inputs.device) if isinstance(x, Tensor) else x for x in flat))
+        for flat in (batch.source, batch.target)
+    )
+    return (source, target) if inputs.lays_flat else (Side(*source[:4]), Side(*target[:4]))
+
+
+def check_attention_dropout(
+    ops: Ops, device: torch.device, dtype: torch.dtype, sizes: Sizes
+) -> None:
+    """Flash attention draws its own mask, so there is nothing to compare it with but itself.
+
+    The result is linear in the values. So their gradient gives the result's sum again, if the
+    backward pass drops the same weights. And on average dropout changes nothing.
+    """
+    inputs = Inputs(device, dtype, lays_flat=True)
+    _, side = _sentences(inputs)
+    projected = inputs.constants(1, side.tokens.shape[1], 3, sizes.width, scale=1 / 4)
+    projected[:, :, 2] = 1
+    mask, projected = AttentionMask.same_sentence(side, side), projected.flatten(2).requires_grad_()
+    out = ops.attention([projected], sizes.heads, mask, inputs.dropout()).float()
+    weights = (out.detach() - 1).sign()  # under another mask, these would sum to about 0
+    (grad,) = torch.autograd.grad((out * weights).sum(), projected)
+    found = [grad[..., 2 * sizes.width :].float().sum() - weights.sum(), out.mean()]
+    expected = [((out - 1) * weights).sum().cpu(), torch.ones(())]
+    require_agreement(found, expected, torch.bfloat16)
+
+
+def _loss(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    labels = inputs.integers(sizes.types, _ROWS).to(ops.index_dtype)
+    weights = inputs.constants(_ROWS).float()
+    logits = inputs.constants(_ROWS * (1 + sizes.rdrop), sizes.types, scale=4)
+    if sizes.rdrop:
+        results: Sequence[Tensor | None] = ops.rdrop_loss(logits, labels, 0.1, 1.0, weights)
+    else:
+        results = ops.softmax_loss(logits, labels, 0.1, weights)
+    return [result for result in results if result is not None]
+
+
+def _gradients(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
+    shapes = [(_ROWS * 16, sizes.width), (sizes.width,), (sizes.ffn_width,)]
+    sums = [inputs.constants(*shape).float() for shape in shapes]
+    ops.add_gradients(sums, [inputs.constants(*shape) for shape in shapes])
+    ids = inputs.integers(_ROWS // 2, _ROWS).to(ops.index_dtype)
+    ops.add_rows(sums[0], ids, inputs.constants(_ROWS, sizes.width))
+    return sums
+
+
+OPERATIONS: dict[str, Callable[[Ops, Inputs, Sizes], list[Tensor]]] = {
+    "linear": _linear,
+    "dropout": _dropout,
+    "norm": _norm,
+    "loss": _loss,
+    "gradients": _gradients,
+    "attention": _attention,
+}
+
+
+def check(name: str, ops: Ops, device: torch.device, dtype: torch.dtype, *stacks: Sizes) -> None:
+    """Raises Mismatch, or whatever the operation does."""
+    for sizes in dict.fromkeys(stacks):
+        found = OPERATIONS[name](ops, Inputs(device, dtype, "attention" in ops.fast_forms), sizes)
+        reference = Inputs(torch.device("cpu"), torch.float32, lays_flat=False)
+        require_agreement(found, OPERATIONS[name](Ops(), reference, sizes), dtype)

@@ -1,0 +1,202 @@
+"""Launches the Triton kernels of a pass, and gives them to autograd.
+
+A bias's gradient is the sum of the columns of its Linear's gradient. The kernel that writes that
+gradient sums them on the way, and leaves the sums on the tensor for the Linear to take.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from seqtrain.ops.cuda import kernels
+from seqtrain.ops.dropout import DropoutMask, dropped_ranks
+
+WIDEST_NORM = 4096
+"""A row has to fit in one program's registers."""
+_TILE = 2048  # elements that a program holds at a time
+_WARPS = 8
+# Each writes a row of partial sums, so no more are started than it takes to fill a device.
+_NORM_PROGRAMS, _ROW_PROGRAMS = 256, 128
+
+
+def tiling(width: int, widest: int) -> dict[str, int]:
+    block = min(next_power_of_2(width), widest)
+    return {"ROWS": max(1, _TILE // block), "BLOCK": block, "num_warps": _WARPS}
+
+
+def _dropout_arguments(dropout: DropoutMask | None) -> dict[str, Any]:
+    if dropout is None:
+        return {"offsets": None, "dropped": 0, "gain": 1.0}
+    offsets = dropout.offsets.contiguous()
+    return {"offsets": offsets, "dropped": dropped_ranks(dropout.rate), "gain": dropout.gain}
+
+
+def _leave_column_sums(grad: Tensor, sums: Tensor) -> Tensor:
+    vars(grad)["column_sums"] = grad._version, sums
+    return grad
+
+
+def _take_column_sums(grad: Tensor) -> Tensor:
+    """Where autograd has added to the gradient or made a view of it, they are summed anew."""
+    version, sums = vars(grad).pop("column_sums", (None, None))
+    return sums if version == grad._version else grad.flatten(0, -2).sum(0)
+
+
+def _mask_rows(
+    parts: Sequence[Tensor],
+    *,
+    activated: Tensor | None = None,
+    dropout: DropoutMask | None = None,
+    residual: Tensor | None = None,
+    sums_columns: bool = False,
+) -> Tensor:
+    x, width = parts[0], parts[0].shape[-1]
+    dtype = x.dtype if residual is None else torch.promote_types(x.dtype, residual.dtype)
+    out = x.new_empty(*x.shape[:-1], len(parts) * width, dtype=dtype)
+    rows, tiles = x.numel() // width, tiling(width, widest=128)
+    grid = min(cdiv(rows, tiles["ROWS"]), _ROW_PROGRAMS), cdiv(width, tiles["BLOCK"])
+    sums = out.new_empty(grid[0], out.shape[-1]) if sums_columns else None
+    kernels.mask_rows[grid](
+        parts=tuple(part.contiguous() for part in parts),
+        activated=activated,
+        residual=None if residual is None else residual.contiguous(),
+        out=out,
+        sums=sums,
+        rows=rows,
+        WIDTH=width,
+        **_dropout_arguments(dropout),
+        **tiles,
+    )
+    return out if sums is None else _leave_column_sums(out, sums.sum(0))
+
+
+class FusedLinear(torch.autograd.Function):
+    """x [..., D], or [N, D] with a ReLU, which cuBLAS then applies as it writes the product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, has_relu: bool) -> Tensor:
+        out = torch._addmm_activation(bias, x, weight.T) if has_relu else F.linear(x, weight, bias)
+        ctx.save_for_backward(x, weight, out if has_relu else None)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, activated = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        if activated is not None:
+            grad = _mask_rows([grad], activated=activated, sums_columns=wants_bias)
+        rows = grad.flatten(0, -2)
+        return (
+            (rows @ weight).view(x.shape) if wants_x else None,
+            rows.T @ x.flatten(0, -2) if wants_weight else None,
+            _take_column_sums(grad) if wants_bias else None,
+            None,
+        )
+
+
+class SplitColumns(torch.autograd.Function):
+    """`x.split(width, -1)`"""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, width: int) -> tuple[Tensor, ...]:
+        return x.split(width, -1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _mask_rows(grads, sums_columns=True), None
+
+
+class FusedDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dropout: DropoutMask, residual: Tensor | None) -> Tensor:
+        ctx.dropout, ctx.has_residual = dropout, residual is not None
+        return _mask_rows([x], dropout=dropout, residual=residual)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x_grad = _mask_rows([grad], dropout=ctx.dropout, sums_columns=ctx.has_residual)
+        return x_grad, None, grad if ctx.has_residual else None
+
+
+class FusedNorm(torch.autograd.Function):
+    """`Ops.add_and_norm`. Without a residual there is no dropout, and it is the norm of x."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        dropout: DropoutMask | None,
+        residual: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        pre_norm: bool,
+    ) -> tuple[Tensor, Tensor]:
+        total = x = x.contiguous()
+        if residual is not None:
+            residual = residual.contiguous()
+            total = torch.empty_like(x, dtype=torch.promote_types(x.dtype, residual.dtype))
+        out = torch.empty_like(x, dtype=torch.promote_types(total.dtype, weight.dtype))
+        width = len(weight)
+        rows, tiles = x.numel() // width, tiling(width, WIDEST_NORM)
+        statistics = x.new_empty(rows, 2, dtype=torch.float32)
+        kernels.norm_forward[(cdiv(rows, tiles["ROWS"]),)](
+            x=x,
+            residual=residual,
+            weight=weight,
+            bias=bias,
+            total=None if residual is None else total,
+            out=out,
+            statistics=statistics,
+            rows=rows,
+            eps=eps,
+            WIDTH=width,
+            **_dropout_arguments(dropout),
+            **tiles,
+        )
+        ctx.dropout, ctx.pre_norm, ctx.has_residual = dropout, pre_norm, residual is not None
+        ctx.save_for_backward(total, statistics, weight)
+        ctx.set_materialize_grads(False)
+        # As two results, the two paths' gradients arrive apart, and the kernel adds them.
+        return total if pre_norm else out.detach(), out
+
+    @staticmethod
+    def backward(ctx: Any, path_grad: Tensor | None, grad: Tensor) -> tuple[Tensor | None, ...]:
+        total, statistics, weight = ctx.saved_tensors
+        path_grad = None if path_grad is None else path_grad.contiguous()
+        width, tiles = len(weight), tiling(len(weight), WIDEST_NORM)
+        programs = min(cdiv(len(statistics), tiles["ROWS"]), _NORM_PROGRAMS)
+        x_grad = residual_grad = torch.empty_like(total)
+        if ctx.dropout is not None:
+            x_grad = torch.empty_like(total)
+        sums = weight.new_empty(programs, 3, width)
+        kernels.norm_backward[(programs,)](
+            out_grad=grad.contiguous(),
+            second_out_grad=None if ctx.pre_norm else path_grad,
+            total_grad=path_grad if ctx.pre_norm else None,
+            total=total,
+            statistics=statistics,
+            weight=weight,
+            residual_grad=residual_grad,
+            x_grad=None if ctx.dropout is None else x_grad,
+            sums=sums,
+            rows=len(statistics),
+            WIDTH=width,
+            **_dropout_arguments(ctx.dropout),
+            **tiles,
+        )
+        weight_grad, bias_grad, column_sums = sums.sum(0)
+        x_grad = _leave_column_sums(x_grad, column_sums)
+        return (
+            x_grad,
+            None,
+            residual_grad if ctx.has_residual else None,
+            weight_grad,
+            bias_grad,
+            None,
+            None,
+        )

@@ -1,0 +1,354 @@
+"""The Triton kernels. They compute in fp32, and treat tensors as contiguous rows.
+
+A pointer that is None turns its part of a kernel off. Widths are compiled in and the number of
+rows is not, so no batch compiles anything. Matmuls and attention are left to torch.
+"""
+
+# mypy: disable-error-code="no-untyped-def"
+# Triton reads annotations as types of its own, so only compile-time arguments have one.
+
+import triton
+import triton.language as tl
+
+from seqtrain.ops import dropout
+
+_PATTERN_MASK = tl.constexpr(dropout.PATTERN_SIZE - 1)
+
+
+@triton.jit
+def _scramble_once(values, MULTIPLIER: tl.constexpr):
+    values = (values * MULTIPLIER) & 0x7FFFFFFF
+    return values ^ (values >> 15)
+
+
+@triton.jit
+def _scramble(values):
+    """`dropout.scramble`"""
+    values = _scramble_once(values, 0x2C1B3C6D)
+    values = _scramble_once(values, 0x297A2D39)
+    return _scramble_once(values, 0x45D9F3B5)
+
+
+@triton.jit
+def _permute_once(ranks, MULTIPLIER: tl.constexpr, SHIFT: tl.constexpr):
+    ranks = (ranks * MULTIPLIER + 0x9E37) & _PATTERN_MASK
+    return ranks ^ (ranks >> SHIFT)
+
+
+@triton.jit
+def _drop(values, indices, dropped, gain):
+    """Dropout by `dropout.pattern_ranks`. Hashing is cheaper here than reading the pattern."""
+    ranks = _permute_once(indices & _PATTERN_MASK, 0x2F0B, 8)
+    ranks = _permute_once(ranks, 0x35A7, 7)
+    ranks = _permute_once(ranks, 0x1D6D, 9)
+    ranks = _permute_once(ranks, 0x2B59, 8)
+    return tl.where(ranks >= dropped, values * gain, 0.0)
+
+
+@triton.jit(do_not_specialize=["tokens", "first_site", "sentences", "positions"])
+def window_offsets(sentences, positions, key, offsets, tokens, first_site, BLOCK: tl.constexpr):
+    """`dropout.window_offsets`. The grid is [blocks of tokens, sites]."""
+    index, site = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
+    live = index < tokens
+    token = _scramble(tl.load(sentences + index, live, 0) ^ tl.load(key))
+    token = _scramble(token + tl.load(positions + index, live, 0))
+    start = _scramble(token + (first_site + site) * 0x9E3779) & _PATTERN_MASK
+    tl.store(offsets + site * tokens + index, start, live)
+
+
+@triton.jit(do_not_specialize=["rows", "dropped", "offsets"])
+def mask_rows(
+    parts,  # a tuple of [rows, WIDTH]
+    activated,  # [rows, WIDTH]: the result is 0 where this ReLU's output is
+    offsets,  # [rows]: dropout
+    residual,  # [rows, WIDTH]: added last
+    out,  # [rows, parts * WIDTH]
+    sums,  # [programs along rows, parts * WIDTH]: they add up to the sums of out's columns
+    rows,
+    dropped,
+    gain,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Dropout, its gradient, a ReLU's gradient, or the gradients of a projection's parts joined."""
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    PARTS: tl.constexpr = len(parts)
+    for part in tl.static_range(PARTS):
+        total = tl.zeros((ROWS, BLOCK), tl.float32)
+        first = tl.program_id(0) * ROWS
+        while first < rows:
+            row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+            live, at = (row < rows) & (column < WIDTH), row * WIDTH + column
+            x = tl.load(parts[part] + at, live, 0.0).to(tl.float32)
+            if activated is not None:
+                x = tl.where(tl.load(activated + at, live, 0.0) > 0, x, 0.0)
+            if offsets is not None:
+                x = _drop(x, tl.load(offsets + row, row < rows, 0) + column, dropped, gain)
+            if residual is not None:
+                x += tl.load(residual + at, live, 0.0).to(tl.float32)
+            tl.store(out + (row * PARTS + part) * WIDTH + column, x, live)
+            total += x
+            first += tl.num_programs(0) * ROWS
+        if sums is not None:
+            own = (tl.program_id(0) * PARTS + part) * WIDTH + column
+            tl.store(sums + own, tl.sum(total, 0)[None, :], column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows", "dropped", "offsets"])
+def norm_forward(
+    x,
+    offsets,
+    residual,
+    weight,
+    bias,
+    total,  # residual + dropout(x)
+    out,  # its layer norm
+    statistics,  # [rows, 2]: the mean, and one over the deviation
+    rows,
+    dropped,
+    gain,
+    eps,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.arange(0, BLOCK)[None, :]
+    live, at = (row < rows) & (column < WIDTH), row * WIDTH + column
+    values = tl.load(x + at, live, 0.0).to(tl.float32)
+    if offsets is not None:
+        values = _drop(values, tl.load(offsets + row, row < rows, 0) + column, dropped, gain)
+    if residual is not None:
+        rounded = (values + tl.load(residual + at, live, 0.0)).to(total.dtype.element_ty)
+        tl.store(total + at, rounded, live)
+        values = rounded.to(tl.float32)  # what the backward pass will read
+    mean = tl.sum(values, 1)[:, None] / WIDTH
+    centred = tl.where(live, values - mean, 0.0)
+    scale = tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
+    normed = centred * scale * tl.load(weight + column, column < WIDTH, 0.0)
+    tl.store(out + at, normed + tl.load(bias + column, column < WIDTH, 0.0), live)
+    tl.store(statistics + 2 * row, mean, row < rows)
+    tl.store(statistics + 2 * row + 1, scale, row < rows)
+
+
+@triton.jit(do_not_specialize=["rows", "dropped", "offsets"])
+def norm_backward(
+    out_grad,
+    second_out_grad,  # after a post-norm, the residual path also reads `out`
+    total_grad,  # after a pre-norm, it reads `total`
+    total,
+    statistics,
+    weight,
+    offsets,
+    residual_grad,
+    x_grad,
+    sums,  # [programs, 3, WIDTH]: parts of the gradients of weight and bias, and of x's columns
+    rows,
+    dropped,
+    gain,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    column = tl.arange(0, BLOCK)[None, :]
+    gains = tl.load(weight + column, column < WIDTH, 0.0).to(tl.float32)
+    weight_sum = tl.zeros((ROWS, BLOCK), tl.float32)
+    bias_sum = tl.zeros((ROWS, BLOCK), tl.float32)
+    x_sum = tl.zeros((ROWS, BLOCK), tl.float32)
+    first = tl.program_id(0) * ROWS
+    while first < rows:
+        row = (first + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+        live, at = (row < rows) & (column < WIDTH), row * WIDTH + column
+        grad = tl.load(out_grad + at, live, 0.0).to(tl.float32)
+        if second_out_grad is not None:
+            grad += tl.load(second_out_grad + at, live, 0.0).to(tl.float32)
+        mean = tl.load(statistics + 2 * row, row < rows, 0.0)
+        scale = tl.load(statistics + 2 * row + 1, row < rows, 0.0)
+        normed = (tl.load(total + at, live, 0.0).to(tl.float32) - mean) * scale
+        weight_sum += grad * normed
+        bias_sum += grad
+        grad *= gains
+        along = tl.sum(grad, 1)[:, None] + normed * tl.sum(grad * normed, 1)[:, None]
+        grad = (grad - along / WIDTH) * scale
+        if total_grad is not None:
+            grad += tl.load(total_grad + at, live, 0.0).to(tl.float32)
+        tl.store(residual_grad + at, grad, live)
+        if offsets is not None:
+            grad = _drop(grad, tl.load(offsets + row, row < rows, 0) + column, dropped, gain)
+            tl.store(x_grad + at, grad, live)
+        x_sum += grad
+        first += tl.num_programs(0) * ROWS
+    own = tl.program_id(0) * 3 * WIDTH + column
+    tl.store(sums + own, tl.sum(weight_sum, 0)[None, :], column < WIDTH)
+    tl.store(sums + own + WIDTH, tl.sum(bias_sum, 0)[None, :], column < WIDTH)
+    tl.store(sums + own + 2 * WIDTH, tl.sum(x_sum, 0)[None, :], column < WIDTH)
+
+
+@triton.jit
+def _add_to_softmax(peak, mass, logits, live):
+    """A running maximum and the sum of exponentials below it; also what rescaled that sum."""
+    logits = tl.where(live, logits, -1e30)
+    higher = tl.maximum(peak, tl.max(logits, 1)[:, None])
+    shrink, exponentials = tl.exp(peak - higher), tl.exp(logits - higher)
+    return higher, mass * shrink + tl.sum(exponentials, 1)[:, None], shrink, exponentials
+
+
+@triton.jit(do_not_specialize=["rows", "labels", "weights", "nll", "penalty"])
+def softmax_loss(
+    logits,  # [rows, SIZE], or with a penalty R-Drop's two passes, [2, rows, SIZE]
+    labels,
+    weights,  # [rows]; given these, the logits are replaced by their gradient
+    loss,
+    nll,
+    penalty,
+    rows,
+    on_label,
+    spread,
+    quarter_alpha,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """`Ops.softmax_loss` and `Ops.rdrop_loss`. The second sweep finds its row in the cache."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    label = tl.load(labels + row, row < rows, 0).to(tl.int32)
+    start, second_start = row * SIZE, (row + rows) * SIZE
+    zero = tl.zeros((ROWS, 1), tl.float32)
+    peak, mass, gap, total, chosen = zero - 1e30, zero, zero, zero, zero
+    second_peak, second_mass, second_gap = zero - 1e30, zero, zero
+    for first in range(0, SIZE, BLOCK):
+        column = first + tl.arange(0, BLOCK)[None, :]
+        live = (row < rows) & (column < SIZE)
+        x = tl.load(logits + start + column, live, 0.0).to(tl.float32)
+        peak, mass, shrink, exponentials = _add_to_softmax(peak, mass, x, live)
+        if penalty is not None:
+            y = tl.load(logits + second_start + column, live, 0.0).to(tl.float32)
+            gap = gap * shrink + tl.sum(exponentials * (x - y), 1)[:, None]
+            second_peak, second_mass, shrink, exponentials = _add_to_softmax(
+                second_peak, second_mass, y, live
+            )
+            second_gap = second_gap * shrink + tl.sum(exponentials * (y - x), 1)[:, None]
+            x = (x + y) / 2  # the rest of the loss is linear in the logits
+        total += tl.sum(x, 1)[:, None]
+        chosen += tl.sum(tl.where(column == label, x, 0.0), 1)[:, None]
+
+    log_mass = peak + tl.log(mass)
+    normalizer = log_mass
+    if penalty is not None:
+        second_log_mass = second_peak + tl.log(second_mass)
+        normalizer = (log_mass + second_log_mass) / 2
+        gap, second_gap = gap / mass, second_gap / second_mass
+        tl.store(penalty + row, quarter_alpha * (gap + second_gap), row < rows)
+    surprise = normalizer - chosen
+    tl.store(nll + row, surprise, row < rows)
+    tl.store(loss + row, on_label * surprise + spread * (SIZE * normalizer - total), row < rows)
+
+    if weights is not None:
+        weight = tl.load(weights + row, row < rows, 0.0)
+        for first in range(0, SIZE, BLOCK):
+            column = first + tl.arange(0, BLOCK)[None, :]
+            live = (row < rows) & (column < SIZE)
+            x = tl.load(logits + start + column, live, 0.0).to(tl.float32)
+            p, target = tl.exp(x - log_mass), spread + tl.where(column == label, on_label, 0.0)
+            grad = p - target
+            if penalty is not None:
+                y = tl.load(logits + second_start + column, live, 0.0).to(tl.float32)
+                q = tl.exp(y - second_log_mass)
+                grad = grad / 2 + quarter_alpha * (p * (x - y - gap + 1) - q)
+                second = (q - target) / 2 + quarter_alpha * (q * (y - x - second_gap + 1) - p)
+                tl.store(logits + second_start + column, second * weight, live)
+            tl.store(logits + start + column, grad * weight, live)
+
+
+@triton.jit
+def add_gradients(sums, grads, sizes, BLOCK: tl.constexpr):
+    """Tuples of tensors: each of `grads` is added to its fp32 sum. Programs take them in turn."""
+    block = tl.program_id(0)
+    for each in tl.static_range(len(sums)):
+        blocks = (sizes[each] + BLOCK - 1) // BLOCK
+        if (block >= 0) & (block < blocks):
+            index = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+            live = index < sizes[each]
+            added = tl.load(sums[each] + index, live) + tl.load(grads[each] + index, live)
+            tl.store(sums[each] + index, added, live)
+        block -= blocks
+
+
+@triton.jit(do_not_specialize=["rows"])
+def add_rows(table, ids, grads, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+    """Adds an embedding's gradients to their rows of an fp32 table."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    live = (row < rows) & (column < WIDTH)
+    grad = tl.load(grads + row * WIDTH + column, live, 0.0).to(tl.float32)
+    start = tl.load(ids + row, row < rows, 0).to(tl.int64) * WIDTH
+    tl.atomic_add(table + start + column, grad, live, sem="relaxed")
+
+
+@triton.jit
+def update(
+    master,  # a flat buffer: fp32, or the weights themselves where no masters are kept
+    weight,  # gets the rounded masters
+    grad,
+    first,  # the optimiser's state
+    second,
+    factors,  # of the gradient: one for all, or one for each parameter
+    owners,  # the parameter that each stretch of ALIGNMENT elements belongs to
+    starts,  # each parameter's first element
+    key,  # given this, bf16 weights are rounded stochastically
+    finite,  # False skips the step
+    lr,
+    step_size,
+    size,
+    momentum,
+    first_share,
+    second_share,
+    eps,
+    decay,
+    FORMULA: tl.constexpr,
+    HAS_FACTOR_EACH: tl.constexpr,
+    ALIGNMENT: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """One step of an elementwise optimiser, by the formulas of optim/optimizers.py."""
+    index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    live = index < size
+    if finite is not None:
+        live &= tl.load(finite) != 0
+    if owners is not None:
+        owner = tl.load(owners + index // ALIGNMENT, live, 0)
+    factor = tl.load(factors + owner) if HAS_FACTOR_EACH else tl.load(factors)
+    value = tl.load(master + index, live, 0.0).to(tl.float32)
+    g, rate = tl.load(grad + index, live, 0.0) * factor, tl.load(lr)
+    state = tl.zeros((BLOCK,), tl.float32)
+    if first is not None:
+        state = tl.load(first + index, live, 0.0)
+
+    if FORMULA == "adam":
+        state = state * momentum + g * first_share
+        square = tl.load(second + index, live, 0.0)
+        square += (g * g - square) * second_share
+        tl.store(second + index, square, live)
+        value -= value * (rate * decay) + state / (tl.sqrt(square) + eps) * tl.load(step_size)
+    elif FORMULA == "nag":
+        state = state * momentum - g
+        value += (state * momentum - g - value * decay) * rate
+        state = tl.where(rate > 0, state, 0.0)
+    elif FORMULA == "adagrad":
+        g += value * decay
+        state += g * g
+        value -= g / (tl.sqrt(state) + eps) * rate
+    else:
+        state = state * momentum + g + value * decay
+        value -= state * rate
+
+    if first is not None:
+        tl.store(first + index, state, live)
+    if key is not None:  # `round_stochastically`
+        place = (index - tl.load(starts + owner)).to(tl.int32)
+        noise = _scramble(place + _scramble(tl.load(key) ^ owner)) & 0xFFFF
+        value = ((value.to(tl.int32, bitcast=True) + noise) & -0x10000).to(tl.float32, bitcast=True)
+    tl.store(master + index, value, live)
+    if weight is not None:
+        tl.store(weight + index, value, live)

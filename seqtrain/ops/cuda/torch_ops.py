@@ -1,0 +1,60 @@
+"""Fast forms for CUDA that are torch's own operations."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from seqtrain.data.flat import FlatSide
+from seqtrain.ops.dropout import DropoutMask
+from seqtrain.ops.eager import EagerOps, FusedAttentionOps
+from seqtrain.ops.mask import AttentionMask
+
+# Large enough to fill the device; 1 GiB of logits in fp32.
+_LOGITS_IN_A_CHUNK = 1 << 28
+
+
+class CudaOps(EagerOps, FusedAttentionOps):
+    def __init__(self, portable_attention_dropout: bool) -> None:
+        super().__init__()
+        self.portable_attention_dropout = portable_attention_dropout
+
+    def attention(
+        self,
+        projections: Sequence[Tensor],
+        heads: int,
+        mask: AttentionMask,
+        dropout: DropoutMask | None,
+    ) -> Tensor:
+        """Flat batches take flash attention, sentence by sentence."""
+        queries, keys = mask.queries, mask.keys
+        if not (isinstance(queries, FlatSide) and isinstance(keys, FlatSide)):
+            return super().attention(projections, heads, mask, dropout)
+        width = sum(x.shape[2] for x in projections) // 3
+        parts = (part for x in projections for part in self.split_columns(x, width))
+        # The public `varlen_attn` has no dropout.
+        mixed: Tensor = torch.ops.aten._flash_attention_forward(
+            *(part.view(-1, heads, width // heads) for part in parts),
+            queries.starts,
+            keys.starts,
+            queries.longest,
+            keys.longest,
+            dropout.rate if dropout else 0.0,
+            mask.is_causal,
+            False,  # no mask for debugging
+        )[0]
+        return mixed.view(1, -1, width)
+
+    def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
+        return equal_chunks(rows, min(_LOGITS_IN_A_CHUNK // vocabulary_size, rows // 2))
+
+    def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+        """Laid out as its transpose, the weight, is. A lone product needs no fp32 copy."""
+        product = (right.T @ left.T).T
+        return product if total is None else total.float().add_(product)
+
+
+def equal_chunks(rows: int, about: int) -> int:
+    """Rows a chunk: a multiple of a matmul's tile, which leaves no tiny chunk at the end."""
+    chunks = -(-rows // max(256, about + 1))
+    return -(-rows // chunks // 128) * 128

@@ -1,0 +1,185 @@
+"""Fast forms for CUDA in Triton. Each runs only once it has agreed with its reference form."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from triton import cdiv
+
+from seqtrain.data.batch import Side
+from seqtrain.ops.cuda import functions, kernels
+from seqtrain.ops.cuda.torch_ops import CudaOps, equal_chunks
+from seqtrain.ops.dropout import DropoutMask
+from seqtrain.ops.reference import RowLosses
+
+_BYTES_OF_LOGITS = 1 << 31  # in a chunk; their gradient takes their place
+_GRADIENTS_AT_ONCE = 16
+_BLOCK = 2048
+
+
+class TritonOps(CudaOps):
+    def __init__(self, portable_attention_dropout: bool, dtype: torch.dtype) -> None:
+        """`dtype` is that of the matmuls."""
+        super().__init__(portable_attention_dropout)
+        self._logits_in_a_chunk = _BYTES_OF_LOGITS // dtype.itemsize
+
+    # The model
+
+    def _fuses_linear(self) -> bool:
+        return "linear" in self.fast_forms and not torch.is_autocast_enabled("cuda")
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if bias is None or not (torch.is_grad_enabled() and self._fuses_linear()):
+            return super().linear(x, weight, bias)
+        out: Tensor = functions.FusedLinear.apply(x, weight, bias, False)
+        return out
+
+    def linear_relu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        if not self._fuses_linear():
+            return super().linear_relu(x, weight, bias)
+        out: Tensor = functions.FusedLinear.apply(x, weight, bias, True)
+        return out
+
+    def split_columns(self, x: Tensor, width: int) -> Sequence[Tensor]:
+        if x.shape[-1] == width or not self._fuses_linear():
+            return super().split_columns(x, width)
+        parts: Sequence[Tensor] = functions.SplitColumns.apply(x, width)
+        return parts
+
+    def _fuses(self, norm: nn.LayerNorm) -> bool:
+        return "norm" in self.fast_forms and len(norm.weight) <= functions.WIDEST_NORM
+
+    def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
+        if not self._fuses(norm):
+            return super().layer_norm(x, norm)
+        return _norm(x, None, None, norm, pre_norm=False)[1]
+
+    def residual_and_norm(self, x: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
+        if not self._fuses(norm):
+            return super().residual_and_norm(x, norm)
+        return _norm(x, None, None, norm, pre_norm=True)
+
+    def add_and_norm(
+        self,
+        x: Tensor,
+        dropout: DropoutMask | None,
+        residual: Tensor,
+        norm: nn.LayerNorm,
+        *,
+        pre_norm: bool,
+    ) -> tuple[Tensor, Tensor]:
+        if not self._fuses(norm):
+            return super().add_and_norm(x, dropout, residual, norm, pre_norm=pre_norm)
+        return _norm(x, dropout, residual, norm, pre_norm=pre_norm)
+
+    def window_offsets(self, side: Side, key: Tensor, sites: range) -> Tensor:
+        if "dropout" not in self.fast_forms:
+            return super().window_offsets(side, key, sites)
+        sentences, positions = side.sentences.contiguous(), side.positions.contiguous()
+        offsets, tokens = sentences.new_empty(len(sites), *sentences.shape), sentences.numel()
+        kernels.window_offsets[cdiv(tokens, 1024), len(sites)](
+            sentences, positions, key, offsets, tokens, sites.start, BLOCK=1024
+        )
+        return offsets
+
+    def dropout(
+        self, x: Tensor, dropout: DropoutMask | None, residual: Tensor | None = None
+    ) -> Tensor:
+        if dropout is None or "dropout" not in self.fast_forms:
+            return super().dropout(x, dropout, residual)
+        out: Tensor = functions.FusedDropout.apply(x, dropout, residual)
+        return out
+
+    # The loss
+
+    def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
+        if "loss" not in self.fast_forms:
+            return super().loss_chunk_rows(rows, vocabulary_size)
+        return equal_chunks(rows, self._logits_in_a_chunk // vocabulary_size)
+
+    def softmax_loss(
+        self, logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        if "loss" not in self.fast_forms:
+            return super().softmax_loss(logits, labels, smoothing, weights)
+        logits = logits.contiguous()
+        loss, nll, _ = _loss(logits, labels, smoothing, None, weights)
+        return loss, nll, None if weights is None else logits
+
+    def rdrop_loss(
+        self, logits: Tensor, labels: Tensor, smoothing: float, alpha: float, weights: Tensor
+    ) -> RowLosses:
+        if "loss" not in self.fast_forms:
+            return super().rdrop_loss(logits, labels, smoothing, alpha, weights)
+        logits = logits.contiguous()
+        loss, nll, penalty = _loss(logits, labels, smoothing, alpha, weights)
+        return RowLosses(loss + penalty, loss, nll, logits)
+
+    # The gradients
+
+    @property
+    def gradients_at_once(self) -> int:
+        return _GRADIENTS_AT_ONCE if "gradients" in self.fast_forms else 1
+
+    def add_gradients(self, sums: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
+        if "gradients" not in self.fast_forms:
+            super().add_gradients(sums, grads)
+            return
+        # Empty entries fill the tuples up, so that one kernel serves any number of tensors.
+        spare, grads = _GRADIENTS_AT_ONCE - len(sums), [grad.contiguous() for grad in grads]
+        sizes = [grad.numel() for grad in grads]
+        kernels.add_gradients[(sum(cdiv(size, _BLOCK) for size in sizes),)](
+            (*sums, *[sums[0].view(-1)[:1]] * spare),
+            (*grads, *[grads[0].view(-1)[:1]] * spare),
+            (*sizes, *[0] * spare),
+            BLOCK=_BLOCK,
+        )
+
+    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+        if "gradients" not in self.fast_forms:
+            super().add_rows(table, ids, rows)
+            return
+        count, width = rows.shape
+        tiles = functions.tiling(width, widest=128)
+        kernels.add_rows[cdiv(count, tiles["ROWS"]), cdiv(width, tiles["BLOCK"])](
+            table, ids.contiguous(), rows.contiguous(), count, WIDTH=width, **tiles
+        )
+
+
+def _norm(
+    x: Tensor,
+    dropout: DropoutMask | None,
+    residual: Tensor | None,
+    norm: nn.LayerNorm,
+    *,
+    pre_norm: bool,
+) -> tuple[Tensor, Tensor]:
+    both: tuple[Tensor, Tensor]
+    both = functions.FusedNorm.apply(
+        x, dropout, residual, norm.weight, norm.bias, norm.eps, pre_norm
+    )
+    return both
+
+
+def _loss(
+    logits: Tensor, labels: Tensor, smoothing: float, alpha: float | None, weights: Tensor | None
+) -> Tensor:
+    """[3, N]: each token's loss, its NLL and, given an `alpha`, R-Drop's penalty."""
+    rows, size = len(labels), logits.shape[1]
+    results = logits.new_empty(3, rows, dtype=torch.float32)
+    spread, tiles = smoothing / (size - 1), functions.tiling(size, widest=4096)
+    kernels.softmax_loss[(cdiv(rows, tiles["ROWS"]),)](
+        logits=logits,
+        labels=labels.contiguous(),
+        weights=weights,
+        loss=results[0],
+        nll=results[1],
+        penalty=None if alpha is None else results[2],
+        rows=rows,
+        on_label=1.0 - smoothing - spread,
+        spread=spread,
+        quarter_alpha=(alpha or 0.0) / 4,
+        SIZE=size,
+        **tiles,
+    )
+    return results

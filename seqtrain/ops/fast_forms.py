@@ -1,0 +1,70 @@
+"""Which of a device's fast forms may run: those that agree with their reference on every worker."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+# The largest error, as a share of a result's largest element.
+_TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+
+
+class FastForms:
+    def __init__(self, gather: Callable[[Any], list[Any]] = lambda value: [value]) -> None:
+        """`gather` is the process group's."""
+        self._gather = gather
+        self.outcomes: dict[str, bool] = {}
+        """Of every form that was tried."""
+
+    def __contains__(self, name: str) -> bool:
+        return self.outcomes.get(name, False)
+
+    def holds_everywhere(self, condition: bool) -> bool:
+        return all(self._gather(condition))
+
+    def admit(self, name: str, check: Callable[[], object]) -> bool:
+        """All workers call this together. `check` runs the form, and raises if it is wrong."""
+        if name in self.outcomes:
+            return self.outcomes[name]
+        self.outcomes[name] = True
+        faults = self._gather(fault_of(check))
+        for rank, fault in enumerate(faults):
+            if fault and name in self:
+                self.outcomes[name] = False
+                where = f"the device of rank {rank}" if len(faults) > 1 else "this device"
+                logger.warning(
+                    f"the fast form of {name} fails on {where}, so its slower reference form runs "
+                    f"({fault}). `seqtrain selftest` gives what a bug report needs."
+                )
+        return name in self
+
+
+def fault_of(check: Callable[[], object]) -> str | None:
+    try:
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            check()
+    except Exception as error:  # compilers and drivers raise errors of every kind
+        return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
+    return None
+
+
+class Mismatch(Exception):
+    """A fast form's result is not its reference's."""
+
+
+def require_agreement(
+    found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype
+) -> None:
+    """Up to rounding in `dtype`. Integers must be equal."""
+    if dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest":
+        dtype = torch.bfloat16
+    for number, (ours, theirs) in enumerate(zip(found, expected, strict=True), 1):
+        tolerance = _TOLERANCES[dtype] if theirs.is_floating_point() else 0.0
+        ours, theirs = ours.detach().cpu().double(), theirs.detach().double()
+        error = float((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-6))
+        if ours.shape != theirs.shape or not error <= tolerance:
+            raise Mismatch(f"result {number} of {len(found)} is off by {error:.2g} of its size")

@@ -1,0 +1,208 @@
+"""What all optimisers share: their state, and a step in the form that suits the device."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from seqtrain.config.optim import OptimizerOptions
+from seqtrain.errors import InputError
+from seqtrain.optim.fused import Formula, FusedUpdate, check_update
+from seqtrain.optim.master import (
+    FlatParameter,
+    MasterParameter,
+    State,
+    StepInputs,
+    StepTensors,
+    changing_only_where,
+)
+from seqtrain.optim.parameters import GPU_BUFFER_BYTES, Parameters
+from seqtrain.optim.precision import round_stochastically
+
+StateShapes = dict[str, tuple[int, ...]]
+
+
+class _Stack(NamedTuple):
+    """Parameters of one shape and kind."""
+
+    members: list[MasterParameter]
+    numbers: Tensor
+    """[N, 1, ...] int32: their places among the trained parameters."""
+
+
+class Optimizer(ABC):
+    """A subclass gives the shapes of its state, and its formula in `update`.
+
+    A GPU pays for each kernel. There a flat buffer takes one fused kernel, or parameters of one
+    shape go to `update` as one stack.
+    """
+
+    is_elementwise = True
+    """Then it steps whole flat buffers, and otherwise one parameter at a time."""
+
+    def __init__(self, options: OptimizerOptions, params: Parameters) -> None:
+        self.options, self._params = options, params
+        self._state = params.scatter(self._zeros)
+        flat = [buffer for buffer in params.own_buffers if isinstance(buffer, FlatParameter)]
+        self._fused = self._fused_updates(flat)
+        self.steps_stacks = params.device.type == "cuda" and not self.is_elementwise
+        """Then the tensors of a dense parameter have one more axis in `update`, the first."""
+        self._stacks = list(self._stacked(flat)) if self.steps_stacks else []
+
+        taken = flat if self._fused or self._stacks else []
+        self._buffers = [buffer for buffer in params.own_buffers if buffer not in taken]
+        members = {member for buffer in self._buffers for member in buffer.members}
+        self._singles = [parameter for parameter in params.trained if parameter in members]
+        stepped = self._buffers if self.is_elementwise else self._singles
+        self._groups = self.grouped([p for p in stepped if p.master is not None])
+
+    @property
+    def skips_by_itself(self) -> bool:
+        """Whether `update` heeds `StepInputs.finite`. If not, a skipped step is made and undone."""
+        return False
+
+    def formula(self) -> Formula | None:
+        """For the fused kernel, if it knows this optimiser."""
+        return None
+
+    def step_size(self, inputs: StepInputs) -> Tensor:
+        """The rate with any bias correction."""
+        return inputs.lr
+
+    @abstractmethod
+    def state_shapes(self, name: str, shape: tuple[int, ...]) -> StateShapes:
+        """The state of a parameter, which starts as zeros."""
+
+    @abstractmethod
+    def update(self, group: Sequence[StepTensors], inputs: StepInputs) -> None:
+        """Change values and state in place. It may overwrite the gradients."""
+
+    def grouped(self, parameters: list[MasterParameter]) -> list[list[MasterParameter]]:
+        """Which parameters go to `update` together."""
+        return [[parameter] for parameter in parameters]
+
+    def _fused_updates(self, flat: list[FlatParameter]) -> dict[FlatParameter, FusedUpdate]:
+        params, formula, forms = self._params, self.formula(), self._params.model.ops.fast_forms
+        if formula is None or "triton" not in forms:
+            return {}
+        if not forms.admit(
+            "update", partial(check_update, partial(type(self), self.options), params)
+        ):
+            return {}
+        return {b: FusedUpdate(b, params, formula, self.options.weight_decay) for b in flat}
+
+    def _stacked(self, flat: list[FlatParameter]) -> Iterator[_Stack]:
+        alike: dict[Hashable, list[MasterParameter]] = defaultdict(list)
+        for member in (member for buffer in flat for member in buffer.members):
+            alike[member.weight.shape, member.value.dtype, tuple(self._state[member])].append(
+                member
+            )
+        for members in alike.values():
+            most = max(1, GPU_BUFFER_BYTES // members[0].grad.nbytes)
+            for part in (members[start : start + most] for start in range(0, len(members), most)):
+                numbers = torch.tensor([self._params.numbers[member] for member in part]).int()
+                yield _Stack(
+                    part, numbers.view(-1, *[1] * part[0].grad.dim()).to(self._params.device)
+                )
+
+    @torch.no_grad()
+    def step(self, inputs: StepInputs, key: Tensor, factor: Tensor) -> None:
+        """The gradients count `factor` times, which is one number or one for each parameter.
+
+        `key` [1] int32 seeds the rounding of weights that have no master.
+        """
+        if self._fused:
+            step_size = self.step_size(inputs)
+            for buffer, fused in self._fused.items():
+                fused.step(self._state[buffer], inputs, step_size, key, factor)
+        for stack in self._stacks:
+            self._step_stack(stack, inputs, key, factor)
+        if self._buffers:
+            self._step_the_rest(inputs, key, factor)
+        self._params.copy_to_model([b for b in self._params.own_buffers if b not in self._fused])
+
+    def _step_stack(self, stack: _Stack, inputs: StepInputs, key: Tensor, factor: Tensor) -> None:
+        members, numbers = stack
+        values, states = [p.value for p in members], [self._state[p] for p in members]
+        value = torch.stack(values).float()
+        grad = torch.stack([p.grad for p in members]).mul_(
+            factor[numbers] if factor.dim() else factor
+        )
+        state = {kind: torch.stack([each[kind] for each in states]) for kind in states[0]}
+        self._update_or_skip([StepTensors(value, grad, state)], inputs)
+        if values[0].dtype == torch.bfloat16:
+            value = round_stochastically(value, key ^ numbers)
+        torch._foreach_copy_(values, value.to(values[0].dtype).unbind())
+        for kind, stacked in state.items():
+            torch._foreach_copy_([each[kind] for each in states], stacked.unbind())
+
+    def _step_the_rest(self, inputs: StepInputs, key: Tensor, factor: Tensor) -> None:
+        numbers = self._params.numbers
+        if factor.dim():
+            grads = [parameter.grad for parameter in self._singles]
+            torch._foreach_mul_(grads, [factor[numbers[parameter]] for parameter in self._singles])
+        else:
+            torch._foreach_mul_([buffer.grad for buffer in self._buffers], factor)
+        for group in self._groups:
+            self._step_values({parameter: parameter.value for parameter in group}, inputs)
+        for parameter in (parameter for parameter in self._singles if parameter.master is None):
+            value = parameter.value.float()  # one tensor at a time, to save memory
+            self._step_values({parameter: value}, inputs)
+            if parameter.weight.dtype == torch.bfloat16:
+                value = round_stochastically(value, key ^ numbers[parameter], self._params.bitcast)
+            parameter.value.copy_(value)
+
+    def _step_values(self, values: Mapping[MasterParameter, Tensor], inputs: StepInputs) -> None:
+        with ExitStack() as stack:
+            group = [
+                stack.enter_context(parameter.stepping(value, self._state[parameter]))
+                for parameter, value in values.items()
+            ]
+            self._update_or_skip(group, inputs)
+
+    def _update_or_skip(self, group: list[StepTensors], inputs: StepInputs) -> None:
+        if inputs.finite is None or self.skips_by_itself:
+            self.update(group, inputs)
+            return
+        changed = [tensor for each in group for tensor in (each.value, *each.state.values())]
+        with changing_only_where(inputs.finite, changed):
+            self.update(group, inputs)
+
+    def state_dict(self) -> dict[str, State]:
+        """By parameter, as `Parameters.gather` gives it."""
+        return self._params.gather({p.name: self._state[p] for p in self._params.own})
+
+    def load_state_dict(self, stored: Mapping[str, State], origin: str) -> None:
+        """A parameter that has no stored state, as it was frozen, starts afresh."""
+
+        def state_of(parameter: MasterParameter) -> State:
+            if not (state := stored.get(parameter.name)):
+                return self._zeros(parameter)
+            shapes = self.state_shapes(parameter.name, tuple(parameter.weight.shape))
+            if any(kind not in state or state[kind].shape != shapes[kind] for kind in shapes):
+                raise InputError(
+                    f"its optimiser state for {parameter.name} does not fit these optimiser flags.",
+                    "Use the flags that it was trained with, or --reset-optimizer.",
+                    origin,
+                )
+            return {kind: state[kind] for kind in shapes}
+
+        self._state.clear()  # first, or the device would hold the state twice
+        self._state = self._params.scatter(state_of)
+
+    def _zeros(self, parameter: MasterParameter) -> State:
+        shapes = self.state_shapes(parameter.name, tuple(parameter.weight.shape))
+        return {kind: torch.zeros(()).expand(shape) for kind, shape in shapes.items()}
+
+    def _decay(self, value: Tensor, lr: Tensor) -> None:
+        if self.options.weight_decay:
+            value.mul_(1 - lr * self.options.weight_decay)
+
+    def _with_l2(self, value: Tensor, grad: Tensor) -> Tensor:
+        decay = self.options.weight_decay
+        return grad.add_(value * decay) if decay else grad

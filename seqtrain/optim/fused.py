@@ -1,0 +1,102 @@
+"""An elementwise optimiser's step on a GPU, as one Triton kernel for each flat buffer.
+
+The kernel also divides and clips the gradient, skips an overflow, and rounds into the model.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from seqtrain.model.layers import Linear
+from seqtrain.model.transformer import Transformer
+from seqtrain.ops.fast_forms import require_agreement
+from seqtrain.ops.reference import Ops
+from seqtrain.optim.master import ALIGNMENT, FlatParameter, State, StepInputs, padded_size
+from seqtrain.optim.parameters import Parameters
+
+if TYPE_CHECKING:
+    from seqtrain.optim.base import Optimizer
+
+_BLOCK = 2048
+
+
+class Formula(NamedTuple):
+    """An optimiser as the kernel knows it. Its state comes in the order of `state_shapes`."""
+
+    name: str
+    momentum: float = 0.0
+    beta2: float = 0.0
+    eps: float = 0.0
+
+
+class FusedUpdate:
+    def __init__(
+        self, buffer: FlatParameter, params: Parameters, formula: Formula, decay: float
+    ) -> None:
+        self._buffer, self._formula, self._decay = buffer, formula, decay
+        numbers = torch.tensor([params.numbers[member] for member in buffer.members])
+        sizes = torch.tensor([padded_size(member.weight) for member in buffer.members])
+        starts = torch.zeros(len(params.trained), dtype=torch.int64)
+        starts[numbers] = sizes.cumsum(0) - sizes
+        self._starts = starts.to(params.device)
+        self._owners = numbers.int().repeat_interleave(sizes // ALIGNMENT).to(params.device)
+
+    def step(
+        self, state: State, inputs: StepInputs, step_size: Tensor, key: Tensor, factor: Tensor
+    ) -> None:
+        from seqtrain.ops.cuda import kernels  # needs Triton
+
+        buffer, formula, size = self._buffer, self._formula, self._buffer.grad.numel()
+        first, second, *_ = *state.values(), None, None
+        rounds_at_random = buffer.value.dtype == torch.bfloat16
+        kernels.update[(-(-size // _BLOCK),)](
+            master=buffer.value,
+            weight=buffer.weight if buffer.has_own_master else None,
+            grad=buffer.grad,
+            first=first,
+            second=second,
+            factors=factor,
+            owners=self._owners if rounds_at_random or factor.dim() else None,
+            starts=self._starts if rounds_at_random else None,
+            key=key if rounds_at_random else None,
+            finite=inputs.finite,
+            lr=inputs.lr,
+            step_size=step_size,
+            size=size,
+            momentum=float(formula.momentum),
+            first_share=1.0 - formula.momentum,
+            second_share=1.0 - formula.beta2,
+            eps=float(formula.eps),
+            decay=float(self._decay),
+            FORMULA=formula.name,
+            HAS_FACTOR_EACH=factor.dim() > 0,
+            ALIGNMENT=ALIGNMENT,
+            BLOCK=_BLOCK,
+            num_warps=8,
+        )
+
+
+def check_update(optimizer_of: Callable[[Parameters], "Optimizer"], like: Parameters) -> None:
+    """Three steps of a small layer on the device and on the CPU. In fp16 the second is skipped."""
+
+    def trained(device: torch.device, ops: Ops) -> list[Tensor]:
+        layer, generator = Linear(48, 50), torch.Generator().manual_seed(0)
+        layer.ops = ops
+        for weight in layer.parameters():
+            weight.detach().normal_(generator=generator)
+        params = Parameters(cast(Transformer, layer), like.precision, device, num_sums=0)
+        optimizer, key = optimizer_of(params), torch.ones(1, dtype=torch.int32).to(device)
+        for number in (1, 2, 3):
+            for parameter in params.trained:
+                parameter.grad.copy_(torch.randn(parameter.grad.shape, generator=generator))
+            values = 0.5, float(number), number != 2, 0.75
+            lr, count, finite, factor = (torch.tensor(value).to(device) for value in values)
+            inputs = StepInputs(lr, count, finite if like.precision.scales_loss else None)
+            optimizer.step(inputs, key, factor)
+        states = [tensor for state in optimizer.state_dict().values() for tensor in state.values()]
+        return [*states, *(tensor for p in params.trained for tensor in (p.value, p.weight))]
+
+    found, expected = trained(like.device, like.model.ops), trained(torch.device("cpu"), Ops())
+    require_agreement(found, expected, like.precision.dtype)
