@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from seqtrain.backends.base import is_out_of_memory
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch
-from seqtrain.errors import InputError, RunError
+from seqtrain.errors import InputError, RunError, is_out_of_memory
 from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops import check

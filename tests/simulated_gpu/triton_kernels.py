@@ -4,19 +4,30 @@ import ast
 import inspect
 import textwrap
 from functools import cache
+from types import SimpleNamespace
 
+import numpy as np
 import torch
+import triton.language as tl
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime import interpreter
 
 from tests.simulated_gpu.device import GPU, BrokenRule, Launch, OnDevice, tensors_in, unwrap
 
-_interpret = InterpretedFunction.run
+_interpret = interpreter.InterpretedFunction.run
 
 
 def install():
-    InterpretedFunction.run = _launch
+    interpreter.InterpretedFunction.run = _launch
+    # Most of the interpreter's time goes into patching Triton anew for every call, and into
+    # looking for the overflows that a hash wants.
+    for language in (tl, tl.core):
+        interpreter._patch_lang(SimpleNamespace(__globals__={"language": language}))
+    interpreter._patch_lang = lambda function: SimpleNamespace(restore=lambda: None)
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
 
 
 @cache
@@ -57,7 +68,8 @@ def _run_in_fp32(kernel, grid, arguments, written):
     """The interpreter gets bf16 wrong, so such tensors go through it as fp32."""
     wide = {id(t): t.float() for t in tensors_in(*arguments.values()) if t.dtype == torch.bfloat16}
     arguments = tree_map_only(torch.Tensor, lambda t: wide.get(id(t), t), arguments)
-    _interpret(kernel, grid=grid, warmup=False, **arguments)
+    with np.errstate(all="ignore"):  # in the lanes that a mask turns off
+        _interpret(kernel, grid=grid, warmup=False, **arguments)
     for tensor in written:
         if id(tensor) in wide:
             tensor.copy_(wide[id(tensor)])
