@@ -40,6 +40,11 @@ def built_folder(folder: Path, build: Callable[[Path], object]) -> Path:
     return folder
 
 
+def predates_checksums(folder: Path) -> bool:
+    """Version 0.1 wrote none. It too gave a folder its name only once that was complete."""
+    return os.path.isdir(folder) and not os.path.exists(folder / _CHECKSUMS)
+
+
 def local_directory(url: files.Location) -> Path:
     """A local directory with the files that are directly in `url`; a path is itself."""
     if not files.is_remote(url):

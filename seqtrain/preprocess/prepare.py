@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import filecmp
 import functools
 import hashlib
@@ -31,7 +32,7 @@ from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.references import References
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
-from seqtrain.io.cache import built_folder, cache_root, local_file
+from seqtrain.io.cache import built_folder, cache_root, local_file, predates_checksums
 from seqtrain.io.outputs import add_to_directory
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
 from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
@@ -68,16 +69,21 @@ def cached_directory(settings: Options) -> Path:
     preparation = PreprocessSettings(given=settings.given & names, **chosen)
     preparation.validate()
     root = Path(getattr(settings, "data_cache", None) or cache_root())
+    folder = root / _cache_key(preparation)
     try:
-        folder = built_folder(
-            root / _cache_key(preparation),
-            lambda new: build_directory(dataclasses.replace(preparation, destdir=str(new))),
+        built_folder(
+            folder, lambda new: build_directory(dataclasses.replace(preparation, destdir=str(new)))
         )
     except RunError as error:
-        if not isinstance(error.__cause__, USER_ERRORS):
+        cause = error.__cause__
+        if not isinstance(cause, OSError) or not (
+            isinstance(cause, USER_ERRORS) or cause.errno == errno.EROFS
+        ):
             raise
-        problem = f"the cache cannot be written: {cause_of(error.__cause__)}."
-        raise InputError(problem, "Choose a folder with --data-cache.", root) from None
+        problem = f"the cache cannot be written: {cause_of(cause)}."
+        if not predates_checksums(folder):
+            raise InputError(problem, "Choose a folder with --data-cache.", root) from None
+        logger.info("%s Its data has no checksums, and is used as it is", problem)
     logger.info("the prepared data and its report are in %s", folder)
     return folder
 
