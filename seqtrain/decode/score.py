@@ -15,8 +15,7 @@ from seqtrain.config.search import ScoreSettings
 from seqtrain.decode.scoring import CorpusMetric, CorpusScore, Scorer
 from seqtrain.errors import InputError
 from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
-from seqtrain.preprocess.rows import Role
-from seqtrain.preprocess.sides import read_texts
+from seqtrain.preprocess.sides import TextReader
 
 logger = logging.getLogger(__name__)
 
@@ -29,8 +28,9 @@ _Rows = Iterator[tuple[str, dict[str, Any]]]
 
 def score_files(settings: ScoreSettings) -> Iterator[str]:
     """The lines that `score` prints."""
-    named_references = _read(settings.ref, "target", settings)
-    systems = _read(settings.sys, "system", settings)
+    read = TextReader(settings.target_lang, settings.encoding).read
+    named_references = [text for path in settings.ref for text in read(path, "target").items()]
+    systems = [text for path in settings.sys for text in read(path, "system").items()]
     _check_aligned([*named_references, *systems])
     if settings.sentence_bleu and len(systems) > 1:
         raise InputError("--sentence-bleu takes one system.", f"Name one, as in {systems[0][0]!r}.")
@@ -137,12 +137,6 @@ def _warn_of_blank_lines(
             f"{_shown(name)} has {len(blank):,} blank line(s) where another file has text, from "
             f"line {blank[0]}. {effect}"
         )
-
-
-def _read(paths: list[str], role: Role, settings: ScoreSettings) -> list[tuple[str, _Lines]]:
-    """A test set may hold several references, or several systems."""
-    files = (read_texts(path, role, settings.target_lang, settings.encoding) for path in paths)
-    return [text for texts in files for text in texts.items()]
 
 
 def _check_aligned(texts: list[tuple[str, _Lines]]) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from seqtrain.config.preprocess import CorpusOptions
 from seqtrain.preprocess.documents import ZIP_START, Document
@@ -23,29 +23,36 @@ def read_sources(
     yield from _sentences(locate(path), context)
 
 
-def read_texts(
-    path: str, role: Role, language: str | None, encoding: str | None = None
-) -> dict[str, list[str]]:
-    """References or systems' outputs, by name. A test set may hold several, as PATH#NAME."""
-    document, context = locate(path), _context(role, None, language, encoding)
-    found = document.evident_format()
-    if found == "wmt":
-        keys, versions = wmt.read_xml_versions(document, context)
-        versions = wmt.choose_versions(versions, keys, context.sides[0], document, context)
-    elif found == "sgml":
-        versions = wmt.read_sgml_versions(document, context)
-        keys = list(dict.fromkeys(key for version in versions for key in version.segments))
-    else:
-        return {path: list(_sentences(document, context))}
-    names = ", ".join(version.name for version in versions if version.name)
-    context.took(document.name, [f"{len(keys):,} segments" + (f" by {names}" if names else "")])
-    _log(context)
-    return {
-        path if len(versions) == 1 else f"{path}#{version.name}": [
-            one_line(version.segments.get(key, (0, ""))[1]) for key in keys
-        ]
-        for version in versions
-    }
+class TextReader:
+    """Reads the texts to score. Every test set comes in the order of the first one's ids."""
+
+    def __init__(self, language: str | None, encoding: str | None = None) -> None:
+        self._language, self._encoding = language, encoding
+        self._first_keys: Sequence[wmt.SegmentId] = []
+
+    def read(self, path: str, role: Role) -> dict[str, list[str]]:
+        """References or systems' outputs, by name. A test set may hold several, as PATH#NAME."""
+        document, context = locate(path), _context(role, None, self._language, self._encoding)
+        found = document.evident_format()
+        if found == "wmt":
+            keys, versions = wmt.read_xml_versions(document, context)
+            versions = wmt.choose_versions(versions, keys, context.sides[0], document, context)
+        elif found == "sgml":
+            versions = wmt.read_sgml_versions(document, context)
+            keys = list(dict.fromkeys(key for version in versions for key in version.segments))
+        else:
+            return {path: list(_sentences(document, context))}
+        self._first_keys = self._first_keys or keys
+        ordered = wmt.order_of(self._first_keys, keys, document.name, context)
+        names = ", ".join(version.name for version in versions if version.name)
+        context.took(document.name, [f"{len(keys):,} segments" + (f" by {names}" if names else "")])
+        _log(context)
+        return {
+            path if len(versions) == 1 else f"{path}#{version.name}": [
+                one_line(version.segments.get(key, (0, ""))[1]) for key in ordered
+            ]
+            for version in versions
+        }
 
 
 def _context(

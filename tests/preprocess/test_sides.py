@@ -9,7 +9,7 @@ import sacrebleu
 from sacrebleu.dataset.wmt_xml import WMTXMLDataset
 
 from seqtrain.errors import InputError
-from seqtrain.preprocess.sides import read_sources, read_texts
+from seqtrain.preprocess.sides import TextReader, read_sources
 from tests.stored.test_version_1 import CHECKPOINT
 from tests.support.commands import TINY, record, seqtrain
 from tests.support.formats import (
@@ -50,6 +50,10 @@ WRITERS = {
 def bleu(*words, **options):
     rows = map(json.loads, seqtrain("score", "--json", *words, **options).out.splitlines())
     return {row["system"]: row["score"] for row in rows if row["metric"] == "BLEU"}
+
+
+def read_texts(path, role, language):
+    return TextReader(language).read(path, role)
 
 
 def expected(system, *references):
@@ -102,6 +106,31 @@ def test_markup_earns_no_bleu(work):
     assert bleu("-r", reference, stdin=piped) == {"-": expected(SYSTEM, FIRST)}
     both = work.write("both.sgm", sgml("ref", A=FIRST, B=SECOND))
     assert bleu("-r", both, stdin=piped) == {"-": expected(SYSTEM, FIRST, SECOND)}
+
+
+def documents(kind, texts, order):
+    """A test set with a document for each text."""
+    if kind == "xml":
+        docs = (wmt_doc(["-"], {"A": [texts[n]]}, {"S": [texts[n]]}) for n in order)
+        return wmt(*(doc.replace('"d"', f'"d{n}"') for n, doc in zip(order, docs, strict=True)))
+    docs = (f'<doc docid="d{n}"><seg id="1">{texts[n]}</seg></doc>' for n in order)
+    return f"<tstset>\n{lines(docs)}</tstset>\n"
+
+
+@pytest.mark.parametrize(("ref", "sys"), [("sgm", "sgm"), ("xml", "xml"), ("xml", "sgm")])
+def test_test_sets_are_scored_by_id_whatever_the_order_of_their_documents(work, ref, sys):
+    first = work.write("first", documents(ref, FIRST, [0, 1]))
+    second = work.write("second", documents(ref, SECOND, [1, 0]))
+    system = work.write("s", documents(sys, SYSTEM, [1, 0]))
+    assert bleu("-r", first, second, "-s", system) == {"s": expected(SYSTEM, FIRST, SECOND)}
+
+
+def test_segments_with_other_ids_go_by_position_with_a_warning(work):
+    reference = work.write("t-src.en.sgm", documents("sgm", FIRST, [0, 1]))
+    system = work.write("t-ref.de.sgm", documents("sgm", ["", *SYSTEM], [1, 2]))
+    assert bleu("-r", reference, "-s", system) == {system: expected(SYSTEM, FIRST)}
+    for said in (seqtrain("score", "-r", reference, "-s", system).err, work.run("t")):
+        assert f"{system}: its segments have other ids" in said
 
 
 def test_a_test_set_gives_all_its_references_and_systems(work):

@@ -1,4 +1,4 @@
-"""A file for each side, whose lines, or whose segments in SGML, go together in order."""
+"""A file for each side, whose lines go together in order, or whose segments in SGML by id."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from seqtrain.errors import InputError
 from seqtrain.io.text import OVERLONG, UNDECODABLE
 from seqtrain.preprocess.documents import Document
-from seqtrain.preprocess.formats.wmt import Version, read_sgml_versions
+from seqtrain.preprocess.formats.wmt import Version, order_of, read_sgml_versions
 from seqtrain.preprocess.rows import ReadContext, one_line, quote_names
 
 Columns = tuple[Sequence[int], Sequence[Sequence[str]]]
@@ -19,13 +19,9 @@ def read_paired(
     """`size` pairs at a time."""
     names = [document.name for document in documents]
     sets = [_test_set(document, context) for document in documents]
-    if (
-        len(sets) == 2
-        and sets[0]
-        and sets[1]
-        and sets[0].segments.keys() == sets[1].segments.keys()
-    ):
-        sets[1].segments = {key: sets[1].segments[key] for key in sets[0].segments}
+    if len(sets) == 2 and sets[0] and sets[1]:
+        keys = order_of(list(sets[0].segments), list(sets[1].segments), names[1], context)
+        sets[1].segments = {key: sets[1].segments[key] for key in keys}
     readers = [
         (one_line(text) for _, text in found.segments.values())
         if found

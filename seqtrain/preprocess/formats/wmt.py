@@ -3,7 +3,7 @@
 import html
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from seqtrain.errors import InputError
@@ -16,7 +16,7 @@ from seqtrain.preprocess.rows import ReadContext, Row, Side, quote_names
 MAX_CHARACTERS = 500_000_000
 """A test set is held in memory, to line its translations up."""
 
-_Key = tuple[object, str]
+SegmentId = tuple[object, str]
 """Document and segment."""
 
 _KINDS = {"src": "source", "ref": "reference", "hyp": "system"}
@@ -32,7 +32,7 @@ class Version:
     kind: str
     name: str
     language: str = ""
-    segments: dict[_Key, tuple[int, str]] = field(default_factory=dict)
+    segments: dict[SegmentId, tuple[int, str]] = field(default_factory=dict)
     """Line and text."""
 
     def __str__(self) -> str:
@@ -62,7 +62,9 @@ def _describe_first(found: list[Version]) -> str:
     return f"{found[0]} (FILE#NAME would choose {others})" if others else str(found[0])
 
 
-def read_xml_versions(document: Document, context: ReadContext) -> tuple[list[_Key], list[Version]]:
+def read_xml_versions(
+    document: Document, context: ReadContext
+) -> tuple[list[SegmentId], list[Version]]:
     """The segments that count, and all that the file holds.
 
     Where there are references, sacreBLEU leaves out test suites and segments that have none. So
@@ -70,10 +72,10 @@ def read_xml_versions(document: Document, context: ReadContext) -> tuple[list[_K
     """
     path, size = document.name, 0
     found: dict[tuple[str, str, str], Version] = {}
-    suites = set()
+    is_suite: dict[object, bool] = {}
     for number, (doc, _) in enumerate(read_records(document, context, "dataset", ["doc"])):
-        if "testsuite" in doc.attrib:
-            suites.add(number)
+        doc_id = number if doc.get("id") in is_suite else doc.get("id", number)
+        is_suite[doc_id] = "testsuite" in doc.attrib
         for text in (child for child in doc if child.tag in _KINDS):
             name = text.get("translator") or text.get("system", "")
             label = (
@@ -83,7 +85,7 @@ def read_xml_versions(document: Document, context: ReadContext) -> tuple[list[_K
             )
             segments = found.setdefault(label, Version(*label)).segments
             for position, segment in enumerate(text.iter("seg"), 1):
-                key: _Key = number, segment.get("id", str(position))
+                key: SegmentId = doc_id, segment.get("id", str(position))
                 words = segment_text(segment)
                 if key in segments:
                     problem, remedy = f"the id {key[1]} occurs twice.", "Number the segments anew."
@@ -99,7 +101,7 @@ def read_xml_versions(document: Document, context: ReadContext) -> tuple[list[_K
     translated = {key for r in references for key, (_, text) in r.segments.items() if text}
     keys = []
     for key in sorted(lines, key=lines.__getitem__):
-        if translated and (key not in translated or key[0] in suites):
+        if translated and (key not in translated or is_suite[key[0]]):
             context.skip("segments of test suites, or without a reference", path, lines[key])
         else:
             keys.append(key)
@@ -107,7 +109,11 @@ def read_xml_versions(document: Document, context: ReadContext) -> tuple[list[_K
 
 
 def choose_versions(
-    versions: list[Version], keys: list[_Key], side: Side, document: Document, context: ReadContext
+    versions: list[Version],
+    keys: list[SegmentId],
+    side: Side,
+    document: Document,
+    context: ReadContext,
 ) -> list[Version]:
     """Those that can stand for `side`. A test set also serves for the reverse direction."""
     kinds = {"source": ["src", "ref"], "target": ["ref", "src"], "system": ["hyp"]}[side.role]
@@ -131,6 +137,17 @@ def choose_versions(
     if complete and (others := [version.name for version in found if version not in complete]):
         context.warn(document.name, f"left out, as they lack segments: {quote_names(others)}.")
     return sorted(complete or found, key=lambda version: version.name)
+
+
+def order_of(
+    first: Sequence[SegmentId], other: Sequence[SegmentId], name: str, context: ReadContext
+) -> Sequence[SegmentId]:
+    """The ids of the file `name` in the order of another file's, if both have the same."""
+    if set(first) == set(other):
+        return first
+    if len(first) == len(other):  # Unequal lengths are an error elsewhere.
+        context.warn(name, "its segments have other ids than the first file's, and go by position.")
+    return other
 
 
 def read_sgml_versions(document: Document, context: ReadContext) -> list[Version]:
