@@ -110,6 +110,20 @@ def test_stray_quotes_that_join_rows_are_reported(work, last):
     assert work.pairs() == [*SOUND[:2], tuple(last.split(",")), SOUND[3]]
 
 
+@pytest.mark.parametrize("rows", [('"BAD,q', 'd",w'), ('BAD,"q', 'd,w"')])
+def test_so_are_those_that_join_just_two(work, rows):
+    name = work.write("c.csv", lines(["a b,x y", *rows, "e,v"]))
+    assert "c.csv, line 2: a quoted field joins 2 lines" in work.run(name)
+    work.run(name, "--remove", "malformed")
+    assert work.pairs() == [SOUND[0], tuple(rows[1].split(",")), SOUND[3]]
+
+
+@pytest.mark.parametrize("row", ['"Hi, Tom\nthanks",y', 'b,"Hallo\nDanke, Tom"', 'b,"c\nd,"'])
+def test_a_comma_of_prose_makes_no_row(work, row):
+    said = work.run(work.write("c.csv", lines(["a,x", row])), "--remove", "malformed")
+    assert "span lines: 1, kept" in said and "WARNING" not in said
+
+
 def test_a_true_field_of_several_lines_is_counted_and_kept(work):
     name = work.write("c.csv", 'a,x\n"Dear Sir,\nthanks",y\n"one\ntwo\nthree",z\n')
     said = work.run(name, "--remove", "malformed")

@@ -293,9 +293,14 @@ def _quoted_records(
 
 
 def _has_joined_rows(lines: list[tuple[int, str]], found: int, width: int, delimiter: str) -> bool:
-    """Whether each line of a record could be a row. A true field of two lines often looks so."""
-    rows_alike = all(len(_split(line, delimiter)) == width for _, line in lines[1:])
-    return rows_alike and width > 1 and (len(lines) > 2 or found != width)
+    """Whether each line of a record could be a row."""
+    if width < 2 or any(len(_split(line, delimiter)) != width for _, line in lines[1:]):
+        return False
+    if len(lines) > 2 or found != width:
+        return True
+    # A true field of two lines often gets this far. But in prose, a space follows a comma.
+    before_text = re.compile(rf'{re.escape(delimiter)}(?!\s|"?$)')
+    return all(len(before_text.findall(line)) >= width - 1 for _, line in lines)
 
 
 def _has_spreadsheet_quotes(document: Document, context: ReadContext) -> bool:
