@@ -16,6 +16,7 @@ from seqtrain.preprocess.rows import ReadContext
 
 MAX_RECORD_BYTES = 16 << 20
 MAX_DEPTH = 100
+_PIECE_BYTES = 8192
 
 _UTF16_DECLARED_IN_ASCII = re.compile(rb"<\?xml[^>]*utf-16", re.IGNORECASE)
 _NAME_THE_ENCODING = "--encoding NAME overrides the encoding that the file declares."
@@ -76,7 +77,10 @@ class _BrokenRecordError(Exception):
 
 
 class _RecordParser:
-    """expat cannot go on after an error. So it is fed a record at a time, and replaced then."""
+    """expat cannot go on after an error.
+
+    So to get past broken records, it is fed one record at a time, and replaced after a broken one.
+    """
 
     def __init__(
         self, path: str, context: ReadContext, root: str, tags: Sequence[str], encoding: str | None
@@ -90,7 +94,7 @@ class _RecordParser:
 
     def _restart(self) -> None:
         self._depth = self._stalled = 0  # within the record; bytes that gave no event
-        self._builder = TreeBuilder()
+        self._builder, self._first_byte = TreeBuilder(), 0  # of the record
         self._raw = bytearray()  # of the record that is being read
         self._raw_line = self._lines_before = self._line - 1
         self._broken = False
@@ -106,8 +110,9 @@ class _RecordParser:
         parser.EntityDeclHandler = parser.SkippedEntityHandler = self._entity
 
     def parse(self, chunks: Iterator[bytes]) -> Iterator[XmlRecord]:
-        for piece, opens, closes in _pieces(chunks, self._tags):
-            if opens and self._raw and self._context.lenient:  # The one before never closed.
+        pieces = _pieces(chunks, self._tags) if self._context.lenient else _even_pieces(chunks)
+        for piece, opens, closes in pieces:
+            if opens and self._raw:  # The one before never closed.
                 self._leave_out()
             if opens and not self._raw:
                 self._raw_line = self._line
@@ -133,10 +138,10 @@ class _RecordParser:
         except _BrokenRecordError as error:
             problem, line = error.args
             remedy = f"Repair the line, or export the file again. {_NAME_THE_ENCODING}"
+            if self._depth and not self._context.lenient:
+                self._context.malformed(problem, remedy, self._path, line, "")
             if not self._raw:
                 raise InputError(problem, remedy, self._path, line) from None
-            if not self._context.lenient:
-                self._context.malformed(problem, remedy, self._path, line, "")
             self._broken = True
 
     def _parse_within_limits(self, piece: bytes, final: bool) -> None:
@@ -150,8 +155,9 @@ class _RecordParser:
         except (LookupError, ValueError) as error:  # expat decodes only single-byte code pages
             problem = f"the encoding that it declares cannot be read ({error})."
             raise InputError(problem, _NAME_THE_ENCODING, self._path, 1) from None
-        self._stalled = self._stalled + len(piece) if self._parser.CurrentByteIndex == before else 0
-        if max(self._stalled, len(self._raw)) > MAX_RECORD_BYTES:
+        now = self._parser.CurrentByteIndex
+        self._stalled = self._stalled + len(piece) if now == before else 0
+        if self._stalled + (now - self._first_byte if self._depth else 0) > MAX_RECORD_BYTES:
             self._fail(f"a record or a tag is over the limit of {MAX_RECORD_BYTES >> 20} MiB.")
 
     def _leave_out(self) -> None:
@@ -174,7 +180,7 @@ class _RecordParser:
             self._fail(f"the <{tag}> before this one is not closed.")
         if self._depth or tag in self._tags:
             if not self._depth:
-                self._builder = TreeBuilder()
+                self._builder, self._first_byte = TreeBuilder(), self._parser.CurrentByteIndex
                 self._parser.CharacterDataHandler = self._builder.data
             self._depth += 1
             attributes[_LINE] = str(self._lines_before + self._parser.CurrentLineNumber)
@@ -223,6 +229,13 @@ def _pieces(chunks: Iterator[bytes], tags: Sequence[str]) -> Iterator[tuple[byte
         yield data[start:], opens, False
 
 
+def _even_pieces(chunks: Iterator[bytes]) -> Iterator[tuple[bytes, bool, bool]]:
+    """Small ones, as many records in memory at once would keep the garbage collector busy."""
+    for chunk in chunks:
+        for start in range(0, len(chunk), _PIECE_BYTES):
+            yield chunk[start : start + _PIECE_BYTES], False, False
+
+
 class _Gap(IntEnum):
     """What the codes between two stretches of text leave behind."""
 
@@ -249,8 +262,10 @@ def segment_text(segment: Element, originals: Mapping[str, str] | None = None) -
 
 
 def note_codes(segments: Sequence[Element], context: ReadContext, path: str, line: int) -> None:
-    if any(inner.tag in _CODES for marked in filter(len, segments) for inner in marked.iter()):
-        context.note("units with inline codes, read without them", path, line)
+    for marked in filter(len, segments):
+        if any(inner.tag in _CODES for inner in marked.iter()):
+            context.note("units with inline codes, read without them", path, line)
+            return
 
 
 def _parts(element: Element, originals: Mapping[str, str]) -> Iterator[str | _Gap]:
