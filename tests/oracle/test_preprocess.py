@@ -128,16 +128,38 @@ def found(folder, monkeypatch):
 
 
 def contents(folder):
-    logs = ("preprocess.log", "report.txt", "origins.", "references.", "coverage.")
-    return {p.name: p.read_bytes() for p in folder.iterdir() if not p.name.startswith(logs)}
+    return {p.name: p.read_bytes() for p in folder.iterdir() if p.name != "preprocess.log"}
+
+
+def our_additions(case, theirs):
+    """The files that we write beside fairseq's."""
+    flags = CASES[case]
+    sides = {name.removesuffix(".idx") for name in theirs if not name.endswith((".bin", ".txt"))}
+    scored = [s for s in sides if not s.startswith("train") and "--only-source" not in flags]
+    reused = {"en": "--srcdict" in flags, "de": "--tgtdict" in flags}
+    if "--joined-dictionary" in flags:
+        reused = dict.fromkeys(reused, any(reused.values()))
+    covered = [s for s in sides if s.startswith("train") and reused.get(s[-2:])]
+    pair = "en-de" if "-t de" in flags else "en-None" if "-s en" in flags else "None-None"
+    return {
+        "report.txt",
+        *(f"origins.{side.split('.')[0]}.{pair}.json" for side in sides),
+        *(f"references.{side}.json" for side in scored),
+        *(f"coverage.{side}.json" for side in covered),
+    }
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_files_are_byte_identical(folder, found, case):
     seqtrain("preprocess", *CASES[case].split(), "--destdir", f"ours/{case}")
-    theirs = contents(folder / "theirs" / case)
-    assert theirs
-    assert contents(folder / "ours" / case) == theirs
+    ours, theirs = (contents(folder / who / case) for who in ("ours", "theirs"))
+    assert theirs and {name: ours.get(name) for name in theirs} == theirs
+    assert ours.keys() - theirs.keys() == our_additions(case, theirs)
+    for name in (name for name in ours if name.startswith("references.")):
+        _, subset, _, language, _ = name.split(".")
+        text = {"test1": "valid"}.get(subset, subset)
+        given = (folder / f"{text}.{language}").read_bytes().decode().split("\n")[:-1]
+        assert json.loads(ours[name])["references"]["lines"] == given
 
 
 @pytest.mark.parametrize("case", ["plain", "lazy", "cached", "raw"])
