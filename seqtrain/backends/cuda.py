@@ -63,10 +63,7 @@ def checked_ops(
 ) -> CudaOps:
     """With every fast form that suits the model, and agrees with its reference on all workers."""
     options, dtype = model.options, DTYPES[precision.name]
-    stacks = [
-        check.Sizes(s.width, s.ffn_width, s.heads, s.pre_norm, len(model.vocabulary.target), rdrop)
-        for s in (options.encoder, options.decoder)
-    ]
+    stacks = check.sizes_of(options, len(model.vocabulary.target), rdrop=rdrop)
     ops = CudaOps(portable_attention_dropout)
     if forms.admit("triton", partial(import_module, "seqtrain.ops.cuda.triton_ops")):
         from seqtrain.ops.cuda.triton_ops import TritonOps

@@ -9,13 +9,19 @@ from typing import NamedTuple
 from seqtrain.config.checkpoint import AverageSettings, ExportSettings
 from seqtrain.config.decode import GenerateSettings, InteractiveSettings, TranslateSettings
 from seqtrain.config.options import Options
-from seqtrain.config.parity import CheckSettings, CompareSettings, PlotSettings, split_flags
+from seqtrain.config.parity import (
+    CheckSettings,
+    CompareSettings,
+    PlotSettings,
+    SelftestSettings,
+    split_flags,
+)
 from seqtrain.config.parser import parse
 from seqtrain.config.pod import PodSettings, parse_pod_settings
 from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.config.search import ScoreSettings
 from seqtrain.config.train import DemoSettings, TrainSettings, ValidateSettings
-from seqtrain.metrics.log import logging_to
+from seqtrain.metrics.log import logging_to, muted
 
 Run = Callable[[Sequence[str]], None]
 
@@ -60,6 +66,17 @@ def _demo(argv: Sequence[str]) -> None:
     from seqtrain.cli.demo import demo
 
     demo(parse(DemoSettings, argv, "demo"))
+
+
+@command("selftest", SelftestSettings, "check and time this machine's device")
+def _selftest(argv: Sequence[str]) -> None:
+    settings = parse(SelftestSettings, argv, "selftest")
+    with importing_torch():
+        from seqtrain.decode.output import lines_to
+        from seqtrain.parity.selftest import selftest
+
+    with logging_to(sys.stderr), muted(), lines_to("-") as write:
+        selftest(settings, lambda line: write([line]))
 
 
 @command("preprocess", PreprocessSettings, "turn parallel text into a data directory")

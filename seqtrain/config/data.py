@@ -186,7 +186,10 @@ class BatchOptions(Options):
         metavar="BxL",
     )
     pack: bool = option(
-        False, "put several pairs in a row, in one shape: from --max-tokens or --input-shapes"
+        False, "put several pairs in a row, in a shape from --max-tokens or --input-shapes"
+    )
+    one_packed_shape: bool = option(
+        False, "with --pack, size all rows for the longest pair, however rare such pairs are"
     )
     max_shapes: int = option(
         4,
@@ -212,6 +215,13 @@ class BatchOptions(Options):
     def buckets(self) -> list[tuple[int, int]]:
         """--input-shapes as (rows, length), shortest first."""
         return sorted(((rows, length) for rows, length in self.input_shapes), key=lambda s: s[1])
+
+    def unused(self) -> dict[str, InputError]:
+        return (
+            {}
+            if self.pack
+            else {"one_packed_shape": InputError("--one-packed-shape needs --pack.")}
+        )
 
     def check(self) -> None:
         if self.input_shapes and (self.max_tokens or self.batch_size):

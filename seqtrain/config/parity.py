@@ -1,10 +1,11 @@
-"""The settings of `compare`, `plot` and `check`, and the set-ups that --across names."""
+"""The settings of `compare`, `plot`, `check` and `selftest`, and the set-ups of --across."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
+from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.metrics import ReportOptions, ToleranceOptions
 from seqtrain.config.options import REQUIRED, Options, declarations, option
 from seqtrain.errors import InputError
@@ -112,6 +113,20 @@ class CheckSettings(ToleranceOptions, ReportOptions):
             raise InputError("fairseq cannot be the first set-up.", "For example: cpu,fairseq")
         if self.save_dir is not None and "://" in self.save_dir:
             raise InputError("`seqtrain check` needs a local --save-dir.", path=self.save_dir)
+
+
+@dataclass(kw_only=True)
+class SelftestOptions(Options):
+    """Self-test."""
+
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "the format to test; auto is the fastest that is safe on the device"
+    )
+
+
+@dataclass(kw_only=True)
+class SelftestSettings(SelftestOptions, DeviceOptions):
+    """Check this machine's device against the CPU and time it, with no data and no network."""
 
 
 def split_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -98,24 +98,35 @@ class Buckets:
 
 
 class Packed:
-    """Several pairs share a row; each epoch packs them anew."""
+    """Several pairs share a row of the first shape that holds them. Each epoch packs them anew."""
 
     name = "packed"
 
-    def __init__(self, lengths: np.ndarray, indices: np.ndarray, shape: Shape, seed: int) -> None:
-        self.shapes, self._seed = [shape], seed
-        self._indices, self._lengths = indices, lengths[:, indices]
+    def __init__(
+        self, lengths: np.ndarray, indices: np.ndarray, shapes: list[Shape], seed: int
+    ) -> None:
+        self.shapes, self._seed, self._lengths = shapes, seed, lengths
+        self._members = []
+        for shape in shapes:
+            fits = (lengths[:, indices] <= np.array(shape[1:])[:, None]).all(axis=0)
+            self._members.append(indices[fits])
+            indices = indices[~fits]
 
     def layout(self, epoch: int | None) -> Layout:
-        shape = self.shapes[0]
-        packing = pack(self._lengths, shape[1:], _generator(self._seed, epoch or 0))
-        starts = np.searchsorted(packing.rows, np.arange(0, packing.row_count, shape.rows))
-        return Layout(
-            self._indices[packing.order],
-            _spans(starts, len(self._indices)),
-            np.tile(shape, (len(starts), 1)),
-            packing.rows % shape.rows,
-        )
+        generator = _generator(self._seed, epoch or 0)
+        orders: list[np.ndarray] = []
+        starts, shapes, rows = [], [], []
+        for shape, members in zip(self.shapes, self._members, strict=True):
+            packing = pack(self._lengths[:, members], shape[1:], generator)
+            firsts = np.searchsorted(packing.rows, np.arange(0, packing.row_count, shape.rows))
+            starts.append(firsts + sum(map(len, orders)))
+            orders.append(members[packing.order])
+            shapes.append(np.tile(shape, (len(firsts), 1)))
+            rows.append(packing.rows % shape.rows)
+        order = np.concatenate(orders)
+        spans = _spans(np.concatenate(starts), len(order))
+        layout = Layout(order, spans, np.concatenate(shapes), np.concatenate(rows))
+        return layout.reordered(generator.permutation(len(spans))) if len(shapes) > 1 else layout
 
 
 def fairseq_permutation(count: int, seed: int) -> np.ndarray:

@@ -22,6 +22,8 @@ _SHARDS_AT_ONCE = 256
 """Keeps the pools in the processor's cache."""
 GOOD_FILL = 0.96
 """The share of real tokens at which packed rows are long enough."""
+_RARE_SHARE = 0.01
+"""Of all tokens, the most that may lie in pairs too long for the usual rows."""
 _UNEVEN = 0.8
 """A side whose mean length is below this share of the other's gets shorter rows."""
 
@@ -49,6 +51,23 @@ def pack(lengths: np.ndarray, room: tuple[int, int], rng: np.random.Generator) -
     packed = [_pack_shards(chunk, lengths, room, mean) for chunk in chunks]
     order, opens_row = (np.concatenate(parts) for parts in zip(*packed, strict=True))
     return _shuffle_rows(order, opens_row, rng)
+
+
+def packed_shapes(lengths: np.ndarray, max_tokens: int) -> list[Shape]:
+    """One shape, and a second for rare pairs that would make its rows more than twice as long."""
+    whole = packed_shape(lengths, max_tokens)
+    widths = np.sort(lengths.max(axis=0))
+    if not len(widths):
+        return [whole]
+    tokens = np.cumsum(widths, dtype=np.int64)
+    common = widths[np.searchsorted(tokens, (1 - _RARE_SHARE) * tokens[-1])]
+    if widths[-1] <= 2 * common:
+        return [whole]
+    usual = packed_shape(lengths[:, lengths.max(axis=0) <= common], max_tokens)
+    if widths[-1] <= 2 * max(usual[1:]):
+        return [whole]
+    rare = lengths[:, (lengths > np.array(usual[1:])[:, None]).any(axis=0)]
+    return [usual, whole._replace(rows=min(whole.rows, rare.shape[1]))]
 
 
 def packed_shape(lengths: np.ndarray, max_tokens: int) -> Shape:

@@ -14,7 +14,7 @@ from seqtrain.config.model import PositionLimits
 from seqtrain.data.batch import Batch, JoinedIds, Shape, collate, filler
 from seqtrain.data.dataset import Dataset, Sentences
 from seqtrain.data.grouping import Buckets, Dynamic, Grouping, Layout, Packed, fairseq_permutation
-from seqtrain.data.packing import packed_shape
+from seqtrain.data.packing import packed_shape, packed_shapes
 from seqtrain.data.prefetch import ordered_map
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
@@ -132,12 +132,12 @@ class BatchSampler:
         unsampled = dataset if dataset.unsampled is None else dataset.unsampled
         lengths = _lengths(dataset, vocabulary)
         plain = lengths if unsampled is dataset else _lengths(unsampled, vocabulary)
-        row = None
+        packed = []
         if options.pack:
             # The shape decides which pairs share a batch, so it must not depend on `like`, which
             # a resumed run lacks. The unsampled lengths give the same shape in every epoch.
-            row = self._packed_shape(plain[:, ~_exceeds(plain, room)])
-            room = min(room[0], row.source_length), min(room[1], row.target_length)
+            packed = self._packed_shapes(plain[:, ~_exceeds(plain, room)])
+            room = min(room[0], packed[-1].source_length), min(room[1], packed[-1].target_length)
         falls_back = _exceeds(lengths, room)
         self._reader = _PairReader(dataset, unsampled, falls_back)
         self._lengths = np.where(falls_back, plain, lengths)
@@ -150,7 +150,7 @@ class BatchSampler:
         if count := int(falls_back.sum()) - len(self.too_long):
             logger.info("%s: %d pairs stay unsampled, so as to fit", dataset.name, count)
 
-        self._grouping = self._group(row, static_shapes, like.shapes if like else [])
+        self._grouping = self._group(packed, static_shapes, like.shapes if like else [])
         self.shapes: list[Shape] = self._grouping.shapes
         """Every shape that a batch can have; for unpadded dynamic batches, the costliest."""
         self._lists_all_shapes = static_shapes or not isinstance(self._grouping, Dynamic)
@@ -182,11 +182,17 @@ class BatchSampler:
         same_text = self._reader.unsampled is other._reader.unsampled
         return same_text and np.array_equal(self._kept, other._kept)
 
-    def _packed_shape(self, lengths: np.ndarray) -> Shape:
-        if self._options.max_tokens is None:
-            return self._given_shapes()[0]
-        shape = packed_shape(lengths, self._options.max_tokens)
-        return shape._replace(target_length=1) if self._dataset.target is None else shape
+    def _packed_shapes(self, lengths: np.ndarray) -> list[Shape]:
+        max_tokens = self._options.max_tokens
+        if max_tokens is None:
+            return self._given_shapes()[:1]
+        if self._options.one_packed_shape:
+            shapes = [packed_shape(lengths, max_tokens)]
+        else:
+            shapes = packed_shapes(lengths, max_tokens)
+        if self._dataset.target is None:
+            return [shape._replace(target_length=1) for shape in shapes]
+        return shapes
 
     def _given_shapes(self) -> list[Shape]:
         return [
@@ -194,10 +200,10 @@ class BatchSampler:
             for rows, length in self._options.buckets
         ]
 
-    def _group(self, row: Shape | None, static_shapes: bool, known: list[Shape]) -> Grouping:
+    def _group(self, packed: list[Shape], static_shapes: bool, known: list[Shape]) -> Grouping:
         options, lengths, seed = self._options, self._lengths, self._seed
-        if row is not None:
-            return Packed(lengths, np.flatnonzero(self._kept), row, seed)
+        if packed:
+            return Packed(lengths, np.flatnonzero(self._kept), packed, seed)
         if options.input_shapes:
             return Buckets(lengths, np.flatnonzero(self._kept), self._given_shapes(), seed)
         # fairseq breaks ties in length at random, except in the subset that is called test.

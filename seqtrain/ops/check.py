@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from seqtrain.config.model import ModelOptions
 from seqtrain.data.batch import Batch, Side
 from seqtrain.data.flat import flatten
 from seqtrain.ops.dropout import PATTERN_SIZE, DropoutMask
@@ -30,6 +31,12 @@ class Sizes(NamedTuple):
     pre_norm: bool
     types: int
     rdrop: bool
+
+
+def sizes_of(model: ModelOptions, types: int, *, rdrop: bool = False) -> list[Sizes]:
+    """The encoder's and the decoder's."""
+    stacks = model.encoder, model.decoder
+    return [Sizes(s.width, s.ffn_width, s.heads, s.pre_norm, types, rdrop) for s in stacks]
 
 
 class Inputs:

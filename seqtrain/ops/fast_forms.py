@@ -19,6 +19,7 @@ class FastForms:
         self._gather = gather
         self.outcomes: dict[str, bool] = {}
         """Of every form that was tried."""
+        self.faults: dict[str, str] = {}
 
     def __contains__(self, name: str) -> bool:
         return self.outcomes.get(name, False)
@@ -34,7 +35,7 @@ class FastForms:
         faults = self._gather(fault_of(check))
         for rank, fault in enumerate(faults):
             if fault and name in self:
-                self.outcomes[name] = False
+                self.outcomes[name], self.faults[name] = False, fault
                 where = f"the device of rank {rank}" if len(faults) > 1 else "this device"
                 logger.warning(
                     f"the fast form of {name} fails on {where}, so its slower reference form runs "

@@ -19,8 +19,6 @@ from seqtrain.optim.parameters import Parameters
 if TYPE_CHECKING:
     from seqtrain.optim.base import Optimizer
 
-_BLOCK = 2048
-
 
 class Formula(NamedTuple):
     """An optimiser as the kernel knows it. Its state comes in the order of `state_shapes`."""
@@ -51,7 +49,7 @@ class FusedUpdate:
         buffer, formula, size = self._buffer, self._formula, self._buffer.grad.numel()
         first, second, *_ = *state.values(), None, None
         rounds_at_random = buffer.value.dtype == torch.bfloat16
-        kernels.update[(-(-size // _BLOCK),)](
+        kernels.update[(-(-size // kernels.TILE),)](
             master=buffer.value,
             weight=buffer.weight if buffer.has_own_master else None,
             grad=buffer.grad,
@@ -73,8 +71,8 @@ class FusedUpdate:
             FORMULA=formula.name,
             HAS_FACTOR_EACH=factor.dim() > 0,
             ALIGNMENT=ALIGNMENT,
-            BLOCK=_BLOCK,
-            num_warps=8,
+            BLOCK=kernels.TILE,
+            num_warps=kernels.WARPS,
         )
 
 

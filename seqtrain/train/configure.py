@@ -57,6 +57,9 @@ def configure(given: Mapping[str, Any]) -> TrainConfig:
         if settings.spm_vocab_size and (earlier := _earlier_spm_options(settings, base)):
             inherited |= earlier
             settings = resolve(given, inherited)
+        if settings.pack and _goes_on_in_one_packed_shape(settings, base):
+            inherited["one_packed_shape"] = True
+            settings = resolve(given, inherited)
         prepared = _prepare_text(settings, base) if settings.trainpref else None
         if settings.recipe is not None:
             if settings.share_all_embeddings and "share_all_embeddings" not in {*given, *inherited}:
@@ -113,6 +116,15 @@ def _earlier_spm_options(settings: TrainSettings, base: Checkpoint | None) -> di
     if earlier is None or not earlier.settings.get("spm_vocab_size"):
         return {}
     return {name: earlier.settings.get(name, old) for name, old in SPM_OPTIONS_OF_VERSION_1.items()}
+
+
+def _goes_on_in_one_packed_shape(settings: TrainSettings, base: Checkpoint | None) -> bool:
+    """A position in an epoch counts the batches that it had. Version 0.1 always packed so."""
+    _, earlier = latest_checkpoint(settings) or ("", None)
+    if earlier is None and "restore_file" in settings.given and files.exists(settings.restore_file):
+        earlier = base or load_checkpoint(settings.restore_file, "none")
+    stored = {} if earlier is None else earlier.settings
+    return bool(stored.get("pack") and stored.get("one_packed_shape", True))
 
 
 def _count_pairs(flags: TrainSettings) -> int:

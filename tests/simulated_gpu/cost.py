@@ -4,7 +4,6 @@ The pairs are generated: 29 tokens a side, of 32,768 types. Flags are those of `
 """
 
 import argparse
-import io
 import json
 import os
 import subprocess
@@ -16,16 +15,18 @@ from unittest import mock
 
 import numpy as np
 
-from seqtrain.cli.main import main as seqtrain
 from seqtrain.config.resolve import grouped, parse_train_settings
-from seqtrain.data.task import TranslationTask
+from seqtrain.data.task import TASKS
 from seqtrain.errors import SeqtrainError
 from seqtrain.launch.start import single_backend
+from seqtrain.ops.cuda import kernels
+from seqtrain.parity.generated import generate_data
 from seqtrain.train.job import build_trainer
 from tests.simulated_gpu import cost_model
 from tests.simulated_gpu.cost_model import Cost, moving, price, size_of
 from tests.simulated_gpu.device import GPU
 from tests.simulated_gpu.graphs import Graph
+from tests.simulated_gpu.triton_kernels import REAL_TILE
 
 LENGTH, TYPES = 29, 32_768
 _WARM_UP_UPDATES = 3
@@ -52,18 +53,6 @@ class Counter:
             self.passes_in_python |= phase == "backward"
 
 
-def write_data(folder, pairs):
-    words = np.array([f"w{number}" for number in range(TYPES - 4)])
-    (folder / "dict.txt").write_text("".join(f"{word} 1\n" for word in words))
-    for seed, side in enumerate(("src", "tgt")):
-        lines = np.random.default_rng(seed).choice(words, (pairs, LENGTH - 1)).tolist()
-        (folder / f"train.{side}").write_text("".join(" ".join(line) + "\n" for line in lines))
-    flags = ["-s", "src", "-t", "tgt", "--joined-dictionary", "--srcdict", f"{folder}/dict.txt"]
-    with mock.patch("sys.stdout", io.StringIO()):
-        flags += ["--trainpref", f"{folder}/train", "--destdir", f"{folder}/data"]
-        assert seqtrain(["preprocess", *flags]) == 0
-
-
 def steady_update(flags):
     """The trainer, and the batches of its fullest update."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -71,13 +60,16 @@ def steady_update(flags):
         sizes, rows = cfg.batch, [rows for rows, _ in cfg.batch.buckets]
         slots = max(rows * length for rows, length in sizes.buckets) if rows else sizes.max_tokens
         pairs = sizes.batch_size or (slots or 0) // LENGTH
-        write_data(Path(scratch), 3 * max(pairs, 1) * cfg.optim.batches_per_update(1))
+        pairs = 3 * max(pairs, 1) * cfg.optim.batches_per_update(1)
+        generate_data(Path(scratch), np.full((2, pairs), LENGTH), TYPES)
         # Without values, initial weights would be wasted, and no fast form could pass its check.
         with (
             mock.patch("seqtrain.model.transformer.initialize"),
             mock.patch("seqtrain.ops.fast_forms.fault_of", return_value=None),
         ):
-            trainer, _ = build_trainer(cfg, single_backend(cfg.distributed), TranslationTask(cfg))
+            trainer, _ = build_trainer(
+                cfg, single_backend(cfg.distributed), TASKS[cfg.job.task](cfg)
+            )
         return trainer, max(islice(trainer.loader.rest_of_epoch(1, 0), 4), key=tokens_in)
 
 
@@ -87,7 +79,7 @@ def tokens_in(batches):
 
 def count(flags):
     """The report, the counter and the trainer."""
-    with mock.patch.object(GPU, "has_values", False):
+    with mock.patch.object(GPU, "has_values", False), mock.patch.object(kernels, "TILE", REAL_TILE):
         trainer, batches = steady_update(flags)
         for _ in range(_WARM_UP_UPDATES):
             trainer.train_step(batches)

@@ -13,14 +13,17 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 from triton.runtime import interpreter
 
+from seqtrain.ops.cuda import kernels
 from tests.simulated_gpu.device import GPU, BrokenRule, Launch, OnDevice, tensors_in, unwrap
 
+REAL_TILE = kernels.TILE
 _interpret = interpreter.InterpretedFunction.run
 
 
 def install():
     interpreter.InterpretedFunction.run = _launch
-    # Most of the interpreter's time goes into patching Triton anew for every call, and into
+    kernels.TILE = 8 * REAL_TILE  # the interpreter pays for each program, and little for its size
+    # Much of the interpreter's time goes into patching Triton anew for every call, and into
     # looking for the overflows that a hash wants.
     for language in (tl, tl.core):
         interpreter._patch_lang(SimpleNamespace(__globals__={"language": language}))

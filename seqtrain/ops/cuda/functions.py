@@ -17,15 +17,13 @@ from seqtrain.ops.dropout import DropoutMask, dropped_ranks
 
 WIDEST_NORM = 4096
 """A row has to fit in one program's registers."""
-_TILE = 2048  # elements that a program holds at a time
-_WARPS = 8
 # Each writes a row of partial sums, so no more are started than it takes to fill a device.
 _NORM_PROGRAMS, _ROW_PROGRAMS = 256, 128
 
 
 def tiling(width: int, widest: int) -> dict[str, int]:
     block = min(next_power_of_2(width), widest)
-    return {"ROWS": max(1, _TILE // block), "BLOCK": block, "num_warps": _WARPS}
+    return {"ROWS": max(1, kernels.TILE // block), "BLOCK": block, "num_warps": kernels.WARPS}
 
 
 def _dropout_arguments(dropout: DropoutMask | None) -> dict[str, Any]:

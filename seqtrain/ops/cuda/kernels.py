@@ -12,6 +12,9 @@ import triton.language as tl
 
 from seqtrain.ops import dropout
 
+TILE = 2048
+"""Elements that a program holds at a time."""
+WARPS = 8
 _PATTERN_MASK = tl.constexpr(dropout.PATTERN_SIZE - 1)
 
 
@@ -46,14 +49,17 @@ def _drop(values, indices, dropped, gain):
 
 
 @triton.jit(do_not_specialize=["tokens", "first_site", "sentences", "positions"])
-def window_offsets(sentences, positions, key, offsets, tokens, first_site, BLOCK: tl.constexpr):
-    """`dropout.window_offsets`. The grid is [blocks of tokens, sites]."""
-    index, site = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.program_id(1)
+def window_offsets(
+    sentences, positions, key, offsets, tokens, first_site, SITES: tl.constexpr, BLOCK: tl.constexpr
+):
+    """`dropout.window_offsets`. The grid is [blocks of tokens, blocks of sites]."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    site = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
     live = index < tokens
     token = _scramble(tl.load(sentences + index, live, 0) ^ tl.load(key))
     token = _scramble(token + tl.load(positions + index, live, 0))
     start = _scramble(token + (first_site + site) * 0x9E3779) & _PATTERN_MASK
-    tl.store(offsets + site * tokens + index, start, live)
+    tl.store(offsets + site * tokens + index, start, live & (site < SITES))
 
 
 @triton.jit(do_not_specialize=["rows", "dropped", "offsets"])
@@ -263,16 +269,16 @@ def softmax_loss(
 
 @triton.jit
 def add_gradients(sums, grads, sizes, BLOCK: tl.constexpr):
-    """Tuples of tensors: each of `grads` is added to its fp32 sum. Programs take them in turn."""
-    block = tl.program_id(0)
+    """Tuples of tensors: each of `grads` is added to its fp32 sum."""
+    start, stride = tl.program_id(0).to(tl.int64) * BLOCK, tl.num_programs(0) * BLOCK
     for each in tl.static_range(len(sums)):
-        blocks = (sizes[each] + BLOCK - 1) // BLOCK
-        if (block >= 0) & (block < blocks):
-            index = block.to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+        first = start
+        while first < sizes[each]:
+            index = first + tl.arange(0, BLOCK)
             live = index < sizes[each]
             added = tl.load(sums[each] + index, live) + tl.load(grads[each] + index, live)
             tl.store(sums[each] + index, added, live)
-        block -= blocks
+            first += stride
 
 
 @triton.jit(do_not_specialize=["rows"])

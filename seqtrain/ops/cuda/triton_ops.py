@@ -14,7 +14,7 @@ from seqtrain.ops.reference import RowLosses
 
 _BYTES_OF_LOGITS = 1 << 31  # in a chunk; their gradient takes their place
 _GRADIENTS_AT_ONCE = 16
-_BLOCK = 2048
+_MOST_PROGRAMS = 1024
 
 
 class TritonOps(CudaOps):
@@ -77,8 +77,9 @@ class TritonOps(CudaOps):
             return super().window_offsets(side, key, sites)
         sentences, positions = side.sentences.contiguous(), side.positions.contiguous()
         offsets, tokens = sentences.new_empty(len(sites), *sentences.shape), sentences.numel()
-        kernels.window_offsets[cdiv(tokens, 1024), len(sites)](
-            sentences, positions, key, offsets, tokens, sites.start, BLOCK=1024
+        block = kernels.TILE // 16
+        kernels.window_offsets[cdiv(tokens, block), cdiv(len(sites), 16)](
+            sentences, positions, key, offsets, tokens, sites.start, SITES=len(sites), BLOCK=block
         )
         return offsets
 
@@ -128,11 +129,11 @@ class TritonOps(CudaOps):
         # Empty entries fill the tuples up, so that one kernel serves any number of tensors.
         spare, grads = _GRADIENTS_AT_ONCE - len(sums), [grad.contiguous() for grad in grads]
         sizes = [grad.numel() for grad in grads]
-        kernels.add_gradients[(sum(cdiv(size, _BLOCK) for size in sizes),)](
+        kernels.add_gradients[(min(cdiv(max(sizes), kernels.TILE), _MOST_PROGRAMS),)](
             (*sums, *[sums[0].view(-1)[:1]] * spare),
             (*grads, *[grads[0].view(-1)[:1]] * spare),
             (*sizes, *[0] * spare),
-            BLOCK=_BLOCK,
+            BLOCK=kernels.TILE,
         )
 
     def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
