@@ -24,6 +24,10 @@ class Scheduler:
 
     def rate(self, updates: int, epoch: int = 1, share_of_epoch: float = 0.0) -> float:
         """The rate of the update that follows `updates` finished ones."""
+        if self._options.relative_step and self._options.optimizer == "adafactor":
+            # For the log and --stop-min-lr. The optimiser works it out from its own count of steps.
+            cap = 1e-6 * (updates + 1) if self._options.warmup_init else 1e-2
+            return min(cap, 1 / math.sqrt(updates + 1))
         match self._options.lr_scheduler:
             case "fixed":
                 return self._fixed(epoch) * self._warmup_factor(updates)
