@@ -60,7 +60,8 @@ class DeviceOptions(Options):
     )
     matmul_precision: Literal["highest", "high", "medium"] = option(
         "highest",
-        "how fp32 matrix products may round their inputs: not at all, to about TF32, or to bf16",
+        "how fp32 matrix products may round their inputs: not at all, to about TF32, or to bf16;"
+        " no effect on the CPU",
     )
     portable_attention_dropout: bool = option(
         False,

@@ -1,7 +1,7 @@
 """How translations are searched for and scored."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from seqtrain.config.data import EncodingOptions
 from seqtrain.config.options import REQUIRED, Options, declarations, flag_of, option
@@ -12,6 +12,12 @@ from seqtrain.errors import InputError
 @dataclass(kw_only=True)
 class SearchOptions(Options):
     """Search."""
+
+    waits_for_likelier: ClassVar[bool] = False
+    """Whether a search goes on, after `beam` hypotheses have ended, while a likelier one has not.
+
+    fairseq's does not, and so can lose the end of a translation that the model is sure of.
+    """
 
     beam: int = option(5, "hypotheses kept at each step; 1 is greedy", at_least=1, at_most=10_000)
     nbest: int = option(1, "hypotheses to give for each sentence", at_least=1)
@@ -42,8 +48,8 @@ class SearchOptions(Options):
         at_most=1,
     )
     seed: int = option(1, "seed of the sampling", at_least=0)
-    no_beamable_mm: bool = option(False, "accepted for fairseq's sake; changes nothing")
-    no_early_stop: bool = option(False, "accepted for fairseq's sake; changes nothing")
+    no_beamable_mm: bool = option(False, "no effect: it changes no result in fairseq either")
+    no_early_stop: bool = option(False, "no effect, as in fairseq")
 
     def check(self) -> None:
         if self.sampling and self.nbest != self.beam:
@@ -186,7 +192,7 @@ class ScoreSettings(BleuOptions, EncodingOptions):
         1000, "bootstrap samples of the significance test", at_least=100, at_most=1e6
     )
     json: bool = option(False, "print the scores as JSON Lines")
-    sacrebleu: bool = option(False, "accepted for fairseq's sake; scoring is always sacreBLEU's")
+    sacrebleu: bool = option(False, "no effect: scoring is always sacreBLEU's")
 
     def check(self) -> None:
         if [*self.sys, *self.ref].count("-") > 1:
