@@ -3,6 +3,7 @@
 Run as a process, this trains on XLA's CPU device and prints the two figures of one of them.
 """
 
+import os
 import statistics
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from benchmarks.workloads import Bench
 
 # The host's work depends on the number of tensors, and not on their size.
 _JOB = """
-    --tpu --num_cores 1 --recipe base --bf16 --input_shapes 4x256 --max-update 16
+    --tpu --num_cores 1 --recipe base --bf16 --input_shapes 1x32 --max-update 16
     --encoder-embed-dim 32 --encoder-ffn-embed-dim 32 --decoder-embed-dim 32
     --decoder-ffn-embed-dim 32 --disable-validation --no-save
 """
@@ -26,7 +27,8 @@ _FIRST_STEADY_UPDATE = 4
 def replay(bench: Bench) -> None:
     """the host's CPU time for an update of --recipe base's depth on XLA, replayed and traced"""
     builder = Path(__file__).parents[1] / "environment"
-    python = subprocess.check_output([builder, "xla"], text=True).strip()
+    python = os.environ.get("SEQTRAIN_XLA_PYTHON")
+    python = python or subprocess.check_output([builder, "xla"], text=True).strip()
     print("\n| update | host CPU ms | xla:: calls |\n| --- | --- | --- |")
     for way in ("replayed", "traced"):
         job = (bench.data, *_JOB.split(), "--save-dir", bench.fresh_folder())

@@ -117,6 +117,7 @@ class Search:
         vocabulary = self._beams.model.vocabulary
         batch = _Batch(requests, vocabulary, self._options)
         self._start(source, self._send(np.full(len(requests), vocabulary.start_id)))
+        self._backend.mark_step()
         for length in range(0, batch.most_steps, self._interval):
             steps = min(self._interval, batch.most_steps - length)
             for step in range(steps):
