@@ -20,7 +20,7 @@ from torch.distributed import TCPStore
 from seqtrain.backends.base import Backend, ProcessGroup, SingleProcess
 from seqtrain.backends.xla import runtime
 from seqtrain.backends.xla.backend import ReplicaBackend
-from seqtrain.backends.xla.runtime import all_reduce, all_reduce_on_cpu_device
+from seqtrain.backends.xla.runtime import CpuDeviceAllReduce, all_reduce
 from seqtrain.backends.xla.spmd import Mesh, SpmdBackend
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import InputError
@@ -162,7 +162,7 @@ def own_address() -> str:
 def _sum_over_replicas(values: Tensor) -> Tensor:
     total = values.to(torch_xla.device())
     if runtime.on_cpu_device():
-        all_reduce_on_cpu_device([total], xr.world_size(), barrier=lambda: None)
+        CpuDeviceAllReduce([total], xr.world_size(), barrier=lambda: None)()
     else:
         all_reduce([total])
         torch_xla.sync()

@@ -122,6 +122,7 @@ class Replay:
             self._give_up("the step reads from the device, or has an operation that XLA lacks")
             return result
 
+        # A tensor that the step has left on its object counts too: each replay overwrites it.
         changed = _by_identity(
             tensor
             for tensor in _reachable_tensors(self._step, self._device)

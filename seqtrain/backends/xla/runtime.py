@@ -119,12 +119,6 @@ def all_reduce(tensors: list[Tensor]) -> None:
     xm.all_reduce(xm.REDUCE_SUM, tensors, pin_layout=True)
 
 
-def all_reduce_on_cpu_device(
-    tensors: list[Tensor], replicas: int, barrier: Callable[[], object]
-) -> None:
-    CpuDeviceAllReduce(tensors, replicas, barrier)()
-
-
 class CpuDeviceAllReduce:
     """The same for XLA's CPU device, where the plain all-reduce deadlocks.
 
