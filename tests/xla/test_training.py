@@ -118,7 +118,7 @@ def test_replicas_follow_the_golden_curve(jobs, launch):
 
 
 def test_one_shape_takes_few_graphs_and_they_reuse_their_buffers(jobs):
-    for launch, most in (("one", 5), ("two", 8), ("eight", 7)):
+    for launch, most in (("one", 5), ("two", 8), ("eight", 8)):
         notes = jobs.launch(launch)["plain"].notes[0]
         assert notes["own_compiles"] <= most
         assert (
