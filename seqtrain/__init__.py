@@ -7,10 +7,13 @@ from seqtrain.errors import GateError, InputError, Interrupted, RunError, Seqtra
 
 if TYPE_CHECKING:
     from seqtrain.cli.train import cli_main, main_gpu, main_tpu, parse_args
+    from seqtrain.config.plugins import register_architecture
     from seqtrain.decode.translate import Translator, load
+    from seqtrain.train.criterions import Criterion, register_criterion
 
 __version__ = "0.1.0"
 __all__ = [
+    "Criterion",
     "GateError",
     "InputError",
     "Interrupted",
@@ -22,13 +25,19 @@ __all__ = [
     "main_gpu",
     "main_tpu",
     "parse_args",
+    "register_architecture",
+    "register_criterion",
 ]
+_MODULES = {
+    **dict.fromkeys(("cli_main", "main_gpu", "main_tpu", "parse_args"), "seqtrain.cli.train"),
+    **dict.fromkeys(("Translator", "load"), "seqtrain.decode.translate"),
+    **dict.fromkeys(("Criterion", "register_criterion"), "seqtrain.train.criterions"),
+    "register_architecture": "seqtrain.config.plugins",
+}
 
 
 def __getattr__(name: str) -> Any:
     """Import on first use, so that commands that need no torch start without it."""
-    if name in ("Translator", "load"):
-        return getattr(import_module("seqtrain.decode.translate"), name)
-    if name in __all__:
-        return getattr(import_module("seqtrain.cli.train"), name)
+    if name in _MODULES:
+        return getattr(import_module(_MODULES[name]), name)
     raise AttributeError(f"module 'seqtrain' has no attribute {name!r}")

@@ -13,7 +13,7 @@ from seqtrain.checkpoint.archive import Inert
 from seqtrain.checkpoint.contents import Checkpoint, OptimizerState, Progress
 from seqtrain.config.model import ARCHITECTURES, ModelOptions, architecture_defaults
 from seqtrain.config.options import flag_of
-from seqtrain.config.parser import boolean, numbers
+from seqtrain.config.parser import boolean, integers, numbers
 from seqtrain.errors import InputError
 from seqtrain.model.state import OUTPUT_TABLE, SOURCE_TABLE, TARGET_TABLE, is_marker, markers
 
@@ -61,6 +61,10 @@ _FOREIGN_FEATURES = (
     "scale_heads",
     "scale_fc",
     "scale_resids",
+    "quant_noise_pq",
+    "quant_noise_scalar",
+    "encoder_xformers_att_config",
+    "decoder_xformers_att_config",
 )
 
 
@@ -222,6 +226,9 @@ def _read_settings(payload: Mapping[str, Any], url: str) -> dict[str, Any]:
     for name in ("left_pad_source", "left_pad_target"):
         if isinstance(settings.get(name), str):
             settings[name] = boolean(settings[name])
+    for side in ("encoder", "decoder"):  # The weights are of those layers alone.
+        if kept := settings.pop(f"{side}_layers_to_keep", None):
+            settings[f"{side}_layers"] = len(integers(str(kept)))
     if settings.get("upsample_primary") == -1:
         settings["upsample_primary"] = 1  # 0.12.2's default, which means the same.
     _refuse_other_models(settings, payload["model"], url)

@@ -72,7 +72,6 @@ _LEAVE_OUT = "Leave the flag out."
 
 _LACKING = {
     # Running and logging
-    "user-dir": f"seqtrain loads no plug-ins. {_LEAVE_OUT}",
     "aim-repo aim-run-hash azureml-logging tbmf-wrapper": (
         "Use --tensorboard-logdir or --wandb-project, or read metrics.jsonl."
     ),
@@ -81,9 +80,8 @@ _LACKING = {
     # Data
     "raw-text": "Use --dataset-impl raw.",
     "lazy-load": f"The format of the data is recognised, and it is read lazily. {_LEAVE_OUT}",
-    "align-suffix alignfile load-alignments print-alignment replace-unk": (
-        "seqtrain has no word alignments. Run an aligner on the text, and use subwords "
-        "(preprocess --spm-vocab-size) to avoid unknown words."
+    "align-suffix alignfile load-alignments": (
+        "seqtrain does not train on word alignments. --print-alignment needs none."
     ),
     "num-batch-buckets": "To limit the shapes of batches, use --input-shapes or --pack.",
     "curriculum grouped-shuffling update-epoch-batch-itr update-ordered-indices-seed "
@@ -91,10 +89,6 @@ _LACKING = {
     "skip-remainder-batch": f"An epoch's last, smaller update is always made. {_LEAVE_OUT}",
     "max-valid-steps nval": "Name a smaller --valid-subset; every pair in it counts.",
     # Model
-    "encoder-layerdrop decoder-layerdrop encoder-layers-to-keep decoder-layers-to-keep": (
-        "There is no LayerDrop. Regularise with --dropout, and choose the depth with "
-        "--encoder-layers and --decoder-layers."
-    ),
     "adaptive-input adaptive-softmax-cutoff adaptive-softmax-dropout adaptive-softmax-factor "
     "tie-adaptive-weights tie-adaptive-proj": (
         "The softmax covers the whole dictionary. Make that smaller with subwords "
@@ -115,9 +109,6 @@ _LACKING = {
     "export": "Use `seqtrain export` on a checkpoint.",
     "offload-activations": "To save memory, use --checkpoint-activations.",
     # Loss and optimiser
-    "report-accuracy": "Watch nll_loss, or add --eval-bleu.",
-    "ignore-prefix-size": f"Every target token counts in the loss. {_LEAVE_OUT}",
-    "max-lr": "A cosine schedule falls from --lr to --min-lr. Give the highest rate as --lr.",
     "fp16-adam-stats": "Adam's state is fp32. To save memory, use --zero-sharding os.",
     "amp-batch-retries": f"An update that overflows is skipped and counted. {_LEAVE_OUT}",
     "ema-seed-model": f"The average starts from the model that is trained. {_LEAVE_OUT}",
@@ -137,12 +128,7 @@ _LACKING = {
     "checkpoint-shard-count use-sharded-state": f"A checkpoint is always one file. {_LEAVE_OUT}",
     # Decoding
     "match-source-len": "Bound the length with --min-len, --max-len-a and --max-len-b.",
-    "constraints": "To force the first tokens of a translation, use generate's --prefix-size.",
-    "diverse-beam-groups diverse-beam-strength diversity-rate": (
-        "For varied translations, use --sampling with --sampling-topk or --sampling-topp."
-    ),
     "lm-path lm-weight": "Write an --nbest list, and rescore it with the language model.",
-    "retain-dropout retain-dropout-modules": "For random translations, use --sampling.",
     "iter-decode-eos-penalty iter-decode-max-iter iter-decode-force-max-iter iter-decode-with-beam "
     "iter-decode-with-external-reranker retain-iter-history print-step decoding-format": (
         f"It serves non-autoregressive models, which seqtrain does not have. {_LEAVE_OUT}"
@@ -152,7 +138,57 @@ _LACKING = {
     "sacrebleu-char-level": "Use --sacrebleu-tokenizer char.",
 }
 
-# fairseq offers most flags to every command, whether or not that reads them.
+# fairseq offers most flags to every command. These commands take the flags, and never read them.
+# NAME= takes a value, and NAME? may.
+_IGNORED = {
+    "preprocess": """
+        log-file= tpu fp16 bf16 memory-efficient-fp16 memory-efficient-bf16 user-dir=
+        model-parallel-size= quantization-config-path= criterion=
+    """,
+    "preprocess train validate": "scoring=",
+    "preprocess validate generate interactive": """
+        tensorboard-logdir= wandb-project= aim-repo= aim-run-hash= azureml-logging profile amp
+        amp-init-scale= amp-scale-window= amp-batch-retries= fp16-init-scale= fp16-scale-window=
+        fp16-scale-tolerance= min-loss-scale= threshold-loss-scale= optimizer= lr-scheduler=
+    """,
+    "train validate": "gen-subset= num-shards= shard-id=",
+    "train validate interactive": """
+        sacrebleu-tokenizer= sacrebleu-lowercase sacrebleu-char-level pad= eos= unk=
+    """,
+    "validate": """
+        tokenizer= moses-no-dash-splits moses-no-escape bpe= bpe-codes= bpe-separator=
+        sentencepiece-model= post-process? remove-bpe? quiet results-path=
+    """,
+    "validate generate": "sentencepiece-enable-sampling sentencepiece-alpha=",
+    "validate generate interactive": """
+        train-subset= validate-interval= validate-interval-updates= validate-after-updates=
+        fixed-validation-seed= disable-validation max-valid-steps= nval= curriculum=
+        grouped-shuffling update-epoch-batch-itr= update-ordered-indices-seed num-batch-buckets=
+        load-alignments force-anneal= lr-shrink= warmup-updates= distributed-num-procs=
+        distributed-rank= distributed-backend= distributed-init-method= distributed-port=
+        device-id= local-rank= distributed-no-spawn gradient-as-bucket-view heartbeat-timeout=
+        nprocs-per-node= zero-sharding= no-reshard-after-forward fp32-reduce-scatter
+        not-fsdp-flatten-parameters cpu-offload ddp-comm-hook= fix-batches-to-gpus
+        slowmo-momentum= slowmo-base-algorithm= localsgd-frequency=
+    """,
+    "generate interactive": """
+        criterion= valid-subset= combine-valid-subsets combine-val ignore-unused-valid-subsets
+        max-tokens-valid= batch-size-valid= max-sentences-valid= eval-bleu eval-bleu-args=
+        eval-bleu-detok= eval-bleu-detok-args= eval-tokenized-bleu eval-bleu-remove-bpe?
+        eval-bleu-print-samples save-dir= restore-file= continue-once= finetune-from-model=
+        reset-dataloader reset-lr-scheduler reset-meters reset-optimizer optimizer-overrides=
+        save-interval= save-interval-updates= keep-interval-updates=
+        keep-interval-updates-pattern= keep-last-epochs= keep-best-checkpoints= no-save
+        no-epoch-checkpoints no-last-checkpoints no-save-optimizer-state best-checkpoint-metric=
+        maximize-best-checkpoint-metric patience= load-checkpoint-on-all-dp-ranks
+        write-checkpoints-asynchronously save-async iter-decode-eos-penalty= iter-decode-max-iter=
+        iter-decode-force-max-iter iter-decode-with-beam= iter-decode-with-external-reranker
+        decoding-format= eos-token=
+    """,
+}
+_WORD_COUNTS: dict[str, int | str] = {"=": 1, "?": "?"}
+
+# Given to a command that neither reads nor ignores it, such a flag gets the name of its own.
 _OF_ANOTHER_COMMAND = {
     "train": """
         tensorboard-logdir wandb-project fp16-init-scale fp16-scale-window fp16-scale-tolerance
@@ -189,6 +225,16 @@ def _by_flag(table: dict[str, str]) -> dict[str, str]:
 
 LACKING = _by_flag(_LACKING)
 HOME_COMMANDS = _by_flag({names: command for command, names in _OF_ANOTHER_COMMAND.items()})
+
+
+def ignored_flags(command: str) -> dict[str, int | str]:
+    """Each with argparse's nargs."""
+    return {
+        f"--{word.rstrip('=?')}": _WORD_COUNTS.get(word[-1], 0)
+        for commands, words in _IGNORED.items()
+        if command in commands.split()
+        for word in words.split()
+    }
 
 
 def advice_for(flag: str) -> str | None:

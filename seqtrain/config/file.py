@@ -66,6 +66,11 @@ def _setting(settings: type[Options], key: str, value: Any, command: str) -> tup
     name = key.lstrip("-").replace("-", "_")
     if name in ("config", "help"):
         raise InputError(f"{flag_of(name)} cannot stand in a configuration file.")
+    if name == "user_dir":
+        raise InputError(
+            "--user-dir runs code, which a configuration file never does.",
+            "Give it on the command line.",
+        )
     by_name = _by_name(settings)
     negated = {opposite(d.name): d for d in declarations(settings) if is_switch(d)}
     declaration = by_name.get(name) or negated.get(name)

@@ -29,6 +29,7 @@ VALIDATION_METRICS = {
     **SCORES,
 }
 """A criterion may add its own."""
+ACCURACY = ValidationMetric("accuracy", higher_is_better=True, digits=3)
 
 
 def title_of(metric: str) -> str:

@@ -1,11 +1,13 @@
 """The shape of the model, and which of its parameters are trained."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from seqtrain.config.fairseq_families import family_of_choice
 from seqtrain.config.options import Options, flag_of, option
+from seqtrain.config.parser import integers
 from seqtrain.errors import InputError
 
 
@@ -38,7 +40,48 @@ class NgramOptions(Options):
 
 
 @dataclass(kw_only=True)
-class ParameterOptions(Options):
+class UserDirOptions(Options):
+    """Plug-ins."""
+
+    user_dir: str | None = option(
+        None, "Python package or file that registers architectures and criterions", metavar="DIR"
+    )
+
+
+@dataclass(kw_only=True)
+class LayerSelection(Options):
+    """Pruning."""
+
+    encoder_layers_to_keep: list[int] | None = option(
+        None,
+        "take only these encoder layers from the checkpoint, counting from 0",
+        parse=integers,
+        metavar="N[,N...]",
+        at_least=0,
+    )
+    decoder_layers_to_keep: list[int] | None = option(
+        None, "the same for the decoder", parse=integers, metavar="N[,N...]", at_least=0
+    )
+
+    @property
+    def kept_layers(self) -> dict[str, list[int]]:
+        """Of each side that is pruned."""
+        sides = {"encoder": self.encoder_layers_to_keep, "decoder": self.decoder_layers_to_keep}
+        return {side: layers for side, layers in sides.items() if layers}
+
+    @property
+    def layer_counts(self) -> dict[str, int]:
+        """The model options that follow."""
+        return {f"{side}_layers": len(layers) for side, layers in self.kept_layers.items()}
+
+    def check(self) -> None:
+        for side, layers in self.kept_layers.items():
+            if len(set(layers)) < len(layers):
+                raise InputError(f"--{side}-layers-to-keep names a layer twice.")
+
+
+@dataclass(kw_only=True)
+class ParameterOptions(LayerSelection):
     """Pretrained, frozen and sparse parameters."""
 
     encoder_embed_path: str | None = option(
@@ -77,6 +120,18 @@ class Architecture(NamedTuple):
     """Values for the model's options, by name."""
     decoder_follows_encoder: bool = False
     """Whether the encoder's widths, where they are chosen, are the decoder's defaults."""
+    derive: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
+    """A fairseq plug-in's function, from the options that are chosen to the others."""
+
+    def implied_by(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = dict(self.defaults)
+        if self.derive is not None:
+            return self.derive({**defaults, **chosen}) | defaults
+        if self.decoder_follows_encoder:
+            defaults |= {
+                own: chosen[other] for other, own in _DECODER_WIDTHS.items() if other in chosen
+            }
+        return defaults
 
 
 def _sizes(width: int, ffn_width: int, heads: int, layers: int) -> dict[str, Any]:
@@ -119,15 +174,13 @@ def architecture_defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
     """What --arch implies for the model options, given those that are already chosen."""
     name = chosen.get("arch", "transformer")
     if name not in ARCHITECTURES:
+        family = family_of_choice("arch", name)
+        origin = f": that is one of fairseq's {family}" if family else ""
         raise InputError(
-            f"there is no architecture {name!r}.", f"Choose among {', '.join(ARCHITECTURES)}."
+            f"there is no architecture {name!r}{origin}.",
+            f"Choose among {', '.join(ARCHITECTURES)}, or give the --user-dir that registers it.",
         )
-    defaults = dict(ARCHITECTURES[name].defaults)
-    if ARCHITECTURES[name].decoder_follows_encoder:
-        defaults |= {
-            own: chosen[other] for other, own in _DECODER_WIDTHS.items() if other in chosen
-        }
-    return defaults
+    return ARCHITECTURES[name].implied_by(chosen)
 
 
 class StackOptions(NamedTuple):
@@ -140,6 +193,7 @@ class StackOptions(NamedTuple):
     pre_norm: bool
     learned_positions: bool
     max_positions: int
+    layerdrop: float
 
 
 @dataclass(kw_only=True)
@@ -196,6 +250,10 @@ class ModelOptions(PositionLimits, NgramOptions):
     activation_dropout: float = option(
         0.0, "dropout after the activation", aliases=["--relu-dropout"], at_least=0, below=1
     )
+    encoder_layerdrop: float = option(
+        0.0, "chance that a sentence skips an encoder layer in training", at_least=0, below=1
+    )
+    decoder_layerdrop: float = option(0.0, "the same for the decoder", at_least=0, below=1)
     share_decoder_input_output_embed: bool = option(
         False, "tie the output projection to the target embeddings"
     )
@@ -219,6 +277,7 @@ class ModelOptions(PositionLimits, NgramOptions):
             pre_norm=self.encoder_normalize_before,
             learned_positions=self.encoder_learned_pos,
             max_positions=self.max_source_positions,
+            layerdrop=self.encoder_layerdrop,
         )
 
     @property
@@ -231,6 +290,7 @@ class ModelOptions(PositionLimits, NgramOptions):
             pre_norm=self.decoder_normalize_before,
             learned_positions=self.decoder_learned_pos,
             max_positions=self.max_target_positions,
+            layerdrop=self.decoder_layerdrop,
         )
 
     @property

@@ -1,28 +1,34 @@
 """The loss, the optimiser and its schedule, precision and clipping."""
 
+import math
 import pkgutil
+import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 from seqtrain.config.options import Options, flag_of, option, unused_under
-from seqtrain.config.parser import integers, number_pair, numbers
+from seqtrain.config.parser import integers, mapping, number_pair, numbers
 from seqtrain.errors import InputError
 
 CROSS_ENTROPIES = ("cross_entropy", "label_smoothed_cross_entropy")
 
 
-def criterion_names() -> list[str]:
+def _built_in_criterions() -> list[str]:
     """Each module of train/criterions is one. They need torch, so they are only listed here."""
     modules = pkgutil.iter_modules([str(Path(__file__).parents[1] / "train" / "criterions")])
     return sorted({*CROSS_ENTROPIES, *(module.name for module in modules)})
+
+
+CRITERIONS = _built_in_criterions()
+"""What --criterion chooses from. `register_criterion` adds to it."""
 
 
 @dataclass(kw_only=True)
 class CriterionOptions(Options):
     """Loss."""
 
-    criterion: str = option("cross_entropy", "the loss", choices=criterion_names())
+    criterion: str = option("cross_entropy", "the loss", choices=CRITERIONS)
     label_smoothing: float = option(
         0.0, "share of the label's probability spread over the other tokens", at_least=0, below=1
     )
@@ -32,6 +38,12 @@ class CriterionOptions(Options):
         "run each batch twice under different dropout, and pull the two predictions together "
         "with this weight (R-Drop); 0: one pass",
         at_least=0,
+    )
+    report_accuracy: bool = option(
+        False, "also report the percentage of target tokens that the model ranks first"
+    )
+    ignore_prefix_size: int = option(
+        0, "leave each target's first N tokens out of the loss and the accuracy", at_least=0
     )
 
     @property
@@ -44,8 +56,9 @@ class CriterionOptions(Options):
         users: dict[str, tuple[str, ...]] = {}
         if self.label_smoothing:
             users["label_smoothing"] = ("label_smoothed_cross_entropy",)
-        if self.rdrop_alpha:
-            users["rdrop_alpha"] = CROSS_ENTROPIES
+        for name in ("rdrop_alpha", "report_accuracy", "ignore_prefix_size"):
+            if getattr(self, name):
+                users[name] = CROSS_ENTROPIES
         return unused_under("--criterion", self.criterion, users)
 
 
@@ -149,24 +162,63 @@ class StopOptions(Options):
     patience: int = option(-1, "stop after this many validations without gain; -1: never")
 
 
+SchedulerName = Literal[
+    "fixed",
+    "inverse_sqrt",
+    "cosine",
+    "polynomial_decay",
+    "reduce_lr_on_plateau",
+    "hold_decay",
+    "tri_stage",
+    "triangular",
+    "step",
+    "manual",
+]
+_WITH_MIN_LR = ("cosine", "step")
+_WITHOUT_WARMUP_UPDATES = ("tri_stage", "triangular", "manual")
+_TRI_STAGE_LENGTHS = ("warmup_steps", "hold_steps", "decay_steps")
+
+
+class RateSpan(NamedTuple):
+    """An entry of --epoch2lr or --update2lr."""
+
+    first: int
+    last: int
+    rate: float
+
+
+def rate_spans(rates: dict[str, Any]) -> list[RateSpan]:
+    spans = []
+    for key, rate in rates.items():
+        for part in str(key).split(","):
+            match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", part.replace(" ", ""))
+            if not match or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+                raise InputError(
+                    f"--lr-scheduler manual cannot read the entry {key!r}: {rate!r}.",
+                    """Write the rates as in '{"1-3": 0.001, "4,5": 0.0005, "6": 0.0001}'.""",
+                )
+            spans.append(RateSpan(int(match[1]), int(match[2] or match[1]), rate))
+    return spans
+
+
 @dataclass(kw_only=True)
 class ScheduleOptions(OptimizerOptions, StopOptions):
     """Learning rate schedule."""
 
-    lr_scheduler: Literal[
-        "fixed", "inverse_sqrt", "cosine", "polynomial_decay", "reduce_lr_on_plateau", "hold_decay"
-    ] = option("fixed", "hold_decay warms up, holds, and falls linearly to the run's end")
+    lr_scheduler: SchedulerName = option(
+        "fixed", "hold_decay warms up, holds, and falls linearly to the run's end"
+    )
     warmup_updates: int | None = option(
         None, "updates of warm-up (default: 4000 for inverse_sqrt, else 0)", at_least=0
     )
     warmup_init_lr: float = option(-1.0, "the rate at which warm-up starts; below 0: the lowest")
-    lr_shrink: float = option(0.1, "factor of each annealing step, cosine cycle or plateau")
+    lr_shrink: float = option(0.1, "factor of each annealing step, cycle or plateau")
     force_anneal: int | None = option(None, "fixed: shrink from this epoch on", aliases=["--fa"])
     min_lr: float | None = option(
-        None, "cosine: the lowest rate (default: 0); otherwise the same as --stop-min-lr"
+        None, "cosine, step: the lowest rate (default: 0); otherwise the same as --stop-min-lr"
     )
     lr_period_updates: float = option(
-        -1.0, "cosine: first cycle's length; below 0: to --max-update"
+        -1.0, "cosine, triangular: first cycle's length; below 0: to --max-update, or 5000"
     )
     t_mult: float = option(1.0, "cosine: each cycle's length over the last one's", at_least=1)
     total_num_update: float | None = option(None, "polynomial_decay: where the decay ends", above=0)
@@ -177,37 +229,90 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
     lr_decay_fraction: float = option(
         0.6, "hold_decay: the share of the run over which the rate falls", above=0, at_most=1
     )
+    warmup_steps: int = option(0, "tri_stage: updates in which the rate rises", at_least=0)
+    hold_steps: int = option(0, "tri_stage: updates in which it stays at --lr", at_least=0)
+    decay_steps: int = option(0, "tri_stage: updates in which it falls exponentially", at_least=0)
+    phase_ratio: list[float] | None = option(
+        None,
+        "tri_stage: those three as shares of --max-update",
+        parse=numbers,
+        metavar="X,X,X",
+        at_least=0,
+    )
+    init_lr_scale: float = option(0.01, "tri_stage: the first rate over --lr", at_least=0)
+    final_lr_scale: float = option(0.01, "tri_stage: the last rate over --lr", above=0)
+    max_lr: float | None = option(None, "triangular: the first peak; --lr is the lowest rate")
+    shrink_min: bool = option(False, "triangular: --lr-shrink also lowers the lowest rate")
+    lr_decay_period: int = option(
+        25_000, "step: updates between two decays", aliases=["--lr-deacy-period"], at_least=1
+    )
+    lr_decay: float = option(0.5, "step: the factor of each decay", at_least=0, at_most=1)
+    epoch2lr: dict[str, Any] = option(
+        {},
+        """manual: rates from these epochs on, such as '{"1": 0.001, "10": 0.0005}'""",
+        parse=mapping,
+        metavar="JSON",
+    )
+    update2lr: dict[str, Any] = option(
+        {}, "manual: the same by finished updates, which wins", parse=mapping, metavar="JSON"
+    )
+
+    @property
+    def stage_lengths(self) -> list[int]:
+        """Of tri_stage's warm-up, hold and decay."""
+        if self.phase_ratio is None:
+            return [self.warmup_steps, self.hold_steps, self.decay_steps]
+        return [int(self.max_update * share) for share in self.phase_ratio]
 
     @property
     def warmup(self) -> int:
+        if self.lr_scheduler in _WITHOUT_WARMUP_UPDATES:
+            return self.stage_lengths[0] if self.lr_scheduler == "tri_stage" else 0
         if self.warmup_updates is None:
             return 4000 if self.lr_scheduler == "inverse_sqrt" else 0
         return self.warmup_updates
 
     @property
     def stopping_rate(self) -> float:
-        if self.min_lr is None or self.lr_scheduler == "cosine":
+        if self.min_lr is None or self.lr_scheduler in _WITH_MIN_LR:
             return self.stop_min_lr
         return self.min_lr
 
     def unused(self) -> dict[str, InputError]:
         users: dict[str, tuple[str, ...]] = {
-            "warmup_init_lr": ("inverse_sqrt", "cosine", "reduce_lr_on_plateau"),
-            "lr_shrink": ("fixed", "cosine", "reduce_lr_on_plateau"),
+            "warmup_init_lr": ("inverse_sqrt", "cosine", "reduce_lr_on_plateau", "step"),
+            "lr_shrink": ("fixed", "cosine", "reduce_lr_on_plateau", "triangular"),
             "force_anneal": ("fixed",),
             "end_learning_rate": ("polynomial_decay", "hold_decay"),
             "lr_decay_fraction": ("hold_decay",),
-            **dict.fromkeys(("lr_period_updates", "t_mult"), ("cosine",)),
+            "lr_period_updates": ("cosine", "triangular"),
+            "t_mult": ("cosine",),
+            **dict.fromkeys((*_TRI_STAGE_LENGTHS, "phase_ratio"), ("tri_stage",)),
+            **dict.fromkeys(("init_lr_scale", "final_lr_scale"), ("tri_stage",)),
+            **dict.fromkeys(("max_lr", "shrink_min"), ("triangular",)),
+            **dict.fromkeys(("lr_decay_period", "lr_decay"), ("step",)),
+            **dict.fromkeys(("epoch2lr", "update2lr"), ("manual",)),
             **dict.fromkeys(("total_num_update", "power"), ("polynomial_decay",)),
             **dict.fromkeys(("lr_patience", "lr_threshold"), ("reduce_lr_on_plateau",)),
         }
-        return unused_under("--lr-scheduler", self.lr_scheduler, users)
+        unused = unused_under("--lr-scheduler", self.lr_scheduler, users)
+        if self.lr_scheduler == "cosine":  # as fairseq had it until 0.10
+            unused["max_lr"] = InputError(
+                "--max-lr means nothing with --lr-scheduler cosine.",
+                "That falls from --lr to --min-lr. Give the highest rate as --lr.",
+            )
+        if self.lr_scheduler in _WITHOUT_WARMUP_UPDATES:
+            unused["warmup_updates"] = InputError(
+                f"--warmup-updates means nothing with --lr-scheduler {self.lr_scheduler}.",
+                "Leave it out. tri_stage has --warmup-steps.",
+            )
+        return unused
 
     def check(self) -> None:
         kind = self.lr_scheduler
         if len(self.lr) > 1 and kind != "fixed":
             raise InputError(f"--lr-scheduler {kind} takes one --lr.", "A list needs `fixed`.")
-        if kind != "cosine" and {"min_lr", "stop_min_lr"} <= self.given:
+        if kind not in _WITH_MIN_LR and {"min_lr", "stop_min_lr"} <= self.given:
             raise InputError("--min-lr means --stop-min-lr here.", "Give only one of them.")
         if kind == "cosine" and self.lr_period_updates <= 0 and self.max_update <= self.warmup:
             raise InputError(
@@ -218,6 +323,27 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
             raise InputError("--lr-scheduler polynomial_decay needs --total-num-update.")
         if kind == "hold_decay" and not (self.max_update or self.max_epoch):
             raise InputError("--lr-scheduler hold_decay needs --max-update or --max-epoch.")
+        if kind == "tri_stage":
+            self._check_stages()
+        if kind == "triangular" and (self.max_lr or 0) <= self.lr[0]:
+            raise InputError("--lr-scheduler triangular needs a --max-lr above --lr.")
+        if kind == "triangular" and 0 <= self.lr_period_updates < 2:
+            raise InputError("--lr-scheduler triangular needs --lr-period-updates of 2 or more.")
+        if kind == "manual" and not rate_spans(self.epoch2lr) + rate_spans(self.update2lr):
+            raise InputError("--lr-scheduler manual needs --epoch2lr or --update2lr.")
+
+    def _check_stages(self) -> None:
+        if (shares := self.phase_ratio) is not None:
+            if len(shares) != 3 or not math.isclose(sum(shares), 1):
+                raise InputError("--phase-ratio takes three shares that add up to 1.")
+            if any(getattr(self, name) for name in _TRI_STAGE_LENGTHS):
+                raise InputError("--phase-ratio replaces --warmup-steps and the other two lengths.")
+        if not any(self.stage_lengths):
+            raise InputError(
+                "--lr-scheduler tri_stage does not know how long its stages are.",
+                "Give --warmup-steps, --hold-steps and --decay-steps, or --phase-ratio and "
+                "--max-update.",
+            )
 
 
 # Each switch, and the format that it means.

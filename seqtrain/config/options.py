@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, ClassVar, Literal, TypeVar
 
+from seqtrain.config.fairseq_families import SCOPE, family_of_choice
 from seqtrain.errors import InputError
 
 REQUIRED: Any = dataclasses.MISSING
@@ -120,6 +121,9 @@ class Declaration:
                 continue
             if self.choices and item not in self.choices:
                 wanted = "one of " + ", ".join(self.choices)
+                if family := family_of_choice(self.name, item):
+                    problem = f"{self.flag} {item} belongs to fairseq's {family}."
+                    raise InputError(problem, f"{SCOPE} Here {self.flag} must be {wanted}.")
             elif spec.at_least is not None and not item >= spec.at_least:
                 wanted = f"at least {spec.at_least:g}"
             elif spec.above is not None and not item > spec.above:

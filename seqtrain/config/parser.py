@@ -5,6 +5,7 @@ import ast
 import difflib
 import inspect
 import json
+import logging
 import math
 import re
 import textwrap
@@ -12,7 +13,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
-from seqtrain.config.fairseq import advice_for
+from seqtrain.config.fairseq import advice_for, ignored_flags
+from seqtrain.config.fairseq_families import FAMILY_OF_FLAG, SCOPE
 from seqtrain.config.options import (
     REQUIRED,
     Declaration,
@@ -23,6 +25,10 @@ from seqtrain.config.options import (
     names_in,
 )
 from seqtrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_FAIRSEQ_COMMANDS = ("preprocess", "train", "validate", "generate", "interactive")
 
 
 def boolean(word: str) -> bool:
@@ -95,6 +101,11 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}.", f"See `{self.prog} --help`.")
 
 
+class _Ignore(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        logger.warning(f"{self.option_strings[0]} has no effect in `{parser.prog}`, as in fairseq")
+
+
 def parse(settings: type[GroupT], argv: Sequence[str], command: str) -> GroupT:
     """Checked settings from the words after `seqtrain COMMAND`."""
     return build(settings, parse_given(settings, argv, command))
@@ -140,6 +151,10 @@ def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParse
         if is_switch(declaration) and opposite(declaration.name) not in names:
             off = {"action": "store_false", "default": None, "help": argparse.SUPPRESS}
             group.add_argument(flag_of(opposite(declaration.name)), dest=declaration.name, **off)
+    hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+    for flag, count in ignored_flags(command).items():
+        if flag not in parser._option_string_actions:
+            parser.add_argument(flag, action=_Ignore, nargs=count, **hidden)
     return parser
 
 
@@ -265,6 +280,8 @@ def _refuse_unknown_flags(settings: type, words: list[str], command: str) -> Non
 def unknown_flag(settings: type, flag: str, command: str) -> InputError:
     if advice := advice_for(flag):
         return InputError(f"{flag} is a fairseq flag that `seqtrain {command}` lacks.", advice)
+    if command in _FAIRSEQ_COMMANDS and (family := FAMILY_OF_FLAG.get(flag)):
+        return InputError(f"{flag} is a fairseq flag for {family}, which seqtrain lacks.", SCOPE)
     known = make_parser(settings, command)._option_string_actions
     listed = [name for name, action in known.items() if action.help != argparse.SUPPRESS]
     # fairseq takes the start of a flag for the flag.

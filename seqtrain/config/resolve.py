@@ -8,10 +8,11 @@ from typing import Any
 from seqtrain.config.data import BatchOptions, TokenizerOptions
 from seqtrain.config.devices import DeviceOptions, environment_asks_for_bf16
 from seqtrain.config.file import read_config
-from seqtrain.config.model import architecture_defaults
+from seqtrain.config.model import LayerSelection, architecture_defaults
 from seqtrain.config.optim import PRECISION_SWITCHES
 from seqtrain.config.options import Options, declarations, flag_of, names_in, with_home
 from seqtrain.config.parser import parse_given
+from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.config.recipes import leaves_recipe_open, recipe_values
 from seqtrain.config.train import TrainConfig, TrainSettings
@@ -39,6 +40,7 @@ def parse_train_settings(argv: Sequence[str]) -> TrainSettings:
     flags = parse_given(TrainSettings, argv, "train")
     if "config" not in flags:
         return resolve(flags)
+    load_user_dir(flags.get("user_dir"))  # the file may name its criterion
     in_file = read_config(TrainSettings, with_home(flags["config"]), "train")
     replaced = {name for flag, value in flags.items() if value for name in _REPLACES.get(flag, ())}
     if "trainpref" not in in_file:
@@ -61,6 +63,7 @@ def resolve(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None
 
     While the data has yet to choose the recipe, what a recipe could mend is not refused.
     """
+    load_user_dir(given.get("user_dir"))
     if environment_asks_for_bf16() and DeviceOptions.from_dict(given).wants_xla:
         given = {**given, "bf16": True}
     values = {**(inherited or {}), **given}
@@ -68,7 +71,7 @@ def resolve(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None
     from_recipe = recipe_values(recipe, given)
     if values.get("dropout") == 0:
         from_recipe.pop("rdrop_alpha", None)  # its two passes would be the same
-    values = {**from_recipe, **values}
+    values = {**from_recipe, **values, **LayerSelection.from_dict(given).layer_counts}
     values = {**architecture_defaults(values), **values}
 
     settings = TrainSettings(given=frozenset(given), **values)
@@ -114,7 +117,7 @@ def explicit_values(settings: TrainSettings) -> dict[str, Any]:
     added = {name for name in values if any(values[name] != other[name] for other in implied)}
     added -= settings.unused_in_any_group().keys()  # as flags, these would be refused
     # An optimiser keeps a recipe from being chosen.
-    written = {*settings.given, *added, "arch", "optimizer"} - {"config", "recipe"}
+    written = {*settings.given, *added, "arch", "optimizer"} - {"config", "recipe", "user_dir"}
     if settings.spm_vocab_size:
         written.add("spm_normalization")  # `read_config` takes a file without it for an older one
     return {name: value for name, value in values.items() if name in written and value is not None}

@@ -79,11 +79,14 @@ class IncrementalDecoder:
         memory: Tensor,  # [B, S, D]
         beam: int,
         fixed_steps: int | None,
+        key: Tensor | None = None,
     ) -> None:
         """With `fixed_steps`, all steps have the same shapes and work in place, so that one can be
-        captured. Without, caches grow as needed.
+        captured. Without, caches grow as needed. With a `key`, dropout draws the masks that
+        `Decoder.forward` would, so a sentence's hypotheses share them.
         """
         self._decoder, self._fixed = decoder, fixed_steps is not None
+        self._key, self._sentences = key, source.sentences[:, :1, None].clone()  # [B, 1, 1]
         self._position = memory.new_zeros((1, 1), dtype=decoder.ops.index_dtype)
         rows, length = source.tokens.shape
         slots = beam * (fixed_steps or length + 4)
@@ -114,9 +117,17 @@ class IncrementalDecoder:
             of_target.mask, of_source.mask = self._ancestry, self._source_mask
             of_target.new_slots = new_slots
         caches = [LayerCache(*pair) for pair in self._caches]
-        hidden = self._decoder.step(tokens, self._position, caches)
+        hidden = self._decoder.step(self._as_side(tokens), caches, self._key)
         self._position.add_(1)
         return hidden
+
+    def _as_side(self, tokens: Tensor) -> Side:
+        """Only dropout reads more than the tokens and their one position."""
+        positions = sentences = self._position
+        if self._key is not None:
+            sentences = self._sentences[:, 0].repeat(1, tokens.shape[1])
+            positions = torch.zeros_like(sentences) + self._position.int()
+        return Side(tokens, positions, positions, sentences)
 
     def drop(self, holes: Tensor, movers: Tensor, count: int) -> None:
         """Move the sentences in rows `movers` to rows `holes`, and keep the first `count` rows."""
@@ -133,3 +144,5 @@ class IncrementalDecoder:
             of_target.values = shrunk(of_target.values, used)
             of_source.keys, of_source.values = shrunk(of_source.keys), shrunk(of_source.values)
         self._ancestry, self._source_mask = shrunk(self._ancestry), shrunk(self._source_mask)
+        if self._key is not None:
+            self._sentences = shrunk(self._sentences)

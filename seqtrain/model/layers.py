@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from seqtrain.config.model import ModelOptions, StackOptions
 from seqtrain.model.base import UNSEEDED, Init, Seedable, UsesOps
-from seqtrain.ops.dropout import DropoutMask
+from seqtrain.ops.dropout import DropoutMask, beam_attention_with_dropout
 from seqtrain.ops.mask import AttentionMask
+from seqtrain.ops.reference import split_heads
 
 # Each may overwrite its input.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -94,12 +95,21 @@ class Attention(UsesOps, Seedable, nn.Module):
     ) -> Tensor:
         """x attends to `memory`, or else to itself. A `cache` stands in for mask and memory."""
         if cache is not None:
-            projected = self.ops.linear(x, cache.weight, cache.bias)
-            heads = self.ops.beam_attention(*cache.extend(projected)).flatten(2)
+            arguments = cache.extend(self.ops.linear(x, cache.weight, cache.bias))
+            if dropout is None:
+                heads = self.ops.beam_attention(*arguments).flatten(2)
+            else:
+                heads = beam_attention_with_dropout(*arguments, dropout).flatten(2)
         else:
             assert mask is not None
             heads = self.ops.attention(self._project(x, memory), self.heads, mask, dropout)
         return self.out_proj(heads)
+
+    def weights(self, x: Tensor, mask: AttentionMask, memory: Tensor) -> Tensor:
+        """[B, T, S] fp32: the mean of the heads' weights."""
+        query, key, _ = split_heads(self._project(x, memory), self.heads)
+        scores = ((query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)).float()
+        return (scores + mask.bias(scores.dtype)).softmax(-1).mean(1)
 
     def _project(self, x: Tensor, memory: Tensor | None) -> list[Tensor]:
         if memory is None:
@@ -177,6 +187,21 @@ class TransformerLayer(UsesOps, nn.Module):
         if self.pre_norm:
             return self.ops.dropout(x, dropout.ffn_output, residual)
         return add_and_norm(x, dropout.ffn_output, residual, next(norms))[1]
+
+    def encoder_attention(
+        self,
+        x: Tensor,
+        mask: AttentionMask,
+        memory: Tensor,
+        memory_mask: AttentionMask,
+        dropout: LayerDropout,
+    ) -> Tensor:
+        """[B, T, S]: the weights with which `forward` attends to the encoder."""
+        norms, residual = self._norms(), x
+        x = next(norms)(x) if self.pre_norm else x
+        x = self.self_attn(x, mask, None, dropout.self_attn_weights)
+        x = next(norms)(self.ops.dropout(x, dropout.self_attn_output, residual))
+        return self.encoder_attn.weights(x, memory_mask, memory)
 
     def _norms(self) -> Iterator[LayerNorm]:
         yield self.self_attn_layer_norm

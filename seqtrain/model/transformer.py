@@ -4,7 +4,8 @@ Shapes: B rows, S source length, T target length, L either, D width, V vocabular
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -30,7 +31,7 @@ from seqtrain.model.layers import (
     Linear,
     TransformerLayer,
 )
-from seqtrain.ops.dropout import DropoutMask
+from seqtrain.ops.dropout import DropoutMask, keeps_layers
 from seqtrain.ops.mask import AttentionMask
 from seqtrain.ops.reference import Ops
 
@@ -84,6 +85,20 @@ class Transformer(UsesOps, nn.Module):
                 parameter.data = parameter.data.to(fixed_dtype or dtype)
         return self.requires_grad_(False).to(device)
 
+    def retain_dropout(self, modules: Collection[str]) -> None:
+        """For decoding with a key: only these of fairseq's modules drop, and LayerDrop is off."""
+        for stack, name in (
+            (self.encoder, "TransformerEncoder"),
+            (self.decoder, "TransformerDecoder"),
+        ):
+            if name not in modules:
+                stack.embedding_dropout = 0.0
+            if f"{name}Layer" not in modules:
+                stack.options = replace(stack.options, dropout=0.0, activation_dropout=0.0)
+            if "MultiheadAttention" not in modules:
+                stack.options = replace(stack.options, attention_dropout=0.0)
+            stack.layerdrop = 0.0
+
     def flops_per_token(self) -> tuple[int, int]:
         """Of a source and of a target token in training: six for each weight that it meets.
 
@@ -118,6 +133,7 @@ class Stack(UsesOps, nn.Module):
     ) -> None:
         super().__init__()
         self.options = options
+        self.embedding_dropout, self.layerdrop = options.dropout, sizes.layerdrop
         self.embed_scale = 1.0 if options.no_scale_embedding else math.sqrt(sizes.width)
         self.embed_tokens = embed_tokens
         self.embed_positions: LearnedPositions | SinusoidalPositions | None = None
@@ -144,10 +160,20 @@ class Stack(UsesOps, nn.Module):
         embedding_dropout, layer_dropouts = self._dropout_masks(side, key)
         x = self.ops.dropout(x, embedding_dropout)
         recomputes = self.options.checkpoint_activations and torch.is_grad_enabled()
-        for layer, dropout in zip(self.layers, layer_dropouts, strict=True):
+        kept = self._layerdrop_masks(side, key)
+        for layer, dropout, is_kept in zip(self.layers, layer_dropouts, kept, strict=True):
             apply = partial(layer, **context, dropout=dropout)
-            x = self.ops.recompute(apply, x) if recomputes else apply(x)
+            output = self.ops.recompute(apply, x) if recomputes else apply(x)
+            # A skipped layer is still computed, so that every step is the same graph.
+            x = output if is_kept is None else torch.where(is_kept, output, x)
         return self._final_norm(x)
+
+    def _layerdrop_masks(self, side: Side, key: Tensor | None) -> Sequence[Tensor | None]:
+        """For each layer, [B, L, 1] bool, True = the token goes through it. None means all do."""
+        if key is None or not self.layerdrop:
+            return [None] * len(self.layers)
+        sites = range(self.first_dropout_site, self.first_dropout_site + len(self.layers))
+        return keeps_layers(side, key, sites, self.layerdrop)[..., None].unbind()
 
     def _final_norm(self, x: Tensor) -> Tensor:
         return x if self.layer_norm is None else self.layer_norm(x)
@@ -156,8 +182,8 @@ class Stack(UsesOps, nn.Module):
         self, side: Side, key: Tensor | None
     ) -> tuple[DropoutMask | None, list[LayerDropout]]:
         """For the embeddings, and for each layer."""
-        options, first = self.options, self.first_dropout_site
-        if key is None or not options.has_dropout:
+        options, first, rate = self.options, self.first_dropout_site, self.embedding_dropout
+        if key is None or not (options.has_dropout or rate):
             return None, [NO_DROPOUT] * len(self.layers)
         last = len(self.layers) * _SITES_PER_LAYER
         sites = range(first, first + last + 1)
@@ -166,7 +192,7 @@ class Stack(UsesOps, nn.Module):
             LayerDropout.at(offsets[start : start + _SITES_PER_LAYER], options)
             for start in range(0, last, _SITES_PER_LAYER)
         ]
-        return DropoutMask(offsets[last], options.dropout) if options.dropout else None, layers
+        return DropoutMask(offsets[last], rate) if rate else None, layers
 
 
 class Encoder(Stack):
@@ -217,11 +243,25 @@ class Decoder(Stack):
             memory_mask=AttentionMask.same_sentence(target, source),
         )
 
-    def step(self, tokens: Tensor, position: Tensor, caches: Sequence[LayerCache]) -> Tensor:
+    def attention(self, target: Side, memory: Tensor, source: Side, key: Tensor | None) -> Tensor:
+        """[B, T, S]: how the last layer attends to the source, which serves as an alignment."""
+        x = self._embed(self.embed_tokens(target.tokens, target.segments > 0), target.positions)
+        embedding_dropout, layer_dropouts = self._dropout_masks(target, key)
+        x = self.ops.dropout(x, embedding_dropout)
+        context = AttentionMask.causal(target), memory, AttentionMask.same_sentence(target, source)
+        *layers, last = self.layers
+        for layer, dropout in zip(layers, layer_dropouts, strict=False):
+            x = layer(x, *context, dropout)
+        assert isinstance(last, TransformerLayer)
+        return last.encoder_attention(x, *context, layer_dropouts[-1])
+
+    def step(self, target: Side, caches: Sequence[LayerCache], key: Tensor | None) -> Tensor:
         """One more position of a search: tokens [B, K] -> [B, K, D]"""
-        x = self._embed(self.embed_tokens(tokens), position)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(x, cache=cache)
+        embedding_dropout, layer_dropouts = self._dropout_masks(target, key)
+        x = self._embed(self.embed_tokens(target.tokens), target.positions)
+        x = self.ops.dropout(x, embedding_dropout)
+        for layer, dropout, cache in zip(self.layers, layer_dropouts, caches, strict=True):
+            x = layer(x, dropout=dropout, cache=cache)
         return self._final_norm(x)
 
 

@@ -51,6 +51,28 @@ def window_offsets(side: Side, key: Tensor, sites: range) -> Tensor:
     return scramble(token + site[:, None, None] * 0x9E3779) & (PATTERN_SIZE - 1)
 
 
+def keeps_layers(side: Side, key: Tensor, sites: range, rate: float) -> Tensor:
+    """[sites, B, L] bool, True = the token's sentence goes through that layer (LayerDrop)."""
+    site = torch.arange(sites.start, sites.stop, dtype=torch.int32, device=key.device)
+    # As the position before the first, which no dropout mask draws from.
+    sentence = scramble(scramble(side.sentences ^ key) - 1)
+    draws = scramble(sentence + site[:, None, None] * 0x9E3779) & (PATTERN_SIZE - 1)
+    return draws >= dropped_ranks(rate)
+
+
+def beam_attention_with_dropout(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, dropout: DropoutMask
+) -> Tensor:
+    """`Ops.beam_attention`, dropping the weights that `Ops.attention` would."""
+    scores = (query.transpose(1, 2) * query.shape[-1] ** -0.5) @ keys.transpose(2, 3)
+    weights = (scores + mask[:, None]).softmax(-1)  # [B, H, K, L]
+    positions = mask.isfinite().float().cumsum(-1).int() - 1  # of the visible keys
+    head = torch.arange(keys.shape[1], dtype=torch.int32, device=query.device)
+    indices = (dropout.offsets[:, :, None] + positions)[:, None] + head[:, None, None] * HEAD_STRIDE
+    keep = (pattern_ranks(indices) >= dropped_ranks(dropout.rate)).to(weights.dtype)
+    return ((weights * keep * dropout.gain) @ values).transpose(1, 2)
+
+
 def pattern_ranks(indices: Tensor) -> Tensor:
     """A fixed permutation of the pattern's indices; those that rank lowest are dropped.
 

@@ -4,7 +4,9 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from seqtrain.config.optim import ScheduleOptions
+from seqtrain.config.optim import RateSpan, ScheduleOptions, rate_spans
+
+_TRIANGULAR_PERIOD = 5000
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Scheduler:
         self._options, self._maximize = options, maximize
         self._peak, self._warmup = options.lr[0], options.warmup
         self._plateau = _Plateau()
+        self._by_epoch, self._by_update = map(rate_spans, (options.epoch2lr, options.update2lr))
 
     def rate(self, updates: int, epoch: int = 1, share_of_epoch: float = 0.0) -> float:
         """The rate of the update that follows `updates` finished ones."""
@@ -45,6 +48,14 @@ class Scheduler:
                 if updates < self._warmup:
                     return self._warmup_rate(updates, 0.0)
                 return self._peak * self._plateau.factor
+            case "tri_stage":
+                return self._tri_stage(updates)
+            case "triangular":
+                return self._triangular(updates)
+            case "step":
+                return self._step(updates)
+            case "manual":
+                return self._manual(updates, epoch)
 
     def observe(self, metric: float, updates: int) -> None:
         """Take note of the validation metric at an epoch's end."""
@@ -119,3 +130,49 @@ class Scheduler:
             return end
         left = 1 - (updates - self._warmup) / (total - self._warmup)
         return float(end + (self._peak - end) * left**options.power)
+
+    def _tri_stage(self, updates: int) -> float:
+        options = self._options
+        warmup, hold, decay = options.stage_lengths
+        if updates < warmup:
+            first = options.init_lr_scale
+            return self._peak * (first + (1 - first) * updates / warmup)
+        if updates < warmup + hold:
+            return self._peak
+        done = min(1.0, (updates - warmup - hold) / decay) if decay else 1.0
+        return float(self._peak * options.final_lr_scale**done)
+
+    def _triangular(self, updates: int) -> float:
+        options = self._options
+        period = options.lr_period_updates if options.lr_period_updates > 0 else _TRIANGULAR_PERIOD
+        half = int(period) // 2
+        cycle, into_cycle = divmod(updates, 2 * half)
+        shrink = options.lr_shrink**cycle
+        lowest = options.lr[0] * (shrink if options.shrink_min else 1)
+        highest = (options.max_lr or 0.0) * shrink
+        return lowest + (highest - lowest) * (1 - abs(into_cycle / half - 1))
+
+    def _step(self, updates: int) -> float:
+        options = self._options
+        lowest = options.min_lr or 0.0
+        if updates < self._warmup:
+            return self._warmup_rate(updates, lowest)
+        decays = (updates - self._warmup) // options.lr_decay_period
+        return max(self._peak * options.lr_decay**decays, lowest)
+
+    def _manual(self, updates: int, epoch: int) -> float:
+        # The rate for 1 also serves the first update, before which 0 are finished.
+        for spans, now in (
+            (self._by_update, updates),
+            (self._by_epoch, epoch),
+            (self._by_update, 1),
+        ):
+            if (rate := _latest_rate(spans, now)) is not None:
+                return rate
+        return self._peak
+
+
+def _latest_rate(spans: list[RateSpan], now: int) -> float | None:
+    """That of the highest number up to `now` which has one. A later entry replaces an earlier."""
+    begun = [span for span in reversed(spans) if span.first <= now]
+    return max(begun, key=lambda span: min(span.last, now)).rate if begun else None

@@ -34,7 +34,13 @@ from seqtrain.parity.runs import (
 
 logger = logging.getLogger(__name__)
 
-_DROPOUTS = ("dropout", "attention_dropout", "activation_dropout")
+_DROPOUTS = (
+    "dropout",
+    "attention_dropout",
+    "activation_dropout",
+    "encoder_layerdrop",
+    "decoder_layerdrop",
+)
 _HEADING = (
     "set-up",
     "verdict",

@@ -76,7 +76,16 @@ def bits(nats: float, count: float) -> float:
 
 
 def means(extra: Mapping[str, float], tokens: int) -> dict[str, float] | None:
-    return {name: total / max(tokens, 1) for name, total in extra.items()} or None
+    """A sum is divided by the tokens, unless the criterion has a count for it."""
+    return {
+        name: extra[name] / max(extra.get(f"{name}_count", tokens), 1) for name in averaged(extra)
+    } or None
+
+
+def averaged(sums: Collection[str]) -> list[str]:
+    """The names of a criterion's further sums, without those that only count for another."""
+    counts = {f"{name}_count" for name in sums}
+    return [name for name in sums if name not in counts and name not in Criterion.sums]
 
 
 @dataclass(frozen=True, kw_only=True)

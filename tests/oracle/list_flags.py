@@ -17,6 +17,7 @@ DECODING_CHOICES = {
 TRAINING_CHOICES = {
     "--optimizer": ["adam", "sgd", "nag", "adagrad", "adafactor"],
     "--lr-scheduler": [
+        *("tri_stage", "triangular", "step", "manual"),  # first, as the last default stays
         *("fixed", "inverse_sqrt", "cosine", "polynomial_decay", "reduce_lr_on_plateau"),
     ],
     "--criterion": ["cross_entropy", "label_smoothed_cross_entropy"],

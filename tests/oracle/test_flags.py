@@ -8,7 +8,7 @@ import pytest
 
 from seqtrain.cli import commands
 from seqtrain.config import parser
-from seqtrain.config.fairseq import HOME_COMMANDS, LACKING
+from seqtrain.config.fairseq import HOME_COMMANDS, LACKING, ignored_flags
 from seqtrain.config.model import ARCHITECTURES, ModelOptions
 from seqtrain.config.options import declarations
 from seqtrain.config.resolve import parse_train_settings
@@ -83,7 +83,7 @@ def test_the_defaults_are_fairseqs(theirs, command):
 
 def test_the_advice_is_true_of_our_own_flags():
     known = {command: set(our_parser(command)._option_string_actions) for command in COMMANDS}
-    anywhere = set().union(*known.values())
+    anywhere = set().union(*(known[c] - set(ignored_flags(c)) for c in COMMANDS))
     assert not anywhere & set(LACKING)
     assert not [flag for flag, command in HOME_COMMANDS.items() if flag not in known[command]]
     advised = {w.strip(".,;)") for text in LACKING.values() for w in text.split() if w[:2] == "--"}

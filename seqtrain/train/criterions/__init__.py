@@ -1,20 +1,32 @@
-"""Criterions. `--criterion NAME` takes the subclass of Criterion that the module NAME defines."""
+"""Criterions. `--criterion NAME` takes the one that the module NAME, or a plug-in, defines."""
 
+import logging
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from importlib import import_module
+from inspect import isabstract
+from typing import TypeVar
 
 from torch import Tensor
 
-from seqtrain.config.optim import CROSS_ENTROPIES, CriterionOptions, criterion_names
+from seqtrain.config.optim import CRITERIONS, CROSS_ENTROPIES, CriterionOptions
 from seqtrain.data.batch import Batch
+from seqtrain.errors import InputError
 from seqtrain.model.transformer import Transformer
 
+logger = logging.getLogger(__name__)
+
+_CriterionT = TypeVar("_CriterionT", bound="Criterion")
 _BY_MODULE: dict[str, type["Criterion"]] = {}
+_REGISTERED: dict[str, type["Criterion"]] = {}
 
 
 class Criterion(ABC):
     sums: tuple[str, ...] = ("loss", "nll_loss")
-    """The keys of the sums that it returns. Any beyond these two are logged per target token."""
+    """The keys of the sums that it returns. Any beyond these two are logged per target token.
+
+    Beside a sum NAME_count, NAME is divided by that instead.
+    """
 
     def __init_subclass__(cls) -> None:
         _BY_MODULE[cls.__module__] = cls
@@ -33,8 +45,36 @@ class Criterion(ABC):
         """
 
 
+def register_criterion(name: str) -> Callable[[type[_CriterionT]], type[_CriterionT]]:
+    """A decorator, after which `--criterion NAME` takes that subclass of Criterion."""
+
+    def register(criterion: type[_CriterionT]) -> type[_CriterionT]:
+        if name in CRITERIONS and name not in _REGISTERED:
+            raise InputError(f"seqtrain has a criterion {name} of its own.", "Choose another name.")
+        is_criterion = isinstance(criterion, type) and issubclass(criterion, Criterion)
+        if not is_criterion or isabstract(criterion) or {*Criterion.sums} - {*criterion.sums}:
+            raise InputError(
+                f"the criterion {name} cannot be registered.",
+                "Derive it from seqtrain.Criterion, define __call__, and keep loss and nll_loss "
+                "among its `sums`.",
+            )
+        if name not in CRITERIONS:
+            CRITERIONS.append(name)
+        _REGISTERED[name] = criterion
+        return criterion
+
+    return register
+
+
 def build_criterion(options: CriterionOptions) -> Criterion:
-    """A name that only fairseq has, from one of its checkpoints, gets the cross-entropy."""
-    has_module = options.criterion in {*criterion_names()} - {*CROSS_ENTROPIES}
-    module = import_module(f"{__name__}.{options.criterion if has_module else 'cross_entropy'}")
+    """An unknown name, which only a checkpoint can bring, gets the cross-entropy."""
+    name = options.criterion
+    if name in _REGISTERED:
+        return _REGISTERED[name](options)
+    if name not in CRITERIONS:
+        logger.warning(
+            f"no --user-dir registers the criterion {name}, so this is the cross-entropy"
+        )
+    has_module = name in CRITERIONS and name not in CROSS_ENTROPIES
+    module = import_module(f"{__name__}.{name if has_module else 'cross_entropy'}")
     return _BY_MODULE[module.__name__](options)

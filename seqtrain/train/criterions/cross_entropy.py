@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from seqtrain.config.optim import CriterionOptions
 from seqtrain.data.batch import Batch
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.dropout import scramble
@@ -11,20 +12,45 @@ from seqtrain.train.criterions import Criterion
 
 
 class CrossEntropy(Criterion):
+    def __init__(self, options: CriterionOptions) -> None:
+        super().__init__(options)
+        if options.report_accuracy:
+            self.sums = (*self.sums, "accuracy", "accuracy_count")
+
     def __call__(
         self, model: Transformer, batch: Batch, key: Tensor | None, loss_scale: Tensor | float
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        hidden = model(batch, key).flatten(0, 1)  # [B * T, D]
+        hidden = passes = model(batch, key).flatten(0, 1)  # [B * T, D]
         if self.options.rdrop_alpha and key is not None:
-            hidden = torch.stack([hidden, model(batch, scramble(key + 1)).flatten(0, 1)])
+            passes = torch.stack([hidden, model(batch, scramble(key + 1)).flatten(0, 1)])
+        labels = batch.labels.flatten().to(model.ops.index_dtype)
+        counts = batch.target.segments > 0  # [B, T] bool, True = the token is in the loss
+        if self.options.ignore_prefix_size:
+            counts = counts & (batch.target.positions >= self.options.ignore_prefix_size)
+        mask = counts.flatten().float()
         losses = linear_cross_entropy(
-            hidden,
+            passes,
             model.output_weight,
-            batch.labels.flatten().to(model.ops.index_dtype),
-            (batch.target.segments > 0).flatten().float(),
+            labels,
+            mask,
             model.ops,
             smoothing=self.options.smoothing,
             rdrop_alpha=self.options.rdrop_alpha,
             loss_scale=loss_scale,
         )
-        return losses.objective, {"loss": losses.loss, "nll_loss": losses.nll}
+        sums = {"loss": losses.loss, "nll_loss": losses.nll}
+        if self.options.report_accuracy:
+            correct = (_ranks_first(model, hidden, labels) * mask).sum()
+            sums |= {"accuracy": 100 * correct, "accuracy_count": mask.sum()}
+        return losses.objective, sums
+
+
+@torch.no_grad()
+def _ranks_first(model: Transformer, hidden: Tensor, labels: Tensor) -> Tensor:
+    """[N]: 1 where no token has a higher logit than the label. In chunks, as the loss is."""
+    size = model.ops.loss_chunk_rows(len(labels), len(model.output_weight))
+    found = []
+    for rows, own_labels in zip(hidden.split(size), labels.split(size), strict=True):
+        logits = model.logits(rows)
+        found.append(model.ops.take(logits, own_labels[:, None])[:, 0] >= logits.amax(1))
+    return torch.cat(found).float()
