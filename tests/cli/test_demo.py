@@ -12,7 +12,7 @@ import pytest
 
 from seqtrain.cli import demo_corpus as words
 from seqtrain.cli.demo_corpus import Clause, Phrase, sentence, write_corpus
-from tests.support.commands import ROOT, seqtrain
+from tests.support.commands import ROOT, record, seqtrain
 
 NOUNS = {noun.english: noun for noun in words.BEINGS + words.THINGS}
 VERBS = {verb.english[0]: verb for verb in words.BEING_VERBS + words.THING_VERBS}
@@ -115,5 +115,9 @@ def test_from_a_git_url_the_demo_runs_and_admits_failure(checkout, tmp_path):
     for step in (["init"], ["add", "."], ["commit", "-m", "Start"]):
         run(*git, *step, env=own)
     command = installed(f"git+{checkout.as_uri()}", tmp_path / "environment")
-    out = command("demo", "--max-update", 1, status=3)
+    kept = tmp_path / "kept"
+    out = command("demo", "--max-update", 1, "--seed", 5, "--output", kept, status=3)
     assert "\n0 of 200 unseen" in out and "[wrong: " in out
+    assert record(kept / "run", "run")[0]["settings"]["seed"] == 5
+    write_corpus(tmp_path, {"test": 200}, seed=5)
+    assert (kept / "test.de").read_bytes() == (tmp_path / "test.de").read_bytes()

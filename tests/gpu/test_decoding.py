@@ -12,6 +12,8 @@ from seqtrain.config.search import SearchOptions
 from seqtrain.decode.generator import Ensemble, SequenceGenerator
 from seqtrain.decode.text import Source
 from seqtrain.launch.start import single_backend
+from tests.stored.test_version_1 import CHECKPOINT
+from tests.support.commands import seqtrain
 from tests.support.decoding import PRE_NORM, lively_model, random_lines, word_vocabulary
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -70,3 +72,10 @@ def test_the_host_waits_once_in_four_steps(case):
         list(on_gpu.decode_each(SOURCES))
     assert len(rows) > 4 and rows[-1] < rows[0]  # so finished sentences have left the batch
     assert simulation.GPU.waits - before == math.ceil(len(rows) / 4)
+
+
+def test_matmul_precision_is_handed_to_torch():
+    words = "translate", "--path", CHECKPOINT, "--beam", 1, "--max-len-b", 1
+    for flags, precision in ((["--matmul-precision", "medium"], "medium"), ([], "highest")):
+        seqtrain(*words, *flags, stdin=b"w1\n")
+        assert torch.get_float32_matmul_precision() == precision

@@ -133,6 +133,14 @@ def test_a_stuck_collective_ends_all_workers(usual, tmp_path):
     assert len(curve(tmp_path)) == 4
 
 
+def test_heartbeat_timeout_ends_a_job_whose_rank_0_keeps_the_others_waiting(usual, tmp_path):
+    words = [*usual, "--heartbeat-timeout", 1, "--save-interval-updates", 3, "--max-update", 7]
+    words += ["--distributed-backend", "gloo"]
+    with job(tmp_path, train_with_a_slow_disk, words, placed=by_variables, size=2) as forks:
+        output = forks[1].output(4)
+    assert "made no progress for 1 s (--heartbeat-timeout)" in output and "rank 0" in output
+
+
 def test_a_collective_may_wait_any_time_for_a_rank_0_that_saves(usual, tmp_path):
     words = [*usual, "--collective-timeout", 1, "--save-interval-updates", 3, "--max-update", 7]
     with job(tmp_path, train_with_a_slow_disk, words, placed=by_variables, size=2) as forks:

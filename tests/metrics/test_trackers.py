@@ -4,6 +4,8 @@ import sys
 
 import pytest
 
+from seqtrain.config.parser import parse_given
+from seqtrain.config.train import TrainSettings
 from seqtrain.errors import InputError
 from seqtrain.metrics.entries import EpochEntry, IntervalEntry, ResultEntry
 from tests.metrics.made_up import metrics, report, start, validation, write_run
@@ -63,10 +65,9 @@ def test_wandb_offline(tmp_path, monkeypatch):
 
     run = start(settings={"save_dir": "runs/big/", "seed": 7}, run_id="abc123")
     valid = validation(2, extra={"accuracy": 0.5, "ppl": 0.25})
+    options = parse_given(TrainSettings, ["--wandb-project", "mt"], "train")
     try:
-        report(
-            [run, interval(4, 9.0), interval(2, 5.0), valid, ResultEntry(3, 2)], wandb_project="mt"
-        )
+        report([run, interval(4, 9.0), interval(2, 5.0), valid, ResultEntry(3, 2)], **options)
     finally:
         wandb.teardown()
     (stored,) = tmp_path.glob("wandb/offline-run-*/run-abc123.wandb")

@@ -89,6 +89,15 @@ CASES = {
         """--optimizer adafactor --lr 0.004 --lr-scheduler polynomial_decay
         --total-num-update 60 --max-tokens 100 --activation-fn linear --checkpoint-activations""",
     ),
+    "adafactor relative step": (
+        0,
+        "--optimizer adafactor --relative-step --max-tokens 100 --activation-fn gelu",
+    ),
+    "adafactor relative to the parameter": (
+        4,
+        """--optimizer adafactor --relative-step --scale-parameter --adafactor-eps (1e-6,0.1)
+        --weight-decay 0.1 --max-tokens 100 --activation-fn gelu""",
+    ),
 }
 
 # Whole jobs. Seven updates an epoch.
@@ -169,6 +178,8 @@ def test_fifty_updates_follow_fairseq(data, runs, name):
         found, expected = logged(ours, tag), logged(theirs, tag)
         assert list(found) == list(expected) and len(expected) > 2
         for update, figures in expected.items():
+            if "--relative-step" in CASES[name][1] and "lr" in figures:
+                figures["lr"] = 0.01  # fairseq logs --lr, which it does not use
             for key in (key for key in keys if key in figures):
                 close = pytest.approx(figures[key], abs=1.01 * last_digit(key, figures[key]))
                 assert found[update][key] == close, f"{tag} {key} at update {update}"
