@@ -14,7 +14,8 @@ from seqtrain.errors import InputError
 from seqtrain.model.state import TABLES
 
 _FORMAT = "seqtrain"
-_VERSION = 1
+_VERSION = 2
+"""The newest that can be read. A file carries the oldest version that reads it right."""
 
 
 @dataclass
@@ -61,9 +62,13 @@ class Checkpoint:
 
 def to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
     vocabulary, optimizer = checkpoint.vocabulary, checkpoint.optimizer
+    # A reader of version 1 would translate without the tokens that such a model needs.
+    is_plain = vocabulary is None or (
+        vocabulary.follows_fairseq and not (vocabulary.languages or vocabulary.tags)
+    )
     plain = {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": 1 if is_plain else 2,
         "saved_at": time.time(),
         "run_id": checkpoint.run_id,
         "settings": checkpoint.settings,

@@ -8,6 +8,7 @@ from typing import Any
 
 from seqtrain.config.data import BatchOptions, SubwordSamplingOptions
 from seqtrain.config.model import ModelOptions, ParameterOptions, PositionLimits
+from seqtrain.config.multilingual import DirectionSamplingOptions
 from seqtrain.config.optim import CriterionOptions, PrecisionOptions, ScheduleOptions, StopOptions
 from seqtrain.config.options import flag_of, names_in
 
@@ -25,7 +26,7 @@ HARDWARE_SETTINGS = (names_in(BatchOptions, PrecisionOptions) | {"update_freq"})
 """These shape a run too, but a job that is requeued on other devices has to change them."""
 TRAINING_SETTINGS = {
     *names_in(ModelOptions, ParameterOptions, CriterionOptions, ScheduleOptions),
-    *names_in(SubwordSamplingOptions),
+    *names_in(SubwordSamplingOptions, DirectionSamplingOptions),
     "seed",
     "truncate_source",
 } - {*names_in(StopOptions), *HARDWARE_SETTINGS, *_NO_EFFECT}

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.config.model import ModelOptions
+from seqtrain.config.multilingual import MULTILINGUAL_TASK, MultilingualOptions
+from seqtrain.data.languages import Languages
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io.files import Location
@@ -31,12 +34,18 @@ class LoadedModel:
 
 
 def load_model(
-    url: Location, *, vocabulary: Vocabulary | None = None, overrides: dict[str, Any] | None = None
+    url: Location,
+    *,
+    vocabulary: Vocabulary | None = None,
+    overrides: dict[str, Any] | None = None,
+    flags: MultilingualOptions | None = None,
 ) -> LoadedModel:
     """`vocabulary` is the data directory's, and serves a checkpoint that has none."""
     name = str(url)
-    checkpoint = with_vocabulary(load_checkpoint(url, "weights"), vocabulary, name)
+    checkpoint = with_vocabulary(load_checkpoint(url, "weights"), vocabulary, name, flags)
     assert checkpoint.vocabulary is not None
+    if flags is not None:
+        _require_agreement(checkpoint.vocabulary.languages, flags, name)
     settings = _overridden(checkpoint.settings, overrides or {})
     options = ModelOptions.from_dict(settings)
     options.validate()
@@ -46,8 +55,13 @@ def load_model(
     return LoadedModel(model.eval(), checkpoint.vocabulary, settings, checkpoint.progress, share)
 
 
-def with_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary | None, url: str) -> Checkpoint:
-    """The checkpoint, with `vocabulary` if it has none of its own."""
+def with_vocabulary(
+    checkpoint: Checkpoint,
+    vocabulary: Vocabulary | None,
+    url: str,
+    flags: MultilingualOptions | None = None,
+) -> Checkpoint:
+    """The checkpoint, with `vocabulary` and its language tokens if it has none of its own."""
     if checkpoint.vocabulary is not None:
         return checkpoint
     if vocabulary is None:
@@ -55,6 +69,14 @@ def with_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary | None, url: 
             "this checkpoint comes from fairseq, and holds no dictionaries.",
             "Give the data directory that it was trained on as well.",
             url,
+        )
+    remedy = "Use the dictionaries and the direction that this model was trained with."
+    languages = _fairseq_languages(checkpoint.settings, flags or MultilingualOptions(), url)
+    if languages is not None:
+        vocabulary = vocabulary.with_languages(languages)
+        remedy = (
+            f"That includes the tokens of {len(languages.names)} languages. Use this model's "
+            "dictionaries, or its --fixed-dictionary, and its --lang-dict."
         )
     for language, dictionary, table in (
         (vocabulary.source_lang, vocabulary.source, SOURCE_TABLE),
@@ -64,10 +86,43 @@ def with_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary | None, url: 
         if rows != len(dictionary):
             raise InputError(
                 f"{table} has {rows} rows, but dict.{language}.txt makes {len(dictionary)}.",
-                "Use the dictionaries and the direction that this model was trained with.",
+                remedy,
                 url,
             )
     return dataclasses.replace(checkpoint, vocabulary=vocabulary)
+
+
+def _fairseq_languages(
+    settings: Mapping[str, Any], flags: MultilingualOptions, url: str
+) -> Languages | None:
+    """As the checkpoint tells them. The flags serve one of another task, such as mBART's."""
+    if settings.get("task") != MULTILINGUAL_TASK:
+        has_rows = flags.task == MULTILINGUAL_TASK and settings.get("task") != "translation"
+        return Languages.from_options(flags) if has_rows else None
+    stored = MultilingualOptions.from_dict(settings)
+    if isinstance(pairs := settings.get("lang_pairs"), str):
+        stored.lang_pairs = pairs.split(",")
+    if isinstance(names := settings.get("langs"), str):
+        stored.langs = names.split(",")
+    specs = (settings.get("langtoks") or {}).get("main")
+    if specs is not None:
+        stored.encoder_langtok, stored.decoder_langtok = specs[0], bool(specs[1])
+    if not {None, "src", "tgt"}.issuperset(specs or ()):
+        raise InputError(f"this model has --langtoks {specs}, which seqtrain lacks.", path=url)
+    if stored.lang_dict and (flags.langs or flags.lang_dict):
+        stored.langs, stored.lang_dict = flags.langs, flags.lang_dict
+    elif stored.lang_dict and not os.path.isfile(stored.lang_dict):
+        problem = f"this model's languages were listed in {stored.lang_dict}, which is not here."
+        raise InputError(problem, "Name that file with --lang-dict.", url)
+    return Languages.from_options(stored)
+
+
+def _require_agreement(languages: Languages | None, flags: MultilingualOptions, url: str) -> None:
+    if languages is not None:
+        languages.require_agreement(flags)
+    elif flags.encoder_langtok or flags.decoder_langtok:
+        remedy = "Leave out --encoder-langtok and --decoder-langtok."
+        raise InputError("this model was trained without language tokens.", remedy, url)
 
 
 def _overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
+from seqtrain.config.multilingual import MultilingualOptions
 from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
 
@@ -61,7 +62,7 @@ class LanguageOptions(Options):
 
 
 @dataclass(kw_only=True)
-class DataOptions(LanguageOptions):
+class DataOptions(LanguageOptions, MultilingualOptions):
     """Data directory."""
 
     data: str | None = option(
@@ -74,7 +75,7 @@ class DataOptions(LanguageOptions):
     )
     upsample_primary: int = option(
         1,
-        "times an epoch repeats the first shard (train, beside train1, ...); -1 means 1",
+        "times an epoch repeats the first training corpus, beside the others; -1 means 1",
         at_most=100_000,
     )
     truncate_source: bool = option(False, "cut sources to --max-source-positions")

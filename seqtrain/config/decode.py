@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from seqtrain.config.data import BatchOptions, DataOptions, EncodingOptions, TokenizerOptions
 from seqtrain.config.devices import DeviceOptions, environment_asks_for_bf16
@@ -30,7 +30,6 @@ class PathOptions(Options):
     )
     fp16: bool = option(False, "run the model in fp16", aliases=["--memory-efficient-fp16"])
     bf16: bool = option(False, "run the model in bf16", aliases=["--memory-efficient-bf16"])
-    task: Literal["translation"] = option("translation", "the only task")
 
     def format(self, *, on_xla: bool) -> str:
         """The model's. Ask before the backend starts, as that hides XLA_USE_BF16 from torch_xla."""
@@ -98,6 +97,9 @@ class OutputOptions(Options):
         aliases=["--remove-bpe"],
         bare="@@ ",
         metavar="SYMBOL",
+    )
+    keep_inference_langtok: bool = option(
+        False, "start the T, H and D lines with the language token that the decoder is given"
     )
     no_progress_bar: bool = option(False, "show no progress bar on a terminal")
     log_format: Literal["tqdm", "simple", "json", "none"] | None = option(
@@ -184,6 +186,8 @@ class InteractiveSettings(DecodingOptions, EncodingOptions, GenSubsetOptions):
 class TranslatorOptions(DecodingOptions):
     """Lines of several sentences."""
 
+    waits_for_likelier: ClassVar[bool] = True
+
     split_sentences: bool | None = option(
         None,
         "translate a line sentence by sentence; --no-split-sentences never does (default: if the "
@@ -221,6 +225,8 @@ class TranslateSettings(TranslatorOptions, EncodingOptions):
     def check(self) -> None:
         if not (self.input and self.output):
             raise InputError("--input or --output is empty.", "Name a file, or - for a pipe.")
+        if self.keep_inference_langtok:
+            raise InputError("--keep-inference-langtok is for generate and interactive.")
         if self.output_format == "text" and self.nbest > 1:
             raise InputError(
                 f"--output-format text has one line for each input line, not --nbest {self.nbest}.",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from seqtrain.config.checkpoint import CheckpointOptions
 from seqtrain.config.data import (
@@ -23,6 +23,7 @@ from seqtrain.config.metrics import (
     LogOptions,
 )
 from seqtrain.config.model import ModelOptions, ParameterOptions
+from seqtrain.config.multilingual import MULTILINGUAL_TASK, MixingOptions
 from seqtrain.config.optim import CROSS_ENTROPIES, CriterionOptions, OptimOptions
 from seqtrain.config.options import Options, flag_of, names_in, option
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
@@ -61,9 +62,6 @@ class JobOptions(Options):
     )
     config: str | None = option(None, "TOML file of settings that flags override", metavar="FILE")
     seed: int = option(1, "decides initial weights, batch order and dropout", at_least=0)
-    task: Literal["translation"] = option(
-        "translation", "what to train on; translation is the only task"
-    )
     train_subset: str = option("train", "subset to train on", metavar="NAME")
     keep_vocabulary: bool = option(
         False, "when fine-tuning, keep the checkpoint's dictionaries and map the data into them"
@@ -92,8 +90,14 @@ class ValidationOptions(ValidSubsetOptions, ValidBatchOptions, EvalBleuOptions):
 
 
 @dataclass(kw_only=True)
-class TrainDataOptions(DataOptions, PreparationOptions, CacheOptions, SubwordSamplingOptions):
+class TrainDataOptions(
+    DataOptions, MixingOptions, PreparationOptions, CacheOptions, SubwordSamplingOptions
+):
     """The data: a directory, or text and how to prepare it."""
+
+    @property
+    def as_fairseq(self) -> bool:
+        return self.task == MULTILINGUAL_TASK and not self.trainpref
 
     def check(self) -> None:
         if bool(self.data) == bool(self.trainpref):
@@ -109,6 +113,11 @@ class TrainDataOptions(DataOptions, PreparationOptions, CacheOptions, SubwordSam
                 f"{flag_of(min(given))} shapes text that --trainpref names, but the data "
                 "directory is prepared already.",
                 "Give the flag to `seqtrain preprocess`.",
+            )
+        if self.mixes_corpora and self.upsample_primary > 1:
+            raise InputError(
+                "--upsample-primary does not go with --corpus-weights or --corpus-tags.",
+                "Give it as the first of --corpus-weights.",
             )
 
 

@@ -63,13 +63,12 @@ class JoinedIds(NamedTuple):
     def longest(self) -> int:
         return int(self.lengths.max(initial=1))
 
-    def with_prefix(self, prefix: Sequence[int]) -> "JoinedIds":
-        """Each sentence after the ids of `prefix`."""
-        if not prefix:
+    def with_prefixes(self, prefixes: np.ndarray) -> "JoinedIds":
+        """Each sentence after its row of `prefixes`."""
+        if not (count := prefixes.shape[1]):
             return self
-        places = np.repeat(starts_of(self.lengths), len(prefix))
-        ids = np.insert(self.ids, places, np.tile(prefix, len(self.lengths)))
-        return JoinedIds(ids, self.lengths + len(prefix))
+        places = np.repeat(starts_of(self.lengths), count)
+        return JoinedIds(np.insert(self.ids, places, prefixes.ravel()), self.lengths + count)
 
 
 def collate(
@@ -82,19 +81,26 @@ def collate(
     *,
     left_pad_source: bool = True,
     left_pad_target: bool = False,
+    decoder_start: np.ndarray | None = None,
 ) -> Batch:
-    """Pair k, which is number `numbers[k]` of the corpus, goes into row `rows[k]`; rows ascend."""
+    """Pair k, which is number `numbers[k]` of the corpus, goes into row `rows[k]`; rows ascend.
+
+    `decoder_start[k]` stands for the vocabulary's, where directions are mixed.
+    """
     size, pad = (shape.rows, shape.source_length), vocabulary.source.pad
     sources = _side(source, numbers, rows, size, pad, left_pad=left_pad_source)
     size, pad = (shape.rows, shape.target_length), vocabulary.target.pad
     if target is None:
         return Batch(sources, _blank_side(size, pad), _blank(size, pad))
-    target = target.with_prefix(vocabulary.forced_ids)
+    if decoder_start is None:
+        decoder_start = np.tile([vocabulary.start_id, *vocabulary.forced_ids], (len(rows), 1))
+    target = target.with_prefixes(decoder_start[:, 1:])
     labels = _side(target, numbers, rows, size, pad, left_pad=left_pad_target)
     inputs = labels.tokens.numpy().copy()
     inputs[:, 1:] = labels.tokens.numpy()[:, :-1]
-    inputs[labels.positions.numpy() == 0] = vocabulary.start_id
-    inputs[labels.segments.numpy() == 0] = pad
+    is_padding = labels.segments.numpy() == 0
+    inputs[(labels.positions.numpy() == 0) & ~is_padding] = decoder_start[:, 0]
+    inputs[is_padding] = pad
     return Batch(sources, labels._replace(tokens=torch.from_numpy(inputs)), labels.tokens)
 
 

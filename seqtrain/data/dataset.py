@@ -1,4 +1,4 @@
-"""Datasets: sentences as ids, and views that join, truncate or remap them without copying."""
+"""Datasets: sentences as ids, and views that join, select or change them without copying."""
 
 import hashlib
 import itertools
@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from seqtrain.config.multilingual import Direction
 from seqtrain.data.references import References
+from seqtrain.errors import InputError
 
 Indices = np.ndarray | Sequence[int]
 
@@ -70,11 +72,45 @@ class JoinedSentences(Sentences):
     def gather(self, indices: Indices) -> np.ndarray:
         indices = np.asarray(indices, np.int64)
         owners = np.searchsorted(self._firsts, indices, side="right") - 1
-        token_owners = np.repeat(owners, self.lengths[indices])
-        ids = np.empty(len(token_owners), np.int64)
-        for owner in np.unique(owners):
-            local = indices[owners == owner] - self._firsts[owner]
-            ids[token_owners == owner] = self._parts[owner].gather(local)
+        order, lengths = np.argsort(owners, kind="stable"), self.lengths[indices]
+        present, starts = np.unique(owners[order], return_index=True)
+        local = np.split((indices - self._firsts[owners])[order], starts[1:])
+        by_owner = [self._parts[k].gather(own) for k, own in zip(present, local, strict=False)]
+        ids = np.empty(lengths.sum(), np.int64)
+        if by_owner:
+            ids[spans(starts_of(lengths)[order], lengths[order])] = np.concatenate(by_owner)
+        return ids
+
+
+class SelectedSentences(Sentences):
+    """The sentences at `indices`, in which one may come several times."""
+
+    def __init__(self, whole: Sentences, indices: np.ndarray) -> None:
+        self._whole, self._indices, self.lengths = whole, indices, whole.lengths[indices]
+
+    def gather(self, indices: Indices) -> np.ndarray:
+        return self._whole.gather(self._indices[np.asarray(indices, np.int64)])
+
+
+class MarkedSentences(Sentences):
+    """Each sentence after `prefix`, and with `suffix` in place of its end marker."""
+
+    def __init__(self, plain: Sentences, prefix: Sequence[int], suffix: Sequence[int]) -> None:
+        self._plain, self._prefix, self._suffix = plain, prefix, suffix
+        self.lengths = plain.lengths + (len(prefix) + len(suffix) - 1)
+
+    def gather(self, indices: Indices) -> np.ndarray:
+        indices = np.asarray(indices, np.int64)
+        plain, lengths = self._plain.gather(indices), self.lengths[indices]
+        ends = lengths.cumsum()
+        ids = np.empty(lengths.sum(), np.int64)
+        added = len(self._prefix) + len(self._suffix) - 1
+        shifts = len(self._prefix) + added * np.arange(len(indices))
+        ids[np.arange(len(plain)) + shifts.repeat(lengths - added)] = plain
+        for place, token in enumerate(self._prefix):
+            ids[ends - lengths + place] = token
+        for place, token in enumerate(self._suffix, -len(self._suffix)):
+            ids[ends + place] = token
         return ids
 
 
@@ -114,6 +150,47 @@ class Dataset:
     """Where subwords are sampled, the same pairs in their usual subwords."""
     references: Callable[[], References | None] = lambda: None
     """Reads the targets as they were given, if they were kept."""
+    direction: Direction | None = None
+    """Where it is one of several."""
+    decoder_start: np.ndarray | None = None
+    """[N, any]. Where directions are mixed, each pair's own `Vocabulary.decoder_start`."""
+    drawn_from: "Dataset | None" = None
+    """All the pairs of which these are a part. Its lengths choose the shape of packed batches."""
+
+    @classmethod
+    def joined(cls, parts: Sequence["Dataset"]) -> "Dataset":
+        if len(parts) == 1:
+            return parts[0]
+        targets = [part.target for part in parts if part.target is not None]
+        if 0 < len(targets) < len(parts):
+            lacking = next(part.name for part in parts if part.target is None)
+            raise InputError(f"the shard {lacking} has no target side, but others have.")
+
+        def locate(index: int) -> str:
+            for part in parts:
+                if index < len(part):
+                    break
+                index -= len(part)
+            return part.locate(index)
+
+        starts = [part.decoder_start for part in parts if part.decoder_start is not None]
+        return cls(
+            parts[0].name,
+            JoinedSentences([part.source for part in parts]),
+            JoinedSentences(targets) if targets else None,
+            locate,
+            references=lambda: References.joined([part.references() for part in parts]),
+            decoder_start=np.concatenate(starts) if starts else None,
+        )
+
+    def select(self, indices: np.ndarray) -> "Dataset":
+        return Dataset(
+            self.name,
+            SelectedSentences(self.source, indices),
+            None if self.target is None else SelectedSentences(self.target, indices),
+            lambda index: self.locate(indices[index]),
+            decoder_start=None if self.decoder_start is None else self.decoder_start[indices],
+        )
 
     def __len__(self) -> int:
         return len(self.source)

@@ -84,6 +84,19 @@ class Dictionary:
     def save(self, path: str | os.PathLike[str]) -> None:
         Path(path).write_bytes(self.to_text().encode())
 
+    def extended(self, symbols: Iterable[str]) -> "Dictionary":
+        """With those of `symbols` that it lacks at its end."""
+        new = [(symbol, 0) for symbol in dict.fromkeys(symbols) if symbol not in self]
+        if not new:
+            return self
+        entries = [(self.symbols[index], self.counts[index]) for index in self.entry_ids]
+        return Dictionary([*entries, *new], self.special_ids)
+
+    def extends(self, other: "Dictionary") -> bool:
+        """Whether each of the other's ids means the same here."""
+        same_start = self.symbols[: len(other)] == other.symbols
+        return same_start and self.special_ids == other.special_ids
+
     @property
     def entry_ids(self) -> list[int]:
         """All ids but the special ones."""

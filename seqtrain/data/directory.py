@@ -1,23 +1,27 @@
 """The data that a command is given: its vocabulary, and its subsets as datasets."""
 
 import copy
-import dataclasses
 import logging
 import os
 import re
+import resource
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache, cached_property
 from pathlib import Path
 
 import numpy as np
 
 from seqtrain.config.data import DataOptions
+from seqtrain.config.multilingual import Direction
 from seqtrain.config.train import ValidSubsetOptions
 from seqtrain.data import layout
 from seqtrain.data.coverage import Coverage
 from seqtrain.data.dataset import (
     Dataset,
     InMemorySentences,
-    JoinedSentences,
+    MarkedSentences,
     RemappedSentences,
     Sentences,
     TruncatedSentences,
@@ -31,6 +35,8 @@ from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
 
 logger = logging.getLogger(__name__)
+
+_SOURCE, _TARGET = 0, 1
 
 
 class _DataFiles:
@@ -48,6 +54,11 @@ class _DataFiles:
         self.path, self._raw = path, raw
         self.languages = self._languages(source_lang, target_lang)
 
+    def in_direction(self, languages: Direction) -> "_DataFiles":
+        other = copy.copy(self)
+        other.languages = languages
+        return other
+
     def has(self, split: str) -> bool:
         return self._direction(split) is not None
 
@@ -62,13 +73,13 @@ class _DataFiles:
         stem = self._stem(split, self.languages[1])
         return self._exists(stem.name) or data_path(stem).name in self._names
 
-    def dictionary(self, language: str) -> Dictionary:
+    def dictionary_path(self, language: str) -> Path:
         path = self.path / layout.dictionary_name(language)
         if path.name not in self._names:
             present = ", ".join(sorted(n for n in self._names if n.startswith("dict."))) or "none"
             remedy = f"Check -s and -t, or copy it here. The dictionaries here: {present}."
             raise InputError("there is no such dictionary.", remedy, path)
-        return Dictionary.load(path)
+        return path
 
     def read(self, split: str, source: Dictionary, target: Dictionary | None) -> Dataset:
         source_stem, target_stem = (self._stem(split, language) for language in self.languages)
@@ -91,6 +102,11 @@ class _DataFiles:
         return Dataset(
             split, sources, targets, lambda index: origins().locate(index), references=references
         )
+
+    def corpus_sizes(self, split: str) -> list[int]:
+        """Where `preprocess` joined several corpora to make this subset, the pairs of each."""
+        name = layout.corpora_name(split, *(self._direction(split) or self.languages))
+        return layout.read_json(self.path / name, "sizes", list) if name in self._names else []
 
     def coverage(self, split: str, language: str) -> Coverage | None:
         """What `preprocess` noted, if it was given the dictionary."""
@@ -151,7 +167,10 @@ class _DataFiles:
 
 
 class DataDirectory:
-    """Of DIR1:DIR2:..., the first holds the dictionaries and all subsets but the training one."""
+    """One direction of the data; `each_direction` gives the others of --lang-pairs.
+
+    Of DIR1:DIR2:..., the first holds the dictionaries and all subsets but the training one.
+    """
 
     def __init__(self, options: DataOptions) -> None:
         if not options.data:
@@ -160,22 +179,62 @@ class DataDirectory:
                 "Name one that `seqtrain preprocess` made as the first argument.",
             )
         self._options, self._locations = options, _locations(options.data)
-        self._first = self._open(self._locations[0], options.source_lang, options.target_lang)
+        asked = options.source_lang, options.target_lang
+        self._directions = [
+            pair
+            for pair in options.directions
+            if asked[0] in (None, pair[0]) and asked[1] in (None, pair[1])
+        ]
+        self._opened: dict[str, _DataFiles] = {}
+        self._first = self._open(self._locations[0], *next(iter(self._directions), asked))
         self.source_lang, self.target_lang = self._first.languages
-        self._dictionaries: dict[str, Dictionary] = {}
-        self._tables: dict[str, np.ndarray] = {}
+        self._dictionaries: dict[Path | bytes, Dictionary] = {}
+        self._tables: list[np.ndarray | None] = [None, None]
+        """For sources and for targets, the model's id for each of the data's."""
         self._training: tuple[object, Dataset] | None = None
+        self._model: Vocabulary | None = None
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(
             self.source_lang,
             self.target_lang,
-            self._dictionary(self.source_lang),
-            self._dictionary(self.target_lang),
+            self._dictionary(_SOURCE),
+            self._dictionary(_TARGET),
             layout.load_tokenizer(self._first.path, self.source_lang),
             layout.load_tokenizer(self._first.path, self.target_lang),
         )
+
+    @property
+    def direction(self) -> Direction:
+        return self.source_lang, self.target_lang
+
+    def each_direction(self) -> list["DataDirectory"]:
+        """Those of --lang-pairs that -s and -t allow, or else the only one."""
+        if len(self._directions) > 1:
+            # Each file that is mapped into memory stays open.
+            most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            with suppress(ValueError):  # macOS reports no hard limit, and refuses that
+                resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        return [self, *map(self._in_direction, self._directions[1:])]
+
+    def _in_direction(self, direction: Direction) -> "DataDirectory":
+        if languages := self.vocabulary.languages:
+            languages.require_known(*direction)
+        vocabulary, other = self.vocabulary.in_direction(*direction), copy.copy(self)
+        other.source_lang, other.target_lang = direction
+        other._first, other._training = self._first.in_direction(direction), None
+        other.vocabulary, other._model = vocabulary, self._model and vocabulary
+        for side in (_SOURCE, _TARGET):
+            if other._dictionary(side) != self._dictionary(side):
+                raise InputError(
+                    f"this dictionary differs from {self._dictionary_path(side).name}, but a "
+                    "model has one for all its sources and one for all its targets.",
+                    "Preprocess all pairs at once with --lang-pairs, or each with the same "
+                    "--srcdict and --tgtdict.",
+                    other._dictionary_path(side),
+                )
+        return other
 
     def has_shards(self, name: str) -> bool:
         return self._first.has(layout.numbered(name, 1))
@@ -183,24 +242,83 @@ class DataDirectory:
     def subset(self, name: str, max_source_positions: int, *, combine: bool = False) -> Dataset:
         """With `combine`, NAME1, NAME2, ... follow NAME."""
         shards = self._first.shards(name) if combine else [name]
-        return self._load(self._first, shards, max_source_positions)
+        dataset = Dataset.joined([self._read(self._first, shard) for shard in shards])
+        return self.as_model_reads(dataset, max_source_positions, self._options.source_tag)
 
     def training(self, subset: str, epoch: int, max_source_positions: int) -> Dataset:
         """The pairs of an epoch (from 1); the same object for as long as they are the same."""
-        location = self._locations[(epoch - 1) % len(self._locations)]
+        locations = self.training_locations(subset)
+        location = locations[(epoch - 1) % len(locations)]
         key = (location, subset, max_source_positions)
         if self._training is None or self._training[0] != key:
-            files = self._open(location, *self._first.languages)
-            self._require_same_dictionaries(files)
             repeats = max(1, self._options.upsample_primary)
-            dataset = self._load(files, files.shards(subset), max_source_positions, repeats)
-            self._training = key, dataset
+            parts = self._parts(location, subset, split=repeats > 1)
+            if len(parts) == 1 and repeats > 1:
+                logger.warning("--upsample-primary has no effect, as there is no %s1", subset)
+            dataset = Dataset.joined(parts[:1] * repeats + parts[1:] if parts[1:] else parts)
+            self._training = key, self.as_model_reads(dataset, max_source_positions)
         return self._training[1]
+
+    def training_locations(self, subset: str) -> list[str]:
+        """The directories that epochs take in turn. One of several directions may skip some."""
+        if not self._options.lang_pairs:
+            return self._locations
+        holding = [place for place in self._locations if self._files(place).has(subset)]
+        return holding or self._locations[:1]
+
+    def corpora(self, subset: str) -> list[Dataset | None]:
+        """Each training corpus of each directory; None where a directory lacks this direction."""
+        holding = self.training_locations(subset)
+        return [
+            part
+            for location in self._locations
+            for part in (
+                self._parts(location, subset, split=True) if location in holding else [None]
+            )
+        ]
+
+    def as_model_reads(self, dataset: Dataset, limit: int, tag: str | None = None) -> Dataset:
+        """Cut as --truncate-source asks, and with the model's language tokens and `tag`."""
+        model = self._model
+        prefix, suffix = (model.source_prefix(tag), model.source_suffix) if model else ((), ())
+        if self._options.truncate_source:
+            dataset = _truncated(dataset, max(1, limit - len(prefix) - len(suffix[1:])))
+        if model is None:
+            return dataset
+        if prefix or suffix != (model.source.eos,):
+            dataset = replace(dataset, source=MarkedSentences(dataset.source, prefix, suffix))
+        if model.languages is not None and model.languages.placement.decoder_start:
+            start = np.array(model.decoder_start, np.int32)
+            dataset = replace(
+                dataset, decoder_start=np.broadcast_to(start, (len(dataset), len(start)))
+            )
+        return dataset
 
     def validation_subsets(
         self, options: ValidSubsetOptions, max_source_positions: int
     ) -> list[Dataset]:
-        """The subsets of --valid-subset A,B. A valid1 that would go unused is refused."""
+        """The subsets of --valid-subset A,B. Under --lang-pairs, each direction of each."""
+        names = options.valid_subset.split(",")
+        if not self._options.lang_pairs:
+            return [self._validation(name, options, max_source_positions) for name in names]
+        directions, datasets = self.each_direction(), []
+        for name in names:
+            holding = [each for each in directions if each._first.has(name)] or [self]
+            parts = [each._validation(name, options, max_source_positions) for each in holding]
+            whole = Dataset.joined(parts)
+            datasets += [
+                replace(
+                    part,
+                    name=f"{name}.{'-'.join(each.direction)}",
+                    direction=each.direction,
+                    drawn_from=whole,
+                )
+                for each, part in zip(holding, parts, strict=True)
+            ]
+        return datasets
+
+    def _validation(self, name: str, options: ValidSubsetOptions, limit: int) -> Dataset:
+        """A valid1 that would go unused is refused."""
         names, combine = options.valid_subset.split(","), options.combine_valid_subsets
         unused = [shard for shard in self._first.shards("valid")[1:] if shard not in names]
         if unused and "valid" in names and not (combine or options.ignore_unused_valid_subsets):
@@ -209,55 +327,61 @@ class DataDirectory:
                 "List it in --valid-subset, or add --combine-val or --ignore-unused-valid-subsets.",
                 self._first.path,
             )
-        return [self.subset(name, max_source_positions, combine=combine) for name in names]
+        return self.subset(name, limit, combine=combine)
 
     def fingerprint(self, subset: str) -> str:
         """A part for each directory, between colons. A later one that cannot be read has none."""
-        parts = [self._fingerprint(self._first, subset)]
+        parts = [self._fingerprint(self._locations[0], subset)]
         for location in self._locations[1:]:
             try:
-                parts.append(
-                    self._fingerprint(self._open(location, *self._first.languages), subset)
-                )
+                parts.append(self._fingerprint(location, subset))
             except InputError as error:  # it may yet be written, while earlier epochs train
                 logger.warning("%s must be ready by its epoch: %s", location, error.problem)
                 parts.append("")
         return ":".join(parts)
 
-    def _fingerprint(self, files: _DataFiles, subset: str) -> str:
-        shards = files.shards(subset)
-        repeats = max(1, self._options.upsample_primary) if len(shards) > 1 else 1
-        dataset = self._load(files, shards, np.iinfo(np.int32).max)
-        return dataset.fingerprint(prefix=f"{len(self._locations)} {repeats}")
+    def _fingerprint(self, location: str, subset: str) -> str:
+        files = self._files(location)
+        shards = [self._read(files, shard) for shard in files.shards(subset)]
+        has_several = len(shards) > 1 or files.corpus_sizes(subset)
+        repeats = max(1, self._options.upsample_primary) if has_several else 1
+        return Dataset.joined(shards).fingerprint(prefix=f"{len(self._locations)} {repeats}")
 
-    def coverage(self, subset: str, language: str, dictionary: Dictionary) -> Coverage | None:
-        """How well a model's dictionary spells the training text, if the files can tell."""
-        ours = self._dictionary(language)
-        if ours == dictionary:
-            return self._first.coverage(subset, language)
-        counts = {ours.symbols[index]: ours.counts[index] for index in ours.entry_ids}
-        path = self._first.path / layout.dictionary_name(language)
-        return Coverage.of(str(path), counts, dictionary)
+    def coverage(self, subset: str, model: Vocabulary) -> Iterator[tuple[str, Coverage]]:
+        """How well a model spells each language of the training text, if the files can tell."""
+        for side, dictionary in enumerate((model.source, model.target)):
+            language, ours = self.direction[side], self._dictionary(side)
+            if not dictionary.extends(ours):
+                counts = {ours.symbols[index]: ours.counts[index] for index in ours.entry_ids}
+                yield language, Coverage.of(str(self._dictionary_path(side)), counts, dictionary)
+            elif noted := self._first.coverage(subset, language):
+                yield language, noted
 
     def remapped_to(self, vocabulary: Vocabulary) -> "DataDirectory":
-        """The same text in the ids of another vocabulary, such as a checkpoint's."""
+        """The same text as a model reads it: in its ids, and with its language tokens."""
+        if vocabulary.languages is not None:
+            vocabulary.languages.require_known(*self.direction)
+            vocabulary = vocabulary.in_direction(*self.direction)
         remapped = copy.copy(self)
-        remapped.vocabulary, remapped._tables, remapped._training = vocabulary, {}, None
-        for language, theirs, tokenizer in (
-            (self.source_lang, vocabulary.source, vocabulary.source_tokenizer),
-            (self.target_lang, vocabulary.target, vocabulary.target_tokenizer),
+        remapped.vocabulary = remapped._model = vocabulary
+        remapped._tables, remapped._training = [None, None], None
+        for side, theirs, tokenizer in (
+            (_SOURCE, vocabulary.source, vocabulary.source_tokenizer),
+            (_TARGET, vocabulary.target, vocabulary.target_tokenizer),
         ):
-            has_dictionary = (self._first.path / layout.dictionary_name(language)).exists()
-            if not has_dictionary or self._dictionary(language) == theirs:
+            language = self.direction[side]
+            own_path = self._first.path / layout.dictionary_name(language)
+            has_dictionary = self._given_dictionary(side) or own_path.exists()
+            if not has_dictionary or theirs.extends(self._dictionary(side)):
                 continue
             our_model = layout.load_tokenizer(self._first.path, language).sentencepiece_model
             if our_model and tokenizer.sentencepiece_model not in (None, our_model):
                 raise self._mismatch("was split by another SentencePiece model than the model's")
-            remapped._tables[language] = self._id_table(language, theirs)
+            remapped._tables[side] = self._id_table(side, theirs)
         return remapped
 
-    def _id_table(self, language: str, theirs: Dictionary) -> np.ndarray:
-        ours = self._dictionary(language)
+    def _id_table(self, side: int, theirs: Dictionary) -> np.ndarray:
+        language, ours = self.direction[side], self._dictionary(side)
         table, entries = np.array(theirs.indices(ours.symbols)), ours.entry_ids
         table[list(ours.special_ids)] = theirs.special_ids
         lost = table[entries] == theirs.unk
@@ -285,40 +409,67 @@ class DataDirectory:
             path = local_directory(location)
         return _DataFiles(path, source_lang, target_lang, raw=self._options.dataset_impl == "raw")
 
-    def _dictionary(self, language: str) -> Dictionary:
-        if language not in self._dictionaries:
-            self._dictionaries[language] = self._first.dictionary(language)
-        return self._dictionaries[language]
+    def _files(self, location: str) -> _DataFiles:
+        if location == self._locations[0]:
+            return self._first
+        if not self._options.lang_pairs:  # listed anew, as it may have been written since
+            return self._open(location, *self.direction)
+        if location not in self._opened:
+            self._opened[location] = self._open(location, *self.direction)
+        return self._opened[location].in_direction(self.direction)
+
+    def _given_dictionary(self, side: int) -> str | None:
+        options = self._options
+        return options.fixed_dictionary or (options.source_dict, options.target_dict)[side]
+
+    def _dictionary_path(self, side: int) -> Path:
+        given = self._given_dictionary(side)
+        return Path(given) if given else self._first.dictionary_path(self.direction[side])
+
+    def _dictionary(self, side: int) -> Dictionary:
+        if (path := self._dictionary_path(side)) not in self._dictionaries:
+            self._dictionaries[path] = self._dictionary_at(path)
+        return self._dictionaries[path]
+
+    def _dictionary_at(self, path: Path) -> Dictionary:
+        """Many languages have copies of one file, which is parsed once."""
+        content = path.read_bytes() if path.is_file() else path
+        if content not in self._dictionaries:
+            self._dictionaries[content] = Dictionary.load(path)
+        return self._dictionaries[content]
 
     def _require_same_dictionaries(self, files: _DataFiles) -> None:
-        for language in files.languages if files.path != self._first.path else ():
+        for side, language in enumerate(files.languages if files.path != self._first.path else ()):
             path = files.path / layout.dictionary_name(language)
-            if path.exists() and files.dictionary(language) != self._dictionary(language):
+            if path.exists() and self._dictionary_at(path) != self._dictionary(side):
                 raise InputError(
                     f"this dictionary differs from the one in {self._first.path}.",
                     "Preprocess every directory with the same --srcdict and --tgtdict.",
                     path,
                 )
 
-    def _load(self, files: _DataFiles, shards: list[str], limit: int, repeats: int = 1) -> Dataset:
-        parts = [self._read(files, shard) for shard in shards]
-        if len(parts) == 1 and repeats > 1:
-            logger.warning("--upsample-primary has no effect, as there is no %s1", shards[0])
-        dataset = parts[0] if len(parts) == 1 else _joined(parts[:1] * repeats + parts[1:])
-        if self._options.truncate_source:
-            dataset = _truncated(dataset, limit)
-        return dataset
+    def _parts(self, location: str, subset: str, *, split: bool) -> list[Dataset]:
+        """A directory's shards. `split` takes apart the corpora that `preprocess` joined."""
+        files = self._files(location)
+        parts: list[Dataset] = []
+        self._require_same_dictionaries(files)
+        for shard in files.shards(subset):
+            dataset, sizes = self._read(files, shard), files.corpus_sizes(shard) if split else []
+            if sizes and sum(sizes) == len(dataset):
+                ranges = np.split(np.arange(len(dataset)), np.cumsum(sizes)[:-1])
+                parts += map(dataset.select, ranges)
+            else:
+                parts.append(dataset)
+        return parts
 
     def _read(self, files: _DataFiles, shard: str) -> Dataset:
-        source, target = files.languages
-        target_dictionary = self._dictionary(target) if files.has_target(shard) else None
-        dataset = files.read(shard, self._dictionary(source), target_dictionary)
-        targets = None if dataset.target is None else self._remapped(dataset.target, target)
-        sources = self._remapped(dataset.source, source)
-        return dataclasses.replace(dataset, source=sources, target=targets)
+        target_dictionary = self._dictionary(_TARGET) if files.has_target(shard) else None
+        dataset = files.read(shard, self._dictionary(_SOURCE), target_dictionary)
+        targets = None if dataset.target is None else self._remapped(dataset.target, _TARGET)
+        return replace(dataset, source=self._remapped(dataset.source, _SOURCE), target=targets)
 
-    def _remapped(self, sentences: Sentences, language: str) -> Sentences:
-        table = self._tables.get(language)
+    def _remapped(self, sentences: Sentences, side: int) -> Sentences:
+        table = self._tables[side]
         return sentences if table is None else RemappedSentences(sentences, table)
 
 
@@ -327,29 +478,6 @@ def _locations(data: str) -> list[str]:
     if os.path.exists(data):
         return [data]
     return re.findall(r"(?:\w+::)*[\w+]+://[^/:]*(?::\d+)?[^:]*|[^:]+", data) or [data]
-
-
-def _joined(parts: list[Dataset]) -> Dataset:
-    targets = [part.target for part in parts if part.target is not None]
-    if 0 < len(targets) < len(parts):
-        lacking = next(part.name for part in parts if part.target is None)
-        raise InputError(f"the shard {lacking} has no target side, but others have.")
-
-    def locate(index: int) -> str:
-        for part in parts:
-            if index < len(part):
-                break
-            index -= len(part)
-        return part.locate(index)
-
-    source = JoinedSentences([part.source for part in parts])
-    return Dataset(
-        parts[0].name,
-        source,
-        JoinedSentences(targets) if targets else None,
-        locate,
-        references=lambda: References.joined([part.references() for part in parts]),
-    )
 
 
 def _truncated(dataset: Dataset, limit: int) -> Dataset:
@@ -363,4 +491,4 @@ def _truncated(dataset: Dataset, limit: int) -> Dataset:
         limit,
         dataset.locate(cut[0]),
     )
-    return dataclasses.replace(dataset, source=TruncatedSentences(dataset.source, limit))
+    return replace(dataset, source=TruncatedSentences(dataset.source, limit))

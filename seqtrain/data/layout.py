@@ -37,6 +37,10 @@ def origins_name(split: str, source: str | None, target: str | None) -> str:
     return f"origins.{split}.{source}-{target}.json"
 
 
+def corpora_name(split: str, source: str | None, target: str | None) -> str:
+    return f"corpora.{split}.{source}-{target}.json"
+
+
 def coverage_name(split: str, source: str | None, target: str | None, language: str | None) -> str:
     return f"coverage.{side_name(split, source, target, language)}.json"
 

@@ -80,6 +80,7 @@ class EpochBatches:
         """On the CPU, padded up to `shape` if that is given."""
         indices, rows = self.pair_indices(index), self._layout.rows
         source, target = self._reader.read(indices)
+        starts = self._reader.dataset.decoder_start
         return collate(
             source,
             target,
@@ -89,6 +90,7 @@ class EpochBatches:
             self._vocabulary,
             left_pad_source=self._options.left_pad_source,
             left_pad_target=self._options.left_pad_target,
+            decoder_start=None if starts is None else starts[indices],
         )
 
     def filler(self, index: int) -> Batch:
@@ -135,9 +137,15 @@ class BatchSampler:
         packed = []
         if options.pack:
             # The shape decides which pairs share a batch, so it must not depend on `like`, which
-            # a resumed run lacks. The unsampled lengths give the same shape in every epoch.
-            packed = self._packed_shapes(plain[:, ~_exceeds(plain, room)])
+            # a resumed run lacks. The unsampled lengths of all pairs give one for every epoch.
+            whole = dataset.drawn_from
+            if like and whole is not None and like._dataset.drawn_from is whole:
+                packed = like._packed
+            else:
+                usual = plain if whole is None else _lengths(whole, vocabulary)
+                packed = self._packed_shapes(usual[:, ~_exceeds(usual, room)])
             room = min(room[0], packed[-1].source_length), min(room[1], packed[-1].target_length)
+        self._packed: list[Shape] = packed
         falls_back = _exceeds(lengths, room)
         self._reader = _PairReader(dataset, unsampled, falls_back)
         self._lengths = np.where(falls_back, plain, lengths)
@@ -213,7 +221,8 @@ class BatchSampler:
         )
         dynamic = Dynamic(lengths, order[self._kept[order]], options, seed)
         if static_shapes:
-            dynamic.pad_to_few_shapes(known, lengths_vary=self._dataset.unsampled is not None)
+            varies = self._dataset.unsampled is not None or self._dataset.drawn_from is not None
+            dynamic.pad_to_few_shapes(known, lengths_vary=varies)
         return dynamic
 
 

@@ -1,7 +1,7 @@
-"""A model's two languages: dictionaries, tokenizers and the decoder's first tokens."""
+"""A model's two sides: dictionaries, tokenizers, and the tokens that surround a text."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +10,9 @@ from typing import Any
 from seqtrain.config.data import TokenizerOptions
 from seqtrain.config.options import names_in
 from seqtrain.data.dictionary import FAIRSEQ_IDS, Dictionary, SpecialIds
-from seqtrain.data.tokenizer import Tokenizer
+from seqtrain.data.languages import Languages, Slot, TokenPlacement
+from seqtrain.data.tokenizer import Moses, Tokenizer
+from seqtrain.errors import InputError
 from seqtrain.io.text import has_loose_accents
 
 logger = logging.getLogger(__name__)
@@ -21,6 +23,8 @@ _MOST_FOREIGN = 0.1
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """That of a multilingual model is set to one direction at a time, by `in_direction`."""
+
     source_lang: str
     target_lang: str
     source: Dictionary
@@ -29,6 +33,63 @@ class Vocabulary:
     target_tokenizer: Tokenizer = field(default_factory=Tokenizer)
     decoder_start: tuple[int, ...] = ()
     """Target ids that the decoder reads before a sentence. By default, the end marker."""
+    languages: Languages | None = None
+    """Of a multilingual model. Set them with `with_languages`."""
+    tags: tuple[str, ...] = ()
+    """Source symbols that mark a corpus. Set them with `with_tags`."""
+
+    def with_languages(self, languages: Languages) -> "Vocabulary":
+        """Tokens that the dictionaries lack go to their ends, as in fairseq."""
+        extended = replace(
+            self,
+            source=self.source.extended(languages.symbols),
+            target=self.target.extended(languages.symbols),
+            decoder_start=() if self._placement.decoder_start else self.decoder_start,
+            languages=languages,
+        )
+        return extended.in_direction(self.source_lang, self.target_lang)
+
+    def with_tags(self, tags: Iterable[str]) -> "Vocabulary":
+        tags = tuple(dict.fromkeys([*self.tags, *tags]))
+        source = self.source.extended(tags)
+        target = source if self.source == self.target else self.target
+        return replace(self, source=source, target=target, tags=tags)
+
+    def in_direction(self, source_lang: str, target_lang: str) -> "Vocabulary":
+        directed = replace(self, source_lang=source_lang, target_lang=target_lang)
+        if self.languages is None:
+            return directed
+        start = directed._ids(self._placement.decoder_start, self.target)
+        return replace(
+            directed,
+            source_tokenizer=_for_language(self.source_tokenizer, source_lang),
+            target_tokenizer=_for_language(self.target_tokenizer, target_lang),
+            decoder_start=start or self.decoder_start,
+        )
+
+    def source_prefix(self, tag: str | None = None) -> tuple[int, ...]:
+        """Source ids that come before a sentence."""
+        if tag is not None and tag not in self.tags:
+            known = f"Its tags are: {' '.join(self.tags)}" if self.tags else "It has no tags."
+            raise InputError(f"this model has no tag {tag!r}.", known)
+        of_tag = () if tag is None else (self.source.index(tag),)
+        return self._ids(self._placement.before_source, self.source) + of_tag
+
+    @property
+    def source_suffix(self) -> tuple[int, ...]:
+        """Source ids that come after a sentence: by default, the end marker."""
+        return self._ids(self._placement.after_source, self.source)
+
+    @property
+    def _placement(self) -> TokenPlacement:
+        return TokenPlacement() if self.languages is None else self.languages.placement
+
+    def _ids(self, slots: Sequence[Slot], dictionary: Dictionary) -> tuple[int, ...]:
+        if self.languages is None:
+            return (dictionary.eos,) * len(slots)
+        of_source, of_target = map(self.languages.token, (self.source_lang, self.target_lang))
+        ids = {"src": dictionary.index(of_source), "tgt": dictionary.index(of_target)}
+        return tuple(ids.get(slot, dictionary.eos) for slot in slots)
 
     @property
     def start_id(self) -> int:
@@ -56,10 +117,15 @@ class Vocabulary:
     def has_dictionaries_of(self, other: "Vocabulary | None") -> bool:
         return other is not None and (self.source, self.target) == (other.source, other.target)
 
+    def extends(self, other: "Vocabulary") -> bool:
+        """Whether it has the other's dictionaries, but for symbols at their ends."""
+        return self.source.extends(other.source) and self.target.extends(other.target)
+
     def language_with_other_tokens(self) -> str | None:
         """A language whose dictionary holds other tokens than its tokenizer gives, if any."""
-        of_source = self.source_tokenizer.foreign(self.source.words)
-        of_target = self.target_tokenizer.foreign(self.target.words)
+        added = {*self.tags, *(self.languages.symbols if self.languages else ())}
+        of_source = self.source_tokenizer.foreign(self.source.words) - added
+        of_target = self.target_tokenizer.foreign(self.target.words) - added
         if self.source == self.target:  # it holds the tokens of both
             of_source = of_target = of_source & of_target
         if len(of_source) > _MOST_FOREIGN * len(self.source.words):
@@ -105,6 +171,10 @@ class Vocabulary:
             state["source_special_ids"] = list(self.source.special_ids)
             state["target_special_ids"] = list(self.target.special_ids)
             state["decoder_start"] = list(self.decoder_start)
+        if self.languages is not None:
+            state["languages"] = self.languages.to_state()
+        if self.tags:
+            state["tags"] = list(self.tags)
         return state
 
     @classmethod
@@ -119,4 +189,13 @@ class Vocabulary:
             Tokenizer.from_state(state["source_codec"]),
             Tokenizer.from_state(state["target_codec"]),
             tuple(state.get("decoder_start", ())),
+            Languages.from_state(state["languages"]) if "languages" in state else None,
+            tuple(state.get("tags", ())),
         )
+
+
+def _for_language(tokenizer: Tokenizer, language: str) -> Tokenizer:
+    """All languages have the same subwords, but Moses has rules for each."""
+    if isinstance(tokenizer.words, Moses) and tokenizer.words.language != language:
+        return replace(tokenizer, words=replace(tokenizer.words, language=language))
+    return tokenizer

@@ -33,7 +33,7 @@ class BleuValidator:
         self, options: EvalBleuOptions, vocabulary: Vocabulary, needed: Sequence[str] = ()
     ) -> None:
         """`needed` names scores that are to be measured, whatever --add-metrics says."""
-        self._search = options.eval_bleu_search()
+        self._search, self._vocabulary = options.eval_bleu_search(), vocabulary
         self._prints_samples = options.eval_bleu_print_samples
         tokenizer = _target_tokenizer(options, vocabulary)
         self._detokenizer = Detokenizer(vocabulary.target, tokenizer, options.eval_bleu_remove_bpe)
@@ -107,7 +107,7 @@ class BleuValidator:
         with muted():  # The pass for the loss has reported the over-long pairs.
             sampler = BatchSampler(
                 dataset,
-                model.vocabulary,
+                self._vocabulary,
                 sizes,
                 model.options,
                 seed=search.seed,
@@ -116,7 +116,9 @@ class BleuValidator:
             )
         batches = sampler.batches(1)
         own = range(backend.group.rank % workers, len(batches), workers)
-        generator = SequenceGenerator([model], search, backend, sizes.max_tokens, sizes.batch_size)
+        generator = SequenceGenerator(
+            [model], search, backend, sizes.max_tokens, sizes.batch_size, self._vocabulary
+        )
         decoded = generator.decode_batches(
             sources_of(dataset, batches.pair_indices(i)) for i in own
         )

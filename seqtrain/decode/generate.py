@@ -6,7 +6,12 @@ import math
 import time
 from collections.abc import Iterator
 
-from seqtrain.config.decode import GenerateSettings, GenSubsetOptions, InteractiveSettings
+from seqtrain.config.decode import (
+    DecodingOptions,
+    GenerateSettings,
+    GenSubsetOptions,
+    InteractiveSettings,
+)
 from seqtrain.config.options import declarations
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.dataset import Dataset
@@ -26,13 +31,14 @@ from seqtrain.preprocess.sides import read_sources
 
 logger = logging.getLogger(__name__)
 
+_Ids = tuple[int, ...]
 _Best = dict[int, list[int]]
 """Each translated sentence's best ids, by its number."""
 
 
 def generate(settings: GenerateSettings) -> None:
     keep_freed_memory()
-    pipeline = load_pipeline(settings)
+    pipeline = _load_as_fairseq(settings)
     scorer = Scorer(settings, pipeline.vocabulary.target_lang)
     dataset = _read_subset(pipeline, settings)
     results = "-"
@@ -49,19 +55,30 @@ def generate(settings: GenerateSettings) -> None:
             write(scores)
 
 
+def _load_as_fairseq(settings: DecodingOptions) -> Pipeline:
+    """fairseq's --min-len counts a language token that the decoder is given."""
+    pipeline = load_pipeline(settings).in_direction()
+    if pipeline.vocabulary.languages is None:
+        return pipeline
+    min_len = max(0, settings.min_len - len(pipeline.vocabulary.forced_ids))
+    options = dataclasses.replace(settings, min_len=min_len)
+    generator = dataclasses.replace(pipeline.generator, options=options)
+    return dataclasses.replace(pipeline, generator=generator)
+
+
 def _read_subset(pipeline: Pipeline, settings: GenerateSettings) -> Dataset:
     """In the model's ids, whatever the data's dictionaries are."""
     directory, model = pipeline.directory, pipeline.vocabulary
     assert directory is not None
     data = directory.vocabulary
-    if not data.has_dictionaries_of(model):
-        if data.source_tokenizer.subwords and data.source_tokenizer != model.source_tokenizer:
-            raise InputError(
-                "its text was split into other subwords than the model was trained on.",
-                "Give the raw text to `seqtrain translate`, or preprocess it as the model's was.",
-                settings.data,
-            )
-        directory = directory.remapped_to(model)
+    tokenizer = data.source_tokenizer
+    if not model.extends(data) and tokenizer.subwords and tokenizer != model.source_tokenizer:
+        raise InputError(
+            "its text was split into other subwords than the model was trained on.",
+            "Give the raw text to `seqtrain translate`, or preprocess it as the model's was.",
+            settings.data,
+        )
+    directory = directory.remapped_to(model)
     dataset = directory.subset(settings.gen_subset, pipeline.limits.max_source_positions)
     if dataset.target is None and (settings.score_reference or settings.prefix_size):
         flag = "--score-reference" if settings.score_reference else "--prefix-size"
@@ -85,6 +102,8 @@ def _translate(
         epoch.pair_indices(i) for i in range(settings.shard_id, len(epoch), settings.num_shards)
     ]
     generator, prefix_size = pipeline.generator, settings.prefix_size
+    if pipeline.vocabulary.languages is not None:  # fairseq's count includes the language token
+        prefix_size = max(0, prefix_size - len(pipeline.vocabulary.forced_ids))
     if settings.score_reference:
         # A reference is scored as the one translation that has all of it as its prefix.
         assert dataset.target is not None
@@ -95,6 +114,7 @@ def _translate(
         generator = dataclasses.replace(generator, options=only_one)
 
     best: _Best = {}
+    shown = _shown_tokens(pipeline, settings)
     tally = DecodingTally(pipeline.vocabulary, dataset.locate)
     started = time.perf_counter()
     batches = (
@@ -107,7 +127,7 @@ def _translate(
             best[source.number] = hypotheses[0].tokens
             tally.add(source, [] if settings.score_reference else hypotheses)
             if not settings.quiet:
-                write(_sentence_lines(pipeline, dataset, source, hypotheses))
+                write(_sentence_lines(pipeline, dataset, source, hypotheses, shown))
             bar.update()
     seconds, tokens = time.perf_counter() - started, sum(map(len, best.values()))
     tally.warn()
@@ -119,13 +139,19 @@ def _translate(
     return best
 
 
+def _shown_tokens(pipeline: Pipeline, settings: DecodingOptions) -> _Ids:
+    """Those that are printed before each target."""
+    return pipeline.vocabulary.forced_ids if settings.keep_inference_langtok else ()
+
+
 def _sentence_lines(
-    pipeline: Pipeline, dataset: Dataset, source: Source, hypotheses: list[Hypothesis]
+    pipeline: Pipeline, dataset: Dataset, source: Source, hypotheses: list[Hypothesis], shown: _Ids
 ) -> Iterator[str]:
     yield f"S-{source.number}\t{pipeline.source.text(source.ids)}"
     if dataset.target is not None:
-        yield f"T-{source.number}\t{pipeline.target.text(dataset.target[source.number], '<<unk>>')}"
-    yield from _hypothesis_lines(source.number, hypotheses, pipeline.target)
+        reference = [*shown, *dataset.target[source.number]]
+        yield f"T-{source.number}\t{pipeline.target.text(reference, '<<unk>>')}"
+    yield from _hypothesis_lines(source.number, hypotheses, pipeline.target, shown)
 
 
 def _score_lines(
@@ -167,26 +193,28 @@ def _score_lines(
 
 
 def interact(settings: InteractiveSettings) -> None:
-    pipeline = load_pipeline(settings)
+    pipeline = _load_as_fairseq(settings)
     for declaration in declarations(GenSubsetOptions):
         if declaration.name in settings.given:
             logger.warning(f"{declaration.flag} has no effect in interactive")
     logger.info("NOTE: hypothesis and token scores are output in base 2")
     if settings.input == "-":
         logger.info("ready: one sentence a line, and Ctrl-D to end")
-    name = name_of(settings.input)
+    name, shown = name_of(settings.input), _shown_tokens(pipeline, settings)
     languages = pipeline.vocabulary.source_lang, pipeline.vocabulary.target_lang
     lines = read_sources(settings.input, *languages, settings.encoding)
     tally = DecodingTally(pipeline.vocabulary, lambda number: f"{name}, line {number + 1}")
     with lines_to("-") as write:
         for buffer in buffers(lines, max(settings.buffer_size, 1)):
             read = (pipeline.reader.read(line, number, name) for number, line in buffer)
-            write(_translated(pipeline, [source for source in read if source], tally))
+            write(_translated(pipeline, [source for source in read if source], tally, shown))
             tally.warn(is_final=False)
     tally.warn()
 
 
-def _translated(pipeline: Pipeline, sources: list[Source], tally: DecodingTally) -> Iterator[str]:
+def _translated(
+    pipeline: Pipeline, sources: list[Source], tally: DecodingTally, shown: _Ids
+) -> Iterator[str]:
     started = time.perf_counter()
     found = {
         source.number: hypotheses for source, hypotheses in pipeline.generator.decode_each(sources)
@@ -196,15 +224,15 @@ def _translated(pipeline: Pipeline, sources: list[Source], tally: DecodingTally)
         tally.add(source, found[source.number])
         yield f"S-{source.number}\t{pipeline.source.tokens(source.ids)}"
         yield f"W-{source.number}\t{seconds:.3f}\tseconds"
-        yield from _hypothesis_lines(source.number, found[source.number], pipeline.target)
+        yield from _hypothesis_lines(source.number, found[source.number], pipeline.target, shown)
 
 
 def _hypothesis_lines(
-    number: int, hypotheses: list[Hypothesis], target: Detokenizer
+    number: int, hypotheses: list[Hypothesis], target: Detokenizer, shown: _Ids
 ) -> Iterator[str]:
     """H, D and P lines, with scores in base 2."""
     for hypothesis in hypotheses:
-        score = hypothesis.score / math.log(2)
-        yield f"H-{number}\t{score}\t{target.tokens(hypothesis.tokens)}"
-        yield f"D-{number}\t{score}\t{target.text(hypothesis.tokens)}"
+        score, ids = hypothesis.score / math.log(2), [*shown, *hypothesis.tokens]
+        yield f"H-{number}\t{score}\t{target.tokens(ids)}"
+        yield f"D-{number}\t{score}\t{target.text(ids)}"
         yield f"P-{number}\t" + " ".join(f"{s / math.log(2):.4f}" for s in hypothesis.token_scores)

@@ -21,6 +21,7 @@ from seqtrain.backends.base import Backend
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.batch import Side, source_side
 from seqtrain.data.prefetch import Item, Result, ordered_map
+from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.decode.search import Hypothesis, Request, Search, send
 from seqtrain.decode.text import Source
 from seqtrain.errors import RunError, is_out_of_memory
@@ -50,6 +51,8 @@ class SequenceGenerator:
     backend: Backend
     max_tokens: int | None
     batch_size: int | None
+    vocabulary: Vocabulary | None = None
+    """The models' own, set to the direction that is wanted."""
 
     def __post_init__(self) -> None:
         weights = (model.bind(self.backend.ops).output_weight for model in self.models)
@@ -156,7 +159,9 @@ class SequenceGenerator:
         backend, shape = self.backend, (len(sources), length)
         if (search := self._searches.get(shape)) is None:
             most_steps = self._longest_for(length) + 1
-            model = Ensemble(self.models, self._projections, most_steps, self.options, backend)
+            model = Ensemble(
+                self.models, self._projections, most_steps, self.options, backend, self.vocabulary
+            )
             search = Search(model, self.options, backend)
             self._searches = {shape: search} if backend.traces else {}
         # Inference mode makes each operation cheaper, but XLA cannot trace under it.
@@ -193,10 +198,11 @@ class Ensemble:
         most_steps: int,
         options: SearchOptions,
         backend: Backend,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
         self._models, self._projections, self._backend = models, projections, backend
         self._beam, self._temperature = options.beam, options.temperature
-        self.vocabulary, self.most_steps = models[0].vocabulary, most_steps
+        self.vocabulary, self.most_steps = vocabulary or models[0].vocabulary, most_steps
 
     def start(self, source: EncoderInput) -> None:
         side, fixed_steps = source.side, self.most_steps if self._backend.traces else None

@@ -5,7 +5,7 @@ import logging
 from dataclasses import dataclass
 
 from seqtrain.checkpoint.restore import LoadedModel, load_model
-from seqtrain.config.data import DataOptions
+from seqtrain.config.data import DataOptions, LanguageOptions
 from seqtrain.config.decode import DecodingOptions
 from seqtrain.config.model import PositionLimits
 from seqtrain.data.directory import DataDirectory
@@ -37,6 +37,29 @@ class Pipeline:
     directory: DataDirectory | None
     trained_on_single_sentences: bool | None
     """Whether the training sources were single sentences. None if a checkpoint does not tell."""
+    asked: tuple[str | None, str | None]
+    """The languages that the flags or the data name."""
+
+    def in_direction(self, source: str | None = None, target: str | None = None) -> "Pipeline":
+        """A multilingual model needs this before it translates. None stands for what was asked."""
+        if (languages := self.vocabulary.languages) is None:
+            if source or target:
+                _check_direction(
+                    self.vocabulary, None, LanguageOptions(source_lang=source, target_lang=target)
+                )
+            return self
+        direction = languages.direction(source or self.asked[0], target or self.asked[1])
+        if not languages.was_trained(direction):
+            logger.warning("the model was not trained on {} to {}".format(*direction))
+        flagged = self.reader.vocabulary.in_direction(*direction)
+        return dataclasses.replace(
+            self,
+            generator=dataclasses.replace(self.generator, vocabulary=flagged),
+            reader=dataclasses.replace(self.reader, vocabulary=flagged),
+            source=dataclasses.replace(self.source, tokenizer=flagged.source_tokenizer),
+            target=dataclasses.replace(self.target, tokenizer=flagged.target_tokenizer),
+            vocabulary=self.vocabulary.in_direction(*direction),
+        )
 
 
 def load_pipeline(settings: DecodingOptions) -> Pipeline:
@@ -45,9 +68,14 @@ def load_pipeline(settings: DecodingOptions) -> Pipeline:
     directory = None if settings.data is None else DataDirectory(settings)
     loaded = _load_models(settings, directory)
     models, vocabulary = [member.model for member in loaded], loaded[0].vocabulary
-    if directory is not None and not (settings.source_lang or settings.target_lang):
-        directory = _in_direction_of(vocabulary, directory, settings)
-    _check_direction(vocabulary, directory, settings)
+    asked = settings.source_lang, settings.target_lang
+    if vocabulary.languages is None:
+        if directory is not None and not any(asked):
+            directory = _in_direction_of(vocabulary, directory, settings)
+        _check_direction(vocabulary, directory, settings)
+    elif directory is not None and len(directory.each_direction()) == 1:
+        asked = directory.direction
+    vocabulary.source_prefix(settings.source_tag)  # refuses a tag that the model lacks
     if directory is not None:
         vocabulary = _with_tokenizers_of(directory.vocabulary, vocabulary)
 
@@ -62,12 +90,14 @@ def load_pipeline(settings: DecodingOptions) -> Pipeline:
             limits.max_source_positions,
             truncate=settings.truncate_source,
             skip=settings.skip_invalid_size_inputs_valid_test,
+            tag=settings.source_tag,
         ),
         Detokenizer(flagged.source, flagged.source_tokenizer, settings.post_process),
         Detokenizer(flagged.target, flagged.target_tokenizer, settings.post_process),
         vocabulary,
         directory,
         _trained_on_single_sentences(loaded),
+        asked,
     )
 
 
@@ -75,17 +105,21 @@ def _load_models(settings: DecodingOptions, directory: DataDirectory | None) -> 
     logger.info(f"loading model(s) from {settings.path}")
     fallback = None if directory is None else directory.vocabulary
     loaded = [
-        load_model(path, vocabulary=fallback, overrides=settings.model_overrides)
+        load_model(path, vocabulary=fallback, overrides=settings.model_overrides, flags=settings)
         for path in settings.paths
     ]
     first = loaded[0].vocabulary
     for path, member in zip(settings.paths, loaded, strict=True):
-        own = member.vocabulary
+        own = member.vocabulary.in_direction(first.source_lang, first.target_lang)
+        same_marks = (own.source_prefix(), own.source_suffix) == (
+            first.source_prefix(),
+            first.source_suffix,
+        )
         same_start = (own.start_id, own.forced_ids) == (first.start_id, first.forced_ids)
-        if not (own.has_dictionaries_of(first) and same_start):
+        if not (own.has_dictionaries_of(first) and same_start and same_marks):
             raise InputError(
                 f"its dictionaries are not those of {settings.paths[0]}.",
-                "The models of an ensemble must share their dictionaries.",
+                "The models of an ensemble must share their dictionaries and language tokens.",
                 path,
             )
     return loaded
@@ -107,7 +141,7 @@ def _in_direction_of(
 
 
 def _check_direction(
-    model: Vocabulary, directory: DataDirectory | None, flags: DataOptions
+    model: Vocabulary, directory: DataDirectory | None, flags: LanguageOptions
 ) -> None:
     own = model.source_lang, model.target_lang
     asked = flags.source_lang or own[0], flags.target_lang or own[1]
@@ -124,7 +158,7 @@ def _check_direction(
 
 def _with_tokenizers_of(data: Vocabulary, model: Vocabulary) -> Vocabulary:
     """A model that does not know its subwords learns them from data with its very dictionaries."""
-    if model.source_tokenizer != Tokenizer() or not data.has_dictionaries_of(model):
+    if model.source_tokenizer != Tokenizer() or not model.extends(data):
         return model
     return dataclasses.replace(
         model, source_tokenizer=data.source_tokenizer, target_tokenizer=data.target_tokenizer

@@ -23,9 +23,9 @@ class Source:
     number: int
     """The sentence's place in the input, from 0."""
     ids: Sequence[int]
-    """With the end marker."""
+    """With the end marker, and with any language token or tag."""
     words: Sequence[str] | None = None
-    """The tokens as they were written, where the text is at hand."""
+    """The tokens as they were written, where the text is at hand. Empty for a blank line."""
     prefix: Sequence[int] = ()
     """Target ids that every translation starts with."""
     part: int = 0
@@ -54,15 +54,19 @@ class SourceReader:
     """The longest source, end marker included."""
     truncate: bool
     skip: bool
+    tag: str | None = None
 
     def read(self, line: str, number: int, input_name: str, part: int = 0) -> Source | None:
         """None for a line that is skipped as too long."""
         if has_loose_accents(line) and self.vocabulary.composes_source:
             line = composed(line)
+        dictionary = self.vocabulary.source
+        prefix, suffix = self.vocabulary.source_prefix(self.tag), self.vocabulary.source_suffix
         words = self.vocabulary.source_tokenizer.encode(line)
-        if len(words) >= self.limit:
+        if len(words) > (room := max(0, self.limit - len(prefix) - len(suffix))):
             problem = (
-                f"{len(words)} tokens and the end marker are more than the limit of {self.limit}"
+                f"{len(words) + len(prefix) + len(suffix) - 1} tokens and the end marker are more "
+                f"than the limit of {self.limit}"
             )
             if not (self.truncate or self.skip):
                 remedy = (
@@ -70,12 +74,14 @@ class SourceReader:
                     "or cut it with --truncate-source."
                 )
                 raise InputError(f"{problem}.", remedy, input_name, number + 1)
-            outcome = f"truncated to {self.limit - 1}" if self.truncate else "not translated"
+            outcome = f"truncated to {room}" if self.truncate else "not translated"
             logger.warning(f"{input_name}, line {number + 1}: {problem}; {outcome}")
             if not self.truncate:
                 return None
-            words = words[: self.limit - 1]
-        return Source(number, self.vocabulary.source.encode(words), words, part=part)
+            words = words[:room]
+        ids = [*prefix, *dictionary.indices(words), *suffix]
+        written = words and [*dictionary.decode(prefix), *words, *dictionary.decode(suffix)]
+        return Source(number, ids, written, part=part)
 
 
 def buffers(lines: Iterable[str], size: int) -> Iterator[list[tuple[int, str]]]:

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -17,7 +18,7 @@ from seqtrain.config.options import declarations
 from seqtrain.config.parser import build, word_reader
 from seqtrain.data.sentence_splitting import join_sentences, split_sentences
 from seqtrain.decode.output import lines_to, progress_bar
-from seqtrain.decode.pipeline import load_pipeline
+from seqtrain.decode.pipeline import Pipeline, load_pipeline
 from seqtrain.decode.tally import DecodingTally, Tally
 from seqtrain.decode.text import Source, buffers
 from seqtrain.errors import InputError
@@ -48,27 +49,44 @@ class Translation:
 
 
 class Translator:
-    """A model that is ready to translate. `load` makes one."""
+    """A model that is ready to translate. `load` makes one.
+
+    A multilingual model takes `source_lang` and `target_lang` there, or in each call.
+    """
 
     def __init__(self, settings: TranslatorOptions) -> None:
-        self._pipeline = load_pipeline(settings.with_room_for_the_source())
+        loaded = load_pipeline(settings.with_room_for_the_source())
+        self._pipeline = cache(loaded.in_direction)
         self._sampling = settings.sampling
         # None where neither the user nor the checkpoint tells.
         self._splits = settings.split_sentences
         if self._splits is None:
-            self._splits = self._pipeline.trained_on_single_sentences
-        self.source_lang = self._pipeline.vocabulary.source_lang
-        self.target_lang = self._pipeline.vocabulary.target_lang
+            self._splits = loaded.trained_on_single_sentences
+        if languages := loaded.vocabulary.languages:
+            languages.require_known(*loaded.asked)
 
-    def translate(self, lines: Iterable[str]) -> list[str]:
+    @property
+    def source_lang(self) -> str:
+        return self._pipeline(None, None).vocabulary.source_lang
+
+    @property
+    def target_lang(self) -> str:
+        return self._pipeline(None, None).vocabulary.target_lang
+
+    def translate(
+        self, lines: Iterable[str], source_lang: str | None = None, target_lang: str | None = None
+    ) -> list[str]:
         """The best translation of each line, in order. A blank line stays blank."""
-        return [translations[0].text for translations in self.nbest(lines)]
+        return [best[0].text for best in self.nbest(lines, source_lang, target_lang)]
 
-    def nbest(self, lines: Iterable[str]) -> Iterator[list[Translation]]:
+    def nbest(
+        self, lines: Iterable[str], source_lang: str | None = None, target_lang: str | None = None
+    ) -> Iterator[list[Translation]]:
         """Each line's n best translations, in order. It reads a few thousand lines ahead."""
         if isinstance(lines, str | bytes):
             raise InputError("expected a list of lines, not one string.", "Write [line].")
-        return (best for buffer in self.in_buffers(lines) for best in buffer)
+        found = self.in_buffers(lines, source_lang=source_lang, target_lang=target_lang)
+        return (best for buffer in found for best in buffer)
 
     def in_buffers(
         self,
@@ -76,16 +94,18 @@ class Translator:
         size: int = DEFAULT_BUFFER_LINES,
         input_name: str = "the input",
         on_sentence: Callable[[], object] = lambda: None,
+        source_lang: str | None = None,
+        target_lang: str | None = None,
     ) -> Iterator[list[list[Translation]]]:
         """`nbest` for `size` lines at a time, for a caller that streams."""
 
         def locate(number: int) -> str:
             return f"{input_name}, line {number + 1}"
 
-        pipeline = self._pipeline
+        pipeline = self._pipeline(source_lang, target_lang)
         tally, unsplit = DecodingTally(pipeline.vocabulary, locate), Tally(_UNSPLIT, locate)
         for buffer in buffers(lines, size):
-            sources = {n: self._read(line, n, input_name, unsplit) for n, line in buffer}
+            sources = {n: self._read(pipeline, line, n, input_name, unsplit) for n, line in buffer}
             found: dict[tuple[int, int], list[Translation]] = {}
             for source, hypotheses in pipeline.generator.decode_each(
                 [source for sentences in sources.values() for source in sentences]
@@ -105,15 +125,17 @@ class Translator:
         unsplit.warn(is_final=True)
         tally.warn(is_final=True)
 
-    def _read(self, line: str, number: int, input_name: str, unsplit: Tally) -> list[Source]:
+    def _read(
+        self, pipeline: Pipeline, line: str, number: int, input_name: str, unsplit: Tally
+    ) -> list[Source]:
         """A line's sentences. It has none if it is blank, or if one is skipped as too long."""
         line = line.lstrip(BYTE_ORDER_MARK)
-        texts = [line]
+        texts, language = [line], pipeline.vocabulary.source_lang
         if self._splits:
-            texts = split_sentences(line, self.source_lang)
-        elif self._splits is None and len(split_sentences(line, self.source_lang)) > 1:
+            texts = split_sentences(line, language)
+        elif self._splits is None and len(split_sentences(line, language)) > 1:
             unsplit.add(number)
-        reader = self._pipeline.reader
+        reader = pipeline.reader
         read = [reader.read(text, number, input_name, part) for part, text in enumerate(texts)]
         return [] if None in read else [source for source in read if source and source.words]
 
@@ -169,6 +191,7 @@ def translate_text(settings: TranslateSettings) -> None:
             raise InputError(f"--output would replace {flag}.", "Choose another name.", path)
     keep_freed_memory()
     translator = Translator(settings)
+    languages = translator.source_lang, translator.target_lang
     is_typed = settings.input == "-" and sys.stdin.isatty()
     size = settings.buffer_size or (1 if is_typed else DEFAULT_BUFFER_LINES)
     as_json = settings.output_format == "jsonl" or settings.nbest > 1
@@ -177,7 +200,6 @@ def translate_text(settings: TranslateSettings) -> None:
         lines_to(settings.output) as write,
         progress_bar(None, settings.hides_progress or settings.quiet or is_typed) as bar,
     ):
-        languages = translator.source_lang, translator.target_lang
         lines = read_sources(settings.input, *languages, settings.encoding)
         for buffer in translator.in_buffers(lines, size, name_of(settings.input), bar.update):
             numbered = enumerate(buffer, count + 1)

@@ -19,7 +19,7 @@ from seqtrain.backends.base import Backend
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.parity import SelftestSettings
 from seqtrain.config.resolve import grouped, parse_train_settings
-from seqtrain.data.task import TASKS
+from seqtrain.data.task import build_task
 from seqtrain.errors import GateError
 from seqtrain.io.outputs import temporary_directory
 from seqtrain.launch.start import single_backend
@@ -134,7 +134,7 @@ def _trainer(workload: _Workload, data: Path, backend: Backend, precision: str) 
     if precision == "fp16":  # so that no step of the short run overflows
         flags += ["--fp16-init-scale", "1"]
     cfg = grouped(parse_train_settings([str(data), *flags, "--save-dir", f"{data}-unused"]))
-    return build_trainer(cfg, backend, TASKS[cfg.job.task](cfg))[0]
+    return build_trainer(cfg, backend, build_task(cfg))[0]
 
 
 def _check_operations(trainer: Trainer) -> Iterator[tuple[str, str | None]]:

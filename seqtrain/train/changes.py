@@ -34,7 +34,7 @@ def require_same_languages(
 ) -> None:
     """The same text may go by other names, and --reset-dataloader announces new text."""
     model = checkpoint.vocabulary
-    if model is None or not start.resumes or start.reset_dataloader:
+    if model is None or model.languages or not start.resumes or start.reset_dataloader:
         return
     before, now = (f"{each.source_lang} to {each.target_lang}" for each in (model, data))
     if before != now and not _has_same_data(state, checkpoint):

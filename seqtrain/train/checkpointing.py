@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from seqtrain.checkpoint import identity
 from seqtrain.checkpoint.contents import Checkpoint, OptimizerState
 from seqtrain.checkpoint.start import Start
+from seqtrain.config.multilingual import DirectionSamplingOptions
 from seqtrain.config.options import flag_of, names_in
 from seqtrain.config.search import EvalBleuOptions
 from seqtrain.errors import InputError
@@ -31,6 +32,8 @@ _BATCH_ORDER = {
     "max_target_positions",
     "truncate_source",
     "upsample_primary",
+    "task",
+    *names_in(DirectionSamplingOptions),
     "sentencepiece_enable_sampling",
     "sentencepiece_alpha",
 }

@@ -129,7 +129,10 @@ def _goes_on_in_one_packed_shape(settings: TrainSettings, base: Checkpoint | Non
 
 def _count_pairs(flags: TrainSettings) -> int:
     if not flags.trainpref:
-        return len(DataDirectory(flags).subset(flags.train_subset, sys.maxsize, combine=True))
+        directions = DataDirectory(flags).each_direction()
+        return sum(
+            len(each.subset(flags.train_subset, sys.maxsize, combine=True)) for each in directions
+        )
     corpus = PreprocessSettings.from_dict({**vars(flags), "dataset_impl": "mmap"})
     corpus.check()
     inputs, context = inputs_by_subset(corpus)["train"], read_context(corpus)

@@ -1,16 +1,21 @@
 """The model that a run starts with: its vocabulary, its values, and which of them are trained."""
 
 import logging
+from collections import Counter
 from dataclasses import replace
+from itertools import chain
 
 from torch import Tensor
 
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.start import Start
 from seqtrain.config.model import ParameterOptions
+from seqtrain.config.multilingual import NO_TAG, Direction, LanguageTokenOptions
+from seqtrain.config.options import names_in
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.directory import DataDirectory
+from seqtrain.data.languages import Languages
+from seqtrain.data.task import Task
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.vectors import load_vectors
 from seqtrain.data.vocabulary import Vocabulary
@@ -27,23 +32,35 @@ _MOST_IN_BYTES = 0.2
 
 
 def model_vocabulary(
-    cfg: TrainConfig, of_data: Vocabulary, checkpoint: Checkpoint | None, start: Start | None
+    cfg: TrainConfig, task: Task, checkpoint: Checkpoint | None, start: Start | None
 ) -> Vocabulary:
-    vocabulary = of_data
-    if start is not None and checkpoint is not None and checkpoint.vocabulary is not None:
+    vocabulary = of_data = task.vocabulary
+    stored, keeps_rows = checkpoint.vocabulary if checkpoint else None, False
+    if start is not None and stored is not None:
         # Optimiser state is tied to the old rows, so only a new optimiser can take new ones.
-        if start.reset_optimizer and not cfg.job.keep_vocabulary:
-            vocabulary = _with_tokenizers_if_none(of_data, checkpoint.vocabulary)
+        keeps_rows = cfg.job.keep_vocabulary or not start.reset_optimizer
+        if keeps_rows:
+            kept = _with_tokenizers_if_none(stored, of_data)
+            vocabulary = kept.in_direction(of_data.source_lang, of_data.target_lang)
         else:
-            kept = _with_tokenizers_if_none(checkpoint.vocabulary, of_data)
-            vocabulary = replace(
-                kept, source_lang=of_data.source_lang, target_lang=of_data.target_lang
-            )
+            vocabulary = _with_tokenizers_if_none(of_data, stored)
+    if languages := _languages(cfg, task.directions, stored.languages if stored else None):
+        vocabulary = vocabulary.with_languages(languages)
+    tags = [*(stored.tags if stored else ()), *cfg.data.corpus_tags]
+    vocabulary = vocabulary.with_tags(tag for tag in tags if tag != NO_TAG)
+    if keeps_rows and start and stored and not vocabulary.has_dictionaries_of(stored):
+        new = vocabulary.source.symbols[len(stored.source) :]
+        raise InputError(
+            f"this model has no row for {' '.join(new)}.",
+            "To add languages or tags, start from it with --finetune-from-model, in another "
+            "--save-dir and without --keep-vocabulary.",
+            start.url,
+        )
     flagged = vocabulary if cfg.data.trainpref else vocabulary.with_tokenizer_flags(cfg.data)
     if start is not None and start.resumes:
         return flagged
     if checkpoint is not None:
-        _check_coverage(cfg, flagged)
+        _check_coverage(cfg, task, flagged)
     has_new_rows = checkpoint is not None and not flagged.has_dictionaries_of(checkpoint.vocabulary)
     if (has_new_rows or flagged != vocabulary) and (
         language := flagged.language_with_other_tokens()
@@ -57,6 +74,26 @@ def model_vocabulary(
     return flagged
 
 
+def _languages(
+    cfg: TrainConfig, directions: list[Direction], stored: Languages | None
+) -> Languages | None:
+    """A model keeps its tokens, and their places unless flags name others."""
+    if not cfg.data.lang_pairs:
+        return stored and stored.extended(chain.from_iterable(directions), directions)
+    asked = replace(Languages.from_options(cfg.data), directions=tuple(directions))
+    languages = stored or asked
+    if cfg.data.given & (names_in(LanguageTokenOptions) - {"langs", "lang_dict"}):
+        spelling = (asked if "lang_tok_style" in cfg.data.given else languages).spelling
+        languages = replace(languages, spelling=spelling, placement=asked.placement)
+    source, count = Counter(source for source, _ in directions).most_common(1)[0]
+    if count > 1 and "tgt" not in languages.placement:
+        logger.warning(
+            f"no token tells the model which of {count} languages to translate {source} into: "
+            "add --encoder-langtok tgt or --decoder-langtok"
+        )
+    return languages.extended([*asked.names, *chain.from_iterable(directions)], directions)
+
+
 def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocabulary:
     """Text that does not say how it was tokenized is taken to be tokenized as the other's was,
     unless its dictionaries show that it has other subwords, or none.
@@ -65,7 +102,7 @@ def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocab
         return vocabulary
     source, target = other.source_tokenizer, other.target_tokenizer
     borrowed = replace(vocabulary, source_tokenizer=source, target_tokenizer=target)
-    if vocabulary.has_dictionaries_of(other):
+    if vocabulary.extends(other) or other.extends(vocabulary):
         return borrowed
     if (language := borrowed.language_with_other_tokens()) is None:
         return borrowed
@@ -81,9 +118,8 @@ def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocab
     )
 
 
-def _check_coverage(cfg: TrainConfig, vocabulary: Vocabulary) -> None:
+def _check_coverage(cfg: TrainConfig, task: Task, vocabulary: Vocabulary) -> None:
     """Refuse text that the model's vocabulary cannot spell, as that in a new script."""
-    directory = DataDirectory(cfg.data)
     if cfg.data.trainpref:
         how = "add --spm-vocab-size 8000 to the command, and leave out --srcdict and --tgtdict"
     else:
@@ -91,12 +127,7 @@ def _check_coverage(cfg: TrainConfig, vocabulary: Vocabulary) -> None:
     if cfg.job.keep_vocabulary:
         how += ", and drop --keep-vocabulary"
     remedy = f"To learn subwords for this text, {how}. Tokens that the model has keep their rows."
-    for language, dictionary in (
-        (vocabulary.source_lang, vocabulary.source),
-        (vocabulary.target_lang, vocabulary.target),
-    ):
-        if (coverage := directory.coverage(cfg.job.train_subset, language, dictionary)) is None:
-            continue
+    for language, coverage in task.coverage(vocabulary):
         if coverage.unknown:
             problem = (
                 f"{coverage.unknown:.1%} of the {language} text is in characters that the model "

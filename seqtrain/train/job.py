@@ -18,7 +18,7 @@ from seqtrain.checkpoint.restore import with_vocabulary
 from seqtrain.checkpoint.start import Start, find_start
 from seqtrain.config.file import config_text
 from seqtrain.config.train import TrainConfig
-from seqtrain.data.task import TASKS, Task
+from seqtrain.data.task import Task, build_task
 from seqtrain.errors import GateError, InputError, SeqtrainError, explaining_system_errors
 from seqtrain.io import files
 from seqtrain.metrics import record
@@ -46,7 +46,7 @@ def train(cfg: TrainConfig, backend: Backend, callbacks: Sequence[Callback] = ()
         if rank:
             stack.enter_context(muted())
         stack.enter_context(explaining_memory_errors(cfg.batch, rank))
-        task, directory = TASKS[cfg.job.task](cfg), None
+        task, directory = build_task(cfg), None
         if rank == 0:
             directory = SaveDirectory(cfg.checkpoint, holds_record=not cfg.log.metrics_file)
             stack.enter_context(directory)
@@ -89,13 +89,15 @@ def build_trainer(
     start, state.run_id = _agree_on_start(cfg, backend.group, state.data_fingerprint)
     checkpoint = None
     if start is not None:
-        checkpoint = with_vocabulary(load_checkpoint(start.url), task.vocabulary, start.url)
+        checkpoint = with_vocabulary(
+            load_checkpoint(start.url), task.vocabulary, start.url, cfg.data
+        )
         if start.resumes and checkpoint.run_id:
             state.run_id = checkpoint.run_id
         changes.require_same_languages(checkpoint, start, state, task.vocabulary)
     _require_same_inputs(backend.group, state.data_fingerprint, checkpoint)
 
-    task.use_vocabulary(model_vocabulary(cfg, task.vocabulary, checkpoint, start))
+    task.use_vocabulary(model_vocabulary(cfg, task, checkpoint, start))
     model = initial_model(cfg, task.vocabulary, checkpoint, start.url if start else "")
     trainer = Trainer(cfg, backend, task, model, state, directory, callbacks)
     if checkpoint is not None and start is not None:

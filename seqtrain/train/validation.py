@@ -4,10 +4,12 @@ Workers share the batches, and each pair counts once.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from itertools import groupby
+from operator import mul
 
 import torch
 from torch import Tensor
@@ -22,7 +24,7 @@ from seqtrain.config.train import TrainConfig, ValidateSettings, metrics_by_flag
 from seqtrain.data.batch import Batch
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.sampler import BatchSampler, load_steps
+from seqtrain.data.sampler import BatchSampler, EpochBatches, load_steps
 from seqtrain.data.task import Task
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
@@ -40,7 +42,7 @@ _DEFAULT_MAX_TOKENS = 4096
 
 
 class ValidationSet:
-    """One subset, in batches."""
+    """One subset in one direction, in batches."""
 
     def __init__(
         self,
@@ -51,11 +53,13 @@ class ValidationSet:
         seed: int,
         backend: Backend,
         criterion: Criterion,
+        like: "ValidationSet | None" = None,
     ) -> None:
+        """`like` is another direction of the subset, whose shapes and compiled steps it shares."""
         if dataset.target is None:
             raise InputError(f"{dataset.name} has no target side, so it has no loss.")
         self.dataset, self._backend, self._criterion = dataset, backend, criterion
-        self._batches = BatchSampler(
+        self._sampler: BatchSampler = BatchSampler(
             dataset,
             vocabulary,
             sizes,
@@ -63,8 +67,9 @@ class ValidationSet:
             seed=seed,
             training=False,
             static_shapes=backend.traces,
-        ).batches(1)
-        if not len(self._batches):
+            like=like._sampler if like else None,
+        )
+        if len(self._sampler.too_long) == len(dataset):
             raise InputError(
                 f"{dataset.name} has no pair to validate on.",
                 "Choose another --valid-subset, or train with --disable-validation.",
@@ -72,7 +77,11 @@ class ValidationSet:
         self._layout = SumLayout(criterion)
         self._parts: list[Tensor] = []
         self._splitter = BatchSplitter(backend, self._drop_parts)
-        self._steps: dict[Transformer, Callable[[Batch], Tensor]] = {}
+        self._steps: dict[Transformer, Callable[[Batch], Tensor]] = like._steps if like else {}
+
+    @cached_property
+    def _batches(self) -> EpochBatches:
+        return self._sampler.batches(1)
 
     @torch.no_grad()
     def measure(self, model: Transformer, epoch: int, num_updates: int) -> ValidEntry:
@@ -132,6 +141,53 @@ class ValidationSet:
         return True
 
 
+def _by_subset(
+    datasets: Iterable[Dataset], build: Callable[..., ValidationSet]
+) -> list[list[ValidationSet]]:
+    """For each subset, its directions."""
+    subsets = []
+    for _, directions in groupby(datasets, lambda dataset: id(dataset.drawn_from or dataset)):
+        sets: list[ValidationSet] = []
+        for dataset in directions:
+            sets.append(build(dataset, like=sets[-1] if sets else None))
+        subsets.append(sets)
+    return subsets
+
+
+def _with_their_mean(
+    sets: Sequence[ValidationSet], entries: list[ValidEntry], *, pooled: bool, by_sentence: bool
+) -> list[ValidEntry]:
+    """The mean of a subset's directions goes first, under the subset's name.
+
+    Each direction counts alike. `pooled` gives fairseq's losses instead, those of all pairs.
+    """
+    if (whole := sets[0].dataset.drawn_from) is None:
+        return entries
+    alike = [1] * len(entries)
+    tokens = [entry.ntokens for entry in entries] if pooled else alike
+    samples = [entry.nsentences for entry in entries] if pooled and by_sentence else tokens
+
+    def mean(values: Iterable[float], weights: list[int]) -> float:
+        return sum(map(mul, values, weights)) / sum(weights)
+
+    def means_by_name(each: list[dict[str, float]], weights: list[int]) -> dict[str, float]:
+        return {name: mean((values[name] for values in each), weights) for name in each[0]}
+
+    overall = replace(
+        entries[0],
+        subset=whole.name,
+        loss=mean((entry.loss for entry in entries), samples),
+        nll_loss=mean((entry.nll_loss for entry in entries), tokens),
+        extra=means_by_name([entry.extra or {} for entry in entries], tokens) or None,
+        scores=means_by_name([entry.scores for entry in entries], alike),
+        ntokens=sum(entry.ntokens for entry in entries),
+        nsentences=sum(entry.nsentences for entry in entries),
+        batches=sum(entry.batches for entry in entries),
+        seconds=sum(entry.seconds for entry in entries),
+    )
+    return [overall, *entries]
+
+
 class Validator:
     """All that training measures at a validation: each subset's loss, and its scores if asked."""
 
@@ -145,50 +201,66 @@ class Validator:
         for flag, metric in needed:
             if metric not in (choices := [*VALIDATION_METRICS, *own_sums]):
                 raise unmeasured(flag, metric, choices)
-        self._bleu = None
+        self._pooled, self._by_sentence = cfg.data.as_fairseq, cfg.criterion.sentence_avg
+        datasets = [] if options.disable_validation else task.validation_sets()
+        self._bleu = {}
         if options.eval_bleu:
             from seqtrain.decode.eval_bleu import BleuValidator  # sacreBLEU takes time and memory
 
-            self._bleu = BleuValidator(
-                options, task.vocabulary, [name for _, name in needed if name in SCORES]
-            )
-        self._subsets = [
-            ValidationSet(
-                dataset,
-                task.vocabulary,
-                cfg.valid_batch,
-                cfg.model,
-                cfg.job.seed,
-                backend,
-                criterion,
-            )
-            for dataset in ([] if options.disable_validation else task.validation_sets())
-        ]
+            scores = [name for _, name in needed if name in SCORES]
+            for direction in dict.fromkeys(dataset.direction for dataset in datasets):
+                vocabulary = (
+                    task.vocabulary.in_direction(*direction) if direction else task.vocabulary
+                )
+                self._bleu[direction] = BleuValidator(options, vocabulary, scores)
+        build = partial(
+            ValidationSet,
+            vocabulary=task.vocabulary,
+            sizes=cfg.valid_batch,
+            limits=cfg.model,
+            seed=cfg.job.seed,
+            backend=backend,
+            criterion=criterion,
+        )
+        self._subsets = _by_subset(datasets, build)
 
     def run(self, model: Transformer, epoch: int, state: TrainState, reporter: Reporter) -> Score:
         """Report every subset. The first one's score goes into the `state`."""
         metric, score = self._saving.best_checkpoint_metric, Score()
-        for subset in self._subsets:
-            entry = subset.measure(model, epoch, state.num_updates)
-            if self._bleu is not None:
-                scores = self._bleu.score(model, self._backend, subset.dataset, self._sizes)
-                entry = replace(entry, scores=scores)
-            if subset is self._subsets[0]:
+        for sets in self._subsets:
+            entries = [self._measure(each, model, epoch, state.num_updates) for each in sets]
+            entries = _with_their_mean(
+                sets, entries, pooled=self._pooled, by_sentence=self._by_sentence
+            )
+            if sets is self._subsets[0]:
                 maximize = self._saving.maximize_best_checkpoint_metric
-                score = state.record_score(
-                    as_logged(metric, entry.metrics[metric]), maximize=maximize
+                value = as_logged(metric, entries[0].metrics[metric])
+                score = state.record_score(value, maximize=maximize)
+                entries[0] = replace(
+                    entries[0], best={} if state.best is None else {metric: state.best}
                 )
-                entry = replace(entry, best={} if state.best is None else {metric: state.best})
-            reporter.report(entry)
+            for entry in entries:
+                reporter.report(entry)
         reporter.flush()
         return score
+
+    def _measure(
+        self, subset: ValidationSet, model: Transformer, epoch: int, num_updates: int
+    ) -> ValidEntry:
+        entry = subset.measure(model, epoch, num_updates)
+        if (bleu := self._bleu.get(subset.dataset.direction)) is None:
+            return entry
+        return replace(entry, scores=bleu.score(model, self._backend, subset.dataset, self._sizes))
 
 
 def validate(settings: ValidateSettings) -> None:
     """The `validate` command."""
     data = DataDirectory(settings)
     loaded = load_model(
-        settings.path, vocabulary=data.vocabulary, overrides=settings.model_overrides
+        settings.path,
+        vocabulary=data.vocabulary,
+        overrides=settings.model_overrides,
+        flags=settings,
     )
     data = data.remapped_to(loaded.vocabulary)
     dtype = DTYPES[settings.format(on_xla=settings.wants_xla)]
@@ -200,13 +272,26 @@ def validate(settings: ValidateSettings) -> None:
     sizes = settings.validation_batches(settings.group(BatchOptions))
     if not sizes.sizes_batches:
         sizes = replace(sizes, max_tokens=_DEFAULT_MAX_TOKENS)
-    subsets = [
-        ValidationSet(dataset, loaded.vocabulary, sizes, limits, settings.seed, backend, criterion)
-        for dataset in data.validation_subsets(settings, limits.max_source_positions)
-    ]
+    build = partial(
+        ValidationSet,
+        vocabulary=data.vocabulary,
+        sizes=sizes,
+        limits=limits,
+        seed=settings.seed,
+        backend=backend,
+        criterion=criterion,
+    )
+    subsets = _by_subset(data.validation_subsets(settings, limits.max_source_positions), build)
     progress = loaded.progress
     epoch = max(1, progress.epoch - (progress.position == 0))
     with closing(open_validation_reporters(settings)) as reporter:
-        for subset in subsets:
-            reporter.report(subset.measure(model, epoch, progress.num_updates))
+        for sets in subsets:
+            entries = [each.measure(model, epoch, progress.num_updates) for each in sets]
+            for entry in _with_their_mean(
+                sets,
+                entries,
+                pooled=settings.as_fairseq,
+                by_sentence=criterion.options.sentence_avg,
+            ):
+                reporter.report(entry)
         reporter.flush()

@@ -1,0 +1,157 @@
+"""The languages of a multilingual model: how their tokens are spelled, and where they stand."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
+from typing import Any, Literal
+
+from seqtrain.config.multilingual import Direction, MultilingualOptions
+from seqtrain.config.options import flag_of
+from seqtrain.errors import InputError
+from seqtrain.io.text import read_lines
+
+Slot = Literal["src", "tgt", "eos"]
+"""The token of the source language, that of the target language, or the end marker."""
+
+SPELLINGS = {"multilingual": "__{}__", "mbart": "[{}]"}
+"""By --lang-tok-style."""
+
+
+@dataclass(frozen=True)
+class TokenPlacement:
+    """What surrounds a source, and what the decoder reads before a target.
+
+                          before_source   after_source   decoder_start
+    M2M100, NLLB          src             eos            eos tgt
+    mBART                                 eos src        tgt
+    multi-target Marian   tgt             eos
+    """
+
+    before_source: tuple[Slot, ...] = ()
+    after_source: tuple[Slot, ...] = ("eos",)
+    decoder_start: tuple[Slot, ...] = ()
+    """Its first input, then the outputs that it is forced to give. Empty: no language's token."""
+
+    @classmethod
+    def from_flags(
+        cls, encoder: Literal["src", "tgt"] | None, *, decoder: bool, replacing: bool
+    ) -> "TokenPlacement":
+        """--encoder-langtok, --decoder-langtok and --lang-tok-replacing-bos-eos."""
+        if replacing:
+            return cls((), (encoder or "eos",), ("tgt",) if decoder else ())
+        return cls((encoder,) if encoder else (), ("eos",), ("eos", "tgt") if decoder else ())
+
+    def to_flags(self) -> dict[str, Any] | None:
+        """The options that give this placement, by name. None if none do."""
+        source = [slot for slot in (*self.before_source, *self.after_source) if slot != "eos"]
+        encoder, decoder = source[0] if source else None, bool(self.decoder_start)
+        for replacing in (False, True):
+            if self == self.from_flags(encoder, decoder=decoder, replacing=replacing):
+                return {
+                    "encoder_langtok": encoder,
+                    "decoder_langtok": decoder,
+                    "lang_tok_replacing_bos_eos": replacing,
+                }
+        return None
+
+    def __contains__(self, slot: Slot) -> bool:
+        return slot in (*self.before_source, *self.after_source, *self.decoder_start)
+
+
+@dataclass(frozen=True)
+class Languages:
+    names: tuple[str, ...]
+    """Those that have a token."""
+    spelling: str
+    """Of a token, with {} for the language."""
+    placement: TokenPlacement
+    directions: tuple[Direction, ...] = ()
+    """Those that were trained. Empty stands for all between `names`."""
+
+    @classmethod
+    def from_options(cls, options: MultilingualOptions) -> "Languages":
+        in_pairs = sorted(set(chain.from_iterable(options.directions)))
+        names = options.langs or in_pairs
+        if options.lang_dict:
+            names = [name for line in read_lines(options.lang_dict) if (name := line.strip())]
+        if missing := [name for name in in_pairs if name not in names]:
+            raise InputError(
+                f"--lang-pairs has {', '.join(missing)}, which the list of languages lacks.",
+                "Add it at the end of --langs or --lang-dict.",
+                options.lang_dict,
+            )
+        encoder, decoder = options.encoder_langtok, options.decoder_langtok
+        if not (encoder or decoder or options.as_fairseq):
+            encoder = "tgt"
+        return cls(
+            tuple(dict.fromkeys(names)),
+            SPELLINGS[options.lang_tok_style],
+            TokenPlacement.from_flags(
+                encoder, decoder=decoder, replacing=options.lang_tok_replacing_bos_eos
+            ),
+            tuple(options.directions),
+        )
+
+    def token(self, language: str) -> str:
+        return self.spelling.format(language)
+
+    @property
+    def symbols(self) -> list[str]:
+        """What a dictionary must hold. fairseq's mBART style has a mask symbol too."""
+        mask = ["<mask>"] if self.spelling == SPELLINGS["mbart"] else []
+        return [*map(self.token, self.names), *mask]
+
+    def extended(self, names: Iterable[str], directions: Iterable[Direction]) -> "Languages":
+        """After more training."""
+        trained = tuple(dict.fromkeys([*self.directions, *directions])) if self.directions else ()
+        return replace(self, names=tuple(dict.fromkeys([*self.names, *names])), directions=trained)
+
+    def was_trained(self, direction: Direction) -> bool:
+        return not self.directions or direction in self.directions
+
+    def direction(self, source: str | None, target: str | None) -> Direction:
+        """Checks a user's choice. A side may be left out where the model has only one language."""
+        return self._language(source, 0), self._language(target, 1)
+
+    def require_known(self, source: str | None, target: str | None) -> None:
+        for side, asked in enumerate((source, target)):
+            if asked is not None:
+                self._language(asked, side)
+
+    def _language(self, asked: str | None, side: int) -> str:
+        trained = list(dict.fromkeys(direction[side] for direction in self.directions))
+        known = list(dict.fromkeys([*trained, *self.names]))
+        if asked is None and len(trained) == 1:
+            return trained[0]
+        if asked is not None and asked in known:
+            return asked
+        role, flag = (("source", "-s"), ("target", "-t"))[side]
+        problem = f"this model has several {role} languages, and none is chosen."
+        if asked is not None:
+            problem = f"this model has no {role} language {asked!r}."
+        choices = ", ".join(trained or known)
+        raise InputError(problem, f"Set {flag} ({role}_lang in Python) to one of: {choices}.")
+
+    def require_agreement(self, flags: MultilingualOptions) -> None:
+        """A trained model's tokens are settled, so flags may only repeat them."""
+        own = self.placement.to_flags() or {}
+        own["lang_tok_style"] = next((k for k, v in SPELLINGS.items() if v == self.spelling), None)
+        for name, value in own.items():
+            if name in flags.given and getattr(flags, name) != value:
+                flag = flag_of(name)
+                trained = f"with {flag} {value}" if isinstance(value, str) else f"without {flag}"
+                raise InputError(
+                    f"this model was trained {f'with {flag}' if value is True else trained}.",
+                    "Leave the flag out: the checkpoint tells where its language tokens go.",
+                )
+
+    def to_state(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Languages":
+        placement = {place: tuple(slots) for place, slots in state["placement"].items()}
+        directions = tuple((source, target) for source, target in state["directions"])
+        return cls(
+            tuple(state["names"]), state["spelling"], TokenPlacement(**placement), directions
+        )

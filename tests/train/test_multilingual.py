@@ -1,0 +1,108 @@
+"""One model for several directions, through the real commands."""
+
+import pytest
+import torch
+
+import seqtrain as api
+from seqtrain.checkpoint.files import load_checkpoint
+from tests.support.commands import TINY, curve, record, seqtrain
+from tests.support.multilingual import PAIRS, make_fairseq_data, meanings, sentence
+
+JOB = [*TINY, "--cpu", "--dropout", 0, "--max-tokens", 128, "--no-epoch-checkpoints"]
+PLACEMENTS = [
+    "",
+    "--encoder-langtok src --decoder-langtok",
+    "--encoder-langtok src --decoder-langtok --lang-tok-replacing-bos-eos --lang-tok-style mbart",
+]
+
+
+@pytest.fixture(scope="module")
+def corpus(tmp_path_factory):
+    return make_fairseq_data(tmp_path_factory.mktemp("languages"))
+
+
+@pytest.fixture(scope="module")
+def models(corpus):
+    for number, flags in enumerate(PLACEMENTS):
+        job = *JOB, *flags.split(), "--pack", "--max-epoch", 10, "--lr", 0.01
+        job += "--encoder-normalize-before", "--decoder-normalize-before"
+        job += "--sampling-method", "uniform", "--validate-interval", 5, "--save-interval", 5
+        seqtrain("train", corpus, "--lang-pairs", PAIRS, *job, "--save-dir", corpus / str(number))
+    return [corpus / str(number) for number in range(len(PLACEMENTS))]
+
+
+def share_in(language, lines):
+    words = " ".join(lines).split()
+    return sum(word.startswith(language) for word in words) / len(words)
+
+
+@pytest.mark.parametrize("number", range(len(PLACEMENTS)))
+def test_the_direction_is_chosen_when_decoding(corpus, models, number):
+    path = models[number] / "checkpoint_last.pt"
+    english = [sentence(each, "en") for each in meanings(10, "0testen-fr")]
+    translator = api.load(path, cpu=True, max_len_b=8)
+    for target in ("de", "fr"):
+        lines = translator.translate(english, source_lang="en", target_lang=target)
+        assert share_in(target, lines) > 0.8
+    flags = "--path", path, "--cpu", "--max-len-b", 8, "-s", "en", "-t", "fr"
+    assert (
+        seqtrain("translate", *flags, stdin="\n".join(english).encode()).out.splitlines() == lines
+    )
+    printed = seqtrain("generate", corpus, *flags).out.splitlines()
+    found = {int(line[2:].split()[0]): line.split("\t")[2] for line in printed if line[:2] == "D-"}
+    assert [found[index] for index in range(10)] == lines
+
+
+def test_a_missing_or_unknown_language_lists_the_known_ones(models):
+    path = models[0] / "checkpoint_last.pt"
+    missing = seqtrain("translate", "--path", path, "--cpu", "-s", "en", status=2).err
+    assert "several target languages" in missing and "de, fr, en" in missing
+    with pytest.raises(api.InputError, match=r"(?s)no source language 'cs'.*en, de"):
+        api.load(path, cpu=True, source_lang="cs")
+    with pytest.raises(api.InputError, match="several source languages"):
+        api.load(path, cpu=True).translate(["en1"], target_lang="fr")
+    flags = "--path", path, "--cpu", "-s", "de", "-t", "fr"
+    assert "not trained on de to fr" in seqtrain("translate", *flags, stdin=b"de1").err
+    refusal = seqtrain("translate", *flags, "--decoder-langtok", status=2).err
+    assert "trained without --decoder-langtok" in refusal
+
+
+def test_a_reader_of_version_1_would_refuse_the_checkpoint(models):
+    assert torch.load(models[0] / "checkpoint_last.pt", weights_only=True)["version"] == 2
+
+
+def test_validation_reports_the_mean_and_then_each_direction(corpus, models):
+    mean, *each = record(models[1], "valid")[-4:]
+    assert [entry["subset"] for entry in each] == [f"valid.{pair}" for pair in PAIRS.split(",")]
+    assert mean["subset"] == "valid"
+    assert mean["loss"] == pytest.approx(sum(entry["loss"] for entry in each) / 3)
+    means = [entry["loss"] for entry in record(models[1], "valid")[::4]]
+    assert mean["best"]["loss"] == pytest.approx(min(means), abs=1e-3)
+    flags = "--path", models[1] / "checkpoint_last.pt", "--cpu", "--lang-pairs", PAIRS
+    log = seqtrain("validate", corpus, *flags).out
+    for entry in (mean, *each):
+        assert f"'{entry['subset']}' subset | loss {round(entry['loss'], 3):g} " in log
+
+
+@pytest.mark.parametrize(
+    "flags", ["--pack", "--task translation_multi_simple_epoch --sampling-method uniform"]
+)
+def test_a_run_resumes_exactly(corpus, tmp_path, flags):
+    job = corpus, "--lang-pairs", PAIRS, *JOB, *flags.split(), "--decoder-langtok"
+    job += "--dropout", 0.1, "--virtual-epoch-size", 120, "--max-update", 26
+    seqtrain("train", *job, "--save-dir", tmp_path / "whole")
+    for stop in (("--stop-at-update", 9), ()):
+        seqtrain("train", *job, *stop, "--save-dir", tmp_path / "resumed")
+    assert curve(tmp_path / "resumed") == curve(tmp_path / "whole")
+    assert curve(tmp_path / "whole", "epoch")[-1] > 3
+
+
+def test_fine_tuning_on_one_pair_keeps_the_language_tokens(corpus, models, tmp_path):
+    base = models[1] / "checkpoint_last.pt"
+    job = *JOB, "-s", "en", "-t", "fr", "--lr", 1e-9, "--max-update", 1, "--save-dir", tmp_path
+    seqtrain("train", corpus, *job, "--finetune-from-model", base)
+    assert load_checkpoint(tmp_path / "checkpoint_last.pt").vocabulary.languages == (
+        load_checkpoint(base).vocabulary.languages
+    )
+    before = next(e for e in record(models[1], "valid")[::-1] if e["subset"] == "valid.en-fr")
+    assert record(tmp_path, "valid")[-1]["loss"] == pytest.approx(before["loss"], abs=1e-4)
