@@ -5,6 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.compilers import nop
+from torch._inductor.exc import TritonMissing
 
 from seqtrain.ops import compiled
 from seqtrain.ops.cuda.torch_ops import CudaOps
@@ -31,6 +34,20 @@ def test_three_whole_graphs_serve_every_update(data, tmp_path):
     noisy = ("--attention-dropout", 0.1, "--activation-dropout", 0.1, "--rdrop-alpha", 1)
     with mock.patch("torch.compile", partial(torch.compile, backend="aot_eager")):
         assert compiled_and_plain(data, tmp_path, *deep, *noisy) == {3}
+
+
+@pytest.mark.parametrize("direction", ["fw_compiler", "bw_compiler"])
+def test_a_graph_that_cannot_be_compiled_names_the_remedy(data, tmp_path, direction):
+    def lacks_triton(*_):
+        raise TritonMissing(None)
+
+    torch.compiler.reset()
+    compiled._compiled.cache_clear()
+    compilers = {"fw_compiler": nop, "bw_compiler": nop, direction: lacks_triton}
+    with mock.patch("torch.compile", partial(torch.compile, backend=aot_autograd(**compilers))):
+        failed = seqtrain("train", data, *JOB, "--compile", "--save-dir", tmp_path, status=4)
+    compiled._compiled.cache_clear()
+    assert "triton" in failed.err and "leave out --compile" in failed.err
 
 
 @pytest.fixture
@@ -62,7 +79,9 @@ def test_a_recomputed_layer_drops_what_it_dropped_before(data, tmp_path, fused_d
         (("--cpu", "--pack", "--cuda-graphs"), "needs a GPU"),
         (("--cuda-graphs",), "fixed shapes"),
         (("--pack", "--cuda-graphs", "--sparse-embed-grad"), "--sparse-embed-grad"),
+        (("--pack", "--cuda-graphs", "--no-cuda-graphs"), "disagree"),
         (("--tpu", "--compile"), "XLA"),
+        (("--tpu", "--bf16-gradient-exchange"), "XLA"),
     ],
 )
 def test_refusals(data, tmp_path, flags, cause):

@@ -1,43 +1,89 @@
 """Every form of the GPU's step gives the CPU's curve."""
 
-import pytest
-import torch
+import os
+from unittest import mock
 
+import pytest
+
+from tests.gpu.jobs import JOB, assert_follows_the_cpu, fast_forms, needs_gpu, on_cpu, train
 from tests.support.commands import TINY, curve, record, seqtrain
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = needs_gpu
 
-JOB = (
-    *(*TINY, "--pack", "--max-tokens", 256, "--max-update", 20, "--update-freq", 2),
-    *("--dropout", 0.1, "--activation-dropout", 0.1, "--distributed-world-size", 1),
-)
+KERNELS = "triton linear dropout norm loss gradients"
+PRE_NORM = "--encoder-normalize-before --decoder-normalize-before"
+# The job, what only the GPU is given, and the fast forms that must have run.
+CASES = {
+    "fairseq's flags": ("--fp16 --fp16-init-scale 8", "", f"{KERNELS} attention update"),
+    "fp32, packed": (
+        f"--pack --update-freq 2 --activation-dropout 0.1 --label-smoothing 0.1 {PRE_NORM}"
+        " --criterion label_smoothed_cross_entropy --share-all-embeddings",
+        "",
+        f"{KERNELS} graphs update",
+    ),
+    "a small recipe's": (
+        f"--pack --bf16 --optimizer muon --rdrop-alpha 1 {PRE_NORM}",
+        "",
+        f"{KERNELS} attention graphs",
+    ),
+    "recomputed": (
+        "--pack --bf16 --checkpoint-activations --activation-fn gelu --layernorm-embedding",
+        "--no-cuda-graphs",
+        f"{KERNELS} attention update",
+    ),
+    "portable attention dropout": (
+        "--pack --bf16 --attention-dropout 0.1",
+        "--portable-attention-dropout",
+        f"{KERNELS} graphs update",
+    ),
+    "torch's operations": ("--pack --fp16 --weight-decay 0.1", "--no-gpu-kernels", "graphs"),
+    "compiled": ("--pack --rdrop-alpha 1", "--compile --cuda-graphs", "graphs"),
+}
 
 
-@pytest.mark.parametrize(
-    ("job", "speed"),
-    [
-        ((), ()),
-        ((), ("--cuda-graphs",)),
-        ((), ("--compile",)),
-        (("--rdrop-alpha", 1, "--optimizer", "muon"), ("--compile", "--cuda-graphs")),
-        (("--attention-dropout", 0.1), ("--portable-attention-dropout", "--cuda-graphs")),
-        (("--bf16",), ("--cuda-graphs",)),
-        (("--fp16",), ("--cuda-graphs",)),
-    ],
-)
-def test_the_curve_is_the_cpus(data, tmp_path, job, speed):
-    seqtrain("train", data, *JOB, *job, "--cpu", "--save-dir", tmp_path / "cpu")
-    seqtrain("train", data, *JOB, *job, *speed, "--save-dir", tmp_path / "gpu")
-    assert record(tmp_path / "gpu", "run")[0]["backend"] == "cuda"
-    tolerance = 3e-2 if {"--bf16", "--fp16"} & set(job) else 1e-3
-    assert curve(tmp_path / "gpu") == pytest.approx(curve(tmp_path / "cpu"), abs=tolerance)
+@pytest.mark.parametrize("case", CASES)
+def test_the_curve_is_the_cpus(data, tmp_path, case):
+    job, speed, forms = CASES[case]
+    train(data, tmp_path, f"{job} {speed}")
+    assert fast_forms(tmp_path) == dict.fromkeys(forms.split(), True)
+    assert_follows_the_cpu(data, tmp_path, job)
 
 
-def test_translations_are_the_cpus(data, tmp_path):
-    seqtrain("train", data, *JOB, "--max-update", 200, "--save-dir", tmp_path)
-    generate = ("generate", data, "--path", tmp_path / "checkpoint_last.pt", "--max-len-b", 20)
-    on_gpu, on_cpu = (
-        sorted(line.split("\t")[::2] for line in log.splitlines() if line.startswith("H-"))
-        for log in (seqtrain(*generate).out, seqtrain(*generate, "--cpu").out)
-    )
-    assert on_gpu and on_gpu == on_cpu
+def test_fp16_skips_the_steps_that_the_cpu_skips_also_in_a_graph(data, tmp_path):
+    job = "--pack --fp16 --fp16-init-scale 32768 --max-update 3 --lr-scheduler inverse_sqrt"
+    job += " --warmup-updates 5"
+    train(data, tmp_path, job)
+    assert curve(tmp_path, "skipped") == curve(on_cpu(data, job), "skipped")
+    assert curve(tmp_path, "skipped")[0] >= 3
+    assert_follows_the_cpu(data, tmp_path, job)
+
+
+def test_flash_attentions_own_dropout_follows_the_seed_through_a_resume(data, tmp_path):
+    job = "--pack --bf16 --attention-dropout 0.5 --dropout 0"
+    train(data, tmp_path / "whole", f"{job} --max-update 4")
+    for updates in (2, 4):
+        train(data, tmp_path / "split", f"{job} --max-update {updates}")
+    assert fast_forms(tmp_path / "whole")["attention"]
+    assert not record(tmp_path / "whole", "run")[0]["portable_randomness"]
+    assert curve(tmp_path / "split") == pytest.approx(curve(tmp_path / "whole"), abs=2e-3)
+    undropped = curve(on_cpu(data, "--pack --bf16 --dropout 0 --max-update 4"))
+    assert curve(tmp_path / "whole") != pytest.approx(undropped, abs=2e-3)
+
+
+def test_validation_and_its_bleu_are_the_cpus(data, tmp_path):
+    job = [*TINY, "--max-tokens", 512, "--max-update", 1, "--bf16", "--pack", "--eval-bleu"]
+    job += ["--eval-bleu-args", '{"beam": 1, "max_len_b": 2}', "--distributed-world-size", 1]
+    seqtrain("train", data, *job, "--save-dir", tmp_path / "gpu")
+    seqtrain("train", data, *job, "--cpu", "--save-dir", tmp_path / "cpu")
+    (found,), (expected,) = (record(tmp_path / run, "valid") for run in ("gpu", "cpu"))
+    assert found["ntokens"] == expected["ntokens"]
+    assert found["loss"] == pytest.approx(expected["loss"], abs=1e-2)
+    assert found["bleu"] == pytest.approx(expected["bleu"], abs=0.5)
+
+
+def test_fp16_syncs_no_file_at_each_update(data, tmp_path):
+    with mock.patch("os.fsync", wraps=os.fsync) as fsync:
+        flags = ["--fp16", "--no-gpu-kernels", "--max-update", 100, "--max-tokens", 16, "--no-save"]
+        seqtrain("train", data, *JOB, *flags, "--distributed-world-size", 1, "--save-dir", tmp_path)
+    assert len(curve(tmp_path)) == 100
+    assert fsync.call_count <= 6

@@ -1,0 +1,67 @@
+"""A rare long pair does not set the length of every packed row."""
+
+import re
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from seqtrain.checkpoint.contents import Checkpoint
+from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.data.grouping import Packed
+from seqtrain.data.packing import packed_shapes
+from seqtrain.parity.generated import generate_data
+from tests.support.commands import TINY, curve, seqtrain
+
+
+@settings(max_examples=10)
+@given(st.lists(st.tuples(st.integers(1, 500), st.integers(1, 500)), max_size=3), st.integers(0, 9))
+def test_every_pair_is_packed_once_in_rows_that_hold_it(rare, seed):
+    usual = np.random.default_rng(seed).integers(20, 30, (2, 6000))
+    lengths = np.concatenate([usual, np.array(rare, int).reshape(-1, 2).T], axis=1)
+    shapes = packed_shapes(lengths, 1024)
+    assert len(shapes) == 2 or lengths.max() <= 2 * max(packed_shapes(usual, 1024)[0][1:])
+    layout = Packed(lengths, np.arange(lengths.shape[1]), shapes, seed).layout(1)
+    taken = []
+    for span, (rows, *room) in zip(layout.spans, layout.shapes, strict=True):
+        pairs, own_rows = layout.order[slice(*span)], layout.rows[slice(*span)]
+        assert own_rows.max() < rows
+        assert all(np.bincount(own_rows, lengths[i, pairs]).max() <= room[i] for i in range(2))
+        taken += pairs.tolist()
+    assert sorted(taken) == list(range(lengths.shape[1]))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    lengths = np.full((2, 4001), 8)
+    lengths[:, 7] = 250
+    return generate_data(tmp_path_factory.mktemp("long"), lengths, 32)
+
+
+def train(data, save_dir, *flags):
+    """The shapes that the log names."""
+    job = [*TINY, "--pack", "--max-tokens", 512, "--disable-validation", "--save-dir", save_dir]
+    return re.search("packed batches of (.*), ", seqtrain("train", data, *job, *flags).out)[1]
+
+
+def test_a_new_run_gives_it_a_row_of_its_own(data, tmp_path):
+    assert train(data, tmp_path, "--max-update", 1) == "64x8 1x256"
+    assert train(data, tmp_path, "--max-update", 2) == "64x8 1x256"
+
+
+def test_a_run_from_before_there_were_two_shapes_goes_on_in_one(data, tmp_path, monkeypatch):
+    assert train(data, tmp_path / "whole", "--max-update", 4, "--one-packed-shape") == "2x256"
+    with monkeypatch.context() as patch:
+        start = Checkpoint.__init__
+
+        def without_the_setting(checkpoint, *args, **kwargs):
+            start(checkpoint, *args, **kwargs)
+            checkpoint.settings.pop("one_packed_shape", None)
+
+        patch.setattr(Checkpoint, "__init__", without_the_setting)
+        train(data, tmp_path / "split", "--max-update", 2, "--one-packed-shape")
+    assert "one_packed_shape" not in load_checkpoint(str(tmp_path / "split")).settings
+    for updates in (3, 4):
+        assert train(data, tmp_path / "split", "--max-update", updates) == "2x256"
+    assert curve(tmp_path / "split") == curve(tmp_path / "whole")

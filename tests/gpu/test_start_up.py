@@ -1,0 +1,94 @@
+"""A GPU that is old, broken or wrong, as the start of a job meets it."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+
+from seqtrain.ops.cuda.torch_ops import CudaOps
+from tests.gpu.jobs import assert_follows_the_cpu, fast_forms, needs_gpu, needs_simulation, train
+from tests.support.commands import record, seqtrain
+
+pytestmark = needs_gpu
+
+JOB = "--pack --bf16 --max-update 3"
+
+
+def wrong_loss():
+    from seqtrain.ops.cuda import triton_ops
+
+    loss = triton_ops._loss
+    return mock.patch.object(triton_ops, "_loss", lambda *given: loss(*given) * 1.1)
+
+
+def failures(run):
+    return {name for name, ran in fast_forms(run).items() if not ran}
+
+
+def test_forms_that_differ_or_fail_give_way_to_their_reference(data, tmp_path):
+    attention, step = CudaOps.attention, "seqtrain.optim.fused.FusedUpdate.step"
+
+    def sees_the_future(ops, projections, heads, mask, dropout):
+        mask.is_causal = False  # which only flash attention reads
+        return attention(ops, projections, heads, mask, dropout)
+
+    with (
+        wrong_loss(),
+        mock.patch.object(CudaOps, "attention", sees_the_future),
+        mock.patch(step, side_effect=RuntimeError("ptxas failed")),
+        mock.patch.object(torch.cuda.CUDAGraph, "replay"),
+    ):
+        log = train(data, tmp_path, JOB).out
+    assert failures(tmp_path) == {"loss", "attention", "update", "graphs"}
+    assert "fast form of update fails" in log and "ptxas failed" in log
+    assert_follows_the_cpu(data, tmp_path, JOB)
+
+
+def test_without_triton_torchs_operations_run(data, tmp_path):
+    with mock.patch.dict(sys.modules, {"seqtrain.ops.cuda.triton_ops": None}):
+        train(data, tmp_path, JOB)
+    assert fast_forms(tmp_path) == {"triton": False, "attention": True, "graphs": True}
+    assert_follows_the_cpu(data, tmp_path, JOB)
+
+
+@needs_simulation
+def test_flash_attention_whose_backward_pass_drops_other_weights_is_found(data, tmp_path):
+    from tests.simulated_gpu import attention
+
+    backward = attention._backward
+    with mock.patch.object(attention, "_backward", lambda *a: backward(*a[:-1], a[-1] + 1)):
+        train(data, tmp_path, "--bf16 --attention-dropout 0.1 --max-update 1")
+    assert failures(tmp_path) == {"attention"}
+
+
+@needs_simulation
+def test_a_t4_takes_fp16_and_is_warned_of_bf16(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.simulated_gpu.device.GPU.capability", (7, 5))
+    assert "--fp16" not in train(data, tmp_path / "auto", "--precision auto --max-update 1").out
+    assert record(tmp_path / "auto", "run")[0]["precision"] == "fp16"
+    assert "attention" not in fast_forms(tmp_path / "auto")
+    log = train(data, tmp_path / "bf16", "--bf16 --max-update 1 --no-gpu-kernels").out
+    assert "no tensor cores for bf16. --fp16 is" in log
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "remedy"),
+    [
+        ("CUDA error: no kernel image is available for execution on the device", 2, "cu126 wheel"),
+        ("The NVIDIA driver on your system is too old (found version 12020).", 2, "driver 580"),
+        ("CUDA error: out of memory", 4, "nvidia-smi"),
+    ],
+)
+def test_a_gpu_that_torch_cannot_use_is_explained(data, tmp_path, text, status, remedy):
+    with mock.patch("torch.cuda.set_device", side_effect=RuntimeError(text)):
+        assert remedy in train(data, tmp_path, "", status=status).err
+    assert not list(tmp_path.iterdir())
+
+
+def test_selftest_names_the_wrong_kernel_alone():
+    with wrong_loss(), mock.patch("seqtrain.parity.selftest._COMPARED_UPDATES", 2):
+        outcome = seqtrain("selftest", status=3)
+    assert "loss: Mismatch" in outcome.out and "differs from the CPU in: loss." in outcome.err
+    assert "norm: agrees" in outcome.out and "short run   agrees" in outcome.out
+    assert torch.cuda.get_device_name(0) in outcome.out and "tokens a second" in outcome.out
