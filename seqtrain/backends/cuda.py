@@ -102,7 +102,7 @@ def require_sound_context(device: torch.device) -> None:
 
 def wants_graphs(cfg: TrainConfig) -> bool:
     """Unless the user says, wherever shapes are fixed and a step needs nothing of the host."""
-    if cfg.speed.cuda_graphs or cfg.speed.no_cuda_graphs:
+    if "cuda_graphs" in cfg.explicit:
         return cfg.speed.cuda_graphs
     has_fixed_shapes = cfg.batch.pack or bool(cfg.batch.input_shapes)
     needs_host = cfg.flat["sparse_embed_grad"] or cfg.distributed.fully_sharded

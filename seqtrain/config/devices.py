@@ -200,14 +200,9 @@ class SpeedOptions(Options):
     )
     cuda_graphs: bool = option(
         False,
-        "replay each batch's pass as a CUDA graph even with --compile or on several workers,"
-        " which then exchange gradients after it (default: only on one GPU, with fixed shapes)",
+        "replay CUDA graphs even with --compile, and on several workers, which then exchange"
+        " gradients after a pass. A GPU does so unasked for fixed shapes; --no-cuda-graphs stops it",
     )
-    no_cuda_graphs: bool = option(False, "on a GPU, capture no graph")
     profile: bool = option(
         False, "time ten updates; write profile.txt and trace.json to the save directory"
     )
-
-    def check(self) -> None:
-        if self.cuda_graphs and self.no_cuda_graphs:
-            raise InputError("--cuda-graphs and --no-cuda-graphs disagree.", "Leave one out.")

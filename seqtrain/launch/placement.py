@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 
 import torch
 
+from seqtrain.backends.cuda import open_device
 from seqtrain.config.devices import DeviceOptions, DistributedOptions
 from seqtrain.errors import InputError
 from seqtrain.launch.rendezvous import LOOPBACK, Address
@@ -57,8 +58,9 @@ def choose_device(options: DeviceOptions, index: int = 0) -> torch.device:
             f"a worker needs GPU {index}, but only {gpus} are visible.",
             "Start fewer workers on this host, or check CUDA_VISIBLE_DEVICES.",
         )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    device = torch.device("cuda", index)
+    open_device(device)
+    return device
 
 
 def usable_cores() -> int:

@@ -28,6 +28,7 @@ _BATCH_ORDER = {
     "required_batch_size_multiple",
     "input_shapes",
     "pack",
+    "one_packed_shape",
     "max_source_positions",
     "max_target_positions",
     "truncate_source",

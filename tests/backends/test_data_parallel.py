@@ -50,6 +50,7 @@ FEATURES = {
         1e-3,
     ),
     "muon": ("--optimizer muon --max-update 5", 1e-3),
+    "bf16_exchange": ("--bf16-gradient-exchange --max-update 3", 1e-2),
 }
 REFUSED = {("fsdp", "sparse"), ("fsdp", "memory_efficient"), ("fsdp", "muon")}
 ON_TWO = [(2, s, f) for s in SHARDINGS for f in FEATURES if (s, f) not in REFUSED]

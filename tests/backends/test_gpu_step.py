@@ -79,7 +79,6 @@ def test_a_recomputed_layer_drops_what_it_dropped_before(data, tmp_path, fused_d
         (("--cpu", "--pack", "--cuda-graphs"), "needs a GPU"),
         (("--cuda-graphs",), "fixed shapes"),
         (("--pack", "--cuda-graphs", "--sparse-embed-grad"), "--sparse-embed-grad"),
-        (("--pack", "--cuda-graphs", "--no-cuda-graphs"), "disagree"),
         (("--tpu", "--compile"), "XLA"),
         (("--tpu", "--bf16-gradient-exchange"), "XLA"),
     ],

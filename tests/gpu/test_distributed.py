@@ -5,6 +5,8 @@ import signal
 import pytest
 import torch
 
+from tests.gpu.jobs import IS_SIMULATED, assert_follows_the_cpu, fast_forms
+from tests.gpu.jobs import JOB as SHORT_JOB
 from tests.launch.processes import output_of, started, wait_for
 from tests.support.commands import TINY, curve, record, seqtrain_process
 
@@ -12,6 +14,8 @@ pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices"),
 ]
+
+needs_nccl = pytest.mark.skipif(IS_SIMULATED, reason="needs two real GPUs")
 
 JOB = [*TINY, "--max-tokens", 64, "--dropout", 0.1, "--clip-norm", 1, "--log-interval", 1]
 ONE = ["--distributed-world-size", 1, "--update-freq", 4]
@@ -40,6 +44,28 @@ def alone(data, tmp_path_factory):
     }
 
 
+@pytest.mark.parametrize(
+    ("job", "exchange"),
+    [
+        ("--pack --bf16 --max-update 4", "--bf16-gradient-exchange"),
+        ("--pack --fp16 --fp16-init-scale 4 --max-update 4", "--zero-sharding os --cuda-graphs"),
+    ],
+)
+def test_a_short_run_on_two_gpus_is_the_cpus(data, tmp_path, job, exchange):
+    flags = [
+        *job.split(),
+        *exchange.split(),
+        "--distributed-world-size",
+        2,
+        "--bucket-cap-mb",
+        0.03,
+    ]
+    seqtrain_process("train", data, *SHORT_JOB, *flags, "--save-dir", tmp_path)
+    assert fast_forms(tmp_path)["graphs"] and all(fast_forms(tmp_path).values())
+    assert_follows_the_cpu(data, tmp_path, f"{job} --update-freq 2")
+
+
+@needs_nccl
 @pytest.mark.parametrize(("sharding", "feature"), CASES)
 def test_two_gpus_give_the_curve_of_one(data, alone, tmp_path, sharding, feature):
     flags, tolerance = FEATURES[feature]
@@ -51,6 +77,7 @@ def test_two_gpus_give_the_curve_of_one(data, alone, tmp_path, sharding, feature
     assert found["loss"] == pytest.approx(expected["loss"], abs=tolerance)
 
 
+@needs_nccl
 @pytest.mark.parametrize("sharding", SHARDINGS)
 def test_a_signal_saves_a_checkpoint_that_one_gpu_resumes(data, tmp_path, sharding):
     run, log = tmp_path / "run", tmp_path / "log"
@@ -64,6 +91,7 @@ def test_a_signal_saves_a_checkpoint_that_one_gpu_resumes(data, tmp_path, shardi
     assert curve(train(data, run, *ONE, updates=updates)) == pytest.approx(expected, abs=2e-3)
 
 
+@needs_nccl
 def test_a_worker_that_waits_in_nccl_for_a_dead_one_ends(data, tmp_path):
     words = [*JOB, *TWO, "--max-update", 12, "--distributed-timeout", 60, "--save-dir", tmp_path]
     with started("-m", "tests.launch.jobs", data, *words) as job:

@@ -6,6 +6,7 @@ using namespace c10;
 
 struct SimulatedGuard : impl::NoOpDeviceGuardImpl<DeviceType::CUDA> {
   Device getDevice() const override { return Device(DeviceType::CUDA, 0); }
+  DeviceIndex deviceCount() const noexcept override { return 8; }
   Stream getStream(Device device) const noexcept override { return Stream(Stream::DEFAULT, device); }
   Stream getDefaultStream(Device device) const override { return getStream(device); }
   void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override {}

@@ -34,7 +34,7 @@ def install():
 
 def _patch_cuda(count):
     def set_device(device):
-        GPU.index = device if isinstance(device, int) else device.index
+        GPU.index = device if isinstance(device, int) else device.index or 0
 
     def properties(device=None):
         major, minor = GPU.capability
