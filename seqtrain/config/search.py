@@ -47,11 +47,30 @@ class SearchOptions(Options):
         "sample among the fewest tokens that reach this probability; overrides --sampling-topk",
         at_most=1,
     )
-    seed: int = option(1, "seed of the sampling", at_least=0)
+    diverse_beam_groups: int = option(
+        -1, "split the beam into this many groups, which avoid each other's tokens; -1: none"
+    )
+    diverse_beam_strength: float = option(
+        0.5,
+        "what a token costs for each time that an earlier group chose it",
+        at_least=0,
+        at_most=1e6,
+    )
+    diversity_rate: float = option(
+        -1.0, "a hypothesis's nth best continuation costs n times this; -1: nothing", at_most=1e6
+    )
+    constraints: Literal["ordered", "unordered"] | None = option(
+        None,
+        "force phrases into the translations, in their order (if no value is given) or in any. "
+        "interactive reads them after tabs on each line, and translate from --glossary",
+        bare="ordered",
+    )
+    seed: int = option(1, "seed of the sampling, and of --retain-dropout", at_least=0)
     no_beamable_mm: bool = option(False, "no effect: it changes no result in fairseq either")
     no_early_stop: bool = option(False, "no effect, as in fairseq")
 
     def check(self) -> None:
+        self._check_strategy()
         if self.sampling and self.nbest != self.beam:
             raise InputError(
                 f"--sampling draws --beam {self.beam} samples, but --nbest is {self.nbest}.",
@@ -65,6 +84,29 @@ class SearchOptions(Options):
             )
         if self.max_len_a == 0 and self.min_len > self.max_len_b:
             raise InputError(f"--min-len {self.min_len} is above --max-len-b {self.max_len_b}.")
+
+    @property
+    def strategy_flags(self) -> set[str]:
+        """Those that are on, of the flags that replace the plain beam search."""
+        strategies = {
+            "--sampling": self.sampling,
+            "--diverse-beam-groups": self.diverse_beam_groups > 0,
+            "--diversity-rate": self.diversity_rate > 0,
+            "--constraints": self.constraints,
+        }
+        return {flag for flag, is_on in strategies.items() if is_on}
+
+    def _check_strategy(self) -> None:
+        groups = self.diverse_beam_groups
+        if len(chosen := sorted(self.strategy_flags)) > 1:
+            raise InputError(f"{chosen[0]} and {chosen[1]} exclude each other.")
+        if groups > 0 and self.beam % groups:
+            raise InputError(
+                f"--beam {self.beam} cannot be split into {groups} equal groups.",
+                "Make it a multiple of --diverse-beam-groups.",
+            )
+        if "diverse_beam_strength" in self.given and "diverse_beam_groups" not in self.given:
+            raise InputError("--diverse-beam-strength needs --diverse-beam-groups.")
 
     def longest_translation(self, source_length: int, max_target_positions: int) -> int:
         """In tokens, without the end marker."""
@@ -151,6 +193,7 @@ class EvalBleuOptions(BleuOptions):
 
     def eval_bleu_search(self) -> SearchOptions:
         readers = {d.name: word_reader(d) for d in declarations(SearchOptions)}
+        del readers["constraints"]  # a validation set has none
         given = {}
         for key, value in self.eval_bleu_args.items():
             name = str(key).replace("-", "_")

@@ -1,4 +1,4 @@
-"""Beam search and sampling, over a step function.
+"""The search, over a step function and a Strategy, which picks each step's candidates.
 
 The device chooses which hypotheses go on and which end, and notes each step's choices. The host
 reads those notes every few steps, to learn which sentences are finished, and at last follows them
@@ -8,7 +8,7 @@ Where they are compiled, it stays as a dead row, and every step replays one grap
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from threading import Event
 from typing import Any, NamedTuple, Protocol
 
@@ -20,23 +20,15 @@ from torch import Tensor
 from seqtrain.backends.base import Backend
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.vocabulary import Vocabulary
-from seqtrain.ops.reference import Ops
+from seqtrain.decode.constrained import Constrained
+from seqtrain.decode.diverse import DiverseGroups, DiverseSiblings
+from seqtrain.decode.sampling import Sampling
+from seqtrain.decode.strategy import Request, Strategy, count_to
 
 _ANY_TOKEN = -1
 """In place of a forced token, where the choice is free."""
 # Each read leaves an accelerator idle, and each step between two may be one too many.
 _STEPS_BETWEEN_READS = 4
-
-
-@dataclass(frozen=True)
-class Request:
-    """What is asked for one sentence."""
-
-    number: int
-    """The sentence's place in the input, from which sampling draws."""
-    longest: int
-    """The most tokens before the end marker."""
-    prefix: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -48,6 +40,10 @@ class Hypothesis:
     score: float
     reached_limit: bool = False
     """The length limit ended it, and not the model."""
+    attention: np.ndarray | None = field(default=None, compare=False)
+    """[tokens, source ids], where alignments are asked for."""
+    unk: str | Sequence[str] = "<unk>"
+    """What is written for <unk>, or for each in turn."""
 
 
 class StepFunction(Protocol):
@@ -79,8 +75,8 @@ class _Rules(NamedTuple):
     """[B] the only token that may come next, or _ANY_TOKEN."""
     end_bias: Tensor | None
     """[B] -inf where it is too early for the end marker, and else 0."""
-    draws: Tensor | None
-    """[B, K] uniform in (0, 1], when sampling."""
+    step_input: Tensor | None
+    """[B, ...] the strategy's own."""
 
     def rows(self, rows: slice) -> "_Rules":
         return _Rules(*(None if rule is None else rule[rows] for rule in self))
@@ -98,16 +94,28 @@ class _Choices(NamedTuple):
     """Those that take the end marker, where the score is finite."""
 
 
+def _strategy_for(options: SearchOptions) -> type[Strategy]:
+    if options.sampling:
+        return Sampling
+    if options.diverse_beam_groups > 0:
+        return DiverseGroups
+    if options.diversity_rate > 0:
+        return DiverseSiblings
+    return Constrained if options.constraints else Strategy
+
+
 class Search:
     """Searches one batch at a time. Where shapes are compiled, all must have the same shape."""
 
     def __init__(self, model: StepFunction, options: SearchOptions, backend: Backend) -> None:
         self._options, self._backend = options, backend
         reads_are_free = backend.device.type == "cpu" and not backend.traces
-        self._interval = 1 if reads_are_free else _STEPS_BETWEEN_READS
-        self._beams = _Beams(model, options, backend, self._interval)
+        self._strategy = _strategy_for(options)(options, model.vocabulary.target, backend.ops)
+        stays_on_device = self._strategy.stays_on_device
+        self._interval = _STEPS_BETWEEN_READS if stays_on_device and not reads_are_free else 1
+        self._beams = _Beams(model, self._strategy, backend, self._interval)
         self._start, self._step = self._beams.start, self._beams.step
-        if backend.traces:
+        if backend.traces and stays_on_device:
             self._start, self._step = backend.capture(self._start), backend.capture(self._step)
 
     def run(
@@ -116,6 +124,7 @@ class Search:
         """Each request's hypotheses, best first: `options.beam` of them, or all that there are."""
         vocabulary = self._beams.model.vocabulary
         batch = _Batch(requests, vocabulary, self._options)
+        self._strategy.start(requests)
         self._start(source, self._send(np.full(len(requests), vocabulary.start_id)))
         self._backend.mark_step()
         for length in range(0, batch.most_steps, self._interval):
@@ -123,7 +132,13 @@ class Search:
             for step in range(steps):
                 self._step(self._rules(batch, length + step))
                 self._backend.mark_step()
-            alive = batch.note(self._beams.latest.cpu().numpy()[-steps:])
+            noted = self._beams.latest.cpu().numpy()[-steps:]
+            alive = batch.note(noted)
+            if not self._strategy.stays_on_device:
+                last = _Choices(*noted[-1])
+                self._strategy.advance(
+                    batch.sentences, last.parents.astype(int), last.tokens.astype(int)
+                )
             if not alive.any() or (cancelled and cancelled.is_set()):
                 break
             if not (self._backend.traces or alive.all()):
@@ -135,10 +150,11 @@ class Search:
         is_free = forced == _ANY_TOKEN
         is_early = is_free & (length < batch.shortest)
         end_bias = np.where(is_early, -np.inf, 0)
+        step_input = self._strategy.step_input(batch.sentences, length)
         return _Rules(
             forced=self._send(forced) if always or not is_free.all() else None,
             end_bias=self._send(end_bias) if always or is_early.any() else None,
-            draws=self._send(batch.draws()) if self._options.sampling else None,
+            step_input=None if step_input is None else self._send(step_input),
         )
 
     def _drop_finished(self, batch: "_Batch", alive: np.ndarray) -> None:
@@ -165,22 +181,22 @@ class _Beams:
     """The device's part. Row b holds K hypotheses of one sentence, all of one length."""
 
     def __init__(
-        self, model: StepFunction, options: SearchOptions, backend: Backend, steps_noted: int
+        self, model: StepFunction, strategy: Strategy, backend: Backend, steps_noted: int
     ) -> None:
-        self.model, self._options, self._ops = model, options, backend.ops
+        self.model, self._options, self._ops = model, strategy.options, backend.ops
+        self._strategy = strategy
         self._fixed, self._steps_noted = backend.traces, steps_noted
         self._target = model.vocabulary.target
 
     def start(self, source: Any, first_tokens: Tensor) -> None:
         self.model.start(source)
         options, rows = self._options, len(first_tokens)
-        # At the first step, all hypotheses of a sentence are the same one.
-        width = options.beam if self._fixed or options.sampling else 1
+        live = self._strategy.first_hypotheses  # more would find the same continuations
+        width = options.beam if self._fixed else live
         self._tokens = first_tokens[:, None].repeat(1, width)  # [B, K] the last of each
         self._parents = torch.zeros_like(self._tokens)
         self._scores = torch.zeros_like(self._tokens, dtype=torch.float32)
-        if not options.sampling:  # or all would find the same continuations
-            self._scores = F.pad(self._scores[:, :1], (0, width - 1), value=-math.inf)
+        self._scores = F.pad(self._scores[:, :live], (0, width - live), value=-math.inf)
         self._ended = self._scores.new_zeros(rows, 1)  # how many hypotheses have
         self._history = None  # [B, K, T] all tokens so far, after padding if shapes are fixed
         if options.no_repeat_ngram_size:
@@ -196,7 +212,9 @@ class _Beams:
             rows = slice(done, done := done + len(log_probs))
             own_rules = rules.rows(rows)
             self._restrict(log_probs, own_rules, rows)
-            found.append(self._candidates(log_probs, self._scores[rows], own_rules.draws))
+            found.append(
+                self._strategy.candidates(log_probs, self._scores[rows], own_rules.step_input, rows)
+            )
         choices = self._choose(*(torch.cat(blocks) for blocks in zip(*found, strict=True)))
 
         self._parents = self._updated(self._parents, choices.parents)
@@ -235,24 +253,8 @@ class _Beams:
             _ban(log_probs, banned)
         if rules.forced is not None:
             forced = rules.forced[:, None, None]
-            others = _count(log_probs.shape[2], like=forced) != forced
+            others = count_to(log_probs.shape[2], like=forced) != forced
             log_probs.masked_fill_(others & (forced != _ANY_TOKEN), -math.inf)
-
-    def _candidates(
-        self, log_probs: Tensor, scores: Tensor, draws: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Total scores and places (parent * V + token), both [B, C] with C at least the beam."""
-        _, width, size = log_probs.shape
-        if draws is not None:
-            flat = log_probs.flatten(0, 1)
-            tokens, own_scores = _sample(flat, draws.flatten(), self._options, self._ops)
-            places = tokens.view_as(draws) + _count(width, like=tokens) * size
-            return scores + own_scores.view_as(draws), places
-        count = 2 * self._options.beam  # leaves a full beam even if every hypothesis ends
-        totals, places = self._ops.best_continuations(log_probs, scores, count)
-        if missing := count - totals.shape[1]:
-            return F.pad(totals, (0, missing), value=-math.inf), F.pad(places, (0, missing))
-        return totals, places
 
     def _choose(self, scores: Tensor, places: Tensor) -> _Choices:
         """An end marker among the first K candidates ends a hypothesis. The best K others go on."""
@@ -262,7 +264,7 @@ class _Beams:
         self._ended.add_(ends[:, :beam].float().sum(1, keepdim=True))
         goes_on = is_live & ~ends & (self._ended < beam)
         # They keep their order, as each place of a beam has its own random draws.
-        rank = _count(scores.shape[1], like=scores) + ends.float() * scores.shape[1]
+        rank = count_to(scores.shape[1], like=scores) + ends.float() * scores.shape[1]
         _, survivors = self._ops.top_k(-rank, beam)
         return _Choices(
             parents=take(parents, survivors),
@@ -290,19 +292,11 @@ class _Batch:
         for row, prefix in zip(self._prefixes, prefixes, strict=True):
             row[: len(prefix)] = prefix
         self._prefixes[self._prefixes == vocabulary.target.pad] = _ANY_TOKEN  # as in fairseq
-        self._generators = [
-            np.random.default_rng([options.seed, request.number])
-            for request in (requests if options.sampling else ())
-        ]
         self._choices: list[np.ndarray] = []
 
     def forced(self, length: int) -> np.ndarray:
         prefix = self._prefixes[self.sentences, min(length, self._prefixes.shape[1] - 1)]
         return np.where(length >= self._longest[self.sentences], self._eos, prefix)
-
-    def draws(self) -> np.ndarray:
-        generators = (self._generators[sentence] for sentence in self.sentences)
-        return 1 - np.stack([each.random(self._options.beam, np.float32) for each in generators])
 
     def note(self, choices: np.ndarray) -> np.ndarray:
         """Take in the stacked choices of some steps. Gives [B] bool, True = the row goes on."""
@@ -348,10 +342,6 @@ class _Batch:
         return sentences, lengths, tokens, sums
 
 
-def _count(end: int, like: Tensor) -> Tensor:
-    return torch.arange(end, dtype=like.dtype, device=like.device)
-
-
 def _repeats(history: Tensor, size: int, pad: int) -> Tensor:
     """[B, K, T - size + 1]: each n-gram's last token if that would now repeat it, or `pad`."""
     count = history.shape[2] - size + 1
@@ -365,34 +355,5 @@ def _repeats(history: Tensor, size: int, pad: int) -> Tensor:
 def _ban(log_probs: Tensor, tokens: Tensor) -> None:
     """Set `log_probs` [B, K, V] to -inf at `tokens` [B, K, any]. `scatter_` would need int64."""
     rows, width, size = log_probs.shape
-    places = (_count(rows * width, like=tokens).view(rows, width, 1) * size + tokens).flatten()
+    places = (count_to(rows * width, like=tokens).view(rows, width, 1) * size + tokens).flatten()
     log_probs.view(-1).index_add_(0, places, log_probs.new_full(places.shape, -math.inf))
-
-
-def _sample(
-    log_probs: Tensor, draws: Tensor, options: SearchOptions, ops: Ops
-) -> tuple[Tensor, Tensor]:
-    """log_probs [N, V], draws [N] -> a token for each row, and its log-probability, both [N, 1]"""
-    size = log_probs.shape[1]
-    if options.sampling_topp <= 0 and options.sampling_topk <= 0:
-        tokens = _draw(log_probs, draws).to(ops.index_dtype)
-        return tokens, ops.take(log_probs, tokens)
-    ranked, tokens = ops.top_k(
-        log_probs, size if options.sampling_topp > 0 else options.sampling_topk
-    )
-    if options.sampling_topp > 0:
-        probabilities = ranked.exp()
-        surplus = probabilities.cumsum(1) - probabilities >= options.sampling_topp
-        ranked = ranked.masked_fill(surplus, -math.inf)
-    drawn = _draw(ranked, draws).to(ops.index_dtype)
-    return ops.take(tokens, drawn), ops.take(ranked, drawn)
-
-
-def _draw(log_weights: Tensor, draws: Tensor) -> Tensor:
-    """[N, 1] int32: the first column at which the running sum of the weights reaches the draw."""
-    weights, size = log_weights.softmax(1), log_weights.shape[1]
-    # Masked, because a parallel cumsum can round upwards across a token of weight 0.
-    running = weights.cumsum(1) * (weights > 0)
-    reached = running >= draws[:, None] * running.amax(1, keepdim=True)
-    columns = torch.arange(size, dtype=torch.int32, device=weights.device)
-    return torch.where(reached, columns, size - 1).amin(1, keepdim=True)

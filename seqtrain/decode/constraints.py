@@ -1,0 +1,93 @@
+"""How far a hypothesis has come through the phrases that it must hold, by fairseq's rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, chain
+from typing import Protocol
+
+Phrase = tuple[int, ...]
+
+
+class ConstraintState(Protocol):
+    @property
+    def tokens_met(self) -> int:
+        """Those of the phrases that are complete, and of the one that is begun."""
+
+    @property
+    def is_finished(self) -> bool: ...
+
+    def next_tokens(self) -> set[int]:
+        """Those that the search must consider, however unlikely they are."""
+
+    def after(self, token: int) -> "ConstraintState": ...
+
+
+def first_state(phrases: Sequence[Sequence[int]], *, ordered: bool) -> ConstraintState:
+    own = tuple(map(tuple, phrases))
+    if ordered:
+        return OrderedState(tuple(chain(*own)), frozenset(accumulate(map(len, own), initial=0)))
+    return UnorderedState(own, missing=own)
+
+
+@dataclass(frozen=True)
+class OrderedState:
+    """The phrases come in their order. One that is broken off starts them all over."""
+
+    tokens: Phrase
+    """The phrases end to end."""
+    gaps: frozenset[int]
+    """The counts of tokens after which other text may come."""
+    tokens_met: int = 0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.tokens_met == len(self.tokens)
+
+    def next_tokens(self) -> set[int]:
+        restart = self.tokens[:1] if self.tokens_met > 1 else ()
+        return {*restart, *self.tokens[self.tokens_met : self.tokens_met + 1]}
+
+    def after(self, token: int) -> "OrderedState":
+        if not self.is_finished and token == self.tokens[self.tokens_met]:
+            return replace(self, tokens_met=self.tokens_met + 1)
+        if self.tokens_met in self.gaps:
+            return self
+        return replace(self, tokens_met=int(token == self.tokens[0]))
+
+
+@dataclass(frozen=True)
+class UnorderedState:
+    """The phrases come in any order. A phrase is ticked off once no longer one can follow."""
+
+    phrases: tuple[Phrase, ...]
+    missing: tuple[Phrase, ...]
+    begun: Phrase = ()
+    """The latest tokens, with which a missing phrase starts."""
+
+    @property
+    def tokens_met(self) -> int:
+        return sum(map(len, self.phrases)) - sum(map(len, self.missing)) + len(self.begun)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.missing in ((), (self.begun,))
+
+    def next_tokens(self) -> set[int]:
+        size = len(self.begun)
+        continuing = (p[size] for p in self.phrases if len(p) > size and p[:size] == self.begun)
+        return {*(phrase[0] for phrase in self.phrases), *continuing}
+
+    def after(self, token: int) -> "UnorderedState":
+        if self._count_starting(longer := (*self.begun, token)):
+            return replace(self, begun=longer)
+        if not self.begun:
+            return self
+        missing = list(self.missing)
+        if complete := [phrase for phrase in missing if self.begun[: len(phrase)] == phrase]:
+            missing.remove(max(complete, key=len))
+        # The phrase that was begun does not count as one that this token could start.
+        starts_another = self._count_starting((token,)) > (token == self.begun[0])
+        return UnorderedState(self.phrases, tuple(missing), (token,) if starts_another else ())
+
+    def _count_starting(self, start: Phrase) -> int:
+        return sum(phrase[: len(start)] == start for phrase in self.missing)
