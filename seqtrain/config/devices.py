@@ -201,7 +201,7 @@ class SpeedOptions(Options):
     cuda_graphs: bool = option(
         False,
         "replay CUDA graphs even with --compile, and on several workers, which then exchange"
-        " gradients after a pass. A GPU does so unasked for fixed shapes; --no-cuda-graphs stops it",
+        " gradients after a pass. Fixed shapes are replayed by default, unless --no-cuda-graphs",
     )
     profile: bool = option(
         False, "time ten updates; write profile.txt and trace.json to the save directory"

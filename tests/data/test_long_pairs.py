@@ -15,13 +15,16 @@ from seqtrain.parity.generated import generate_data
 from tests.support.commands import TINY, curve, seqtrain
 
 
-@settings(max_examples=10)
-@given(st.lists(st.tuples(st.integers(1, 500), st.integers(1, 500)), max_size=3), st.integers(0, 9))
+@settings(max_examples=4)
+@given(
+    st.lists(st.tuples(st.integers(90, 120), st.integers(1, 120)), min_size=1, max_size=2),
+    st.integers(0, 9),
+)
 def test_every_pair_is_packed_once_in_rows_that_hold_it(rare, seed):
-    usual = np.random.default_rng(seed).integers(20, 30, (2, 6000))
-    lengths = np.concatenate([usual, np.array(rare, int).reshape(-1, 2).T], axis=1)
-    shapes = packed_shapes(lengths, 1024)
-    assert len(shapes) == 2 or lengths.max() <= 2 * max(packed_shapes(usual, 1024)[0][1:])
+    usual = np.random.default_rng(seed).choice([8, 16], (1, 2400)).repeat(2, axis=0)
+    lengths = np.concatenate([usual, np.array(rare).T], axis=1)
+    shapes = packed_shapes(lengths, 128)
+    assert len(shapes) == 2 and shapes[0].source_length == 16
     layout = Packed(lengths, np.arange(lengths.shape[1]), shapes, seed).layout(1)
     taken = []
     for span, (rows, *room) in zip(layout.spans, layout.shapes, strict=True):

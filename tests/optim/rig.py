@@ -1,5 +1,7 @@
 """A real Trainer around a few bare tensors, whose gradients a test dictates."""
 
+from types import SimpleNamespace
+
 import torch
 from torch import nn
 
@@ -84,7 +86,8 @@ class Rig:
                 self.model.stack.layers.register_parameter(name, parameter)
             self.names[name] = "table.weight" if name == "table" else f"stack.layers.{name}"
         backend = BareBackend(self.device, self.settings, traced)
-        self.trainer = Trainer(grouped(self.settings), backend, None, self.model, TrainState())
+        task = SimpleNamespace(vocabulary=None)
+        self.trainer = Trainer(grouped(self.settings), backend, task, self.model, TrainState())
         self.params = self.trainer.params
 
     def backward(self, **gradients):

@@ -16,7 +16,7 @@ from unittest import mock
 import numpy as np
 
 from seqtrain.config.resolve import grouped, parse_train_settings
-from seqtrain.data.task import TASKS
+from seqtrain.data.task import build_task
 from seqtrain.errors import SeqtrainError
 from seqtrain.launch.start import single_backend
 from seqtrain.ops.cuda import kernels
@@ -67,9 +67,7 @@ def steady_update(flags):
             mock.patch("seqtrain.model.transformer.initialize"),
             mock.patch("seqtrain.ops.fast_forms.fault_of", return_value=None),
         ):
-            trainer, _ = build_trainer(
-                cfg, single_backend(cfg.distributed), TASKS[cfg.job.task](cfg)
-            )
+            trainer, _ = build_trainer(cfg, single_backend(cfg.distributed), build_task(cfg))
         return trainer, max(islice(trainer.loader.rest_of_epoch(1, 0), 4), key=tokens_in)
 
 
