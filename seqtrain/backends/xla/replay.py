@@ -12,11 +12,14 @@ import gc
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import zip_longest
 from types import FunctionType, ModuleType
 from typing import Any
 from weakref import ref
 
 import torch
+import torch_xla.core.xla_builder as builder
+import torch_xla.core.xla_op_registry as registry
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from torch_xla import _XLAC
@@ -43,6 +46,10 @@ _NEEDED_CALLS = (
 
 KeepLayout = Callable[[Tensor, Tensor | None], None]
 """Gives an output the sharding of the input whose place it takes, if it takes any."""
+
+_depending_on = registry.register(
+    "depending_on", lambda first, *_: builder.Op.scalar(first.builder(), 0, builder.Type.PRED)
+)
 
 
 class _Graph:
@@ -110,6 +117,8 @@ class Replay:
         state = _reachable_tensors(self._step, self._device)
         _give_own_buffers([*tensors, *state])
         buffers = {id(tensor): _buffer(tensor) for tensor in state}
+        # A buffer is known by its address, which a constant could get if the step freed it.
+        _, in_use = _XLAC._get_tensors_xla_device_data_node(state)
         holders: dict[int, Tensor | int] = {buffers[id(tensor)]: tensor for tensor in state}
         holders |= {_buffer(tensor): number for number, tensor in enumerate(tensors)}
 
@@ -130,21 +139,26 @@ class Replay:
             or _is_pending(tensor)
             or _buffer(tensor) != buffers[id(tensor)]
         )
-        outputs = [first if _is_pending(first) else _copy(first) for first, *_ in changed]
-        outputs += [] if result is None else [_copy(result)]
-        _, inputs = _XLAC._get_tensors_xla_device_data_node(outputs)
+        results = [] if result is None else [_copy(result)]
+        anchor, inputs = _ordered_inputs([*(_output(first) for first, *_ in changed), *results])
         by_buffer = {_buffer(tensor): tensor for tensor in inputs}
         constants = [tensor for buffer, tensor in by_buffer.items() if buffer not in holders]
         if any(tensor.dim() for tensor in constants):
             self._give_up("the step uses a tensor that is neither an argument nor its object's")
             return result
 
-        replaced = [by_buffer.get(buffers.get(id(first), 0)) for first, *_ in changed]
-        for output, old in zip(outputs, [*replaced, None], strict=False):
+        del in_use
+        # XLA deals the donated buffers of a size to the outputs in order, and copies any tensor
+        # that gets another's. So the outputs follow the order of the inputs that they replace.
+        places = {buffer: at for at, buffer in enumerate(by_buffer)}
+        changed.sort(key=lambda same: places.get(buffers.get(id(same[0]), 0), len(places)))
+        outputs = [anchor, *(_output(first) for first, *_ in changed), *results]
+        replaced = [None, *(by_buffer.get(buffers.get(id(first), 0)) for first, *_ in changed)]
+        for output, old in zip_longest(outputs, replaced):
             self._keep_layout(output, old)
         digest = runtime.compile_graph(outputs, [old for old in replaced if old is not None])
         sources = [holders.get(buffer, tensor) for buffer, tensor in by_buffer.items()]
-        graph = self._graphs[shapes] = _Graph(digest, sources, constants, changed)
+        graph = self._graphs[shapes] = _Graph(digest, sources, constants, [[], *changed])
         runtime.drop_trace(self._device)
         return graph.run(inputs)
 
@@ -191,6 +205,19 @@ def _give_own_buffers(tensors: list[Tensor]) -> None:
         taken.add(buffer)
     runtime.mark_step()
     runtime.wait_for_device()
+
+
+def _ordered_inputs(outputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """A graph takes its inputs in the order of their first use, which depends on its outputs'.
+
+    Returns a constant that uses them all, and their order in any graph whose first output that is.
+    """
+    anchor = _depending_on(*_XLAC._get_tensors_xla_device_data_node(outputs)[1])
+    return anchor, _XLAC._get_tensors_xla_device_data_node([anchor])[1]
+
+
+def _output(tensor: Tensor) -> Tensor:
+    return tensor if _is_pending(tensor) else _copy(tensor)
 
 
 def _copy(tensor: Tensor) -> Tensor:
