@@ -15,11 +15,11 @@ from typing import Any
 from benchmarks.processes import run
 from benchmarks.workloads import Bench
 
-# The host's work depends on the number of tensors, and not on their size.
+# The host's work depends on the number of tensors and of their shapes, and not on their size.
 _JOB = """
     --tpu --num_cores 1 --recipe base --bf16 --input_shapes 1x32 --max-update 16
-    --encoder-embed-dim 32 --encoder-ffn-embed-dim 32 --decoder-embed-dim 32
-    --decoder-ffn-embed-dim 32 --disable-validation --no-save
+    --encoder-embed-dim 32 --encoder-ffn-embed-dim 64 --decoder-embed-dim 32
+    --decoder-ffn-embed-dim 64 --disable-validation --no-save
 """
 _FIRST_STEADY_UPDATE = 4
 

@@ -94,8 +94,9 @@ class Backend(Protocol):
     def capture(self, step: Step) -> Step:
         """The same function, in the form that is quickest to run again and again.
 
-        Its arguments are tensors, alone or in tuples, and it returns a tensor or None. It reads
-        nothing back, and whatever else it changes is a tensor, changed in place.
+        Its arguments are tensors or None, alone or in tuples, and it returns a tensor or None. It
+        reads nothing back, and whatever else it changes is a tensor, changed in place. It may also
+        leave new tensors on its object, which each later call then overwrites.
         """
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:

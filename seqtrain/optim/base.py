@@ -39,7 +39,7 @@ class Optimizer(ABC):
     """A subclass gives the shapes of its state, and its formula in `update`.
 
     A GPU pays for each kernel. There a flat buffer takes one fused kernel, or parameters of one
-    shape go to `update` as one stack.
+    shape go to `update` as one stack. On XLA they are kept as stacks, for every optimiser.
     """
 
     is_elementwise = True
@@ -50,14 +50,16 @@ class Optimizer(ABC):
         self._state = params.scatter(self._zeros)
         flat = [buffer for buffer in params.own_buffers if isinstance(buffer, FlatParameter)]
         self._fused = self._fused_updates(flat)
-        self.steps_stacks = params.device.type == "cuda" and not self.is_elementwise
+        self.steps_stacks = params.keeps_stacks or (
+            params.device.type == "cuda" and not self.is_elementwise
+        )
         """Then the tensors of a dense parameter have one more axis in `update`, the first."""
         self._stacks = list(self._stacked(flat)) if self.steps_stacks else []
 
         taken = flat if self._fused or self._stacks else []
         self._buffers = [buffer for buffer in params.own_buffers if buffer not in taken]
         members = {member for buffer in self._buffers for member in buffer.members}
-        self._singles = [parameter for parameter in params.trained if parameter in members]
+        self._singles = [parameter for parameter in params.own if parameter in members]
         stepped = self._buffers if self.is_elementwise else self._singles
         self._groups = self.grouped([p for p in stepped if p.master is not None])
 
@@ -145,7 +147,7 @@ class Optimizer(ABC):
         numbers = self._params.numbers
         if factor.dim():
             grads = [parameter.grad for parameter in self._singles]
-            torch._foreach_mul_(grads, [factor[numbers[parameter]] for parameter in self._singles])
+            torch._foreach_mul_(grads, [_pick(factor, numbers[p]) for p in self._singles])
         else:
             torch._foreach_mul_([buffer.grad for buffer in self._buffers], factor)
         for group in self._groups:
@@ -155,7 +157,7 @@ class Optimizer(ABC):
             self._step_values({parameter: value}, inputs)
             if parameter.weight.dtype == torch.bfloat16:
                 value = round_stochastically(value, key ^ numbers[parameter], self._params.bitcast)
-            parameter.value.copy_(value)
+            parameter.set_weight(value)
 
     def _step_values(self, values: Mapping[MasterParameter, Tensor], inputs: StepInputs) -> None:
         with ExitStack() as stack:
@@ -206,3 +208,10 @@ class Optimizer(ABC):
     def _with_l2(self, value: Tensor, grad: Tensor) -> Tensor:
         decay = self.options.weight_decay
         return grad.add_(value * decay) if decay else grad
+
+
+def _pick(values: Tensor, numbers: int | Tensor) -> Tensor:
+    """`values[numbers]`, for which XLA would widen the numbers to 64 bits."""
+    if isinstance(numbers, int):
+        return values[numbers]
+    return values.index_select(0, numbers.flatten()).view_as(numbers)

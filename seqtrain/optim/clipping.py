@@ -50,13 +50,7 @@ class Clipper:
 
         if options.clip_tensor_value is not None:
             torch._foreach_mul_(flat_grads, unscale)
-            lowest, highest = options.clip_tensor_value
-            chosen = [
-                parameter.grad for parameter in params.trained if parameter.name in self.chosen
-            ]
-            if chosen:
-                torch._foreach_clamp_min_(chosen, lowest)
-                torch._foreach_clamp_max_(chosen, highest)
+            params.clamp_grads(self.chosen, *options.clip_tensor_value)
             unscale = torch.ones_like(unscale)
             clipped_norms = params.norms(grads, 2) if options.clip_norm else norms
 

@@ -93,7 +93,10 @@ class MasterParameter:
 
     def copy_to_model(self) -> None:
         if self.has_own_master:
-            self.weight.detach().copy_(self.value)
+            self.set_weight(self.value)
+
+    def set_weight(self, value: Tensor) -> None:
+        self.weight.detach().copy_(value)
 
 
 class FlatParameter(MasterParameter):

@@ -98,6 +98,8 @@ class Muon(Adam):
 
     def grouped(self, parameters: list[MasterParameter]) -> list[list[MasterParameter]]:
         """Matrices of one shape are orthogonalised as a batch."""
+        if self.steps_stacks:
+            return [[parameter] for parameter in parameters]
         groups = defaultdict(list)
         for parameter in parameters:
             is_matrix = "momentum_buffer" in self._state[parameter]

@@ -3,7 +3,7 @@
 Backends subclass `Parameters` to sum over workers, to shard, or to suit a device that traces.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -32,6 +32,8 @@ class Parameters:
 
     has_fused_kernels = True
     """False where a compiler fuses the plain operations, and torch's fused ones do not run."""
+    keeps_stacks = False
+    """True where `buffers` and `own` hold stacks of dense parameters, and not the parameters."""
     exchanges_in_backward = False
     """True where an update's last backward pass sends gradients as they become complete."""
     exchanges_in_update = False
@@ -58,7 +60,10 @@ class Parameters:
         self._unsummed: dict[MasterParameter, Tensor] = {}
         self.trained = self._move_to_device()
         """Every trained parameter, a tied one once, in the model's order."""
-        self.numbers = {parameter: number for number, parameter in enumerate(self.trained)}
+        self.numbers: dict[MasterParameter, int | Tensor] = {
+            parameter: number for number, parameter in enumerate(self.trained)
+        }
+        """Their places in `trained`. A stack has one for each of its parts, [N, 1, ...] int32."""
         self.buffers = self._flatten(buffer_bytes)
         """The same memory in few pieces, for whatever treats all elements alike."""
         self.sums = torch.zeros(num_sums, device=device)
@@ -101,12 +106,19 @@ class Parameters:
             if embedding and embedding.sparse:
                 parameter = self._sparse_parameter(name, weight, master)
             else:
-                parameter = MasterParameter(name, weight, master, is_embedding=bool(embedding))
+                parameter = self._dense_parameter(
+                    name, weight, master, is_embedding=bool(embedding)
+                )
             if embedding:
                 embedding.grad_sink = partial(parameter.add_rows, self.model.ops)
             weight.register_post_accumulate_grad_hook(partial(self._take_gradient, parameter))
             trained.append(parameter)
         return trained
+
+    def _dense_parameter(
+        self, name: str, weight: Tensor, master: Tensor | None, *, is_embedding: bool
+    ) -> MasterParameter:
+        return MasterParameter(name, weight, master, is_embedding=is_embedding)
 
     def _sparse_parameter(
         self, name: str, weight: Tensor, master: Tensor | None
@@ -169,6 +181,11 @@ class Parameters:
         """[len(trained)]: the L1 or L2 norms of the whole tensors that these are the shards of."""
         return torch.stack(torch._foreach_norm(list(tensors), order))
 
+    def clamp_grads(self, names: Container[str], lowest: float, highest: float) -> None:
+        if grads := [parameter.grad for parameter in self.trained if parameter.name in names]:
+            torch._foreach_clamp_min_(grads, lowest)
+            torch._foreach_clamp_max_(grads, highest)
+
     def bitcast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """The same bits, read as another type of their width."""
         return tensor.view(dtype)
@@ -206,9 +223,12 @@ class Parameters:
     def gather(self, states: Mapping[str, State]) -> dict[str, State]:
         """Whole CPU copies of all workers' `states`. All call this; only rank 0's result counts."""
         return {
-            name: {kind: cpu_copy(tensor) for kind, tensor in state.items()}
+            name: {kind: self._whole(tensor) for kind, tensor in state.items()}
             for name, state in states.items()
         }
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return cpu_copy(tensor)
 
     def gather_values(self, values: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Every parameter's most exact value, or else `values`, in the same way."""

@@ -49,7 +49,10 @@ RECIPE = [
 # Each is added to PLAIN. Those of one precision share the graph of a batch.
 VARIANTS = {
     "sgd": ["--optimizer", "sgd", "--momentum", 0.9, "--weight-decay", 0.01],
-    "nag": ["--optimizer", "nag"],
+    "nag": [
+        *("--optimizer", "nag", "--clip-tensor-value", -0.002, 0.002),
+        *("--clip-tensor-exclude", "*.k_proj.*", "*.v_proj.*"),
+    ],
     "adagrad": ["--optimizer", "adagrad"],
     "adafactor": ["--optimizer", "adafactor"],
     "autocast": [
@@ -106,7 +109,9 @@ class Jobs:
         }
 
     def _golden(self, name, workers):
-        flags = "--update-freq", 2 // workers, "--golden", golden("packed"), "--no-save"
+        """Eight devices each take one of the eight rows of an update's two batches."""
+        sizes = ("--input_shapes", "1x24") if workers == 8 else ("--update-freq", 2 // workers)
+        flags = *sizes, "--golden", golden("packed"), "--no-save"
         return Job.of(self.root / name, self.golden_data, *JOBS["packed"], *flags, model=[])
 
     def _lengths(self, name):
@@ -182,6 +187,7 @@ class Jobs:
         jobs = {
             "plain": self.plain("eight-plain", 8, updates=8),
             **self._interrupted("eight", 8, 8),
+            "golden": self._golden("eight-golden", 8),
         }
         return on_xla(jobs, "--num_cores", 8)
 
@@ -191,5 +197,6 @@ class Jobs:
             "resumed": self.plain("spmd-resumed", 8, updates=10).after(self.cpu("begun")),
             **self._interrupted("spmd", 8),
             "masters": self._variant("spmd", "masters", 8),
+            "golden": self._golden("spmd-golden", 8),
         }
         return on_xla(jobs, "--spmd", "--num_cores", 8)

@@ -138,6 +138,7 @@ def unfit_for_a_tpu(graph):
 def describe(graph):
     return {
         "digest": hashlib.sha256(graph.encode()).hexdigest(),
+        "outputs": graph.partition("\n")[0].partition("->")[2].count("["),
         "barriers": graph.count(" opt-barrier("),
         "collectives": sum(map(graph.count, COLLECTIVES)),
         "pinned": graph.count("constrain_layout=true"),
@@ -234,6 +235,7 @@ class Spy:
             "sentences": self._sentences,
             "tables": len({id(t.weight) for t in (*tables, model.decoder.output_projection)}),
             "trained": len(trained),
+            "stacks": len(self._params.buffers),
             "most_reused_buffers": max(count for _, count in aliased[2]) if aliased else 0,
             "formats": {
                 "parameters": sorted({str(each.weight.dtype) for each in trained}),

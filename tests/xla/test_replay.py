@@ -2,7 +2,10 @@
 
 import logging
 import multiprocessing
+import os
+import re
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -71,6 +74,46 @@ def a_copy_is_not_taken_for_its_original():
     assert total(1, 1, 1) == [4, 6, 8] and total.weight.cpu().tolist() == [1, 1]
 
 
+def a_constant_is_not_taken_for_state_that_was_overwritten():
+    total = Total()
+    unread = [total.pair(0) for _ in range(50)]
+
+    def step(x):
+        for tensor in unread:
+            tensor.copy_(x + x)  # frees its buffer
+        return sum(x * (number + 0.5) for number in range(100)).sum()
+
+    total.step = total.backend.capture(step)
+    assert total(1, 2, 3) == [10_000, 20_000, 30_000]
+
+
+def state_is_updated_without_a_copy():
+    """Read from what the compiler has made of the graph."""
+    total = Total()
+    from seqtrain.backends.xla.stacks import StackedParameter, StackMember
+
+    def ones():
+        return torch.ones(5, 7).to(total.backend.device)
+
+    parts = [StackMember(name, ones(), None, is_embedding=False) for name in "abc"]
+    stack, others = StackedParameter(parts), [ones() for _ in range(6)]
+
+    def step(x):
+        for number, part in enumerate(parts):
+            part.add_gradient(part.weight * x[0] * number)
+        for at in (3, 0, 5, 1, 4, 2):
+            others[at].add_(stack.grad[at % 3])
+        return stack.grad.sum() + others[1].sum()
+
+    total.step = total.backend.capture(step)
+    assert total(1, 2) == [35 * (3 + 2), 35 * (9 + 5)]
+    folder = re.search(r"--xla_dump_to=(\S+)", os.environ["XLA_FLAGS"])[1]
+    dumps = Path(folder).glob("*after_optimizations.txt")
+    (graph,) = (text for text in map(Path.read_text, dumps) if "dynamic-update-slice(" in text)
+    assert graph.count("may-alias") == 7
+    assert not re.findall(r".*5,7\]\S* copy\(.*", graph)
+
+
 def warned(run):
     with mock.patch.object(logging.Logger, "warning") as warning:
         run()
@@ -120,9 +163,13 @@ def the_check_of_graphs_finds_int64_and_gather():
 
 
 @pytest.fixture(scope="module")
-def xla_process():
+def xla_process(tmp_path_factory):
     """A process can set up XLA's devices only once."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path_factory.mktemp('graphs')}"
+    with (
+        mock.patch.dict(os.environ, XLA_FLAGS=flags),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
         yield pool
 
 
@@ -133,6 +180,8 @@ def xla_process():
         a_change_from_outside_is_seen,
         replaced_state_is_traced_again,
         a_copy_is_not_taken_for_its_original,
+        state_is_updated_without_a_copy,
+        a_constant_is_not_taken_for_state_that_was_overwritten,
         a_step_that_reads_the_device_is_traced_each_time,
         so_is_one_with_state_out_of_reach,
         so_is_any_where_torch_xla_lacks_a_call,

@@ -110,8 +110,8 @@ def test_a_resumed_run_is_the_uninterrupted_one_bit_for_bit(jobs, launch):
     torch.testing.assert_close(ours.optimizer.tensors, expected.optimizer.tensors, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("launch", ["one", "two"])
-def test_replicas_follow_the_golden_curve(jobs, launch):
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_the_curve_is_the_golden_one(jobs, launch):
     job = jobs.launch(launch)["golden"]
     (gate,) = job.record("result")[0]["gates"]
     assert (gate["gate"], gate["passed"], len(job.curve())) == ("golden", True, 100)
@@ -122,8 +122,16 @@ def test_one_shape_takes_few_graphs_and_they_reuse_their_buffers(jobs):
         notes = jobs.launch(launch)["plain"].notes[0]
         assert notes["own_compiles"] <= most
         assert (
-            notes["most_reused_buffers"] >= 3 * notes["trained"]
-        )  # weights and Adam's two moments
+            notes["most_reused_buffers"] >= notes["trained"] + 3 * notes["stacks"]
+        )  # sum, moments
+
+
+def test_a_deeper_model_adds_only_its_weights_to_what_an_update_hands_back(jobs):
+    """The host's time goes with that number."""
+    deep, plain = (jobs.launch("one")[name].notes[0] for name in ("deep", "plain"))
+    assert deep["trained"] > 250 and deep["stacks"] == plain["stacks"]
+    others = [sum(g["outputs"] for g in n["graphs"].values()) - n["trained"] for n in (deep, plain)]
+    assert others[0] == others[1] < 50
 
 
 def test_lengths_up_to_200_take_the_shapes_of_the_warm_up(jobs):
@@ -187,8 +195,8 @@ def test_the_moving_average_and_bleu_are_the_cpus(jobs):
 def test_spmd_shards_the_optimisers_state_and_keeps_the_model_whole(jobs):
     (notes,) = jobs.launch("spmd")["plain"].notes
     assert notes["shardings"]["parameters"] == ["{replicated}"]
-    assert len(notes["shardings"]["states"]) == 2 * notes["trained"]
-    assert all("devices=" in spec for spec in notes["shardings"]["states"])
+    assert len(notes["shardings"]["states"]) == 2 * notes["stacks"]
+    assert all("devices=[1," in spec for spec in notes["shardings"]["states"])
     assert notes["host_sum"] == [3, 4]
 
 

@@ -1,7 +1,7 @@
 """One XLA replica: its backend, and the model's parameters on it."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
 from typing import cast
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from seqtrain.backends.base import ProcessGroup, Step
 from seqtrain.backends.xla import runtime
 from seqtrain.backends.xla.replay import Replay
+from seqtrain.backends.xla.stacks import StackedParameter, StackMember, stack_alike
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch, Side
 from seqtrain.model.transformer import Transformer
@@ -93,6 +94,16 @@ class XlaParameters(Parameters):
     """What replicas and an SPMD program have in common."""
 
     has_fused_kernels = False
+    keeps_stacks = True
+
+    @property
+    def own(self) -> list[MasterParameter]:
+        return self.buffers
+
+    def _dense_parameter(
+        self, name: str, weight: Tensor, master: Tensor | None, *, is_embedding: bool
+    ) -> MasterParameter:
+        return StackMember(name, weight, master, is_embedding=is_embedding)
 
     def _sparse_parameter(
         self, name: str, weight: Tensor, master: Tensor | None
@@ -100,12 +111,34 @@ class XlaParameters(Parameters):
         return MaskedParameter(name, weight, master)
 
     def _flatten(self, buffer_bytes: float) -> list[MasterParameter]:
-        return self.trained  # XLA has no views: a write to one would copy its whole buffer
+        self._stacks = list(stack_alike([p for p in self.trained if isinstance(p, StackMember)]))
+        for stack in self._stacks:
+            numbers = torch.tensor([self.numbers[part] for part in stack.parts], dtype=torch.int32)
+            self.numbers[stack] = numbers.view(-1, *[1] * (stack.grad.dim() - 1)).to(self.device)
+        return [*self._stacks, *(p for p in self.trained if not isinstance(p, StackMember))]
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
         # Tracing computes nothing, so autograd's own threads would only add hand-overs.
         with torch.autograd.set_multithreading_enabled(False):
             loss.backward()
+        for stack in self._stacks:
+            torch._sync(stack.grad)  # or an embedding's last rows would wait for the next graph
+
+    def _take_gradient(self, parameter: MasterParameter, weight: Tensor) -> None:
+        if isinstance(parameter, StackMember) and weight.grad is not None:
+            parameter.add_gradient(weight.grad)
+            weight.grad = None
+        super()._take_gradient(parameter, weight)
+
+    def clamp_grads(self, names: Container[str], lowest: float, highest: float) -> None:
+        def clamped(part: MasterParameter) -> Tensor:
+            return part.grad.clamp(lowest, highest) if part.name in names else part.grad
+
+        for buffer in self.buffers:
+            if isinstance(buffer, StackedParameter):
+                buffer.grad.copy_(torch.stack([clamped(part) for part in buffer.parts]))
+            else:
+                buffer.grad.copy_(clamped(buffer))
 
     def start_over(self) -> bool:
         return False  # a graph that fails takes the buffers that it was given along
@@ -122,6 +155,32 @@ class XlaParameters(Parameters):
 
     def summands(self) -> list[Tensor]:
         return [self.sums, *(tensor for buffer in self.buffers for tensor in buffer.summands())]
+
+    # Stacks are put together and taken apart on the host, where that compiles nothing.
+
+    def scatter(self, whole: Callable[[MasterParameter], State]) -> dict[MasterParameter, State]:
+        def stacked(buffer: MasterParameter) -> State:
+            if not isinstance(buffer, StackedParameter):
+                return whole(buffer)
+            states = [whole(part) for part in buffer.parts]
+            return {kind: torch.stack([state[kind] for state in states]) for kind in states[0]}
+
+        return super().scatter(stacked)
+
+    def gather(self, states: Mapping[str, State]) -> dict[str, State]:
+        wholes = super().gather(states)
+        for stack in (stack for stack in self._stacks if stack.name in wholes):
+            state = wholes.pop(stack.name)
+            for index, part in enumerate(stack.parts):
+                wholes[part.name] = {kind: tensor[index].clone() for kind, tensor in state.items()}
+        return {p.name: wholes[p.name] for p in self.trained if p.name in wholes}
+
+    def gather_values(self, values: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
+        if values is None:
+            apart = [stack for stack in self._stacks if stack.master is None]
+            values = {part.name: part.value for stack in apart for part in stack.parts}
+            values |= {buffer.name: buffer.value for buffer in self.buffers if buffer not in apart}
+        return super().gather_values(values)
 
 
 class ReplicaParameters(XlaParameters):

@@ -1,6 +1,6 @@
 """One program over all devices: batches are split by rows, optimiser state along one axis."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import cast
 
 import torch
@@ -14,10 +14,11 @@ from torch_xla import _XLAC
 from seqtrain.backends.base import ProcessGroup, Step
 from seqtrain.backends.xla.backend import ReplicaBackend, XlaParameters, note_cost_of_fp32
 from seqtrain.backends.xla.replay import Replay
+from seqtrain.backends.xla.stacks import StackedParameter
 from seqtrain.data.batch import Batch, concatenate
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.xla import SpmdOps
-from seqtrain.optim.master import State
+from seqtrain.optim.master import MasterParameter, State
 from seqtrain.optim.parameters import Parameters, cpu_copy
 from seqtrain.optim.precision import Precision
 
@@ -34,13 +35,17 @@ class Mesh:
         self.own_rows = xs.ShardingSpec(self._mesh, (_AXIS, None), minibatch=True)
         """For a matrix of which each host sends just the rows for its own devices."""
 
-    def shard(self, tensor: Tensor) -> None:
-        """Split along the first axis that divides evenly, or else along the longest."""
-        sizes = list(tensor.shape)
-        axis = sizes.index(next((n for n in sizes if n % self.size == 0), max(sizes)))
-        if sizes[axis] < self.size:
+    def shard(self, tensor: Tensor, *, is_stack: bool) -> None:
+        """Split along the first axis that divides evenly, or else along the longest.
+
+        A stack is split as each of its parts would be, so that no device needs another's slice.
+        """
+        sizes = tensor.shape[is_stack:]
+        size = next((n for n in sizes if n % self.size == 0), max(sizes))
+        if size < self.size:
             return self.replicate(tensor)
-        spec = tuple(_AXIS if index == axis else None for index in range(len(sizes)))
+        axis = is_stack + sizes.index(size)
+        spec = tuple(_AXIS if index == axis else None for index in range(tensor.dim()))
         xs.mark_sharding(tensor, self._mesh, spec)
         return None
 
@@ -89,25 +94,24 @@ class SpmdParameters(XlaParameters):
         self._mesh.replicate(self.sums)
         for parameter in self.trained:
             self._mesh.replicate(parameter.weight)
-            for tensor in parameter.summands():
-                self._mesh.shard(tensor)
-            if parameter.has_own_master:
-                self._mesh.shard(parameter.value)
+        for buffer in self.buffers:
+            self._shard(buffer, buffer.summands())
+            if buffer.has_own_master:
+                self._shard(buffer, [buffer.value])
+
+    def _shard(self, owner: MasterParameter, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors:
+            self._mesh.shard(tensor, is_stack=isinstance(owner, StackedParameter))
 
     def zero_grad(self) -> None:
         super().zero_grad()
         self._pin_layout()
 
-    def _place(self, whole: Tensor) -> Tensor:
-        state = super()._place(whole)
-        self._mesh.shard(state)
-        return state
-
-    def gather(self, states: Mapping[str, State]) -> dict[str, State]:
-        return {
-            name: {key: self._whole(tensor) for key, tensor in state.items()}
-            for name, state in states.items()
-        }
+    def scatter(self, whole: Callable[[MasterParameter], State]) -> dict[MasterParameter, State]:
+        states = super().scatter(whole)
+        for buffer, state in states.items():
+            self._shard(buffer, state.values())
+        return states
 
     def _whole(self, tensor: Tensor) -> Tensor:
         """Reading a sharded tensor as it is would compile a graph each time; this one is kept."""
