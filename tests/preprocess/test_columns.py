@@ -151,3 +151,10 @@ def test_any_pair_of_languages_comes_from_one_file(work, table):
     for name in (table(languages, PROSE), work.write("c.tmx", tmx(rows, languages))):
         for a, b in itertools.permutations(range(3), 2):
             assert read(name, languages[a], languages[b]) == [(row[a], row[b]) for row in rows]
+
+
+def test_one_row_of_codes_and_sentences_on_every_line_asks_for_the_columns(work):
+    name = work.write("c.tsv", "deu\teng\tEin Hund.\tA dog.\n" * 3)
+    with pytest.raises(InputError, match="--columns"):
+        read(name)
+    assert read(name, columns=["4", "3"], header=False) == [("A dog.", "Ein Hund.")] * 3

@@ -60,6 +60,10 @@ def read_table(
     first = _typical(top, context, ragged) if start is None else top[start]
     header = None if start is None else first[1]
     body = [fields for _, fields in top[above:] if fields != header]
+    if top[above:] and not body:
+        problem = f"every row is the same, and looks like a header ({quote_names(first[1])})."
+        remedy = f"{context.how_to_choose} Add --header False if the row is a pair."
+        raise InputError(problem, remedy, path, first[0])
     chosen = _choose(first, header is not None, body, path, context)
     context.took(
         path, [f"column {i + 1}" + (f" ({header[i]!r})" if header else "") for i in chosen]
