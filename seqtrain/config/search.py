@@ -14,7 +14,7 @@ class SearchOptions(Options):
     """Search."""
 
     waits_for_likelier: ClassVar[bool] = False
-    """Whether a search goes on, after `beam` hypotheses have ended, while a likelier one has not.
+    """Whether a search goes on, after `beam` hypotheses have ended, while a far better one has not.
 
     fairseq's does not, and so can lose the end of a translation that the model is sure of.
     """
@@ -107,6 +107,10 @@ class SearchOptions(Options):
             )
         if "diverse_beam_strength" in self.given and "diverse_beam_groups" not in self.given:
             raise InputError("--diverse-beam-strength needs --diverse-beam-groups.")
+
+    @property
+    def length_exponent(self) -> float:
+        return 0.0 if self.unnormalized else self.lenpen
 
     def longest_translation(self, source_length: int, max_target_positions: int) -> int:
         """In tokens, without the end marker."""

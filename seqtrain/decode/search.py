@@ -29,6 +29,8 @@ _ANY_TOKEN = -1
 """In place of a forced token, where the choice is free."""
 # Each read leaves an accelerator idle, and each step between two may be one too many.
 _STEPS_BETWEEN_READS = 4
+# A hypothesis that leads by less than a factor of 10 is mostly a rewording, and not worth a wait.
+_CLEAR_LEAD = math.log(10)
 
 
 @dataclass(frozen=True)
@@ -198,6 +200,8 @@ class _Beams:
         self._scores = torch.zeros_like(self._tokens, dtype=torch.float32)
         self._scores = F.pad(self._scores[:, :live], (0, width - live), value=-math.inf)
         self._ended = self._scores.new_zeros(rows, 1)  # how many hypotheses have
+        self._best_ended = torch.full_like(self._ended, -math.inf)  # its score, as they are ranked
+        self._length = self._scores.new_zeros(1)
         self._history = None  # [B, K, T] all tokens so far, after padding if shapes are fixed
         if options.no_repeat_ngram_size:
             size = rows, width, self.model.most_steps if self._fixed else 0
@@ -231,6 +235,7 @@ class _Beams:
         """Just after a read."""
         self._parents, self._tokens = self._parents[rows], self._tokens[rows]
         self._scores, self._ended = self._scores[rows], self._ended[rows]
+        self._best_ended = self._best_ended[rows]
         self._history = None if self._history is None else self._history[rows]
         self.latest = self.latest[:, :, : len(rows)]
 
@@ -262,7 +267,11 @@ class _Beams:
         parents, tokens, is_live = places // size, places % size, scores.isfinite()
         ends = is_live & (tokens == self._target.eos)
         self._ended.add_(ends[:, :beam].float().sum(1, keepdim=True))
-        goes_on = is_live & ~ends & (self._ended < beam)
+        end_scores = scores.masked_fill(~ends, -math.inf)[:, :beam]
+        is_wanted = self._ended < beam
+        if self._options.waits_for_likelier:
+            is_wanted = is_wanted | self._leads_all_that_ended(scores, end_scores)
+        goes_on = is_live & ~ends & is_wanted
         # They keep their order, as each place of a beam has its own random draws.
         rank = count_to(scores.shape[1], like=scores) + ends.float() * scores.shape[1]
         _, survivors = self._ops.top_k(-rank, beam)
@@ -271,8 +280,15 @@ class _Beams:
             tokens=take(tokens, survivors),
             scores=take(scores.masked_fill(~goes_on, -math.inf), survivors),
             end_parents=parents[:, :beam],
-            end_scores=scores.masked_fill(~ends, -math.inf)[:, :beam],
+            end_scores=end_scores,
         )
+
+    def _leads_all_that_ended(self, scores: Tensor, end_scores: Tensor) -> Tensor:
+        """[B, C] bool. Takes note of this step's `end_scores` [B, K], so call it once a step."""
+        divisor = self._length.add_(1) ** self._options.length_exponent
+        best = torch.maximum(self._best_ended, end_scores.amax(1, keepdim=True) / divisor)
+        self._best_ended = self._updated(self._best_ended, best)
+        return (scores - _CLEAR_LEAD) / divisor > best
 
 
 class _Batch:
@@ -307,7 +323,7 @@ class _Batch:
         return np.asarray(np.isfinite(_Choices(*choices[-1]).scores).any(axis=1))
 
     def hypotheses(self) -> list[list[Hypothesis]]:
-        power = 0.0 if self._options.unnormalized else self._options.lenpen
+        power = self._options.length_exponent
         found: list[list[Hypothesis]] = [[] for _ in self._longest]
         sentences, lengths, tokens, sums = self._spell_out()
         token_scores, text = np.diff(sums), self._text_start
@@ -319,17 +335,27 @@ class _Batch:
                 reached_limit=bool(length >= self._longest[sentence]),
             )
             found[sentence].append(hypothesis)
-        return [sorted(ended, key=lambda h: -h.score) for ended in found]
+        return [sorted(ended, key=lambda h: -h.score)[: self._options.beam] for ended in found]
+
+    def _counted(self, end_scores: np.ndarray) -> np.ndarray:
+        """[B, T, K] bool: the first K hypotheses to end, and later ones that were waited for."""
+        rows, steps, beam = end_scores.shape
+        ended = np.isfinite(end_scores).reshape(rows, -1)
+        counts = ended.cumsum(1) <= beam
+        if self._options.waits_for_likelier:
+            divisors = np.arange(1.0, steps + 1)[:, None] ** self._options.length_exponent
+            scores = (end_scores / divisors).reshape(rows, -1)
+            counts |= scores == np.maximum.accumulate(scores, axis=1)
+        return np.reshape(ended & counts, end_scores.shape)
 
     def _spell_out(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Each sentence's first K hypotheses to end, N in all, followed back through their parents.
+        """The hypotheses that ended, N in all, followed back through their parents.
 
         Gives their sentences [N], their lengths before the end marker [N], their tokens [N, T], and
         their scores before each token and after the last [N, T + 1].
         """
         choices = _Choices(*np.concatenate(self._choices).transpose(1, 2, 0, 3))  # each [B, T, K]
-        ended = np.isfinite(choices.end_scores)
-        ended &= ended.reshape(len(ended), -1).cumsum(1).reshape(ended.shape) <= self._options.beam
+        ended = self._counted(choices.end_scores)
         (sentences, lengths, _), steps = np.nonzero(ended), ended.shape[1]
         tokens, sums = np.zeros((len(lengths), steps), int), np.zeros((len(lengths), steps + 1))
         sums[np.arange(len(lengths)), lengths + 1] = choices.end_scores[ended]

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from seqtrain.config.decode import TranslatorOptions
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.dictionary import BOS, EOS, PAD, UNK
@@ -240,3 +241,34 @@ def test_a_cancelled_search_ends_at_once(model):
         source = encoder_input([model], SOURCES[:1], 32, backend.device)
         search.run(source, [Request(0, longest=10)], cancelled)
     assert projection.call_count == 1
+
+
+class SureOfOneTranslation:
+    """It gives token 4 a chance of 0.9 for 100 steps, and then the end. An early end has 0.05."""
+
+    vocabulary, most_steps = VOCABULARY, 121
+
+    def start(self, source):
+        self.steps = 0
+
+    def step(self, parents, tokens):
+        self.steps += 1
+        chances = torch.full((*tokens.shape, len(VOCABULARY.target)), 0.05 / 14)
+        chances[:, :, [4, EOS] if self.steps <= 100 else [EOS, 4]] = torch.tensor([0.9, 0.05])
+        return [chances.log()]
+
+
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+def test_only_translate_waits_for_a_hypothesis_that_is_far_ahead(fixed_shapes):
+    backend = single_backend(DeviceOptions(cpu=True))
+    backend.traces = fixed_shapes
+
+    def lengths(options):
+        (found,) = Search(SureOfOneTranslation(), options, backend).run(None, [Request(0, 120)])
+        return [len(hypothesis.tokens) - 1 for hypothesis in found]
+
+    assert lengths(SearchOptions()) == [5, 4, 3, 2, 1]
+    waited = lengths(TranslatorOptions(path="-"))
+    assert waited[0] == 100 and len(waited) == 5
+    # Without length normalisation, the first end is the best: 0.9 * 0.05 against 0.9 ** 101.
+    assert lengths(TranslatorOptions(path="-", unnormalized=True))[0] == 1

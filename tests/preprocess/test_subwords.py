@@ -68,9 +68,7 @@ def test_a_model_writes_what_it_learned_character_for_character(work):
     flags = """--trainpref c -s en -t de --disable-validation --spm-vocab-size 150 --dropout 0
         --data-cache cache --lr 0.005 --max-update 60 --save-interval 60"""
     train(None, "run", flags)
-    out = seqtrain(
-        "translate", "--path", "run/checkpoint_last.pt", "--beam", 1, "--input", "c.en"
-    ).out
+    out = seqtrain("translate", "--path", "run/checkpoint_last.pt", "--input", "c.en").out
     assert out.splitlines() == targets
 
 
