@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqtrain.config.model import ModelOptions
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.model.state import TABLES
@@ -62,10 +63,12 @@ class Checkpoint:
 
 def to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
     vocabulary, optimizer = checkpoint.vocabulary, checkpoint.optimizer
-    # A reader of version 1 would translate without the tokens that such a model needs.
+    # A reader of version 1 would translate without the tokens and options that came later.
     is_plain = vocabulary is None or (
         vocabulary.follows_fairseq and not (vocabulary.languages or vocabulary.tags)
     )
+    model = ModelOptions.from_dict(checkpoint.settings)
+    is_plain &= model.sinusoid_layout == "fairseq" and not model.output_bias
     plain = {
         "format": _FORMAT,
         "version": 1 if is_plain else 2,

@@ -140,8 +140,7 @@ _CHOICES = {
         criterion=sentence_ranking arch=bert_base arch=bert_large arch=xlm_base arch=xlm
     """,
     "denoising pretraining (BART)": """
-        task=denoising task=multilingual_denoising arch=bart arch=mbart_large arch=mbart_base
-        arch=mbart_base_wmt20
+        task=denoising task=multilingual_denoising
     """,
     "tasks that start from BART or XLM": """
         task=translation_from_pretrained_bart task=translation_from_pretrained_xlm

@@ -113,6 +113,7 @@ class ParameterOptions(LayerSelection):
 Activation = Literal[
     "relu", "relu_squared", "gelu", "gelu_fast", "gelu_accurate", "tanh", "linear", "swish"
 ]
+SinusoidLayout = Literal["fairseq", "marian"]
 
 
 class Architecture(NamedTuple):
@@ -149,6 +150,16 @@ def _sizes(width: int, ffn_width: int, heads: int, layers: int) -> dict[str, Any
 
 _PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
 _BIG = {**_sizes(1024, 4096, 16, 6), "dropout": 0.3}
+_MBART = {
+    "encoder_learned_pos": True,
+    "decoder_learned_pos": True,
+    "share_all_embeddings": True,
+    "share_decoder_input_output_embed": True,
+    "layernorm_embedding": True,
+    "activation_fn": "gelu",
+}
+_MBART_BASE = {**_sizes(768, 3072, 12, 6), **_MBART}
+_MBART_LARGE = {**_sizes(1024, 4096, 16, 12), **_MBART}
 
 # What --arch chooses from. An entry here is all that a new name needs.
 ARCHITECTURES = {
@@ -163,6 +174,18 @@ ARCHITECTURES = {
     "transformer_wmt_en_de_big_t2t": Architecture(
         {**_BIG, **_PRE_NORM, "attention_dropout": 0.1, "activation_dropout": 0.1}
     ),
+    "bart_base": Architecture(
+        {**_MBART_BASE, "no_scale_embedding": True}, decoder_follows_encoder=True
+    ),
+    "bart_large": Architecture(
+        {**_MBART_LARGE, "no_scale_embedding": True}, decoder_follows_encoder=True
+    ),
+    # As in fairseq, mBART's pre-norm takes flags of its own.
+    "mbart_base": Architecture(_MBART_BASE, decoder_follows_encoder=True),
+    "mbart_base_wmt20": Architecture(
+        {**_MBART_BASE, "layernorm_embedding": False}, decoder_follows_encoder=True
+    ),
+    "mbart_large": Architecture(_MBART_LARGE, decoder_follows_encoder=True),
 }
 _DECODER_WIDTHS = {
     "encoder_embed_dim": "decoder_embed_dim",
@@ -263,6 +286,10 @@ class ModelOptions(PositionLimits, NgramOptions):
     layernorm_embedding: bool = option(False, "normalise the embeddings")
     no_scale_embedding: bool = option(False, "do not multiply embeddings by the root of the width")
     no_token_positional_embeddings: bool = option(False, "add no position embeddings")
+    sinusoid_layout: SinusoidLayout = option(
+        "fairseq", "whose rates and first position the position sinusoids have"
+    )
+    output_bias: bool = option(False, "add a trained bias to the logits, as Marian does")
     checkpoint_activations: bool = option(
         False, "recompute each layer in the backward pass, to save memory"
     )

@@ -15,6 +15,7 @@ Slot = Literal["src", "tgt", "eos"]
 
 SPELLINGS = {"multilingual": "__{}__", "mbart": "[{}]"}
 """By --lang-tok-style."""
+MARIAN_SPELLING = ">>{}<<"
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,13 @@ class TokenPlacement:
 
     def __contains__(self, slot: Slot) -> bool:
         return slot in (*self.before_source, *self.after_source, *self.decoder_start)
+
+
+M2M100_PLACEMENT = TokenPlacement(("src",), ("eos",), ("eos", "tgt"))
+"""Also that of NLLB and mBART-50."""
+MBART_PLACEMENT = TokenPlacement((), ("eos", "src"), ("tgt",))
+OLD_NLLB_PLACEMENT = TokenPlacement((), ("eos", "src"), ("eos", "tgt"))
+"""What transformers gives NLLB under `legacy_behaviour`."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,9 @@ class Languages:
 
     def extended(self, names: Iterable[str], directions: Iterable[Direction]) -> "Languages":
         """After more training."""
+        if self.spelling == MARIAN_SPELLING:  # only targets have tokens
+            directions = list(directions)
+            names = [target for _, target in directions]
         trained = tuple(dict.fromkeys([*self.directions, *directions])) if self.directions else ()
         return replace(self, names=tuple(dict.fromkeys([*self.names, *names])), directions=trained)
 

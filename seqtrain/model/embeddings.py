@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqtrain.config.model import NgramOptions
+from seqtrain.config.model import NgramOptions, SinusoidLayout
 from seqtrain.data.dictionary import Dictionary
 from seqtrain.model.base import UNSEEDED, Init, Seedable, UsesOps
 
@@ -71,15 +71,16 @@ class LearnedPositions(Embedding):
 
 
 class SinusoidalPositions(nn.Module):
-    """All sines, then all cosines, as fairseq lays them out."""
+    """All sines, then all cosines."""
 
     table: Tensor
 
-    def __init__(self, max_positions: int, width: int) -> None:
+    def __init__(self, max_positions: int, width: int, layout: SinusoidLayout = "fairseq") -> None:
         super().__init__()
         half = width // 2
-        rates = 10000.0 ** (-torch.arange(half, dtype=torch.float64) / max(half - 1, 1))
-        angles = (torch.arange(max_positions) + FIRST_POSITION)[:, None] * rates
+        first, steps = (FIRST_POSITION, half - 1) if layout == "fairseq" else (0, half)
+        rates = 10000.0 ** (-torch.arange(half, dtype=torch.float64) / max(steps, 1))
+        angles = (torch.arange(max_positions) + first)[:, None] * rates
         table = F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 2))
         self.register_buffer("table", table.float(), persistent=False)
 

@@ -15,6 +15,7 @@ SOURCE_TABLE = "encoder.embed_tokens.weight"
 TARGET_TABLE = "decoder.embed_tokens.weight"
 OUTPUT_TABLE = "decoder.output_projection.weight"
 TABLES = (SOURCE_TABLE, TARGET_TABLE, OUTPUT_TABLE)
+OUTPUT_BIAS = "decoder.output_bias"
 
 # Below 3, fairseq drops a pre-norm stack's last norm without a word.
 _FAIRSEQ_STACK_VERSION = 3.0

@@ -4,7 +4,7 @@ Shapes: B rows, S source length, T target length, L either, D width, V vocabular
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -64,12 +64,22 @@ class Transformer(UsesOps, nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., D] -> [..., V]"""
-        return self.ops.linear(hidden, self.output_weight)
+        return self.ops.linear(hidden, self.output_weight, self.output_bias)
+
+    def search_projection(self) -> Callable[[Tensor], Tensor]:
+        """`logits` for a search, during which the weights do not change."""
+        project, bias = self.ops.projection(self.output_weight), self.output_bias
+        return project if bias is None else lambda hidden: project(hidden).add_(bias)
 
     @property
     def output_weight(self) -> Tensor:
         """[V, D], for a loss or a search that fuses the output projection with its own work."""
         return self.decoder.output_projection.weight
+
+    @property
+    def output_bias(self) -> Tensor | None:
+        """[V]"""
+        return self.decoder.output_bias
 
     def bind(self, ops: Ops) -> "Transformer":
         """Compute with a device's fast operations from now on."""
@@ -138,8 +148,11 @@ class Stack(UsesOps, nn.Module):
         self.embed_tokens = embed_tokens
         self.embed_positions: LearnedPositions | SinusoidalPositions | None = None
         if not options.no_token_positional_embeddings:
-            kind = LearnedPositions if sizes.learned_positions else SinusoidalPositions
-            self.embed_positions = kind(sizes.max_positions, sizes.width)
+            self.embed_positions = (
+                LearnedPositions(sizes.max_positions, sizes.width)
+                if sizes.learned_positions
+                else SinusoidalPositions(sizes.max_positions, sizes.width, options.sinusoid_layout)
+            )
         self.layernorm_embedding = LayerNorm(sizes.width) if options.layernorm_embedding else None
         self.layers = nn.ModuleList(
             TransformerLayer(sizes, options.activation_fn, memory_width)
@@ -228,6 +241,7 @@ class Decoder(Stack):
         # Sharing the module, and not just its parameter, keeps the tie when it changes device.
         tied = options.share_all_embeddings or options.share_decoder_input_output_embed
         self.output_projection = embed_tokens if tied else OutputProjection(width, size, bias=False)
+        self.output_bias = nn.Parameter(torch.zeros(size)) if options.output_bias else None
 
     def forward(
         self, target: Side, memory: Tensor, source: Side, key: Tensor | None = None

@@ -29,6 +29,7 @@ def linear_cross_entropy(
     mask: Tensor,  # [N] fp32: 1 for a real token, 0 for padding
     ops: Ops,
     *,
+    bias: Tensor | None = None,  # [V]
     smoothing: float = 0.0,
     rdrop_alpha: float = 0.0,
     loss_scale: Tensor | float = 1.0,
@@ -40,10 +41,13 @@ def linear_cross_entropy(
     if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         hidden, projection = hidden.to(dtype), projection.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
     passes = hidden if hidden.dim() == 3 else hidden[None]
     scale = loss_scale if torch.is_grad_enabled() else None
     return Losses(
-        *_FusedLoss.apply(passes, projection, labels, mask, scale, smoothing, rdrop_alpha, ops)
+        *_FusedLoss.apply(
+            passes, projection, bias, labels, mask, scale, smoothing, rdrop_alpha, ops
+        )
     )
 
 
@@ -53,6 +57,7 @@ class _FusedLoss(torch.autograd.Function):
         ctx: Any,
         passes: Tensor,  # [1 or 2, N, D]
         projection: Tensor,
+        bias: Tensor | None,
         labels: Tensor,
         mask: Tensor,
         scale: Tensor | float | None,  # None: no gradient is needed
@@ -71,14 +76,19 @@ class _FusedLoss(torch.autograd.Function):
             loss, nll, logit_grad = ops.softmax_loss(logits, labels[chunk], smoothing, own)
             return RowLosses(loss, loss, nll, logit_grad)
 
-        per_row, hidden_grads = [], []
+        def logits_of(hidden: Tensor) -> Tensor:
+            if bias is None:
+                return ops.matmul(hidden, projection.T)
+            return ops.linear(hidden, projection, bias)
+
+        per_row, hidden_grads, bias_grad = [], [], None
         projection_grad = None  # [D, V]: the product is quicker this way round
         rows_per_chunk = ops.loss_chunk_rows(len(passes) * len(labels), len(projection))
         size = math.ceil(rows_per_chunk / len(passes))
         for start in range(0, len(labels), size):
             chunk = slice(start, start + size)
             hidden = passes[:, chunk].flatten(0, 1)
-            rows = row_losses(ops.matmul(hidden, projection.T), chunk)
+            rows = row_losses(logits_of(hidden), chunk)
             per_row.append(torch.stack([rows.objective, rows.loss, rows.nll]))
             if rows.logit_grad is None:
                 continue
@@ -86,10 +96,13 @@ class _FusedLoss(torch.autograd.Function):
             hidden_grads.append(hidden_grad.unflatten(0, (len(passes), -1)))
             if ctx.needs_input_grad[1]:
                 projection_grad = ops.add_product(projection_grad, hidden.T, rows.logit_grad)
+            if ctx.needs_input_grad[2]:
+                of_chunk = rows.logit_grad.sum(0, dtype=torch.float32)
+                bias_grad = of_chunk if bias_grad is None else bias_grad + of_chunk
             del rows  # so that the next chunk's logits can take the same memory
         if hidden_grads:
             whole = hidden_grads[0] if len(hidden_grads) == 1 else torch.cat(hidden_grads, dim=1)
-            ctx.save_for_backward(whole, projection_grad)
+            ctx.save_for_backward(whole, projection_grad, bias_grad)
         objectives, losses, nlls = torch.cat(per_row, dim=1).unbind()
         loss, nll = (losses * mask).sum(), (nlls * mask).sum()
         ctx.mark_non_differentiable(loss, nll)
@@ -97,8 +110,11 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, projection_grad = ctx.saved_tensors
+        hidden_grad, projection_grad, bias_grad = ctx.saved_tensors
         upstream = upstream / ctx.scale
         if projection_grad is not None:
             projection_grad = (projection_grad * upstream).to(hidden_grad.dtype).T
-        return (hidden_grad * upstream).to(hidden_grad.dtype), projection_grad, *[None] * 6
+        if bias_grad is not None:
+            bias_grad = (bias_grad * upstream).to(hidden_grad.dtype)
+        hidden_grad = (hidden_grad * upstream).to(hidden_grad.dtype)
+        return hidden_grad, projection_grad, bias_grad, *[None] * 6

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -55,6 +56,17 @@ def test_value_and_gradients_equal_the_resizing_formula(
 
 def test_they_do_across_chunks(ops):
     assert_matches(ops, inputs(2500, 4, 1003), 0.1)
+
+
+def test_a_bias_is_a_column_of_the_projection_whose_input_is_one(ops):
+    hidden, projection, *rest = inputs(2500, 4, 1003)
+    bias = torch.linspace(-2, 2, 1003).requires_grad_()
+    ours = linear_cross_entropy(hidden, projection, *rest, ops, bias=bias, smoothing=0.1).objective
+    wider = F.pad(hidden, (0, 1), value=1), torch.cat([projection, bias[:, None]], 1)
+    expected, _ = resizing_loss(*wider, *rest, 0.1)
+    assert ours.item() == pytest.approx(expected.item(), rel=1e-5)
+    gradients = (torch.autograd.grad(x, (hidden, projection, bias)) for x in (ours, expected))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-4)
 
 
 def test_without_gradients_the_value_is_the_same(ops):

@@ -34,6 +34,7 @@ class CrossEntropy(Criterion):
             labels,
             mask,
             model.ops,
+            bias=model.output_bias,
             smoothing=self.options.smoothing,
             rdrop_alpha=self.options.rdrop_alpha,
             loss_scale=loss_scale,
