@@ -21,6 +21,8 @@ _ARCHITECTURE = names_in(ModelOptions) - {
     "dropout",
     "attention_dropout",
     "activation_dropout",
+    "encoder_layerdrop",
+    "decoder_layerdrop",
 }
 HARDWARE_SETTINGS = (names_in(BatchOptions, PrecisionOptions) | {"update_freq"}) - _NO_EFFECT
 """These shape a run too, but a job that is requeued on other devices has to change them."""

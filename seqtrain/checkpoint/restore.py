@@ -10,8 +10,11 @@ from typing import Any
 
 from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.config.model import ModelOptions
+from seqtrain.checkpoint.prune import pruned
+from seqtrain.config.model import LayerSelection, ModelOptions
 from seqtrain.config.multilingual import MULTILINGUAL_TASK, MultilingualOptions
+from seqtrain.config.options import names_in
+from seqtrain.config.parser import build, integers
 from seqtrain.data.languages import Languages
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
@@ -42,11 +45,15 @@ def load_model(
 ) -> LoadedModel:
     """`vocabulary` is the data directory's, and serves a checkpoint that has none."""
     name = str(url)
-    checkpoint = with_vocabulary(load_checkpoint(url, "weights"), vocabulary, name, flags)
+    checkpoint, overrides = load_checkpoint(url, "weights"), dict(overrides or {})
+    if flags is None or "task" not in flags.given:  # as in fairseq, --task says how to decode
+        require_known_task(checkpoint.settings.get("task"), name)
+    checkpoint = pruned(checkpoint, _pop_layer_selection(overrides), name)
+    checkpoint = with_vocabulary(checkpoint, vocabulary, name, flags)
     assert checkpoint.vocabulary is not None
     if flags is not None:
         _require_agreement(checkpoint.vocabulary.languages, flags, name)
-    settings = _overridden(checkpoint.settings, overrides or {})
+    settings = _overridden(checkpoint.settings, overrides)
     options = ModelOptions.from_dict(settings)
     options.validate()
     model = Transformer(options, checkpoint.vocabulary, seed=None)
@@ -123,6 +130,30 @@ def _require_agreement(languages: Languages | None, flags: MultilingualOptions, 
     elif flags.encoder_langtok or flags.decoder_langtok:
         remedy = "Leave out --encoder-langtok and --decoder-langtok."
         raise InputError("this model was trained without language tokens.", remedy, url)
+
+
+def require_known_task(task: str | None, url: str) -> None:
+    """Another of fairseq's tasks may add tokens to a sentence, or search in its own way."""
+    if task not in (None, "translation", MULTILINGUAL_TASK):
+        raise InputError(
+            f"this model was trained for fairseq's task {task}, which seqtrain lacks, so it might "
+            "be decoded otherwise than there.",
+            "If that task reads and decodes text as `translation` does, add --task translation.",
+            url,
+        )
+
+
+def _pop_layer_selection(overrides: dict[str, Any]) -> LayerSelection:
+    given = {}
+    for name in names_in(LayerSelection) & overrides.keys():
+        if (value := overrides.pop(name)) is None:
+            continue
+        try:
+            given[name] = integers(str(value))
+        except ValueError:
+            problem = f"--model-overrides sets {name} to {value!r}."
+            raise InputError(problem, "It takes a value such as '0,2,4'.") from None
+    return build(LayerSelection, given)
 
 
 def _overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 from seqtrain.config.data import BatchOptions, DataOptions, EncodingOptions, TokenizerOptions
 from seqtrain.config.devices import DeviceOptions, environment_asks_for_bf16
 from seqtrain.config.fairseq import InferenceNoOpOptions
+from seqtrain.config.model import UserDirOptions
 from seqtrain.config.options import REQUIRED, Options, option
 from seqtrain.config.parser import mapping
 from seqtrain.config.search import BleuOptions, SearchOptions
@@ -18,7 +19,7 @@ _TOKENS_PER_SOURCE_TOKEN = 2.0
 
 
 @dataclass(kw_only=True)
-class PathOptions(Options):
+class PathOptions(UserDirOptions, Options):
     """Model."""
 
     path: str = option(REQUIRED, "checkpoint; with A:B, an ensemble", metavar="FILE")
@@ -113,10 +114,66 @@ class OutputOptions(Options):
         return self.no_progress_bar or self.log_format not in (None, "tqdm")
 
 
+_DROPOUT_MODULES = (
+    "TransformerModel",  # fairseq's examples name it, though it has no dropout of its own
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "MultiheadAttention",
+)
+
+
+def _module_names(word: str) -> list[str]:
+    """fairseq writes them as a Python list, and 0.12.2 ends its layers' names in Base."""
+    if not (names := re.findall(r"\w+", word)):
+        raise ValueError("expected names of modules")
+    return [name.removesuffix("Base") for name in names]
+
+
+@dataclass(kw_only=True)
+class RetainDropoutOptions(Options):
+    """Dropout in decoding."""
+
+    retain_dropout: bool = option(False, "keep the model's dropout on; its masks follow --seed")
+    retain_dropout_modules: list[str] = option(
+        list(_DROPOUT_MODULES),
+        "only in these: the two stacks' embeddings, their layers, or the attention weights",
+        parse=_module_names,
+        choices=_DROPOUT_MODULES,
+        metavar="NAME[,NAME...]",
+    )
+
+    def check(self) -> None:
+        if "retain_dropout_modules" in self.given and not self.retain_dropout:
+            raise InputError("--retain-dropout-modules needs --retain-dropout.")
+
+
+@dataclass(kw_only=True)
+class AlignmentOptions(Options):
+    """Alignments."""
+
+    print_alignment: Literal["hard", "soft"] | None = option(
+        None,
+        "add A lines: the source token that each token attends to most (hard, if no value is "
+        "given), or all the weights. Not in translate",
+        bare="hard",
+    )
+    replace_unk: str | None = option(
+        None,
+        "write the aligned source word for <unk>, or its translation if this file of word pairs "
+        "has one",
+        bare="",
+        metavar="FILE",
+    )
+
+
 @dataclass(kw_only=True)
 class DecodingOptions(
     PathOptions,
     SearchOptions,
+    RetainDropoutOptions,
+    AlignmentOptions,
     InputOptions,
     OutputOptions,
     TokenizerOptions,
@@ -165,6 +222,18 @@ class GenerateSettings(DecodingOptions, GenSubsetOptions, BleuOptions):
             )
         if self.score_reference and (self.sampling or self.prefix_size):
             raise InputError("--score-reference goes with neither --sampling nor --prefix-size.")
+        if self.score_reference and self.strategy_flags:
+            raise InputError(f"--score-reference does not go with {min(self.strategy_flags)}.")
+        if self.constraints:
+            raise InputError(
+                "a data directory holds no phrases for --constraints.",
+                "Use `seqtrain interactive --constraints` or `seqtrain translate --glossary FILE`.",
+            )
+        if self.replace_unk is not None and self.dataset_impl != "raw":
+            raise InputError(
+                "--replace-unk needs the source's words, which binarised data has lost.",
+                "Use --dataset-impl raw, or give the text to `seqtrain translate --replace-unk`.",
+            )
 
 
 @dataclass(kw_only=True)
@@ -184,7 +253,7 @@ class InteractiveSettings(DecodingOptions, EncodingOptions, GenSubsetOptions):
 
 @dataclass(kw_only=True)
 class TranslatorOptions(DecodingOptions):
-    """Lines of several sentences."""
+    """Sentences and terms."""
 
     waits_for_likelier: ClassVar[bool] = True
 
@@ -193,6 +262,24 @@ class TranslatorOptions(DecodingOptions):
         "translate a line sentence by sentence; --no-split-sentences never does (default: if the "
         "checkpoint shows that it was trained on single sentences)",
     )
+
+    glossary: str | None = option(
+        None,
+        "terms and their translations, one pair a line with a tab between. A translation "
+        "holds those of its sentence's terms, in any order unless --constraints says otherwise",
+        metavar="FILE",
+    )
+
+    def check(self) -> None:
+        if self.print_alignment:
+            raise InputError("--print-alignment is for generate and interactive.")
+        if self.constraints and not self.glossary:
+            raise InputError("--constraints needs --glossary FILE here.")
+        if self.glossary and (flags := self.strategy_flags - {"--constraints"}):
+            raise InputError(f"--glossary and {min(flags)} exclude each other.")
+
+    def with_constraints_for_the_glossary(self) -> "TranslatorOptions":
+        return replace(self, constraints=self.constraints or "unordered") if self.glossary else self
 
     def with_room_for_the_source(self) -> "TranslatorOptions":
         """Unless the user has set a length limit, it grows with the source."""

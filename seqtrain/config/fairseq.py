@@ -83,6 +83,10 @@ _LACKING = {
     "align-suffix alignfile load-alignments": (
         "seqtrain does not train on word alignments. --print-alignment needs none."
     ),
+    "langtoks langtoks-specs extra-data extra-lang-pairs": (
+        "Choose language tokens with --encoder-langtok and --decoder-langtok, and give all "
+        "directions to --lang-pairs."
+    ),
     "num-batch-buckets": "To limit the shapes of batches, use --input-shapes or --pack.",
     "curriculum grouped-shuffling update-epoch-batch-itr update-ordered-indices-seed "
     "fix-batches-to-gpus": f"Batches are shuffled every epoch, by --seed alone. {_LEAVE_OUT}",

@@ -8,7 +8,7 @@ from typing import Any
 from seqtrain.config.data import BatchOptions, TokenizerOptions
 from seqtrain.config.devices import DeviceOptions, environment_asks_for_bf16
 from seqtrain.config.file import read_config
-from seqtrain.config.model import LayerSelection, architecture_defaults
+from seqtrain.config.model import ARCHITECTURES, LayerSelection, architecture_defaults
 from seqtrain.config.optim import PRECISION_SWITCHES
 from seqtrain.config.options import Options, declarations, flag_of, names_in, with_home
 from seqtrain.config.parser import parse_given
@@ -67,6 +67,8 @@ def resolve(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None
     if environment_asks_for_bf16() and DeviceOptions.from_dict(given).wants_xla:
         given = {**given, "bf16": True}
     values = {**(inherited or {}), **given}
+    if "arch" in values.keys() - given.keys() and values["arch"] not in ARCHITECTURES:
+        values["arch"] = "transformer"  # a plug-in's name, whose sizes the checkpoint spells out
     recipe = values.get("recipe")
     from_recipe = recipe_values(recipe, given)
     if values.get("dropout") == 0:

@@ -16,13 +16,14 @@ from seqtrain.config.decode import PathOptions
 from seqtrain.config.devices import DeviceOptions, DistributedOptions, SpeedOptions
 from seqtrain.config.fairseq import InferenceNoOpOptions, NoOpOptions
 from seqtrain.config.metrics import (
+    ACCURACY,
     SCORES,
     VALIDATION_METRICS,
     BasicLogOptions,
     GateOptions,
     LogOptions,
 )
-from seqtrain.config.model import ModelOptions, ParameterOptions
+from seqtrain.config.model import ModelOptions, ParameterOptions, UserDirOptions
 from seqtrain.config.multilingual import MULTILINGUAL_TASK, MixingOptions
 from seqtrain.config.optim import CROSS_ENTROPIES, CriterionOptions, OptimOptions
 from seqtrain.config.options import Options, flag_of, names_in, option
@@ -52,7 +53,7 @@ class ProbeOptions(Options):
 
 
 @dataclass(kw_only=True)
-class JobOptions(Options):
+class JobOptions(UserDirOptions, Options):
     """The job."""
 
     recipe: RecipeName | None = option(
@@ -229,11 +230,18 @@ class TrainSettings(
         best = self.best_checkpoint_metric
         for flag, metric in metrics_by_flag(self, self):
             # The trainer checks the names of another criterion's sums, once it has built it.
-            if metric not in VALIDATION_METRICS and self.criterion in CROSS_ENTROPIES:
+            if metric == "accuracy" and self.criterion in CROSS_ENTROPIES:
+                if not self.report_accuracy:
+                    raise InputError(f"{flag} accuracy needs --report-accuracy.")
+            elif metric not in VALIDATION_METRICS and self.criterion in CROSS_ENTROPIES:
                 raise unmeasured(flag, metric, VALIDATION_METRICS)
             if metric in SCORES and not self.eval_bleu:
                 raise InputError(f"{flag} {metric} needs --eval-bleu.")
-        known = VALIDATION_METRICS.get(best)
+        known = (
+            ACCURACY
+            if self.report_accuracy and best == "accuracy"
+            else VALIDATION_METRICS.get(best)
+        )
         if known and known.higher_is_better != self.maximize_best_checkpoint_metric:
             raise InputError(
                 f"with these flags, the best checkpoint would be the one with the worst {best}.",

@@ -8,7 +8,7 @@ from typing import Any
 from seqtrain.checkpoint.archive import write_archive
 from seqtrain.checkpoint.contents import Checkpoint, stored_once
 from seqtrain.checkpoint.files import checkpoint_at, load_checkpoint
-from seqtrain.checkpoint.restore import load_model
+from seqtrain.checkpoint.restore import load_model, require_known_task
 from seqtrain.config.checkpoint import ExportSettings
 from seqtrain.config.data import DataOptions
 from seqtrain.config.model import ModelOptions, NgramOptions
@@ -60,7 +60,9 @@ def _export_file(settings: ExportSettings) -> None:
         raise InputError("is a folder, but fairseq's format is a file.", remedy, settings.output)
     if files.exists(settings.output) and not settings.overwrite:
         raise InputError("exists already.", "Add --overwrite to replace it.", settings.output)
-    export_fairseq(load_checkpoint(settings.path, "weights"), settings.output)
+    checkpoint = load_checkpoint(settings.path, "weights")
+    require_known_task(checkpoint.settings.get("task"), settings.path)
+    export_fairseq(checkpoint, settings.output)
 
 
 def _export_folder(settings: ExportSettings) -> None:

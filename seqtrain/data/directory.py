@@ -108,6 +108,9 @@ class _DataFiles:
         name = layout.corpora_name(split, *(self._direction(split) or self.languages))
         return layout.read_json(self.path / name, "sizes", list) if name in self._names else []
 
+    def lines(self, split: str, language: str) -> list[str]:
+        return list(read_lines(self._stem(split, language)))
+
     def coverage(self, split: str, language: str) -> Coverage | None:
         """What `preprocess` noted, if it was given the dictionary."""
         name = layout.coverage_name(split, *(self._direction(split) or self.languages), language)
@@ -244,6 +247,10 @@ class DataDirectory:
         shards = self._first.shards(name) if combine else [name]
         dataset = Dataset.joined([self._read(self._first, shard) for shard in shards])
         return self.as_model_reads(dataset, max_source_positions, self._options.source_tag)
+
+    def raw_lines(self, subset: str, language: str) -> list[str]:
+        """One side's tokenized text, under --dataset-impl raw."""
+        return self._first.lines(subset, language)
 
     def training(self, subset: str, epoch: int, max_source_positions: int) -> Dataset:
         """The pairs of an epoch (from 1); the same object for as long as they are the same."""

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from seqtrain.config.decode import (
     DecodingOptions,
@@ -15,14 +15,17 @@ from seqtrain.config.decode import (
 from seqtrain.config.options import declarations
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.dataset import Dataset
+from seqtrain.data.references import References
 from seqtrain.data.sampler import BatchSampler
+from seqtrain.decode.alignment import alignment_text
+from seqtrain.decode.glossary import phrase_ids
 from seqtrain.decode.output import Write, lines_to, progress_bar
 from seqtrain.decode.pipeline import Pipeline, load_pipeline
 from seqtrain.decode.references import ReferenceTexts
 from seqtrain.decode.scoring import Scorer, fairseq_bleu
 from seqtrain.decode.search import Hypothesis
 from seqtrain.decode.tally import DecodingTally
-from seqtrain.decode.text import Detokenizer, Source, buffers, sources_of
+from seqtrain.decode.text import Source, buffers, sources_of
 from seqtrain.errors import InputError
 from seqtrain.io.files import join
 from seqtrain.io.text import name_of
@@ -32,8 +35,8 @@ from seqtrain.preprocess.sides import read_sources
 logger = logging.getLogger(__name__)
 
 _Ids = tuple[int, ...]
-_Best = dict[int, list[int]]
-"""Each translated sentence's best ids, by its number."""
+_Best = dict[int, Hypothesis]
+"""Each translated sentence's best hypothesis, by its number."""
 
 
 def generate(settings: GenerateSettings) -> None:
@@ -83,7 +86,28 @@ def _read_subset(pipeline: Pipeline, settings: GenerateSettings) -> Dataset:
     if dataset.target is None and (settings.score_reference or settings.prefix_size):
         flag = "--score-reference" if settings.score_reference else "--prefix-size"
         raise InputError(f"{flag} needs references, but {dataset.name} has no target side.")
+    if settings.replace_unk is not None and dataset.target is not None:
+        # A copied word can match only a reference that still has it.
+        lines = directory.raw_lines(settings.gen_subset, data.target_lang)
+        references = References(lines, words_were_split=False, subwords_were_split=False)
+        return dataclasses.replace(dataset, references=lambda: references)
     return dataset
+
+
+def _with_words(
+    batches: Iterable[list[Source]], pipeline: Pipeline, settings: GenerateSettings
+) -> Iterator[list[Source]]:
+    """The sources with their words as they were written, for --replace-unk."""
+    directory, replacer = pipeline.directory, pipeline.generator.unk_replacer
+    assert directory is not None and replacer is not None
+    lines = directory.raw_lines(settings.gen_subset, directory.vocabulary.source_lang)
+
+    def with_words(source: Source) -> Source:
+        tags = pipeline.vocabulary.source.decode(source.ids[: replacer.before])
+        words = [*tags, *lines[source.number].split()][: len(source.ids) - replacer.after]
+        return dataclasses.replace(source, words=words)
+
+    return (list(map(with_words, batch)) for batch in batches)
 
 
 def _translate(
@@ -114,22 +138,23 @@ def _translate(
         generator = dataclasses.replace(generator, options=only_one)
 
     best: _Best = {}
-    shown = _shown_tokens(pipeline, settings)
     tally = DecodingTally(pipeline.vocabulary, dataset.locate)
     started = time.perf_counter()
-    batches = (
+    batches: Iterable[list[Source]] = (
         # fairseq's order within a batch
         sorted(sources_of(dataset, indices, prefix_size), key=lambda source: -len(source.ids))
         for indices in shard
     )
+    if settings.replace_unk is not None:
+        batches = _with_words(batches, pipeline, settings)
     with progress_bar(sum(map(len, shard)), settings.hides_progress) as bar:
         for source, hypotheses in generator.decode_batches(batches):
-            best[source.number] = hypotheses[0].tokens
+            best[source.number] = hypotheses[0]
             tally.add(source, [] if settings.score_reference else hypotheses)
             if not settings.quiet:
-                write(_sentence_lines(pipeline, dataset, source, hypotheses, shown))
+                write(_sentence_lines(pipeline, dataset, source, hypotheses, settings))
             bar.update()
-    seconds, tokens = time.perf_counter() - started, sum(map(len, best.values()))
+    seconds, tokens = time.perf_counter() - started, sum(len(h.tokens) for h in best.values())
     tally.warn()
     logger.info("NOTE: hypothesis and token scores are output in base 2")
     logger.info(
@@ -145,13 +170,21 @@ def _shown_tokens(pipeline: Pipeline, settings: DecodingOptions) -> _Ids:
 
 
 def _sentence_lines(
-    pipeline: Pipeline, dataset: Dataset, source: Source, hypotheses: list[Hypothesis], shown: _Ids
+    pipeline: Pipeline,
+    dataset: Dataset,
+    source: Source,
+    hypotheses: list[Hypothesis],
+    settings: DecodingOptions,
 ) -> Iterator[str]:
-    yield f"S-{source.number}\t{pipeline.source.text(source.ids)}"
-    if dataset.target is not None:
-        reference = [*shown, *dataset.target[source.number]]
-        yield f"T-{source.number}\t{pipeline.target.text(reference, '<<unk>>')}"
-    yield from _hypothesis_lines(source.number, hypotheses, pipeline.target, shown)
+    number, as_written = source.number, source.words is not None
+    text = pipeline.source.join(source.words) if source.words else pipeline.source.text(source.ids)
+    yield f"S-{number}\t{text}"
+    if as_written and (references := dataset.references()):
+        yield f"T-{number}\t{pipeline.target.join(references.lines[number].split())}"
+    elif dataset.target is not None:
+        reference = [*_shown_tokens(pipeline, settings), *dataset.target[number]]
+        yield f"T-{number}\t{pipeline.target.text(reference, '<<unk>>')}"
+    yield from _hypothesis_lines(pipeline, number, hypotheses, settings)
 
 
 def _score_lines(
@@ -161,7 +194,7 @@ def _score_lines(
     assert dataset.target is not None
     target, reference_ids = pipeline.target, [dataset.target[number] for number in best]
     texts = ReferenceTexts(dataset, target)
-    hypotheses = [target.text(ids) for ids in best.values()]
+    hypotheses = [target.text(h.tokens, h.unk) for h in best.values()]
     references = [texts[number] for number in best]
     scorer.suggest_tokenizer(references)
     lossy = sum(target.dictionary.unk in ids for ids in reference_ids)
@@ -178,7 +211,7 @@ def _score_lines(
         result = f"BLEU = {bleu.value:.2f} {bleu.details}"
     elif scoring == "chrf":
         result = f"{chrf.name} = {chrf.value:.2f}"
-    elif knows_subwords:
+    elif knows_subwords or settings.replace_unk is not None:
         result = fairseq_bleu(hypotheses, references)
     elif settings.post_process is not None:
         # fairseq has only the ids, in which an unknown subword has split its word.
@@ -186,7 +219,7 @@ def _score_lines(
     else:
         # Without --remove-bpe, fairseq scores the model's own tokens, even if it detokenizes.
         result = fairseq_bleu(
-            [target.tokens(ids) for ids in best.values()],
+            [target.tokens(h.tokens) for h in best.values()],
             [target.tokens(ids, "<<unk>>") for ids in reference_ids],
         )
     yield f"Generate {settings.gen_subset} with beam={settings.beam}: {result}"
@@ -200,20 +233,35 @@ def interact(settings: InteractiveSettings) -> None:
     logger.info("NOTE: hypothesis and token scores are output in base 2")
     if settings.input == "-":
         logger.info("ready: one sentence a line, and Ctrl-D to end")
-    name, shown = name_of(settings.input), _shown_tokens(pipeline, settings)
+    name = name_of(settings.input)
     languages = pipeline.vocabulary.source_lang, pipeline.vocabulary.target_lang
     lines = read_sources(settings.input, *languages, settings.encoding)
     tally = DecodingTally(pipeline.vocabulary, lambda number: f"{name}, line {number + 1}")
     with lines_to("-") as write:
         for buffer in buffers(lines, max(settings.buffer_size, 1)):
-            read = (pipeline.reader.read(line, number, name) for number, line in buffer)
-            write(_translated(pipeline, [source for source in read if source], tally, shown))
+            read = (_read(pipeline, line, number, name) for number, line in buffer)
+            write(_translated(pipeline, [source for source in read if source], tally, settings))
             tally.warn(is_final=False)
     tally.warn()
 
 
+def _read(pipeline: Pipeline, line: str, number: int, input_name: str) -> Source | None:
+    """Under --constraints, phrases of the translation follow the sentence, each after a tab."""
+    reader = pipeline.reader
+    if not pipeline.generator.options.constraints:
+        return reader.read(line, number, input_name)
+    sentence, *texts = line.split("\t")
+    phrases = [ids for text in texts if (ids := phrase_ids(text, reader.vocabulary))]
+    if any(reader.vocabulary.target.unk in ids for ids in phrases):
+        logger.warning(
+            f"{input_name}, line {number + 1}: a constraint's unknown token forces <unk>"
+        )
+    source = reader.read(sentence, number, input_name)
+    return source and dataclasses.replace(source, constraints=phrases)
+
+
 def _translated(
-    pipeline: Pipeline, sources: list[Source], tally: DecodingTally, shown: _Ids
+    pipeline: Pipeline, sources: list[Source], tally: DecodingTally, settings: DecodingOptions
 ) -> Iterator[str]:
     started = time.perf_counter()
     found = {
@@ -224,15 +272,19 @@ def _translated(
         tally.add(source, found[source.number])
         yield f"S-{source.number}\t{pipeline.source.tokens(source.ids)}"
         yield f"W-{source.number}\t{seconds:.3f}\tseconds"
-        yield from _hypothesis_lines(source.number, found[source.number], pipeline.target, shown)
+        yield from (f"C-{source.number}\t{pipeline.target.tokens(c)}" for c in source.constraints)
+        yield from _hypothesis_lines(pipeline, source.number, found[source.number], settings)
 
 
 def _hypothesis_lines(
-    number: int, hypotheses: list[Hypothesis], target: Detokenizer, shown: _Ids
+    pipeline: Pipeline, number: int, hypotheses: list[Hypothesis], settings: DecodingOptions
 ) -> Iterator[str]:
-    """H, D and P lines, with scores in base 2."""
+    """H, D, P and A lines, with scores in base 2."""
+    target, shown = pipeline.target, _shown_tokens(pipeline, settings)
     for hypothesis in hypotheses:
         score, ids = hypothesis.score / math.log(2), [*shown, *hypothesis.tokens]
-        yield f"H-{number}\t{score}\t{target.tokens(ids)}"
-        yield f"D-{number}\t{score}\t{target.text(ids)}"
+        yield f"H-{number}\t{score}\t{target.tokens(ids, hypothesis.unk)}"
+        yield f"D-{number}\t{score}\t{target.text(ids, hypothesis.unk)}"
         yield f"P-{number}\t" + " ".join(f"{s / math.log(2):.4f}" for s in hypothesis.token_scores)
+        if settings.print_alignment:
+            yield f"A-{number}\t{alignment_text(hypothesis, settings.print_alignment)}"

@@ -10,9 +10,8 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from threading import Barrier, Event
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,11 +21,14 @@ from seqtrain.config.search import SearchOptions
 from seqtrain.data.batch import Side, source_side
 from seqtrain.data.prefetch import Item, Result, ordered_map
 from seqtrain.data.vocabulary import Vocabulary
-from seqtrain.decode.search import Hypothesis, Request, Search, send
+from seqtrain.decode.alignment import EncoderInput, UnkReplacer, mean_attention
+from seqtrain.decode.search import Hypothesis, Search, send
+from seqtrain.decode.strategy import Request
 from seqtrain.decode.text import Source
 from seqtrain.errors import RunError, is_out_of_memory
 from seqtrain.model.incremental import IncrementalDecoder
 from seqtrain.model.transformer import Transformer
+from seqtrain.ops.dropout import step_key
 
 _SHORTEST_FIXED_SOURCE = 16
 # More at a time would gain nothing, and push each other's keys out of the processor's cache.
@@ -53,6 +55,11 @@ class SequenceGenerator:
     batch_size: int | None
     vocabulary: Vocabulary | None = None
     """The models' own, set to the direction that is wanted."""
+    dropout_seed: int | None = None
+    """Given one, the models decode with their dropout."""
+    aligns: bool = False
+    """Whether hypotheses come with their attention, which `unk_replacer` needs."""
+    unk_replacer: UnkReplacer | None = None
 
     def __post_init__(self) -> None:
         weights = (model.bind(self.backend.ops).output_weight for model in self.models)
@@ -81,7 +88,8 @@ class SequenceGenerator:
             start += len(batch)
 
     def _with_request(self, source: Source, counted_length: int) -> _Sentence:
-        return source, Request(source.number, self._longest_for(counted_length), source.prefix)
+        longest = self._longest_for(counted_length)
+        return source, Request(source.number, longest, source.prefix, source.constraints)
 
     def _decode_all(self, batches: Iterable[list[_Sentence]]) -> Iterator[Decoded]:
         if self.backend.device.type == "cpu" and not self.backend.traces:
@@ -124,13 +132,20 @@ class SequenceGenerator:
             ) from None
         decoded = list(zip(sources, found, strict=True))
         for source, hypotheses in decoded:
+            if not hypotheses and source.constraints:
+                raise RunError(
+                    f"no translation of sentence {source.number + 1} meets its constraints.",
+                    "Raise --max-len-b or --beam, and leave out --no-repeat-ngram-size.",
+                )
             if not hypotheses:
                 raise RunError(
                     f"no translation of sentence {source.number + 1} has a finite score.",
                     "The weights may have diverged, or overflow in fp16; or the search flags "
                     "ban every token.",
                 )
-        return [(source, hypotheses[: self.options.nbest]) for source, hypotheses in decoded]
+        if (replacer := self.unk_replacer) is None:
+            return decoded
+        return [(source, [replacer.apply(source, h) for h in best]) for source, best in decoded]
 
     def _search_in_fixed_shapes(
         self, sources: Sequence[Source], requests: list[Request], length: int
@@ -166,26 +181,63 @@ class SequenceGenerator:
             self._searches = {shape: search} if backend.traces else {}
         # Inference mode makes each operation cheaper, but XLA cannot trace under it.
         with torch.no_grad() if backend.traces else torch.inference_mode():
-            source = encoder_input(self.models, sources, length, backend.device)
-            return search.run(source, requests, cancelled)
+            source = encoder_input(self.models, sources, length, backend.device, self.dropout_seed)
+            found = [each[: self.options.nbest] for each in search.run(source, requests, cancelled)]
+            return self._with_attention(sources, source, found) if self.aligns else found
 
-
-class EncoderInput(NamedTuple):
-    side: Side
-    spelled: list[Tensor | None]
-    """For each model, [B, S, n-grams]: the buckets of the words as they were written."""
+    def _with_attention(
+        self, sources: Sequence[Source], encoded: EncoderInput, found: list[list[Hypothesis]]
+    ) -> list[list[Hypothesis]]:
+        """One pass for all the sentences' best hypotheses, one for their second best, and so on."""
+        backend, vocabulary = self.backend, self.vocabulary or self.models[0].vocabulary
+        start, memories = (
+            [vocabulary.start_id, *vocabulary.forced_ids],
+            encoded.encoded_by(self.models),
+        )
+        aligned: list[list[Hypothesis]] = [[] for _ in found]
+        for hypotheses in zip_longest(*found):
+            inputs = [[*start, *(h.tokens[:-1] if h else ())] for h in hypotheses]
+            length = max(map(len, inputs))
+            length = _fixed_length(length) if backend.traces else length
+            target = _side(inputs, sources, vocabulary.target.pad, length, backend.device)
+            attention = mean_attention(self.models, encoded, memories, target)
+            backend.mark_step()
+            rows = attention.cpu().numpy()[:, len(start) - 1 :]
+            for own, source, h, weights in zip(aligned, sources, hypotheses, rows, strict=True):
+                if h is not None:
+                    weights = weights[: len(h.tokens), : len(source.ids)]
+                    own.append(dataclasses.replace(h, attention=weights))
+        return aligned
 
 
 def encoder_input(
-    models: Sequence[Transformer], sources: Sequence[Source], length: int, device: torch.device
+    models: Sequence[Transformer],
+    sources: Sequence[Source],
+    length: int,
+    device: torch.device,
+    dropout_seed: int | None = None,
 ) -> EncoderInput:
     ids, pad = [source.ids for source in sources], models[0].vocabulary.source.pad
-    side = source_side(ids, pad, length=length, left_pad=False)
     spelled = (_spelled(model, sources, length) for model in models)
     return EncoderInput(
-        side.map(lambda tensor: send(tensor, device)),
+        _side(ids, sources, pad, length, device),
         [None if buckets is None else send(buckets, device) for buckets in spelled],
+        None if dropout_seed is None else send(step_key(dropout_seed, 0), device),
     )
+
+
+def _side(
+    ids: Sequence[Sequence[int]],
+    sources: Sequence[Source],
+    pad: int,
+    length: int,
+    device: torch.device,
+) -> Side:
+    """A row for each source, under its number in the input, from which dropout draws."""
+    side = source_side(ids, pad, length=length, left_pad=False)
+    numbers = torch.tensor([source.number for source in sources], dtype=torch.int32)
+    side = side._replace(sentences=numbers[:, None] * side.segments)
+    return side.map(lambda tensor: send(tensor, device))
 
 
 class Ensemble:
@@ -206,11 +258,12 @@ class Ensemble:
 
     def start(self, source: EncoderInput) -> None:
         side, fixed_steps = source.side, self.most_steps if self._backend.traces else None
+        memories = source.encoded_by(self._models)
         self._decoders = [
             IncrementalDecoder(
-                model.decoder, side, model.encoder(side, spelled=spelled), self._beam, fixed_steps
+                model.decoder, side, memories[index], self._beam, fixed_steps, source.key_of(index)
             )
-            for model, spelled in zip(self._models, source.spelled, strict=True)
+            for index, model in enumerate(self._models)
         ]
 
     def step(self, parents: Tensor, tokens: Tensor) -> Iterator[Tensor]:

@@ -4,13 +4,17 @@ import dataclasses
 import logging
 from dataclasses import dataclass
 
+import torch
+
 from seqtrain.checkpoint.restore import LoadedModel, load_model
 from seqtrain.config.data import DataOptions, LanguageOptions
 from seqtrain.config.decode import DecodingOptions
 from seqtrain.config.model import PositionLimits
+from seqtrain.config.plugins import load_user_dir
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.decode.alignment import UnkReplacer, read_replacements
 from seqtrain.decode.generator import SequenceGenerator
 from seqtrain.decode.text import Detokenizer, SourceReader
 from seqtrain.errors import InputError
@@ -63,6 +67,7 @@ class Pipeline:
 
 
 def load_pipeline(settings: DecodingOptions) -> Pipeline:
+    load_user_dir(settings.user_dir)  # to refuse a plug-in that changes what the model computes
     dtype = DTYPES[settings.format(on_xla=settings.wants_xla)]
     backend = single_backend(settings)
     directory = None if settings.data is None else DataDirectory(settings)
@@ -83,7 +88,16 @@ def load_pipeline(settings: DecodingOptions) -> Pipeline:
     limits = _limits(settings, models)
     flagged = vocabulary.with_tokenizer_flags(settings)
     return Pipeline(
-        SequenceGenerator(placed, settings, backend, settings.batch_tokens, settings.batch_size),
+        SequenceGenerator(
+            placed,
+            settings,
+            backend,
+            settings.batch_tokens,
+            settings.batch_size,
+            dropout_seed=_retain_dropout(placed, settings),
+            aligns=_aligns(loaded, settings),
+            unk_replacer=_unk_replacer(vocabulary, settings),
+        ),
         limits,
         SourceReader(
             flagged,
@@ -123,6 +137,39 @@ def _load_models(settings: DecodingOptions, directory: DataDirectory | None) -> 
                 path,
             )
     return loaded
+
+
+def _retain_dropout(models: list[Transformer], settings: DecodingOptions) -> int | None:
+    """The seed of the dropout, if it is to stay on."""
+    if not settings.retain_dropout:
+        return None
+    if not any(model.options.has_dropout for model in models):
+        logger.warning("--retain-dropout has no effect, as the model has no dropout")
+    for model in models:
+        model.retain_dropout(settings.retain_dropout_modules)
+    torch.manual_seed(settings.seed % 2**63)  # a GPU's fused attention draws its own masks
+    return settings.seed
+
+
+def _aligns(loaded: list[LoadedModel], settings: DecodingOptions) -> bool:
+    if settings.print_alignment is None and settings.replace_unk is None:
+        return False
+    for path, member in zip(settings.paths, loaded, strict=True):
+        if member.settings.get("full_context_alignment"):
+            problem = "this model aligns with --full-context-alignment, which seqtrain lacks."
+            raise InputError(problem, "Leave out --print-alignment and --replace-unk.", path)
+    return True
+
+
+def _unk_replacer(vocabulary: Vocabulary, settings: DecodingOptions) -> UnkReplacer | None:
+    if settings.replace_unk is None:
+        return None
+    return UnkReplacer(
+        read_replacements(settings.replace_unk),
+        vocabulary.target.unk,
+        before=len(vocabulary.source_prefix(settings.source_tag)),
+        after=len(vocabulary.source_suffix),
+    )
 
 
 def _trained_on_single_sentences(loaded: list[LoadedModel]) -> bool | None:

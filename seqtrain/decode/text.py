@@ -30,6 +30,8 @@ class Source:
     """Target ids that every translation starts with."""
     part: int = 0
     """Which sentence of its line it is, where lines are split."""
+    constraints: Sequence[Sequence[int]] = ()
+    """Phrases of target ids that every translation holds."""
 
 
 def sources_of(dataset: Dataset, indices: np.ndarray, prefix_size: int = 0) -> list[Source]:
@@ -105,15 +107,22 @@ class Detokenizer:
     tokenizer: Tokenizer
     remove_bpe: str | None = None
 
-    def tokens(self, ids: Iterable[int], unk: str = "<unk>") -> str:
+    def tokens(self, ids: Iterable[int], unk: str | Sequence[str] = "<unk>") -> str:
         """What the model wrote, after --remove-bpe."""
-        tokens, subwords = self.dictionary.decode(ids, unk), self.tokenizer.subwords
+        tokens, subwords = self._symbols(ids, unk), self.tokenizer.subwords
         if self.remove_bpe == "sentencepiece" and subwords and self.tokenizer.covers_all_text:
             return subwords.decode(tokens)  # it also joins the byte pieces
         return post_process(" ".join(tokens), self.remove_bpe)
 
-    def text(self, ids: Iterable[int], unk: str = "<unk>") -> str:
-        return self.join(self.dictionary.decode(ids, unk))
+    def text(self, ids: Iterable[int], unk: str | Sequence[str] = "<unk>") -> str:
+        return self.join(self._symbols(ids, unk))
+
+    def _symbols(self, ids: Iterable[int], unk: str | Sequence[str]) -> list[str]:
+        """`unk` is written for <unk>, or has a word for each in turn."""
+        if isinstance(unk, str):
+            return self.dictionary.decode(ids, unk)
+        words = iter(unk)
+        return [symbol or next(words) for symbol in self.dictionary.decode(ids, "")]
 
     def join(self, tokens: Sequence[str]) -> str:
         """Detokenized text. Subwords are joined once, by the tokenizer if that knows them."""

@@ -17,6 +17,7 @@ from seqtrain.config.decode import DEFAULT_BUFFER_LINES, TranslateSettings, Tran
 from seqtrain.config.options import declarations
 from seqtrain.config.parser import build, word_reader
 from seqtrain.data.sentence_splitting import join_sentences, split_sentences
+from seqtrain.decode.glossary import Glossary
 from seqtrain.decode.output import lines_to, progress_bar
 from seqtrain.decode.pipeline import Pipeline, load_pipeline
 from seqtrain.decode.tally import DecodingTally, Tally
@@ -55,9 +56,12 @@ class Translator:
     """
 
     def __init__(self, settings: TranslatorOptions) -> None:
-        loaded = load_pipeline(settings.with_room_for_the_source())
+        loaded = load_pipeline(
+            settings.with_room_for_the_source().with_constraints_for_the_glossary()
+        )
         self._pipeline = cache(loaded.in_direction)
         self._sampling = settings.sampling
+        self._glossary = Glossary(settings.glossary) if settings.glossary else None
         # None where neither the user nor the checkpoint tells.
         self._splits = settings.split_sentences
         if self._splits is None:
@@ -111,7 +115,7 @@ class Translator:
                 [source for sentences in sources.values() for source in sentences]
             ):
                 found[source.number, source.part] = [
-                    Translation(pipeline.target.text(h.tokens), h.score, h.reached_limit)
+                    Translation(pipeline.target.text(h.tokens, h.unk), h.score, h.reached_limit)
                     for h in hypotheses
                 ]
                 tally.add(source, hypotheses)
@@ -137,6 +141,12 @@ class Translator:
             unsplit.add(number)
         reader = pipeline.reader
         read = [reader.read(text, number, input_name, part) for part, text in enumerate(texts)]
+        if (glossary := self._glossary) is not None:
+            terms = (glossary.constraints(text, reader.vocabulary) for text in texts)
+            read = [
+                source and dataclasses.replace(source, constraints=phrases)
+                for source, phrases in zip(read, terms, strict=True)
+            ]
         return [] if None in read else [source for source in read if source and source.words]
 
 
@@ -185,6 +195,8 @@ def load(path: str | os.PathLike[str], **options: Any) -> Translator:
 def translate_text(settings: TranslateSettings) -> None:
     for flag, path in (
         ("--input", locate(settings.input).path),
+        ("--glossary", settings.glossary or "-"),
+        ("--replace-unk", settings.replace_unk or "-"),
         *(("--path", p) for p in settings.paths),
     ):
         if "-" not in (path, settings.output) and same_place(path, settings.output):

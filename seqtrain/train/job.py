@@ -14,9 +14,11 @@ from seqtrain.backends.base import Backend, ProcessGroup
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.checkpoint.prune import pruned
 from seqtrain.checkpoint.restore import with_vocabulary
 from seqtrain.checkpoint.start import Start, find_start
 from seqtrain.config.file import config_text
+from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.task import Task, build_task
 from seqtrain.errors import GateError, InputError, SeqtrainError, explaining_system_errors
@@ -46,6 +48,7 @@ def train(cfg: TrainConfig, backend: Backend, callbacks: Sequence[Callback] = ()
         if rank:
             stack.enter_context(muted())
         stack.enter_context(explaining_memory_errors(cfg.batch, rank))
+        load_user_dir(cfg.job.user_dir)
         task, directory = build_task(cfg), None
         if rank == 0:
             directory = SaveDirectory(cfg.checkpoint, holds_record=not cfg.log.metrics_file)
@@ -92,6 +95,7 @@ def build_trainer(
         checkpoint = with_vocabulary(
             load_checkpoint(start.url), task.vocabulary, start.url, cfg.data
         )
+        checkpoint = pruned(checkpoint, cfg.parameters, start.url)
         if start.resumes and checkpoint.run_id:
             state.run_id = checkpoint.run_id
         changes.require_same_languages(checkpoint, start, state, task.vocabulary)

@@ -20,6 +20,7 @@ from seqtrain.config.data import BatchOptions
 from seqtrain.config.metrics import SCORES, VALIDATION_METRICS, as_logged
 from seqtrain.config.model import PositionLimits
 from seqtrain.config.optim import CriterionOptions
+from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.train import TrainConfig, ValidateSettings, metrics_by_flag, unmeasured
 from seqtrain.data.batch import Batch
 from seqtrain.data.dataset import Dataset
@@ -35,7 +36,7 @@ from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
 from seqtrain.train.criterions import Criterion, build_criterion
 from seqtrain.train.memory import BatchSplitter
-from seqtrain.train.metrics import SumLayout, bits, means
+from seqtrain.train.metrics import SumLayout, averaged, bits, means
 from seqtrain.train.state import Score, TrainState
 
 _DEFAULT_MAX_TOKENS = 4096
@@ -197,7 +198,7 @@ class Validator:
         options = cfg.validation
         self._backend, self._sizes, self._saving = backend, cfg.valid_batch, cfg.checkpoint
         needed = metrics_by_flag(cfg.checkpoint, cfg.gates)
-        own_sums = [logged_name(name) for name in criterion.sums if name not in Criterion.sums]
+        own_sums = [logged_name(name) for name in averaged(criterion.sums)]
         for flag, metric in needed:
             if metric not in (choices := [*VALIDATION_METRICS, *own_sums]):
                 raise unmeasured(flag, metric, choices)
@@ -255,6 +256,7 @@ class Validator:
 
 def validate(settings: ValidateSettings) -> None:
     """The `validate` command."""
+    load_user_dir(settings.user_dir)
     data = DataDirectory(settings)
     loaded = load_model(
         settings.path,
