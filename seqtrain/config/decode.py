@@ -124,29 +124,29 @@ _DROPOUT_MODULES = (
 )
 
 
-def _module_names(word: str) -> list[str]:
-    """fairseq writes them as a Python list, and 0.12.2 ends its layers' names in Base."""
-    if not (names := re.findall(r"\w+", word)):
-        raise ValueError("expected names of modules")
-    return [name.removesuffix("Base") for name in names]
-
-
 @dataclass(kw_only=True)
 class RetainDropoutOptions(Options):
     """Dropout in decoding."""
 
     retain_dropout: bool = option(False, "keep the model's dropout on; its masks follow --seed")
     retain_dropout_modules: list[str] = option(
-        list(_DROPOUT_MODULES),
-        "only in these: the two stacks' embeddings, their layers, or the attention weights",
-        parse=_module_names,
-        choices=_DROPOUT_MODULES,
-        metavar="NAME[,NAME...]",
+        [], f"keep it only in some of {', '.join(_DROPOUT_MODULES[1:])}", metavar="NAME"
     )
 
+    @property
+    def modules_with_dropout(self) -> list[str]:
+        """fairseq also takes them as one Python list, and 0.12.2 ends some names in Base."""
+        names = re.findall(r"\w+", " ".join(self.retain_dropout_modules))
+        return [name.removesuffix("Base") for name in names] or list(_DROPOUT_MODULES)
+
     def check(self) -> None:
-        if "retain_dropout_modules" in self.given and not self.retain_dropout:
+        if self.retain_dropout_modules and not self.retain_dropout:
             raise InputError("--retain-dropout-modules needs --retain-dropout.")
+        for name in sorted({*self.modules_with_dropout} - {*_DROPOUT_MODULES}):
+            raise InputError(
+                f"--retain-dropout-modules names {name}, which the model lacks.",
+                f"Choose among {', '.join(_DROPOUT_MODULES[1:])}.",
+            )
 
 
 @dataclass(kw_only=True)

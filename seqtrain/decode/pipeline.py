@@ -4,8 +4,7 @@ import dataclasses
 import logging
 from dataclasses import dataclass
 
-import torch
-
+from seqtrain.backends.base import Backend
 from seqtrain.checkpoint.restore import LoadedModel, load_model
 from seqtrain.config.data import DataOptions, LanguageOptions
 from seqtrain.config.decode import DecodingOptions
@@ -94,7 +93,7 @@ def load_pipeline(settings: DecodingOptions) -> Pipeline:
             backend,
             settings.batch_tokens,
             settings.batch_size,
-            dropout_seed=_retain_dropout(placed, settings),
+            dropout_seed=_retain_dropout(placed, backend, settings),
             aligns=_aligns(loaded, settings),
             unk_replacer=_unk_replacer(vocabulary, settings),
         ),
@@ -139,15 +138,17 @@ def _load_models(settings: DecodingOptions, directory: DataDirectory | None) -> 
     return loaded
 
 
-def _retain_dropout(models: list[Transformer], settings: DecodingOptions) -> int | None:
+def _retain_dropout(
+    models: list[Transformer], backend: Backend, settings: DecodingOptions
+) -> int | None:
     """The seed of the dropout, if it is to stay on."""
     if not settings.retain_dropout:
         return None
     if not any(model.options.has_dropout for model in models):
         logger.warning("--retain-dropout has no effect, as the model has no dropout")
     for model in models:
-        model.retain_dropout(settings.retain_dropout_modules)
-    torch.manual_seed(settings.seed % 2**63)  # a GPU's fused attention draws its own masks
+        model.retain_dropout(settings.modules_with_dropout)
+    backend.ops.portable_attention_dropout = True  # a GPU's own masks depend on the batch
     return settings.seed
 
 

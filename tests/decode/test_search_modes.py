@@ -157,6 +157,7 @@ def test_a_faulty_file_is_refused(path, tmp_path, flag, content, message):
         ("translate --print-alignment", "is for generate and interactive"),
         ("translate --diverse-beam-groups 2", "2 equal groups"),
         ("translate --retain-dropout-modules TransformerDecoder", "needs --retain-dropout"),
+        ("translate --retain-dropout --retain-dropout-modules LSTM", "names LSTM"),
         ("generate data --constraints", "holds no phrases"),
         ("generate data --replace-unk", "Use --dataset-impl raw"),
         ("interactive --constraints --diverse-beam-groups 5", "exclude each other"),
@@ -219,8 +220,8 @@ def test_retained_dropout_is_that_of_a_training_pass(path):
     ("modules", "rate"),
     [
         ("MultiheadAttention", "attention_dropout"),
-        ('["TransformerEncoderLayerBase", "TransformerDecoderLayer"]', "activation_dropout"),
-        ("TransformerDecoder", "dropout"),
+        ('["TransformerEncoderLayerBase","TransformerDecoderLayer"]', "activation_dropout"),
+        ("TransformerModel TransformerDecoder", "dropout"),
     ],
 )
 def test_only_the_named_modules_retain_their_dropout(tmp_path, modules, rate):
@@ -230,6 +231,6 @@ def test_only_the_named_modules_retain_their_dropout(tmp_path, modules, rate):
         file = save_model(tmp_path / "model.pt", model, VOCABULARY)
         return texts(interactive(file, *flags, lines=LINES[:2]).out, "P")
 
-    flags = "--retain-dropout", "--retain-dropout-modules", modules
+    flags = "--retain-dropout", "--retain-dropout-modules", *modules.split()
     other = "activation_dropout" if rate == "attention_dropout" else "attention_dropout"
     assert scores({rate: 0.3}, *flags) == scores({rate: 0.3, other: 0.3}, *flags) != scores({})

@@ -14,7 +14,15 @@ from seqtrain.decode.text import Source
 from seqtrain.launch.start import single_backend
 from tests.stored.test_version_1 import CHECKPOINT
 from tests.support.commands import seqtrain
-from tests.support.decoding import PRE_NORM, lively_model, random_lines, word_vocabulary
+from tests.support.decoding import (
+    PRE_NORM,
+    assert_same_lines,
+    lively_checkpoint,
+    lively_model,
+    random_lines,
+    texts,
+    word_vocabulary,
+)
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
@@ -29,6 +37,8 @@ CASES = {
     "rules": ([{}], {"no_repeat_ngram_size": 2, "min_len": 3, "unkpen": 1}),
     "sampling": ([{}], {"sampling": True, "sampling_topp": 0.9, "temperature": 0.7}),
     "ensemble": ([{}, PRE_NORM], {}),
+    "groups": ([{}], {"diverse_beam_groups": 3}),
+    "siblings": ([{}], {"diversity_rate": 0.5}),
 }
 
 
@@ -72,6 +82,19 @@ def test_the_host_waits_once_in_four_steps(case):
         list(on_gpu.decode_each(SOURCES))
     assert len(rows) > 4 and rows[-1] < rows[0]  # so finished sentences have left the batch
     assert simulation.GPU.waits - before == math.ceil(len(rows) / 4)
+
+
+@pytest.mark.parametrize("flags", ["--constraints unordered", "--retain-dropout"])
+def test_constraints_dropout_and_alignments_are_the_cpus(tmp_path, flags):
+    path = lively_checkpoint(tmp_path / "model.pt", VOCABULARY, attention_dropout=0.2)
+    words = "interactive", "--path", path, "--beam", 2, "--max-len-b", 5, "--buffer-size", 2
+    words += *flags.split(), "--print-alignment"
+    found, expected = (
+        seqtrain(*words, *device, stdin=b"w1 w2 w3\tw7 w8\tw9\nw4 w5\n").out
+        for device in ([], ["--cpu"])
+    )
+    assert_same_lines(found, expected)
+    assert texts(found, "A") == texts(expected, "A") != []
 
 
 def test_matmul_precision_is_handed_to_torch():

@@ -36,6 +36,12 @@ CASES = {
         "--portable-attention-dropout",
         f"{KERNELS} graphs update",
     ),
+    "LayerDrop": (
+        "--pack --bf16 --encoder-layerdrop 0.4 --decoder-layerdrop 0.4 --report-accuracy"
+        " --ignore-prefix-size 1",
+        "",
+        f"{KERNELS} attention graphs update",
+    ),
     "torch's operations": ("--pack --fp16 --weight-decay 0.1", "--no-gpu-kernels", "graphs"),
     "compiled": ("--pack --rdrop-alpha 1", "--compile --cuda-graphs", "graphs"),
 }
