@@ -6,6 +6,7 @@ from typing import Literal
 
 from seqtrain.config.data import DatasetFormat, EncodingOptions, LanguageOptions, TokenizerOptions
 from seqtrain.config.fairseq import PreprocessNoOpOptions
+from seqtrain.config.multilingual import LanguagePairOptions
 from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
 
@@ -17,6 +18,15 @@ UNSET_VARIABLE = "Check for a shell variable that is not set."
 SPM_OPTIONS_OF_VERSION_1 = {"spm_normalization": "nmt_nfkc", "no_spm_byte_fallback": True}
 """How a model was learned where a stored run or configuration has none of these options."""
 
+_FOR_ONE_PAIR = (
+    "source_lang",
+    "target_lang",
+    "only_source",
+    "columns",
+    "spm_per_language",
+    "target_sentencepiece_model",
+    "target_bpe_codes",
+)
 _RESERVED_SYMBOL = re.compile(r"<s>|</s>|<pad>|<unk>|<0x[0-9A-F]{2}>")
 
 
@@ -58,6 +68,11 @@ class CorpusOptions(EncodingOptions):
         None, "whether quotes around a TSV field are a spreadsheet's, or else text", bare=True
     )
     workers: int = option(1, "processes that tokenize a large corpus", at_least=1)
+
+    @property
+    def text_by_split(self) -> dict[str, list[str]]:
+        named = {"train": self.trainpref, "valid": self.validpref, "test": self.testpref}
+        return {split: words for split, words in named.items() if words}
 
     def check(self) -> None:
         for name in ("trainpref", "validpref", "testpref"):
@@ -201,15 +216,23 @@ class DestinationOptions(Options):
     dict_only: bool = option(False, "write just the dictionaries")
     seed: int = option(1, "decides which pairs are held out", at_least=0)
     no_progress_bar: bool = option(False, "show no progress bar on a terminal")
-    task: Literal["translation"] = option("translation", "no effect: there is one task")
+    task: Literal["translation"] = option("translation", "no effect: all tasks read the same files")
     cpu: bool = option(False, "no effect: preprocessing always runs on the CPU")
 
 
 @dataclass(kw_only=True)
 class PreprocessSettings(
-    LanguageOptions, PreparationOptions, DestinationOptions, PreprocessNoOpOptions
+    LanguageOptions,
+    LanguagePairOptions,
+    PreparationOptions,
+    DestinationOptions,
+    PreprocessNoOpOptions,
 ):
     """Turn parallel text into a data directory, and report on its quality."""
+
+    @property
+    def joins_dictionaries(self) -> bool:
+        return bool(self.lang_pairs) or super().joins_dictionaries
 
     @property
     def languages(self) -> list[str | None]:
@@ -217,13 +240,18 @@ class PreprocessSettings(
         return [self.source_lang] if self.only_source else [self.source_lang, self.target_lang]
 
     def check(self) -> None:
-        if not self.only_source and not (self.source_lang and self.target_lang):
-            raise InputError("the languages are missing.", "Name them, as in: -s en -t de")
-        if not self.only_source and self.source_lang == self.target_lang:
-            raise InputError(
-                f"source and target are both {self.source_lang}, so their files would clash.",
-                "Give them different names, as in: -s src -t tgt",
-            )
+        for name in _FOR_ONE_PAIR if self.lang_pairs else ():
+            if getattr(self, name):
+                raise InputError(f"{flag_of(name)} does not go with --lang-pairs.", "Leave it out.")
+        one_pair = self.source_lang or "", self.target_lang or ""
+        for source, target in self.directions or [one_pair]:
+            if not self.only_source and not (source and target):
+                raise InputError("the languages are missing.", "Name them, as in: -s en -t de")
+            if not self.only_source and source == target:
+                raise InputError(
+                    f"source and target are both {source}, so their files would clash.",
+                    "Give them different names, as in: -s src -t tgt",
+                )
         if not (self.trainpref or self.validpref or self.testpref or self.dict_only):
             raise InputError("there is no text to read.", "Name it with --trainpref.")
         if not self.destdir:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Any, Literal
 
-RecipeName = Literal["small-fast", "small-best", "base", "big"]
+RecipeName = Literal["small-fast", "small-multi", "small-best", "base", "big"]
 
 _COMMON: dict[str, Any] = {
     "share_all_embeddings": True,
@@ -28,18 +28,21 @@ _SMALL = {
 }
 _LARGE = {**_COMMON, "optimizer": "adam", "warmup_updates": 4000, "spm_vocab_size": 32000}
 
+_SMALL_FAST = {
+    **_SMALL,
+    "encoder_layers": 3,
+    "decoder_layers": 3,
+    "max_tokens": 1024,
+    "momentum": 0.9,
+    "warmup_updates": 100,
+    "dropout": 0.05,
+    "weight_decay": 0.1,
+    "max_epoch": 5,
+}
+
 RECIPES: dict[str, dict[str, Any]] = {
-    "small-fast": {
-        **_SMALL,
-        "encoder_layers": 3,
-        "decoder_layers": 3,
-        "max_tokens": 1024,
-        "momentum": 0.9,
-        "warmup_updates": 100,
-        "dropout": 0.05,
-        "weight_decay": 0.1,
-        "max_epoch": 5,
-    },
+    "small-fast": _SMALL_FAST,
+    "small-multi": {**_SMALL_FAST, "max_tokens": 2048, "dropout": 0.0},
     "small-best": {
         **_SMALL,
         "max_tokens": 2048,
@@ -102,5 +105,8 @@ def leaves_recipe_open(given: Collection[str]) -> bool:
     return not any(name in given for name in ("recipe", *OPTIMISER_CHOICES))
 
 
-def recipe_for(pairs: int) -> str:
+def recipe_for(*pairs_by_direction: int) -> str:
+    pairs = sum(pairs_by_direction)
+    if len(pairs_by_direction) > 1 and 50_000 <= pairs < 300_000:
+        return "small-multi"
     return "small-fast" if pairs < 300_000 else "base" if pairs < 10_000_000 else "big"

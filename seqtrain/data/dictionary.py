@@ -50,18 +50,27 @@ class Dictionary:
 
     @classmethod
     def from_counts(
-        cls, counts: Mapping[str, int], threshold: int = 0, size: int = -1, padding_factor: int = 8
+        cls,
+        counts: Mapping[str, int],
+        threshold: int = 0,
+        size: int = -1,
+        padding_factor: int = 8,
+        added: Sequence[str] = (),
     ) -> "Dictionary":
-        """Frequent symbols first, ties by code point; a positive `size` includes the specials."""
+        """Frequent symbols first, ties by code point; a positive `size` includes the specials.
+
+        The `added` symbols follow, whatever their counts.
+        """
         ranked = sorted(s for s, n in counts.items() if n >= threshold and s not in SPECIAL_SYMBOLS)
         ranked.sort(key=counts.__getitem__, reverse=True)
         if size > 0:
             del ranked[max(0, size - len(SPECIAL_SYMBOLS)) :]
+        ranked += [symbol for symbol in added if symbol not in ranked]
         missing = -(len(SPECIAL_SYMBOLS) + len(ranked)) % max(1, padding_factor)
         taken = {symbol for symbol in ranked if symbol.startswith(_FILLER)}
         fillers = (s for n in itertools.count() if (s := f"{_FILLER}{n:04d}") not in taken)
         padding = [(symbol, 0) for symbol in itertools.islice(fillers, missing)]
-        return cls([*((symbol, counts[symbol]) for symbol in ranked), *padding])
+        return cls([*((symbol, counts.get(symbol, 0)) for symbol in ranked), *padding])
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Dictionary":

@@ -311,6 +311,9 @@ class DataDirectory:
         directions, datasets = self.each_direction(), []
         for name in names:
             holding = [each for each in directions if each._first.has(name)] or [self]
+            if self._model and (lacking := [d for d in directions if d not in holding]):
+                listed = ", ".join("-".join(each.direction) for each in lacking)
+                logger.warning(f"there is no subset {name} for {listed}")
             parts = [each._validation(name, options, max_source_positions) for each in holding]
             whole = Dataset.joined(parts)
             datasets += [

@@ -5,7 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -273,6 +273,12 @@ class Tokenizer:
         """Write the stages' files. Returns the options that select this tokenizer, by name."""
         saved = (stage.save(folder, prefix) for stage in self._stages)
         return {name: value for options in saved for name, value in options.items()}
+
+    def for_language(self, language: str) -> "Tokenizer":
+        """The same subwords, after Moses's rules for that language."""
+        if isinstance(self.words, Moses) and self.words.language != language:
+            return replace(self, words=replace(self.words, language=language))
+        return self
 
     def foreign(self, symbols: Sequence[str]) -> set[str]:
         """Those of a dictionary's symbols that this never gives."""

@@ -11,7 +11,7 @@ from seqtrain.config.data import TokenizerOptions
 from seqtrain.config.options import names_in
 from seqtrain.data.dictionary import FAIRSEQ_IDS, Dictionary, SpecialIds
 from seqtrain.data.languages import Languages, Slot, TokenPlacement
-from seqtrain.data.tokenizer import Moses, Tokenizer
+from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.errors import InputError
 from seqtrain.io.text import has_loose_accents
 
@@ -44,7 +44,7 @@ class Vocabulary:
             self,
             source=self.source.extended(languages.symbols),
             target=self.target.extended(languages.symbols),
-            decoder_start=() if self._placement.decoder_start else self.decoder_start,
+            decoder_start=() if self.placement.decoder_start else self.decoder_start,
             languages=languages,
         )
         return extended.in_direction(self.source_lang, self.target_lang)
@@ -59,11 +59,11 @@ class Vocabulary:
         directed = replace(self, source_lang=source_lang, target_lang=target_lang)
         if self.languages is None:
             return directed
-        start = directed._ids(self._placement.decoder_start, self.target)
+        start = directed._ids(self.placement.decoder_start, self.target)
         return replace(
             directed,
-            source_tokenizer=_for_language(self.source_tokenizer, source_lang),
-            target_tokenizer=_for_language(self.target_tokenizer, target_lang),
+            source_tokenizer=self.source_tokenizer.for_language(source_lang),
+            target_tokenizer=self.target_tokenizer.for_language(target_lang),
             decoder_start=start or self.decoder_start,
         )
 
@@ -73,15 +73,15 @@ class Vocabulary:
             known = f"Its tags are: {' '.join(self.tags)}" if self.tags else "It has no tags."
             raise InputError(f"this model has no tag {tag!r}.", known)
         of_tag = () if tag is None else (self.source.index(tag),)
-        return self._ids(self._placement.before_source, self.source) + of_tag
+        return self._ids(self.placement.before_source, self.source) + of_tag
 
     @property
     def source_suffix(self) -> tuple[int, ...]:
         """Source ids that come after a sentence: by default, the end marker."""
-        return self._ids(self._placement.after_source, self.source)
+        return self._ids(self.placement.after_source, self.source)
 
     @property
-    def _placement(self) -> TokenPlacement:
+    def placement(self) -> TokenPlacement:
         return TokenPlacement() if self.languages is None else self.languages.placement
 
     def _ids(self, slots: Sequence[Slot], dictionary: Dictionary) -> tuple[int, ...]:
@@ -192,10 +192,3 @@ class Vocabulary:
             Languages.from_state(state["languages"]) if "languages" in state else None,
             tuple(state.get("tags", ())),
         )
-
-
-def _for_language(tokenizer: Tokenizer, language: str) -> Tokenizer:
-    """All languages have the same subwords, but Moses has rules for each."""
-    if isinstance(tokenizer.words, Moses) and tokenizer.words.language != language:
-        return replace(tokenizer, words=replace(tokenizer.words, language=language))
-    return tokenizer

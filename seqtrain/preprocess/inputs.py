@@ -1,11 +1,12 @@
 """Finds the files that --trainpref, --validpref and --testpref name, and reads them in blocks."""
 
 import itertools
+import operator
 import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from seqtrain.config.preprocess import CorpusFormat
@@ -59,6 +60,8 @@ class CorpusInput:
 
     format: CorpusFormat
     documents: Sequence[Document]
+    is_reversed: bool = False
+    """Its first column is the target's."""
 
     @property
     def files(self) -> list[str]:
@@ -66,11 +69,28 @@ class CorpusInput:
 
     def blocks(self, context: ReadContext) -> Iterator[Block]:
         count = 0
+        if self.is_reversed:
+            context = replace(
+                context, source_lang=context.target_lang, target_lang=context.source_lang
+            )
         for lines, sides in self._blocks(context):
             count += len(lines)
+            if context.skips_blank:
+                lines, sides = self._without_blanks(lines, sides, context)
+            if self.is_reversed:
+                sides = sides[::-1]
             if lines:
                 yield Block(lines, list(sides if context.with_target else sides[:1]))
         _check_encoding(context, count)
+
+    def _without_blanks(
+        self, lines: Sequence[int], sides: Sequence[Sequence[str]], context: ReadContext
+    ) -> paired.Columns:
+        kept = list(map(all, zip(*(map(str.strip, side) for side in sides), strict=True)))
+        for line in itertools.compress(lines, map(operator.not_, kept)):
+            context.skip("pairs with a blank side", self.files[0], line)
+        lines = list(itertools.compress(lines, kept))
+        return lines, [list(itertools.compress(side, kept)) for side in sides]
 
     def _blocks(self, context: ReadContext) -> Iterator[paired.Columns]:
         if self.format in ("paired", "sgml"):
@@ -103,22 +123,15 @@ def _check_encoding(context: ReadContext, count: int) -> None:
         )
 
 
-def find_inputs(words: Sequence[str], context: ReadContext) -> list[CorpusInput]:
-    return [source for group in find_input_groups(words, context) for source in group]
-
-
-def find_input_groups(words: Sequence[str], context: ReadContext) -> list[list[CorpusInput]]:
-    """For each name, what it stands for: mostly one input, but also shards, sheets or members.
-
-    Commas separate names, as in fairseq, unless they belong to one that exists.
-    """
-    groups = []
+def split_names(words: Sequence[str], context: ReadContext) -> list[str]:
+    """Commas separate names, as in fairseq, unless they belong to one that exists."""
+    names: list[str] = []
     for word in words:
         whole = (
             "," not in word or exists(locate(word).path) or _side_file(word, context.source_lang)
         )
-        groups += [_find(name, context) for name in ([word] if whole else word.split(",")) if name]
-    return groups
+        names += [word] if whole else filter(None, word.split(","))
+    return names
 
 
 def exists(path: str) -> bool:
@@ -134,7 +147,8 @@ def locate(name: str) -> Document:
     return Document(name)
 
 
-def _find(prefix: str, context: ReadContext) -> list[CorpusInput]:
+def find_named(prefix: str, context: ReadContext) -> list[CorpusInput]:
+    """What a name stands for: mostly one input, but also shards, sheets or members."""
     languages = [context.source_lang, context.target_lang][: 1 + context.with_target]
     chosen, document = context.options.corpus_format, locate(prefix)
     if chosen not in (None, "paired", "sgml"):

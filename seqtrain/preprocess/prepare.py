@@ -14,12 +14,15 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from seqtrain import __version__
 from seqtrain.config.data import LanguageOptions
+from seqtrain.config.multilingual import LanguagePairOptions
 from seqtrain.config.options import Options, names_in
 from seqtrain.config.preprocess import (
     SPM_OPTIONS_OF_VERSION_1,
@@ -35,9 +38,10 @@ from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
 from seqtrain.io.cache import built_folder, cache_root, local_file, predates_checksums
 from seqtrain.io.outputs import add_to_directory
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
+from seqtrain.preprocess.directions import find_pairs
 from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
-from seqtrain.preprocess.subsets import Subset, inputs_by_subset, read_subsets
-from seqtrain.preprocess.subwords import learn_sentencepiece
+from seqtrain.preprocess.subsets import PairInputs, Subset, keep_held_out_apart, read_subsets
+from seqtrain.preprocess.subwords import learn_multilingual, learn_sentencepiece
 from seqtrain.preprocess.tokens import END, Tokens, tokenize
 from seqtrain.preprocess.vocabulary import build_dictionaries, given_dictionaries
 
@@ -64,7 +68,7 @@ def cached_directory(settings: Options) -> Path:
     `settings` has the languages, PreparationOptions and CacheOptions. Its other options, the seed
     among them, play no part: runs that differ in those hold out the same pairs.
     """
-    names = names_in(LanguageOptions, PreparationOptions)
+    names = names_in(LanguageOptions, LanguagePairOptions, PreparationOptions)
     chosen = {name: value for name, value in settings.to_dict().items() if name in names}
     preparation = PreprocessSettings(given=settings.given & names, **chosen)
     preparation.validate()
@@ -91,16 +95,21 @@ def cached_directory(settings: Options) -> Path:
 def build_directory(settings: PreprocessSettings) -> None:
     """Write the data directory and log its report. After a failure, nothing has changed."""
     destination = Path(settings.destdir)
-    given, tokenizers = given_dictionaries(settings), _given_tokenizers(settings)
+    given = given_dictionaries(settings)
     with contextlib.ExitStack() as stack:
         try:
             output = stack.enter_context(add_to_directory(destination, _is_dictionary))
         except RunError as error:
             problem = f"the data directory {error.problem}"
             raise InputError(problem, "Choose another folder.", destination) from None
-        _refuse_to_overwrite(settings, given, tokenizers)
+        pairs = find_pairs(settings)
+        tokenizers = _given_tokenizers(settings, pairs)
+        for pair, own in zip(pairs, tokenizers, strict=True):
+            _refuse_to_overwrite(pair, given, own)
         with tempfile.TemporaryDirectory(dir=output) as scratch:
-            report = list(_write_directory(settings, given, tokenizers, output, Path(scratch)))
+            report = list(
+                _write_directory(settings, pairs, given, tokenizers, output, Path(scratch))
+            )
         _refuse_to_replace_subsets(output, destination)
         if (destination / layout.REPORT).exists():
             shutil.copy(destination / layout.REPORT, output)
@@ -117,36 +126,92 @@ def _is_dictionary(name: str) -> bool:
 
 def _write_directory(
     settings: PreprocessSettings,
+    pairs: list[PairInputs],
     given: list[Dictionary | None],
-    tokenizers: list[Tokenizer],
+    tokenizers: list[list[Tokenizer]],
     output: Path,
     scratch: Path,
 ) -> Iterator[str]:
-    """Yields the report as it goes."""
+    """Yields the report as it goes. `tokenizers` are those of each pair's sides."""
     progress = ProgressBars(sys.stderr.isatty() and not settings.no_progress_bar)
-    subsets = read_subsets(settings, scratch, output, progress)
-    tokenizers = tokenizers[: subsets[0].corpus.side_count] if subsets else tokenizers
+    folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in pairs]
+    subsets = [
+        read_subsets(pair, folder, output, progress)
+        for pair, folder in zip(pairs, folders, strict=True)
+    ]
+    keep_held_out_apart(subsets)
     if settings.spm_vocab_size:
-        tokenizers = learn_sentencepiece(subsets[0].corpus, tokenizers, settings)
-    tokens = [tokenize(s.corpus, tokenizers, settings.workers, scratch, progress) for s in subsets]
-    dictionaries = build_dictionaries(settings, given, tokens[0] if tokens else [], tokenizers)
-    for language, dictionary, tokenizer in zip(
-        settings.languages, dictionaries, tokenizers, strict=False
-    ):
-        name = layout.dictionary_name(language)
-        dictionary.save(output / name)
-        yield f"{name}: {len(dictionary):,} entries; text is split by {tokenizer.describe()}"
-    by_language = dict(zip(map(str, settings.languages), tokenizers, strict=False))
-    layout.save_tokenizers(output, by_language, earlier=Path(settings.destdir))
-    for subset, parts in zip(subsets, tokens, strict=True):
-        sides = list(map(_index_side, settings.languages, parts, dictionaries))
-        if not settings.dict_only:
-            _write_subset(subset, sides, tokenizers, settings, output)
-        yield from subset_report(subset, sides, settings)
-    if settings.trainpref and not settings.dict_only:
-        _write_coverage(settings, given, subsets[0].corpus, tokens[0], output)
+        tokenizers = _with_learned_model(
+            settings, pairs, [each[0].corpus for each in subsets], tokenizers
+        )
+    known: dict[Any, Tokens] | None = {} if settings.lang_pairs else None
+    tokens = [
+        [tokenize(s.corpus, own, settings.workers, folder, progress, known) for s in each]
+        for each, own, folder in zip(subsets, tokenizers, folders, strict=True)
+    ]
+    training = [each[0] for each in tokens] if settings.trainpref else []
+    dictionaries = build_dictionaries(
+        settings, given, list(chain(*training)), list(chain(*tokenizers))
+    )
+    yield from _write_vocabulary(pairs, dictionaries, tokenizers, output)
+    for pair, each, parts, own in zip(pairs, subsets, tokens, tokenizers, strict=True):
+        if settings.lang_pairs:
+            yield "{} and {}:".format(*pair.settings.languages)
+        for subset, part in zip(each, parts, strict=True):
+            sides = list(map(_index_side, pair.settings.languages, part, dictionaries))
+            if not settings.dict_only:
+                _write_subset(subset, sides, own, pair.settings, output)
+            yield from subset_report(subset, sides, settings)
+        if settings.trainpref and not settings.dict_only:
+            _write_coverage(pair.settings, given, each[0].corpus, parts[0], output)
+            _write_corpus_sizes(pair, each[0].corpus, output)
     if settings.trainpref and not settings.only_source:
-        yield from suggest_shapes(*(part.lengths for part in tokens[0])).splitlines()
+        lengths = (
+            np.concatenate([part.lengths for part in side]) for side in zip(*training, strict=True)
+        )
+        yield from suggest_shapes(*lengths).splitlines()
+
+
+def _with_learned_model(
+    settings: PreprocessSettings,
+    pairs: list[PairInputs],
+    training: list[Corpus],
+    tokenizers: list[list[Tokenizer]],
+) -> list[list[Tokenizer]]:
+    if not settings.lang_pairs:
+        return [learn_sentencepiece(training[0], tokenizers[0], settings)]
+    names = [list(map(str, pair.settings.languages)) for pair in pairs]
+    by_language = dict(zip(chain(*names), chain(*tokenizers), strict=True))
+    model = learn_multilingual(training, names, by_language, settings)
+    return [[Tokenizer(side.words, model) for side in own] for own in tokenizers]
+
+
+def _write_vocabulary(
+    pairs: list[PairInputs],
+    dictionaries: list[Dictionary],
+    tokenizers: list[list[Tokenizer]],
+    output: Path,
+) -> Iterator[str]:
+    by_language: dict[str, Tokenizer] = {}
+    for pair, own in zip(pairs, tokenizers, strict=True):
+        for language, dictionary, tokenizer in zip(
+            pair.settings.languages, dictionaries, own, strict=False
+        ):
+            if str(language) not in by_language:
+                by_language[str(language)], name = tokenizer, layout.dictionary_name(language)
+                dictionary.save(output / name)
+                entries = f"{len(dictionary):,} entries"
+                yield f"{name}: {entries}; text is split by {tokenizer.describe()}"
+    layout.save_tokenizers(output, by_language, earlier=Path(pairs[0].settings.destdir))
+
+
+def _write_corpus_sizes(pair: PairInputs, training: Corpus, output: Path) -> None:
+    """So that training can give each name of --trainpref a weight and a tag."""
+    if (count := len(pair.corpora)) > 1:
+        corpus_of_file = np.repeat(np.arange(count), pair.corpora)
+        sizes = np.bincount(corpus_of_file[training.measures["file"]], minlength=count)
+        name = layout.corpora_name("train", pair.settings.source_lang, pair.settings.target_lang)
+        layout.write_json(output / name, {"sizes": sizes.tolist()})
 
 
 def _write_coverage(
@@ -166,12 +231,16 @@ def _write_coverage(
             layout.save_coverage(output / name, Coverage.of(path, tokens.counts(), dictionary))
 
 
-def _given_tokenizers(settings: PreprocessSettings) -> list[Tokenizer]:
+def _given_tokenizers(
+    settings: PreprocessSettings, pairs: list[PairInputs]
+) -> list[list[Tokenizer]]:
     # A model that is about to be learned satisfies --bpe sentencepiece.
     options = dataclasses.replace(settings, bpe=None) if settings.spm_vocab_size else settings
+    source = Tokenizer.from_options(options, "en", Tokenizer())
+    target = Tokenizer.from_options(options.for_target(), "en", Tokenizer())
     return [
-        Tokenizer.from_options(options, settings.source_lang or "en", Tokenizer()),
-        Tokenizer.from_options(options.for_target(), settings.target_lang or "en", Tokenizer()),
+        [source.for_language(own.source_lang or "en"), target.for_language(own.target_lang or "en")]
+        for own in (pair.settings for pair in pairs)
     ]
 
 
@@ -221,9 +290,9 @@ def _write_text(path: Path, corpus: Corpus, side: int, tokenizer: Tokenizer) -> 
 
 
 def _refuse_to_overwrite(
-    settings: PreprocessSettings, given: list[Dictionary | None], tokenizers: list[Tokenizer]
+    pair: PairInputs, given: list[Dictionary | None], tokenizers: list[Tokenizer]
 ) -> None:
-    folder = Path(settings.destdir)
+    settings, folder = pair.settings, Path(pair.settings.destdir)
     for language, dictionary, tokenizer in zip(settings.languages, given, tokenizers, strict=False):
         path = folder / layout.dictionary_name(language)
         if path.exists() and (dictionary is None or dictionary != Dictionary.load(path)):
@@ -236,7 +305,7 @@ def _refuse_to_overwrite(
         for name, size in (("valid", settings.valid_size), ("test", settings.test_size)):
             if size and (path := folder / f"{name}.{language}").exists():
                 raise InputError("the held-out text would replace this file.", _REMEDY, path)
-    for path in _stale_targets(settings):
+    for path in _stale_targets(pair):
         raise InputError("these targets would not belong to the new sources.", _REMEDY, path)
 
 
@@ -265,9 +334,10 @@ def _require_same_tokenizer(
             raise InputError("the data here was split by another tokenizer.", _REMEDY, folder)
 
 
-def _stale_targets(settings: PreprocessSettings) -> Iterator[Path]:
+def _stale_targets(pair: PairInputs) -> Iterator[Path]:
+    settings = pair.settings
     if settings.only_source and settings.target_lang and not settings.dict_only:
-        for name in inputs_by_subset(settings):
+        for name in pair.inputs:
             stem = layout.side_name(
                 name, settings.source_lang, settings.target_lang, settings.target_lang
             )
@@ -285,6 +355,7 @@ def _cache_key(preparation: PreprocessSettings) -> str:
     as_before = {
         **dict.fromkeys(["encoding", "target_sentencepiece_model", "target_bpe_codes"]),
         "spm_symbols": [],
+        "lang_pairs": [],
         "spm_per_language": False,
         **SPM_OPTIONS_OF_VERSION_1,
     }
@@ -292,13 +363,21 @@ def _cache_key(preparation: PreprocessSettings) -> str:
         if key[name] == value or name in preparation.unused_in_any_group():
             del key[name]
     digest = functools.cache(_digest)  # An archive may hold many inputs.
-    key["text"] = {
-        subset: [
-            [source.format, *(digest(file.path) + file.fragment for file in source.documents)]
-            for source in inputs
-        ]
-        for subset, inputs in inputs_by_subset(preparation).items()
-    }
+    pairs = find_pairs(preparation)
+    texts = [
+        {
+            subset: [
+                [source.format, *(digest(file.path) + file.fragment for file in source.documents)]
+                + ["reversed"] * source.is_reversed
+                for source in inputs
+            ]
+            for subset, inputs in pair.inputs.items()
+        }
+        for pair in pairs
+    ]
+    key["text"] = texts if preparation.lang_pairs else texts[0]
+    if len(pairs[0].corpora) > 1:
+        key["corpora"] = [pair.corpora for pair in pairs]
     return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:20]
 
 

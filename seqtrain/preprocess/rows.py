@@ -93,6 +93,8 @@ class ReadContext:
     """Read just this side, and give every record a line, so that two sides stay aligned."""
     remove_malformed: Callable[[str, int, str], None] | None = None
     """Takes file, line and text. Without it, a malformed record is an error."""
+    skips_blank: bool = False
+    """Text in several languages has a blank where one of them is missing."""
     how_to_choose: str = "Choose with --columns SRC TGT, by name or by number from 1."
     log: ReadLog = field(default_factory=ReadLog)
     undecodable: Occurrences = field(default_factory=Occurrences)

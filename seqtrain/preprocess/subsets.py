@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TextIO
@@ -13,7 +14,7 @@ from seqtrain.data import layout
 from seqtrain.errors import InputError
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
 from seqtrain.preprocess.filters import find_flaws, overlap, shares_source
-from seqtrain.preprocess.inputs import CorpusInput, find_input_groups, find_inputs
+from seqtrain.preprocess.inputs import CorpusInput, find_named, split_names
 from seqtrain.preprocess.rows import Occurrences, ReadContext, ReadLog, one_line
 
 logger = logging.getLogger(__name__)
@@ -27,23 +28,48 @@ class Subset:
     held_out: bool = False
 
 
+@dataclass
+class PairInputs:
+    """The text of one pair of languages."""
+
+    settings: PreprocessSettings
+    """With those two as its source and its target."""
+    inputs: dict[str, list[CorpusInput]] = field(default_factory=dict)
+    """By subset."""
+    corpora: list[int] = field(default_factory=list)
+    """How many of the training inputs each name of --trainpref stands for."""
+
+    @classmethod
+    def find(cls, settings: PreprocessSettings) -> "PairInputs":
+        pair, context = cls(settings), read_context(settings)
+        for split, words in settings.text_by_split.items():
+            pair.add(split, [find_named(name, context) for name in split_names(words, context)])
+        return pair
+
+    def add(self, split: str, groups: list[list[CorpusInput]]) -> None:
+        """One group for each name. Those for training are joined, and others are numbered."""
+        if split == "train":
+            self.inputs[split] = list(itertools.chain(*groups))
+            self.corpora = list(map(len, groups))
+            return
+        for shard, group in enumerate(filter(None, groups)):
+            self.inputs[layout.numbered(split, shard)] = group
+
+
 def read_context(settings: PreprocessSettings) -> ReadContext:
     counts_target = settings.joins_dictionaries and not (settings.srcdict or settings.tgtdict)
     with_target = not settings.only_source or bool(counts_target and settings.target_lang)
     context = ReadContext(settings, settings.source_lang, settings.target_lang, with_target)
+    context.skips_blank = bool(settings.lang_pairs)
     if not (with_target or settings.target_lang or settings.columns):
         context.only = "source"
     return context
 
 
-def inputs_by_subset(settings: PreprocessSettings) -> dict[str, list[CorpusInput]]:
-    context = read_context(settings)
-    found = {"train": find_inputs(settings.trainpref, context)} if settings.trainpref else {}
-    for split, words in (("valid", settings.validpref), ("test", settings.testpref)):
-        for shard, group in enumerate(find_input_groups(words, context)):
-            found[layout.numbered(split, shard)] = group
-    formats = {source.format for inputs in found.values() for source in inputs}
-    if settings.columns and not any(map(_has_columns, itertools.chain(*found.values()))):
+def check_format_flags(settings: PreprocessSettings, pairs: Sequence[PairInputs]) -> None:
+    inputs = [source for pair in pairs for group in pair.inputs.values() for source in group]
+    formats = {source.format for source in inputs}
+    if settings.columns and not any(map(_has_columns, inputs)):
         raise InputError("--columns is for a file that holds both languages; none is given.")
     if settings.header is not None and not formats & {"tsv", "csv", "xlsx"}:
         raise InputError("--header is for TSV and CSV files and workbooks; none is given.")
@@ -51,7 +77,6 @@ def inputs_by_subset(settings: PreprocessSettings) -> dict[str, list[CorpusInput
         raise InputError("--quoting is for TSV and CSV files; none is given.")
     if settings.encoding and formats and formats <= {"parquet", "xlsx"}:
         raise InputError("--encoding is for text files; Parquet and xlsx are always Unicode.")
-    return found
 
 
 def _has_columns(source: CorpusInput) -> bool:
@@ -59,15 +84,14 @@ def _has_columns(source: CorpusInput) -> bool:
 
 
 def read_subsets(
-    settings: PreprocessSettings, scratch: Path, output: Path, progress: ProgressBars
+    pair: PairInputs, scratch: Path, output: Path, progress: ProgressBars
 ) -> list[Subset]:
     """Training comes first, if there is any. What filters remove is written under `output`."""
-    inputs = inputs_by_subset(settings)
-    subsets = []
+    settings, subsets = pair.settings, []
     removed_path = (output if settings.remove else scratch) / layout.REMOVED
-    with open(removed_path, "w", encoding="utf-8", errors="backslashreplace") as file:
+    with open(removed_path, "a", encoding="utf-8", errors="backslashreplace") as file:
         removed = _RemovedPairs(file)
-        for name, sources in inputs.items():
+        for name, sources in pair.inputs.items():
             context = read_context(settings)
             if name == "train" and settings.removes("malformed"):
                 context.remove_malformed = removed.add_malformed
@@ -82,6 +106,20 @@ def read_subsets(
                 kind: subset.corpus.occurrences(marked) for kind, marked in found.items()
             }
         return _split_and_filter(training, subsets, settings, removed) if training else subsets
+
+
+def keep_held_out_apart(pairs: Sequence[list[Subset]]) -> None:
+    """A sentence that one pair of languages holds out leaves the training text of all."""
+    held = [s.corpus.measures["hash"].ravel() for each in pairs for s in each if s.held_out]
+    for training, *_ in pairs if held and len(pairs) > 1 else ():
+        corpus = training.corpus
+        shared = np.logical_or(*np.isin(corpus.measures["hash"], np.concatenate(held)).T)
+        if shared.all():
+            problem = "every pair has a sentence that is held out for another pair of languages."
+            raise InputError(problem, "Lower --valid-size and --test-size.", corpus.files[0])
+        if shared.any():
+            training.log.skipped["pairs with a held-out sentence"] = corpus.occurrences(shared)
+            training.corpus = corpus.select(~shared)
 
 
 def _split_and_filter(
@@ -127,7 +165,8 @@ class _RemovedPairs:
 
     def __init__(self, file: TextIO) -> None:
         self._file = file
-        self._write("reason", "file", "line", "source", "target")
+        if not file.tell():
+            self._write("reason", "file", "line", "source", "target")
 
     def add_malformed(self, path: str, line: int, text: str) -> None:
         self._write("malformed", path, str(line), text, "")

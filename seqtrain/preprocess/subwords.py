@@ -8,7 +8,8 @@ import itertools
 import logging
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -30,6 +31,8 @@ from seqtrain.preprocess.corpus import Corpus
 logger = logging.getLogger(__name__)
 
 _SENTENCE_CHARACTERS = 1000
+_LANGUAGE_TEMPERATURE = 2
+"""A language's share of the sentences to learn from goes with this root of its size."""
 # A unigram model depends on how its sums are split among threads, so that must not vary.
 _THREADS = 8
 _ERRORS_ONLY = 2
@@ -51,6 +54,43 @@ def learn_sentencepiece(
         model = _learn(sentences, options, corpus.files[0])
         tokenizers += [Tokenizer(word_tokenizers[side].words, model) for side in group]
     return tokenizers
+
+
+def learn_multilingual(
+    corpora: Sequence[Corpus],
+    directions: Sequence[Sequence[str]],
+    word_tokenizers: Mapping[str, Tokenizer],
+    options: DictionaryOptions,
+) -> SentencePiece:
+    """One model, from each language's distinct sentences. Small languages are repeated."""
+    sides: dict[str, list[tuple[Corpus, int]]] = defaultdict(list)
+    for corpus, direction in zip(corpora, directions, strict=True):
+        for side, language in enumerate(direction):
+            sides[language].append((corpus, side))
+    distinct = {
+        language: np.sort(np.unique(_hashes(own), return_index=True)[1])
+        for language, own in sides.items()
+    }
+    sizes = np.array(list(map(len, distinct.values())))
+    counts = sizes.max() * (sizes / sizes.max()) ** (1 / _LANGUAGE_TEMPERATURE)
+    counts *= min(1, options.spm_sample_size / counts.sum())
+    sentences, rng = [], np.random.RandomState(0)
+    for (language, own), count in zip(sides.items(), np.ceil(counts).astype(int), strict=True):
+        chosen = np.resize(rng.permutation(distinct[language]), count)
+        ends = np.cumsum([len(corpus) for corpus, _ in own])
+        repeats = np.split(np.bincount(chosen, minlength=ends[-1]), ends[:-1])
+        for (corpus, side), times in zip(own, repeats, strict=True):
+            blocks = corpus.select(times > 0).blocks() if times.any() else ()
+            lines = (line for block in blocks for line in block[side])
+            for line, n in zip(lines, times[times > 0].tolist(), strict=True):
+                sentences += [
+                    " ".join(word_tokenizers[language].encode(line))[:_SENTENCE_CHARACTERS]
+                ] * n
+    return _learn(sentences, options, corpora[0].files[0])
+
+
+def _hashes(sides: Sequence[tuple[Corpus, int]]) -> np.ndarray:
+    return np.concatenate([corpus.measures["hash"][:, side] for corpus, side in sides])
 
 
 def _sample(

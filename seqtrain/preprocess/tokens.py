@@ -3,6 +3,7 @@
 Provisional ids go to a scratch file. Counting and binarising are then array operations on it.
 """
 
+import hashlib
 import itertools
 import multiprocessing
 import os
@@ -89,13 +90,38 @@ def tokenize(
     workers: int,
     scratch: Path,
     progress: ProgressBars,
+    known: dict[tuple[Tokenizer, bytes], Tokens] | None = None,
 ) -> list[Tokens]:
+    """`known` remembers each side, for text in which one file serves many pairs of languages."""
+    sides = range(corpus.side_count)
+    if known is None:
+        return _tokenize(corpus, sides, tokenizers, workers, scratch, progress)
+    digests = (
+        hashlib.sha256(corpus.measures["hash"][:, side].tobytes()).digest() for side in sides
+    )
+    keys = list(zip(tokenizers, digests, strict=False))
+    if new := [side for side in sides if keys[side] not in known]:
+        tokens = _tokenize(corpus, new, tokenizers, workers, scratch, progress)
+        known.update(zip((keys[side] for side in new), tokens, strict=True))
+    return [known[key] for key in keys]
+
+
+def _tokenize(
+    corpus: Corpus,
+    sides: Sequence[int],
+    tokenizers: Sequence[Tokenizer],
+    workers: int,
+    scratch: Path,
+    progress: ProgressBars,
+) -> list[Tokens]:
+    texts = ([block[side] for side in sides] for block in corpus.blocks())
+    tokenizers = [tokenizers[side] for side in sides]
     workers = min(workers, os.cpu_count() or 1, len(corpus) // _PAIRS_PER_WORKER)
     if workers > 1:
-        blocks = _encode_in_processes(corpus.blocks(), tokenizers, workers)
+        blocks = _encode_in_processes(texts, tokenizers, workers)
     else:
-        blocks = (list(map(_encode, sides, tokenizers)) for sides in corpus.blocks())
-    paths = [scratch / f"{corpus.name}.{side}.ids" for side in range(corpus.side_count)]
+        blocks = (list(map(_encode, block, tokenizers)) for block in texts)
+    paths = [scratch / f"{corpus.name}.{side}.ids" for side in sides]
     numberings = [_Numbering() for _ in paths]
     lengths: list[list[np.ndarray]] = [[] for _ in paths]
     with ExitStack() as stack, progress.bar(f"splitting {corpus.name}", len(corpus)) as advance:

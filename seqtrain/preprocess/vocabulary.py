@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from seqtrain.config.options import flag_of
 from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.languages import SPELLINGS
 from seqtrain.data.tokenizer import SentencePiece, Tokenizer
 from seqtrain.errors import InputError
 from seqtrain.preprocess.tokens import Tokens
@@ -17,12 +18,15 @@ logger = logging.getLogger(__name__)
 def given_dictionaries(settings: PreprocessSettings) -> list[Dictionary | None]:
     """For each side that is written, its dictionary, or None if that has to be built."""
     paths = [settings.srcdict, settings.tgtdict]
-    if settings.joined_dictionary:
+    if settings.joined_dictionary or (settings.lang_pairs and not all(paths)):
         paths = [settings.srcdict or settings.tgtdict] * 2
     given = [Dictionary.load(path) if path else None for path in paths[: len(settings.languages)]]
     for path, dictionary in zip(paths, given, strict=False):
         if dictionary == Dictionary():
             raise InputError("this dictionary is empty.", "Check the file.", path)
+    if settings.lang_pairs and given[0] != given[1]:
+        problem = "--lang-pairs takes one dictionary for all languages, and these are two."
+        raise InputError(problem, "Give a joined one, or have a new one built.")
     if None in given and not settings.trainpref:
         flag = "--tgtdict" if given[0] else "--srcdict"
         raise InputError(f"without {flag}, a dictionary is built from --trainpref.", "Give one.")
@@ -49,16 +53,22 @@ def build_dictionaries(
     training: Sequence[Tokens],
     tokenizers: Sequence[Tokenizer],
 ) -> list[Dictionary]:
+    """`training` and `tokenizers` have source and target, pair after pair."""
     limits = [
         (settings.thresholdsrc, settings.nwordssrc, settings.padding_factor),
         (settings.thresholdtgt, settings.nwordstgt, settings.padding_factor),
     ]
 
+    # With these in it, the size of a model's dictionary is still a multiple of --padding-factor.
+    names = sorted({language for direction in settings.directions for language in direction})
+    language_tokens = [SPELLINGS["multilingual"].format(name) for name in names]
+
     def build(sides: Sequence[int]) -> Dictionary:
         counts: Counter[str] = Counter()
-        for side in sides:
+        # A file that serves several pairs of languages counts once.
+        for side in {training[side].path: side for side in sides}.values():
             counts.update(_entries(training[side], tokenizers[side], settings))
-        return Dictionary.from_counts(counts, *limits[sides[0]])
+        return Dictionary.from_counts(counts, *limits[sides[0]], added=language_tokens)
 
     if settings.joins_dictionaries and given[0] is None:
         return [build(range(len(training)))] * len(given)

@@ -37,8 +37,9 @@ from seqtrain.errors import InputError, explaining_system_errors
 from seqtrain.io import files
 from seqtrain.io.outputs import temporary_directory
 from seqtrain.metrics.log import logging_to
+from seqtrain.preprocess.directions import find_pairs
 from seqtrain.preprocess.prepare import cached_directory
-from seqtrain.preprocess.subsets import inputs_by_subset, read_context
+from seqtrain.preprocess.subsets import read_context
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ def configure(given: Mapping[str, Any]) -> TrainConfig:
         base = _base_checkpoint(flags)
         inherited = {} if base is None else _inherited_from(base, flags)
         if leaves_recipe_open(given):
-            inherited["recipe"] = recipe_for(_count_pairs(dataclasses.replace(flags, **inherited)))
+            inherited["recipe"] = recipe_for(*_count_pairs(dataclasses.replace(flags, **inherited)))
         settings = resolve(given, inherited)
         if settings.recipe is None:
             _check_that_no_recipe_is_meant(settings)
@@ -81,11 +82,22 @@ def _base_checkpoint(flags: TrainSettings) -> Checkpoint | None:
 def _inherited_from(base: Checkpoint, flags: TrainSettings) -> dict[str, Any]:
     inherited = {} if "arch" in flags.given else ModelOptions.from_dict(base.settings).to_dict()
     if flags.trainpref and base.vocabulary is not None:
-        inherited["source_lang"] = flags.source_lang or base.vocabulary.source_lang
-        inherited["target_lang"] = flags.target_lang or base.vocabulary.target_lang
+        inherited |= {} if flags.lang_pairs else _languages_of(base.vocabulary, flags)
         if _leaves_tokenizer_open(flags):
             inherited["spm_vocab_size"] = None  # the checkpoint's subwords, not a recipe's
     return inherited
+
+
+def _languages_of(model: Vocabulary, flags: TrainSettings) -> dict[str, Any]:
+    """Those that the flags leave out."""
+    source, target = flags.source_lang, flags.target_lang
+    if model.languages is None:
+        source, target = source or model.source_lang, target or model.target_lang
+    elif len(model.languages.directions) > 1 and not (source or target):
+        return {"lang_pairs": ["-".join(direction) for direction in model.languages.directions]}
+    elif not (source and target):
+        source, target = model.languages.direction(source, target)
+    return {"source_lang": source, "target_lang": target}
 
 
 def _check_that_no_recipe_is_meant(settings: TrainSettings) -> None:
@@ -127,18 +139,27 @@ def _goes_on_in_one_packed_shape(settings: TrainSettings, base: Checkpoint | Non
     return bool(stored.get("pack") and stored.get("one_packed_shape", True))
 
 
-def _count_pairs(flags: TrainSettings) -> int:
+def _count_pairs(flags: TrainSettings) -> list[int]:
+    """Of each direction."""
     if not flags.trainpref:
         directions = DataDirectory(flags).each_direction()
-        return sum(
+        return [
             len(each.subset(flags.train_subset, sys.maxsize, combine=True)) for each in directions
-        )
-    corpus = PreprocessSettings.from_dict({**vars(flags), "dataset_impl": "mmap"})
+        ]
+    corpus = PreprocessSettings.from_dict(
+        {**vars(flags), "dataset_impl": "mmap", "task": "translation"}
+    )
     corpus.check()
-    inputs, context = inputs_by_subset(corpus)["train"], read_context(corpus)
-    if corpus.removes("malformed"):
-        context.remove_malformed = lambda *_: None  # preparing the text reports them
-    return sum(len(block.lines) for source in inputs for block in source.blocks(context))
+    counts = []
+    for pair in find_pairs(corpus):
+        context = read_context(pair.settings)
+        if corpus.removes("malformed"):
+            context.remove_malformed = lambda *_: None  # preparing the text reports them
+        count = sum(
+            len(block.lines) for each in pair.inputs["train"] for block in each.blocks(context)
+        )
+        counts += [count] * (1 + ((context.target_lang, context.source_lang) in corpus.directions))
+    return counts
 
 
 def _share_what_the_data_allows(settings: TrainSettings, prepared: str | None) -> None:

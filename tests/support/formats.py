@@ -5,13 +5,13 @@ import zipfile
 from xml.sax.saxutils import escape
 
 from seqtrain.config.preprocess import CorpusOptions
-from seqtrain.preprocess.inputs import find_inputs
+from seqtrain.preprocess.inputs import find_named
 from seqtrain.preprocess.rows import ReadContext
 
 
 def read(name, source="en", target="de", **options):
     context = ReadContext(CorpusOptions(**options), source, target)
-    blocks = (block for found in find_inputs([name], context) for block in found.blocks(context))
+    blocks = (block for found in find_named(name, context) for block in found.blocks(context))
     return [pair for block in blocks for pair in zip(*block.sides, strict=True)]
 
 

@@ -9,6 +9,7 @@ from tests.support.commands import TINY, curve, record, seqtrain
 from tests.support.multilingual import PAIRS, make_fairseq_data, meanings, sentence
 
 JOB = [*TINY, "--cpu", "--dropout", 0, "--max-tokens", 128, "--no-epoch-checkpoints"]
+JOB += "--encoder-normalize-before", "--decoder-normalize-before"
 PLACEMENTS = [
     "",
     "--encoder-langtok src --decoder-langtok",
@@ -25,7 +26,6 @@ def corpus(tmp_path_factory):
 def models(corpus):
     for number, flags in enumerate(PLACEMENTS):
         job = *JOB, *flags.split(), "--pack", "--max-epoch", 10, "--lr", 0.01
-        job += "--encoder-normalize-before", "--decoder-normalize-before"
         job += "--sampling-method", "uniform", "--validate-interval", 5, "--save-interval", 5
         seqtrain("train", corpus, "--lang-pairs", PAIRS, *job, "--save-dir", corpus / str(number))
     return [corpus / str(number) for number in range(len(PLACEMENTS))]
