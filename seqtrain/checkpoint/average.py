@@ -51,7 +51,8 @@ def _mean(urls: list[str], settings: AverageSettings) -> Checkpoint:
 
 
 def _load(url: str, settings: AverageSettings, tensors: Tensors) -> Checkpoint:
-    checkpoint = load_checkpoint(url, tensors)
+    # The mean of two adapters' products is not the product of their means.
+    checkpoint = load_checkpoint(url, tensors).merged()
     if not settings.ema:
         return checkpoint
     if checkpoint.ema is None:

@@ -3,15 +3,17 @@
 import json
 import time
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from seqtrain.config.finetune import LoraOptions
 from seqtrain.config.model import ModelOptions
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.model.lora import merge_adapters
 from seqtrain.model.state import TABLES
 
 _FORMAT = "seqtrain"
@@ -48,7 +50,7 @@ class OptimizerState:
 @dataclass
 class Checkpoint:
     model: dict[str, Tensor]
-    """The fp32 weights, under fairseq's keys."""
+    """The weights under fairseq's keys, and any adapters. All but LoRA's frozen ones are fp32."""
     settings: dict[str, Any]
     """Flat, by option name."""
     vocabulary: Vocabulary | None
@@ -60,6 +62,19 @@ class Checkpoint:
     ema: dict[str, Tensor] | None = None
     run_id: str = ""
 
+    def merged(self) -> "Checkpoint":
+        """With any LoRA adapters added into the weights, and then without their optimiser."""
+        lora = LoraOptions.from_dict(self.settings)
+        if not lora.lora_rank:
+            return self
+        return replace(
+            self,
+            model=merge_adapters(self.model, lora.lora_scale),
+            ema=self.ema and merge_adapters(self.ema, lora.lora_scale),
+            settings=self.settings | LoraOptions().to_dict(),
+            optimizer=None,
+        )
+
 
 def to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
     vocabulary, optimizer = checkpoint.vocabulary, checkpoint.optimizer
@@ -69,6 +84,7 @@ def to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
     )
     model = ModelOptions.from_dict(checkpoint.settings)
     is_plain &= model.sinusoid_layout == "fairseq" and not model.output_bias
+    is_plain &= not checkpoint.settings.get("lora_rank")
     plain = {
         "format": _FORMAT,
         "version": 1 if is_plain else 2,

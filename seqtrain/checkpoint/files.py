@@ -132,6 +132,8 @@ def _load(url: str, tensors: Tensors) -> Checkpoint:
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         problem = f"a part of this checkpoint is missing or malformed ({error!r})."
         raise InputError(problem, path=url) from error
+    if tensors == "weights":
+        return checkpoint.merged()
     return dataclasses.replace(checkpoint, model={}) if tensors == "none" else checkpoint
 
 

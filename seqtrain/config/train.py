@@ -15,6 +15,7 @@ from seqtrain.config.data import (
 from seqtrain.config.decode import PathOptions
 from seqtrain.config.devices import DeviceOptions, DistributedOptions, SpeedOptions
 from seqtrain.config.fairseq import InferenceNoOpOptions, NoOpOptions
+from seqtrain.config.finetune import LoraOptions
 from seqtrain.config.metrics import (
     ACCURACY,
     SCORES,
@@ -87,6 +88,9 @@ class ValidationOptions(ValidSubsetOptions, ValidBatchOptions, EvalBleuOptions):
     validate_interval: int = option(1, "validate every N epochs", at_least=1)
     validate_interval_updates: int = option(0, "also validate every N updates", at_least=0)
     validate_after_updates: int = option(0, "do not validate before this update", at_least=0)
+    validate_at_start: bool = option(
+        False, "validate before the first update too; that model is the best until one beats it"
+    )
     disable_validation: bool = option(False, "never validate")
 
 
@@ -150,6 +154,7 @@ class TrainSettings(
     BatchOptions,
     ModelOptions,
     ParameterOptions,
+    LoraOptions,
     CriterionOptions,
     OptimOptions,
     ValidationOptions,
@@ -248,11 +253,14 @@ class TrainSettings(
                 f"{'Add' if known.higher_is_better else 'Leave out'} "
                 "--maximize-best-checkpoint-metric.",
             )
+        if self.validate_at_start and self.validate_after_updates:
+            raise InputError("--validate-at-start and --validate-after-updates exclude each other.")
         if not self.disable_validation:
             return
         for name, is_on in (
             ("patience", self.patience > 0),
             ("eval_bleu", self.eval_bleu),
+            ("validate_at_start", self.validate_at_start),
             ("lr_scheduler", self.lr_scheduler == "reduce_lr_on_plateau"),
         ):
             if is_on:
@@ -285,6 +293,7 @@ class TrainConfig:
     valid_batch: BatchOptions
     model: ModelOptions
     parameters: ParameterOptions
+    lora: LoraOptions
     criterion: CriterionOptions
     optim: OptimOptions
     validation: ValidationOptions

@@ -38,6 +38,8 @@ class Embedding(UsesOps, Seedable, nn.Embedding):
         super().__init__(rows, width, padding_idx)
         self.fixed_dtype = fixed_dtype
         self.grad_sink: RowSink | None = None
+        self.lora_rows: Embedding | None = None
+        """Under LoRA the table is frozen, and this is added to its last rows: the new tokens'."""
 
     def reset_parameters(self, init: Init = UNSEEDED) -> None:
         init.normal(self.weight, self.embedding_dim**-0.5)
@@ -49,6 +51,9 @@ class Embedding(UsesOps, Seedable, nn.Embedding):
         weight, sink, ids = self.weight, self.grad_sink, ids.to(self.ops.index_dtype)
         rows = F.embedding(ids, weight.detach()).to(self.fixed_dtype or weight.dtype)
         rows = rows.float() if upcast else rows
+        if self.lora_rows is not None:
+            own = ids - (self.num_embeddings - self.lora_rows.num_embeddings)
+            return rows + self.lora_rows(own.clamp(min=0)) * (own >= 0).to(rows.dtype)[..., None]
         if not (torch.is_grad_enabled() and weight.requires_grad):
             return rows
         if sink is None:

@@ -42,6 +42,38 @@ class Linear(UsesOps, Seedable, nn.Linear):
             return self.ops.linear_relu(x, self.weight, self.bias)
         return ACTIVATIONS[activation](self(x))
 
+    def merged_weight(self) -> Tensor:
+        """The one matrix that it multiplies by."""
+        return self.weight
+
+
+class LoraLinear(Linear):
+    """A frozen Linear with a trained change of low rank (Hu et al., 2021): W + scale * B A."""
+
+    def __init__(self, base: Linear, rank: int, scale: float) -> None:
+        super().__init__(base.in_features, base.out_features, device="meta")
+        self.weight, self.bias, self.scale = base.weight, base.bias, scale
+        self.lora_a = nn.Parameter(torch.zeros(rank, self.in_features))
+        self.lora_b = nn.Parameter(torch.zeros(self.out_features, rank))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x) + self.change(x, self.lora_a, self.lora_b)
+
+    def activated(self, x: Tensor, activation: str) -> Tensor:
+        return ACTIVATIONS[activation](self(x))
+
+    def change(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+        """Apart from the weight, since in half precision the sum would round it away."""
+        return self.ops.linear(self.ops.linear(x, a) * self.scale, b)
+
+    def merged_weight(self) -> Tensor:
+        return merged(self.weight, self.lora_a, self.lora_b, self.scale).to(self.weight.dtype)
+
+
+def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """[out, in] fp32, from a [rank, in] and b [out, rank]."""
+    return weight.float() + (b.float() * scale) @ a.float()
+
 
 class LayerNorm(UsesOps, nn.LayerNorm):
     def forward(self, x: Tensor) -> Tensor:
@@ -50,7 +82,21 @@ class LayerNorm(UsesOps, nn.LayerNorm):
 
 def fused_weights(*projections: Linear) -> tuple[Tensor, Tensor]:
     """The weight and bias that make several projections of one input a single matmul."""
-    return torch.cat([p.weight for p in projections]), torch.cat([p.bias for p in projections])
+    weights = [projection.merged_weight() for projection in projections]
+    return torch.cat(weights), torch.cat([projection.bias for projection in projections])
+
+
+def project(x: Tensor, *projections: Linear) -> Tensor:
+    """Their results side by side, from one matmul, and two thin ones for all adapters."""
+    weight = torch.cat([projection.weight for projection in projections])
+    out = projections[0].ops.linear(x, weight, torch.cat([p.bias for p in projections]))
+    width = projections[0].out_features
+    adapted = {n * width: p for n, p in enumerate(projections) if isinstance(p, LoraLinear)}
+    if not adapted:
+        return out
+    a = torch.cat([each.lora_a for each in adapted.values()])
+    blocks = [F.pad(p.lora_b, (0, 0, row, len(weight) - row - width)) for row, p in adapted.items()]
+    return out + next(iter(adapted.values())).change(x, a, torch.cat(blocks, dim=1))
 
 
 class KVCache(Protocol):
@@ -113,8 +159,8 @@ class Attention(UsesOps, Seedable, nn.Module):
 
     def _project(self, x: Tensor, memory: Tensor | None) -> list[Tensor]:
         if memory is None:
-            return [self.ops.linear(x, *fused_weights(self.q_proj, self.k_proj, self.v_proj))]
-        return [self.q_proj(x), self.ops.linear(memory, *fused_weights(self.k_proj, self.v_proj))]
+            return [project(x, self.q_proj, self.k_proj, self.v_proj)]
+        return [self.q_proj(x), project(memory, self.k_proj, self.v_proj)]
 
 
 class LayerDropout(NamedTuple):

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqtrain.config.model import ModelOptions, StackOptions
@@ -64,10 +65,20 @@ class Transformer(UsesOps, nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., D] -> [..., V]"""
-        return self.ops.linear(hidden, self.output_weight, self.output_bias)
+        logits = self.ops.linear(hidden, self.output_weight, self.output_bias)
+        if (tail := self.new_row_logits(hidden)) is None:
+            return logits
+        return logits + F.pad(tail, (logits.shape[-1] - tail.shape[-1], 0))
+
+    def new_row_logits(self, hidden: Tensor) -> Tensor | None:
+        """[..., n]: under LoRA, what the n new tokens' logits have besides `output_weight`'s."""
+        rows = self.decoder.output_projection.lora_rows
+        return None if rows is None else self.ops.linear(hidden, rows.weight)
 
     def search_projection(self) -> Callable[[Tensor], Tensor]:
         """`logits` for a search, during which the weights do not change."""
+        if self.decoder.output_projection.lora_rows is not None:
+            return self.logits
         project, bias = self.ops.projection(self.output_weight), self.output_bias
         return project if bias is None else lambda hidden: project(hidden).add_(bias)
 
@@ -240,7 +251,7 @@ class Decoder(Stack):
         super().__init__(options, options.decoder, embed_tokens, options.encoder_embed_dim)
         # Sharing the module, and not just its parameter, keeps the tie when it changes device.
         tied = options.share_all_embeddings or options.share_decoder_input_output_embed
-        self.output_projection = embed_tokens if tied else OutputProjection(width, size, bias=False)
+        self.output_projection = embed_tokens if tied else OutputProjection(width, size)
         self.output_bias = nn.Parameter(torch.zeros(size)) if options.output_bias else None
 
     def forward(
@@ -280,5 +291,9 @@ class Decoder(Stack):
 
 
 class OutputProjection(Linear):
+    def __init__(self, width: int, size: int) -> None:
+        super().__init__(width, size, bias=False)
+        self.lora_rows: Embedding | None = None
+
     def reset_parameters(self, init: Init = UNSEEDED) -> None:
         init.normal(self.weight, self.in_features**-0.5)

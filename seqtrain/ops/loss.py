@@ -30,6 +30,7 @@ def linear_cross_entropy(
     ops: Ops,
     *,
     bias: Tensor | None = None,  # [V]
+    tail: Tensor | None = None,  # as `hidden`, but n wide: it is added to the last n logits
     smoothing: float = 0.0,
     rdrop_alpha: float = 0.0,
     loss_scale: Tensor | float = 1.0,
@@ -43,10 +44,11 @@ def linear_cross_entropy(
         hidden, projection = hidden.to(dtype), projection.to(dtype)
         bias = None if bias is None else bias.to(dtype)
     passes = hidden if hidden.dim() == 3 else hidden[None]
+    tail = None if tail is None else tail.view(*passes.shape[:2], -1)
     scale = loss_scale if torch.is_grad_enabled() else None
     return Losses(
         *_FusedLoss.apply(
-            passes, projection, bias, labels, mask, scale, smoothing, rdrop_alpha, ops
+            passes, projection, bias, tail, labels, mask, scale, smoothing, rdrop_alpha, ops
         )
     )
 
@@ -58,6 +60,7 @@ class _FusedLoss(torch.autograd.Function):
         passes: Tensor,  # [1 or 2, N, D]
         projection: Tensor,
         bias: Tensor | None,
+        tail: Tensor | None,
         labels: Tensor,
         mask: Tensor,
         scale: Tensor | float | None,  # None: no gradient is needed
@@ -76,19 +79,23 @@ class _FusedLoss(torch.autograd.Function):
             loss, nll, logit_grad = ops.softmax_loss(logits, labels[chunk], smoothing, own)
             return RowLosses(loss, loss, nll, logit_grad)
 
-        def logits_of(hidden: Tensor) -> Tensor:
+        def logits_of(hidden: Tensor, chunk: slice) -> Tensor:
             if bias is None:
-                return ops.matmul(hidden, projection.T)
-            return ops.linear(hidden, projection, bias)
+                logits = ops.matmul(hidden, projection.T)
+            else:
+                logits = ops.linear(hidden, projection, bias)
+            if tail is not None:
+                logits[:, -tail.shape[2] :] += tail[:, chunk].flatten(0, 1)
+            return logits
 
-        per_row, hidden_grads, bias_grad = [], [], None
+        per_row, hidden_grads, tail_grads, bias_grad = [], [], [], None
         projection_grad = None  # [D, V]: the product is quicker this way round
         rows_per_chunk = ops.loss_chunk_rows(len(passes) * len(labels), len(projection))
         size = math.ceil(rows_per_chunk / len(passes))
         for start in range(0, len(labels), size):
             chunk = slice(start, start + size)
             hidden = passes[:, chunk].flatten(0, 1)
-            rows = row_losses(logits_of(hidden), chunk)
+            rows = row_losses(logits_of(hidden, chunk), chunk)
             per_row.append(torch.stack([rows.objective, rows.loss, rows.nll]))
             if rows.logit_grad is None:
                 continue
@@ -99,10 +106,14 @@ class _FusedLoss(torch.autograd.Function):
             if ctx.needs_input_grad[2]:
                 of_chunk = rows.logit_grad.sum(0, dtype=torch.float32)
                 bias_grad = of_chunk if bias_grad is None else bias_grad + of_chunk
+            if tail is not None:
+                of_tail = rows.logit_grad[:, -tail.shape[2] :].clone()
+                tail_grads.append(of_tail.unflatten(0, (len(passes), -1)))
             del rows  # so that the next chunk's logits can take the same memory
         if hidden_grads:
             whole = hidden_grads[0] if len(hidden_grads) == 1 else torch.cat(hidden_grads, dim=1)
-            ctx.save_for_backward(whole, projection_grad, bias_grad)
+            tail_grad = torch.cat(tail_grads, dim=1) if tail_grads else None
+            ctx.save_for_backward(whole, projection_grad, bias_grad, tail_grad)
         objectives, losses, nlls = torch.cat(per_row, dim=1).unbind()
         loss, nll = (losses * mask).sum(), (nlls * mask).sum()
         ctx.mark_non_differentiable(loss, nll)
@@ -110,11 +121,13 @@ class _FusedLoss(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, projection_grad, bias_grad = ctx.saved_tensors
+        hidden_grad, projection_grad, bias_grad, tail_grad = ctx.saved_tensors
         upstream = upstream / ctx.scale
         if projection_grad is not None:
             projection_grad = (projection_grad * upstream).to(hidden_grad.dtype).T
         if bias_grad is not None:
             bias_grad = (bias_grad * upstream).to(hidden_grad.dtype)
+        if tail_grad is not None:
+            tail_grad = (tail_grad * upstream).to(hidden_grad.dtype)
         hidden_grad = (hidden_grad * upstream).to(hidden_grad.dtype)
-        return hidden_grad, projection_grad, bias_grad, *[None] * 6
+        return hidden_grad, projection_grad, bias_grad, tail_grad, *[None] * 6

@@ -92,7 +92,8 @@ class XlaOps(Ops):
 
         # Given a tensor, `checkpoint` would look for a module torch.xla, and there is none.
         out: Tensor = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
-        out.register_hook(upstream.append)
+        if out.requires_grad:  # not where all before it is frozen
+            out.register_hook(upstream.append)
         return out
 
     def top_k(self, values: Tensor, count: int) -> tuple[Tensor, Tensor]:

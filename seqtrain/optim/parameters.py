@@ -47,16 +47,16 @@ class Parameters:
         num_sums: int,
         buffer_bytes: float = BUFFER_BYTES,
     ) -> None:
-        """Takes over an fp32 model on the CPU."""
+        """Takes over a model on the CPU, whose trained parameters are fp32."""
         self.model, self.precision, self.device = model, precision, device
         self.reads_are_free = device.type == "cpu"
         """There, looking at a tensor waits for nothing, and no graph is captured."""
         self.frozen = {
-            name: parameter.detach().clone()
+            name: parameter.detach()
             for name, parameter in model.named_parameters()
             if not parameter.requires_grad
         }
-        """On the CPU in fp32, so that saving never rounds them."""
+        """On the CPU as they came, so that saving never rounds them."""
         self._unsummed: dict[MasterParameter, Tensor] = {}
         self.trained = self._move_to_device()
         """Every trained parameter, a tied one once, in the model's order."""

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from seqtrain.checkpoint import identity
 from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.start import Start
+from seqtrain.config.finetune import LoraOptions
 from seqtrain.config.optim import ScheduleOptions, StopOptions
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
@@ -42,6 +43,18 @@ def require_same_languages(
             f"this run translates {before}, and the data is {now}.",
             "Choose another --save-dir, with --finetune-from-model to start from this model.",
             start.url,
+        )
+
+
+def require_same_adapters(options: LoraOptions, checkpoint: Checkpoint, url: str) -> None:
+    """For a job that takes over the optimiser's state."""
+    before = LoraOptions.from_dict(checkpoint.settings).to_dict()
+    if changed := identity.changes(before, options.to_dict(), before):
+        raise InputError(
+            f"this run has other adapters than the command: {', '.join(changed)}.",
+            "Give the --lora-* flags as they were, or start from it with --finetune-from-model "
+            "in another --save-dir.",
+            url,
         )
 
 

@@ -49,7 +49,7 @@ def snapshot(trainer: "Trainer") -> Checkpoint:
         "gates": trainer.gates.state(),
         "meters": {**trainer.meters.state_dict(), "skipped": state.skipped},
         "data": {"multi_sentence_share": trainer.loader.multi_sentence_share},
-        "validation": {"fingerprint": state.validation_fingerprint},
+        "validation": {"fingerprint": state.validation_fingerprint, "first": state.first_score},
     }
     if isinstance(trainer.scaler, DynamicLossScaler):
         parts["loss_scale"] = trainer.scaler.state_dict()
@@ -88,6 +88,7 @@ def restore(trainer: "Trainer", checkpoint: Checkpoint, start: Start) -> None:
         )
         if ranks_alike and _has_same_validation_data(trainer, checkpoint):
             state.best = stored.best
+            state.first_score = checkpoint.parts.get("validation", {}).get("first")
             state.validations_without_gain = stored.validations_without_gain
     if not start.reset_dataloader:
         state.epoch, state.position = stored.epoch, stored.position

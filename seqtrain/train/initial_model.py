@@ -5,8 +5,6 @@ from collections import Counter
 from dataclasses import replace
 from itertools import chain
 
-from torch import Tensor
-
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.start import Start
 from seqtrain.config.model import ParameterOptions
@@ -22,8 +20,10 @@ from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io.cache import local_file
 from seqtrain.model.embeddings import Embedding
+from seqtrain.model.lora import adapted_rows, add_adapters
 from seqtrain.model.state import load_state, matching_parameters
 from seqtrain.model.transformer import Transformer
+from seqtrain.train.new_rows import count_new_rows, state_for_new_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -149,43 +149,36 @@ def initial_model(
     options = cfg.parameters
     has_all_rows = checkpoint is not None and vocabulary.has_dictionaries_of(checkpoint.vocabulary)
     model = Transformer(cfg.model, vocabulary, seed=None if has_all_rows else cfg.job.seed)
-    _freeze(model, options)
-    _make_sparse(model, options)
     if not has_all_rows:
         _load_pretrained(model, options)
     elif options.encoder_embed_path or options.decoder_embed_path:
         logger.info("not reading pretrained vectors: the checkpoint has a row for every token")
     if checkpoint is not None:
-        state = checkpoint.model if has_all_rows else _for_new_vocabulary(checkpoint, model)
-        load_state(model, state, origin)
+        _load_and_adapt(model, checkpoint, cfg, origin)
+    elif cfg.lora.lora_rank:
+        raise InputError("--lora-rank needs a trained model.", "Add --finetune-from-model.")
+    _freeze(model, options)
+    _make_sparse(model, options)
     total = sum(parameter.numel() for parameter in model.parameters())
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     logger.info(f"model {cfg.model.arch}: {total:,} parameters, {trained:,} trained")
     return model
 
 
-def _for_new_vocabulary(checkpoint: Checkpoint, model: Transformer) -> dict[str, Tensor]:
-    """The checkpoint's weights, in which tokens that are new keep the model's fresh rows."""
-    stored, own, state = checkpoint.vocabulary, model.vocabulary, dict(checkpoint.model)
+def _load_and_adapt(
+    model: Transformer, checkpoint: Checkpoint, cfg: TrainConfig, origin: str
+) -> None:
+    stored, state = checkpoint.vocabulary, checkpoint.model
     assert stored is not None
-    target_keys = ["decoder.embed_tokens.weight", "decoder.output_projection.weight"]
-    for side, old, new, keys in (
-        ("source", stored.source, own.source, ["encoder.embed_tokens.weight"]),
-        ("target", stored.target, own.target, target_keys),
-    ):
-        rows = [row for row, symbol in enumerate(new.symbols) if symbol in old]
-        old_rows = [old.index(new.symbols[row]) for row in rows]
-        for key in keys:
-            weight = model.get_parameter(key).detach().clone()
-            if weight.shape[1] == state[key].shape[1]:  # otherwise loading names the mismatch
-                weight[rows] = state[key][old_rows]
-                state[key] = weight
-        before, now = ({*each.special_symbols, *each.words} for each in (old, new))
-        logger.info(
-            f"{side} vocabulary: {len(before & now)} tokens keep their rows, "
-            f"{len(now - before)} are new, {len(before - now)} are dropped"
-        )
-    return state
+    if checkpoint.settings.get("lora_rank"):  # the job goes on with these adapters
+        add_adapters(model, cfg.lora, cfg.job.seed, adapted_rows(state))
+        load_state(model, state, origin)
+        return
+    if not model.vocabulary.has_dictionaries_of(stored):
+        state = state_for_new_vocabulary(checkpoint, model)
+    load_state(model, state, origin)
+    if cfg.lora.lora_rank:
+        add_adapters(model, cfg.lora, cfg.job.seed, count_new_rows(stored, model.vocabulary))
 
 
 def _freeze(model: Transformer, options: ParameterOptions) -> None:

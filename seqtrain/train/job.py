@@ -95,6 +95,10 @@ def build_trainer(
         checkpoint = with_vocabulary(
             load_checkpoint(start.url), task.vocabulary, start.url, cfg.data
         )
+        if start.reset_optimizer:
+            checkpoint = checkpoint.merged()
+        else:
+            changes.require_same_adapters(cfg.lora, checkpoint, start.url)
         checkpoint = pruned(checkpoint, cfg.parameters, start.url)
         if start.resumes and checkpoint.run_id:
             state.run_id = checkpoint.run_id

@@ -35,6 +35,8 @@ class TrainState(Progress):
     run_id: str = ""
     validation_fingerprint: str = ""
     """Of the subset that decides the best checkpoint."""
+    first_score: float | None = None
+    """Of the untouched model, under --validate-at-start."""
     unconfirmed: int = 0
     skipped: int = 0
     """Confirmed steps that overflowed."""

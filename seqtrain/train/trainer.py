@@ -13,12 +13,15 @@ from torch.profiler import record_function
 
 from seqtrain.backends.base import Backend
 from seqtrain.checkpoint.directory import SaveDirectory, SaveReason
+from seqtrain.checkpoint.files import BEST
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch, Shape, filler
 from seqtrain.data.task import Task
 from seqtrain.errors import Interrupted
+from seqtrain.io import files
 from seqtrain.metrics.entries import Reporter, SaveEntry, StepEntry
 from seqtrain.metrics.gates import Gates
+from seqtrain.model.lora import cast_frozen
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.dropout import step_key
 from seqtrain.optim.clipping import Clipper
@@ -57,6 +60,8 @@ class Trainer:
         self.precision = Precision.chosen(cfg.optim, backend.fastest_precision())
         self.criterion = build_criterion(cfg.criterion)
         self.layout = SumLayout(self.criterion)
+        if cfg.lora.lora_rank:
+            cast_frozen(model, self.precision.dtype)
 
         # The fp32 masters and gradients, and the sums of the metrics, which travel with them.
         with self._may_wait():
@@ -146,6 +151,8 @@ class Trainer:
         if self._has_nothing_to_do():
             return
         self.callbacks.on_train_start(self)
+        if self.cfg.validation.validate_at_start and self.state.steps == 0:
+            self._validate_untouched_model()
         with closing(self._batches()) as all_batches:
             for index, batches in enumerate(all_batches):
                 with self._may_wait(compiles=index == 0):
@@ -157,7 +164,7 @@ class Trainer:
                     self.meters.report_interval(self.reporter, batches)
                 score, stop_reason = Score(), due.stop
                 if due.validate:
-                    score = self.validate(batches)
+                    score = self.validate(batches.epoch, ends_epoch=batches.ends_epoch)
                     stop_reason = due.stop or self.triggers.reason_to_stop()  # as by --patience
                 is_final = stop_reason is not None
                 if batches.ends_epoch or is_final:
@@ -188,14 +195,14 @@ class Trainer:
                 self.meters.report_update(self.reporter, step, lr)
         self.reporter.flush()
 
-    def validate(self, batches: TrainBatches) -> Score:
+    def validate(self, epoch: int, *, ends_epoch: bool) -> Score:
         with (
             self._may_wait(compiles=True),
             self.params.whole_model() as model,
             self.precision.autocast(self.backend.device),
         ):
-            score = self.validator.run(model, batches.epoch, self.state, self.reporter)
-        if batches.ends_epoch and score.value is not None:
+            score = self.validator.run(model, epoch, self.state, self.reporter)
+        if ends_epoch and score.value is not None:
             self.scheduler.observe(score.value, self.state.num_updates)
         self.buffer.restart_clock()
         return score
@@ -231,6 +238,16 @@ class Trainer:
                 self.save(SaveReason(self.state.epoch, 0, end_of_epoch=False))
             logger.info("nothing was trained: %s", reason)
         return reason is not None
+
+    def _validate_untouched_model(self) -> None:
+        """It is the best checkpoint until training beats it."""
+        state = self.state
+        if state.best is not None:  # a resumed run has done this
+            return
+        score = self.validate(state.epoch, ends_epoch=False)
+        state.first_score = score.value
+        if score.is_best:
+            self.save(SaveReason(state.epoch, 0, False, score.value, is_best=True))
 
     def _batches(self) -> Generator[TrainBatches, None, None]:
         """From where the state says, epoch after epoch."""
@@ -294,3 +311,18 @@ class Trainer:
             saved = "" if self.cfg.checkpoint.no_save else "The same command resumes from here."
             raise Interrupted(signal, saved)
         logger.info("done training in %.1f seconds: %s", self.state.wall(), reason)
+        self._report_gain()
+
+    def _report_gain(self) -> None:
+        first, best, saving = self.state.first_score, self.state.best, self.cfg.checkpoint
+        if first is None or best is None:
+            return
+        metric = f"validation {saving.best_checkpoint_metric}"
+        where = "" if saving.no_save else f", in {files.join(saving.save_dir, BEST)}"
+        if best != first:
+            logger.info(f"the {metric} went from {first:g} to {best:g} at best{where}")
+        else:
+            logger.warning(
+                f"training did not improve the {metric}, {first:g}. The best model is the one "
+                f"that it started from{where}. Try a lower --lr, or more text"
+            )
