@@ -72,10 +72,10 @@ def test_an_export_has_the_sum_that_the_paper_gives_and_the_loss_of_the_run(data
         assert valid_loss(data, model, tmp_path) == pytest.approx(expected, rel=1e-5)
 
 
-def test_validation_bleu_in_training_is_that_of_the_checkpoint(more_words, base, tmp_path):
+def test_validation_bleu_in_training_is_that_of_the_checkpoint(data, base, tmp_path):
     bleu = '--validate-interval 99 --eval-bleu --eval-bleu-args {"beam":2,"max_len_b":9}'
-    tune(more_words, base, tmp_path, f"{LORA} {bleu} --max-update 40 --lr 0.02")
-    tune(more_words, tmp_path, tmp_path / "merged", f"{bleu} --max-update 1 --validate-at-start")
+    tune(data, base, tmp_path, f"{LORA} {bleu} --max-update 40 --lr 0.02")
+    tune(data, tmp_path, tmp_path / "merged", f"{bleu} --max-update 1 --validate-at-start")
     adapted, merged = record(tmp_path, "valid")[-1], record(tmp_path / "merged", "valid")[0]
     assert adapted["bleu"] == merged["bleu"] > 0
 
