@@ -121,6 +121,10 @@ def _batches(sampler: BatchSampler, epoch: int) -> Iterator[Batch]:
     return (step.batches[0][0] for step in steps)
 
 
+def _inputs(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    return batch.source.tokens, batch.target.tokens, batch.labels
+
+
 def _send(ids: Tensor) -> Tensor:
     return (ids.long().pin_memory() if DEVICE == "cuda" else ids.long()).to(
         DEVICE, non_blocking=True
@@ -133,11 +137,22 @@ def train(
     model, sampler = _open(data, width, layers, BatchOptions(max_tokens=max_tokens))
     optimizer = torch.optim.Adam(model.parameters(), 1e-4, fused=True)
     scaler, tokens = torch.amp.GradScaler(DEVICE, init_scale=128, enabled=fp16), 0
-    batches = (batch for epoch in count(1) for batch in _batches(sampler, epoch))
-    for update, batch in enumerate(islice(batches, updates), 1):
+
+    def batches() -> Iterator[Batch]:
+        return islice((batch for epoch in count(1) for batch in _batches(sampler, epoch)), updates)
+
+    def forward_backward(batch: Batch) -> Tensor:
         with torch.autocast(DEVICE, torch.float16 if fp16 else torch.bfloat16):
-            loss = model(*map(_send, (batch.source.tokens, batch.target.tokens, batch.labels)))
+            loss: Tensor = model(*map(_send, _inputs(batch)))
         scaler.scale(loss).backward()
+        return loss
+
+    # Any new shape may compile again, which must not fall into the timed updates.
+    for batch in {tuple(t.shape for t in _inputs(batch)): batch for batch in batches()}.values():
+        forward_backward(batch)
+    optimizer.zero_grad()
+    for update, batch in enumerate(batches(), 1):
+        loss = forward_backward(batch)
         scaler.step(optimizer)
         scaler.update()
         optimizer.zero_grad()
