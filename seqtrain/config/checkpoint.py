@@ -117,6 +117,12 @@ class ExportSettings(LanguageOptions, TokenizerOptions):
     data: str | None = option(
         None, "data directory; only a checkpoint from fairseq needs it", metavar="DIR"
     )
+    fixed_dictionary: str | None = option(
+        None, "with --data, the dictionary of all languages", metavar="FILE"
+    )
+    lang_dict: str | None = option(
+        None, "with --data, a multilingual checkpoint's list of languages", metavar="FILE"
+    )
     overwrite: bool = option(False, "replace an earlier export", aliases=["--force"])
 
     def check(self) -> None:
@@ -126,6 +132,8 @@ class ExportSettings(LanguageOptions, TokenizerOptions):
             raise InputError(f"--quantization {self.quantization} needs --format ctranslate2.")
         if (self.source_lang or self.target_lang) and not self.data:
             raise InputError("--source-lang and --target-lang choose the direction of --data.")
+        if (self.fixed_dictionary or self.lang_dict) and not self.data:
+            raise InputError("--fixed-dictionary and --lang-dict need --data.")
         for name in sorted(self.given & {"data", *TokenizerOptions().to_dict()}):
             if self.format == "fairseq":
                 raise InputError(f"a fairseq checkpoint has no place for {flag_of(name)}.")

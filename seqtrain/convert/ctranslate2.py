@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from seqtrain.convert.common import NEVER, distinct_symbols, inexpressible, position_table
+from seqtrain.convert.languages import write_languages
+from seqtrain.data.languages import TokenPlacement
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import import_extra
 from seqtrain.model.layers import Attention
@@ -49,13 +51,21 @@ def write_ctranslate2(
     targets = distinct_symbols(vocabulary.target)
     spec.register_source_vocabulary(distinct_symbols(vocabulary.source))
     spec.register_target_vocabulary(targets)
-    spec.config.add_source_eos = True
-    spec.config.decoder_start_token = targets[vocabulary.start_id]
+    # It adds an end marker and a first input only where they are the same for all directions.
+    places = vocabulary.placement
+    adds_eos, adds_start = places.after_source == ("eos",), places.decoder_start[:1] != ("tgt",)
+    spec.config.add_source_eos = adds_eos
+    spec.config.decoder_start_token = targets[vocabulary.start_id] if adds_start else None
     spec.config.layer_norm_epsilon = 1e-5
     spec.validate()
     spec.optimize(quantization=quantization)
     spec.save(str(folder))
-    if forced := [targets[index] for index in vocabulary.forced_ids]:
+    left = TokenPlacement(
+        places.before_source, places.after_source[adds_eos:], places.decoder_start[adds_start:]
+    )
+    languages = vocabulary.languages
+    write_languages(vocabulary, left, languages.spelling if languages else "", folder)
+    if languages is None and (forced := [targets[index] for index in vocabulary.forced_ids]):
         logger.warning("CTranslate2 needs %s as the target_prefix of each sentence", forced)
 
 

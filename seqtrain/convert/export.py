@@ -14,6 +14,7 @@ from seqtrain.config.data import DataOptions
 from seqtrain.config.model import ModelOptions, NgramOptions
 from seqtrain.convert.ctranslate2 import write_ctranslate2
 from seqtrain.convert.huggingface import write_huggingface
+from seqtrain.convert.languages import LANGUAGES_FILE, fairseq_task
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.tokenizer import BPE_CODES, SENTENCEPIECE_MODEL, SubwordNmt
 from seqtrain.data.vocabulary import Vocabulary
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _WEIGHT_FILES = {"model.bin", "model.safetensors"}
 _EXPORTED_FILES = _WEIGHT_FILES | {
+    LANGUAGES_FILE,
     "config.json",
     "generation_config.json",
     "tokenizer_config.json",
@@ -67,10 +69,9 @@ def _export_file(settings: ExportSettings) -> None:
 
 def _export_folder(settings: ExportSettings) -> None:
     _check_is_free(settings.output, overwrite=settings.overwrite)
-    fallback = None
-    if settings.data:
-        fallback = DataDirectory(DataOptions.from_dict(vars(settings))).vocabulary
-    loaded = load_model(settings.path, vocabulary=fallback)
+    data = DataOptions.from_dict(vars(settings))
+    fallback = DataDirectory(data).vocabulary if settings.data else None
+    loaded = load_model(settings.path, vocabulary=fallback, flags=data)
     model = loaded.model.requires_grad_(False)
     vocabulary = loaded.vocabulary.with_tokenizer_flags(settings)
     with outputs.replace_directory(settings.output, _holds_weights) as folder:
@@ -140,7 +141,9 @@ def _fairseq_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     arguments = {name: value for name, value in model.items() if name not in ours_alone}
     source_lang, target_lang = settings.get("source_lang"), settings.get("target_lang")
     if vocabulary := checkpoint.vocabulary:
-        if not vocabulary.follows_fairseq:
+        # Where language tokens start the decoder, the task's arguments say so.
+        start = () if vocabulary.placement.decoder_start else vocabulary.decoder_start
+        if not dataclasses.replace(vocabulary, decoder_start=start).follows_fairseq:
             raise InputError("fairseq cannot express this model's special tokens.")
         if vocabulary.target_tokenizer.covers_all_text:
             logger.warning(
@@ -152,7 +155,7 @@ def _fairseq_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
         **arguments,
         "source_lang": source_lang,
         "target_lang": target_lang,
-        "task": "translation",
+        **fairseq_task(vocabulary, settings),
         "arch": "transformer",  # Every size is spelt out, and fairseq lacks some of our names.
         "left_pad_source": settings.get("left_pad_source", True),
         "left_pad_target": settings.get("left_pad_target", False),

@@ -21,7 +21,9 @@ from seqtrain.convert.common import (
     inexpressible,
     position_table,
 )
+from seqtrain.convert.languages import write_languages
 from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.languages import MARIAN_SPELLING, TokenPlacement
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import import_extra
 from seqtrain.model.transformer import Transformer
@@ -67,6 +69,10 @@ def write_huggingface(model: Transformer, vocabulary: Vocabulary, folder: Path) 
     )
     _write_json(folder / "generation_config.json", _generation_config(options, vocabulary))
     _write_tokenizer(vocabulary, symbols, options.max_source_positions, folder)
+    places = vocabulary.placement
+    of_target = tuple(slot for slot in places.decoder_start if slot != "eos")
+    left = TokenPlacement(places.before_source, (), of_target)
+    write_languages(vocabulary, left, MARIAN_SPELLING, folder)
 
 
 def _family_of(options: ModelOptions, vocabulary: Vocabulary) -> _Family:
@@ -74,6 +80,9 @@ def _family_of(options: ModelOptions, vocabulary: Vocabulary) -> _Family:
         raise inexpressible("transformers", "--encoder-char-ngrams")
     if len(vocabulary.forced_ids) > 1:
         raise inexpressible("transformers", "several forced tokens", "--format ctranslate2 can.")
+    if vocabulary.placement.after_source != ("eos",):
+        setting = "language token after the source"
+        raise inexpressible("transformers", setting, "--format ctranslate2 can.")
     for flag, of_encoder, of_decoder in (
         ("embed-dim", options.encoder_embed_dim, options.decoder_embed_dim),
         ("normalize-before", options.encoder_normalize_before, options.decoder_normalize_before),
@@ -188,8 +197,12 @@ def _generation_config(options: ModelOptions, vocabulary: Vocabulary) -> dict[st
 
 
 def _write_tokenizer(vocabulary: Vocabulary, symbols: list[str], limit: int, folder: Path) -> None:
-    ids = {symbol: index for index, symbol in enumerate(symbols)}
-    target = vocabulary.target
+    target, languages = vocabulary.target, vocabulary.languages
+    # Marian's class finds a language token in a text only in its own spelling.
+    respelled = {}
+    if languages is not None:
+        respelled = {languages.token(n): MARIAN_SPELLING.format(n) for n in languages.names}
+    ids = {respelled.get(symbol, symbol): index for index, symbol in enumerate(symbols)}
     config: dict[str, Any] = {
         "bos_token": target.symbols[target.bos],
         "pad_token": target.symbols[target.pad],
@@ -200,6 +213,8 @@ def _write_tokenizer(vocabulary: Vocabulary, symbols: list[str], limit: int, fol
         "split_special_tokens": True,  # or it would find a marker inside of a<pad>b
         "model_input_names": ["input_ids", "attention_mask"],
     }
+    if respelled:  # so that skip_special_tokens drops them
+        config["additional_special_tokens"] = list(respelled.values())
     pieces = vocabulary.source_tokenizer.sentencepiece_model
     if pieces is None:
         config["tokenizer_class"] = "PreTrainedTokenizerFast"

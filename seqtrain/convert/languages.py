@@ -1,0 +1,93 @@
+"""The language tokens and tags of an exported model. Other runtimes leave it to their caller to
+place them, so each export says where they go.
+"""
+
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from seqtrain.config.multilingual import MULTILINGUAL_TASK, LanguageTokenOptions
+from seqtrain.config.options import flag_of, names_in
+from seqtrain.data.languages import SPELLINGS, Slot, TokenPlacement
+from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+LANGUAGES_FILE = "languages.json"
+
+
+def write_languages(
+    vocabulary: Vocabulary, placement: TokenPlacement, spelling: str, folder: Path
+) -> None:
+    """`placement` has just the tokens that the runtime does not add by itself."""
+    languages = vocabulary.languages
+    if languages is None and not vocabulary.tags:
+        return
+    words = {
+        "src": spelling.format("{source}"),
+        "tgt": spelling.format("{target}"),
+        "eos": vocabulary.source.symbols[vocabulary.source.eos],
+    }
+
+    def spelled(slots: Sequence[Slot]) -> list[str]:
+        return [words[slot] for slot in slots]
+
+    places = {
+        "source_prefix": spelled(placement.before_source),
+        "source_suffix": spelled(placement.after_source),
+        "target_prefix": spelled(placement.decoder_start),
+    }
+    content = {
+        "version": 1,
+        "languages": languages.names if languages else [],
+        "directions": languages.directions if languages else [],
+        **places,
+        "tags": vocabulary.tags,
+    }
+    text = json.dumps(content, ensure_ascii=False, indent=2)
+    (folder / LANGUAGES_FILE).write_text(text + "\n", encoding="utf-8")
+    if needed := [f"the {name} {' '.join(tokens)}" for name, tokens in places.items() if tokens]:
+        logger.warning(f"give each sentence {' and '.join(needed)}, as {LANGUAGES_FILE} says")
+
+
+def fairseq_task(vocabulary: Vocabulary | None, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """fairseq's arguments for the task. A checkpoint that came from it has only its settings."""
+    if vocabulary is None:
+        if settings.get("task") != MULTILINGUAL_TASK:
+            return {"task": "translation"}
+        names = {"task", "lang_pairs", "langtoks", *names_in(LanguageTokenOptions)}
+        return {name: settings[name] for name in names & settings.keys()}
+    _warn_of_added_symbols(vocabulary)
+    if (languages := vocabulary.languages) is None:
+        return {"task": "translation"}
+    styles = {spelling: style for style, spelling in SPELLINGS.items()}
+    if (places := languages.placement.to_flags()) is None or languages.spelling not in styles:
+        raise InputError("fairseq cannot express this model's language tokens.")
+    directions = languages.directions or [(vocabulary.source_lang, vocabulary.target_lang)]
+    arguments = {
+        "task": MULTILINGUAL_TASK,
+        "lang_pairs": ",".join(map("-".join, directions)),
+        "langs": ",".join(languages.names),
+        "lang_tok_style": styles[languages.spelling],
+        **places,
+    }
+    flags = (flag_of(k) if v is True else f"{flag_of(k)} {v}" for k, v in arguments.items() if v)
+    logger.warning(f"give fairseq's commands {' '.join(flags)}")
+    return arguments
+
+
+def _warn_of_added_symbols(vocabulary: Vocabulary) -> None:
+    """Training put them at the end of the data's dictionary. fairseq adds only its own there."""
+    its_own = vocabulary.languages.symbols if vocabulary.languages else []
+    is_added = {*its_own, *vocabulary.tags}.__contains__
+    added = list(takewhile(is_added, reversed(vocabulary.source.symbols)))[::-1]
+    if added != [symbol for symbol in its_own if symbol in added]:
+        both = vocabulary.source == vocabulary.target
+        logger.warning(
+            f"fairseq needs these lines at the end of {'each' if both else 'the source'} "
+            "dictionary:\n" + "\n".join(f"{symbol} 0" for symbol in added)
+        )
