@@ -46,9 +46,9 @@ class DirectionSampler:
         self.counts = sizes
         """Of each direction in a draw. fairseq rounds them at random."""
         if self._ratios is not None:
-            self._size = options.virtual_data_size or _default_size(sizes, self._ratios)
-            shares = self._ratios / self._ratios.sum()
-            self.counts = [max(1, round(self._size * share)) for share in shares]
+            size = options.virtual_data_size or _default_size(sizes, self._ratios)
+            self._size, shares = int(size), self._ratios / self._ratios.sum()
+            self.counts = [max(1, round(size * share)) for share in shares]
         if not options.as_fairseq:
             self._size = sum(self.counts)
         self._epoch_size = options.virtual_epoch_size or self._size
@@ -112,8 +112,8 @@ def _ratios(options: MultilingualOptions, pairs: list[str], sizes: list[int]) ->
     return np.ones(len(sizes)) if method == "uniform" else None
 
 
-def _default_size(sizes: list[int], ratios: np.ndarray) -> int:
-    """The largest direction is seen once. The sum is in fairseq's order, as it is rounded down."""
+def _default_size(sizes: list[int], ratios: np.ndarray) -> float:
+    """The largest direction is seen once. The sum is in fairseq's order, as that rounds it down."""
     largest = int(np.argmax(sizes))
     size = np.cumsum(ratios / ratios[largest] * sizes[largest])[-1]
-    return int(min(size, sum(sizes) * _MOST_GROWTH))
+    return float(min(size, sum(sizes) * _MOST_GROWTH))

@@ -1,12 +1,14 @@
 """One model for several directions, through the real commands."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
 import seqtrain as api
 from seqtrain.checkpoint.files import load_checkpoint
-from tests.support.commands import TINY, curve, record, seqtrain
-from tests.support.multilingual import PAIRS, make_fairseq_data, meanings, sentence
+from tests.support.commands import TINY, curve, record, seqtrain, seqtrain_process
+from tests.support.multilingual import PAIRS, make_fairseq_data, meanings, sentence, write_text
 
 JOB = [*TINY, "--cpu", "--dropout", 0, "--max-tokens", 128, "--no-epoch-checkpoints"]
 JOB += "--encoder-normalize-before", "--decoder-normalize-before"
@@ -106,3 +108,56 @@ def test_fine_tuning_on_one_pair_keeps_the_language_tokens(corpus, models, tmp_p
     )
     before = next(e for e in record(models[1], "valid")[::-1] if e["subset"] == "valid.en-fr")
     assert record(tmp_path, "valid")[-1]["loss"] == pytest.approx(before["loss"], abs=1e-4)
+
+
+def test_one_command_trains_from_a_table_and_fine_tuning_adds_a_language_and_a_tag(work):
+    numbers = meanings(40, 0)
+    rows = (
+        ("en", "de", "fr"),
+        *([sentence(n, name) for name in ("en", "de", "fr")] for n in numbers),
+    )
+    Path("all.tsv").write_text("".join("\t".join(row) + "\n" for row in rows))
+    text = "--trainpref", "all.tsv", "--valid-size", 5, "--data-cache", "cache", "--max-update", 2
+    seqtrain("train", *text, "--lang-pairs", "en-de,de-en", "--save-dir", "first")
+    subsets = [entry["subset"] for entry in record("first", "valid")[-3:]]
+    assert subsets == ["valid", "valid.en-de", "valid.de-en"]
+
+    more = "--lang-pairs", "en-de,en-fr", "--corpus-tags", "<law>", "--save-dir", "second"
+    seqtrain("train", *text, *more, "--finetune-from-model", "first/checkpoint_last.pt")
+    before, after = (load_checkpoint(f"{name}/checkpoint_last.pt") for name in ("first", "second"))
+    assert after.vocabulary.extends(before.vocabulary)
+    assert after.vocabulary.source.symbols[-2:] == ["__fr__", "<law>"]
+    assert after.vocabulary.languages.directions == (("en", "de"), ("de", "en"), ("en", "fr"))
+
+
+def test_a_tag_chooses_the_domain_in_validation_and_in_decoding(work):
+    """The same sources are German in one corpus and French in the other."""
+    numbers = meanings(60, 0)
+    for name, language in (("law", "de"), ("news", "fr")):
+        write_text(Path(name), ("en", language), numbers)
+        Path(f"{name}.{language}").rename(f"{name}.xx")
+    job = "-s", "en", "-t", "xx", "--trainpref", "law", "news", "--validpref", "news", *JOB
+    job += "--corpus-tags", "<law>", "<news>", "--source-tag", "<news>", "--data-cache", "cache"
+    job += "--lr", 0.01, "--max-epoch", 8, "--validate-interval", 8, "--save-interval", 8
+    seqtrain("train", *job)
+    (data,) = (path.parent for path in Path("cache").glob("*/dict.en.txt"))
+    model = "--path", "checkpoints/checkpoint_last.pt", "--cpu"
+    loss = f"| loss {round(record('checkpoints', 'valid')[-1]['loss'], 3):g} "
+    for tag, language in (("<law>", "de"), ("<news>", "fr")):
+        words = *model, "--source-tag", tag
+        lines = seqtrain("translate", *words, "-i", "law.en", "--max-len-b", 8).out.splitlines()
+        assert share_in(language, lines) > 0.8
+        assert (loss in seqtrain("validate", data, *words).out) == (tag == "<news>")
+    refusal = seqtrain("translate", *model, "--source-tag", "<it>", status=2).err
+    assert "no tag '<it>'" in refusal and "<law> <news>" in refusal
+
+
+@pytest.mark.slow
+def test_two_workers_compute_what_one_does(corpus, tmp_path):
+    job = corpus, "--lang-pairs", PAIRS, *JOB, "--pack", "--decoder-langtok", "--dropout", 0.1
+    job += "--max-epoch", 2
+    seqtrain("train", *job, "--update-freq", 2, "--save-dir", tmp_path / "one")
+    seqtrain_process("train", *job, "--distributed-world-size", 2, "--save-dir", tmp_path / "two")
+    assert curve(tmp_path / "two") == pytest.approx(curve(tmp_path / "one"), abs=1e-4)
+    one, two = ([e["loss"] for e in record(tmp_path / name, "valid")] for name in ("one", "two"))
+    assert len(one) == 8 and two == pytest.approx(one, abs=1e-4)
