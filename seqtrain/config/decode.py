@@ -265,7 +265,7 @@ class TranslatorOptions(DecodingOptions):
 
     glossary: str | None = option(
         None,
-        "terms and their translations, one pair a line with a tab between. A translation "
+        "terms and their translations, as a table or a TMX file. A translation "
         "holds those of its sentence's terms, in any order unless --constraints says otherwise",
         metavar="FILE",
     )

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
-from seqtrain.io.text import composed, name_of, read_lines
+from seqtrain.io.text import composed, name_of
+from seqtrain.preprocess.sides import read_terms
 
 logger = logging.getLogger(__name__)
 
@@ -25,17 +26,17 @@ class _Entry(NamedTuple):
 
 
 class Glossary:
-    """Each line has a source term, a tab, and its translation."""
+    """The terms of one direction."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, source_lang: str, target_lang: str) -> None:
         self._name = name_of(path)
         self._entries: dict[_Words, _Entry] = {}
         self._unspellable: set[_Entry] = set()
-        for number, line in enumerate(read_lines(path), 1):
-            if line.strip():
-                self._add(line, number)
+        for number, term, translation in read_terms(path, source_lang, target_lang):
+            self._add(term.strip(), translation.strip(), number)
         if not self._entries:
-            raise InputError("this glossary has no terms.", path=self._name)
+            problem = f"this glossary has no terms from {source_lang} to {target_lang}."
+            raise InputError(problem, path=self._name)
         self._longest = max(map(len, self._entries))
 
     def constraints(self, sentence: str, vocabulary: Vocabulary) -> list[list[int]]:
@@ -68,12 +69,7 @@ class Glossary:
                 return length, entry
         return 1, None
 
-    def _add(self, line: str, number: int) -> None:
-        columns = [column.strip() for column in line.split("\t")]
-        if len(columns) != 2 or not all(columns):
-            problem = f"expected a term, a tab and its translation, found {line[:80]!r}."
-            raise InputError(problem, "Write one pair of terms a line.", self._name, number)
-        term, translation = columns
+    def _add(self, term: str, translation: str, number: int) -> None:
         earlier = self._entries.setdefault(tuple(_words(term)), _Entry(translation, number))
         if earlier.translation != translation:
             problem = f"line {earlier.line} has another translation of {term!r}."

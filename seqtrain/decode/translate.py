@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from itertools import product
 from typing import Any
 
@@ -61,13 +61,15 @@ class Translator:
         )
         self._pipeline = cache(loaded.in_direction)
         self._sampling = settings.sampling
-        self._glossary = Glossary(settings.glossary) if settings.glossary else None
+        self._glossary = cache(partial(Glossary, settings.glossary)) if settings.glossary else None
         # None where neither the user nor the checkpoint tells.
         self._splits = settings.split_sentences
         if self._splits is None:
             self._splits = loaded.trained_on_single_sentences
         if languages := loaded.vocabulary.languages:
             languages.require_known(*loaded.asked)
+        elif self._glossary:  # so that a faulty file is refused before any input is awaited
+            self._glossary(self.source_lang, self.target_lang)
 
     @property
     def source_lang(self) -> str:
@@ -141,7 +143,8 @@ class Translator:
             unsplit.add(number)
         reader = pipeline.reader
         read = [reader.read(text, number, input_name, part) for part, text in enumerate(texts)]
-        if (glossary := self._glossary) is not None:
+        if self._glossary:
+            glossary = self._glossary(language, pipeline.vocabulary.target_lang)
             terms = (glossary.constraints(text, reader.vocabulary) for text in texts)
             read = [
                 source and dataclasses.replace(source, constraints=phrases)
@@ -195,7 +198,7 @@ def load(path: str | os.PathLike[str], **options: Any) -> Translator:
 def translate_text(settings: TranslateSettings) -> None:
     for flag, path in (
         ("--input", locate(settings.input).path),
-        ("--glossary", settings.glossary or "-"),
+        ("--glossary", locate(settings.glossary or "-").path),
         ("--replace-unk", settings.replace_unk or "-"),
         *(("--path", p) for p in settings.paths),
     ):

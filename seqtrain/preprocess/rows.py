@@ -95,6 +95,8 @@ class ReadContext:
     """Takes file, line and text. Without it, a malformed record is an error."""
     skips_blank: bool = False
     """Text in several languages has a blank where one of them is missing."""
+    expects_sentences: bool = True
+    """A glossary's columns may look like labels or codes."""
     how_to_choose: str = "Choose with --columns SRC TGT, by name or by number from 1."
     log: ReadLog = field(default_factory=ReadLog)
     undecodable: Occurrences = field(default_factory=Occurrences)

@@ -1,10 +1,11 @@
-"""The sentences of one language, from a file of any format, for `translate` and `score`."""
+"""The text that `translate` and `score` read, from a file of any format."""
 
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 
 from seqtrain.config.preprocess import CorpusOptions
+from seqtrain.errors import InputError
 from seqtrain.preprocess.documents import ZIP_START, Document
 from seqtrain.preprocess.formats import tables, wmt, xlsx
 from seqtrain.preprocess.inputs import SUFFIXES, TEXT_TABLES, CorpusInput, locate, open_file
@@ -21,6 +22,24 @@ def read_sources(
     """The sentences to translate. Plain text comes a line at a time, as it arrives."""
     context = _context("source", source_lang, target_lang, encoding)
     yield from _sentences(locate(path), context)
+
+
+def read_terms(path: str, source_lang: str, target_lang: str) -> Iterator[tuple[int, str, str]]:
+    """A glossary's line numbers, terms and translations. It may hold further languages."""
+    context = ReadContext(
+        CorpusOptions(), source_lang, target_lang, skips_blank=True, expects_sentences=False
+    )
+    try:
+        for source in open_file(locate(path), context):
+            for block in source.blocks(context):
+                yield from zip(block.lines, block.sides[0], block.sides[1], strict=True)
+    except InputError as error:  # The readers advise flags that only `preprocess` has.
+        remedy = (
+            "A glossary is a table in Unicode, such as TSV, CSV or xlsx, or a TMX file. Give it "
+            f"one term a row, under a header that names the columns {context.wanted}."
+        )
+        raise InputError(error.problem, remedy, error.path, error.line) from None
+    _log(context)
 
 
 class TextReader:

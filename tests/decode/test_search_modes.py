@@ -131,16 +131,29 @@ def test_terms_match_whole_words(tmp_path, sentence, expected):
     terms = ["hot dog", "dog", "US", "café", "e-mail", "电脑", "कमल"]
     rows = "".join(f"{term}\tw{n}\r\n" for n, term in enumerate(terms, 1))
     (file := tmp_path / "terms").write_text(rows, encoding="utf-8-sig")
-    found = Glossary(str(file)).constraints(sentence, VOCABULARY)
+    found = Glossary(str(file), "src", "tgt").constraints(sentence, VOCABULARY)
     assert [" ".join(VOCABULARY.target.decode(ids)) for ids in found] == expected
+
+
+def test_a_glossarys_header_gives_each_direction_its_terms(tmp_path):
+    (file := tmp_path / "terms.csv").write_text("note;German;en;fr\nnew;w1;w2;w3\nold;w4;w5;\n")
+
+    def required(source_lang, target_lang):
+        found = Glossary(str(file), source_lang, target_lang).constraints("en w2 w4 w5", VOCABULARY)
+        return [" ".join(VOCABULARY.target.decode(ids)) for ids in found]
+
+    assert required("en", "de") == ["w1", "w4"]
+    assert required("de", "en") == ["w5"]
+    assert required("en", "fr") == ["w3"]
 
 
 @pytest.mark.parametrize(
     ("flag", "content", "message"),
     [
-        ("--glossary", "w1\tw2\nw3 w4\n", "line 2: expected a term, a tab"),
+        ("--glossary", "w1\tw2\nw3 w4\n", "line 2: expected 2 fields"),
         ("--glossary", "w1\tw2\nw1\tw3\n", "line 2: line 1 has another translation"),
-        ("--glossary", "\n", "has no terms"),
+        ("--glossary", "src\ttgt\nw1\t\n", "has no terms"),
+        ("--glossary", "en\tde\nw1\tw2\n", "a header that names the columns src and tgt"),
         ("--replace-unk", "a b\nc\n", "line 2: expected a source word"),
     ],
 )

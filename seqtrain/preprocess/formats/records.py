@@ -137,7 +137,7 @@ class _FieldChooser:
             for key, value in record.items() if isinstance(record, dict) else ():
                 if value is not None:
                     sample.setdefault(key, []).append(str(value))
-        self._unfit = columns.without_sentences(sample)
+        self._unfit = columns.without_sentences(sample) if context.expects_sentences else {}
         self._numbered = columns.numbered_columns(context)
         self.keys = lru_cache(maxsize=256)(self._keys)
         self.items = lru_cache(maxsize=256)(self._items)

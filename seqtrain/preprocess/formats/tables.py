@@ -165,7 +165,7 @@ def _choose(
     for row in body:
         for name, cell in zip(names, row, strict=False):
             sample[name].append(cell)
-    unfit = columns.without_sentences(sample)
+    unfit = columns.without_sentences(sample) if context.expects_sentences else {}
     if is_header and not numbered and columns.names_every_side(names, context):
         if named := columns.choose_columns(names, unfit, context, path, number):
             return named
