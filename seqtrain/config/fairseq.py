@@ -67,7 +67,7 @@ class PreprocessNoOpOptions(_EveryCommand):
     all_gather_list_size: int = no_op(16384, "nothing is trained")
 
 
-_SHARD = "To spread a large model over GPUs, use --ddp-backend fully_sharded."
+_SHARD = "To spread a large model over GPUs in training, use --ddp-backend fully_sharded."
 _LEAVE_OUT = "Leave the flag out."
 
 _LACKING = {
@@ -87,6 +87,7 @@ _LACKING = {
         "Choose language tokens with --encoder-langtok and --decoder-langtok, and give all "
         "directions to --lang-pairs."
     ),
+    "moses-source-lang moses-target-lang": "Moses follows --source-lang and --target-lang.",
     "num-batch-buckets": "To limit the shapes of batches, use --input-shapes or --pack.",
     "curriculum grouped-shuffling update-epoch-batch-itr update-ordered-indices-seed "
     "fix-batches-to-gpus": f"Batches are shuffled every epoch, by --seed alone. {_LEAVE_OUT}",

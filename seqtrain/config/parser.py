@@ -272,17 +272,25 @@ def _refuse_unknown_flags(settings: type, words: list[str], command: str) -> Non
         meant = "--" + word.partition("=")[0].lstrip(_DASHES).replace("_", "-")
         if word.startswith(tuple(_DASHES)) and not word.startswith("--") and meant in known:
             raise InputError(f"{word} does not start with two hyphens.", f"Did you mean {meant}?")
-    for flag in (word.partition("=")[0] for word in words if _is_long_flag(word)):
+    flags = [word.partition("=")[0] for word in words if _is_long_flag(word)]
+    for flag in flags:
         if flag not in known:
-            raise unknown_flag(settings, flag, command)
+            raise unknown_flag(settings, flag, command, with_plugin="--user-dir" in flags)
 
 
-def unknown_flag(settings: type, flag: str, command: str) -> InputError:
+def unknown_flag(
+    settings: type, flag: str, command: str, *, with_plugin: bool = False
+) -> InputError:
     if advice := advice_for(flag):
         return InputError(f"{flag} is a fairseq flag that `seqtrain {command}` lacks.", advice)
     if command in _FAIRSEQ_COMMANDS and (family := FAMILY_OF_FLAG.get(flag)):
         return InputError(f"{flag} is a fairseq flag for {family}, which seqtrain lacks.", SCOPE)
     known = make_parser(settings, command)._option_string_actions
+    if with_plugin and "--user-dir" in known:
+        remedy = (
+            f"A plug-in cannot add flags here. For the others, see `seqtrain {command} --help`."
+        )
+        return InputError(f"`seqtrain {command}` has no flag {flag}.", remedy)
     listed = [name for name, action in known.items() if action.help != argparse.SUPPRESS]
     # fairseq takes the start of a flag for the flag.
     nearest = [name for name in listed if name.startswith(flag)]

@@ -26,6 +26,8 @@ from tests.support.decoding import lively_model, word_vocabulary
         ("train --arch fconv_iwslt_de_en", "one of fairseq's convolutional models"),
         ("train --arch transformer_lm_gpt", "one of fairseq's language models"),
         ("train --langtoks {}", "--langtoks is a fairseq flag"),
+        ("generate --moses-target-lang de", "Moses follows --source-lang"),
+        ("train --method hMoElp --user-dir experts", "A plug-in cannot add flags"),
         ("validate --eval-bleu", "belongs to `seqtrain train`"),
     ],
 )
