@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.model.state import TABLES
 from tests.support.commands import ADAM, curve, record, seqtrain
-from tests.support.corpora import make_data
+from tests.support.lora import with_more_words
 from tests.train.jobs import assert_same_weights, checkpoint, train, weights
 
 LORA = "--lora-rank 4 --lora-alpha 12"
@@ -40,11 +40,7 @@ def tuned(data, base, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def more_words(data, tmp_path_factory):
-    """The same dictionary, with three words at its end."""
-    folder = tmp_path_factory.mktemp("more")
-    entries = (data / "dict.src.txt").read_text() + "w12 1\nw13 1\nw14 1\n"
-    (folder / "dict.txt").write_text(entries)
-    return make_data(folder, "--srcdict", folder / "dict.txt", "--joined-dictionary", words=15)
+    return with_more_words(data, tmp_path_factory.mktemp("more"))
 
 
 def test_it_starts_as_the_model_and_trains_only_the_adapters(base, tuned):
