@@ -1,5 +1,6 @@
 import os
 import random
+from functools import cache
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -12,6 +13,9 @@ from tests.support.workspace import Workspace
 
 # torch_xla must never look for a TPU here.
 os.environ["PJRT_DEVICE"] = "CPU"
+# A mistyped path can look like a model's name, and no test may ask the real Hub by accident.
+if not os.environ.get("SEQTRAIN_TEST_PUBLISHED"):
+    os.environ["HF_HUB_OFFLINE"] = "1"
 
 settings.register_profile(
     "seeded",
@@ -29,6 +33,14 @@ settings.load_profile("seeded")
 def data(tmp_path_factory):
     """200 training pairs to reverse, under one joined dictionary. Tests must not change it."""
     return make_data(tmp_path_factory.mktemp("data"), "--joined-dictionary")
+
+
+@pytest.fixture(scope="session")
+def pretrained(tmp_path_factory):
+    """Gives the folder of a family's small model, which tests must not change."""
+    from tests.support.pretrained import make_model
+
+    return cache(lambda family: make_model(family, tmp_path_factory.mktemp(family) / family))
 
 
 @pytest.fixture

@@ -12,9 +12,10 @@ from torch import Tensor
 from seqtrain.checkpoint.archive import DamagedCheckpoint, read_archive, write_archive
 from seqtrain.checkpoint.contents import Checkpoint, from_payload, is_from_seqtrain, to_payload
 from seqtrain.checkpoint.fairseq import from_fairseq, is_from_fairseq, updates_in
+from seqtrain.checkpoint.huggingface import CONFIG, from_huggingface
 from seqtrain.config.checkpoint import LAST
 from seqtrain.errors import InputError, RunError
-from seqtrain.io import files
+from seqtrain.io import files, hub
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +46,11 @@ def numbered(names: Iterable[str], pattern: str) -> list[tuple[float, str]]:
     return sorted(((float(match[1]), match[0]) for match in matches if match), reverse=True)
 
 
+def may_exist(url: str) -> bool:
+    """For a name on the Hugging Face Hub, only loading it can tell."""
+    return hub.is_name(url) or files.exists(url)
+
+
 def checkpoint_at(url: files.Location, prefer: str = BEST) -> str:
     """`url` itself; for a save directory, its file of the name `prefer`, or else its newest."""
     directory = str(url)
@@ -52,7 +58,11 @@ def checkpoint_at(url: files.Location, prefer: str = BEST) -> str:
         return directory
     names = list(filter(is_checkpoint, files.list_names(directory)))
     if not names:
-        remedy = "Name a checkpoint, or the save directory of a run."
+        if files.exists(files.join(directory, CONFIG)):
+            return directory
+        remedy = (
+            f"Name a checkpoint, a run's save directory, or a transformers folder with {CONFIG}."
+        )
         raise InputError("this folder holds no checkpoint.", remedy, directory)
     names = [name for name in (prefer, LAST) if name in names][:1] or names
     urls = [files.join(directory, name) for name in names]
@@ -62,11 +72,14 @@ def checkpoint_at(url: files.Location, prefer: str = BEST) -> str:
 
 
 def load_checkpoint(url: files.Location, tensors: Tensors = "all") -> Checkpoint:
-    """Ours or fairseq's, from a file or a save directory. Only these `tensors` are read.
+    """Ours or fairseq's, from a file or a save directory; or transformers', from a folder or a
+    name on the Hub. Only these `tensors` are read.
 
     The error for a damaged one names the newest good one beside it.
     """
     url = checkpoint_at(url)
+    if hub.is_name(url) or files.is_directory(url):
+        return from_huggingface(url, with_weights=tensors != "none")
     try:
         return _load(url, tensors)
     except DamagedCheckpoint as error:

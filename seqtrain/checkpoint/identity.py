@@ -14,7 +14,13 @@ from seqtrain.config.options import flag_of, names_in
 
 Settings = Mapping[str, Any]
 
-_NO_EFFECT = {"arch", "checkpoint_activations", "data_buffer_size", "num_workers"}
+_NO_EFFECT = {
+    "arch",
+    "checkpoint_activations",
+    "data_buffer_size",
+    "num_workers",
+    "search_defaults",
+}
 _ARCHITECTURE = names_in(ModelOptions) - {
     *names_in(PositionLimits),
     *_NO_EFFECT,

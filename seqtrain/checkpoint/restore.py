@@ -12,14 +12,14 @@ from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.checkpoint.prune import pruned
 from seqtrain.config.model import LayerSelection, ModelOptions
-from seqtrain.config.multilingual import MULTILINGUAL_TASK, MultilingualOptions
+from seqtrain.config.multilingual import MBART_TASK, MULTILINGUAL_TASK, MultilingualOptions
 from seqtrain.config.options import names_in
 from seqtrain.config.parser import build, integers
 from seqtrain.data.languages import Languages
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io.files import Location
-from seqtrain.model.state import SOURCE_TABLE, TARGET_TABLE, load_state
+from seqtrain.model.state import SOURCE_TABLE, TABLES, TARGET_TABLE, load_state
 from seqtrain.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
@@ -85,6 +85,7 @@ def with_vocabulary(
             f"That includes the tokens of {len(languages.names)} languages. Use this model's "
             "dictionaries, or its --fixed-dictionary, and its --lang-dict."
         )
+    checkpoint = _without_mask_row(checkpoint, vocabulary)
     for language, dictionary, table in (
         (vocabulary.source_lang, vocabulary.source, SOURCE_TABLE),
         (vocabulary.target_lang, vocabulary.target, TARGET_TABLE),
@@ -99,13 +100,27 @@ def with_vocabulary(
     return dataclasses.replace(checkpoint, vocabulary=vocabulary)
 
 
+def _without_mask_row(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Checkpoint:
+    """BART's pretraining adds a mask to the dictionary, whose row fairseq too drops afterwards."""
+    size, weights = len(vocabulary.source), checkpoint.model
+    has_mask = checkpoint.settings.get("task") == "denoising" and "<mask>" not in vocabulary.source
+    if not (has_mask and len(weights[SOURCE_TABLE]) == size + 1):
+        return checkpoint
+    tables = {name: weights[name][:size] for name in TABLES}
+    return dataclasses.replace(checkpoint, model=weights | tables, optimizer=None)
+
+
 def _fairseq_languages(
     settings: Mapping[str, Any], flags: MultilingualOptions, url: str
 ) -> Languages | None:
     """As the checkpoint tells them. The flags serve one of another task, such as mBART's."""
-    if settings.get("task") != MULTILINGUAL_TASK:
-        has_rows = flags.task == MULTILINGUAL_TASK and settings.get("task") != "translation"
-        return Languages.from_options(flags) if has_rows else None
+    task, listed = settings.get("task"), flags.lang_pairs or flags.langs or flags.lang_dict
+    flags_tell = flags.task != "translation" and listed
+    is_mbart = task == MBART_TASK or settings.get("add_lang_token")  # the latter in pretraining
+    if is_mbart and not flags_tell:
+        return _mbart_languages(settings)
+    if task != MULTILINGUAL_TASK:
+        return Languages.from_options(flags) if flags_tell and task != "translation" else None
     stored = MultilingualOptions.from_dict(settings)
     if isinstance(pairs := settings.get("lang_pairs"), str):
         stored.lang_pairs = pairs.split(",")
@@ -124,6 +139,14 @@ def _fairseq_languages(
     return Languages.from_options(stored)
 
 
+def _mbart_languages(settings: Mapping[str, Any]) -> Languages:
+    stored = MultilingualOptions.from_dict({**settings, "task": MBART_TASK})
+    stored.langs = str(settings.get("langs", "")).split(",")
+    if settings.get("source_lang") and settings.get("target_lang"):
+        stored.lang_pairs = [f"{settings['source_lang']}-{settings['target_lang']}"]
+    return Languages.from_options(stored)
+
+
 def _require_agreement(languages: Languages | None, flags: MultilingualOptions, url: str) -> None:
     if languages is not None:
         languages.require_agreement(flags)
@@ -134,7 +157,7 @@ def _require_agreement(languages: Languages | None, flags: MultilingualOptions, 
 
 def require_known_task(task: str | None, url: str) -> None:
     """Another of fairseq's tasks may add tokens to a sentence, or search in its own way."""
-    if task not in (None, "translation", MULTILINGUAL_TASK):
+    if task not in (None, "translation", MULTILINGUAL_TASK, MBART_TASK):
         raise InputError(
             f"this model was trained for fairseq's task {task}, which seqtrain lacks, so it might "
             "be decoded otherwise than there.",

@@ -13,6 +13,7 @@ from seqtrain.checkpoint.files import (
     good_checkpoints,
     is_checkpoint,
     load_checkpoint,
+    may_exist,
 )
 from seqtrain.checkpoint.identity import is_same_data
 from seqtrain.config.checkpoint import LAST, RESETS, CheckpointOptions
@@ -184,7 +185,7 @@ def _as_asked(options: CheckpointOptions) -> Start | None:
 
 
 def _require(options: CheckpointOptions, flag: str, url: str) -> None:
-    if files.exists(url):
+    if may_exist(url):
         return
     beside = files.join(options.save_dir, url)
     remedy = f"Correct the path, or leave {flag} out to start afresh."

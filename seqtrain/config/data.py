@@ -96,8 +96,10 @@ class TokenizerOptions(Options):
     )
     moses_no_dash_splits: bool = option(False, "keep hyphenated words whole")
     moses_no_escape: bool = option(False, "leave quotes, & and brackets unescaped")
-    bpe: Literal["sentencepiece", "subword_nmt", "fastbpe"] | None = option(
-        None, "kind of subwords; implied by the file given for them"
+    bpe: Literal["sentencepiece", "subword_nmt", "fastbpe", "gpt2", "gpt2_pieces"] | None = option(
+        None,
+        "kind of subwords; implied by the file given for them. gpt2 is byte-level BPE whose tokens "
+        "are numbers, as in fairseq's BART; gpt2_pieces spells them out",
     )
     sentencepiece_model: str | None = option(None, "SentencePiece model to apply", metavar="FILE")
     target_sentencepiece_model: str | None = option(
@@ -108,6 +110,12 @@ class TokenizerOptions(Options):
         None, "the target's codes, if they are not the source's", metavar="FILE"
     )
     bpe_separator: str = option("@@", "the mark of an unfinished word under --bpe-codes")
+    gpt2_vocab_bpe: str | None = option(
+        None, "merges of --bpe gpt2 (default: GPT-2's, from the Hugging Face Hub)", metavar="FILE"
+    )
+    gpt2_encoder_json: str | None = option(
+        None, "the numbers of their pieces (default: in order, as GPT-2's are)", metavar="FILE"
+    )
 
     def for_target(self) -> "TokenizerOptions":
         return replace(
@@ -132,6 +140,10 @@ class TokenizerOptions(Options):
                 raise InputError(f"--target-{flag} needs --{flag}, for the source.")
             if of_source and self.bpe not in (None, *kinds):
                 raise InputError(f"--{flag} does not go with --bpe {self.bpe}.", "Leave --bpe out.")
+        if self.gpt2_encoder_json and self.bpe != "gpt2":
+            raise InputError("--gpt2-encoder-json needs --bpe gpt2.")
+        if self.gpt2_vocab_bpe and self.bpe not in ("gpt2", "gpt2_pieces"):
+            raise InputError("--gpt2-vocab-bpe needs --bpe gpt2 or gpt2_pieces.")
         if "bpe_separator" in self.given and not self.bpe_codes:
             raise InputError("--bpe-separator needs --bpe-codes.")
         for name in ("moses_no_dash_splits", "moses_no_escape"):

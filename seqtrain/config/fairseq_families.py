@@ -28,8 +28,8 @@ _FLAGS = {
         mask mask-random insert permute rotate poisson-lambda permute-sentences mask-length
         replace-length add-lang-token no-whole-word-mask-langs
     """,
-    "tasks that start from BART or XLM": """
-        prepend-bos pretrained-xlm-checkpoint init-encoder-only init-decoder-only
+    "tasks that start from XLM": """
+        pretrained-xlm-checkpoint init-encoder-only init-decoder-only
     """,
     "LSTM models": """
         encoder-hidden-size encoder-bidirectional decoder-hidden-size decoder-out-embed-dim
@@ -75,8 +75,8 @@ _FLAGS = {
         lamb-betas lamb-eps
     """,
     "other tokenizers": """
-        sentencepiece-model-path gpt2-encoder-json gpt2-vocab-bpe bpe-cased bpe-vocab-file
-        bpe-merges bpe-vocab bpe-add-prefix-space
+        sentencepiece-model-path bpe-cased bpe-vocab-file bpe-merges bpe-vocab
+        bpe-add-prefix-space
     """,
     "other scores": """
         bert-score-lang wer-tokenizer wer-remove-punct wer-char-level wer-lowercase
@@ -142,9 +142,8 @@ _CHOICES = {
     "denoising pretraining (BART)": """
         task=denoising task=multilingual_denoising
     """,
-    "tasks that start from BART or XLM": """
-        task=translation_from_pretrained_bart task=translation_from_pretrained_xlm
-        arch=transformer_from_pretrained_xlm
+    "tasks that start from XLM": """
+        task=translation_from_pretrained_xlm arch=transformer_from_pretrained_xlm
     """,
     "LSTM models": "arch=lstm arch=lstm_lm",
     "convolutional models": """
@@ -185,7 +184,7 @@ _CHOICES = {
         lr_scheduler=pass_through
     """,
     "other tokenizers": """
-        tokenizer=nltk bpe=byte_bpe bpe=bytes bpe=characters bpe=gpt2 bpe=bert bpe=hf_byte_bpe
+        tokenizer=nltk bpe=byte_bpe bpe=bytes bpe=characters bpe=bert bpe=hf_byte_bpe
     """,
     "other scores": """
         scoring=bert_score scoring=meteor scoring=wer

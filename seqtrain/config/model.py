@@ -7,7 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 from seqtrain.config.fairseq_families import family_of_choice
 from seqtrain.config.options import Options, flag_of, option
-from seqtrain.config.parser import integers
+from seqtrain.config.parser import integers, mapping
+from seqtrain.config.search import search_from_json
 from seqtrain.errors import InputError
 
 
@@ -293,6 +294,12 @@ class ModelOptions(PositionLimits, NgramOptions):
     checkpoint_activations: bool = option(
         False, "recompute each layer in the backward pass, to save memory"
     )
+    search_defaults: dict[str, Any] = option(
+        {},
+        """search flags that decoding takes from the checkpoint, such as '{"beam": 4}'""",
+        parse=mapping,
+        metavar="JSON",
+    )
 
     @property
     def encoder(self) -> StackOptions:
@@ -339,6 +346,7 @@ class ModelOptions(PositionLimits, NgramOptions):
             )
 
     def check(self) -> None:
+        search_from_json(self.search_defaults, "--search-defaults")
         if "arch" in self.given:  # no recipe changes its sizes
             ModelOptions.check_resolved(self)
         if self.share_all_embeddings and self.encoder_char_ngrams:

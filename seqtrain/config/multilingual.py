@@ -12,6 +12,7 @@ from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
 
 MULTILINGUAL_TASK = "translation_multi_simple_epoch"
+MBART_TASK = "translation_from_pretrained_bart"
 NO_TAG = "-"
 
 Direction = tuple[str, str]
@@ -125,10 +126,14 @@ class DirectionSamplingOptions(Options):
 class MultilingualOptions(LanguagePairOptions, LanguageTokenOptions, DirectionSamplingOptions):
     """Task and dictionaries."""
 
-    task: Literal["translation", "translation_multi_simple_epoch"] = option(
+    task: Literal[
+        "translation", "translation_multi_simple_epoch", "translation_from_pretrained_bart"
+    ] = option(
         "translation",
-        "the second gives --lang-pairs fairseq's defaults, draws and validation loss",
+        "the second gives --lang-pairs fairseq's defaults, draws and validation loss; the third "
+        "places the tokens of --langs as mBART does",
     )
+    prepend_bos: bool = option(False, "under mBART's task, start sources and targets with <s>")
     fixed_dictionary: str | None = option(
         None, "dictionary of all languages, in place of dict.LANG.txt", metavar="FILE"
     )
@@ -149,6 +154,12 @@ class MultilingualOptions(LanguagePairOptions, LanguageTokenOptions, DirectionSa
     def check(self) -> None:
         if self.fixed_dictionary and (self.source_dict or self.target_dict):
             raise InputError("--fixed-dictionary excludes --source-dict and --target-dict.")
+        if self.prepend_bos and self.task != MBART_TASK:
+            raise InputError(f"--prepend-bos needs --task {MBART_TASK}.")
+        placing = self.given & (names_in(LanguageTokenOptions) - {"langs", "lang_dict"})
+        if placing and self.task == MBART_TASK:
+            problem = f"--task {MBART_TASK} settles what {flag_of(min(placing))} would choose."
+            raise InputError(problem, "Leave out one of them.")
 
 
 @dataclass(kw_only=True)
@@ -188,7 +199,9 @@ class MixingOptions(MultilingualOptions):
             return
         if self.task == MULTILINGUAL_TASK:
             raise InputError(f"--task {self.task} needs --lang-pairs.")
-        if given := self.given & names_in(LanguageTokenOptions, DirectionSamplingOptions):
+        given = self.given & names_in(LanguageTokenOptions, DirectionSamplingOptions)
+        given -= {"enable_lang_ids", "enable_reservsed_directions_shared_datasets"}  # no-ops
+        if given := given - ({"langs", "lang_dict"} if self.task == MBART_TASK else set()):
             raise InputError(f"{flag_of(min(given))} needs --lang-pairs.")
 
 

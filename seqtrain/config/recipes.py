@@ -88,7 +88,8 @@ _DISPLACES = {
     "sparse_embed_grad": ("share_all_embeddings",),
     "share_decoder_input_output_embed": ("share_all_embeddings",),
     **dict.fromkeys(
-        ("data", "sentencepiece_model", "bpe_codes", "srcdict", "tgtdict"), ("spm_vocab_size",)
+        ("data", "sentencepiece_model", "bpe_codes", "gpt2_vocab_bpe", "srcdict", "tgtdict"),
+        ("spm_vocab_size",),
     ),
 }
 OPTIMISER_CHOICES = ("optimizer", "lr", "lr_scheduler")

@@ -5,8 +5,10 @@ import typing
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+from seqtrain.config.checkpoint import LAST, CheckpointOptions
 from seqtrain.config.data import BatchOptions, TokenizerOptions
 from seqtrain.config.devices import DeviceOptions, environment_asks_for_bf16
+from seqtrain.config.fairseq_families import family_of_choice
 from seqtrain.config.file import read_config
 from seqtrain.config.model import ARCHITECTURES, LayerSelection, architecture_defaults
 from seqtrain.config.optim import PRECISION_SWITCHES
@@ -17,6 +19,7 @@ from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.config.recipes import leaves_recipe_open, recipe_values
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.errors import InputError
+from seqtrain.io import files
 
 _PRECISIONS = ("precision", *PRECISION_SWITCHES)
 # A flag on the left answers the same question as a file's settings on the right, and wins.
@@ -67,7 +70,8 @@ def resolve(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None
     if environment_asks_for_bf16() and DeviceOptions.from_dict(given).wants_xla:
         given = {**given, "bf16": True}
     values = {**(inherited or {}), **given}
-    if "arch" in values.keys() - given.keys() and values["arch"] not in ARCHITECTURES:
+    arch = values.get("arch", "transformer")
+    if arch not in ARCHITECTURES and ("arch" not in given or _has_sizes_in_a_checkpoint(given)):
         values["arch"] = "transformer"  # a plug-in's name, whose sizes the checkpoint spells out
     recipe = values.get("recipe")
     from_recipe = recipe_values(recipe, given)
@@ -76,6 +80,8 @@ def resolve(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None
     values = {**from_recipe, **values, **LayerSelection.from_dict(given).layer_counts}
     values = {**architecture_defaults(values), **values}
 
+    if inherited is None:
+        values["arch"] = arch  # as the user gave it, until the checkpoint is read
     settings = TrainSettings(given=frozenset(given), **values)
     try:
         settings.validate(resolved=recipe is not None or not leaves_recipe_open(given))
@@ -84,6 +90,14 @@ def resolve(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None
         raise _with_origin(error, f"The recipe {recipe}", kept) from None
     settings.as_parsed = settings.to_dict()
     return settings
+
+
+def _has_sizes_in_a_checkpoint(given: Mapping[str, Any]) -> bool:
+    if family_of_choice("arch", given["arch"]):
+        return False
+    if given.get("finetune_from_model") or "restore_file" in given:
+        return True
+    return files.exists(files.join(CheckpointOptions.from_dict(given).save_dir, LAST))
 
 
 def _with_origin(error: InputError, origin: str, names: Collection[str]) -> InputError:

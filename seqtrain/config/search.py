@@ -1,12 +1,16 @@
 """How translations are searched for and scored."""
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal, TypeVar
 
 from seqtrain.config.data import EncodingOptions
 from seqtrain.config.options import REQUIRED, Options, declarations, flag_of, option
 from seqtrain.config.parser import build, mapping, word_reader
 from seqtrain.errors import InputError
+
+SearchT = TypeVar("SearchT", bound="SearchOptions")
 
 
 @dataclass(kw_only=True)
@@ -117,6 +121,37 @@ class SearchOptions(Options):
         return min(int(self.max_len_a * source_length + self.max_len_b), max_target_positions - 1)
 
 
+def search_from_json(values: Mapping[str, Any], flag: str) -> SearchOptions:
+    """`values` are those of `flag`, which takes search flags as a JSON object."""
+    readers = {d.name: word_reader(d) for d in declarations(SearchOptions)}
+    del readers["constraints"]  # they come with a command's input
+    given = {}
+    for key, value in values.items():
+        name = str(key).replace("-", "_")
+        if name not in readers:
+            raise InputError(
+                f"{flag} has no setting {key!r}.", f"Choose among {', '.join(readers)}."
+            )
+        try:
+            given[name] = readers[name](str(value))
+        except ValueError as error:
+            raise InputError(f"{flag}, {key}: {error}, found {value!r}.") from None
+    return build(SearchOptions, given)
+
+
+def with_search_defaults(flags: SearchT, values: Mapping[str, Any]) -> SearchT:
+    """A model's --search-defaults, where the flags neither name nor contradict them."""
+    defaults, limit = search_from_json(values, "--search-defaults"), {"max_len_a", "max_len_b"}
+    # The two parts of the limit go together.
+    groups = [limit] if defaults.given & limit else []
+    for names in [*groups, *({name} for name in sorted(defaults.given - limit))]:
+        changed = replace(flags, **{name: getattr(defaults, name) for name in names})
+        with suppress(InputError):
+            SearchOptions.check(changed)
+            flags = flags if flags.given & names else changed
+    return flags
+
+
 BleuTokenizer = Literal[
     "13a",
     "none",
@@ -196,21 +231,7 @@ class EvalBleuOptions(BleuOptions):
                 raise InputError(f"{flag_of(name)} does nothing without --eval-bleu.")
 
     def eval_bleu_search(self) -> SearchOptions:
-        readers = {d.name: word_reader(d) for d in declarations(SearchOptions)}
-        del readers["constraints"]  # a validation set has none
-        given = {}
-        for key, value in self.eval_bleu_args.items():
-            name = str(key).replace("-", "_")
-            if name not in readers:
-                raise InputError(
-                    f"--eval-bleu-args has no setting {key!r}.",
-                    f"Choose among {', '.join(readers)}.",
-                )
-            try:
-                given[name] = readers[name](str(value))
-            except ValueError as error:
-                raise InputError(f"--eval-bleu-args, {key}: {error}, found {value!r}.") from None
-        return build(SearchOptions, given)
+        return search_from_json(self.eval_bleu_args, "--eval-bleu-args")
 
 
 @dataclass(kw_only=True)

@@ -70,6 +70,10 @@ class JoinedIds(NamedTuple):
         places = np.repeat(starts_of(self.lengths), count)
         return JoinedIds(np.insert(self.ids, places, prefixes.ravel()), self.lengths + count)
 
+    def with_suffix(self, suffix: np.ndarray) -> "JoinedIds":
+        """Each sentence before its id in `suffix`."""
+        return JoinedIds(np.insert(self.ids, self.lengths.cumsum(), suffix), self.lengths + 1)
+
 
 def collate(
     source: JoinedIds,
@@ -95,6 +99,8 @@ def collate(
     if decoder_start is None:
         decoder_start = np.tile([vocabulary.start_id, *vocabulary.forced_ids], (len(rows), 1))
     target = target.with_prefixes(decoder_start[:, 1:])
+    if vocabulary.placement.after_target:
+        target = target.with_suffix(decoder_start[:, 0])
     labels = _side(target, numbers, rows, size, pad, left_pad=left_pad_target)
     inputs = labels.tokens.numpy().copy()
     inputs[:, 1:] = labels.tokens.numpy()[:, :-1]

@@ -31,7 +31,10 @@ _SCORED = re.compile(r"([^\t]+)\t-?[0-9.]+([eE][-+]?[0-9]+)?")
 
 
 class Dictionary:
-    """The special symbols take `special_ids`, and the entries take the other ids in order."""
+    """The special symbols take `special_ids`, and the entries take the other ids in order.
+
+    One without <s>, as Marian's, has the end marker's id for it.
+    """
 
     special_symbols = SPECIAL_SYMBOLS
 
@@ -42,7 +45,7 @@ class Dictionary:
         self.special_ids = special_ids
         self.bos, self.pad, self.eos, self.unk = special_ids
         listed = list(entries)
-        for index, symbol in sorted(zip(special_ids, SPECIAL_SYMBOLS, strict=True)):
+        for index, symbol in sorted(dict(zip(special_ids, SPECIAL_SYMBOLS, strict=True)).items()):
             listed.insert(index, (symbol, 0))
         self.symbols = [symbol for symbol, _ in listed]
         self.counts = [count for _, count in listed]
@@ -73,6 +76,16 @@ class Dictionary:
         return cls([*((symbol, counts.get(symbol, 0)) for symbol in ranked), *padding])
 
     @classmethod
+    def from_ids(cls, ids: Mapping[str, int], size: int) -> "Dictionary":
+        """Fillers take the ids that no symbol has, or whose symbol no line of a file can hold."""
+        bos, pad, eos, unk = SPECIAL_SYMBOLS
+        special_ids = SpecialIds(ids.get(bos, ids[eos]), ids[pad], ids[eos], ids[unk])
+        symbols = {index: symbol for symbol, index in ids.items() if symbol.split() == [symbol]}
+        fillers = (s for n in itertools.count() if (s := f"{_FILLER}{n:04d}") not in ids)
+        entry_ids = (index for index in range(size) if index not in special_ids)
+        return cls(((symbols.get(index) or next(fillers), 0) for index in entry_ids), special_ids)
+
+    @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Dictionary":
         """Reads fairseq's format, or the `.vocab` file of a SentencePiece model."""
         lines = _without_idle_marks(list(read_lines(path, keep_marks=True)))
@@ -98,8 +111,19 @@ class Dictionary:
         new = [(symbol, 0) for symbol in dict.fromkeys(symbols) if symbol not in self]
         if not new:
             return self
-        entries = [(self.symbols[index], self.counts[index]) for index in self.entry_ids]
-        return Dictionary([*entries, *new], self.special_ids)
+        return Dictionary([*self.entries, *new], self.special_ids)
+
+    def with_special_ids_of(self, other: "Dictionary") -> "Dictionary":
+        """The same entries. Each special symbol follows the last of those that it follows there."""
+        if self.special_ids == other.special_ids:
+            return self
+        entries, specials = self.entries, sorted(set(other.special_ids))
+        places = {symbol: place for place, (symbol, _) in enumerate(entries, 1)}
+        ids = {
+            index: max((places.get(s, 0) for s in other.symbols[:index]), default=0) + earlier
+            for earlier, index in enumerate(specials)
+        }
+        return Dictionary(entries, SpecialIds(*(ids[index] for index in other.special_ids)))
 
     def extends(self, other: "Dictionary") -> bool:
         """Whether each of the other's ids means the same here."""
@@ -110,6 +134,10 @@ class Dictionary:
     def entry_ids(self) -> list[int]:
         """All ids but the special ones."""
         return [index for index in range(len(self)) if index not in self.special_ids]
+
+    @property
+    def entries(self) -> list[tuple[str, int]]:
+        return [(self.symbols[index], self.counts[index]) for index in self.entry_ids]
 
     @property
     def words(self) -> list[str]:

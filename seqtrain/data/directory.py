@@ -361,7 +361,7 @@ class DataDirectory:
         """How well a model spells each language of the training text, if the files can tell."""
         for side, dictionary in enumerate((model.source, model.target)):
             language, ours = self.direction[side], self._dictionary(side)
-            if not dictionary.extends(ours):
+            if not dictionary.extends(ours.with_special_ids_of(dictionary)):
                 counts = {ours.symbols[index]: ours.counts[index] for index in ours.entry_ids}
                 yield language, Coverage.of(str(self._dictionary_path(side)), counts, dictionary)
             elif noted := self._first.coverage(subset, language):
@@ -394,6 +394,8 @@ class DataDirectory:
         language, ours = self.direction[side], self._dictionary(side)
         table, entries = np.array(theirs.indices(ours.symbols)), ours.entry_ids
         table[list(ours.special_ids)] = theirs.special_ids
+        if theirs.extends(ours.with_special_ids_of(theirs)):
+            return table  # the same dictionary, but for its special ids
         lost = table[entries] == theirs.unk
         counts = np.array(ours.counts, float)[entries]
         if counts[lost].sum() > counts.sum() / 2:

@@ -5,26 +5,29 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any, Literal
 
-from seqtrain.config.multilingual import Direction, MultilingualOptions
+from seqtrain.config.multilingual import MBART_TASK, Direction, MultilingualOptions
 from seqtrain.config.options import flag_of
+from seqtrain.data.language_names import match_language
 from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
 
-Slot = Literal["src", "tgt", "eos"]
-"""The token of the source language, that of the target language, or the end marker."""
+Slot = Literal["src", "tgt", "bos", "eos"]
+"""The token of the source language, that of the target language, <s> or the end marker."""
 
 SPELLINGS = {"multilingual": "__{}__", "mbart": "[{}]"}
 """By --lang-tok-style."""
 MARIAN_SPELLING = ">>{}<<"
+BARE_SPELLING = "{}"
+"""That of NLLB and mBART in transformers."""
 
 
 @dataclass(frozen=True)
 class TokenPlacement:
     """What surrounds a source, and what the decoder reads before a target.
 
-                          before_source   after_source   decoder_start
+                          before_source   after_source   decoder_start   after_target
     M2M100, NLLB          src             eos            eos tgt
-    mBART                                 eos src        tgt
+    mBART                                 eos src        tgt             tgt
     multi-target Marian   tgt             eos
     """
 
@@ -32,6 +35,8 @@ class TokenPlacement:
     after_source: tuple[Slot, ...] = ("eos",)
     decoder_start: tuple[Slot, ...] = ()
     """Its first input, then the outputs that it is forced to give. Empty: no language's token."""
+    after_target: tuple[Literal["tgt"], ...] = ()
+    """Learned after the end marker, by a decoder that starts with it too. No search gets there."""
 
     @classmethod
     def from_flags(
@@ -61,7 +66,9 @@ class TokenPlacement:
 
 M2M100_PLACEMENT = TokenPlacement(("src",), ("eos",), ("eos", "tgt"))
 """Also that of NLLB and mBART-50."""
-MBART_PLACEMENT = TokenPlacement((), ("eos", "src"), ("tgt",))
+MBART_PLACEMENT = TokenPlacement((), ("eos", "src"), ("tgt",), ("tgt",))
+MBART_PLACEMENT_WITH_BOS = TokenPlacement(("bos",), ("eos", "src"), ("tgt", "bos"), ("tgt",))
+"""Under --prepend-bos."""
 OLD_NLLB_PLACEMENT = TokenPlacement((), ("eos", "src"), ("eos", "tgt"))
 """What transformers gives NLLB under `legacy_behaviour`."""
 
@@ -88,20 +95,37 @@ class Languages:
                 "Add it at the end of --langs or --lang-dict.",
                 options.lang_dict,
             )
+        names, directions = list(dict.fromkeys(names)), tuple(options.directions)
+        if options.task == MBART_TASK:
+            placement = MBART_PLACEMENT_WITH_BOS if options.prepend_bos else MBART_PLACEMENT
+            return cls(tuple(names), SPELLINGS["mbart"], placement, directions)
         encoder, decoder = options.encoder_langtok, options.decoder_langtok
         if not (encoder or decoder or options.as_fairseq):
             encoder = "tgt"
         return cls(
-            tuple(dict.fromkeys(names)),
+            tuple(names),
             SPELLINGS[options.lang_tok_style],
             TokenPlacement.from_flags(
                 encoder, decoder=decoder, replacing=options.lang_tok_replacing_bos_eos
             ),
-            tuple(options.directions),
+            directions,
         )
 
     def token(self, language: str) -> str:
-        return self.spelling.format(language)
+        return self.spelling.format(self.own_name(language))
+
+    def own_name(self, language: str) -> str:
+        """A published model may call `de` by a code of its own, such as deu_Latn or de_DE."""
+        if language in self.names or self.spelling in SPELLINGS.values():
+            return language
+        matches = [self.names[index] for index in match_language(self.names, language)]
+        if len(matches) > 1:
+            problem = f"this model has several forms of the language {language!r}."
+            raise InputError(problem, f"Name one of them: {', '.join(matches)}.")
+        return matches[0] if matches else language
+
+    def _own_direction(self, direction: Direction) -> Direction:
+        return self.own_name(direction[0]), self.own_name(direction[1])
 
     @property
     def symbols(self) -> list[str]:
@@ -111,14 +135,22 @@ class Languages:
 
     def extended(self, names: Iterable[str], directions: Iterable[Direction]) -> "Languages":
         """After more training."""
+        names = list(map(self.own_name, names))
+        directions = list(map(self._own_direction, directions))
+        for name in names:
+            # A bare token such as `ar` would be a piece of ordinary words as well.
+            if self.spelling == BARE_SPELLING and "_" not in name and name not in self.names:
+                raise InputError(
+                    f"this model has no language {name!r}.",
+                    f"Name one of {', '.join(self.names)}; or a new one, in the same form.",
+                )
         if self.spelling == MARIAN_SPELLING:  # only targets have tokens
-            directions = list(directions)
             names = [target for _, target in directions]
         trained = tuple(dict.fromkeys([*self.directions, *directions])) if self.directions else ()
         return replace(self, names=tuple(dict.fromkeys([*self.names, *names])), directions=trained)
 
     def was_trained(self, direction: Direction) -> bool:
-        return not self.directions or direction in self.directions
+        return not self.directions or self._own_direction(direction) in self.directions
 
     def direction(self, source: str | None, target: str | None) -> Direction:
         """Checks a user's choice. A side may be left out where the model has only one language."""
@@ -134,7 +166,7 @@ class Languages:
         known = list(dict.fromkeys([*trained, *self.names]))
         if asked is None and len(trained) == 1:
             return trained[0]
-        if asked is not None and asked in known:
+        if asked is not None and (asked in known or self.own_name(asked) in known):
             return asked
         role, flag = (("source", "-s"), ("target", "-t"))[side]
         problem = f"this model has several {role} languages, and none is chosen."
@@ -147,6 +179,7 @@ class Languages:
         """A trained model's tokens are settled, so flags may only repeat them."""
         own = self.placement.to_flags() or {}
         own["lang_tok_style"] = next((k for k, v in SPELLINGS.items() if v == self.spelling), None)
+        own["prepend_bos"] = "bos" in self.placement
         for name, value in own.items():
             if name in flags.given and getattr(flags, name) != value:
                 flag = flag_of(name)

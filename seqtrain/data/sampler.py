@@ -272,7 +272,7 @@ def _lengths(dataset: Dataset, vocabulary: Vocabulary) -> np.ndarray:
     lengths = np.zeros((2, len(dataset)), np.int32)
     lengths[0] = dataset.source.lengths
     if dataset.target is not None:
-        lengths[1] = dataset.target.lengths + len(vocabulary.forced_ids)
+        lengths[1] = dataset.target.lengths + vocabulary.added_to_target
     return lengths
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 from seqtrain.config.data import TokenizerOptions
+from seqtrain.data.byte_bpe import ByteBpe
 from seqtrain.errors import InputError, import_extra
 from seqtrain.io.text import binary_kind, read_lines
 
@@ -229,6 +230,7 @@ _WORD_STAGES: dict[str, Callable[[State], TokenizerStage]] = {Moses.name: Moses.
 _SUBWORD_STAGES: dict[str, Callable[[State], TokenizerStage]] = {
     SentencePiece.name: SentencePiece.from_state,
     SubwordNmt.name: SubwordNmt.from_state,
+    ByteBpe.name: ByteBpe.from_state,
 }
 
 
@@ -342,6 +344,10 @@ def _subword_stage(
         return SentencePiece.load(options.sentencepiece_model)
     if options.bpe_codes:
         return SubwordNmt(_read_bpe_codes(options.bpe_codes, options.bpe), options.bpe_separator)
+    if options.bpe in ("gpt2", "gpt2_pieces"):
+        has_files = options.gpt2_vocab_bpe or options.gpt2_encoder_json
+        is_known = isinstance(fallback, ByteBpe) and not has_files
+        return fallback if is_known else ByteBpe.from_options(options)
     name = SubwordNmt.name if options.bpe == "fastbpe" else options.bpe
     if name and (fallback is None or fallback.name != name):
         flag = "--sentencepiece-model" if name == SentencePiece.name else "--bpe-codes"

@@ -9,6 +9,7 @@ from typing import Any
 
 from seqtrain.config.data import TokenizerOptions
 from seqtrain.config.options import names_in
+from seqtrain.data.byte_bpe import ByteBpe
 from seqtrain.data.dictionary import FAIRSEQ_IDS, Dictionary, SpecialIds
 from seqtrain.data.languages import Languages, Slot, TokenPlacement
 from seqtrain.data.tokenizer import Tokenizer
@@ -37,6 +38,24 @@ class Vocabulary:
     """Of a multilingual model. Set them with `with_languages`."""
     tags: tuple[str, ...] = ()
     """Source symbols that mark a corpus. Set them with `with_tags`."""
+    source_bos: bool = False
+    """Whether each source starts with <s>, as BART's do."""
+
+    def with_markers_of(self, model: "Vocabulary") -> "Vocabulary":
+        """A data directory has fairseq's special ids and no first tokens. A model keeps its own."""
+        source = self.source.with_special_ids_of(model.source)
+        target = source if self.source == self.target else self.target
+        target = target.with_special_ids_of(model.target)
+        start = [] if model.placement.decoder_start else model.decoder_start
+        symbols = [model.target.symbols[index] for index in start]
+        target = target.extended(symbols)
+        return replace(
+            self,
+            source=target if self.source == self.target else source,
+            target=target,
+            decoder_start=tuple(target.indices(symbols)),
+            source_bos=model.source_bos,
+        )
 
     def with_languages(self, languages: Languages) -> "Vocabulary":
         """Tokens that the dictionaries lack go to their ends, as in fairseq."""
@@ -73,7 +92,8 @@ class Vocabulary:
             known = f"Its tags are: {' '.join(self.tags)}" if self.tags else "It has no tags."
             raise InputError(f"this model has no tag {tag!r}.", known)
         of_tag = () if tag is None else (self.source.index(tag),)
-        return self._ids(self.placement.before_source, self.source) + of_tag
+        bos = (self.source.bos,) if self.source_bos and "bos" not in self.placement else ()
+        return bos + self._ids(self.placement.before_source, self.source) + of_tag
 
     @property
     def source_suffix(self) -> tuple[int, ...]:
@@ -89,7 +109,8 @@ class Vocabulary:
             return (dictionary.eos,) * len(slots)
         of_source, of_target = map(self.languages.token, (self.source_lang, self.target_lang))
         ids = {"src": dictionary.index(of_source), "tgt": dictionary.index(of_target)}
-        return tuple(ids.get(slot, dictionary.eos) for slot in slots)
+        ids |= {"bos": dictionary.bos, "eos": dictionary.eos}
+        return tuple(ids[slot] for slot in slots)
 
     @property
     def start_id(self) -> int:
@@ -102,16 +123,27 @@ class Vocabulary:
         return self.decoder_start[1:]
 
     @property
+    def added_to_target(self) -> int:
+        """How many more tokens than a sentence and its end marker the decoder learns to give."""
+        return len(self.forced_ids) + len(self.placement.after_target)
+
+    @property
     def follows_fairseq(self) -> bool:
         """Whether the special ids and the decoder's first tokens are fairseq's."""
         same_ids = self.source.special_ids == self.target.special_ids == FAIRSEQ_IDS
-        return same_ids and self.start_id == self.target.eos and not self.forced_ids
+        return (
+            same_ids
+            and self.start_id == self.target.eos
+            and not (self.forced_ids or self.source_bos)
+        )
 
     @cached_property
     def composes_source(self) -> bool:
         """Whether loose accents in a source are composed first, as the model knows no others."""
         if self.source_tokenizer.covers_all_text:
             return False  # it follows its own --spm-normalization
+        if isinstance(self.source_tokenizer.subwords, ByteBpe):
+            return False
         return not any(map(has_loose_accents, self.source.symbols))
 
     def has_dictionaries_of(self, other: "Vocabulary | None") -> bool:
@@ -173,6 +205,8 @@ class Vocabulary:
             state["decoder_start"] = list(self.decoder_start)
         if self.languages is not None:
             state["languages"] = self.languages.to_state()
+        if self.source_bos:
+            state["source_bos"] = True
         if self.tags:
             state["tags"] = list(self.tags)
         return state
@@ -191,4 +225,5 @@ class Vocabulary:
             tuple(state.get("decoder_start", ())),
             Languages.from_state(state["languages"]) if "languages" in state else None,
             tuple(state.get("tags", ())),
+            state.get("source_bos", False),
         )

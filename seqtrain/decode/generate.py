@@ -63,8 +63,9 @@ def _load_as_fairseq(settings: DecodingOptions) -> Pipeline:
     pipeline = load_pipeline(settings).in_direction()
     if pipeline.vocabulary.languages is None:
         return pipeline
-    min_len = max(0, settings.min_len - len(pipeline.vocabulary.forced_ids))
-    options = dataclasses.replace(settings, min_len=min_len)
+    options = pipeline.generator.options
+    min_len = max(0, options.min_len - len(pipeline.vocabulary.forced_ids))
+    options = dataclasses.replace(options, min_len=min_len)
     generator = dataclasses.replace(pipeline.generator, options=options)
     return dataclasses.replace(pipeline, generator=generator)
 

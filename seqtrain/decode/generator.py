@@ -62,8 +62,8 @@ class SequenceGenerator:
     unk_replacer: UnkReplacer | None = None
 
     def __post_init__(self) -> None:
-        weights = (model.bind(self.backend.ops).output_weight for model in self.models)
-        self._projections = [self.backend.ops.projection(weight) for weight in weights]
+        bound = (model.bind(self.backend.ops) for model in self.models)
+        self._projections = [model.search_projection() for model in bound]
         self._searches: dict[tuple[int, int], Search] = {}
         """Where shapes are compiled, the last shape's, whose graphs the next batch may replay."""
 

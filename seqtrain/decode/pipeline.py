@@ -2,14 +2,18 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from seqtrain.backends.base import Backend
 from seqtrain.checkpoint.restore import LoadedModel, load_model
 from seqtrain.config.data import DataOptions, LanguageOptions
 from seqtrain.config.decode import DecodingOptions
 from seqtrain.config.model import PositionLimits
+from seqtrain.config.options import flag_of
 from seqtrain.config.plugins import load_user_dir
+from seqtrain.config.search import SearchOptions, with_search_defaults
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.data.vocabulary import Vocabulary
@@ -79,6 +83,8 @@ def load_pipeline(settings: DecodingOptions) -> Pipeline:
         _check_direction(vocabulary, directory, settings)
     elif directory is not None and len(directory.each_direction()) == 1:
         asked = directory.direction
+    elif _was_tuned_on_one_direction(loaded[0]):
+        asked = asked[0] or vocabulary.source_lang, asked[1] or vocabulary.target_lang
     vocabulary.source_prefix(settings.source_tag)  # refuses a tag that the model lacks
     if directory is not None:
         vocabulary = _with_tokenizers_of(directory.vocabulary, vocabulary)
@@ -89,7 +95,7 @@ def load_pipeline(settings: DecodingOptions) -> Pipeline:
     return Pipeline(
         SequenceGenerator(
             placed,
-            settings,
+            _search_options(settings, models[0].options.search_defaults),
             backend,
             settings.batch_tokens,
             settings.batch_size,
@@ -136,6 +142,23 @@ def _load_models(settings: DecodingOptions, directory: DataDirectory | None) -> 
                 path,
             )
     return loaded
+
+
+def _was_tuned_on_one_direction(loaded: LoadedModel) -> bool:
+    """A published model has a token for every language, and fine-tuning tells which are meant."""
+    languages = loaded.vocabulary.languages
+    is_published = languages is not None and not languages.directions
+    return is_published and loaded.settings.get("lang_pairs") == []
+
+
+def _search_options(settings: DecodingOptions, defaults: Mapping[str, Any]) -> SearchOptions:
+    options = with_search_defaults(settings, defaults)
+    before, after = (each.group(SearchOptions).to_dict() for each in (settings, options))
+    if taken := [
+        f"{flag_of(name)} {value}" for name, value in after.items() if value != before[name]
+    ]:
+        logger.info(f"searching with the model's own {' '.join(taken)}")
+    return options
 
 
 def _retain_dropout(

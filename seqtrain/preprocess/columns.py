@@ -3,8 +3,8 @@
 import re
 from collections.abc import Mapping, Sequence
 
+from seqtrain.data import language_names
 from seqtrain.errors import InputError
-from seqtrain.preprocess import languages
 from seqtrain.preprocess.rows import ReadContext, Side, quote_names
 
 SAMPLE_ROWS = 1000
@@ -30,8 +30,8 @@ def candidates(names: Sequence[str], side: Side) -> list[list[int]]:
         exact = [i for i, name in enumerate(names) if name == side.column]
         loose = [i for i, name in enumerate(names) if name.strip().lower() == side.column.lower()]
         return list(filter(None, [exact, loose]))
-    exact = languages.exact_matches(names, side.language)
-    loose = languages.loose_matches(names, side.language)
+    exact = language_names.exact_matches(names, side.language)
+    loose = language_names.loose_matches(names, side.language)
     groups = [loose, exact] if side.language in _ALSO_ROW_NUMBER else [exact, loose]
     if side.role == "system":
         groups = [_named(names, _ROLE_NAMES["system"]), *groups]
@@ -43,7 +43,7 @@ def candidates(names: Sequence[str], side: Side) -> list[list[int]]:
 
 
 def _named(names: Sequence[str], wanted: set[str]) -> list[int]:
-    return [index for index, name in enumerate(names) if languages.normalize(name) in wanted]
+    return [index for index, name in enumerate(names) if language_names.normalize(name) in wanted]
 
 
 def _fitting(names: Sequence[str], side: Side, context: ReadContext) -> list[list[int]]:
@@ -58,8 +58,8 @@ def names_every_side(names: Sequence[str], context: ReadContext) -> bool:
 
 
 def look_like_header(names: Sequence[str]) -> bool:
-    known = languages.common_names().union(_ROLE_NAMES["source"], _ROLE_NAMES["target"])
-    return sum(languages.normalize(name) in known for name in names) >= 2
+    known = language_names.common_names().union(_ROLE_NAMES["source"], _ROLE_NAMES["target"])
+    return sum(language_names.normalize(name) in known for name in names) >= 2
 
 
 def numbered_columns(context: ReadContext) -> list[int]:
@@ -91,7 +91,9 @@ def without_sentences(sample: Mapping[str, Sequence[str]]) -> dict[str, str]:
 def _is_code(value: str, name: str) -> bool:
     if len(value) > _LONGEST_CODE:
         return False
-    is_language = value == name.strip() or (len(value) <= 3 and value in languages.common_names())
+    is_language = value == name.strip() or (
+        len(value) <= 3 and value in language_names.common_names()
+    )
     return is_language or bool(_CODE.fullmatch(value))
 
 
@@ -131,15 +133,17 @@ def _check_roles(
 ) -> None:
     """Beside columns that are named after languages, `source` may tell where a pair is from."""
     sides = zip(chosen, context.sides, strict=True)
-    by_role = [names[i] for i, side in sides if not languages.is_named(names[i], side.language)]
+    by_role = [
+        names[i] for i, side in sides if not language_names.is_named(names[i], side.language)
+    ]
     others = [name for i, name in enumerate(names) if i not in chosen and name not in unfit]
     if len(by_role) == 2:
         check_direction(path, context)
     if len(by_role) == len(chosen):  # Then only a column such as `text` or `English` casts doubt.
-        known = languages.common_names().union(_JUST_TEXT) - _ALSO_ROW_NUMBER
+        known = language_names.common_names().union(_JUST_TEXT) - _ALSO_ROW_NUMBER
         others = [name for name in others if name.lower() in known]
     for name in by_role:
-        if others and languages.normalize(name) in _ALSO_PROVENANCE:
+        if others and language_names.normalize(name) in _ALSO_PROVENANCE:
             problem = (
                 f"the column {name!r} may hold the text or tell where it is from; there is also "
                 f"text in {quote_names(others)}."
@@ -151,9 +155,9 @@ def check_direction(path: str, context: ReadContext) -> None:
     """For columns that do not name their languages: the file's name, or else its folder's, may."""
     source, target = context.source_lang, context.target_lang
     for name in path.split("/")[:-3:-1]:
-        if languages.names_direction(name, source, target):
+        if language_names.names_direction(name, source, target):
             return
-        if languages.names_direction(name, target, source):
+        if language_names.names_direction(name, target, source):
             context.warn(
                 path,
                 f"its name has {target} before {source}, but its first or source column is read "

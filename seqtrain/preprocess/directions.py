@@ -6,8 +6,8 @@ from itertools import chain
 
 from seqtrain.config.multilingual import Direction
 from seqtrain.config.preprocess import PreprocessSettings
+from seqtrain.data import language_names
 from seqtrain.errors import InputError
-from seqtrain.preprocess import languages
 from seqtrain.preprocess.inputs import CorpusInput, find_named, split_names
 from seqtrain.preprocess.rows import ReadContext
 from seqtrain.preprocess.subsets import PairInputs, check_format_flags, read_context
@@ -89,9 +89,9 @@ def _as_held(
         or _gives_text(source, context, _NO_LANGUAGE, second, [])
     ):  # Its columns would pass for any language, so only its name can tell.
         name = "/".join(source.files[0].split("/")[-2:])
-        if languages.names_direction(name, second, first):
+        if language_names.names_direction(name, second, first):
             source = dataclasses.replace(source, is_reversed=True)
-        elif not languages.names_direction(name, first, second):
+        elif not language_names.names_direction(name, first, second):
             return None
     return source if _gives_text(source, context, first, second, errors) else None
 

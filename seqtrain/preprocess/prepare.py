@@ -53,6 +53,8 @@ _TOKENIZER_FILES = (
     "target_sentencepiece_model",
     "bpe_codes",
     "target_bpe_codes",
+    "gpt2_vocab_bpe",
+    "gpt2_encoder_json",
 )
 
 
@@ -354,6 +356,7 @@ def _cache_key(preparation: PreprocessSettings) -> str:
     # An option that version 0.1 lacked counts only if it changes the data, so its keys stay.
     as_before = {
         **dict.fromkeys(["encoding", "target_sentencepiece_model", "target_bpe_codes"]),
+        **dict.fromkeys(["gpt2_vocab_bpe", "gpt2_encoder_json"]),
         "spm_symbols": [],
         "lang_pairs": [],
         "spm_per_language": False,

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from seqtrain.checkpoint.contents import Checkpoint
-from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.checkpoint.files import load_checkpoint, may_exist
 from seqtrain.checkpoint.start import latest_checkpoint
 from seqtrain.config.checkpoint import LAST
 from seqtrain.config.data import TokenizerOptions
-from seqtrain.config.model import ModelOptions
+from seqtrain.config.model import ARCHITECTURES, ModelOptions
 from seqtrain.config.options import flag_of, names_in
 from seqtrain.config.preprocess import (
     SPM_OPTIONS_OF_VERSION_1,
@@ -71,16 +71,24 @@ def configure(given: Mapping[str, Any]) -> TrainConfig:
 
 def _base_checkpoint(flags: TrainSettings) -> Checkpoint | None:
     """The model that this run builds on. A requeued job may have only its own copy left."""
-    if flags.starts_from is None or ("arch" in flags.given and not flags.trainpref):
+    last, starts_from = files.join(flags.save_dir, LAST), flags.starts_from
+    if flags.arch not in ARCHITECTURES:
+        logger.info(
+            f"there is no architecture {flags.arch!r} here, so the checkpoint gives the sizes"
+        )
+        starts_from = starts_from or last
+    if starts_from is None or (_names_sizes(flags) and not flags.trainpref):
         return None
-    for url in (flags.starts_from, files.join(flags.save_dir, LAST)):
-        if files.exists(url):
-            return load_checkpoint(url, "none")
-    return None  # the job names the missing file
+    url = next(filter(may_exist, (starts_from, last)), None)
+    return None if url is None else load_checkpoint(url, "none")  # the job names the missing file
+
+
+def _names_sizes(flags: TrainSettings) -> bool:
+    return "arch" in flags.given and flags.arch in ARCHITECTURES
 
 
 def _inherited_from(base: Checkpoint, flags: TrainSettings) -> dict[str, Any]:
-    inherited = {} if "arch" in flags.given else ModelOptions.from_dict(base.settings).to_dict()
+    inherited = {} if _names_sizes(flags) else ModelOptions.from_dict(base.settings).to_dict()
     if flags.trainpref and base.vocabulary is not None:
         inherited |= {} if flags.lang_pairs else _languages_of(base.vocabulary, flags)
         if _leaves_tokenizer_open(flags):

@@ -8,7 +8,7 @@ from itertools import chain
 from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.start import Start
 from seqtrain.config.model import ParameterOptions
-from seqtrain.config.multilingual import NO_TAG, Direction, LanguageTokenOptions
+from seqtrain.config.multilingual import MBART_TASK, NO_TAG, Direction, LanguageTokenOptions
 from seqtrain.config.options import names_in
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.dictionary import Dictionary
@@ -43,7 +43,7 @@ def model_vocabulary(
             kept = _with_tokenizers_if_none(stored, of_data)
             vocabulary = kept.in_direction(of_data.source_lang, of_data.target_lang)
         else:
-            vocabulary = _with_tokenizers_if_none(of_data, stored)
+            vocabulary = _with_tokenizers_if_none(of_data.with_markers_of(stored), stored)
     if languages := _languages(cfg, task.directions, stored.languages if stored else None):
         vocabulary = vocabulary.with_languages(languages)
     tags = [*(stored.tags if stored else ()), *cfg.data.corpus_tags]
@@ -78,6 +78,9 @@ def _languages(
     cfg: TrainConfig, directions: list[Direction], stored: Languages | None
 ) -> Languages | None:
     """A model keeps its tokens, and their places unless flags name others."""
+    if cfg.data.task == MBART_TASK:
+        asked = replace(Languages.from_options(cfg.data), directions=tuple(directions))
+        stored = replace(stored, placement=asked.placement) if stored else asked
     if not cfg.data.lang_pairs:
         return stored and stored.extended(chain.from_iterable(directions), directions)
     asked = replace(Languages.from_options(cfg.data), directions=tuple(directions))

@@ -5,9 +5,9 @@ import posixpath
 import re
 from collections.abc import Collection
 
+from seqtrain.data.language_names import match_language
 from seqtrain.errors import InputError
 from seqtrain.preprocess.documents import Document
-from seqtrain.preprocess.languages import match_language
 from seqtrain.preprocess.rows import ReadContext, quote_names
 
 _NO_CORPUS = re.compile(r"(^|/)(__MACOSX/|\.|_about|readme|licen[cs]e|copying)|/$", re.IGNORECASE)

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from xml.etree.ElementTree import Element
 
+from seqtrain.data.language_names import match_language
 from seqtrain.errors import InputError
 from seqtrain.preprocess.documents import Document
 from seqtrain.preprocess.formats.markup import line_of, note_codes, read_records, segment_text
-from seqtrain.preprocess.languages import match_language
 from seqtrain.preprocess.rows import ReadContext, Row, quote_names
 
 

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from seqtrain.data.language_names import is_named, synonyms
 from seqtrain.errors import InputError
 from seqtrain.io.text import OVERLONG
 from seqtrain.preprocess.documents import Document
 from seqtrain.preprocess.formats.markup import line_of, read_records, segment_text
-from seqtrain.preprocess.languages import is_named, synonyms
 from seqtrain.preprocess.rows import ReadContext, Row, Side, quote_names
 
 MAX_CHARACTERS = 500_000_000

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from xml.etree.ElementTree import Element
 
+from seqtrain.data.language_names import is_named, synonyms
 from seqtrain.errors import InputError
 from seqtrain.preprocess.documents import Document
 from seqtrain.preprocess.formats.markup import line_of, note_codes, read_records, segment_text
-from seqtrain.preprocess.languages import is_named, synonyms
 from seqtrain.preprocess.rows import ReadContext, Row, quote_names
 
 _TAGS = ("source", "target")

@@ -1,0 +1,38 @@
+"""Files from the Hugging Face Hub, by way of huggingface_hub and its cache."""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+
+from seqtrain.errors import InputError
+
+_NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
+_FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
+
+
+def is_name(location: str) -> bool:
+    """OWNER/MODEL or OWNER/MODEL@REVISION, unless it looks like the path of a local file."""
+    match = _NAME.fullmatch(location)
+    return bool(match and not location.endswith(_FILE_SUFFIXES) and not os.path.lexists(match[1]))
+
+
+@cache
+def download(name: str, *patterns: str) -> Path:
+    """A local folder with the model's files that match. Without a network, the cached ones."""
+    from huggingface_hub import snapshot_download  # slow to import
+
+    repository, _, revision = name.partition("@")
+    try:
+        folder = snapshot_download(
+            repository, revision=revision or None, allow_patterns=list(patterns)
+        )
+    except Exception as error:  # The library, and the HTTP client under it, raise many kinds.
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"there is no such path, and the Hugging Face Hub gave no such model ({cause}).",
+            "Check the name and the network; a private model needs `hf auth login`. Or download "
+            "the model elsewhere, and name its folder.",
+            name,
+        ) from error
+    return Path(folder)

@@ -1,0 +1,100 @@
+"""Fine-tuning the models that transformers made."""
+
+import math
+
+import pytest
+import torch
+
+import seqtrain as package
+from seqtrain.checkpoint.files import load_checkpoint
+from tests.support.commands import curve, seqtrain
+from tests.support.decoding import texts
+from tests.support.pretrained import (
+    DIRECTIONS,
+    FAMILIES,
+    Ours,
+    Theirs,
+    fine_tune,
+    invented_pairs,
+)
+
+LINES, _ = invented_pairs(6, seed=1)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_updates_are_those_of_transformers_and_the_ids_stay(family, pretrained, tmp_path):
+    pairs, base = invented_pairs(8, seed=4), pretrained(family)
+    flags = ["--optimizer", "sgd", "--lr", 0.003, "--max-update", 3, "--dropout", 0]
+    flags += ["--attention-dropout", 0, "--log-interval", 1]
+    outcome = fine_tune(base, tmp_path, *DIRECTIONS[family], *flags, pairs=pairs)
+    assert "WARNING" not in outcome.out.partition("the prepared data")[2]
+
+    theirs, losses = Theirs(base, *DIRECTIONS[family]), []
+    batch = theirs.tokenizer(pairs[0], text_target=pairs[1], padding=True, return_tensors="pt")
+    batch["labels"][batch["labels"] == theirs.tokenizer.pad_token_id] = -100
+    trained = list(theirs.model.parameters())
+    if family == "marian":  # transformers never trains the bias
+        trained = [p for name, p in theirs.model.named_parameters() if "positions" not in name]
+        trained.append(theirs.model.final_logits_bias.requires_grad_())
+    optimizer = torch.optim.SGD(trained, 0.003)
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss = theirs.model(**batch).loss
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item() / math.log(2))
+    assert curve(tmp_path / "run") == pytest.approx(losses, abs=1e-4)
+
+    before = load_checkpoint(base).vocabulary.in_direction(*DIRECTIONS[family])
+    assert load_checkpoint(tmp_path / "run").vocabulary == before
+
+
+@pytest.mark.parametrize("family", ["nllb", "mbart50"])
+def test_a_language_may_go_by_its_usual_code(family, pretrained, tmp_path):
+    base = pretrained(family)
+    fine_tune(base, tmp_path, "en", "de", "--optimizer", "sgd", "--lr", 0, "--max-update", 1)
+    expected = Ours(base, *DIRECTIONS[family]).greedy(LINES)
+    tuned = package.load(tmp_path / "run", cpu=True, beam=1, max_len_b=9)
+    assert tuned.translate(LINES) == expected  # in the direction that it was trained on
+    assert tuned.translate(LINES, target_lang="fr") != expected
+    assert Ours(base, "en", "de").greedy(LINES) == expected
+
+
+def test_a_code_that_is_unclear_or_unknown_is_refused(pretrained, tmp_path):
+    for code, message in (("zh", "zho_Hans, zho_Hant"), ("ba1", "no language 'ba1'")):
+        outcome = fine_tune(pretrained("nllb"), tmp_path, "en", code, "--max-update", 1, status=2)
+        assert message in outcome.err
+
+
+@pytest.mark.parametrize("family", ["marian", "mbart", "bart"])
+def test_the_other_commands_take_the_folder_too(family, pretrained, tmp_path):
+    base, (source, target) = pretrained(family), DIRECTIONS[family]
+    flags = ["--optimizer", "sgd", "--lr", 0, "--max-update", 1, "--eval-bleu"]
+    fine_tune(base, tmp_path, source, target, *flags, "--eval-bleu-args", '{"max_len_b": 4}')
+    (data,) = (path.parent for path in tmp_path.glob("cache/*/checksums.json"))
+    ours = Ours(base, source, target)
+    search = ["--beam", 1, "--max-len-b", 8 + len(ours.vocabulary.forced_ids), "--cpu"]
+    output = seqtrain("generate", data, "--path", base, "--gen-subset", "valid", *search).out
+    sources, targets = invented_pairs(4, seed=3)
+    assert (texts(output), texts(output, "T")) == (ours.greedy(sources), targets)
+    seqtrain("validate", data, "--path", base, "--cpu", "--batch-size", 4)
+
+
+def test_mbart_s_task_may_put_a_marker_before_each_text(pretrained, tmp_path):
+    base, direction = pretrained("mbart"), DIRECTIONS["mbart"]
+    task = ["--task", "translation_from_pretrained_bart", "--prepend-bos"]
+    fine_tune(base, tmp_path, *direction, *task, "--optimizer", "sgd", "--lr", 0, "--max-update", 1)
+    batch, theirs = Ours(tmp_path / "run").batch(*LINES[:2]), Theirs(base, *direction)
+    assert batch.source.tokens.tolist() == [[0, *theirs.source_ids(LINES[0])]]
+    assert batch.labels.tolist() == [[0, *theirs.labels(LINES[1])]]
+
+
+def test_search_defaults_outlast_fine_tuning(pretrained, tmp_path):
+    flags = ["--optimizer", "sgd", "--lr", 0, "--max-update", 1]
+    own = '{"beam": 1, "max_len_b": 8}'
+    fine_tune(pretrained("marian"), tmp_path / "a", "en", "de", *flags, "--search-defaults", own)
+    fine_tune(tmp_path / "a/run", tmp_path / "b", "en", "de", *flags)
+    translations = package.load(tmp_path / "b/run", cpu=True).translate(LINES)
+    assert translations == Ours(pretrained("marian")).greedy(LINES)
+    wrong = ["--search-defaults", '{"num_beams": 2}']
+    assert "beam" in fine_tune(tmp_path / "a/run", tmp_path, "en", "de", *wrong, status=2).err
