@@ -20,6 +20,8 @@ PLAIN = [
 LENGTHS = [
     *(*DROPOUT, "--max-tokens", 400, "--max-shapes", 2, "--max-epoch", 2),
     *("--lr-scheduler", "inverse_sqrt", "--warmup-updates", 3, "--checkpoint-activations"),
+    *("--encoder-layerdrop", 0.3, "--decoder-layerdrop", 0.3),
+    *("--report-accuracy", "--ignore-prefix-size", 1),
 ]
 # The first scale overflows fp16, so the run starts with skips.
 NUMERICS = [

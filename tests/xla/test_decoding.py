@@ -44,12 +44,19 @@ for options in cases:
     print(json.dumps(notes))
 """
 COMMON = {"batch_size": 4, "beam": 3, "nbest": 3, "max_len_b": 8}
-CASES = {
+REPLAYED = {
     "beam": COMMON,
     "rules": {**COMMON, "no_repeat_ngram_size": 2, "min_len": 3, "unkpen": 1, "max_len_a": 0.2},
     "sampling": {**COMMON, "sampling": True, "sampling_topp": 0.9, "temperature": 0.7},
     "top-k": {**COMMON, "sampling": True, "sampling_topk": 4},
     "bf16": {**COMMON, "bf16": True},
+    "groups and dropout": {**COMMON, "diverse_beam_groups": 3, "retain_dropout": True},
+    "siblings": {**COMMON, "diversity_rate": 0.5},
+}
+CASES = {
+    **REPLAYED,
+    "constraints": {**COMMON, "glossary": "terms.tsv", "constraints": "ordered"},
+    "alignments": {**COMMON, "replace_unk": "", "unkpen": -4},
 }
 # The second input has other lengths and another number of lines, within the same two shapes.
 INPUTS = [
@@ -62,7 +69,10 @@ INPUTS = [
 def checkpoint(tmp_path_factory):
     # Enough words for the grouped top-k.
     options = {**PRE_NORM, "encoder_layers": 1, "decoder_layers": 1, "share_all_embeddings": True}
-    return lively_checkpoint(tmp_path_factory.mktemp("m") / "m.pt", word_vocabulary(300), **options)
+    options["attention_dropout"] = 0.1
+    folder = tmp_path_factory.mktemp("m")
+    (folder / "terms.tsv").write_text("w1 w2\tw70 w80\nw9\tw90\n")
+    return lively_checkpoint(folder / "m.pt", word_vocabulary(300), **options)
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +81,7 @@ def on_xla(checkpoint):
         [sys.executable, "-c", SCRIPT],
         input=json.dumps([str(checkpoint), list(CASES.values()), INPUTS]),
         env=child_environment(PJRT_DEVICE="CPU"),
+        cwd=checkpoint.parent,
         capture_output=True,
         text=True,
     )
@@ -78,8 +89,9 @@ def on_xla(checkpoint):
     return dict(zip(CASES, map(json.loads, done.stdout.splitlines()), strict=True))
 
 
-@pytest.mark.parametrize("case", ["beam", "rules", "sampling", "top-k"])
-def test_the_results_are_the_cpus(checkpoint, on_xla, case):
+@pytest.mark.parametrize("case", [case for case in CASES if case != "bf16"])
+def test_the_results_are_the_cpus(checkpoint, on_xla, case, monkeypatch):
+    monkeypatch.chdir(checkpoint.parent)
     translator = seqtrain.load(checkpoint, cpu=True, **CASES[case])
     expected = [t for lines in INPUTS for best in translator.nbest(lines) for t in best]
     texts, scores = zip(*on_xla[case]["found"], strict=True)
@@ -92,7 +104,7 @@ def test_bf16_is_close_to_fp32(on_xla):
     assert half != full and sum(half) == pytest.approx(sum(full), rel=0.05)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", REPLAYED)
 def test_each_shape_compiles_once_and_nothing_falls_back(on_xla, case):
     before, after_first, after_second = on_xla[case]["compilations"]
     assert 0 < after_first - before <= 2 * 2  # the encoder and the step, for two lengths
@@ -100,7 +112,15 @@ def test_each_shape_compiles_once_and_nothing_falls_back(on_xla, case):
     assert on_xla[case]["fallbacks"] == []
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["constraints", "alignments"])
+def test_traced_steps_reuse_their_graphs_and_nothing_falls_back(on_xla, case):
+    before, after_first, after_second = on_xla[case]["compilations"]
+    assert before < after_first == after_second
+    assert on_xla[case]["fallbacks"] == []
+    assert on_xla[case]["found"] != on_xla["beam"]["found"]
+
+
+@pytest.mark.parametrize("case", REPLAYED)
 def test_steps_are_replayed_and_read_once_in_four(on_xla, case):
     (graphs_run, reads, calls), batches = on_xla[case]["work"], 3
     steps = graphs_run - batches
