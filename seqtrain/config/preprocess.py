@@ -6,6 +6,7 @@ from typing import Literal
 
 from seqtrain.config.data import DatasetFormat, EncodingOptions, LanguageOptions, TokenizerOptions
 from seqtrain.config.fairseq import PreprocessNoOpOptions
+from seqtrain.config.finetune import VocabularyOptions
 from seqtrain.config.multilingual import LanguagePairOptions
 from seqtrain.config.options import Options, flag_of, option
 from seqtrain.errors import InputError
@@ -182,7 +183,9 @@ class FilterOptions(Options):
 
 
 @dataclass(kw_only=True)
-class PreparationOptions(CorpusOptions, DictionaryOptions, FilterOptions, TokenizerOptions):
+class PreparationOptions(
+    CorpusOptions, DictionaryOptions, VocabularyOptions, FilterOptions, TokenizerOptions
+):
     """All that shapes a data directory, besides its languages."""
 
     def check(self) -> None:
@@ -191,6 +194,11 @@ class PreparationOptions(CorpusOptions, DictionaryOptions, FilterOptions, Tokeni
             raise InputError(
                 "--spm-vocab-size learns subwords, so no other subword model can be applied.",
                 "Leave one of the two out.",
+            )
+        if self.spm_vocab_size and self.adapts_vocabulary:
+            raise InputError(
+                "--spm-vocab-size learns new subwords, so there are none to grow or trim.",
+                "Leave it out to keep the model's.",
             )
 
 
@@ -260,5 +268,7 @@ class PreprocessSettings(
             raise InputError("--destdir must be a local folder.", "Upload it afterwards.")
         if self.columns and self.columns[0] == self.columns[1]:
             raise InputError("--columns names one column twice.", "Name source, then target.")
+        if self.adapts_vocabulary and not self.trainpref:
+            raise InputError("a vocabulary grows or is trimmed for --trainpref, which is missing.")
         if self.remove and not self.trainpref:
             raise InputError("--remove filters --trainpref, which is missing.")

@@ -1,9 +1,10 @@
-"""Built-in settings for `train`, by the size of the corpus."""
+"""Built-in settings for `train`: by the size of the corpus, or for a trained model."""
 
 from collections.abc import Collection
 from typing import Any, Literal
 
-RecipeName = Literal["small-fast", "small-multi", "small-best", "base", "big"]
+RecipeName = Literal["small-fast", "small-multi", "small-best", "base", "big", "finetune"]
+FINETUNE = "finetune"
 
 _COMMON: dict[str, Any] = {
     "share_all_embeddings": True,
@@ -27,6 +28,8 @@ _SMALL = {
     "spm_vocab_size": 8000,
 }
 _LARGE = {**_COMMON, "optimizer": "adam", "warmup_updates": 4000, "spm_vocab_size": 32000}
+
+_RATE_AT_WIDTH_512 = 1e-4
 
 _SMALL_FAST = {
     **_SMALL,
@@ -70,7 +73,34 @@ RECIPES: dict[str, dict[str, Any]] = {
         "lr": [0.0007],
         "max_epoch": 20,
     },
+    FINETUNE: {
+        "criterion": "label_smoothed_cross_entropy",
+        "label_smoothing": 0.1,
+        "optimizer": "adam",
+        "adam_betas": [0.9, 0.98],
+        "lr": [_RATE_AT_WIDTH_512],
+        "lr_scheduler": "reduce_lr_on_plateau",
+        "lr_shrink": 0.3,
+        "warmup_updates": 50,
+        "clip_norm": 1.0,
+        "max_tokens": 2048,
+        "pack": True,
+        "precision": "auto",
+        "max_epoch": 20,
+        "patience": 3,
+        "validate_at_start": True,
+        "no_epoch_checkpoints": True,
+        "grow_vocabulary": True,
+        "init_new_tokens": "mean",
+    },
 }
+FINETUNE_UNVALIDATED = {
+    "lr_scheduler": "hold_decay",
+    "max_epoch": 3,
+    "patience": -1,
+    "validate_at_start": False,
+}
+"""What that recipe has instead under --disable-validation."""
 
 # A user's choice on the left makes the recipe's values on the right moot, or clash with it.
 _DISPLACES = {
@@ -88,9 +118,12 @@ _DISPLACES = {
     "sparse_embed_grad": ("share_all_embeddings",),
     "share_decoder_input_output_embed": ("share_all_embeddings",),
     **dict.fromkeys(
-        ("data", "sentencepiece_model", "bpe_codes", "gpt2_vocab_bpe", "srcdict", "tgtdict"),
+        ("sentencepiece_model", "bpe_codes", "gpt2_vocab_bpe", "srcdict", "tgtdict"),
         ("spm_vocab_size",),
     ),
+    "data": ("spm_vocab_size", "grow_vocabulary"),
+    **dict.fromkeys(("keep_vocabulary", "spm_vocab_size"), ("grow_vocabulary",)),
+    "validate_after_updates": ("validate_at_start",),
 }
 OPTIMISER_CHOICES = ("optimizer", "lr", "lr_scheduler")
 
@@ -104,6 +137,12 @@ def recipe_values(name: str | None, given: Collection[str]) -> dict[str, Any]:
 
 def leaves_recipe_open(given: Collection[str]) -> bool:
     return not any(name in given for name in ("recipe", *OPTIMISER_CHOICES))
+
+
+def finetune_rate(width: int, *, with_lora: bool) -> float:
+    """A wider model bears a lower rate, and adapters need a higher one than whole matrices."""
+    rate = _RATE_AT_WIDTH_512 * (512 / width) ** 2 * (10 if with_lora else 1)
+    return float(f"{min(rate, 0.005):.2g}")
 
 
 def recipe_for(*pairs_by_direction: int) -> str:

@@ -16,7 +16,12 @@ from seqtrain.config.options import Options, declarations, flag_of, names_in, wi
 from seqtrain.config.parser import parse_given
 from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
-from seqtrain.config.recipes import leaves_recipe_open, recipe_values
+from seqtrain.config.recipes import (
+    FINETUNE,
+    FINETUNE_UNVALIDATED,
+    leaves_recipe_open,
+    recipe_values,
+)
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.errors import InputError
 from seqtrain.io import files
@@ -77,6 +82,8 @@ def resolve(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None
     from_recipe = recipe_values(recipe, given)
     if values.get("dropout") == 0:
         from_recipe.pop("rdrop_alpha", None)  # its two passes would be the same
+    if recipe == FINETUNE and values.get("disable_validation"):
+        from_recipe = {key: FINETUNE_UNVALIDATED.get(key, v) for key, v in from_recipe.items()}
     values = {**from_recipe, **values, **LayerSelection.from_dict(given).layer_counts}
     values = {**architecture_defaults(values), **values}
 

@@ -15,7 +15,7 @@ from seqtrain.config.data import (
 from seqtrain.config.decode import PathOptions
 from seqtrain.config.devices import DeviceOptions, DistributedOptions, SpeedOptions
 from seqtrain.config.fairseq import InferenceNoOpOptions, NoOpOptions
-from seqtrain.config.finetune import LoraOptions
+from seqtrain.config.finetune import LoraOptions, NewTokenOptions
 from seqtrain.config.metrics import (
     ACCURACY,
     SCORES,
@@ -60,7 +60,7 @@ class JobOptions(UserDirOptions, Options):
     recipe: RecipeName | None = option(
         None,
         "built-in settings that flags override; without --optimizer, --lr and --lr-scheduler, "
-        "one is chosen for the corpus's size",
+        "it is finetune for a trained model, or else chosen for the corpus's size",
     )
     config: str | None = option(None, "TOML file of settings that flags override", metavar="FILE")
     seed: int = option(1, "decides initial weights, batch order and dropout", at_least=0)
@@ -154,6 +154,7 @@ class TrainSettings(
     BatchOptions,
     ModelOptions,
     ParameterOptions,
+    NewTokenOptions,
     LoraOptions,
     CriterionOptions,
     OptimOptions,
@@ -187,8 +188,11 @@ class TrainSettings(
             )
         if self.target_bleu is not None and not self.eval_bleu:
             raise InputError("--target-bleu has no BLEU to judge.", "Add --eval-bleu.")
-        if self.keep_vocabulary and not self.starts_from:
-            raise InputError("--keep-vocabulary needs --finetune-from-model or --restore-file.")
+        for name in ("keep_vocabulary", "related_langs"):
+            if getattr(self, name) and not self.starts_from:
+                raise InputError(f"{flag_of(name)} needs --finetune-from-model or --restore-file.")
+        if self.keep_vocabulary and self.adapts_vocabulary:
+            raise InputError("--keep-vocabulary excludes growing and trimming the vocabulary.")
 
     def check_resolved(self) -> None:
         if self.rdrop_alpha and not self.has_dropout:
@@ -202,6 +206,11 @@ class TrainSettings(
         return self.finetune_from_model or (
             self.restore_file if "restore_file" in self.given else None
         )
+
+    @property
+    def fine_tunes(self) -> bool:
+        """Whether a new optimiser starts from a trained model."""
+        return bool(self.finetune_from_model or (self.starts_from and self.reset_optimizer))
 
     def _check_fully_sharded(self) -> None:
         refused = [flag_of(name) for name in _NOT_FULLY_SHARDED if getattr(self, name)]
@@ -293,6 +302,7 @@ class TrainConfig:
     valid_batch: BatchOptions
     model: ModelOptions
     parameters: ParameterOptions
+    new_tokens: NewTokenOptions
     lora: LoraOptions
     criterion: CriterionOptions
     optim: OptimOptions

@@ -149,6 +149,12 @@ class Languages:
         trained = tuple(dict.fromkeys([*self.directions, *directions])) if self.directions else ()
         return replace(self, names=tuple(dict.fromkeys([*self.names, *names])), directions=trained)
 
+    def narrowed(self, directions: Iterable[Direction]) -> "Languages":
+        """With only the languages of these directions."""
+        own = tuple(map(self._own_direction, directions))
+        used = set(chain.from_iterable(own))
+        return replace(self, names=tuple(n for n in self.names if n in used), directions=own)
+
     def was_trained(self, direction: Direction) -> bool:
         return not self.directions or self._own_direction(direction) in self.directions
 

@@ -157,6 +157,10 @@ class SentencePiece:
     def pieces(self) -> list[str]:
         return self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
 
+    def normalize(self, text: str) -> str:
+        """The characters that the model splits, with U+2581 for each space."""
+        return self._processor.normalize(text)
+
     def proto(self) -> Any:
         """The model as a protobuf message, for what the processor does not show."""
         messages = import_module("sentencepiece.sentencepiece_model_pb2")

@@ -22,6 +22,7 @@ import numpy as np
 
 from seqtrain import __version__
 from seqtrain.config.data import LanguageOptions
+from seqtrain.config.finetune import VocabularyOptions
 from seqtrain.config.multilingual import LanguagePairOptions
 from seqtrain.config.options import Options, names_in
 from seqtrain.config.preprocess import (
@@ -37,6 +38,7 @@ from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
 from seqtrain.io.cache import built_folder, cache_root, local_file, predates_checksums
 from seqtrain.io.outputs import add_to_directory
+from seqtrain.preprocess.adapting import adapted
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
 from seqtrain.preprocess.directions import find_pairs
 from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
@@ -146,7 +148,17 @@ def _write_directory(
         tokenizers = _with_learned_model(
             settings, pairs, [each[0].corpus for each in subsets], tokenizers
         )
-    known: dict[Any, Tokens] | None = {} if settings.lang_pairs else None
+    adapts = settings.adapts_vocabulary
+    known: dict[Any, Tokens] | None = {} if settings.lang_pairs or adapts else None
+    if adapts:
+
+        def split(corpus: Corpus, own: Sequence[Tokenizer]) -> list[Tokens]:
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            return tokenize(corpus, own, settings.workers, folder, progress, known)
+
+        corpora = [each[0].corpus for each in subsets]
+        languages = [list(map(str, pair.settings.languages)) for pair in pairs]
+        given, tokenizers = adapted(corpora, languages, given, tokenizers, settings, split)
     tokens = [
         [tokenize(s.corpus, own, settings.workers, folder, progress, known) for s in each]
         for each, own, folder in zip(subsets, tokenizers, folders, strict=True)
@@ -353,6 +365,7 @@ def _cache_key(preparation: PreprocessSettings) -> str:
     key.update(trainpref=None, validpref=None, testpref=None)
     for name in ("srcdict", "tgtdict", *_TOKENIZER_FILES):
         key[name] = key[name] and _digest(getattr(preparation, name))
+    key["trim_keep"] = list(map(_digest, preparation.trim_keep))
     # An option that version 0.1 lacked counts only if it changes the data, so its keys stay.
     as_before = {
         **dict.fromkeys(["encoding", "target_sentencepiece_model", "target_bpe_codes"]),
@@ -361,6 +374,7 @@ def _cache_key(preparation: PreprocessSettings) -> str:
         "lang_pairs": [],
         "spm_per_language": False,
         **SPM_OPTIONS_OF_VERSION_1,
+        **VocabularyOptions().to_dict(),
     }
     for name, value in as_before.items():
         if key[name] == value or name in preparation.unused_in_any_group():

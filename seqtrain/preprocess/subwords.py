@@ -50,7 +50,7 @@ def learn_sentencepiece(
     sides = range(corpus.side_count)
     tokenizers = []
     for group in [[side] for side in sides] if options.spm_per_language else [list(sides)]:
-        sentences = _sample(corpus, word_tokenizers, group, options.spm_sample_size)
+        sentences = sample_sentences(corpus, word_tokenizers, group, options.spm_sample_size)
         model = _learn(sentences, options, corpus.files[0])
         tokenizers += [Tokenizer(word_tokenizers[side].words, model) for side in group]
     return tokenizers
@@ -93,7 +93,7 @@ def _hashes(sides: Sequence[tuple[Corpus, int]]) -> np.ndarray:
     return np.concatenate([corpus.measures["hash"][:, side] for corpus, side in sides])
 
 
-def _sample(
+def sample_sentences(
     corpus: Corpus, word_tokenizers: Sequence[Tokenizer], sides: Sequence[int], limit: int
 ) -> list[str]:
     chosen = np.random.RandomState(0).permutation(len(corpus)) < limit // len(sides)

@@ -5,6 +5,7 @@ With --trainpref, this also prepares the text, once, in the cache.
 
 import dataclasses
 import logging
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +16,9 @@ from seqtrain.checkpoint.files import load_checkpoint, may_exist
 from seqtrain.checkpoint.start import latest_checkpoint
 from seqtrain.config.checkpoint import LAST
 from seqtrain.config.data import TokenizerOptions
+from seqtrain.config.finetune import VocabularyOptions
 from seqtrain.config.model import ARCHITECTURES, ModelOptions
+from seqtrain.config.optim import CROSS_ENTROPIES, CriterionOptions
 from seqtrain.config.options import flag_of, names_in
 from seqtrain.config.preprocess import (
     SPM_OPTIONS_OF_VERSION_1,
@@ -23,8 +26,10 @@ from seqtrain.config.preprocess import (
     PreprocessSettings,
 )
 from seqtrain.config.recipes import (
+    FINETUNE,
     OPTIMISER_CHOICES,
     RECIPES,
+    finetune_rate,
     leaves_recipe_open,
     recipe_for,
     recipe_values,
@@ -32,6 +37,7 @@ from seqtrain.config.recipes import (
 from seqtrain.config.resolve import grouped, resolve
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.data.directory import DataDirectory
+from seqtrain.data.language_names import is_named, synonyms
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError, explaining_system_errors
 from seqtrain.io import files
@@ -51,8 +57,13 @@ def configure(given: Mapping[str, Any]) -> TrainConfig:
         base = _base_checkpoint(flags)
         inherited = {} if base is None else _inherited_from(base, flags)
         if leaves_recipe_open(given):
-            inherited["recipe"] = recipe_for(*_count_pairs(dataclasses.replace(flags, **inherited)))
+            inherited["recipe"] = _choose_recipe(dataclasses.replace(flags, **inherited), base)
+        if inherited.get("recipe", flags.recipe) == FINETUNE:
+            inherited |= _finetuning_values(flags, base)
         settings = resolve(given, inherited)
+        if settings.grow_vocabulary and base is not None and base.vocabulary is not None:
+            inherited["new_pieces_for"] = _new_languages(base.vocabulary, settings)
+            settings = resolve(given, inherited)
         if settings.recipe is None:
             _check_that_no_recipe_is_meant(settings)
         if settings.spm_vocab_size and (earlier := _earlier_spm_options(settings, base)):
@@ -77,7 +88,8 @@ def _base_checkpoint(flags: TrainSettings) -> Checkpoint | None:
             f"there is no architecture {flags.arch!r} here, so the checkpoint gives the sizes"
         )
         starts_from = starts_from or last
-    if starts_from is None or (_names_sizes(flags) and not flags.trainpref):
+    may_follow_model = flags.recipe == FINETUNE or leaves_recipe_open(flags.given)
+    if starts_from is None or (_names_sizes(flags) and not (flags.trainpref or may_follow_model)):
         return None
     url = next(filter(may_exist, (starts_from, last)), None)
     return None if url is None else load_checkpoint(url, "none")  # the job names the missing file
@@ -106,6 +118,60 @@ def _languages_of(model: Vocabulary, flags: TrainSettings) -> dict[str, Any]:
     elif not (source and target):
         source, target = model.languages.direction(source, target)
     return {"source_lang": source, "target_lang": target}
+
+
+def _choose_recipe(flags: TrainSettings, base: Checkpoint | None) -> str:
+    if flags.fine_tunes:
+        # A run that began before there was a recipe for fine-tuning goes on with the one it had.
+        _, latest = latest_checkpoint(flags) or ("", None)
+        stored = {} if latest is None else latest.settings
+        before = stored.get("finetune_from_model") or stored.get("restore_file")
+        is_own = before and files.same_place(before, str(flags.starts_from))
+        return (stored.get("recipe") if is_own else None) or FINETUNE
+    if base is not None and base.settings.get("recipe") == FINETUNE:
+        return FINETUNE
+    return recipe_for(*_count_pairs(flags))
+
+
+def _finetuning_values(flags: TrainSettings, base: Checkpoint | None) -> dict[str, Any]:
+    """The parts of the recipe that follow from the model."""
+    if not flags.starts_from:
+        raise InputError(f"--recipe {FINETUNE} needs a model.", "Add --finetune-from-model.")
+    if base is None:
+        return {}
+    model, loss = ModelOptions.from_dict(base.settings), CriterionOptions.from_dict(base.settings)
+    values: dict[str, Any] = {
+        "lr": [finetune_rate(model.decoder.width, with_lora=flags.lora_rank > 0)]
+    }
+    if base.settings.get("criterion") in CROSS_ENTROPIES:
+        values["label_smoothing"] = loss.smoothing
+    # An --arch alone does not tell what the model's own recipe added to it, such as pre-norm.
+    return values | (model.to_dict() if flags.arch == model.arch else {})
+
+
+def _new_languages(model: Vocabulary, settings: TrainSettings) -> list[str]:
+    """Those that the model's subwords were not made for. A name such as `src` tells nothing."""
+    new = []
+    for direction in settings.directions or [
+        (str(settings.source_lang), str(settings.target_lang))
+    ]:
+        for side, language in enumerate(direction):
+            known = [model.source_lang, model.target_lang]
+            if model.source_tokenizer.subwords != model.target_tokenizer.subwords:
+                known = [known[side]]
+            elif model.languages is not None:
+                known += model.languages.names
+            is_new = not any(
+                is_named(a, b) for n in known for a, b in ((n, language), (language, n))
+            )
+            if is_new and all(map(_is_a_language, (language, known[0]))):
+                new.append(language)
+    tokenizers = model.source_tokenizer, model.target_tokenizer
+    return list(dict.fromkeys(new)) if all(t.sentencepiece_model for t in tokenizers) else []
+
+
+def _is_a_language(name: str) -> bool:
+    return name != "mul" and bool(synonyms(re.split("[-_]", name)[0]))
 
 
 def _check_that_no_recipe_is_meant(settings: TrainSettings) -> None:
@@ -212,6 +278,9 @@ def _prepare_text(settings: TrainSettings, base: Checkpoint | None) -> str:
     with temporary_directory() as folder:
         if _leaves_tokenizer_open(settings):
             changes |= inherited.save_tokenizers(folder)
+            if not may_exist(str(settings.starts_from)):  # the run's own copy is adapted already
+                changes |= VocabularyOptions().to_dict()
+                changes["given"] = settings.given - names_in(VocabularyOptions)
             if not settings.given & names_in(DictionaryOptions):
                 logger.info("the text gets the checkpoint's tokenizer and dictionaries")
                 changes |= _dictionary_flags(inherited, folder)

@@ -10,7 +10,7 @@ from seqtrain.checkpoint.start import Start
 from seqtrain.config.model import ParameterOptions
 from seqtrain.config.multilingual import MBART_TASK, NO_TAG, Direction, LanguageTokenOptions
 from seqtrain.config.options import names_in
-from seqtrain.config.train import TrainConfig
+from seqtrain.config.train import TrainConfig, TrainDataOptions
 from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.languages import Languages
 from seqtrain.data.task import Task
@@ -23,7 +23,7 @@ from seqtrain.model.embeddings import Embedding
 from seqtrain.model.lora import adapted_rows, add_adapters
 from seqtrain.model.state import load_state, matching_parameters
 from seqtrain.model.transformer import Transformer
-from seqtrain.train.new_rows import count_new_rows, state_for_new_vocabulary
+from seqtrain.train.new_rows import count_new_rows, related_tokens, state_for_new_vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ def model_vocabulary(
         else:
             vocabulary = _with_tokenizers_if_none(of_data.with_markers_of(stored), stored)
     if languages := _languages(cfg, task.directions, stored.languages if stored else None):
+        if cfg.data.trim_vocabulary:
+            languages = languages.narrowed(task.directions)
         vocabulary = vocabulary.with_languages(languages)
     tags = [*(stored.tags if stored else ()), *cfg.data.corpus_tags]
     vocabulary = vocabulary.with_tags(tag for tag in tags if tag != NO_TAG)
@@ -59,7 +61,8 @@ def model_vocabulary(
     flagged = vocabulary if cfg.data.trainpref else vocabulary.with_tokenizer_flags(cfg.data)
     if start is not None and start.resumes:
         return flagged
-    if checkpoint is not None:
+    if checkpoint is not None and stored is not None:
+        related_tokens(cfg.new_tokens, stored, flagged)  # refused also where no row is new
         _check_coverage(cfg, task, flagged)
     has_new_rows = checkpoint is not None and not flagged.has_dictionaries_of(checkpoint.vocabulary)
     if (has_new_rows or flagged != vocabulary) and (
@@ -72,6 +75,15 @@ def model_vocabulary(
             "split the text and build its dictionaries.",
         )
     return flagged
+
+
+def vocabulary_before_adapting(options: TrainDataOptions, of_data: Vocabulary) -> Vocabulary:
+    """That of a fairseq checkpoint, which has none: the data's, as the flags gave it."""
+    if not (options.adapts_vocabulary and options.srcdict):
+        return of_data
+    source, target = map(Dictionary.load, (options.srcdict, options.tgtdict or options.srcdict))
+    given = Vocabulary(of_data.source_lang, of_data.target_lang, source, target)
+    return given.with_tokenizer_flags(options)
 
 
 def _languages(
@@ -124,7 +136,7 @@ def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocab
 def _check_coverage(cfg: TrainConfig, task: Task, vocabulary: Vocabulary) -> None:
     """Refuse text that the model's vocabulary cannot spell, as that in a new script."""
     if cfg.data.trainpref:
-        how = "add --spm-vocab-size 8000 to the command, and leave out --srcdict and --tgtdict"
+        how = "add --grow-vocabulary; or --spm-vocab-size 8000, without --srcdict and --tgtdict"
     else:
         how = "preprocess it with --spm-vocab-size 8000, and without --srcdict and --tgtdict"
     if cfg.job.keep_vocabulary:
@@ -158,8 +170,9 @@ def initial_model(
         logger.info("not reading pretrained vectors: the checkpoint has a row for every token")
     if checkpoint is not None:
         _load_and_adapt(model, checkpoint, cfg, origin)
-    elif cfg.lora.lora_rank:
-        raise InputError("--lora-rank needs a trained model.", "Add --finetune-from-model.")
+    elif cfg.lora.lora_rank or cfg.new_tokens.init_new_tokens:
+        flag = "--lora-rank" if cfg.lora.lora_rank else "--init-new-tokens"
+        raise InputError(f"{flag} needs a trained model.", "Add --finetune-from-model.")
     _freeze(model, options)
     _make_sparse(model, options)
     total = sum(parameter.numel() for parameter in model.parameters())
@@ -178,7 +191,10 @@ def _load_and_adapt(
         load_state(model, state, origin)
         return
     if not model.vocabulary.has_dictionaries_of(stored):
-        state = state_for_new_vocabulary(checkpoint, model)
+        default = "mean" if cfg.data.grows_vocabulary else "random"
+        from_means = (cfg.new_tokens.init_new_tokens or default) == "mean"
+        related = related_tokens(cfg.new_tokens, stored, model.vocabulary)
+        state = state_for_new_vocabulary(checkpoint, model, related, from_means=from_means)
     load_state(model, state, origin)
     if cfg.lora.lora_rank:
         add_adapters(model, cfg.lora, cfg.job.seed, count_new_rows(stored, model.vocabulary))

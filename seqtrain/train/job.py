@@ -31,7 +31,7 @@ from seqtrain.metrics.reporters import Reporters, open_reporters, open_verdict_r
 from seqtrain.train import changes
 from seqtrain.train.callbacks import Callback, Profiler, RuntimeMetrics
 from seqtrain.train.checkpointing import restore
-from seqtrain.train.initial_model import initial_model, model_vocabulary
+from seqtrain.train.initial_model import initial_model, model_vocabulary, vocabulary_before_adapting
 from seqtrain.train.memory import explaining_memory_errors
 from seqtrain.train.state import TrainState
 from seqtrain.train.trainer import Trainer
@@ -92,9 +92,10 @@ def build_trainer(
     start, state.run_id = _agree_on_start(cfg, backend.group, state.data_fingerprint)
     checkpoint = None
     if start is not None:
-        checkpoint = with_vocabulary(
-            load_checkpoint(start.url), task.vocabulary, start.url, cfg.data
-        )
+        checkpoint = load_checkpoint(start.url)
+        if checkpoint.vocabulary is None:
+            own = vocabulary_before_adapting(cfg.data, task.vocabulary)
+            checkpoint = with_vocabulary(checkpoint, own, start.url, cfg.data)
         if start.reset_optimizer:
             checkpoint = checkpoint.merged()
         else:

@@ -1,4 +1,4 @@
-"""A LoRA job that takes all its paths: adapters on some of the fused projections, and new tokens."""
+"""A LoRA job on all its paths: adapters on some of the fused projections, and new tokens."""
 
 from tests.support.commands import TINY, seqtrain
 from tests.support.corpora import make_data

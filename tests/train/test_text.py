@@ -41,7 +41,7 @@ def test_text_alone_gets_a_printed_recipe_and_a_config_that_repeats_the_run(text
     assert len(seqtrain(*translate, stdin=b"A man sees a child.\n").out.splitlines()) == 1
 
 
-@pytest.mark.parametrize("recipe", RECIPES)
+@pytest.mark.parametrize("recipe", [name for name in RECIPES if name != "finetune"])
 def test_each_recipe_runs_on_a_data_directory_with_two_dictionaries(tmp_path, recipe):
     data = make_data(tmp_path, task="stretch", train=40)
     flags = ["--recipe", recipe, *TINY_MODEL, "--max-tokens", 64, "--max-update", 1]

@@ -1,0 +1,190 @@
+"""Fits a trained model's subwords and dictionaries to a new corpus, by growing and trimming."""
+
+import logging
+import unicodedata
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from seqtrain.config.finetune import VocabularyOptions
+from seqtrain.data.dictionary import Dictionary
+from seqtrain.data.pieces import (
+    ordinary_scores,
+    with_characters,
+    with_merges,
+    with_only,
+    with_their_steps,
+)
+from seqtrain.data.tokenizer import SentencePiece, Tokenizer
+from seqtrain.errors import InputError
+from seqtrain.io.cache import local_file
+from seqtrain.io.text import read_lines
+from seqtrain.preprocess.corpus import Corpus
+from seqtrain.preprocess.new_pieces import learn_merges, missing_characters
+from seqtrain.preprocess.subwords import sample_sentences
+from seqtrain.preprocess.tokens import Tokens
+
+logger = logging.getLogger(__name__)
+
+_SAMPLE_SENTENCES = 200_000
+
+
+@dataclass
+class _Side:
+    """One language of one pair's training text. Growing and trimming replace its tokenizer."""
+
+    language: str
+    corpus: Corpus
+    index: int
+    """0 for the source, 1 for the target, as for the dictionaries."""
+    tokenizer: Tokenizer
+    new_pieces: Sequence[str] = ()
+
+
+def adapted(
+    corpora: Sequence[Corpus],
+    languages: Sequence[Sequence[str]],
+    given: list[Dictionary | None],
+    tokenizers: Sequence[Sequence[Tokenizer]],
+    options: VocabularyOptions,
+    tokenize: Callable[[Corpus, Sequence[Tokenizer]], list[Tokens]],
+) -> tuple[list[Dictionary | None], list[list[Tokenizer]]]:
+    """The new `given` and `tokenizers`. Sides that share a model or a dictionary still do.
+
+    `corpora`, `languages` and `tokenizers` have an item for each pair of languages.
+    """
+    pairs = [
+        [_Side(name, corpus, index, own[index]) for index, name in enumerate(names)]
+        for corpus, names, own in zip(corpora, languages, tokenizers, strict=True)
+    ]
+    sides = list(chain(*pairs))
+    _check(sides, given, options)
+    if options.grows_vocabulary:
+        _grow_models(sides, options)
+    used = [
+        list(tokens.counts())
+        for pair in pairs
+        for tokens in tokenize(pair[0].corpus, [side.tokenizer for side in pair])
+    ]
+    if options.grows_vocabulary:
+        given = _grown_dictionaries(sides, given, used)
+    if options.trim_vocabulary:
+        given = _trim(sides, given, chain(*used), options)
+    # Under --only-source, the target's tokenizer stays as it is.
+    return given, [
+        [*(side.tokenizer for side in pair), *own[len(pair) :]]
+        for pair, own in zip(pairs, tokenizers, strict=True)
+    ]
+
+
+def _check(
+    sides: Sequence[_Side], given: Sequence[Dictionary | None], options: VocabularyOptions
+) -> None:
+    models = [isinstance(side.tokenizer.subwords, SentencePiece) for side in sides]
+    for flag, is_on in (
+        ("--new-pieces-for", options.new_pieces_for),
+        ("--trim-vocabulary", options.trim_vocabulary),
+    ):
+        if is_on and not all(models):
+            found = sides[models.index(False)].tokenizer.describe()
+            problem = f"{flag} needs a SentencePiece model, and this text is split by {found}."
+            raise InputError(problem, "Leave it out.")
+    has_vocabulary = any(models) or any(dictionary is not None for dictionary in given)
+    if "grow_vocabulary" in options.given and not has_vocabulary:
+        remedy = "Give --finetune-from-model, or else --sentencepiece-model or --srcdict."
+        raise InputError("--grow-vocabulary has no vocabulary to grow.", remedy)
+    languages = dict.fromkeys(side.language for side in sides)
+    if unknown := [name for name in options.new_pieces_for if name not in languages]:
+        problem = f"--new-pieces-for names {unknown[0]}, which is no language of the text."
+        raise InputError(problem, f"Choose among {', '.join(languages)}.")
+
+
+def _grow_models(sides: Sequence[_Side], options: VocabularyOptions) -> None:
+    for old, users in _by_model(sides).items():
+        texts = (" ".join(block[side.index]) for side in users for block in side.corpus.blocks())
+        characters = missing_characters(old, texts)
+        model = with_characters(old, characters) if characters else old
+        learners = [side for side in users if side.language in options.new_pieces_for]
+        sentences = chain.from_iterable(_sample(side, len(learners)) for side in learners)
+        if learners and (merges := learn_merges(model, sentences, options.max_new_pieces)):
+            model = with_merges(model, merges)
+        if added := model.pieces()[len(old.pieces()) :]:
+            logger.info(
+                f"the SentencePiece model of {_names(users)} gains {len(characters):,} characters "
+                f"and {len(added) - len(characters):,} longer pieces"
+            )
+        for side in users:
+            side.tokenizer, side.new_pieces = replace(side.tokenizer, subwords=model), added
+
+
+def _grown_dictionaries(
+    sides: Sequence[_Side], given: Sequence[Dictionary | None], used: Sequence[Iterable[str]]
+) -> list[Dictionary | None]:
+    """`used` has each side's tokens. Equal dictionaries stay equal."""
+
+    def grown(dictionary: Dictionary) -> Dictionary:
+        own = [n for n, side in enumerate(sides) if given[side.index] == dictionary]
+        return dictionary.extended(chain(*(chain(sides[n].new_pieces, used[n]) for n in own)))
+
+    return [None if dictionary is None else grown(dictionary) for dictionary in given]
+
+
+def _trim(
+    sides: Sequence[_Side],
+    given: Sequence[Dictionary | None],
+    used: Iterable[str],
+    options: VocabularyOptions,
+) -> list[Dictionary | None]:
+    """The training text is split as before, and other text in its scripts can still be spelled."""
+    needed = set(used)
+    for path in options.trim_keep:
+        for tokenizer in {side.tokenizer for side in sides}:
+            lines = read_lines(local_file(path))
+            needed.update(chain.from_iterable(map(tokenizer.encode, lines)))
+    models, scripts = _by_model(sides), {"", *map(_script, set("".join(needed)))}
+    kept = needed.union(*(_pieces_to_keep(model, needed, scripts) for model in models))
+    for model, users in models.items():
+        smaller = with_only(model, kept)
+        logger.info(
+            f"the SentencePiece model of {_names(users)} keeps {len(smaller.pieces()):,} of its "
+            f"{len(model.pieces()):,} pieces"
+        )
+        for side in users:
+            side.tokenizer = replace(side.tokenizer, subwords=smaller)
+    return [
+        None if old is None else Dictionary(entry for entry in old.entries if entry[0] in kept)
+        for old in given
+    ]
+
+
+def _pieces_to_keep(
+    model: SentencePiece, needed: Collection[str], scripts: Collection[str]
+) -> Iterator[str]:
+    ordinary = ordinary_scores(model.proto())
+    yield from with_their_steps(model, needed)
+    for piece in model.pieces():
+        if piece not in ordinary or (len(piece) == 1 and _script(piece) in scripts):
+            yield piece
+
+
+def _script(character: str) -> str:
+    """Such as LATIN or CJK: how the name of a letter or a mark starts. Others have none."""
+    is_letter = unicodedata.category(character)[0] in "LM"
+    return unicodedata.name(character, "").partition(" ")[0] if is_letter else ""
+
+
+def _by_model(sides: Sequence[_Side]) -> dict[SentencePiece, list[_Side]]:
+    users: dict[SentencePiece, list[_Side]] = {}
+    for side in sides:
+        if isinstance(model := side.tokenizer.subwords, SentencePiece):
+            users.setdefault(model, []).append(side)
+    return users
+
+
+def _sample(side: _Side, among: int) -> list[str]:
+    words = [Tokenizer(side.tokenizer.words)] * 2
+    return sample_sentences(side.corpus, words, [side.index], _SAMPLE_SENTENCES // among)
+
+
+def _names(sides: Iterable[_Side]) -> str:
+    return ", ".join(dict.fromkeys(side.language for side in sides))

@@ -1,0 +1,89 @@
+"""The recipe that a run gets when it starts from a trained model."""
+
+import pytest
+import torch
+
+from seqtrain.checkpoint.files import load_checkpoint
+from tests.support.commands import TINY_MODEL, curve, record, seqtrain
+from tests.train.jobs import assert_same_weights
+
+
+def settings_of(run):
+    return record(run, "run")[-1]["settings"]
+
+
+@pytest.fixture(scope="module")
+def base(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    flags = "--max-update", 30, "--warmup-updates", 2, "--label-smoothing", 0.2, "--max-tokens", 256
+    seqtrain("train", data, *TINY_MODEL, *flags, "--save-dir", folder)
+    return folder
+
+
+def tune(data, base, run, *flags):
+    return seqtrain("train", data, "--finetune-from-model", base, "--save-dir", run, *flags).out
+
+
+def test_it_follows_the_model_and_shows_the_gain(data, base, tmp_path):
+    out = tune(data, base, tmp_path, "--max-epoch", 3, "--max-tokens", 256)
+    settings = settings_of(tmp_path)
+    assert (settings["recipe"], settings["optimizer"]) == ("finetune", "adam")
+    assert settings["label_smoothing"] == 0.2
+    first, *_, last = record(tmp_path, "valid")
+    assert first["num_updates"] == 0 and last["loss"] < first["loss"]
+    assert first["loss"] == pytest.approx(record(base, "valid")[-1]["loss"], rel=1e-5)
+    assert "the validation loss went from" in out
+
+
+def test_text_that_harms_stops_it_early_and_the_best_model_is_the_untouched(data, base, tmp_path):
+    text = "--trainpref", tmp_path / "bad", "--validpref", data.parent / "valid"
+    text += "--data-cache", tmp_path / "cache"
+    for side in ("src", "tgt"):
+        (tmp_path / f"bad.{side}").write_text("w1 w1 w1 w1 w1 w1\n" * 20)
+    job = "--finetune-from-model", base, "--save-dir", tmp_path / "run", "--warmup-updates", 0
+    out = seqtrain("train", *text, *job).out
+    assert len(curve(tmp_path / "run")) == 3 and "did not improve" in out
+    found, expected = (load_checkpoint(run).model for run in (tmp_path / "run", base))
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--recipe finetune --lr 1e-5", {"lr": [1e-5], "patience": 3}),
+        ("--disable-validation", {"lr_scheduler": "hold_decay", "validate_at_start": False}),
+        ("--validate-after-updates 5", {"validate_at_start": False}),
+        ("--criterion cross_entropy", {"criterion": "cross_entropy"}),
+        ("--arch transformer_tiny", {"encoder_normalize_before": True}),
+    ],
+)
+def test_flags_change_it(data, base, tmp_path, flags, expected):
+    tune(data, base, tmp_path, "--max-update", 1, *flags.split())
+    assert settings_of(tmp_path).items() >= {"recipe": "finetune", **expected}.items()
+
+
+def test_the_rate_falls_with_the_width_and_rises_for_adapters(data, tmp_path):
+    rates = []
+    for width, more in ((256, []), (512, []), (512, ["--lora-rank", 1])):
+        run = tmp_path / str(len(rates))
+        sizes = "--encoder-embed-dim", width, "--decoder-embed-dim", width, "--stop-at-update", 0
+        seqtrain("train", data, *TINY_MODEL, *sizes, "--save-dir", run / "base")
+        tune(data, run / "base", run, "--stop-at-update", 0, *more)
+        rates += settings_of(run)["lr"]
+    assert rates == [4e-4, 1e-4, 1e-3]
+
+
+def test_fairseqs_way_to_fine_tune_gets_it_too_and_it_needs_a_model(data, base, tmp_path):
+    job = "train", data, "--max-update", 1, "--save-dir", tmp_path
+    assert "needs a model" in seqtrain(*job, "--recipe", "finetune", status=2).err
+    seqtrain(*job, "--restore-file", base, "--reset-optimizer", "--reset-dataloader")
+    assert settings_of(tmp_path)["recipe"] == "finetune"
+
+
+def test_a_run_with_another_recipe_goes_on_with_it(data, base, tmp_path):
+    """Version 0.1 chose by the corpus's size here too."""
+    whole, split, earlier = tmp_path / "whole", tmp_path / "split", ("--recipe", "small-fast")
+    tune(data, base, whole, "--max-update", 3, *earlier)
+    tune(data, base, split, "--max-update", 3, *earlier, "--stop-at-update", 1)
+    tune(data, base, split, "--max-update", 3)
+    assert_same_weights(whole, split)
