@@ -22,12 +22,14 @@ from seqtrain.data.languages import (
     Languages,
     TokenPlacement,
 )
-from seqtrain.data.tokenizer import SentencePiece, Tokenizer
+from seqtrain.data.tokenizer import SENTENCEPIECE_MODEL, SentencePiece, Tokenizer
 from seqtrain.data.tokenizer_json import sentencepiece_from_json
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError, cause_of
 
 SENTENCEPIECE_FILE = "sentencepiece.bpe.model"
+OWN_SETTINGS = "seqtrain"
+"""In an export's tokenizer_config.json: what transformers has no setting for."""
 TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -39,6 +41,7 @@ TOKENIZER_FILES = (
     "source.spm",
     "target.spm",
     SENTENCEPIECE_FILE,
+    SENTENCEPIECE_MODEL,
 )
 
 # The tokenizers' classes number these languages in this order, and their files need not list them.
@@ -102,7 +105,7 @@ def read_vocabulary(folder: Path, config: Mapping[str, Any], rows: tuple[int, in
             "It reads those of Marian, M2M100, NLLB, mBART, mBART-50 and BART.",
             folder,
         )
-    return readers[files.kind]()
+    return files.with_own_settings(readers[files.kind]())
 
 
 class _TokenizerFiles:
@@ -112,7 +115,10 @@ class _TokenizerFiles:
         self._settings |= {
             k: v for k, v in self._optional("tokenizer_config.json").items() if v is not None
         }
-        self._json = self._optional("tokenizer.json")
+        self._json, self._own = (
+            self._optional("tokenizer.json"),
+            self._settings.get(OWN_SETTINGS, {}),
+        )
         usual = _CLASS_BY_MODEL_TYPE.get(config["model_type"], config["model_type"])
         if usual == "M2M100" and not (folder / "vocab.json").exists():
             usual = "Nllb"
@@ -122,6 +128,24 @@ class _TokenizerFiles:
             or f"{usual}Tokenizer"
         )
         self.kind = re.sub("Tokenizer(Fast)?$", "", self.class_name)
+
+    def with_own_settings(self, vocabulary: Vocabulary) -> Vocabulary:
+        """An export spells language tokens as Marian does, wherever they stand."""
+        own = self._own
+        if own.get("version", 1) > 1:
+            raise InputError("a later seqtrain exported this.", "Upgrade seqtrain.", self._folder)
+        if "languages" in own:
+            languages = Languages.from_state(own["languages"])
+            tokens = {MARIAN_SPELLING.format(n): languages.token(n) for n in languages.names}
+            source, target = (
+                Dictionary(((tokens.get(s, s), n) for s, n in each.entries), each.special_ids)
+                for each in (vocabulary.source, vocabulary.target)
+            )
+            vocabulary = replace(vocabulary, source=source, target=target, languages=languages)
+            vocabulary = vocabulary.in_direction(
+                self._settings["source_lang"], self._settings["target_lang"]
+            )
+        return vocabulary.with_tags(own.get("tags", ()))
 
     def marian(self) -> Vocabulary:
         source_ids = target_ids = read_json(self._folder / "vocab.json") | self._added_ids()
@@ -134,9 +158,8 @@ class _TokenizerFiles:
             self._bilingual(source_ids, target_ids, Tokenizer(subwords=source)),
             target_tokenizer=Tokenizer(subwords=target),
         )
-        tokens = (re.fullmatch(MARIAN_SPELLING.format(r"(\w+)"), symbol) for symbol in source_ids)
-        names = tuple(token[1] for token in tokens if token)
-        if not names:
+        names = _names_in(source_ids, MARIAN_SPELLING)
+        if not names or "languages" in self._own:
             return vocabulary
         directions = tuple((vocabulary.source_lang, name) for name in names)
         languages = Languages(names, MARIAN_SPELLING, TokenPlacement(("tgt",)), directions)
@@ -146,8 +169,10 @@ class _TokenizerFiles:
         ids, spelling = read_json(self._folder / "vocab.json"), SPELLINGS["multilingual"]
         names = M2M100_LANGUAGES[self._settings.get("language_codes", "m2m100")].split()
         of_languages = {spelling.format(name): i for i, name in enumerate(names, len(ids))}
+        ids |= self._added_ids() | of_languages
+        names += [n for n in _names_in(self._added_ids(), spelling) if n not in names]
         return self._multilingual(
-            ids | self._added_ids() | of_languages,
+            ids,
             SentencePiece.load(self._folder / SENTENCEPIECE_FILE),
             Languages(tuple(names), spelling, M2M100_PLACEMENT),
         )
@@ -175,19 +200,22 @@ class _TokenizerFiles:
     def generic(self) -> Vocabulary:
         """A tokenizer.json without a class of its own, as our exports have."""
         content, ids = read_json(self._folder / "tokenizer.json"), self._json_ids()
+        vocabulary = self._bilingual(ids, ids, self._generic_tokenizer(content))
+        first = content["post_processor"]["single"][0].get("SpecialToken", {}).get("id")
+        return replace(vocabulary, source_bos=first == "<s>")
+
+    def _generic_tokenizer(self, content: Mapping[str, Any]) -> Tokenizer:
         steps = [content["pre_tokenizer"], *content["pre_tokenizer"].get("pretokenizers", ())]
         kinds = {step["type"] for step in steps}
         if content["model"]["type"] == "WordLevel" and kinds <= {"Split", "WhitespaceSplit"}:
-            return self._bilingual(ids, ids, Tokenizer())
+            return Tokenizer()
         if "ByteLevel" in kinds:
-            return self._bilingual(ids, ids, self.bart().source_tokenizer)
+            return self.bart().source_tokenizer
         if "Metaspace" not in kinds:
             problem = "seqtrain lacks this kind of tokenizer."
             remedy = "It reads SentencePiece models, byte-level BPE and whole words."
             raise InputError(problem, remedy, self._folder / "tokenizer.json")
-        if stored := self._settings.get("seqtrain_languages"):
-            return self._multilingual(ids, self._sentencepiece(), Languages.from_state(stored))
-        return self._bilingual(ids, ids, Tokenizer(subwords=self._sentencepiece()))
+        return Tokenizer(subwords=self._sentencepiece())
 
     def _with_bare_codes(self, built_in: Sequence[str], placement: TokenPlacement) -> Vocabulary:
         """NLLB and mBART: fairseq's special ids, the other pieces, the languages and a mask."""
@@ -206,10 +234,11 @@ class _TokenizerFiles:
             )
             ids = {symbol: index for index, symbol in enumerate(symbols)}
         ids |= self._added_ids()
-        languages = Languages(
-            tuple(name for name in names if name in ids), BARE_SPELLING, placement
-        )
-        return self._multilingual(ids, stage, languages)
+        tokens = [name for name in names if name in ids]
+        for spelling in (*SPELLINGS.values(), BARE_SPELLING):  # the first are those of exports
+            if len(found := _names_in(tokens, spelling)) == len(tokens):
+                break
+        return self._multilingual(ids, stage, Languages(found, spelling, placement))
 
     def _bilingual(
         self, source_ids: Mapping[str, int], target_ids: Mapping[str, int], tokenizer: Tokenizer
@@ -243,8 +272,11 @@ class _TokenizerFiles:
             problem = "this model's tokenizer names no languages."
             raise InputError(problem, "Add its tokenizer.json.", self._folder)
         by_id = {ids[languages.token(name)]: name for name in names}
-        source = self._settings.get("src_lang")
-        target = by_id.get(vocabulary.decoder_start[-1], self._settings.get("tgt_lang"))
+        by_token = {languages.token(name): name for name in names}
+        source, target = (
+            by_token.get(code, code) for code in map(self._settings.get, ("src_lang", "tgt_lang"))
+        )
+        target = by_id.get(vocabulary.decoder_start[-1], target)
         directions = ((source, target),) if source in names and target in names else ()
         languages = replace(languages, names=names, directions=languages.directions or directions)
         direction = directions[0] if directions else (names[0], names[0])
@@ -267,8 +299,8 @@ class _TokenizerFiles:
         if not self._json:
             return SentencePiece.load(path)
         rebuilt = sentencepiece_from_json(self._json, self._special_tokens())
-        if path.exists():
-            stored = SentencePiece.load(path)
+        for each in filter(Path.exists, (path, self._folder / SENTENCEPIECE_MODEL)):
+            stored = SentencePiece.load(each)
             if {*stored.pieces(), *SPECIAL_SYMBOLS}.issuperset(rebuilt.pieces()):
                 return stored
         return rebuilt
@@ -291,6 +323,12 @@ class _TokenizerFiles:
 
     def _optional(self, name: str) -> dict[str, Any]:
         return read_json(self._folder / name, optional=True)
+
+
+def _names_in(symbols: Iterable[str], spelling: str) -> tuple[str, ...]:
+    """The languages of those symbols that have this spelling."""
+    token = re.compile(r"([\w-]+)".join(map(re.escape, spelling.split("{}"))))
+    return tuple(match[1] for match in map(token.fullmatch, symbols) if match)
 
 
 def _content(token: str | Mapping[str, Any]) -> str:

@@ -1,5 +1,9 @@
 """What the exports to CTranslate2 and to transformers both need of a model."""
 
+import json
+from pathlib import Path
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -31,3 +35,7 @@ def distinct_symbols(dictionary: Dictionary) -> list[str]:
         symbol if dictionary.index(symbol) == index else f"{symbol} {index}"
         for index, symbol in enumerate(dictionary.symbols)
     ]
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, ensure_ascii=False, indent=2) + "\n", encoding="utf-8")

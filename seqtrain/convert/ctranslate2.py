@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from seqtrain.convert.common import NEVER, distinct_symbols, inexpressible, position_table
+from seqtrain.convert.huggingface_tokenizers import byte_bpe_tokenizer
 from seqtrain.convert.languages import write_languages
+from seqtrain.data.byte_bpe import ByteBpe
 from seqtrain.data.languages import TokenPlacement
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import import_extra
@@ -47,14 +49,22 @@ def write_ctranslate2(
     spec.decoder.embeddings.weight = _array(model.decoder.embed_tokens.weight)
     spec.decoder.projection.weight = _array(model.decoder.output_projection.weight)
     spec.decoder.projection.bias = np.zeros(len(vocabulary.target), np.float32)
+    if model.output_bias is not None:
+        spec.decoder.projection.bias += _array(model.output_bias)
     spec.decoder.projection.bias[vocabulary.target.pad] = NEVER
-    targets = distinct_symbols(vocabulary.target)
-    spec.register_source_vocabulary(distinct_symbols(vocabulary.source))
+    sources, targets = distinct_symbols(vocabulary.source), distinct_symbols(vocabulary.target)
+    if isinstance(stage := vocabulary.source_tokenizer.subwords, ByteBpe):
+        byte_bpe_tokenizer(stage, list(dict.fromkeys(targets + sources))).save(
+            str(folder / "tokenizer.json")
+        )
+        sources, targets = list(map(stage.piece, sources)), list(map(stage.piece, targets))
+    spec.register_source_vocabulary(sources)
     spec.register_target_vocabulary(targets)
     # It adds an end marker and a first input only where they are the same for all directions.
     places = vocabulary.placement
     adds_eos, adds_start = places.after_source == ("eos",), places.decoder_start[:1] != ("tgt",)
     spec.config.add_source_eos = adds_eos
+    spec.config.add_source_bos = vocabulary.source_bos and "bos" not in places
     spec.config.decoder_start_token = targets[vocabulary.start_id] if adds_start else None
     spec.config.layer_norm_epsilon = 1e-5
     spec.validate()
@@ -65,7 +75,7 @@ def write_ctranslate2(
     )
     languages = vocabulary.languages
     write_languages(vocabulary, left, languages.spelling if languages else "", folder)
-    if languages is None and (forced := [targets[index] for index in vocabulary.forced_ids]):
+    if not places.decoder_start and (forced := [targets[i] for i in vocabulary.forced_ids]):
         logger.warning("CTranslate2 needs %s as the target_prefix of each sentence", forced)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from seqtrain.checkpoint.archive import write_archive
 from seqtrain.checkpoint.contents import Checkpoint, stored_once
 from seqtrain.checkpoint.files import checkpoint_at, load_checkpoint
+from seqtrain.checkpoint.huggingface_tokenizers import TOKENIZER_FILES
 from seqtrain.checkpoint.restore import load_model, require_known_task
 from seqtrain.config.checkpoint import ExportSettings
 from seqtrain.config.data import DataOptions
@@ -15,6 +16,7 @@ from seqtrain.config.model import ModelOptions, NgramOptions
 from seqtrain.convert.ctranslate2 import write_ctranslate2
 from seqtrain.convert.huggingface import write_huggingface
 from seqtrain.convert.languages import LANGUAGES_FILE, fairseq_task
+from seqtrain.data.byte_bpe import ENCODER_FILE
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.tokenizer import BPE_CODES, SENTENCEPIECE_MODEL, SubwordNmt
 from seqtrain.data.vocabulary import Vocabulary
@@ -29,15 +31,11 @@ _EXPORTED_FILES = _WEIGHT_FILES | {
     LANGUAGES_FILE,
     "config.json",
     "generation_config.json",
-    "tokenizer_config.json",
-    "tokenizer.json",
     "shared_vocabulary.json",
     "source_vocabulary.json",
     "target_vocabulary.json",
-    "vocab.json",
-    "target_vocab.json",
-    "source.spm",
-    "target.spm",
+    *TOKENIZER_FILES,
+    ENCODER_FILE,
     *(
         side + name
         for side in ("", "source.", "target.")
@@ -135,9 +133,11 @@ def _fairseq_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     model = ModelOptions.from_dict(settings).to_dict()
     if model.get("encoder_char_ngrams"):
         raise InputError("fairseq has nothing like this model's --encoder-char-ngrams.")
+    if model["output_bias"] or model["sinusoid_layout"] != "fairseq":
+        raise InputError("fairseq has nothing like Marian's --output-bias and --sinusoid-layout.")
     if model["activation_fn"] == "swish":
         raise InputError("fairseq 0.12.2 crashes on this model's --activation-fn swish.")
-    ours_alone = NgramOptions().to_dict()
+    ours_alone = {*NgramOptions().to_dict(), "output_bias", "sinusoid_layout", "search_defaults"}
     arguments = {name: value for name, value in model.items() if name not in ours_alone}
     source_lang, target_lang = settings.get("source_lang"), settings.get("target_lang")
     if vocabulary := checkpoint.vocabulary:

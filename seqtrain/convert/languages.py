@@ -2,15 +2,15 @@
 place them, so each export says where they go.
 """
 
-import json
 import logging
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-from seqtrain.config.multilingual import MULTILINGUAL_TASK, LanguageTokenOptions
+from seqtrain.config.multilingual import MBART_TASK, MULTILINGUAL_TASK, LanguageTokenOptions
 from seqtrain.config.options import flag_of, names_in
+from seqtrain.convert.common import write_json
 from seqtrain.data.languages import SPELLINGS, Slot, TokenPlacement
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
@@ -30,6 +30,7 @@ def write_languages(
     words = {
         "src": spelling.format("{source}"),
         "tgt": spelling.format("{target}"),
+        "bos": vocabulary.source.symbols[vocabulary.source.bos],
         "eos": vocabulary.source.symbols[vocabulary.source.eos],
     }
 
@@ -48,8 +49,7 @@ def write_languages(
         **places,
         "tags": vocabulary.tags,
     }
-    text = json.dumps(content, ensure_ascii=False, indent=2)
-    (folder / LANGUAGES_FILE).write_text(text + "\n", encoding="utf-8")
+    write_json(folder / LANGUAGES_FILE, content)
     if needed := [f"the {name} {' '.join(tokens)}" for name, tokens in places.items() if tokens]:
         logger.warning(f"give each sentence {' and '.join(needed)}, as {LANGUAGES_FILE} says")
 
@@ -57,24 +57,33 @@ def write_languages(
 def fairseq_task(vocabulary: Vocabulary | None, settings: Mapping[str, Any]) -> dict[str, Any]:
     """fairseq's arguments for the task. A checkpoint that came from it has only its settings."""
     if vocabulary is None:
-        if settings.get("task") != MULTILINGUAL_TASK:
+        if settings.get("task") not in (MULTILINGUAL_TASK, MBART_TASK):
             return {"task": "translation"}
-        names = {"task", "lang_pairs", "langtoks", *names_in(LanguageTokenOptions)}
+        names = {"task", "lang_pairs", "langtoks", "prepend_bos", *names_in(LanguageTokenOptions)}
         return {name: settings[name] for name in names & settings.keys()}
     _warn_of_added_symbols(vocabulary)
     if (languages := vocabulary.languages) is None:
         return {"task": "translation"}
     styles = {spelling: style for style, spelling in SPELLINGS.items()}
-    if (places := languages.placement.to_flags()) is None or languages.spelling not in styles:
+    placement, style, names = languages.placement, styles.get(languages.spelling), languages.names
+    arguments: dict[str, Any]
+    if placement.after_target and style == "mbart":
+        arguments = {
+            "task": MBART_TASK,
+            "langs": ",".join(names),
+            "prepend_bos": "bos" in placement,
+        }
+    elif style and (places := placement.to_flags()):
+        directions = languages.directions or [(vocabulary.source_lang, vocabulary.target_lang)]
+        arguments = {
+            "task": MULTILINGUAL_TASK,
+            "lang_pairs": ",".join(map("-".join, directions)),
+            "langs": ",".join(names),
+            "lang_tok_style": style,
+            **places,
+        }
+    else:
         raise InputError("fairseq cannot express this model's language tokens.")
-    directions = languages.directions or [(vocabulary.source_lang, vocabulary.target_lang)]
-    arguments = {
-        "task": MULTILINGUAL_TASK,
-        "lang_pairs": ",".join(map("-".join, directions)),
-        "langs": ",".join(languages.names),
-        "lang_tok_style": styles[languages.spelling],
-        **places,
-    }
     flags = (flag_of(k) if v is True else f"{flag_of(k)} {v}" for k, v in arguments.items() if v)
     logger.warning(f"give fairseq's commands {' '.join(flags)}")
     return arguments

@@ -46,6 +46,13 @@ def is_bpe(stage: SentencePiece) -> bool:
     return bool(trainer.model_type == trainer.BPE)
 
 
+def fits_json(stage: SentencePiece) -> bool:
+    """Whether its pieces and its table of characters say it all: NLLB's classes keep no more."""
+    proto = stage.proto()
+    beyond = (proto.SentencePiece.BYTE, proto.SentencePiece.USER_DEFINED)
+    return not any(piece.type in beyond for piece in proto.pieces)
+
+
 def sentencepiece_as_tokenizer(stage: SentencePiece, symbols: Sequence[str]) -> Any:
     """A `tokenizers.Tokenizer` that splits text alike, and numbers pieces as `symbols` does."""
     tokenizers, proto = import_extra("tokenizers", "--format hf"), stage.proto()

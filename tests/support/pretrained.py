@@ -261,6 +261,7 @@ class Theirs:
     """A folder or a name, as the documentation of transformers runs each family."""
 
     def __init__(self, path, source_lang=None, target_lang=None):
+        """Without languages, it translates as its files say."""
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
         self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(path)
@@ -268,6 +269,8 @@ class Theirs:
         assert not any(report.values()), report
         self.prefix, self.start = "", {}
         kind, known = type(tokenizer).__name__, tokenizer.get_vocab()
+        if target_lang is None:
+            return
         if f">>{target_lang}<<" in known:
             self.prefix = f">>{target_lang}<< "
         elif kind == "M2M100Tokenizer":
