@@ -85,6 +85,12 @@ def with_vocabulary(
             f"That includes the tokens of {len(languages.names)} languages. Use this model's "
             "dictionaries, or its --fixed-dictionary, and its --lang-dict."
         )
+        settings = checkpoint.settings
+        if settings.get("extra_data") or set(settings.get("langtoks_specs") or ()) - {"main"}:
+            remedy = (
+                "It was trained with --extra-data or --langtoks-specs, which seqtrain lacks. They "
+                "add symbols: give fairseq's whole dictionary as --fixed-dictionary."
+            )
     checkpoint = _without_mask_row(checkpoint, vocabulary)
     for language, dictionary, table in (
         (vocabulary.source_lang, vocabulary.source, SOURCE_TABLE),
@@ -130,7 +136,8 @@ def _fairseq_languages(
     if specs is not None:
         stored.encoder_langtok, stored.decoder_langtok = specs[0], bool(specs[1])
     if not {None, "src", "tgt"}.issuperset(specs or ()):
-        raise InputError(f"this model has --langtoks {specs}, which seqtrain lacks.", path=url)
+        problem = f"this model has --langtoks {specs}, which seqtrain lacks."
+        raise InputError(problem, "It has only the plain tokens of languages.", url)
     if stored.lang_dict and (flags.langs or flags.lang_dict):
         stored.langs, stored.lang_dict = flags.langs, flags.lang_dict
     elif stored.lang_dict and not os.path.isfile(stored.lang_dict):

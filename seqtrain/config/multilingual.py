@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from seqtrain.config.options import Options, flag_of, names_in, option, with_home
+from seqtrain.config.options import Options, flag_of, names_in, option, unused_under, with_home
 from seqtrain.config.parser import mapping
 from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
@@ -151,6 +151,10 @@ class MultilingualOptions(LanguagePairOptions, LanguageTokenOptions, DirectionSa
         """Whether several directions are to be trained exactly as fairseq trains them."""
         return self.task == MULTILINGUAL_TASK
 
+    @property
+    def method_of_sampling(self) -> str:
+        return self.sampling_method or ("concat" if self.as_fairseq else "temperature")
+
     def check(self) -> None:
         if self.fixed_dictionary and (self.source_dict or self.target_dict):
             raise InputError("--fixed-dictionary excludes --source-dict and --target-dict.")
@@ -181,6 +185,23 @@ class MixingOptions(MultilingualOptions):
     @property
     def mixes_corpora(self) -> bool:
         return bool(self.corpus_weights or self.corpus_tags)
+
+    def unused(self) -> dict[str, InputError]:
+        by_method = {
+            "sampling_temperature": ["temperature"],
+            "virtual_data_size": ["temperature", "uniform"],
+        }
+        if not (self.sampling_weights or self.sampling_weights_from_file):
+            return unused_under("--sampling-method", self.method_of_sampling, by_method)
+        names = ["sampling_method", "sampling_temperature"]
+        names += ["sampling_weights"] if self.sampling_weights_from_file else []
+        return {
+            name: InputError(
+                f"{flag_of(name)} means nothing, as weights are given for the directions.",
+                "Leave out one of them.",
+            )
+            for name in names
+        }
 
     def check(self) -> None:
         weights, tags = self.corpus_weights, self.corpus_tags
@@ -218,8 +239,9 @@ def sampling_weights(options: MultilingualOptions, pairs: list[str]) -> list[flo
         return None
     by_pair = {str(key).removeprefix("main:"): weight for key, weight in listed.items()}
     for pair in pairs:
-        weight = by_pair.get(pair, "missing")
+        weight = by_pair.get(pair)
         if not (isinstance(weight, int | float) and 0 < weight < math.inf):
-            problem = f"the sampling weight of {pair} is {weight}."
+            shown = repr(weight) if pair in by_pair else "missing"
+            problem = f"the sampling weight of {pair} is {shown}."
             raise InputError(problem, "Give each of --lang-pairs a number above 0.", path)
     return [by_pair[pair] for pair in pairs]

@@ -105,7 +105,7 @@ def _ratios(options: MultilingualOptions, pairs: list[str], sizes: list[int]) ->
     """None where the directions are just joined."""
     if weights := sampling_weights(options, pairs):
         return np.array(weights, float)
-    method = options.sampling_method or ("concat" if options.as_fairseq else "temperature")
+    method = options.method_of_sampling
     if method == "temperature":
         total, power = sum(sizes), 1.0 / options.sampling_temperature
         return np.array([(size / total) ** power for size in sizes])

@@ -31,7 +31,7 @@ def resampled(
         return dataset
     key = _mixed(_mixed(np.zeros(1, np.uint64), seed % 2**63), epoch)
     alpha = options.sentencepiece_alpha
-    splitter = _Splitter(vocabulary.source, vocabulary.source_tokenizer, alpha)
+    splitter = _Splitter(vocabulary.source, vocabulary.source_tokenizer, alpha, vocabulary.tags)
     source, target = splitter.resample(dataset.source, _mixed(key, 0)), None
     if dataset.target is not None:
         splitter = _Splitter(vocabulary.target, vocabulary.target_tokenizer, alpha)
@@ -42,7 +42,13 @@ def resampled(
 class _Splitter:
     """Spells tokens out, has their words split again, and returns to the dictionary's ids."""
 
-    def __init__(self, dictionary: Dictionary, tokenizer: Tokenizer, alpha: float | None) -> None:
+    def __init__(
+        self,
+        dictionary: Dictionary,
+        tokenizer: Tokenizer,
+        alpha: float | None,
+        tags: tuple[str, ...] = (),
+    ) -> None:
         if tokenizer.sentencepiece_model is None:
             raise InputError(
                 "subword sampling needs the data's SentencePiece model, and there is none.",
@@ -58,8 +64,11 @@ class _Splitter:
         else:
             self._sampler = _BpeDropout(model, 0.1 if alpha is None else alpha)
         ids, symbols = model.ids, dictionary.symbols
-        # Markers, unknown words, bytes and user-defined symbols stay as they are.
-        spellings = [[ids[c] for c in s] if ids.keys() >= {s, *s} else [] for s in symbols]
+        # Markers, tags, unknown words, bytes and user-defined symbols stay as they are.
+        pieces = ids.keys() - tags
+        spellings = [
+            [ids[c] for c in s] if s in pieces and ids.keys() >= {*s} else [] for s in symbols
+        ]
         self._fixed = np.array([not spelling for spelling in spellings])
         self._starts_word = np.array([symbol.startswith(WORD_START) for symbol in symbols])
         self._spellings = FlatSentences(

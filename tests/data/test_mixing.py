@@ -119,6 +119,20 @@ def test_a_tag_is_one_token_under_a_tokenizer_that_would_split_it():
     assert tagged == {f"<law> {source}": count for source, count in plain.items()}
 
 
+def test_subword_sampling_leaves_language_tokens_and_tags_whole():
+    """The first tag is a piece of the text as well."""
+    flags = f"--lang-pairs {PAIRS} --trainpref real synthetic --spm-vocab-size 30"
+    flags += " --corpus-tags \u2581en '<bt>' --sampling-method concat"
+    (usual,) = epochs(flags)
+    (sampled,) = epochs(f"{flags} --sentencepiece-enable-sampling --sentencepiece-alpha 0.9")
+
+    def starts(epoch):
+        return Counter(tuple(source.split()[:2]) for source in epoch.elements())
+
+    assert any("\u2581en" in source.split()[2:] for source in usual + sampled)
+    assert sampled != usual and starts(sampled) == starts(usual)
+
+
 @pytest.mark.parametrize(
     ("flags", "french"),
     [
@@ -126,10 +140,12 @@ def test_a_tag_is_one_token_under_a_tokenizer_that_would_split_it():
         ("", 20),  # 52 * (12 / 52) ** (1 / 1.5)
         ("--sampling-temperature 2", 25),
         ("--sampling-method uniform", 52),
+        ("--sampling-weights-from-file weights.json", 13),
         ("""--sampling-weights '{"en-de": 2, "en-fr": 1, "de-en": 2}'""", 26),
     ],
 )
 def test_the_largest_direction_is_seen_once_and_the_others_in_their_shares(flags, french):
+    Path("weights.json").write_text('{"main:en-de": 4, "main:en-fr": 1, "main:de-en": 4}')
     (epoch,) = epochs(f"--lang-pairs {PAIRS} --trainpref real synthetic {flags}")
     by_target = Counter(source.split()[0] for source in epoch.elements())
     assert by_target == {"__de__": 52, "__en__": 52, "__fr__": french}
@@ -141,6 +157,12 @@ def test_an_epoch_does_not_grow_with_a_small_direction_s_weight():
         f"--lang-pairs {PAIRS} --trainpref real synthetic --sampling-weights {weights}"
     )
     assert epoch.total() == pytest.approx(1.5 * (52 + 12 + 52), abs=2)
+
+
+def test_an_epoch_can_have_a_given_size():
+    flags = f"--lang-pairs {PAIRS} --trainpref real synthetic --sampling-method uniform"
+    (epoch,) = epochs(f"{flags} --virtual-data-size 30")
+    assert list(Counter(source.split()[0] for source in epoch.elements()).values()) == [10] * 3
 
 
 def test_virtual_epochs_hold_each_pair_once_between_them():
@@ -170,3 +192,20 @@ def test_the_log_shows_each_share():
 )
 def test_what_cannot_be_mixed_is_refused(flags, message):
     assert message in seqtrain("train", *job(f"{TEXT} {flags}"), "--max-update", 1, status=2).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--sampling-method uniform --sampling-temperature 5", "use --sampling-method temp"),
+        ("--sampling-method concat --virtual-data-size 9", "temperature or uniform"),
+        ("--sampling-weights-from-file w --sampling-method uniform", "as weights are given"),
+        ("""--sampling-weights '{"en-de": 1}'""", "weight of en-fr is missing"),
+        ("""--sampling-weights '{"en-de": "1"}'""", "weight of en-de is '1'"),
+        ("--sampling-weights-from-file real.en", "real.en: this is no JSON object"),
+        ("--langs en,de", "--lang-pairs has fr, which the list of languages lacks"),
+    ],
+)
+def test_sampling_that_would_not_be_as_asked_is_refused(flags, message):
+    words = job(f"--lang-pairs {PAIRS} --trainpref real {flags}")
+    assert message in seqtrain("train", *words, "--max-update", 1, status=2).err

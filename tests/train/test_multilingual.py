@@ -86,6 +86,21 @@ def test_validation_reports_the_mean_and_then_each_direction(corpus, models):
         assert f"'{entry['subset']}' subset | loss {round(entry['loss'], 3):g} " in log
 
 
+def test_the_mean_of_the_directions_bleu_picks_the_best_checkpoint(corpus, models, tmp_path):
+    base = models[1] / "checkpoint_last.pt"
+    job = corpus, "--lang-pairs", PAIRS, *JOB, "--finetune-from-model", base, "--max-update", 1
+    job += "--eval-bleu", "--eval-bleu-args", '{"beam": 1, "max_len_b": 8}', "--save-dir", tmp_path
+    seqtrain("train", *job, "--best-checkpoint-metric", "bleu", "--maximize-best-checkpoint-metric")
+    mean, *each = (entry["bleu"] for entry in record(tmp_path, "valid")[-4:])
+    assert mean == pytest.approx(sum(each) / 3) and len(set(each)) == 3
+    best = load_checkpoint(tmp_path / "checkpoint_best.pt").progress.best
+    assert best == pytest.approx(mean, abs=0.01)
+    model = "--path", tmp_path / "checkpoint_best.pt", "--cpu", "--beam", 1, "--max-len-b", 8
+    for pair, bleu in zip(PAIRS.split(","), each, strict=True):
+        words = "-s", pair[:2], "-t", pair[3:], "--gen-subset", "valid", "--scoring", "sacrebleu"
+        assert f"BLEU = {bleu:.2f} " in seqtrain("generate", corpus, *model, *words).out
+
+
 @pytest.mark.parametrize(
     "flags", ["--pack", "--task translation_multi_simple_epoch --sampling-method uniform"]
 )
