@@ -7,6 +7,10 @@ import sys
 from unittest import mock
 
 from fairseq import options
+from fairseq.dataclass.utils import gen_parser_from_dataclass
+from fairseq.models import ARCH_MODEL_REGISTRY
+from fairseq.registry import REGISTRIES
+from fairseq.tasks import TASK_REGISTRY
 from fairseq_cli import score
 
 DECODING_CHOICES = {
@@ -42,6 +46,21 @@ def offered(make_parser, words, choices):
     return found
 
 
+def registered():
+    """The flags of every task, model, criterion and so on, and the names that choose them."""
+    registries = {name: entry["registry"] for name, entry in REGISTRIES.items()}
+    registries |= {"task": TASK_REGISTRY, "arch": ARCH_MODEL_REGISTRY}
+    flags = set()
+    for member in {member for registry in registries.values() for member in registry.values()}:
+        parser = argparse.ArgumentParser(add_help=False, conflict_handler="resolve")
+        if hasattr(member, "add_args"):
+            member.add_args(parser)
+        elif dataclass := getattr(member, "__dataclass", None):
+            gen_parser_from_dataclass(parser, dataclass())
+        flags.update(flag for flag in flags_of(parser) if flag.startswith("--"))
+    return {"flags": sorted(flags), "choices": {key: list(r) for key, r in registries.items()}}
+
+
 def model_settings(*words):
     parser = options.get_training_parser()
     return vars(options.parse_args_and_arch(parser, ["D", "--task", "translation", *words]))
@@ -58,4 +77,4 @@ if __name__ == "__main__":
         "score": flags_of(score.get_parser()),
     }
     models = [model_settings(*words) for words in json.load(sys.stdin)]
-    print(json.dumps({"flags": flags, "models": models}, default=str))
+    print(json.dumps({"flags": flags, "models": models, "all": registered()}, default=str))

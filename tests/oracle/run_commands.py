@@ -3,6 +3,7 @@
 Each runs in a fork, which costs no second import and shares none of fairseq's global state.
 """
 
+import gc
 import json
 import multiprocessing
 import os
@@ -15,6 +16,7 @@ COMMANDS = {"train": train, "generate": generate, "interactive": interactive}
 
 
 def run(output, command, *words):
+    gc.disable()  # Hydra makes a million objects for each command line.
     os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT), sys.stdout.fileno())
     sys.argv = [f"fairseq-{command}", *words]
     COMMANDS[command].cli_main()

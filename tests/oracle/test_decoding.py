@@ -47,8 +47,27 @@ CASES = [
     "interactive post --buffer-size 4 --batch-size 2 --nbest 2 --remove-bpe",
     "interactive pre --bpe subword_nmt --bpe-codes {folder}/codes --tokenizer moses -s src -t tgt",
     "interactive pre --bpe sentencepiece --sentencepiece-model {folder}/bin/sentencepiece.model",
+    "generate pre --beam 4 --nbest 4 --diverse-beam-groups 2",
+    "generate post:odd --beam 6 --nbest 6 --diverse-beam-groups 3 --diverse-beam-strength 2",
+    "generate post --beam 3 --nbest 3 --diversity-rate 0.7",
+    "generate post --print-alignment --nbest 3 --batch-size 6",
+    "generate pre:odd --print-alignment soft --beam 2 --nbest 2 --batch-size 1",
+    "generate post --score-reference --print-alignment",
+    "interactive post --print-alignment --nbest 2 --buffer-size 5 --batch-size 2",
+    "interactive post --constraints --nbest 5 --max-len-b 60 --buffer-size 5 --batch-size 3",
+    "interactive pre --constraints unordered --beam 8 --nbest 8 --max-len-b 60",
+    "generate our-post --model-overrides "
+    "{{'encoder_layers_to_keep':'1','decoder_layers_to_keep':'0'}}",
 ]
 LINES = "w2 w3 w4\nw5\n\nw2 nonsense, w7 w8 w9\nw10 w11 w1@@ w0\n"
+# Phrases that repeat, start alike or are unknown, and a line without any. No search may reach the
+# length limit, where fairseq loses hypotheses or crashes.
+WITH_PHRASES = """w2 w3 w4\tw7 w8
+w5\tw9\tw2 w3
+w5 w3\tw2 w3\tw2 w4\tw2
+w3 w3 w5
+w2 w9 w4\tw4 w4\tw9\tw9
+"""
 
 
 def write_data(folder):
@@ -60,6 +79,7 @@ def write_data(folder):
     flags = ["--joined-dictionary", "--nwordssrc", 15, "--destdir", folder / "data"]
     seqtrain("preprocess", "-s", "src", "-t", "tgt", *splits, *flags)
     (folder / "lines").write_text(LINES)
+    (folder / "phrases").write_text(WITH_PHRASES)
     (folder / "codes").write_text(
         "#version: 0.2\nw 1\n" + "".join(f"w {n}</w>\n" for n in range(10))
     )
@@ -83,7 +103,7 @@ def decoding(folder, case, file_name):
         for model in models.split(":")
     ]
     if command == "interactive":
-        flags += ["--input", folder / "lines"]
+        flags += ["--input", folder / ("phrases" if "--constraints" in flags else "lines")]
     if models not in TRAINED_HERE:
         flags += ["--model-overrides", "{'checkpoint_activations': True}"]
     common = ["--cpu", "--num-workers", 0, "--max-len-b", 15, "--path", ":".join(map(str, paths))]
@@ -106,11 +126,20 @@ def folder(tmp_path_factory):
     return folder
 
 
+def numbers_in(alignment):
+    """The positions of a hard one, or the weights of a soft one."""
+    return [float(number) for number in re.findall(r"[\d.]+(?:e-\d+)?", alignment)]
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_same_lines_as_fairseq(folder, case):
     ours = seqtrain(*decoding(folder, case, "checkpoint_last.pt")).out
     theirs = (folder / f"{CASES.index(case)}.out").read_text()
     assert_same_lines(ours, theirs)
+    assert texts(ours, "C") == texts(theirs, "C")
+    assert bool(texts(theirs, "A")) == ("--print-alignment" in case)
+    for found, expected in zip(texts(ours, "A"), texts(theirs, "A"), strict=True):
+        assert numbers_in(found) == pytest.approx(numbers_in(expected), abs=1e-4)
     if case.startswith("generate"):
         assert len(set(texts(theirs))) > 3
         last_lines = [output.splitlines()[-1] for output in (ours, theirs)]

@@ -9,6 +9,7 @@ import pytest
 from seqtrain.cli import commands
 from seqtrain.config import parser
 from seqtrain.config.fairseq import HOME_COMMANDS, LACKING, ignored_flags
+from seqtrain.config.fairseq_families import FAMILY_OF_FLAG, family_of_choice
 from seqtrain.config.model import ARCHITECTURES, ModelOptions
 from seqtrain.config.options import declarations
 from seqtrain.config.resolve import parse_train_settings
@@ -57,6 +58,21 @@ def test_every_flag_is_taken_in_fairseqs_form_or_refused_by_name(theirs, command
 
 @needs_fairseq
 @pytest.mark.slow
+def test_no_flag_or_choice_of_another_task_or_model_is_taken_for_a_typing_error(theirs):
+    flags, choices = theirs["all"]["flags"], theirs["all"]["choices"]
+    assert len(flags) > 500 and len(choices["arch"]) > 100
+    ours = set().union(*(our_parser(command)._option_string_actions for command in COMMANDS))
+    named = ours | LACKING.keys() | FAMILY_OF_FLAG.keys()
+    assert {flag.replace("_", "-") for flag in flags} - named == set()
+    declared = [d for name in COMMANDS for d in declarations(commands.COMMANDS[name].settings)]
+    taken = {(d.name, choice) for d in declared for choice in d.choices or ()}
+    taken |= {("arch", name) for name in ARCHITECTURES}
+    offered = {(option, name) for option, names in choices.items() for name in names}
+    assert [choice for choice in offered - taken if not family_of_choice(*choice)] == []
+
+
+@needs_fairseq
+@pytest.mark.slow
 def test_the_architectures_are_fairseqs(theirs):
     for words, expected in zip(MODELS, theirs["models"], strict=True):
         ours = ModelOptions.from_dict(parse_train_settings(["D", *words]).to_dict()).to_dict()
@@ -72,10 +88,12 @@ def test_the_defaults_are_fairseqs(theirs, command):
     differing = {}
     for declared in declarations(commands.COMMANDS[command].settings):
         expected = theirs["flags"][command].get(declared.flag, {}).get("default")
+        if expected == argparse.SUPPRESS:
+            continue
         if isinstance(expected, str) and declared.spec.parse:
             expected = declared.spec.parse(expected)
         # None is left to be settled later, on either side.
-        is_settled = None not in (expected, declared.default) and expected != argparse.SUPPRESS
+        is_settled = None not in (expected, declared.default)
         if is_settled and declared.default != expected and "no effect" not in declared.spec.help:
             differing[declared.flag] = expected, declared.default
     assert set(differing) <= {"--upsample-primary", "--sys"}, differing  # -1 means 1; "-" is ["-"]

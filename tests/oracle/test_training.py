@@ -98,6 +98,27 @@ CASES = {
         """--optimizer adafactor --relative-step --scale-parameter --adafactor-eps (1e-6,0.1)
         --weight-decay 0.1 --max-tokens 100 --activation-fn gelu""",
     ),
+    "adam tri_stage": (
+        4,
+        f"""--optimizer adam --lr 0.004 --lr-scheduler tri_stage --warmup-steps 10 --hold-steps 8
+        --decay-steps 25 --init-lr-scale 0.1 --final-lr-scale 0.05 --max-tokens 100 {SMOOTHED}
+        --report-accuracy --ignore-prefix-size 1 --activation-fn gelu""",
+    ),
+    "sgd triangular": (
+        0,
+        """--optimizer sgd --lr 0.05 --lr-scheduler triangular --max-lr 0.2 --lr-period-updates 15
+        --lr-shrink 0.7 --shrink-min --max-tokens 100 --activation-fn gelu""",
+    ),
+    "sgd step": (
+        0,
+        """--optimizer sgd --lr 0.2 --lr-scheduler step --warmup-updates 5 --warmup-init-lr 0.01
+        --lr-deacy-period 9 --lr-decay 0.6 --min-lr 0.04 --max-tokens 100 --activation-fn gelu""",
+    ),
+    "sgd manual": (
+        0,
+        """--optimizer sgd --lr 0.1 --lr-scheduler manual --epoch2lr {"1":0.2,"2-3":0.1,"5":0.15}
+        --batch-size 32 --activation-fn gelu""",
+    ),
 }
 
 # Whole jobs. Seven updates an epoch.
@@ -172,8 +193,8 @@ def test_fifty_updates_follow_fairseq(data, runs, name):
     first = CASES[name][0] + 1
     assert list(logged(theirs, "train_inner")) == list(range(first, first + UPDATES))
     for tag, keys in (
-        ("train_inner", ["epoch", "wpb", "bsz", "lr", "loss", "nll_loss", "gnorm"]),
-        ("valid", ["epoch", "loss", "nll_loss", "best_loss"]),
+        ("train_inner", ["epoch", "wpb", "bsz", "lr", "loss", "nll_loss", "gnorm", "accuracy"]),
+        ("valid", ["epoch", "loss", "nll_loss", "best_loss", "accuracy"]),
     ):
         found, expected = logged(ours, tag), logged(theirs, tag)
         assert list(found) == list(expected) and len(expected) > 2
