@@ -109,7 +109,7 @@ def with_vocabulary(
 def _without_mask_row(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Checkpoint:
     """BART's pretraining adds a mask to the dictionary, whose row fairseq too drops afterwards."""
     size, weights = len(vocabulary.source), checkpoint.model
-    has_mask = checkpoint.settings.get("task") == "denoising" and "<mask>" not in vocabulary.source
+    has_mask = "bart" in checkpoint.settings.get("arch", "") and "<mask>" not in vocabulary.source
     if not (has_mask and len(weights[SOURCE_TABLE]) == size + 1):
         return checkpoint
     tables = {name: weights[name][:size] for name in TABLES}

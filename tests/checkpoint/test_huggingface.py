@@ -104,6 +104,69 @@ def test_the_few_files_that_the_published_models_have_are_enough(family, files, 
     assert_same_model(Ours(folder, *direction), theirs)
 
 
+_OLD_KEYS = {"_num_labels": 3, "add_bias_logits": False, "classif_dropout": 0.0}
+_MBART = {"add_final_layer_norm": True, "normalize_before": True, "normalize_embedding": True}
+_MBART |= {**_OLD_KEYS, "static_position_embeddings": False, "num_beams": 5}
+_MASK = {"content": "<mask>", "lstrip": True, "normalized": True, "__type": "AddedToken"}
+# Settings of published models, but for their sizes. name: (family, config.json's own settings,
+# those that it lacks, tokenizer_config.json, the search's defaults)
+PUBLISHED = {
+    "opus-mt-tc-big-en-pt": (
+        "marian",
+        {"activation_function": "relu", "bos_token_id": 0, "max_length": 512, "num_beams": 4}
+        | {"normalize_embedding": False, "static_position_embeddings": True},
+        [],
+        {"source_lang": "en", "target_lang": "de", "separate_vocabs": False, "sp_model_kwargs": {}},
+        {"beam": 4, "max_len_a": 0, "max_len_b": 510},
+    ),
+    "nllb-200-1.3B": (
+        "nllb",
+        {"attention_dropout": 0.1, "encoder_layerdrop": 0, "torch_dtype": "float32"},
+        ["tie_word_embeddings"],
+        {"tokenizer_class": "NllbTokenizer", "model_max_length": 1024},
+        {},
+    ),
+    "mbart-large-cc25": (
+        "mbart",
+        {**_MBART, "max_length": 1024, "task_specific_params": {}},
+        ["decoder_start_token_id", "tie_word_embeddings"],
+        {},
+        {"beam": 5, "max_len_a": 0, "max_len_b": 1022},
+    ),
+    "mbart-large-50-many-to-many-mmt": (
+        "mbart50",
+        {
+            **_MBART,
+            "max_length": 200,
+            "early_stopping": True,
+            "tokenizer_class": "MBart50Tokenizer",
+        },
+        ["tie_word_embeddings"],
+        {"src_lang": None, "tgt_lang": None, "tokenizer_file": None, "language_codes": "ML50"}
+        | {"mask_token": _MASK},
+        {"beam": 5, "max_len_a": 0, "max_len_b": 198},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_the_settings_of_published_models(name, copy_of):
+    family, config, lacking, of_tokenizer, search = PUBLISHED[name]
+    folder = copy_of(family)
+    (folder / "generation_config.json").unlink()
+    edit(folder / "config.json", *lacking, **config)
+    (folder / "tokenizer_config.json").write_text(json.dumps(of_tokenizer))
+    assert load_checkpoint(folder).settings["search_defaults"] == search
+    assert_runs_as_in_transformers(folder, *DIRECTIONS[family])
+
+
+def test_a_language_that_someone_added_to_m2m100(copy_of):
+    folder = copy_of("m2m100")
+    spare = len(json.loads((folder / "vocab.json").read_text("utf-8"))) + 101
+    (folder / "added_tokens.json").write_text(json.dumps({"__roman-ur__": spare}))
+    assert Ours(folder, "en", "roman-ur").vocabulary.forced_ids == (spare,)
+
+
 def test_marian_with_its_special_ids_anywhere_and_tokens_for_its_targets(copy_of):
     folder = copy_of("marian")
     *symbols, pad = json.loads((folder / "vocab.json").read_text("utf-8"))

@@ -112,6 +112,18 @@ def test_a_new_language_goes_out_too(family, direction, pretrained, tmp_path):
     assert_both_runtimes_agree(tuned_on(pretrained(family), tmp_path, direction), direction)
 
 
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "bart"])
+@pytest.mark.parametrize("more", [[], ["--trim-vocabulary", "--lora-rank", 2]], ids=["", "trimmed"])
+def test_a_grown_vocabulary_goes_out_too(family, more, pretrained, tmp_path):
+    direction, (sources, targets) = DIRECTIONS[family], invented_pairs(24, 2)
+    targets = [line.replace("a", "ж").replace("e", "ю") for line in targets]
+    flags = ["--grow-vocabulary", "--new-pieces-for", direction[1], "--max-new-pieces", 10, *more]
+    checkpoint = tuned_on(pretrained(family), tmp_path, direction, *flags, pairs=(sources, targets))
+    theirs = assert_both_runtimes_agree(checkpoint, direction, (sources[:6], targets[:6]))
+    assert any("ж" in piece and len(piece) > 1 for piece in theirs.tokenizer.get_vocab())
+    assert type(theirs.model) is type(Theirs(pretrained(family)).model)
+
+
 @pytest.mark.parametrize("family", ["nllb", "mbart"])
 def test_a_model_of_many_languages_gets_no_direction_by_accident(family, pretrained, tmp_path):
     folder = exported(pretrained(family), tmp_path / "hf")

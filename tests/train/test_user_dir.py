@@ -59,7 +59,9 @@ def test_an_architecture_trains_and_its_checkpoint_needs_no_plugin(data, tmp_pat
     assert seqtrain("translate", "--path", path, "--max-len-b", 3, stdin=b"w1\n").out
     seqtrain("validate", data, "--path", path)
     seqtrain("train", data, *JOB, "--finetune-from-model", path, "--save-dir", tmp_path / "tuned")
-    assert "--user-dir" in seqtrain("train", "--config", run / "config.toml", status=2).err
+    again = "train", "--config", run / "config.toml"
+    assert "the checkpoint gives the sizes" in seqtrain(*again).out
+    assert "--user-dir" in seqtrain(*again, "--save-dir", tmp_path / "new", status=2).err
 
 
 def test_a_configuration_file_runs_no_code(tmp_path):

@@ -1,0 +1,48 @@
+"""Real weights from the Hub, beside transformers. Run with SEQTRAIN_TEST_PUBLISHED=1.
+
+It downloads 1.6 GB for BART. Name other models, such as Helsinki-NLP/opus-mt-en-de, in the same
+variable, separated by commas.
+"""
+
+import os
+
+import pytest
+import torch
+
+from tests.support.commands import seqtrain
+from tests.support.pretrained import Ours, Theirs
+
+ASKED = os.environ.get("SEQTRAIN_TEST_PUBLISHED", "")
+NAMES = ASKED.split(",") if "/" in ASKED else ["facebook/bart-large-cnn"]
+
+pytestmark = [
+    pytest.mark.skipif(not ASKED, reason="SEQTRAIN_TEST_PUBLISHED is not set"),
+    pytest.mark.slow,
+]
+
+SOURCE = (
+    "The town of Mühlbach reopened its stone bridge on Tuesday, 14 months after a flood swept two "
+    "arches away. The repair cost €3.2 million, which the region and 900 donors shared. \"We've "
+    'waited long enough," said the mayor. Buses return next week, but lorries stay banned.'
+)
+TARGET = "Mühlbach's bridge is open again – after 14 months and €3.2 million."
+LONGEST = 70
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_ids_logits_and_greedy_text_here_and_after_an_export(name, tmp_path):
+    ours = Ours(name)
+    if languages := ours.vocabulary.languages:
+        ours = Ours(name, *(languages.directions or [map(languages.own_name, ("en", "de"))])[0])
+    batch = ours.batch(SOURCE, TARGET)
+    logits, text = ours.logits(batch), ours.greedy([SOURCE], LONGEST)
+    assert len(set(text[0].split())) > 3
+    seqtrain("export", "--path", name, "--format", "hf", "--output", tmp_path / "hf")
+    for path in (name, tmp_path / "hf"):
+        theirs = Theirs(path, *ours.direction)
+        assert batch.source.tokens.tolist() == [theirs.source_ids(SOURCE)]
+        assert batch.labels.tolist() == [theirs.labels(TARGET)]
+        expected = theirs.logits(SOURCE, TARGET)
+        print(f"{path}: logits differ by {(logits - expected).abs().max():.1e}; {text}")
+        torch.testing.assert_close(logits, expected, rtol=0, atol=1e-4)
+        assert text == theirs.greedy([SOURCE], LONGEST)
