@@ -123,6 +123,9 @@ class ExportSettings(LanguageOptions, TokenizerOptions):
     lang_dict: str | None = option(
         None, "with --data, a multilingual checkpoint's list of languages", metavar="FILE"
     )
+    task: Literal["translation"] | None = option(
+        None, "take a checkpoint from a task of fairseq's that seqtrain lacks as one from this"
+    )
     overwrite: bool = option(False, "replace an earlier export", aliases=["--force"])
 
     def check(self) -> None:

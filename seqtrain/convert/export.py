@@ -61,13 +61,14 @@ def _export_file(settings: ExportSettings) -> None:
     if files.exists(settings.output) and not settings.overwrite:
         raise InputError("exists already.", "Add --overwrite to replace it.", settings.output)
     checkpoint = load_checkpoint(settings.path, "weights")
-    require_known_task(checkpoint.settings.get("task"), settings.path)
+    require_known_task(settings.task or checkpoint.settings.get("task"), settings.path)
     export_fairseq(checkpoint, settings.output)
 
 
 def _export_folder(settings: ExportSettings) -> None:
     _check_is_free(settings.output, overwrite=settings.overwrite)
-    data = DataOptions.from_dict(vars(settings))
+    data = DataOptions.from_dict({**vars(settings), "task": "translation"})
+    data.given = settings.given & {"task"}
     fallback = DataDirectory(data).vocabulary if settings.data else None
     loaded = load_model(settings.path, vocabulary=fallback, flags=data)
     model = loaded.model.requires_grad_(False)

@@ -286,6 +286,7 @@ def _hypothesis_lines(
         score, ids = hypothesis.score / math.log(2), [*shown, *hypothesis.tokens]
         yield f"H-{number}\t{score}\t{target.tokens(ids, hypothesis.unk)}"
         yield f"D-{number}\t{score}\t{target.text(ids, hypothesis.unk)}"
-        yield f"P-{number}\t" + " ".join(f"{s / math.log(2):.4f}" for s in hypothesis.token_scores)
+        scores = *hypothesis.forced_scores, *hypothesis.token_scores
+        yield f"P-{number}\t" + " ".join(f"{each / math.log(2):.4f}" for each in scores)
         if settings.print_alignment:
             yield f"A-{number}\t{alignment_text(hypothesis, settings.print_alignment)}"

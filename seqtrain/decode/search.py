@@ -46,6 +46,8 @@ class Hypothesis:
     """[tokens, source ids], where alignments are asked for."""
     unk: str | Sequence[str] = "<unk>"
     """What is written for <unk>, or for each in turn."""
+    forced_scores: Sequence[float] = field(default=(), compare=False)
+    """Those of the vocabulary's forced tokens, which `score` includes."""
 
 
 class StepFunction(Protocol):
@@ -333,6 +335,7 @@ class _Batch:
                 token_scores=token_scores[row, text : length + 1].tolist(),
                 score=float(sums[row, length + 1]) / (length + 1) ** power,
                 reached_limit=bool(length >= self._longest[sentence]),
+                forced_scores=token_scores[row, :text].tolist(),
             )
             found[sentence].append(hypothesis)
         return [sorted(ended, key=lambda h: -h.score)[: self._options.beam] for ended in found]

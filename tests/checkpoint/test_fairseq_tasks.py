@@ -1,10 +1,12 @@
 """A checkpoint from fairseq is decoded with its task's tokens, or refused."""
 
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
 
+from seqtrain.checkpoint.files import load_checkpoint
 from tests.checkpoint.test_fairseq_files import fairseq_payload
 from tests.checkpoint.tiny import tiny_checkpoint
 from tests.support.commands import seqtrain
@@ -54,6 +56,13 @@ def test_the_tokens_come_from_the_checkpoint_with_no_flag(save, settings):
     assert first_tokens(*save(TOKENS, **MULTILINGUAL, **settings)) == ({"__en__"}, {"__fr__"})
 
 
+def test_a_hypothesis_s_score_is_the_mean_of_its_p_line_with_the_language_token(save):
+    lines = tagged(decoded(*save(TOKENS, **MULTILINGUAL, decoder_langtok=True)).out, "HP")
+    for (_, _, (score, _)), (_, _, (scores,)) in zip(lines[::2], lines[1::2], strict=True):
+        assert float(score) == pytest.approx(fmean(map(float, scores.split())), abs=1e-4)
+    assert len(lines) == 20
+
+
 def test_a_list_of_languages_that_has_moved_is_asked_for(save):
     words = save(f"{TOKENS} __ja__", **MULTILINGUAL, encoder_langtok="tgt", lang_dict="gone.txt")
     assert "listed in gone.txt, which is not here" in decoded(*words, status=2).err
@@ -95,3 +104,6 @@ def test_another_task_is_refused_unless_the_user_says_that_it_translates(save, l
     for kind, data in (("fairseq", ()), ("ctranslate2", ("--data", languages, *words[3:]))):
         export = "export", "--path", "model.pt", "--format", kind, "--output", kind, *data
         assert "fairseq's task translation_moe" in seqtrain(*export, status=2).err
+        seqtrain(*export, "--task", "translation")
+    assert load_checkpoint("fairseq").settings["task"] == "translation"
+    assert Path("ctranslate2/model.bin").exists()
