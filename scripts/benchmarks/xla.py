@@ -22,6 +22,11 @@ _JOB = """
     --decoder-ffn-embed-dim 64 --disable-validation --no-save
 """
 _FIRST_STEADY_UPDATE = 4
+# Optimising the CPU device's code would take minutes, and changes nothing for the host.
+_ENVIRONMENT = (
+    "PJRT_DEVICE=CPU",
+    "XLA_FLAGS=--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false",
+)
 
 
 def replay(bench: Bench) -> None:
@@ -32,7 +37,7 @@ def replay(bench: Bench) -> None:
     print("\n| update | host CPU ms | xla:: calls |\n| --- | --- | --- |")
     for way in ("replayed", "traced"):
         job = (bench.data, *_JOB.split(), "--save-dir", bench.fresh_folder())
-        lines = run(["env", "PJRT_DEVICE=CPU", python, "-m", __name__, way, *job]).lines
+        lines = run(["env", *_ENVIRONMENT, python, "-m", __name__, way, *job]).lines
         print(*(line for _, line in lines if line.startswith(f"| {way} |")), flush=True)
 
 
