@@ -76,7 +76,7 @@ def make_model(
         pad = tokenizer.pad_token_id
         settings |= {"pad_token_id": pad, "decoder_start_token_id": pad, "forced_eos_token_id": 0}
     model_class = getattr(transformers, class_name)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(1)
         model = model_class(model_class.config_class(**(settings | config)))
         if lively:

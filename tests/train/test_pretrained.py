@@ -1,19 +1,21 @@
 """Fine-tuning the models that transformers made."""
 
 import math
+from pathlib import Path
 
 import pytest
 import torch
 
 import seqtrain as package
 from seqtrain.checkpoint.files import load_checkpoint
-from tests.support.commands import curve, seqtrain
+from tests.support.commands import curve, record, seqtrain
 from tests.support.decoding import texts
 from tests.support.pretrained import (
     DIRECTIONS,
     FAMILIES,
     Ours,
     Theirs,
+    assert_same_model,
     fine_tune,
     invented_pairs,
 )
@@ -58,6 +60,19 @@ def test_a_language_may_go_by_its_usual_code(family, pretrained, tmp_path):
     assert tuned.translate(LINES) == expected  # in the direction that it was trained on
     assert tuned.translate(LINES, target_lang="fr") != expected
     assert Ours(base, "en", "de").greedy(LINES) == expected
+
+
+@pytest.mark.parametrize("family", ["marian", "bart"])
+def test_the_readme_s_commands_give_a_better_model(family, pretrained, work):
+    pairs = invented_pairs(60, seed=2)
+    Path("corpus.tsv").write_text("".join(map("{}\t{}\n".format, *pairs)), "utf-8")
+    text = ["--trainpref", "corpus.tsv", "--valid-size", 10, "--data-cache", "cache"]
+    job = ["--finetune-from-model", pretrained(family), "--cpu", "--max-epoch", 4]
+    seqtrain("train", *text, *job, "--save-dir", "tuned")
+    losses = [entry["loss"] for entry in record("tuned", "valid")]
+    assert losses[-1] < losses[0]
+    seqtrain("export", "--path", "tuned", "--format", "hf", "--output", "model-hf")
+    assert_same_model(Ours("tuned"), Theirs("model-hf"))
 
 
 def test_a_code_that_is_unclear_or_unknown_is_refused(pretrained, tmp_path):

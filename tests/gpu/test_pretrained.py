@@ -1,0 +1,31 @@
+"""Marian's output bias, and mBART's language tokens, through the GPU's kernels and graphs."""
+
+import pytest
+
+import seqtrain as package
+from tests.gpu.jobs import fast_forms, needs_gpu
+from tests.support.commands import curve, seqtrain
+from tests.support.pretrained import DIRECTIONS, invented_pairs
+
+pytestmark = needs_gpu
+
+
+@pytest.mark.parametrize("family", ["marian", "mbart"])
+def test_fine_tuning_and_decoding_follow_the_cpu(family, pretrained, tmp_path):
+    (sources, targets), (source, target) = invented_pairs(20), DIRECTIONS[family]
+    (tmp_path / "c.tsv").write_text("".join(map("{}\t{}\n".format, sources, targets)), "utf-8")
+    job = ["--finetune-from-model", pretrained(family), "-s", source, "-t", target]
+    job += ["--trainpref", tmp_path / "c.tsv", "--data-cache", tmp_path / "cache"]
+    job += ["--optimizer", "adam", "--lr", 0.003, "--pack", "--max-tokens", 128, "--max-update", 3]
+    job += ["--fp16", "--fp16-init-scale", 4, "--distributed-world-size", 1, "--disable-validation"]
+    gpu, cpu = tmp_path / "gpu", tmp_path / "cpu"
+    seqtrain("train", *job, "--save-dir", gpu)
+    seqtrain("train", *job, "--save-dir", cpu, "--cpu")
+    assert all(fast_forms(gpu)[form] for form in ("loss", "graphs", "update"))
+    assert len(curve(gpu)) == 3 and curve(gpu) == pytest.approx(curve(cpu), abs=3e-2)
+
+    found, expected = (
+        package.load(gpu, cpu=on_cpu, beam=2, max_len_b=4).translate(sources[:3])
+        for on_cpu in (False, True)
+    )
+    assert found == expected and len(set(found)) > 1

@@ -1,0 +1,27 @@
+"""Marian's bias and positions, and mBART's language tokens, under replay."""
+
+import pytest
+
+from tests.support.commands import seqtrain, seqtrain_process
+from tests.support.decoding import assert_same_lines
+from tests.xla.probe import Job, on_xla
+
+pytestmark = pytest.mark.slow
+
+MARIAN = "--output-bias", "--sinusoid-layout", "marian", "--activation-fn", "swish"
+MBART = "--task", "translation_from_pretrained_bart", "--langs", "src,tgt", "--prepend-bos"
+
+
+def test_training_and_decoding_follow_the_cpu(data, tmp_path):
+    words = data, *MARIAN, *MBART, "--pack", "--input_shapes", "12x32", "--max-epoch", 2
+    cpu = Job.of(tmp_path / "cpu", *words, "--update-freq", 2).on_cpu()
+    xla = Job.of(tmp_path / "xla", *words)
+    on_xla({"xla": xla}, "--num_cores", 2)
+    assert xla.curve() == pytest.approx(cpu.curve(), abs=1e-3)
+    assert xla.curve("gnorm") == pytest.approx(cpu.curve("gnorm"), rel=1e-3)
+    assert len({entry["compiles"] for entry in xla.record("epoch")}) == 1
+    assert xla.notes[0]["fallbacks"] == xla.notes[0]["unfit"] == []
+
+    search = "generate", data, "--path", xla.checkpoint, "--beam", 2, "--max-len-b", 5
+    found = seqtrain_process(*search, "--tpu").out
+    assert_same_lines(found, seqtrain(*search, "--cpu").out, same_order=False)
