@@ -12,7 +12,7 @@ from torch import Tensor
 from seqtrain.checkpoint.archive import DamagedCheckpoint, read_archive, write_archive
 from seqtrain.checkpoint.contents import Checkpoint, from_payload, is_from_seqtrain, to_payload
 from seqtrain.checkpoint.fairseq import from_fairseq, is_from_fairseq, updates_in
-from seqtrain.checkpoint.huggingface import CONFIG, from_huggingface
+from seqtrain.checkpoint.huggingface import CONFIG, SAFETENSORS, from_huggingface
 from seqtrain.config.checkpoint import LAST
 from seqtrain.errors import InputError, RunError
 from seqtrain.io import files, hub
@@ -55,6 +55,9 @@ def checkpoint_at(url: files.Location, prefer: str = BEST) -> str:
     """`url` itself; for a save directory, its file of the name `prefer`, or else its newest."""
     directory = str(url)
     if not files.is_directory(directory):
+        if directory.rpartition("/")[2] in (CONFIG, SAFETENSORS):
+            problem = "this is one file of a transformers model."
+            raise InputError(problem, "Name its folder.", directory)
         return directory
     names = list(filter(is_checkpoint, files.list_names(directory)))
     if not names:

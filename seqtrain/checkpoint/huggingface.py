@@ -24,6 +24,7 @@ from seqtrain.model.state import OUTPUT_BIAS, OUTPUT_TABLE, SOURCE_TABLE, TABLES
 
 CONFIG = "config.json"
 GENERATION_CONFIG = "generation_config.json"
+SAFETENSORS = "model.safetensors"
 
 
 class ModelClass(NamedTuple):
@@ -71,7 +72,7 @@ _ACTIVATIONS = {
     "relu2": "relu_squared",
     "silu": "swish",
 }
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_WEIGHTS = (SAFETENSORS, "pytorch_model.bin")
 _SHARED_TABLE = "shared.weight"
 _POSITION_TABLES = ("encoder.embed_positions.weight", "decoder.embed_positions.weight")
 _RENAMED = {"lm_head.weight": OUTPUT_TABLE, "final_logits_bias": OUTPUT_BIAS}

@@ -274,7 +274,8 @@ class _TokenizerFiles:
         by_id = {ids[languages.token(name)]: name for name in names}
         by_token = {languages.token(name): name for name in names}
         source, target = (
-            by_token.get(code, code) for code in map(self._settings.get, ("src_lang", "tgt_lang"))
+            by_token.get(code, code)
+            for code in (self._settings.get("src_lang", ""), self._settings.get("tgt_lang", ""))
         )
         target = by_id.get(vocabulary.decoder_start[-1], target)
         directions = ((source, target),) if source in names and target in names else ()
@@ -305,7 +306,7 @@ class _TokenizerFiles:
                 return stored
         return rebuilt
 
-    def _special_tokens(self) -> Iterable[str]:
+    def _special_tokens(self) -> set[str]:
         special = (token["content"] for token in self._json["added_tokens"] if token["special"])
         return {*special, *SPECIAL_SYMBOLS, _MASK, *MBART_LANGUAGES.get(self.kind, "").split()}
 

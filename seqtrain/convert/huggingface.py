@@ -18,6 +18,7 @@ from seqtrain.checkpoint.huggingface import (
     M2M100,
     MARIAN,
     MODEL_CLASSES,
+    SAFETENSORS,
     SEARCH_NAMES,
     SIZE_NAMES,
     ModelClass,
@@ -56,9 +57,9 @@ def write_huggingface(model: Transformer, vocabulary: Vocabulary, folder: Path) 
     }
     weights |= _token_tables(model, vocabulary, symbols, family) | _position_tables(model, family)
     separate = {name: tensor.detach().float().clone() for name, tensor in weights.items()}
-    safetensors.torch.save_file(separate, folder / "model.safetensors", {"format": "pt"})
+    safetensors.torch.save_file(separate, folder / SAFETENSORS, {"format": "pt"})
     # The library makes it readable by its owner alone.
-    (folder / "model.safetensors").chmod((folder / CONFIG).stat().st_mode)
+    (folder / SAFETENSORS).chmod((folder / CONFIG).stat().st_mode)
 
 
 def _family_of(options: ModelOptions, vocabulary: Vocabulary) -> ModelClass:

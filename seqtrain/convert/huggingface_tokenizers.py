@@ -3,7 +3,7 @@ split and number text as we do, and otherwise one that can.
 """
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from seqtrain.data.languages import (
     OLD_NLLB_PLACEMENT,
     SPELLINGS,
     Languages,
+    Slot,
     TokenPlacement,
 )
 from seqtrain.data.tokenizer import SentencePiece
@@ -58,7 +59,7 @@ def write_tokenizer(vocabulary: Vocabulary, symbols: list[str], limit: int, fold
     own: dict[str, Any] = {"tags": vocabulary.tags} if vocabulary.tags else {}
     if kind := _class_with_languages(vocabulary):
         settings, spelling = _write_with_languages(kind, vocabulary, symbols, folder)
-        before_source = ()
+        before_source: tuple[Slot, ...] = ()
     else:
         settings, spelling = _write_without_languages(vocabulary, symbols, folder), MARIAN_SPELLING
         before_source = places.before_source
@@ -190,7 +191,7 @@ def _write_without_languages(
 
 def _write_marian(
     vocabulary: Vocabulary, pieces: bytes, symbols: Sequence[str], folder: Path
-) -> Mapping[str, Any]:
+) -> dict[str, Any]:
     """Marian's class runs the SentencePiece model itself, and then looks pieces up, as we do."""
     settings: dict[str, Any] = {"tokenizer_class": "MarianTokenizer"}
     ids = {symbol: index for index, symbol in enumerate(symbols)}

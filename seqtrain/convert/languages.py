@@ -59,8 +59,8 @@ def fairseq_task(vocabulary: Vocabulary | None, settings: Mapping[str, Any]) -> 
     if vocabulary is None:
         if settings.get("task") not in (MULTILINGUAL_TASK, MBART_TASK):
             return {"task": "translation"}
-        names = {"task", "lang_pairs", "langtoks", "prepend_bos", *names_in(LanguageTokenOptions)}
-        return {name: settings[name] for name in names & settings.keys()}
+        kept = {"task", "lang_pairs", "langtoks", "prepend_bos", *names_in(LanguageTokenOptions)}
+        return {name: settings[name] for name in kept & settings.keys()}
     _warn_of_added_symbols(vocabulary)
     if (languages := vocabulary.languages) is None:
         return {"task": "translation"}

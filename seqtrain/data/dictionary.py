@@ -156,7 +156,7 @@ class Dictionary:
             and self.special_ids == other.special_ids
         )
 
-    def __contains__(self, symbol: str) -> bool:
+    def __contains__(self, symbol: object) -> bool:
         return symbol in self._ids
 
     def index(self, symbol: str) -> int:

@@ -49,7 +49,8 @@ class TokenPlacement:
 
     def to_flags(self) -> dict[str, Any] | None:
         """The options that give this placement, by name. None if none do."""
-        source = [slot for slot in (*self.before_source, *self.after_source) if slot != "eos"]
+        around = (*self.before_source, *self.after_source)
+        source = [slot for slot in around if slot != "eos" and slot != "bos"]
         encoder, decoder = source[0] if source else None, bool(self.decoder_start)
         for replacing in (False, True):
             if self == self.from_flags(encoder, decoder=decoder, replacing=replacing):

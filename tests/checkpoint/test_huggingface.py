@@ -322,6 +322,11 @@ def test_a_bad_model_is_refused_before_any_data_is_prepared(message, copy_of, tm
     assert sorted(os.listdir(tmp_path)) == ["c.tsv", "marian"]
 
 
+def test_one_of_its_files_is_no_model(pretrained):
+    path = pretrained("marian") / "model.safetensors"
+    assert "Name its folder" in seqtrain("translate", "--path", path, "--cpu", status=2).err
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     from huggingface_hub import constants

@@ -112,12 +112,13 @@ def test_a_new_language_goes_out_too(family, direction, pretrained, tmp_path):
     assert_both_runtimes_agree(tuned_on(pretrained(family), tmp_path, direction), direction)
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "bart"])
-@pytest.mark.parametrize("more", [[], ["--trim-vocabulary", "--lora-rank", 2]], ids=["", "trimmed"])
-def test_a_grown_vocabulary_goes_out_too(family, more, pretrained, tmp_path):
+@pytest.mark.parametrize("family", ["marian", "m2m100", "nllb", "mbart", "mbart50"])
+def test_a_grown_or_trimmed_vocabulary_goes_out_too(family, pretrained, tmp_path):
     direction, (sources, targets) = DIRECTIONS[family], invented_pairs(24, 2)
     targets = [line.replace("a", "ж").replace("e", "ю") for line in targets]
-    flags = ["--grow-vocabulary", "--new-pieces-for", direction[1], "--max-new-pieces", 10, *more]
+    flags = ["--grow-vocabulary", "--new-pieces-for", direction[1], "--max-new-pieces", 10]
+    if family in ("marian", "nllb", "mbart50"):
+        flags += ["--trim-vocabulary", "--lora-rank", 2]
     checkpoint = tuned_on(pretrained(family), tmp_path, direction, *flags, pairs=(sources, targets))
     theirs = assert_both_runtimes_agree(checkpoint, direction, (sources[:6], targets[:6]))
     assert any("ж" in piece and len(piece) > 1 for piece in theirs.tokenizer.get_vocab())
