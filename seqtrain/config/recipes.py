@@ -83,7 +83,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "lr_shrink": 0.3,
         "warmup_updates": 50,
         "clip_norm": 1.0,
-        "max_tokens": 2048,
+        "max_tokens": 1024,
         "pack": True,
         "precision": "auto",
         "max_epoch": 20,
@@ -122,7 +122,10 @@ _DISPLACES = {
         ("spm_vocab_size",),
     ),
     "data": ("spm_vocab_size", "grow_vocabulary"),
-    **dict.fromkeys(("keep_vocabulary", "spm_vocab_size"), ("grow_vocabulary",)),
+    **dict.fromkeys(
+        ("keep_vocabulary", "spm_vocab_size", "fixed_dictionary", "source_dict", "target_dict"),
+        ("grow_vocabulary",),
+    ),
     "validate_after_updates": ("validate_at_start",),
 }
 OPTIMISER_CHOICES = ("optimizer", "lr", "lr_scheduler")
@@ -143,6 +146,11 @@ def finetune_rate(width: int, *, with_lora: bool) -> float:
     """A wider model bears a lower rate, and adapters need a higher one than whole matrices."""
     rate = _RATE_AT_WIDTH_512 * (512 / width) ** 2 * (10 if with_lora else 1)
     return float(f"{min(rate, 0.005):.2g}")
+
+
+def finetune_tokens(pairs: int) -> int:
+    """A small corpus needs many updates, and a large one a busy device."""
+    return 1024 if pairs < 100_000 else 4096
 
 
 def recipe_for(*pairs_by_direction: int) -> str:

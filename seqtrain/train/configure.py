@@ -30,6 +30,7 @@ from seqtrain.config.recipes import (
     OPTIMISER_CHOICES,
     RECIPES,
     finetune_rate,
+    finetune_tokens,
     leaves_recipe_open,
     recipe_for,
     recipe_values,
@@ -59,7 +60,7 @@ def configure(given: Mapping[str, Any]) -> TrainConfig:
         if leaves_recipe_open(given):
             inherited["recipe"] = _choose_recipe(dataclasses.replace(flags, **inherited), base)
         if inherited.get("recipe", flags.recipe) == FINETUNE:
-            inherited |= _finetuning_values(flags, base)
+            inherited |= _finetuning_values(dataclasses.replace(flags, **inherited), base)
         settings = resolve(given, inherited)
         if settings.grow_vocabulary and base is not None and base.vocabulary is not None:
             inherited["new_pieces_for"] = _new_languages(base.vocabulary, settings)
@@ -125,7 +126,8 @@ def _choose_recipe(flags: TrainSettings, base: Checkpoint | None) -> str:
         # A run that began before there was a recipe for fine-tuning goes on with the one it had.
         _, latest = latest_checkpoint(flags) or ("", None)
         stored = {} if latest is None else latest.settings
-        before = stored.get("finetune_from_model") or stored.get("restore_file")
+        restored = stored.get("reset_optimizer") and stored.get("restore_file")
+        before = stored.get("finetune_from_model") or restored
         is_own = before and files.same_place(before, str(flags.starts_from))
         return (stored.get("recipe") if is_own else None) or FINETUNE
     if base is not None and base.settings.get("recipe") == FINETUNE:
@@ -145,6 +147,10 @@ def _finetuning_values(flags: TrainSettings, base: Checkpoint | None) -> dict[st
     }
     if base.settings.get("criterion") in CROSS_ENTROPIES:
         values["label_smoothing"] = loss.smoothing
+    if "max_tokens" in recipe_values(FINETUNE, flags.given).keys() - flags.given:
+        values["max_tokens"] = finetune_tokens(sum(_count_pairs(flags)))
+    if not flags.fine_tunes:
+        values["grow_vocabulary"] = False  # the optimiser's state is tied to its rows
     # An --arch alone does not tell what the model's own recipe added to it, such as pre-norm.
     return values | (model.to_dict() if flags.arch == model.arch else {})
 

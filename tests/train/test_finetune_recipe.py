@@ -50,7 +50,7 @@ def test_text_that_harms_stops_it_early_and_the_best_model_is_the_untouched(data
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ("--recipe finetune --lr 1e-5", {"lr": [1e-5], "patience": 3}),
+        ("--recipe finetune --lr 1e-5", {"lr": [1e-5], "max_tokens": 1024}),
         ("--disable-validation", {"lr_scheduler": "hold_decay", "validate_at_start": False}),
         ("--validate-after-updates 5", {"validate_at_start": False}),
         ("--criterion cross_entropy", {"criterion": "cross_entropy"}),
@@ -78,6 +78,9 @@ def test_fairseqs_way_to_fine_tune_gets_it_too_and_it_needs_a_model(data, base, 
     assert "needs a model" in seqtrain(*job, "--recipe", "finetune", status=2).err
     seqtrain(*job, "--restore-file", base, "--reset-optimizer", "--reset-dataloader")
     assert settings_of(tmp_path)["recipe"] == "finetune"
+    further = "--restore-file", tmp_path, "--max-update", 2, "--save-dir", tmp_path / "further"
+    seqtrain("train", data, *further)
+    assert settings_of(tmp_path / "further")["recipe"] == "finetune"
 
 
 def test_a_run_with_another_recipe_goes_on_with_it(data, base, tmp_path):
@@ -87,3 +90,11 @@ def test_a_run_with_another_recipe_goes_on_with_it(data, base, tmp_path):
     tune(data, base, split, "--max-update", 3, *earlier, "--stop-at-update", 1)
     tune(data, base, split, "--max-update", 3)
     assert_same_weights(whole, split)
+
+
+def test_a_large_corpus_gets_larger_batches(base, tmp_path):
+    for side in ("src", "tgt"):
+        (tmp_path / f"many.{side}").write_text("w1\n" * 100_000 + "w2\nw3\nw4\n")
+    text = "--trainpref", tmp_path / "many", "--valid-size", 2, "--data-cache", tmp_path / "cache"
+    job = "--finetune-from-model", base, "--stop-at-update", 0, "--save-dir", tmp_path / "run"
+    assert "--max-tokens 4096 " in seqtrain("train", *text, *job).out
