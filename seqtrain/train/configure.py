@@ -283,6 +283,13 @@ def _prepare_text(settings: TrainSettings, base: Checkpoint | None) -> str:
     changes: dict[str, Any] = {}
     with temporary_directory() as folder:
         if _leaves_tokenizer_open(settings):
+            source, target = inherited.source_tokenizer, inherited.target_tokenizer
+            if settings.lang_pairs and source.subwords != target.subwords:
+                raise InputError(
+                    "this model has subwords for each side, so it learns one direction at a time.",
+                    "Name that with -s and -t, in place of --lang-pairs.",
+                    settings.starts_from,
+                )
             changes |= inherited.save_tokenizers(folder)
             if not may_exist(str(settings.starts_from)):  # the run's own copy is adapted already
                 changes |= VocabularyOptions().to_dict()

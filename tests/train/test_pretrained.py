@@ -75,6 +75,13 @@ def test_the_readme_s_commands_give_a_better_model(family, pretrained, work):
     assert_same_model(Ours("tuned"), Theirs("model-hf"))
 
 
+def test_marian_s_two_tokenizers_serve_one_direction(pretrained, tmp_path):
+    (tmp_path / "c.tsv").write_text("en\tde\n" + "".join(map("{0}\t{0}\n".format, LINES)))
+    text = ["--trainpref", tmp_path / "c.tsv", "--valid-size", 2, "--lang-pairs", "en-de,de-en"]
+    job = ["--finetune-from-model", pretrained("marian"), "--cpu", "--save-dir", tmp_path]
+    assert "one direction at a time" in seqtrain("train", *text, *job, status=2).err
+
+
 def test_a_code_that_is_unclear_or_unknown_is_refused(pretrained, tmp_path):
     for code, message in (("zh", "zho_Hans, zho_Hant"), ("ba1", "no language 'ba1'")):
         outcome = fine_tune(pretrained("nllb"), tmp_path, "en", code, "--max-update", 1, status=2)
