@@ -4,7 +4,16 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from benchmarks import decoding, dropout, numerics, preprocessing, quality, training, xla
+from benchmarks import (
+    decoding,
+    dropout,
+    finetuning,
+    numerics,
+    preprocessing,
+    quality,
+    training,
+    xla,
+)
 from benchmarks.machine import machine
 from benchmarks.workloads import Bench
 
@@ -12,6 +21,8 @@ _USUAL = (preprocessing.preprocess, training.small, training.medium, decoding.de
 _OTHERS = (
     training.epoch,
     quality.bleu,
+    finetuning.finetune,
+    finetuning.lora,
     numerics.sparse,
     numerics.clipping,
     numerics.vectors,
