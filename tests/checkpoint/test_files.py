@@ -136,7 +136,7 @@ def test_the_newest_good_checkpoint_is_named_whatever_the_files_dates(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda payload: {**payload, "version": 2}, "format version 2.*\nUpgrade"),
+        (lambda payload: {**payload, "version": 99}, "format version 99.*\nUpgrade"),
         (lambda payload: payload["model"], "not a checkpoint of seqtrain or fairseq"),
         (lambda payload: {**payload, "progress": 3}, "missing or malformed"),
         (lambda payload: {**payload, "model": {"weight": 3}}, "missing or malformed"),

@@ -173,7 +173,8 @@ def test_a_model_from_two_workers_runs_in_both_runtimes(tmp_path):
     full_size = (folder / "model.bin").stat().st_size
     export(checkpoint, "ctranslate2", "--quantization", "int8", "--overwrite")
     assert (folder / "model.bin").stat().st_size < full_size
-    rounded = ctranslate2_greedy(folder, lines, compute_type="int8")
+    # Only the weights are rounded here: int8 products saturate on some processors.
+    rounded = ctranslate2_greedy(folder, lines, compute_type="float32")
     assert sum(a == b for a, b in zip(rounded, ours, strict=True)) >= 17
 
 

@@ -229,6 +229,5 @@ def test_validate_gives_the_loss_that_fairseq_saved_with_its_checkpoint(data, ru
     path = runs / name / "start/checkpoint_last.pt"
     flags = "--cpu", "--batch-size", 7, "--log-format", "json"
     (line,) = re.findall(r"\{.*\}", seqtrain("validate", data, "--path", path, *flags).out)
-    with path.open("rb") as file:
-        expected = read_archive(file, name)["extra_state"]["val_loss"]
+    expected = read_archive(str(path))["extra_state"]["val_loss"]
     assert float(json.loads(line)["valid_loss"]) == pytest.approx(expected, abs=0.00101)
