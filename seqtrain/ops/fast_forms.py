@@ -1,6 +1,7 @@
 """Which of a device's fast forms may run: those that agree with their reference on every worker."""
 
 import logging
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,8 +62,10 @@ def require_agreement(
     found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype
 ) -> None:
     """Up to rounding in `dtype`. Integers must be equal."""
-    if dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest":
-        dtype = torch.bfloat16
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*TF32")  # torch 2.9 calls this getter deprecated
+        if dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest":
+            dtype = torch.bfloat16
     for number, (ours, theirs) in enumerate(zip(found, expected, strict=True), 1):
         tolerance = _TOLERANCES[dtype] if theirs.is_floating_point() else 0.0
         ours, theirs = ours.detach().cpu().double(), theirs.detach().double()

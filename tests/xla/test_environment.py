@@ -130,7 +130,7 @@ def test_a_host_name_that_means_loopback_is_refused_on_a_pod(monkeypatch):
 def test_decoding_reads_the_bf16_variable_unless_fp16_is_given(fp16, expected):
     code = (
         f"import seqtrain; translator = seqtrain.load({str(CHECKPOINT)!r}, tpu=True, fp16={fp16});"
-        "print(translator._pipeline.generator.models[0].output_weight.dtype)"
+        "print(translator._pipeline(None, None).generator.models[0].output_weight.dtype)"
     )
     with started("-c", code, XLA_USE_BF16=1, PJRT_DEVICE="CPU") as process:
         assert expected in output_of(process, 0).splitlines()
