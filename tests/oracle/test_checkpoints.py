@@ -1,6 +1,7 @@
 """Checkpoints cross between the real fairseq and us."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -62,8 +63,11 @@ def folder(data, tmp_path_factory):
             *("--encoder-ffn-embed-dim", "256", "--decoder-ffn-embed-dim", "256"),
         ],
     }
-    jobs = [[str(data), *JOB, *v, "--save-dir", f"{folder}/{name}"] for name, v in variants.items()]
-    scripts = Path(__file__).with_name("run_trainings.py"), ROOT / "tests/support/old_fairseq.py"
+    jobs = [
+        [os.devnull, "train", str(data), *JOB, *flags, "--save-dir", f"{folder}/{name}"]
+        for name, flags in variants.items()
+    ]
+    scripts = Path(__file__).with_name("run_commands.py"), ROOT / "tests/support/old_fairseq.py"
     fairseq_python("-c", RESAVE, folder, *scripts, data, stdin=json.dumps(jobs))
     return folder
 

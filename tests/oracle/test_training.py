@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 from pathlib import Path
 
@@ -163,7 +164,8 @@ def runs(data, tmp_path_factory):
     for name in STOPPING:
         log = ["--log-file", str(folder / f"{name}.log")]
         command_lines.append([*whole_job(data, name, folder, "fairseq"), *log])
-    fairseq_python(Path(__file__).with_name("run_trainings.py"), stdin=json.dumps(command_lines))
+    jobs = [[os.devnull, "train", *words] for words in command_lines]
+    fairseq_python(Path(__file__).with_name("run_commands.py"), stdin=json.dumps(jobs))
     return folder
 
 
