@@ -1,9 +1,7 @@
 """The commands. Each reads its flags before it imports anything slow, and makes one call down."""
 
-import gc
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from seqtrain.config.checkpoint import AverageSettings, ExportSettings
@@ -21,6 +19,7 @@ from seqtrain.config.pod import PodSettings, parse_pod_settings
 from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.config.search import ScoreSettings
 from seqtrain.config.train import DemoSettings, TrainSettings, ValidateSettings
+from seqtrain.imports import importing
 from seqtrain.metrics.log import logging_to, muted
 
 Run = Callable[[Sequence[str]], None]
@@ -43,24 +42,6 @@ def command(name: str, settings: type[Options], summary: str) -> Callable[[Run],
     return register
 
 
-@contextmanager
-def importing_torch() -> Iterator[None]:
-    """Hides what the block imports from the garbage collector.
-
-    torch's modules live as long as the process. Searching them for garbage, while they load and
-    again at the exit, takes nearly half as long as the import itself.
-    """
-    if "torch" in sys.modules or not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 @command("demo", DemoSettings, "run the whole workflow on a built-in synthetic corpus")
 def _demo(argv: Sequence[str]) -> None:
     from seqtrain.cli.demo import demo
@@ -71,7 +52,7 @@ def _demo(argv: Sequence[str]) -> None:
 @command("selftest", SelftestSettings, "check and time this machine's device")
 def _selftest(argv: Sequence[str]) -> None:
     settings = parse(SelftestSettings, argv, "selftest")
-    with importing_torch():
+    with importing("torch"):
         from seqtrain.decode.output import lines_to
         from seqtrain.parity.selftest import selftest
 
@@ -98,7 +79,7 @@ def _train(argv: Sequence[str]) -> None:
 @command("validate", ValidateSettings, "measure a checkpoint's loss on a subset")
 def _validate(argv: Sequence[str]) -> None:
     settings = parse(ValidateSettings, argv, "validate")
-    with importing_torch():
+    with importing("torch"):
         from seqtrain.train.validation import validate
 
     with logging_to(sys.stdout, settings.log_file):
@@ -108,7 +89,7 @@ def _validate(argv: Sequence[str]) -> None:
 @command("generate", GenerateSettings, "decode a subset and score it")
 def _generate(argv: Sequence[str]) -> None:
     settings = parse(GenerateSettings, argv, "generate")
-    with importing_torch():
+    with importing("torch"):
         from seqtrain.decode.generate import generate
 
     with logging_to(sys.stdout, settings.log_file):
@@ -118,7 +99,7 @@ def _generate(argv: Sequence[str]) -> None:
 @command("interactive", InteractiveSettings, "decode standard input, in fairseq's format")
 def _interactive(argv: Sequence[str]) -> None:
     settings = parse(InteractiveSettings, argv, "interactive")
-    with importing_torch():
+    with importing("torch"):
         from seqtrain.decode.generate import interact
 
     with logging_to(sys.stderr, settings.log_file):
@@ -128,7 +109,7 @@ def _interactive(argv: Sequence[str]) -> None:
 @command("translate", TranslateSettings, "plain text in, plain text out, line for line")
 def _translate(argv: Sequence[str]) -> None:
     settings = parse(TranslateSettings, argv, "translate")
-    with importing_torch():
+    with importing("torch"):
         from seqtrain.decode.translate import translate_text
 
     with logging_to(sys.stderr, settings.log_file):
@@ -148,7 +129,7 @@ def _score(argv: Sequence[str]) -> None:
 @command("average", AverageSettings, "average checkpoints")
 def _average(argv: Sequence[str]) -> None:
     settings = parse(AverageSettings, argv, "average")
-    with importing_torch():
+    with importing("torch"):
         from seqtrain.checkpoint.average import average
 
     with logging_to(sys.stdout):
@@ -158,7 +139,7 @@ def _average(argv: Sequence[str]) -> None:
 @command("export", ExportSettings, "hand a model to another runtime")
 def _export(argv: Sequence[str]) -> None:
     settings = parse(ExportSettings, argv, "export")
-    with importing_torch():
+    with importing("torch"):
         from seqtrain.convert.export import export
 
     with logging_to(sys.stdout):

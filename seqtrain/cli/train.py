@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from seqtrain.cli.commands import importing_torch
 from seqtrain.cli.main import exit_status_of
 from seqtrain.config.resolve import given_values, parse_train_settings
 from seqtrain.config.train import TrainConfig, TrainSettings
+from seqtrain.imports import importing
 
 if TYPE_CHECKING:
     from seqtrain.backends.base import Backend
@@ -21,7 +21,7 @@ def parse_args(argv: Sequence[str] | None = None) -> TrainSettings:
 
 def main_gpu(args: TrainSettings) -> None:
     """Train on every visible GPU, or on the CPU. Raises a SeqtrainError unless all went well."""
-    with importing_torch():
+    with importing("torch"):
         from seqtrain.launch.start import run_native
         from seqtrain.train.configure import configure
 
@@ -31,8 +31,9 @@ def main_gpu(args: TrainSettings) -> None:
 
 def main_tpu(args: TrainSettings) -> None:
     """Train on XLA devices, through xmp.spawn. Raises a SeqtrainError unless all went well."""
-    from seqtrain.launch.start import run_xla
-    from seqtrain.train.configure import configure
+    with importing("torch"):
+        from seqtrain.launch.start import run_xla
+        from seqtrain.train.configure import configure
 
     cfg = configure(
         given_values(args) | ({} if args.wants_xla else {"tpu": True, "use_gpu": False})

@@ -27,6 +27,7 @@ from torch.distributed import DistError, Store
 from tqdm import tqdm
 
 from seqtrain.errors import Interrupted, RunError, SeqtrainError
+from seqtrain.imports import call_pickled
 from seqtrain.launch.failures import (
     Failure,
     error_of_exception,
@@ -87,9 +88,10 @@ class Supervisor:
         With no rank, the task starts workers that register themselves. It then finds the stop
         signals blocked, and must pass them to `forward_signal` itself.
         """
+        main = partial(_child_main, pickle.dumps(task), rank, self.address, self._timeout)
         process = multiprocessing.get_context("spawn").Process(
-            target=_child_main,
-            args=(pickle.dumps(task), rank, self.address, self._timeout),
+            target=call_pickled,
+            args=(pickle.dumps(main),),
             name="workers" if rank is None else f"worker-{rank}",
         )
         with stop_signals_blocked():

@@ -8,8 +8,11 @@ from pathlib import Path
 
 from seqtrain.cli.main import exit_status_of
 from seqtrain.errors import GateError, Interrupted, RunError
-from seqtrain.launch.supervisor import Supervisor
+from seqtrain.imports import importing
 from tests.launch.processes import wait_for
+
+with importing("torch"):
+    from seqtrain.launch.supervisor import Supervisor
 
 
 def write_pid(folder, rank):

@@ -12,6 +12,7 @@ import torch
 
 from seqtrain.config.devices import BF16_VARIABLES, FP16_VARIABLES, is_on
 from seqtrain.errors import InputError
+from seqtrain.imports import importing
 
 # torch_xla 2.9 has a wheel for 3.13 too, but the libtpu that it pins is reported to have none.
 _NEWEST_PYTHON = (3, 12)
@@ -100,7 +101,8 @@ def load_torch_xla(devices: int | None) -> None:
     prepare(os.environ, devices)
     requested = os.environ.get("PJRT_DEVICE")
     try:
-        import_module("torch_xla")
+        with importing("torch_xla"):
+            import_module("torch_xla")
     except ImportError as error:
         raise InputError(f"torch_xla does not load: {error}.", _import_remedy(error)) from error
     try:

@@ -30,7 +30,10 @@ def _guard():
 try:
     ctypes.CDLL(_guard())
     os.environ["TRITON_INTERPRET"] = "1"
-    from tests.simulated_gpu.runtime import install
+    from seqtrain.imports import importing
+
+    with importing("torch"):
+        from tests.simulated_gpu.runtime import install
 
     install()
 except Exception as error:  # Python would print it and go on, without a GPU

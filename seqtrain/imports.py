@@ -1,0 +1,32 @@
+"""Imports large packages quickly, in a command and in the workers that it starts."""
+
+import gc
+import pickle
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def importing(package: str) -> Iterator[None]:
+    """Hides what the block imports from the garbage collector, unless `package` is loaded already.
+
+    torch's modules live as long as the process. Searching them for garbage, while they load and
+    again at the exit, takes nearly half as long as the import itself.
+    """
+    if package in sys.modules or not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def call_pickled(function: bytes) -> None:
+    """For a new process, in which unpickling imports torch."""
+    with importing("torch"):
+        loaded = pickle.loads(function)
+    loaded()
