@@ -153,11 +153,12 @@ def _print_table(report, operators):
     if fairseq := report["fairseq"]:
         row("fairseq's forward and backward pass", fairseq["pass"])
     print(f"\nhost_waits {report['host_waits']}")
+    print(f"host_milliseconds {report['host_milliseconds']}, modelled")
     print(f"tokens_per_second {report['tokens_per_second']:,}, modelled")
     if fairseq:
         print(
             f"{fairseq['ratio']} times fairseq's {fairseq['tokens_per_second']:,}, whose update is "
-            f"assumed to take {fairseq['assumed_update_milliseconds']} ms"
+            f"assumed to take {fairseq['assumed_update_milliseconds']} ms, and its host no time"
         )
 
 
