@@ -39,7 +39,7 @@ def _lap(command: Command) -> Lap:
     finished = run(command)
     logs = [
         (seconds, float(json.loads(line[line.index("{") :])["wpb"]))
-        for seconds, (_, line) in zip(finished.cpu_seconds, finished.lines, strict=True)
+        for seconds, line in finished.lines
         if "train_inner" in line
     ]
     tokens = sum(count for _, count in logs[1:])
@@ -61,7 +61,7 @@ def finetune(bench: Bench) -> None:
         for more in ([], ["--trim-vocabulary"]):
             flags = ["--max-tokens", str(tokens), *more]
             contenders[f"seqtrain `{' '.join(flags)}`"] = partial(ours, *flags)
-    race("OPUS-MT's size", "tokens a CPU second", contenders, bench.repeats)
+    race("OPUS-MT's size", "tokens/s", contenders, bench.repeats)
 
 
 def lora(bench: Bench) -> None:
@@ -70,4 +70,4 @@ def lora(bench: Bench) -> None:
     flags += ["--log-interval", 1, "--checkpoint-activations"]
     model = _model(bench, "nllb")
     contenders = {"seqtrain `--lora-rank 8`": lambda: _lap(_fine_tune(bench, model, flags))}
-    race("NLLB-600M's size", "tokens a CPU second", contenders, bench.repeats)
+    race("NLLB-600M's size", "tokens/s", contenders, bench.repeats)

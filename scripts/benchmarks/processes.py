@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 Command = Sequence[object]
 
@@ -19,8 +18,6 @@ class Finished:
     seconds: float
     megabytes: float
     """Peak resident memory."""
-    cpu_seconds: list[float]
-    """For each line, the CPU time of all its threads until then."""
 
 
 def seqtrain(*words: object) -> Command:
@@ -39,7 +36,6 @@ def run(
     If that returns True, the process is ended.
     """
     words, lines, ended = [str(word) for word in command], [], False
-    cpu_seconds = []
     environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
     origin = time.perf_counter()
     process = subprocess.Popen(
@@ -50,7 +46,6 @@ def run(
         for line in process.stdout:
             seconds = time.perf_counter() - origin
             lines.append((seconds, line.rstrip("\n")))
-            cpu_seconds.append(_cpu_seconds(process.pid))
             if pause_at and pause_at in line.lower():
                 os.kill(process.pid, signal.SIGSTOP)
                 ended = meanwhile(seconds)
@@ -62,9 +57,4 @@ def run(
     _, status, usage = os.wait4(process.pid, 0)
     if status and not ended:
         sys.exit("\n".join([f"{' '.join(words)} failed:", *(line for _, line in lines[-20:])]))
-    return Finished(lines, time.perf_counter() - origin, usage.ru_maxrss / 1024, cpu_seconds)
-
-
-def _cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    return Finished(lines, time.perf_counter() - origin, usage.ru_maxrss / 1024)
