@@ -1,14 +1,14 @@
 """Fine-tuning models of published sizes. Their weights are random, which changes no cost."""
 
-import json
 import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from statistics import mean
 
 from benchmarks.processes import Command, run, seqtrain
 from benchmarks.races import Lap, race
-from benchmarks.training import for_updates
+from benchmarks.training import for_updates, steady_rate, training_logs
 from benchmarks.workloads import Bench
 
 _TIMED_UPDATES = 3
@@ -35,16 +35,9 @@ def _fine_tune(bench: Bench, model: Path, flags: Sequence[object]) -> Command:
 
 
 def _lap(command: Command) -> Lap:
-    """From the end of the first update to that of the last."""
     finished = run(command)
-    logs = [
-        (seconds, float(json.loads(line[line.index("{") :])["wpb"]))
-        for seconds, line in finished.lines
-        if "train_inner" in line
-    ]
-    tokens = sum(count for _, count in logs[1:])
-    remark = f"{tokens / len(logs[1:]):,.0f} tokens an update"
-    return Lap(tokens / (logs[-1][0] - logs[0][0]), finished.megabytes, remark)
+    tokens = mean(float(log["wpb"]) for _, log in training_logs(finished)[1:])
+    return Lap(steady_rate(finished), finished.megabytes, f"{tokens:,.0f} tokens an update")
 
 
 def finetune(bench: Bench) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from benchmarks.machine import machine
 from benchmarks.processes import Finished, peer, run, seqtrain
@@ -21,13 +22,18 @@ _SOCKEYE = """
 """
 
 
-def steady_rate(finished: Finished) -> float:
-    """From the first log line to the last, by our clock; the updates before are a warm-up."""
-    logs = [
+def training_logs(finished: Finished) -> list[tuple[float, dict[str, Any]]]:
+    """The figures of each `train_inner` line, after its seconds from the start."""
+    return [
         (seconds, json.loads(line[line.index("{") :]))
         for seconds, line in finished.lines
         if "train_inner" in line
     ]
+
+
+def steady_rate(finished: Finished) -> float:
+    """From the first log line to the last, by our clock; the updates before are a warm-up."""
+    logs = training_logs(finished)
     interval = int(logs[0][1]["num_updates"])
     tokens = sum(float(log["wpb"]) * interval for _, log in logs[1:])
     return tokens / (logs[-1][0] - logs[0][0])
