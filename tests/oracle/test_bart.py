@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +10,7 @@ from tests.oracle.test_training import COMMON, PRE_NORM, SMOOTHED, last_digit, l
 from tests.support.commands import seqtrain
 from tests.support.corpora import make_data
 from tests.support.decoding import assert_same_lines, tagged
-from tests.support.fairseq import fairseq_python, needs_fairseq
+from tests.support.fairseq import RUN_COMMANDS, fairseq_commands, fairseq_python, needs_fairseq
 
 pytestmark = [needs_fairseq, pytest.mark.slow]
 
@@ -93,8 +92,7 @@ def folder(tmp_path_factory):
 
 
 def run_in_fairseq(commands):
-    listed = json.dumps([list(map(str, words)) for words in commands])
-    fairseq_python("-c", REPAIRED, Path(__file__).with_name("run_commands.py"), stdin=listed)
+    fairseq_commands(commands, ["-c", REPAIRED, RUN_COMMANDS])
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,6 @@
 """Checkpoints cross between the real fairseq and us."""
 
-import json
 import os
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +9,7 @@ from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.convert.export import export_fairseq
 from tests.checkpoint.tiny import assert_same_tensors
 from tests.support.commands import ROOT, TINY, seqtrain
-from tests.support.fairseq import fairseq_python, needs_fairseq
+from tests.support.fairseq import RUN_COMMANDS, fairseq_commands, needs_fairseq
 
 pytestmark = [needs_fairseq, pytest.mark.slow]
 
@@ -64,11 +62,11 @@ def folder(data, tmp_path_factory):
         ],
     }
     jobs = [
-        [os.devnull, "train", str(data), *JOB, *flags, "--save-dir", f"{folder}/{name}"]
+        [os.devnull, "train", data, *JOB, *flags, "--save-dir", f"{folder}/{name}"]
         for name, flags in variants.items()
     ]
-    scripts = Path(__file__).with_name("run_commands.py"), ROOT / "tests/support/old_fairseq.py"
-    fairseq_python("-c", RESAVE, folder, *scripts, data, stdin=json.dumps(jobs))
+    scripts = RUN_COMMANDS, ROOT / "tests/support/old_fairseq.py"
+    fairseq_commands(jobs, ["-c", RESAVE, folder, *scripts, data])
     return folder
 
 

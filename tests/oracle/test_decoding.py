@@ -1,15 +1,13 @@
 """Decoding beside the real fairseq, with its models here and with ours there."""
 
-import json
 import re
-from pathlib import Path
 
 import pytest
 
 from tests.support.commands import TINY, seqtrain
 from tests.support.corpora import make_data
 from tests.support.decoding import assert_same_lines, tagged, texts
-from tests.support.fairseq import fairseq_python, needs_fairseq
+from tests.support.fairseq import fairseq_commands, needs_fairseq
 
 pytestmark = [needs_fairseq, pytest.mark.slow]
 
@@ -121,8 +119,7 @@ def folder(tmp_path_factory):
         seqtrain("export", "--format", "fairseq", *paths)
     jobs = [[folder / f"{n}.log", *training(folder, n, f)] for n, f in TRAINED_BY_FAIRSEQ.items()]
     jobs += [[folder / f"{n}.out", *decoding(folder, case, "f.pt")] for n, case in enumerate(CASES)]
-    script = Path(__file__).with_name("run_commands.py")
-    fairseq_python(script, stdin=json.dumps([list(map(str, job)) for job in jobs]))
+    fairseq_commands(jobs)
     return folder
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-from pathlib import Path
 
 import pytest
 
@@ -16,7 +15,7 @@ from seqtrain.train.initial_model import model_vocabulary
 from tests.oracle.test_training import COMMON, PRE_NORM, SMOOTHED, UPDATES, last_digit, logged
 from tests.support.commands import seqtrain
 from tests.support.decoding import assert_same_lines
-from tests.support.fairseq import fairseq_python, needs_fairseq
+from tests.support.fairseq import fairseq_commands, fairseq_python, needs_fairseq
 from tests.support.multilingual import PAIRS, make_fairseq_data
 
 pytestmark = [needs_fairseq, pytest.mark.slow]
@@ -185,8 +184,7 @@ def runs(corpus):
             commands.append(
                 [folder / f"{command}.{whose}", command, *words, "--path", paths[whose]]
             )
-    listed = json.dumps([list(map(str, words)) for words in commands])
-    fairseq_python(Path(__file__).with_name("run_commands.py"), stdin=listed)
+    fairseq_commands(commands)
     return corpus
 
 

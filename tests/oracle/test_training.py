@@ -4,14 +4,13 @@ import json
 import math
 import os
 import re
-from pathlib import Path
 
 import pytest
 
 from seqtrain.checkpoint.archive import read_archive
 from seqtrain.checkpoint.files import load_checkpoint
 from tests.support.commands import seqtrain
-from tests.support.fairseq import fairseq_python, needs_fairseq
+from tests.support.fairseq import fairseq_commands, needs_fairseq
 
 pytestmark = [needs_fairseq, pytest.mark.slow]
 
@@ -164,8 +163,7 @@ def runs(data, tmp_path_factory):
     for name in STOPPING:
         log = ["--log-file", str(folder / f"{name}.log")]
         command_lines.append([*whole_job(data, name, folder, "fairseq"), *log])
-    jobs = [[os.devnull, "train", *words] for words in command_lines]
-    fairseq_python(Path(__file__).with_name("run_commands.py"), stdin=json.dumps(jobs))
+    fairseq_commands([os.devnull, "train", *words] for words in command_lines)
     return folder
 
 
