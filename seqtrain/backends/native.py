@@ -10,6 +10,7 @@ from seqtrain.backends import cuda
 from seqtrain.backends.base import ProcessGroup, Step
 from seqtrain.backends.cuda_graphs import CudaGraphs, check_graphs
 from seqtrain.backends.data_parallel import DataParallel, ZeroDataParallel
+from seqtrain.backends.threads import ThreadParallel, suits_two_threads
 from seqtrain.config.devices import DeviceOptions, DistributedOptions
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch
@@ -17,12 +18,12 @@ from seqtrain.data.flat import flatten
 from seqtrain.errors import InputError
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.cpu.c_ops import COps
-from seqtrain.ops.cpu.hardware import has_fast_bf16, keep_freed_memory
+from seqtrain.ops.cpu.hardware import has_fast_bf16, keep_freed_memory, keep_to_cpu_limit
 from seqtrain.ops.cpu.torch_ops import TorchCpuOps
 from seqtrain.ops.cuda.torch_ops import CudaOps
 from seqtrain.ops.fast_forms import FastForms
 from seqtrain.ops.reference import Ops
-from seqtrain.optim.parameters import BUFFER_BYTES, GPU_BUFFER_BYTES, Parameters
+from seqtrain.optim.parameters import GPU_BUFFER_BYTES, Parameters
 from seqtrain.optim.precision import Precision
 
 
@@ -35,6 +36,7 @@ class NativeBackend:
         self._cfg: TrainConfig | None = None
         self._compilations: Callable[[], int | None] = lambda: None
         self._captures = False
+        keep_to_cpu_limit()
         self.ops: Ops
         if device.type == "cuda":
             torch.cuda.set_device(device)
@@ -97,8 +99,13 @@ class NativeBackend:
         cuda.require_sound_context(self.device)
 
     def _parameters(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
-        buffer_bytes = GPU_BUFFER_BYTES if self.device.type == "cuda" else BUFFER_BYTES
-        return Parameters(model, precision, self.device, num_sums, buffer_bytes)
+        if self.device.type == "cuda":
+            return Parameters(model, precision, self.device, num_sums, GPU_BUFFER_BYTES)
+        assert self._cfg is not None
+        if not suits_two_threads(self._cfg, model):
+            return Parameters(model, precision, self.device, num_sums)
+        decodes = self._cfg.validation.eval_bleu
+        return ThreadParallel(model, precision, self.device, num_sums, validation_decodes=decodes)
 
     def capture(self, step: Step) -> Step:
         if not self._captures:

@@ -28,6 +28,7 @@ from seqtrain.decode.text import Source
 from seqtrain.errors import RunError, is_out_of_memory
 from seqtrain.model.incremental import IncrementalDecoder
 from seqtrain.model.transformer import Transformer
+from seqtrain.ops.cpu.hardware import use_threads
 from seqtrain.ops.dropout import step_key
 
 _SHORTEST_FIXED_SOURCE = 16
@@ -334,8 +335,7 @@ def _two_threads(torch_threads: int) -> ThreadPoolExecutor:
     pool, both = ThreadPoolExecutor(2, "search"), Barrier(2)
 
     def take_half() -> None:
-        torch.get_num_threads()  # A thread's first call would undo the next line.
-        torch.set_num_threads(torch_threads // 2)
+        use_threads(torch_threads // 2)
         both.wait()
 
     wait([pool.submit(take_half) for _ in range(2)])

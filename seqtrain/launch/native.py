@@ -29,6 +29,7 @@ from seqtrain.launch.placement import (
 from seqtrain.launch.rendezvous import Address, clone, connect, serve
 from seqtrain.launch.signals import StopSignals, exit_at_once, flush_streams
 from seqtrain.launch.supervisor import Supervisor, SupervisorClient
+from seqtrain.ops.cpu.hardware import keep_to_cpu_limit
 
 # torch's own limit also runs while a collective waits for a slow worker, so it is a last resort.
 # The process group finds dead workers and stuck collectives much sooner.
@@ -157,6 +158,7 @@ class _Worker:
     def _share_cores(self) -> None:
         if "OMP_NUM_THREADS" in os.environ:
             return
+        keep_to_cpu_limit()
         # A launcher that binds each task to its own cores has shared them out already.
         bound = len(self.placement.ranks) == 1 and usable_cores() < (os.cpu_count() or 1)
         sharers = 1 if bound and "SLURM_PROCID" in os.environ else self.placement.local_size

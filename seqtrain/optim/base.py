@@ -150,8 +150,10 @@ class Optimizer(ABC):
             torch._foreach_mul_(grads, [_pick(factor, numbers[p]) for p in self._singles])
         else:
             torch._foreach_mul_([buffer.grad for buffer in self._buffers], factor)
-        for group in self._groups:
-            self._step_values({parameter: parameter.value for parameter in group}, inputs)
+        self._params.share_groups(
+            lambda group: self._step_values({each: each.value for each in group}, inputs),
+            self._groups,
+        )
         for parameter in (parameter for parameter in self._singles if parameter.master is None):
             value = parameter.value.float()  # one tensor at a time, to save memory
             self._step_values({parameter: value}, inputs)

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from seqtrain.data.batch import Batch
 from seqtrain.model.embeddings import Embedding, SinusoidalPositions
 from seqtrain.model.transformer import Transformer
 from seqtrain.optim.master import (
@@ -25,6 +26,9 @@ from seqtrain.optim.precision import Precision
 BUFFER_BYTES = 25 << 20
 """Of gradients in a flat buffer. Its size also bounds an optimiser's temporaries."""
 GPU_BUFFER_BYTES = 256 << 20
+
+Group = list[MasterParameter]
+"""Parameters that an optimiser steps together."""
 
 
 class Parameters:
@@ -145,6 +149,20 @@ class Parameters:
         return parameter.is_embedding, parameter.weight.dtype, parameter.master is None
 
     # An update
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Holds what updates need besides memory, such as threads."""
+        yield
+
+    def share_rows(self, add: Callable[["Parameters", Batch], None], batch: Batch) -> None:
+        """Call `add` for each of this worker's copies of the model, with its rows of the batch."""
+        add(self, batch)
+
+    def share_groups(self, step: Callable[[Group], None], groups: Sequence[Group]) -> None:
+        """Call `step` for these groups, or for parts of them, in any order."""
+        for group in groups:
+            step(group)
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
         """Add a batch's gradient. Only in an update's last batch may an exchange begin."""

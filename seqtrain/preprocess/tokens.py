@@ -6,7 +6,6 @@ Provisional ids go to a scratch file. Counting and binarising are then array ope
 import hashlib
 import itertools
 import multiprocessing
-import os
 import signal
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,6 +16,7 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from pathlib import Path
 
+import loky
 import numpy as np
 
 from seqtrain.data.prefetch import ordered_map
@@ -116,7 +116,7 @@ def _tokenize(
 ) -> list[Tokens]:
     texts = ([block[side] for side in sides] for block in corpus.blocks())
     tokenizers = [tokenizers[side] for side in sides]
-    workers = min(workers, os.cpu_count() or 1, len(corpus) // _PAIRS_PER_WORKER)
+    workers = min(workers, loky.cpu_count(), len(corpus) // _PAIRS_PER_WORKER)
     if workers > 1:
         blocks = _encode_in_processes(texts, tokenizers, workers)
     else:

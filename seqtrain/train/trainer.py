@@ -28,6 +28,7 @@ from seqtrain.optim.clipping import Clipper
 from seqtrain.optim.ema import MovingAverage
 from seqtrain.optim.master import StepInputs
 from seqtrain.optim.optimizers import OPTIMIZERS
+from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import DynamicLossScaler, LossScaler, Precision
 from seqtrain.optim.schedules import Scheduler
 from seqtrain.train import checkpointing
@@ -122,11 +123,15 @@ class Trainer:
 
     def forward_backward(self, batch: Batch, key: Tensor, *, is_last: bool = False) -> None:
         """Add a batch's gradient and sums to those of the update."""
-        with record_function(FORWARD), self.precision.autocast(self.backend.device):
-            loss, sums = self.criterion(self.model, batch, key, self.scaler.scale)
-        self.params.sums.add_(self.layout.stack(batch, sums))
-        with record_function(BACKWARD):
-            self.params.backward(self.scaler.scaled(loss), is_last=is_last)
+
+        def add(params: Parameters, rows: Batch) -> None:
+            with record_function(FORWARD), self.precision.autocast(self.backend.device):
+                loss, sums = self.criterion(params.model, rows, key, self.scaler.scale)
+            params.sums.add_(self.layout.stack(rows, sums))
+            with record_function(BACKWARD):
+                params.backward(self.scaler.scaled(loss), is_last=is_last)
+
+        self.params.share_rows(add, batch)  # on a CPU, two threads may each take half
 
     def update(self, schedule: Tensor, key: Tensor) -> Tensor:
         """Divide the summed gradients once, clip them, and step."""
@@ -153,7 +158,7 @@ class Trainer:
         self.callbacks.on_train_start(self)
         if self.cfg.validation.validate_at_start and self.state.steps == 0:
             self._validate_untouched_model()
-        with closing(self._batches()) as all_batches:
+        with self.params.training(), closing(self._batches()) as all_batches:
             for index, batches in enumerate(all_batches):
                 with self._may_wait(compiles=index == 0):
                     metrics = self.train_step(batches)

@@ -1,10 +1,12 @@
-"""What this CPU is good at, and how its memory is best allocated."""
+"""What this CPU is good at, and how its threads and memory are best used."""
 
 import ctypes
+import os
 import platform
 from functools import cache
 from itertools import takewhile
 
+import loky
 import torch
 
 _IDENTIFYING = ("vendor_id", "model name", "flags", "Features", "CPU part")
@@ -37,6 +39,18 @@ def prefers_onednn() -> bool:
     """
     wide = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_supported()
     return wide and "AuthenticAMD" in description()
+
+
+def keep_to_cpu_limit() -> None:
+    """torch starts a thread for each of the host's cores, also in a container that gets few."""
+    if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > loky.cpu_count():
+        torch.set_num_threads(loky.cpu_count())
+
+
+def use_threads(count: int) -> None:
+    """For the calling thread's operations, and those of threads that have yet to start."""
+    torch.get_num_threads()  # A thread's first call would undo the next line.
+    torch.set_num_threads(count)
 
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
