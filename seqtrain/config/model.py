@@ -89,6 +89,11 @@ class ParameterOptions(LayerSelection):
         None, "word2vec, GloVe or fastText text file that starts the source table", metavar="FILE"
     )
     decoder_embed_path: str | None = option(None, "the same for the target table", metavar="FILE")
+    lexical_init: bool = option(
+        False,
+        "start a new model as a rough word-for-word translator, from the tokens that occur "
+        "together in the training pairs; no effect on a model from a checkpoint",
+    )
     encoder_freeze_embed: bool = option(False, "do not train the source table")
     decoder_freeze_embed: bool = option(False, "do not train the target table")
     freeze: list[str] = option(
@@ -109,6 +114,10 @@ class ParameterOptions(LayerSelection):
     def check(self) -> None:
         if "sparse_embed_side" in self.given and not self.sparse_embed_grad:
             raise InputError("--sparse-embed-side needs --sparse-embed-grad.")
+        if self.lexical_init and (self.encoder_embed_path or self.decoder_embed_path):
+            raise InputError(
+                "--lexical-init and pretrained vectors both start the embeddings.", "Choose one."
+            )
 
 
 Activation = Literal[
@@ -168,6 +177,7 @@ ARCHITECTURES = {
     "transformer_wmt_en_de": Architecture({}, decoder_follows_encoder=True),
     "transformer_tiny": Architecture(_sizes(64, 64, 2, 2), decoder_follows_encoder=True),
     "transformer_small": Architecture({**_sizes(128, 256, 4, 4), **_PRE_NORM}),
+    "transformer_medium": Architecture({**_sizes(256, 1024, 4, 4), **_PRE_NORM}),
     "transformer_iwslt_de_en": Architecture(_sizes(512, 1024, 4, 6)),
     "transformer_vaswani_wmt_en_de_big": Architecture(_BIG),
     "transformer_vaswani_wmt_en_fr_big": Architecture({**_BIG, "dropout": 0.1}),

@@ -94,6 +94,9 @@ class OptimizerOptions(Options):
         None, "momentum (default: 0 for sgd, 0.99 for nag, 0.95 for muon)", at_least=0, below=1
     )
     muon_lr: float = option(0.01, "Muon's rate when the schedule is at --lr", at_least=0)
+    muon_steps: int = option(
+        5, "Newton-Schulz steps of Muon: Jordan's 5, or 3 steeper ones that cost less"
+    )
     adafactor_eps: list[float] = option(
         [1e-30, 1e-3],
         "Adafactor's floors for the squared gradient and the parameter's scale",
@@ -116,7 +119,7 @@ class OptimizerOptions(Options):
             "adam_betas": ("adam", "muon"),
             "adam_eps": ("adam", "muon"),
             "momentum": ("sgd", "nag", "muon"),
-            "muon_lr": ("muon",),
+            **dict.fromkeys(("muon_lr", "muon_steps"), ("muon",)),
             **dict.fromkeys((*adafactor, "relative_step", "warmup_init"), ("adafactor",)),
         }
         unused = unused_under("--optimizer", self.optimizer, users)
@@ -129,6 +132,8 @@ class OptimizerOptions(Options):
     def check(self) -> None:
         if self.warmup_init and not self.relative_step:
             raise InputError("--warmup-init needs --relative-step.")
+        if self.muon_steps not in (3, 5):
+            raise InputError(f"--muon-steps is {self.muon_steps}, but must be 3 or 5.")
         if self.optimizer == "muon" and not self.lr[0]:
             raise InputError("--optimizer muon needs an --lr above 0.")
 

@@ -197,6 +197,11 @@ class TrainSettings(
     def check_resolved(self) -> None:
         if self.rdrop_alpha and not self.has_dropout:
             raise InputError("--rdrop-alpha needs dropout, or its two passes would be the same.")
+        if self.lexical_init and self.encoder_embed_dim != self.decoder_embed_dim:
+            raise InputError(
+                "--lexical-init needs one width for encoder and decoder.",
+                "Set --encoder-embed-dim and --decoder-embed-dim alike, or add --no-lexical-init.",
+            )
         if self.cuda_graphs and not (self.pack or self.input_shapes):
             raise InputError("--cuda-graphs needs fixed shapes.", "Add --pack or --input_shapes.")
 

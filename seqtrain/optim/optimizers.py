@@ -117,7 +117,8 @@ class Muon(Adam):
         # [N, rows, columns]
         grads = group[0].grad if self.steps_stacks else torch.stack([each.grad for each in group])
         size = lr * max(1.0, grads.shape[1] / grads.shape[2]) ** 0.5
-        updates = orthogonalize(grads, self._params.precision.cheap_dtype) * size
+        dtype = self._params.precision.cheap_dtype
+        updates = orthogonalize(grads, dtype, self.options.muon_steps) * size
         kept = 1 - lr * self.options.weight_decay
         for (value, _, _), update in zip(
             group, [updates] if self.steps_stacks else updates, strict=True
@@ -125,16 +126,31 @@ class Muon(Adam):
             value.mul_(kept).sub_(update)
 
 
-def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+# A step maps each singular value s to a s + b s^3 + c s^5.
+_QUINTICS = {
+    5: [(3.4445, -4.7750, 2.0315)] * 5,  # Jordan et al.
+    # Each is the closest to 1 over what the last one left of [0.02, 1] (Amsel et al., 2025), with
+    # 2% of room for rounding. Together they give [0.89, 1.11].
+    3: [(7.6421, -21.5297, 15.7346), (3.1775, -2.2972, 0.4591), (2.2124, -1.5477, 0.3834)],
+}
+
+
+def orthogonalize(matrices: Tensor, dtype: torch.dtype, steps: int = 5) -> Tensor:
     """[N, R, C] with every singular value pushed to about 1, by Newton-Schulz steps in `dtype`."""
-    a, b, c = 3.4445, -4.7750, 2.0315  # the quintic of Jordan et al.
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
-    x = (x / (x.square().sum((1, 2), keepdim=True).sqrt() + 1e-12)).to(dtype)
-    for _ in range(5):
+    x = (x / _norms(x)).to(dtype)
+    for step, (a, b, c) in enumerate(_QUINTICS[steps]):
         gram = x @ x.mT
+        if step == 0 and steps < 5:  # a closer bound on the largest value, to start further on
+            bound = (_norms(gram.float()) * 1.02).to(dtype)
+            gram, x = gram / bound, x / bound.sqrt()
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return (x.mT if tall else x).float()
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    return matrices.square().sum((1, 2), keepdim=True).sqrt() + 1e-12
 
 
 class SGD(Optimizer):

@@ -23,6 +23,7 @@ from seqtrain.model.embeddings import Embedding
 from seqtrain.model.lora import adapted_rows, add_adapters
 from seqtrain.model.state import load_state, matching_parameters
 from seqtrain.model.transformer import Transformer
+from seqtrain.train.lexical import lexical_init
 from seqtrain.train.new_rows import count_new_rows, related_tokens, state_for_new_vocabulary
 
 logger = logging.getLogger(__name__)
@@ -159,11 +160,13 @@ def _check_coverage(cfg: TrainConfig, task: Task, vocabulary: Vocabulary) -> Non
 
 
 def initial_model(
-    cfg: TrainConfig, vocabulary: Vocabulary, checkpoint: Checkpoint | None, origin: str
+    cfg: TrainConfig, task: Task, checkpoint: Checkpoint | None, origin: str
 ) -> Transformer:
-    options = cfg.parameters
+    options, vocabulary = cfg.parameters, task.vocabulary
     has_all_rows = checkpoint is not None and vocabulary.has_dictionaries_of(checkpoint.vocabulary)
     model = Transformer(cfg.model, vocabulary, seed=None if has_all_rows else cfg.job.seed)
+    if options.lexical_init and checkpoint is None:
+        lexical_init(model, task.training_set(1))
     if not has_all_rows:
         _load_pretrained(model, options)
     elif options.encoder_embed_path or options.decoder_embed_path:

@@ -107,7 +107,7 @@ def build_trainer(
     _require_same_inputs(backend.group, state.data_fingerprint, checkpoint)
 
     task.use_vocabulary(model_vocabulary(cfg, task, checkpoint, start))
-    model = initial_model(cfg, task.vocabulary, checkpoint, start.url if start else "")
+    model = initial_model(cfg, task, checkpoint, start.url if start else "")
     trainer = Trainer(cfg, backend, task, model, state, directory, callbacks)
     if checkpoint is not None and start is not None:
         changes.check_architecture(trainer, checkpoint, start)

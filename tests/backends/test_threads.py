@@ -105,7 +105,9 @@ def test_the_second_thread_may_run_out_of_memory(data, tmp_path, threads, monkey
 @pytest.mark.parametrize("flags", ["--sparse-embed-grad", "--probe-layers 1"])
 def test_some_jobs_keep_their_batches_whole(data, tmp_path, threads, passes, flags):
     threads(2)
-    train(data, tmp_path, "--batch-size", 8, "--max-update", 1, "--disable-validation", *flags.split())
+    train(
+        data, tmp_path, "--batch-size", 8, "--max-update", 1, "--disable-validation", *flags.split()
+    )
     assert {each[1:] for each in passes} == {(2, 8)}
 
 
