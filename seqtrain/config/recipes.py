@@ -1,10 +1,10 @@
-"""Built-in settings for `train`: by the size of the corpus, or for a trained model."""
+"""Built-in settings for `train`: fixed ones, and those that the data or a model completes."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
-RecipeName = Literal["small-fast", "small-multi", "small-best", "base", "big", "finetune"]
-FINETUNE = "finetune"
+RecipeName = Literal["auto", "small-fast", "small-best", "base", "big", "finetune"]
+AUTO, FINETUNE = "auto", "finetune"
 
 _COMMON: dict[str, Any] = {
     "share_all_embeddings": True,
@@ -31,21 +31,19 @@ _LARGE = {**_COMMON, "optimizer": "adam", "warmup_updates": 4000, "spm_vocab_siz
 
 _RATE_AT_WIDTH_512 = 1e-4
 
-_SMALL_FAST = {
-    **_SMALL,
-    "encoder_layers": 3,
-    "decoder_layers": 3,
-    "max_tokens": 1024,
-    "momentum": 0.9,
-    "warmup_updates": 100,
-    "dropout": 0.05,
-    "weight_decay": 0.1,
-    "max_epoch": 5,
-}
-
 RECIPES: dict[str, dict[str, Any]] = {
-    "small-fast": _SMALL_FAST,
-    "small-multi": {**_SMALL_FAST, "max_tokens": 2048, "dropout": 0.0},
+    AUTO: {**_COMMON, "lr_decay_fraction": 0.8, "momentum": 0.9, "muon_steps": 3},
+    "small-fast": {
+        **_SMALL,
+        "encoder_layers": 3,
+        "decoder_layers": 3,
+        "max_tokens": 1024,
+        "momentum": 0.9,
+        "warmup_updates": 100,
+        "dropout": 0.05,
+        "weight_decay": 0.1,
+        "max_epoch": 5,
+    },
     "small-best": {
         **_SMALL,
         "max_tokens": 2048,
@@ -105,13 +103,17 @@ FINETUNE_UNVALIDATED = {
 # A user's choice on the left makes the recipe's values on the right moot, or clash with it.
 _DISPLACES = {
     "arch": ("encoder_layers", "decoder_layers"),
-    "max_update": ("max_epoch",),
-    "batch_size": ("max_tokens", "pack"),
-    "input_shapes": ("max_tokens",),
+    # Whoever counts epochs expects each to be validated.
+    "max_update": ("max_epoch", "validate_interval"),
+    "max_epoch": ("max_update", "validate_interval"),
+    "patience": ("validate_interval",),
+    "max_tokens": ("max_tokens_valid",),
+    "batch_size": ("max_tokens", "max_tokens_valid", "pack"),
+    "input_shapes": ("max_tokens", "max_tokens_valid"),
     "amp": ("precision",),
     "keep_last_epochs": ("no_epoch_checkpoints",),
-    "encoder_embed_path": ("share_all_embeddings",),
-    "decoder_embed_path": ("share_all_embeddings",),
+    "encoder_embed_path": ("share_all_embeddings", "lexical_init"),
+    "decoder_embed_path": ("share_all_embeddings", "lexical_init"),
     "encoder_freeze_embed": ("share_all_embeddings",),
     "decoder_freeze_embed": ("share_all_embeddings",),
     "encoder_char_ngrams": ("share_all_embeddings",),
@@ -131,10 +133,15 @@ _DISPLACES = {
 OPTIMISER_CHOICES = ("optimizer", "lr", "lr_scheduler")
 
 
-def recipe_values(name: str | None, given: Collection[str]) -> dict[str, Any]:
-    """What the recipe sets beside the options that the user gave. An unknown one sets nothing."""
+def recipe_values(
+    name: str | None, given: Collection[str], sized: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """What the recipe sets beside the options that the user gave. An unknown one sets nothing.
+
+    `sized` is the part of `auto` that follows from the corpus.
+    """
     displaced = {other for chosen in given for other in _DISPLACES.get(chosen, ())}
-    values = RECIPES.get(name or "", {})
+    values = {**(sized or {}), **RECIPES.get(name or "", {})}
     return {key: value for key, value in values.items() if key not in displaced}
 
 
@@ -153,8 +160,6 @@ def finetune_tokens(pairs: int) -> int:
     return 1024 if pairs < 100_000 else 4096
 
 
-def recipe_for(*pairs_by_direction: int) -> str:
-    pairs = sum(pairs_by_direction)
-    if len(pairs_by_direction) > 1 and 50_000 <= pairs < 300_000:
-        return "small-multi"
+def recipe_for(pairs: int) -> str:
+    """The choice of version 0.1, for a run whose checkpoint names no recipe."""
     return "small-fast" if pairs < 300_000 else "base" if pairs < 10_000_000 else "big"

@@ -17,11 +17,13 @@ from seqtrain.config.parser import parse_given
 from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.config.recipes import (
+    AUTO,
     FINETUNE,
     FINETUNE_UNVALIDATED,
     leaves_recipe_open,
     recipe_values,
 )
+from seqtrain.config.sizing import Sizing
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.errors import InputError
 from seqtrain.io import files
@@ -60,16 +62,20 @@ def parse_train_settings(argv: Sequence[str]) -> TrainSettings:
         raise _with_origin(error, flags["config"], in_file) from None
 
 
-def resolve(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None) -> TrainSettings:
+def resolve(
+    given: Mapping[str, Any],
+    inherited: Mapping[str, Any] | None = None,
+    sizing: Sizing | None = None,
+) -> TrainSettings:
     """Checked settings, from the strongest source to the weakest:
 
     1. `given`: the user's flags and configuration file
-    2. `inherited`: the model of the checkpoint to start from, and the recipe that suits the data
-    3. the recipe
+    2. `inherited`: the model of the checkpoint to start from, and the recipe that suits the job
+    3. the recipe, which `sizing` completes if it is `auto`
     4. the architecture
     5. the declared defaults
 
-    While the data has yet to choose the recipe, what a recipe could mend is not refused.
+    Until the recipe is chosen and complete, what it could mend is not refused.
     """
     load_user_dir(given.get("user_dir"))
     if environment_asks_for_bf16() and DeviceOptions.from_dict(given).wants_xla:
@@ -78,25 +84,36 @@ def resolve(given: Mapping[str, Any], inherited: Mapping[str, Any] | None = None
     arch = values.get("arch", "transformer")
     if arch not in ARCHITECTURES and ("arch" not in given or _has_sizes_in_a_checkpoint(given)):
         values["arch"] = "transformer"  # a plug-in's name, whose sizes the checkpoint spells out
-    recipe = values.get("recipe")
-    from_recipe = recipe_values(recipe, given)
+    recipe, sized = values.get("recipe"), {}
+    if sizing is not None:
+        draft = _merged(given, values, recipe_values(recipe, given, sizing.model_values()))
+        sized = sizing.values(draft)
+    from_recipe = recipe_values(recipe, given, sized)
+    if recipe == AUTO and sizing is None:
+        del from_recipe["lr_scheduler"]  # it has no end yet
     if values.get("dropout") == 0:
         from_recipe.pop("rdrop_alpha", None)  # its two passes would be the same
     if recipe == FINETUNE and values.get("disable_validation"):
         from_recipe = {key: FINETUNE_UNVALIDATED.get(key, v) for key, v in from_recipe.items()}
-    values = {**from_recipe, **values, **LayerSelection.from_dict(given).layer_counts}
-    values = {**architecture_defaults(values), **values}
+    settings = _merged(given, values, from_recipe)
 
-    if inherited is None:
-        values["arch"] = arch  # as the user gave it, until the checkpoint is read
-    settings = TrainSettings(given=frozenset(given), **values)
+    if inherited is None and "arch" in given:
+        settings.arch = arch  # as the user gave it, until the checkpoint is read
+    is_open = sizing is None if recipe == AUTO else recipe is None and leaves_recipe_open(given)
     try:
-        settings.validate(resolved=recipe is not None or not leaves_recipe_open(given))
+        settings.validate(resolved=not is_open)
     except InputError as error:
         kept = [name for name in from_recipe if name not in given]
         raise _with_origin(error, f"The recipe {recipe}", kept) from None
-    settings.as_parsed = settings.to_dict()
+    settings.as_parsed, settings.sized = settings.to_dict(), sized
     return settings
+
+
+def _merged(
+    given: Mapping[str, Any], chosen: Mapping[str, Any], from_recipe: Mapping[str, Any]
+) -> TrainSettings:
+    values = {**from_recipe, **chosen, **LayerSelection.from_dict(given).layer_counts}
+    return TrainSettings(given=frozenset(given), **{**architecture_defaults(values), **values})
 
 
 def _has_sizes_in_a_checkpoint(given: Mapping[str, Any]) -> bool:
@@ -155,4 +172,6 @@ def grouped(settings: TrainSettings, prepared_data: str | None = None) -> TrainC
     }
     groups["data"].data = prepared_data or settings.data
     groups["valid_batch"] = settings.validation_batches(settings.group(BatchOptions))
-    return TrainConfig(**groups, flat=settings.to_dict(), explicit=explicit_values(settings))
+    return TrainConfig(
+        **groups, flat=settings.to_dict(), explicit=explicit_values(settings), sized=settings.sized
+    )

@@ -1,6 +1,6 @@
 """The settings of `train`, `validate` and `demo`."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,7 +60,7 @@ class JobOptions(UserDirOptions, Options):
     recipe: RecipeName | None = option(
         None,
         "built-in settings that flags override; without --optimizer, --lr and --lr-scheduler, "
-        "it is finetune for a trained model, or else chosen for the corpus's size",
+        "it is finetune for a trained model, or else auto, which sizes itself",
     )
     config: str | None = option(None, "TOML file of settings that flags override", metavar="FILE")
     seed: int = option(1, "decides initial weights, batch order and dropout", at_least=0)
@@ -176,6 +176,8 @@ class TrainSettings(
 
     as_parsed: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """Tells the attributes that a program has set since from the defaults."""
+    sized: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
+    """What the recipe `auto` worked out, before the flags overrode it."""
 
     def check(self) -> None:
         self._check_validation()
@@ -322,6 +324,10 @@ class TrainConfig:
     """Every setting by name, as checkpoints and the record store them."""
     explicit: dict[str, Any]
     """Those that repeat the run, for config.toml."""
+    sized: dict[str, Any]
+    """As in TrainSettings. Checkpoints keep it, so that a run resumes with its own values."""
+    for_workers: "Callable[[int], TrainConfig] | None" = None
+    """The final settings, where they depend on the number of devices, which only a worker knows."""
 
 
 @dataclass(kw_only=True)

@@ -51,6 +51,8 @@ def snapshot(trainer: "Trainer") -> Checkpoint:
         "data": {"multi_sentence_share": trainer.loader.multi_sentence_share},
         "validation": {"fingerprint": state.validation_fingerprint, "first": state.first_score},
     }
+    if cfg.sized:
+        parts["recipe"] = cfg.sized
     if isinstance(trainer.scaler, DynamicLossScaler):
         parts["loss_scale"] = trainer.scaler.state_dict()
     values, optimizer = trainer.params.gather_values(), trainer.optimizer.state_dict()

@@ -8,6 +8,7 @@ import logging
 import re
 import sys
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,24 +19,20 @@ from seqtrain.config.checkpoint import LAST
 from seqtrain.config.data import TokenizerOptions
 from seqtrain.config.finetune import VocabularyOptions
 from seqtrain.config.model import ARCHITECTURES, ModelOptions
-from seqtrain.config.optim import CROSS_ENTROPIES, CriterionOptions
 from seqtrain.config.options import flag_of, names_in
 from seqtrain.config.preprocess import (
     SPM_OPTIONS_OF_VERSION_1,
     DictionaryOptions,
-    PreprocessSettings,
 )
 from seqtrain.config.recipes import (
+    AUTO,
     FINETUNE,
     OPTIMISER_CHOICES,
     RECIPES,
-    finetune_rate,
-    finetune_tokens,
     leaves_recipe_open,
-    recipe_for,
-    recipe_values,
 )
 from seqtrain.config.resolve import grouped, resolve
+from seqtrain.config.sizing import Sizing
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.language_names import is_named, synonyms
@@ -44,9 +41,14 @@ from seqtrain.errors import InputError, explaining_system_errors
 from seqtrain.io import files
 from seqtrain.io.outputs import temporary_directory
 from seqtrain.metrics.log import logging_to
-from seqtrain.preprocess.directions import find_pairs
 from seqtrain.preprocess.prepare import cached_directory
-from seqtrain.preprocess.subsets import read_context
+from seqtrain.train.recipe import (
+    auto_sizing,
+    choose_recipe,
+    corpus_size,
+    finetuning_values,
+    recipe_as_flags,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -58,27 +60,61 @@ def configure(given: Mapping[str, Any]) -> TrainConfig:
         base = _base_checkpoint(flags)
         inherited = {} if base is None else _inherited_from(base, flags)
         if leaves_recipe_open(given):
-            inherited["recipe"] = _choose_recipe(dataclasses.replace(flags, **inherited), base)
-        if inherited.get("recipe", flags.recipe) == FINETUNE:
-            inherited |= _finetuning_values(dataclasses.replace(flags, **inherited), base)
-        settings = resolve(given, inherited)
-        if settings.grow_vocabulary and base is not None and base.vocabulary is not None:
-            inherited["new_pieces_for"] = _new_languages(base.vocabulary, settings)
-            settings = resolve(given, inherited)
+            inherited["recipe"] = choose_recipe(dataclasses.replace(flags, **inherited), base)
+        flags, sizing = dataclasses.replace(flags, **inherited), None
+        if flags.recipe == FINETUNE:
+            inherited |= finetuning_values(flags, base)
+        elif flags.recipe == AUTO:
+            sizing = auto_sizing(flags, base)
+        inherited |= _left_by_earlier_runs(resolve(given, inherited, sizing), base)
+        settings = resolve(given, inherited, sizing)
         if settings.recipe is None:
             _check_that_no_recipe_is_meant(settings)
-        if settings.spm_vocab_size and (earlier := _earlier_spm_options(settings, base)):
-            inherited |= earlier
-            settings = resolve(given, inherited)
-        if settings.pack and _goes_on_in_one_packed_shape(settings, base):
-            inherited["one_packed_shape"] = True
-            settings = resolve(given, inherited)
+
         prepared = _prepare_text(settings, base) if settings.trainpref else None
-        if settings.recipe is not None:
-            if settings.share_all_embeddings and "share_all_embeddings" not in {*given, *inherited}:
-                _share_what_the_data_allows(settings, prepared)
-            logger.info("recipe %s: %s", settings.recipe, _recipe_as_flags(settings))
+        on_data = dataclasses.replace(settings, data=prepared or settings.data)
+        if sizing is not None and prepared:
+            sizing = dataclasses.replace(sizing, corpus=corpus_size(on_data))
+        if settings.share_all_embeddings and "share_all_embeddings" not in {*given, *inherited}:
+            inherited |= _sharing_that_the_data_allows(on_data) if settings.recipe else {}
+        final = partial(_final, given, inherited, sizing, prepared)
+        if sizing is None:
+            return final(1)
+    cfg = grouped(resolve(given, inherited, sizing), prepared)
+    return dataclasses.replace(cfg, for_workers=final)
+
+
+def _final(
+    given: Mapping[str, Any],
+    inherited: Mapping[str, Any],
+    sizing: Sizing | None,
+    prepared: str | None,
+    workers: int,
+) -> TrainConfig:
+    settings = resolve(given, inherited, sizing and dataclasses.replace(sizing, workers=workers))
+    if settings.recipe is not None:
+        logger.info("recipe %s: %s", settings.recipe, recipe_as_flags(settings))
     return grouped(settings, prepared)
+
+
+def _left_by_earlier_runs(settings: TrainSettings, base: Checkpoint | None) -> dict[str, Any]:
+    """What follows from the model to fine-tune, or from the run to resume."""
+    values: dict[str, Any] = {}
+    if settings.grow_vocabulary and base is not None and base.vocabulary is not None:
+        values["new_pieces_for"] = _new_languages(base.vocabulary, settings)
+    if settings.spm_vocab_size:
+        values |= _earlier_spm_options(settings, base)
+    if settings.pack and _goes_on_in_one_packed_shape(settings, base):
+        values["one_packed_shape"] = True
+    return values
+
+
+def _sharing_that_the_data_allows(settings: TrainSettings) -> dict[str, bool]:
+    """A recipe shares all embeddings, which takes one dictionary for both languages."""
+    vocabulary = DataDirectory(settings).vocabulary
+    if vocabulary.source == vocabulary.target:
+        return {}
+    return {"share_all_embeddings": False, "share_decoder_input_output_embed": True}
 
 
 def _base_checkpoint(flags: TrainSettings) -> Checkpoint | None:
@@ -119,40 +155,6 @@ def _languages_of(model: Vocabulary, flags: TrainSettings) -> dict[str, Any]:
     elif not (source and target):
         source, target = model.languages.direction(source, target)
     return {"source_lang": source, "target_lang": target}
-
-
-def _choose_recipe(flags: TrainSettings, base: Checkpoint | None) -> str:
-    if flags.fine_tunes:
-        # A run that began before there was a recipe for fine-tuning goes on with the one it had.
-        _, latest = latest_checkpoint(flags) or ("", None)
-        stored = {} if latest is None else latest.settings
-        restored = stored.get("reset_optimizer") and stored.get("restore_file")
-        before = stored.get("finetune_from_model") or restored
-        is_own = before and files.same_place(before, str(flags.starts_from))
-        return (stored.get("recipe") if is_own else None) or FINETUNE
-    if base is not None and base.settings.get("recipe") == FINETUNE:
-        return FINETUNE
-    return recipe_for(*_count_pairs(flags))
-
-
-def _finetuning_values(flags: TrainSettings, base: Checkpoint | None) -> dict[str, Any]:
-    """The parts of the recipe that follow from the model."""
-    if not flags.starts_from:
-        raise InputError(f"--recipe {FINETUNE} needs a model.", "Add --finetune-from-model.")
-    if base is None:
-        return {}
-    model, loss = ModelOptions.from_dict(base.settings), CriterionOptions.from_dict(base.settings)
-    values: dict[str, Any] = {
-        "lr": [finetune_rate(model.decoder.width, with_lora=flags.lora_rank > 0)]
-    }
-    if base.settings.get("criterion") in CROSS_ENTROPIES:
-        values["label_smoothing"] = loss.smoothing
-    if "max_tokens" in recipe_values(FINETUNE, flags.given).keys() - flags.given:
-        values["max_tokens"] = finetune_tokens(sum(_count_pairs(flags)))
-    if not flags.fine_tunes:
-        values["grow_vocabulary"] = False  # the optimiser's state is tied to its rows
-    # An --arch alone does not tell what the model's own recipe added to it, such as pre-norm.
-    return values | (model.to_dict() if flags.arch == model.arch else {})
 
 
 def _new_languages(model: Vocabulary, settings: TrainSettings) -> list[str]:
@@ -217,49 +219,6 @@ def _goes_on_in_one_packed_shape(settings: TrainSettings, base: Checkpoint | Non
         earlier = base or load_checkpoint(settings.restore_file, "none")
     stored = {} if earlier is None else earlier.settings
     return bool(stored.get("pack") and stored.get("one_packed_shape", True))
-
-
-def _count_pairs(flags: TrainSettings) -> list[int]:
-    """Of each direction."""
-    if not flags.trainpref:
-        directions = DataDirectory(flags).each_direction()
-        return [
-            len(each.subset(flags.train_subset, sys.maxsize, combine=True)) for each in directions
-        ]
-    corpus = PreprocessSettings.from_dict(
-        {**vars(flags), "dataset_impl": "mmap", "task": "translation"}
-    )
-    corpus.check()
-    counts = []
-    for pair in find_pairs(corpus):
-        context = read_context(pair.settings)
-        if corpus.removes("malformed"):
-            context.remove_malformed = lambda *_: None  # preparing the text reports them
-        count = sum(
-            len(block.lines) for each in pair.inputs["train"] for block in each.blocks(context)
-        )
-        counts += [count] * (1 + ((context.target_lang, context.source_lang) in corpus.directions))
-    return counts
-
-
-def _share_what_the_data_allows(settings: TrainSettings, prepared: str | None) -> None:
-    """A recipe shares all embeddings, which takes one dictionary for both languages."""
-    data = DataDirectory(dataclasses.replace(settings, data=prepared or settings.data))
-    if data.vocabulary.source != data.vocabulary.target:
-        settings.share_all_embeddings, settings.share_decoder_input_output_embed = False, True
-
-
-def _recipe_as_flags(settings: TrainSettings) -> str:
-    """The recipe's settings as they stand after the user's flags."""
-    words = []
-    for name in recipe_values(settings.recipe, settings.given):
-        value = getattr(settings, name)
-        if value is True:
-            words.append(flag_of(name))
-        elif value is not False and value is not None:
-            text = ",".join(map(str, value)) if isinstance(value, list) else value
-            words.append(f"{flag_of(name)} {text}")
-    return " ".join(words)
 
 
 def _prepare_text(settings: TrainSettings, base: Checkpoint | None) -> str:

@@ -1,6 +1,7 @@
 """One worker's part in a training job: it builds the Trainer, runs it, and reports the verdict."""
 
 import logging
+import math
 import platform
 import sys
 import uuid
@@ -47,6 +48,8 @@ def train(cfg: TrainConfig, backend: Backend, callbacks: Sequence[Callback] = ()
         stack.enter_context(logging_to(sys.stdout, None if rank else cfg.log.log_file))
         if rank:
             stack.enter_context(muted())
+        if cfg.for_workers is not None:
+            cfg = cfg.for_workers(backend.world_size)
         stack.enter_context(explaining_memory_errors(cfg.batch, rank))
         load_user_dir(cfg.job.user_dir)
         task, directory = build_task(cfg), None
@@ -125,7 +128,27 @@ def build_trainer(
     # fairseq may save with the whole epoch consumed.
     if state.position >= trainer.loader.batches_in(state.epoch):
         state.start_next_epoch()
+    _warn_of_an_end_in_warmup(trainer)
     return trainer, start
+
+
+def _warn_of_an_end_in_warmup(trainer: Trainer) -> None:
+    """Later epochs are taken to have as many batches as this one."""
+    optim, state = trainer.cfg.optim, trainer.state
+    ends = [optim.max_update] if optim.max_update else []
+    if optim.max_epoch:
+        batches, updates = trainer.loader.batches_in(state.epoch), state.num_updates
+        # No epoch is without an update, so the warm-up's length bounds those to look at.
+        for epoch in range(state.epoch, optim.max_epoch + 1)[: optim.warmup + 1]:
+            left = batches - (state.position if epoch == state.epoch else 0)
+            updates += math.ceil(left / (state.world_size * optim.batches_per_update(epoch)))
+        ends.append(updates)
+    if ends and state.num_updates < min(ends) <= optim.warmup:
+        logger.warning(
+            f"this run ends after {min(ends):,} updates, within its warm-up of {optim.warmup:,}, "
+            "so it never trains at the full rate. Shorten the warm-up, train for longer, or make "
+            "the batch of all workers together smaller"
+        )
 
 
 def _built_in_callbacks(cfg: TrainConfig, rank: int) -> list[Callback]:

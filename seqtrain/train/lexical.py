@@ -51,7 +51,8 @@ def lexical_init(model: Transformer, pairs: Dataset) -> None:
     for table in {source, target}:
         table.mul_(_EMBEDDING_SCALE)
     for layer in model.decoder.layers:
-        assert isinstance(attention := layer.encoder_attn, Attention)
+        attention = layer.encoder_attn
+        assert isinstance(attention, Attention)
         attention.q_proj.weight.copy_(attention.k_proj.weight.mul_(_KEY_GAIN))
         attention.out_proj.weight.copy_(attention.v_proj.weight.T)
 

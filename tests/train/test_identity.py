@@ -105,8 +105,8 @@ def test_a_rate_alone_never_drops_the_recipe_silently(data, tmp_path):
     assert "WARNING | seqtrain.train.configure | with --lr, no recipe" in fresh
     assert "WARNING" not in seqtrain(*job, tmp_path / "run", "--max-update", 1).out
     longer = *job, tmp_path / "run", "--max-update", 2, "--lr", 0.005
-    assert "Add --recipe small-fast" in seqtrain(*longer, status=2).err
-    seqtrain(*longer, "--recipe", "small-fast")
+    assert "Add --recipe auto" in seqtrain(*longer, status=2).err
+    seqtrain(*longer, "--recipe", "auto")
     assert curve(tmp_path / "run", "num_updates") == [1, 2]
 
 

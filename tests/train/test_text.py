@@ -6,7 +6,7 @@ import pytest
 
 from seqtrain import parse_args
 from seqtrain.cli.demo_corpus import write_corpus
-from seqtrain.config.recipes import RECIPES, recipe_for
+from seqtrain.config.recipes import RECIPES
 from tests.support.commands import TINY_MODEL, curve, record, seqtrain
 from tests.support.corpora import make_data
 from tests.train.jobs import assert_same_weights, train
@@ -29,7 +29,7 @@ def test_text_alone_gets_a_printed_recipe_and_a_config_that_repeats_the_run(text
     first, second = tmp_path / "first", tmp_path / "second"
     out = seqtrain("train", *text.split(), "--max-update", 1, "--save-dir", first).out
     name, flags = re.search(r"\| recipe (\S+): (.*)", out).groups()
-    assert name == recipe_for(80) == settings_of(first)["recipe"]
+    assert name == "auto" == settings_of(first)["recipe"]
     printed = parse_args([*text.split(), *flags.split(), "--max-update=1", f"--save-dir={first}"])
     assert printed.to_dict() == {**settings_of(first), "recipe": None}
 

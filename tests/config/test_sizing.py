@@ -1,0 +1,177 @@
+"""The recipe `auto`."""
+
+import math
+import re
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.config import sizing
+from seqtrain.config.resolve import resolve
+from seqtrain.config.sizing import CorpusSize, Sizing
+from tests.support.commands import TINY, TINY_MODEL, curve, record, seqtrain, seqtrain_process
+from tests.support.corpora import make_data
+
+pairs = st.floats(math.log(500), math.log(100_000_000)).map(lambda log: round(math.exp(log)))
+corpora = st.builds(lambda n, length: CorpusSize(n, n * length, 90), pairs, st.integers(8, 40))
+devices = st.sampled_from([1, 2, 3, 8, 32, 256, 2048])
+
+
+def sized(corpus, workers=1, **flags):
+    return resolve({"data": "d", **flags}, {"recipe": "auto"}, Sizing(corpus, workers=workers))
+
+
+def batch_of(settings, workers):
+    return settings.max_tokens * settings.update_freq[0] * workers
+
+
+@given(corpora, devices)
+def test_more_devices_leave_a_run_many_of_its_updates_and_a_short_warm_up(corpus, workers):
+    alone, many = sized(corpus), sized(corpus, workers)
+    assert many.max_update >= alone.max_update / 3  # a half, but for the rounding of batches
+    assert 0 < many.warmup_updates <= many.max_update / 10
+    assert many.lr[0] <= 1.7 * alone.lr[0]
+    for name in ("arch", "encoder_layers", "dropout", "optimizer"):
+        assert getattr(many, name) == getattr(alone, name)
+
+
+@given(corpora, devices, st.integers(1, 30))
+def test_a_run_of_given_epochs_does_not_end_in_its_warm_up(corpus, workers, epochs):
+    settings = sized(corpus, workers, max_epoch=epochs)
+    updates = epochs * math.ceil(corpus.tokens / batch_of(settings, workers))
+    assert settings.warmup_updates <= updates / 10 and not settings.max_update
+
+
+@given(corpora, st.sampled_from([2, 4, 8]), st.sampled_from([{}, {"max_tokens": 3584}]))
+def test_workers_and_update_freq_trade_for_each_other(corpus, count, flags):
+    one = sized(corpus, 1, update_freq=[count], **flags).to_dict()
+    many = sized(corpus, count, update_freq=[1], **flags).to_dict()
+    assert one == {**many, "update_freq": [count]}
+
+
+@given(corpora, devices, st.integers(1, 1024))
+def test_a_batch_holds_the_longest_pair(corpus, workers, longest):
+    settings = sized(corpus._replace(longest=longest), workers)
+    assert settings.max_tokens >= longest
+    assert (settings.max_tokens_valid or settings.max_tokens) >= 1024
+
+
+def test_wmt_gets_about_the_published_settings():
+    """Vaswani et al., 2017: base, for 100,000 updates of 25,000 tokens on 8 GPUs."""
+    settings = sized(CorpusSize(4_500_000, 130_000_000, 250), 8)
+    assert (settings.encoder_embed_dim, settings.encoder_layers, settings.dropout) == (512, 6, 0.1)
+    assert batch_of(settings, 8) == pytest.approx(25_000, rel=0.35)
+    assert settings.max_update == pytest.approx(100_000, rel=0.35)
+    assert (settings.optimizer, settings.warmup_updates) == ("adam", 4000)
+    smaller = sized(CorpusSize(4_500_000, 130_000_000, 250), max_tokens=4096)
+    assert batch_of(smaller, 1) == batch_of(settings, 8)
+
+
+def test_a_large_alphabet_gets_room_for_subwords():
+    assert (
+        Sizing.of_text(1000, 60_000, 3000).pieces >= 6000 > Sizing.of_text(1000, 60_000, 90).pieces
+    )
+
+
+@pytest.mark.parametrize(
+    ("tokens", "flags", "optimizer"),
+    [
+        (10**5, {}, "muon"),
+        (10**5, {"ddp_backend": "fully_sharded"}, "adam"),
+        (10**5, {"arch": "transformer"}, "adam"),
+        (10**8, {"muon_lr": 0.01}, "muon"),
+    ],
+)
+def test_the_optimiser_suits_the_other_flags(tokens, flags, optimizer):
+    assert sized(CorpusSize(tokens // 20, tokens), **flags).optimizer == optimizer
+
+
+def settings_of(run):
+    return record(run, "run")[-1]["settings"]
+
+
+def test_a_run_with_no_flags_ends_at_a_rate_of_zero_and_has_learned(data, tmp_path):
+    out = seqtrain("train", data, "--cpu", *TINY_MODEL, "--save-dir", tmp_path).out
+    assert "WARNING" not in out
+    printed = int(re.search(r"recipe auto: .*--max-update (\d+)", out)[1])
+    assert len(curve(tmp_path)) == printed and curve(tmp_path, "lr")[-1] == 0
+    assert record(tmp_path, "valid")[-1]["loss"] < curve(tmp_path)[0] - 1
+
+
+def test_a_run_resumes_with_its_own_values_under_another_rule(data, tmp_path, monkeypatch):
+    job = "train", data, "--cpu", "--max-update", 4, "--save-dir"
+    seqtrain(*job, tmp_path / "whole")
+    seqtrain(*job, tmp_path / "parts", "--stop-at-update", 2)
+    monkeypatch.setattr(sizing, "_MODELS", {0: ("transformer_tiny", 1)})
+    monkeypatch.setattr(sizing, "_PLANS", [p._replace(dropout=0.5) for p in sizing._PLANS])
+    seqtrain(*job, tmp_path / "parts")
+    whole, parts = (load_checkpoint(tmp_path / name).model for name in ("whole", "parts"))
+    torch.testing.assert_close(parts, whole, atol=0, rtol=0)
+
+
+def test_a_trial_run_goes_on_to_the_recipes_end(data, tmp_path):
+    job = "train", data, "--cpu", *TINY_MODEL, "--save-dir", tmp_path
+    seqtrain(*job, "--max-update", 2)
+    seqtrain(*job, "--stop-at-update", 3)
+    assert len(curve(tmp_path)) == 3 < settings_of(tmp_path)["max_update"]
+
+
+def test_a_requeued_job_keeps_its_batch_on_fewer_devices():
+    corpus = CorpusSize(29_000, 450_000)
+    first = sized(corpus, 8)
+    again = resolve({"data": "d"}, {"recipe": "auto"}, Sizing(corpus, None, 2, first.sized, 8))
+    assert again.to_dict() == {**first.to_dict(), "update_freq": [4]}
+
+
+def test_a_run_keeps_a_named_recipe(data, tmp_path):
+    job = "train", data, "--cpu", *TINY_MODEL, "--save-dir", tmp_path
+    seqtrain(*job, "--recipe", "base", "--max-update", 1)
+    seqtrain(*job, "--max-update", 2)
+    assert settings_of(tmp_path)["recipe"] == "base"
+
+
+def test_all_shards_count(tmp_path):
+    data = make_data(tmp_path, train=4000)
+    for name, folders in (("one", data), ("four", ":".join([str(data)] * 4))):
+        seqtrain(
+            "train", folders, *TINY_MODEL, "--stop-at-update", 0, "--save-dir", tmp_path / name
+        )
+    one, four = settings_of(tmp_path / "one"), settings_of(tmp_path / "four")
+    assert four["dropout"] < one["dropout"]
+    assert four["max_update"] * four["max_tokens"] > one["max_update"] * one["max_tokens"]
+
+
+@pytest.mark.slow
+def test_two_workers_size_the_job_for_two(tmp_path):
+    data = make_data(tmp_path, train=4000)
+    job = "train", data, "--cpu", *TINY_MODEL, "--stop-at-update", 2, "--save-dir"
+    out = seqtrain_process(*job, tmp_path / "two", "--distributed-world-size", 2).out
+    assert out.count("recipe auto") == 1
+    seqtrain(*job, tmp_path / "one", "--update-freq", 2)
+    assert curve(tmp_path / "two") == pytest.approx(curve(tmp_path / "one"), abs=1e-3)
+    for name in ("max_update", "lr"):
+        assert settings_of(tmp_path / "two")[name] == settings_of(tmp_path / "one")[name]
+
+
+@pytest.mark.parametrize(
+    ("flags", "updates"),
+    [
+        ("--max-update 3", 3),
+        ("--max-update 11", None),
+        ("--max-epoch 2", 8),
+        ("--max-epoch 3", None),
+        ("--max-epoch 4 --update-freq 1,2", 10),
+        ("--max-epoch 1000000000", None),
+    ],
+)
+def test_a_run_that_ends_in_its_warm_up_is_told_so(data, tmp_path, flags, updates):
+    """An epoch has four batches."""
+    job = "train", data, *TINY, "--batch-size", 50, "--required-batch-size-multiple", 1
+    job += "--warmup-updates", 10, "--stop-at-update", 0, "--save-dir", tmp_path
+    found = re.search(
+        r"ends after (\d+) updates, within its warm-up", seqtrain(*job, *flags.split()).out
+    )
+    assert (found and int(found[1])) == updates
