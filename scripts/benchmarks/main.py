@@ -20,7 +20,9 @@ from benchmarks.workloads import Bench
 _USUAL = (preprocessing.preprocess, training.small, training.medium, decoding.decoding)
 _OTHERS = (
     training.epoch,
+    training.busy,
     quality.bleu,
+    quality.few,
     finetuning.finetune,
     finetuning.lora,
     numerics.sparse,

@@ -29,13 +29,10 @@ def peer(module: str, *words: object) -> Command:
 
 
 def run(
-    command: Command, pause_at: str = "", meanwhile: Callable[[float], bool] = bool
+    command: Command, pause_at: str = "", meanwhile: Callable[[float], object] = float
 ) -> Finished:
-    """At each line that holds `pause_at`, the process and its clock stop for `meanwhile(seconds)`.
-
-    If that returns True, the process is ended.
-    """
-    words, lines, ended = [str(word) for word in command], [], False
+    """At each line with `pause_at`, the process and its clock stop for `meanwhile(seconds)`."""
+    words, lines = [str(word) for word in command], []
     environment = {**os.environ, "PYTHONUNBUFFERED": "1"}
     origin = time.perf_counter()
     process = subprocess.Popen(
@@ -48,13 +45,13 @@ def run(
             lines.append((seconds, line.rstrip("\n")))
             if pause_at and pause_at in line.lower():
                 os.kill(process.pid, signal.SIGSTOP)
-                ended = meanwhile(seconds)
-                os.kill(process.pid, signal.SIGKILL if ended else signal.SIGCONT)
+                meanwhile(seconds)
+                os.kill(process.pid, signal.SIGCONT)
                 origin = time.perf_counter() - seconds
     except BaseException:
         process.kill()
         raise
     _, status, usage = os.wait4(process.pid, 0)
-    if status and not ended:
+    if status:
         sys.exit("\n".join([f"{' '.join(words)} failed:", *(line for _, line in lines[-20:])]))
     return Finished(lines, time.perf_counter() - origin, usage.ru_maxrss / 1024)

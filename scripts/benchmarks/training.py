@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -121,3 +123,22 @@ def epoch(bench: Bench) -> None:
 
     packed = {name: partial(whole, more) for name, more in _our_modes().items() if more}
     race("one epoch", "tokens/s", {"fairseq": partial(whole, None), **packed}, bench.repeats)
+
+
+def busy(bench: Bench) -> None:
+    """tokens a second of the default recipe, alone and beside a process that only spins"""
+    flags = ["--cpu", *for_updates(20, 180)]
+
+    def alone() -> Lap:
+        finished, _ = ours(bench.data, bench.fresh_folder(), flags)
+        return Lap(steady_rate(finished), finished.megabytes)
+
+    def beside_one() -> Lap:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as spinner:
+            try:
+                return alone()
+            finally:
+                spinner.kill()
+
+    contenders = {"alone": alone, "beside one busy process": beside_one}
+    race("the default recipe", "tokens/s", contenders, bench.repeats)
