@@ -89,7 +89,7 @@ def plot(curves: dict[str, list[Curve]], path: Path) -> None:
 
 
 def few(bench: Bench) -> None:
-    """validation BLEU and time with no flags, on the first 1,000 and 4,000 pairs, a seed a repeat"""
+    """BLEU and time with no flags on the first 1,000 and 4,000 pairs, a seed a repeat"""
     source, target = bench.source, bench.target
     references = [read_lines(bench.corpus / f"valid.{target}")]
     print(f"\n| pairs, {source}-{target} | seed | seconds | sacreBLEU |")

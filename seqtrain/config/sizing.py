@@ -36,9 +36,9 @@ class _Plan(NamedTuple):
 
 # A corpus between two rows gets values between theirs, on a logarithmic scale.
 _PLANS = [
-    _Plan(10_000, 1_000, 0.3, 512, 40, 50),
-    _Plan(20_000, 1_500, 0.3, 512, 25, 50),
-    _Plan(70_000, 3_000, 0.15, 1_024, 10, 60),
+    _Plan(8_000, 1_500, 0.3, 512, 30, 50),
+    _Plan(17_000, 2_400, 0.27, 512, 22, 50),
+    _Plan(65_000, 4_000, 0.17, 1_024, 14, 60),
     _Plan(450_000, 8_000, 0.05, 1_024, 3.5, 100),
     _Plan(1_400_000, 8_000, 0.01, 2_048, 3.5, 100),
     _Plan(5_000_000, 16_000, 0.1, 4_096, 8, 400),
@@ -47,9 +47,12 @@ _PLANS = [
     _Plan(1_000_000_000, 32_000, 0.1, 65_536, 8, 4_000),
     _Plan(3_000_000_000, 32_000, 0.1, 131_072, 4, 4_000),
 ]
+_FEW_TOKENS = 150_000
+"""A model learns fewer by heart, unless it is held back by more than dropout."""
 # From this many tokens on: the architecture, and its layers on each side.
 _MODELS = {
-    0: ("transformer_small", 3),
+    0: ("transformer_small", 2),
+    _FEW_TOKENS: ("transformer_small", 3),
     3_000_000: ("transformer_medium", 4),
     20_000_000: ("transformer", 6),
     300_000_000: ("transformer_wmt_en_de_big_t2t", 6),
@@ -119,7 +122,9 @@ def _training_values(corpus: CorpusSize, settings: TrainSettings, workers: int) 
     values["validate_interval"] = max(1, _TOKENS_BETWEEN_VALIDATIONS // (updates_an_epoch * batch))
     # It needs one width, and a large model has the time to find a lexicon by itself.
     values["lexical_init"] = settings.encoder_embed_dim == settings.decoder_embed_dim < 512
-    return values | _optimizer_values(settings, math.sqrt(2 * ratio / (1 + ratio)))
+    is_few = corpus.tokens < _FEW_TOKENS
+    values["rdrop_alpha"] = 2.0 if is_few else 0.0
+    return values | _optimizer_values(settings, math.sqrt(2 * ratio / (1 + ratio)), is_few=is_few)
 
 
 def _batch_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -> dict[str, Any]:
@@ -150,7 +155,7 @@ def _given_slots(corpus: CorpusSize, settings: TrainSettings) -> int | None:
     return min(limits, default=None)
 
 
-def _optimizer_values(settings: TrainSettings, gain: float) -> dict[str, Any]:
+def _optimizer_values(settings: TrainSettings, gain: float, *, is_few: bool) -> dict[str, Any]:
     """Muon for the small models, where it is measured. `gain` is the batch's share in the rate."""
     width = settings.decoder_embed_dim
     if "optimizer" in settings.given:
@@ -164,9 +169,9 @@ def _optimizer_values(settings: TrainSettings, gain: float) -> dict[str, Any]:
     gain *= min(1, math.sqrt(128 / width))
     return {
         "optimizer": "muon",
-        "lr": [_rounded(0.01 * gain)],
+        "lr": [_rounded((0.006 if is_few else 0.01) * gain)],
         "muon_lr": _rounded(0.014 * gain),
-        "weight_decay": 0.1,
+        "weight_decay": 0.2 if is_few else 0.1,
     }
 
 

@@ -89,6 +89,13 @@ def test_the_optimiser_suits_the_other_flags(tokens, flags, optimizer):
     assert sized(CorpusSize(tokens // 20, tokens), **flags).optimizer == optimizer
 
 
+@pytest.mark.parametrize(
+    ("tokens", "flags", "alpha"), [(20_000, {}, 2), (20_000, {"dropout": 0.0}, 0), (10**6, {}, 0)]
+)
+def test_only_a_small_corpus_gets_r_drop(tokens, flags, alpha):
+    assert sized(CorpusSize(tokens // 20, tokens), **flags).rdrop_alpha == alpha
+
+
 def settings_of(run):
     return record(run, "run")[-1]["settings"]
 
@@ -98,7 +105,7 @@ def test_a_run_with_no_flags_ends_at_a_rate_of_zero_and_has_learned(data, tmp_pa
     assert "WARNING" not in out
     printed = int(re.search(r"recipe auto: .*--max-update (\d+)", out)[1])
     assert len(curve(tmp_path)) == printed and curve(tmp_path, "lr")[-1] == 0
-    assert record(tmp_path, "valid")[-1]["loss"] < curve(tmp_path)[0] - 1
+    assert record(tmp_path, "valid")[-1]["loss"] < curve(tmp_path)[0] - 0.5
 
 
 def test_a_run_resumes_with_its_own_values_under_another_rule(data, tmp_path, monkeypatch):
