@@ -25,7 +25,7 @@ def resizing_loss(hidden, projection, labels, mask, smoothing):
     """Cuts the padding out, and takes the cross-entropy with the smoothed label, in float64."""
     real = mask > 0
     log_probs = (hidden[real].double() @ projection.double().T).log_softmax(-1)
-    label = torch.eye(len(projection), dtype=torch.float64)[labels[real]]
+    label = F.one_hot(labels[real], len(projection)).double()
     smoothed = label * (1 - smoothing) + (1 - label) * smoothing / (len(projection) - 1)
     return -(smoothed * log_probs).sum(), -(label * log_probs).sum()
 
@@ -54,13 +54,18 @@ def test_value_and_gradients_equal_the_resizing_formula(
     assert_matches(ops, inputs(tokens, width, vocabulary), smoothing, scale)
 
 
-def test_they_do_across_chunks(ops):
-    assert_matches(ops, inputs(2500, 4, 1003), 0.1)
+long_or_wide = pytest.mark.parametrize(("tokens", "vocabulary"), [(2500, 1003), (300, 10_007)])
 
 
-def test_a_bias_is_a_column_of_the_projection_whose_input_is_one(ops):
-    hidden, projection, *rest = inputs(2500, 4, 1003)
-    bias = torch.linspace(-2, 2, 1003).requires_grad_()
+@long_or_wide
+def test_they_do_across_chunks(ops, tokens, vocabulary):
+    assert_matches(ops, inputs(tokens, 4, vocabulary), 0.1)
+
+
+@long_or_wide
+def test_a_bias_is_a_column_of_the_projection_whose_input_is_one(ops, tokens, vocabulary):
+    hidden, projection, *rest = inputs(tokens, 4, vocabulary)
+    bias = torch.linspace(-2, 2, vocabulary).requires_grad_()
     ours = linear_cross_entropy(hidden, projection, *rest, ops, bias=bias, smoothing=0.1).objective
     wider = F.pad(hidden, (0, 1), value=1), torch.cat([projection, bias[:, None]], 1)
     expected, _ = resizing_loss(*wider, *rest, 0.1)

@@ -17,6 +17,8 @@ _LOGITS_IN_A_CHUNK = 1 << 21
 _SEARCHED_ROWS_A_THREAD = 100
 # Below this many multiply-adds, calling oneDNN costs more than it gains.
 _SMALL_PRODUCT = 1 << 22
+# On an AMD EPYC, MKL loses a third of its speed where a result has more columns than this.
+_MOST_COLUMNS, _COLUMNS_A_THREAD = 10_000, 256
 
 
 class TorchCpuOps(EagerOps):
@@ -44,6 +46,8 @@ class TorchCpuOps(EagerOps):
         if self._takes_onednn(x, len(weight)):
             out: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
             return out
+        if len(weight) > _MOST_COLUMNS and x.dtype == torch.float32 and x.dim() == 2:
+            return _product_in_blocks(x, weight, bias)
         return F.linear(x, weight, bias)
 
     def sum_rows(self, x: Tensor) -> Tensor:
@@ -55,16 +59,18 @@ class TorchCpuOps(EagerOps):
         return self.product(left, right.T)
 
     def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-        if total is None or left.dtype != total.dtype or self._prefers_onednn:
+        if left.dtype != torch.float32 or self._prefers_onednn:
             return super().add_product(total, left, right)
-        return total.addmm_(left, right)
+        # Laid out as its transpose, the sum has few columns, and is added to a gradient as it is.
+        return (right.T @ left.T if total is None else total.T.addmm_(right.T, left.T)).T
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        is_plain = x.dtype == torch.float32 and not self._takes_onednn(x, len(weight))
-        if is_plain or torch.is_autocast_enabled("cpu"):
+        if torch.is_autocast_enabled("cpu"):
             return F.linear(x, weight, bias)
         if not torch.is_grad_enabled():
             return self.product(x, weight, bias)
+        if x.dtype == torch.float32 and not self._takes_onednn(x, len(weight)):
+            return F.linear(x, weight, bias)
         out: Tensor = _LinearFunction.apply(self, x, weight, bias)
         return out
 
@@ -86,6 +92,17 @@ class TorchCpuOps(EagerOps):
     def unique(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         unique: tuple[Tensor, Tensor] = ids.unique(return_inverse=True)
         return unique
+
+
+def _product_in_blocks(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out, size = x.new_empty(len(x), len(weight)), _COLUMNS_A_THREAD * torch.get_num_threads()
+    for start in range(0, len(weight), size):
+        block = slice(start, start + size)
+        if bias is None:
+            torch.mm(x, weight[block].T, out=out[:, block])
+        else:
+            torch.addmm(bias[block], x, weight[block].T, out=out[:, block])
+    return out
 
 
 class _LinearFunction(torch.autograd.Function):
