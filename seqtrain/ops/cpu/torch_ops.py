@@ -14,7 +14,7 @@ from seqtrain.ops.mask import AttentionMask
 
 # A chunk's logits should stay in the cache between the products that use them.
 _LOGITS_IN_A_CHUNK = 1 << 21
-_SEARCHED_ROWS_A_THREAD = 100
+_SEARCHED_ROWS_A_THREAD = 240
 # Below this many multiply-adds, calling oneDNN costs more than it gains.
 _SMALL_PRODUCT = 1 << 22
 # On an AMD EPYC, MKL loses a third of its speed where a result has more columns than this.
