@@ -91,8 +91,8 @@ def resolve(
     from_recipe = recipe_values(recipe, given, sized)
     if recipe == AUTO and sizing is None:
         del from_recipe["lr_scheduler"]  # it has no end yet
-    if values.get("dropout") == 0:
-        from_recipe.pop("rdrop_alpha", None)  # its two passes would be the same
+    if values.get("dropout") == 0 and "rdrop_alpha" not in given:
+        values["rdrop_alpha"] = 0.0  # its two passes would be the same
     if recipe == FINETUNE and values.get("disable_validation"):
         from_recipe = {key: FINETUNE_UNVALIDATED.get(key, v) for key, v in from_recipe.items()}
     settings = _merged(given, values, from_recipe)

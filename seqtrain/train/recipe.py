@@ -15,8 +15,8 @@ from seqtrain.config.recipes import (
     AUTO,
     FINETUNE,
     RECIPES,
-    finetune_rate,
     finetune_tokens,
+    finetune_training,
     recipe_for,
     recipe_values,
 )
@@ -70,23 +70,27 @@ def finetuning_values(flags: TrainSettings, base: Checkpoint | None) -> dict[str
     if base is None:
         return {}
     model, loss = ModelOptions.from_dict(base.settings), CriterionOptions.from_dict(base.settings)
-    values: dict[str, Any] = {
-        "lr": [finetune_rate(model.decoder.width, with_lora=flags.lora_rank > 0)]
-    }
+    # An --arch alone does not tell what the model's own recipe added to it, such as pre-norm.
+    values = model.to_dict() if flags.arch == model.arch else {}
+    pairs, with_lora = _count_pairs(flags), flags.lora_rank > 0
+    values |= finetune_training(pairs, model.decoder.width, model.dropout, with_lora=with_lora)
     if base.settings.get("criterion") in CROSS_ENTROPIES:
         values["label_smoothing"] = loss.smoothing
     if "max_tokens" in recipe_values(FINETUNE, flags.given).keys() - flags.given:
-        values["max_tokens"] = finetune_tokens(_count_pairs(flags))
+        values["max_tokens"] = finetune_tokens(pairs)
     if not flags.fine_tunes:
         values["grow_vocabulary"] = False  # the optimiser's state is tied to its rows
-    # An --arch alone does not tell what the model's own recipe added to it, such as pre-norm.
-    return values | (model.to_dict() if flags.arch == model.arch else {})
+    return values
 
 
 def recipe_as_flags(settings: TrainSettings) -> str:
     """The recipe's settings as they stand after the user's flags."""
     words, unused = [], settings.unused_in_any_group()
-    for name in recipe_values(settings.recipe, settings.given, settings.sized):
+    names = recipe_values(settings.recipe, settings.given, settings.sized)
+    names.pop("rdrop_alpha", None)
+    if settings.rdrop_alpha:
+        names |= dict.fromkeys(["dropout", "rdrop_alpha"])
+    for name in names:
         value = None if name in unused else getattr(settings, name)
         if value is True:
             words.append(flag_of(name))

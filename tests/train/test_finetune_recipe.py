@@ -16,6 +16,7 @@ def settings_of(run):
 def base(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
     flags = "--max-update", 30, "--warmup-updates", 2, "--label-smoothing", 0.2, "--max-tokens", 256
+    flags += "--dropout", 0.1
     seqtrain("train", data, *TINY_MODEL, *flags, "--save-dir", folder)
     return folder
 
@@ -70,7 +71,17 @@ def test_the_rate_falls_with_the_width_and_rises_for_adapters(data, tmp_path):
         seqtrain("train", data, *TINY_MODEL, *sizes, "--save-dir", run / "base")
         tune(data, run / "base", run, "--stop-at-update", 0, *more)
         rates += settings_of(run)["lr"]
-    assert rates == [4e-4, 1e-4, 1e-3]
+    assert rates == [2.5 * 4e-4, 1e-4, 1e-3]
+
+
+@pytest.mark.parametrize(
+    ("flags", "dropout", "rdrop"),
+    [("", 0.2, 2), ("--dropout 0.05", 0.05, 2), ("--dropout 0", 0, 0), ("--lora-rank 1", 0.1, 0)],
+)
+def test_a_small_model_on_few_pairs_is_regularised(data, base, tmp_path, flags, dropout, rdrop):
+    out = tune(data, base, tmp_path, "--stop-at-update", 0, *flags.split())
+    assert settings_of(tmp_path).items() >= {"dropout": dropout, "rdrop_alpha": rdrop}.items()
+    assert (f"--dropout {dropout} --rdrop-alpha" in out) == bool(rdrop)
 
 
 def test_fairseqs_way_to_fine_tune_gets_it_too_and_it_needs_a_model(data, base, tmp_path):
@@ -97,4 +108,5 @@ def test_a_large_corpus_gets_larger_batches(base, tmp_path):
         (tmp_path / f"many.{side}").write_text("w1\n" * 100_000 + "w2\nw3\nw4\n")
     text = "--trainpref", tmp_path / "many", "--valid-size", 2, "--data-cache", tmp_path / "cache"
     job = "--finetune-from-model", base, "--stop-at-update", 0, "--save-dir", tmp_path / "run"
-    assert "--max-tokens 4096 " in seqtrain("train", *text, *job).out
+    out = seqtrain("train", *text, *job).out
+    assert "--max-tokens 4096 " in out and "--rdrop-alpha" not in out
