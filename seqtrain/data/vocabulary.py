@@ -123,6 +123,18 @@ class Vocabulary:
         return self.decoder_start[1:]
 
     @property
+    def source_markers(self) -> list[int]:
+        """The target ids of language tokens and tags that only sources hold."""
+        target = self.target
+        # A tag may also be a word of the text, or one of the tokenizer's subwords.
+        markers = {tag for tag in self.tags if not target.counts[target.index(tag)]}
+        if markers and self.target_tokenizer.subwords is not None:
+            markers &= self.target_tokenizer.foreign(target.words)
+        if self.languages is not None and not self.placement.decoder_start:
+            markers.update(self.languages.symbols)
+        return sorted(target.index(marker) for marker in markers if marker in target)
+
+    @property
     def added_to_target(self) -> int:
         """How many more tokens than a sentence and its end marker the decoder learns to give."""
         return len(self.forced_ids) + len(self.placement.after_target)

@@ -191,6 +191,9 @@ class _Beams:
         self._strategy = strategy
         self._fixed, self._steps_noted = backend.traces, steps_noted
         self._target = model.vocabulary.target
+        # The decoder has never read one, so a model that gives one may repeat it up to the limit.
+        markers = torch.tensor(model.vocabulary.source_markers, dtype=backend.ops.index_dtype)
+        self._markers = send(markers, backend.device) if len(markers) else None
 
     def start(self, source: Any, first_tokens: Tensor) -> None:
         self.model.start(source)
@@ -249,6 +252,8 @@ class _Beams:
         """Rule tokens out in `log_probs` [B, K, V]. A forced token is exempt from the bans."""
         target, options = self._target, self._options
         log_probs[:, :, target.pad] = -math.inf
+        if self._markers is not None:
+            _ban(log_probs, self._markers.expand(*log_probs.shape[:2], -1))
         if rules.end_bias is not None:
             log_probs[:, :, target.eos] += rules.end_bias[:, None]
         if options.unkpen:

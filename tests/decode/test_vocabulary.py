@@ -10,6 +10,7 @@ from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.config.data import BatchOptions, DataOptions
 from seqtrain.data.dataset import Dataset, InMemorySentences
 from seqtrain.data.directory import DataDirectory
+from seqtrain.data.languages import Languages, TokenPlacement
 from seqtrain.data.sampler import BatchSampler
 from seqtrain.decode.text import Source
 from seqtrain.ops.reference import Ops
@@ -109,6 +110,23 @@ def test_a_forced_token_is_searched_like_a_prefix_and_left_out_of_the_text(model
     texts, scores = translations(model, [model.vocabulary.target.index(LANGUAGE)], min_len=2)
     found = translations(with_language_token(model), min_len=1)
     assert found == ([text[1:] for text in texts], pytest.approx(scores, abs=1e-4))
+
+
+@pytest.mark.parametrize("fixed_shapes", [False, True])
+def test_tokens_that_only_sources_hold_are_never_given(fixed_shapes):
+    languages = Languages(("src", "tgt"), "__{}__", TokenPlacement(("tgt",)))
+    marked = word_vocabulary().with_languages(languages).with_tags(["<bt>", "w3"])
+    markers = set(marked.target.indices(["__src__", "__tgt__", "<bt>"]))
+    sources = [Source(n, marked.source.encode(s.split())) for n, s in enumerate(SOURCES)]
+
+    def tokens_given(vocabulary):
+        flags = {"sampling": True, "temperature": 10.0, "fixed_shapes": fixed_shapes}
+        found = decode([lively_model(vocabulary)], sources, **flags)
+        return {token for hypotheses in found for each in hypotheses for token in each.tokens}
+
+    assert markers <= tokens_given(replace(marked, languages=None, tags=()))
+    found = tokens_given(marked)
+    assert not markers & found and marked.target.index("w3") in found
 
 
 def test_padding_in_a_prefix_leaves_the_choice_free(model):
