@@ -3,6 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
+from seqtrain.config.model import ModelOptions
+
 RecipeName = Literal["auto", "small-fast", "small-best", "base", "big", "finetune"]
 AUTO, FINETUNE = "auto", "finetune"
 
@@ -149,18 +151,18 @@ def leaves_recipe_open(given: Collection[str]) -> bool:
     return not any(name in given for name in ("recipe", *OPTIMISER_CHOICES))
 
 
-def finetune_rate(width: int, factor: float) -> float:
-    """A wider model bears a lower rate."""
-    return float(f"{min(factor * _RATE_AT_WIDTH_512 * (512 / width) ** 2, 0.005):.2g}")
-
-
-def finetune_training(pairs: int, width: int, dropout: float, *, with_lora: bool) -> dict[str, Any]:
-    """The rate, and what keeps a small model from learning a few pairs by heart."""
-    if with_lora:  # adapters need a higher rate than whole matrices
-        return {"lr": [finetune_rate(width, 10)]}
-    if pairs >= 10_000 or width >= 512:
-        return {"lr": [finetune_rate(width, 1)]}
-    return {"lr": [finetune_rate(width, 2.5)], "dropout": max(dropout, 0.2), "rdrop_alpha": 2.0}
+def finetune_training(
+    model: ModelOptions, pairs: int, *, new_language: bool, lora: bool
+) -> dict[str, Any]:
+    """A wider model bears a lower rate, and adapters need a higher one than whole matrices."""
+    width, values = model.decoder.width, dict[str, Any]()
+    rate = _RATE_AT_WIDTH_512 * (512 / width) ** 2
+    if lora:
+        rate *= 10
+    elif new_language and pairs < 10_000 and width < 512:
+        # It has far to go, and would learn so few pairs by heart.
+        rate, values = 2.5 * rate, {"dropout": max(model.dropout, 0.2), "rdrop_alpha": 2.0}
+    return {"lr": [float(f"{min(rate, 0.005):.2g}")], **values}
 
 
 def finetune_tokens(pairs: int) -> int:

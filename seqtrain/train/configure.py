@@ -5,7 +5,6 @@ With --trainpref, this also prepares the text, once, in the cache.
 
 import dataclasses
 import logging
-import re
 import sys
 from collections.abc import Mapping
 from functools import partial
@@ -35,7 +34,6 @@ from seqtrain.config.resolve import grouped, resolve
 from seqtrain.config.sizing import Sizing
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.language_names import is_named, synonyms
 from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError, explaining_system_errors
 from seqtrain.io import files
@@ -47,6 +45,7 @@ from seqtrain.train.recipe import (
     choose_recipe,
     corpus_size,
     finetuning_values,
+    new_languages,
     recipe_as_flags,
 )
 
@@ -101,7 +100,7 @@ def _left_by_earlier_runs(settings: TrainSettings, base: Checkpoint | None) -> d
     """What follows from the model to fine-tune, or from the run to resume."""
     values: dict[str, Any] = {}
     if settings.grow_vocabulary and base is not None and base.vocabulary is not None:
-        values["new_pieces_for"] = _new_languages(base.vocabulary, settings)
+        values["new_pieces_for"] = new_languages(base.vocabulary, settings)
     if settings.spm_vocab_size:
         values |= _earlier_spm_options(settings, base)
     if settings.pack and _goes_on_in_one_packed_shape(settings, base):
@@ -155,31 +154,6 @@ def _languages_of(model: Vocabulary, flags: TrainSettings) -> dict[str, Any]:
     elif not (source and target):
         source, target = model.languages.direction(source, target)
     return {"source_lang": source, "target_lang": target}
-
-
-def _new_languages(model: Vocabulary, settings: TrainSettings) -> list[str]:
-    """Those that the model's subwords were not made for. A name such as `src` tells nothing."""
-    new = []
-    for direction in settings.directions or [
-        (str(settings.source_lang), str(settings.target_lang))
-    ]:
-        for side, language in enumerate(direction):
-            known = [model.source_lang, model.target_lang]
-            if model.source_tokenizer.subwords != model.target_tokenizer.subwords:
-                known = [known[side]]
-            elif model.languages is not None:
-                known += model.languages.names
-            is_new = not any(
-                is_named(a, b) for n in known for a, b in ((n, language), (language, n))
-            )
-            if is_new and all(map(_is_a_language, (language, known[0]))):
-                new.append(language)
-    tokenizers = model.source_tokenizer, model.target_tokenizer
-    return list(dict.fromkeys(new)) if all(t.sentencepiece_model for t in tokenizers) else []
-
-
-def _is_a_language(name: str) -> bool:
-    return name != "mul" and bool(synonyms(re.split("[-_]", name)[0]))
 
 
 def _check_that_no_recipe_is_meant(settings: TrainSettings) -> None:

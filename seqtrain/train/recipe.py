@@ -1,6 +1,7 @@
 """Which recipe a job gets, and those of its values that follow from the data or from a model."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,8 @@ from seqtrain.config.recipes import (
 from seqtrain.config.sizing import CorpusSize, Sizing
 from seqtrain.config.train import TrainSettings
 from seqtrain.data.directory import DataDirectory
+from seqtrain.data.language_names import is_named, synonyms
+from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io import files
 from seqtrain.preprocess.directions import find_pairs
@@ -72,8 +75,13 @@ def finetuning_values(flags: TrainSettings, base: Checkpoint | None) -> dict[str
     model, loss = ModelOptions.from_dict(base.settings), CriterionOptions.from_dict(base.settings)
     # An --arch alone does not tell what the model's own recipe added to it, such as pre-norm.
     values = model.to_dict() if flags.arch == model.arch else {}
-    pairs, with_lora = _count_pairs(flags), flags.lora_rank > 0
-    values |= finetune_training(pairs, model.decoder.width, model.dropout, with_lora=with_lora)
+    pairs, earlier = _count_pairs(flags), earlier_run(flags, base)
+    if earlier is not None and earlier.settings.get("recipe") == FINETUNE:
+        # `base` may be the run's own model by now, which no longer tells what was new.
+        values |= {name: earlier.settings[name] for name in ("lr", "dropout", "rdrop_alpha")}
+    else:
+        is_new = base.vocabulary is not None and bool(new_languages(base.vocabulary, flags))
+        values |= finetune_training(model, pairs, new_language=is_new, lora=flags.lora_rank > 0)
     if base.settings.get("criterion") in CROSS_ENTROPIES:
         values["label_smoothing"] = loss.smoothing
     if "max_tokens" in recipe_values(FINETUNE, flags.given).keys() - flags.given:
@@ -81,6 +89,31 @@ def finetuning_values(flags: TrainSettings, base: Checkpoint | None) -> dict[str
     if not flags.fine_tunes:
         values["grow_vocabulary"] = False  # the optimiser's state is tied to its rows
     return values
+
+
+def new_languages(model: Vocabulary, settings: TrainSettings) -> list[str]:
+    """Those that the model's subwords were not made for. A name such as `src` tells nothing."""
+    new = []
+    for direction in settings.directions or [
+        (str(settings.source_lang), str(settings.target_lang))
+    ]:
+        for side, language in enumerate(direction):
+            known = [model.source_lang, model.target_lang]
+            if model.source_tokenizer.subwords != model.target_tokenizer.subwords:
+                known = [known[side]]
+            elif model.languages is not None:
+                known += model.languages.names
+            is_new = not any(
+                is_named(a, b) for n in known for a, b in ((n, language), (language, n))
+            )
+            if is_new and all(map(_is_a_language, (language, known[0]))):
+                new.append(language)
+    tokenizers = model.source_tokenizer, model.target_tokenizer
+    return list(dict.fromkeys(new)) if all(t.sentencepiece_model for t in tokenizers) else []
+
+
+def _is_a_language(name: str) -> bool:
+    return name != "mul" and bool(synonyms(re.split("[-_]", name)[0]))
 
 
 def recipe_as_flags(settings: TrainSettings) -> str:

@@ -1,5 +1,7 @@
 """The recipe that a run gets when it starts from a trained model."""
 
+import shutil
+
 import pytest
 import torch
 
@@ -16,7 +18,6 @@ def settings_of(run):
 def base(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("base")
     flags = "--max-update", 30, "--warmup-updates", 2, "--label-smoothing", 0.2, "--max-tokens", 256
-    flags += "--dropout", 0.1
     seqtrain("train", data, *TINY_MODEL, *flags, "--save-dir", folder)
     return folder
 
@@ -71,17 +72,44 @@ def test_the_rate_falls_with_the_width_and_rises_for_adapters(data, tmp_path):
         seqtrain("train", data, *TINY_MODEL, *sizes, "--save-dir", run / "base")
         tune(data, run / "base", run, "--stop-at-update", 0, *more)
         rates += settings_of(run)["lr"]
-    assert rates == [2.5 * 4e-4, 1e-4, 1e-3]
+    assert rates == [4e-4, 1e-4, 1e-3]
+
+
+@pytest.fixture(scope="module")
+def three_languages(data, tmp_path_factory):
+    """Flags for text in English, German and French, and a model of the first two."""
+    folder = tmp_path_factory.mktemp("languages")
+    for language, side in (("en", "src"), ("de", "tgt"), ("fr", "tgt")):
+        shutil.copy(data.parent / f"train.{side}", folder / f"train.{language}")
+    text = "--trainpref", folder / "train", "--valid-size", 5, "--data-cache", folder / "cache"
+    job = "-s", "en", "-t", "de", *TINY_MODEL, "--spm-vocab-size", 30, "--dropout", 0.1
+    seqtrain("train", *text, *job, "--stop-at-update", 0, "--save-dir", folder / "base")
+    return text, folder / "base"
 
 
 @pytest.mark.parametrize(
     ("flags", "dropout", "rdrop"),
-    [("", 0.2, 2), ("--dropout 0.05", 0.05, 2), ("--dropout 0", 0, 0), ("--lora-rank 1", 0.1, 0)],
+    [
+        ("-t fr", 0.2, 2),
+        ("-t fr --dropout 0.05", 0.05, 2),
+        ("-t fr --dropout 0", 0, 0),
+        ("-t fr --lora-rank 1", 0.1, 0),
+        ("-t de", 0.1, 0),
+    ],
 )
-def test_a_small_model_on_few_pairs_is_regularised(data, base, tmp_path, flags, dropout, rdrop):
-    out = tune(data, base, tmp_path, "--stop-at-update", 0, *flags.split())
-    assert settings_of(tmp_path).items() >= {"dropout": dropout, "rdrop_alpha": rdrop}.items()
-    assert (f"--dropout {dropout} --rdrop-alpha" in out) == bool(rdrop)
+def test_a_new_language_from_few_pairs_is_regularised(
+    three_languages, tmp_path, flags, dropout, rdrop
+):
+    text, base = three_languages
+    model = shutil.copytree(base, tmp_path / "base")
+    job = "train", *text, *flags.split(), "--finetune-from-model", model, "--save-dir", tmp_path
+    out = seqtrain(*job, "--stop-at-update", 1).out
+    assert (f"--dropout {float(dropout)} --rdrop-alpha" in out) == bool(rdrop)
+    shutil.rmtree(model)
+    seqtrain(*job, "--stop-at-update", 2)
+    begun, resumed = (entry["settings"] for entry in record(tmp_path, "run"))
+    expected = {"dropout": dropout, "rdrop_alpha": rdrop, "lr": begun["lr"]}.items()
+    assert begun.items() >= expected and resumed.items() >= expected
 
 
 def test_fairseqs_way_to_fine_tune_gets_it_too_and_it_needs_a_model(data, base, tmp_path):
@@ -108,5 +136,4 @@ def test_a_large_corpus_gets_larger_batches(base, tmp_path):
         (tmp_path / f"many.{side}").write_text("w1\n" * 100_000 + "w2\nw3\nw4\n")
     text = "--trainpref", tmp_path / "many", "--valid-size", 2, "--data-cache", tmp_path / "cache"
     job = "--finetune-from-model", base, "--stop-at-update", 0, "--save-dir", tmp_path / "run"
-    out = seqtrain("train", *text, *job).out
-    assert "--max-tokens 4096 " in out and "--rdrop-alpha" not in out
+    assert "--max-tokens 4096 " in seqtrain("train", *text, *job).out
