@@ -2,6 +2,7 @@
 
 import random
 import re
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -96,9 +97,23 @@ def texts(output, kind="D"):
     return [fields[-1] for _, _, fields in sorted(tagged(output, kind), key=lambda line: line[1])]
 
 
+def _with_copies_in_order(lines):
+    """Two diverse groups can find one text with one total, and rounding then orders the copies."""
+    copies, text = defaultdict(list), None
+    for place, (kind, number, fields) in enumerate(lines):
+        text = fields[-1] if kind == "H" else text
+        if kind == "P":
+            copies[number, text].append(place)
+    for places in copies.values():
+        ordered = sorted((lines[p] for p in places), key=lambda p: [*map(float, p[2][0].split())])
+        for place, line in zip(places, ordered, strict=True):
+            lines[place] = line
+    return lines
+
+
 def assert_same_lines(ours, theirs, same_order=True):
     """The same texts, with scores within 1e-3."""
-    ours, theirs = tagged(ours), tagged(theirs)
+    ours, theirs = (_with_copies_in_order(tagged(output)) for output in (ours, theirs))
     if not same_order:
         ours, theirs = (sorted(lines, key=lambda line: line[1]) for lines in (ours, theirs))
     assert ours
