@@ -180,7 +180,7 @@ def _generation_config(options: ModelOptions, vocabulary: Vocabulary) -> dict[st
         **{SEARCH_NAMES[n]: getattr(search, n) for n in sorted(search.given & SEARCH_NAMES.keys())},
         "max_length": longest + 2,
         "forced_eos_token_id": vocabulary.target.eos,
-        "suppress_tokens": [vocabulary.target.pad],
+        "suppress_tokens": [vocabulary.target.pad, *vocabulary.source_markers],
         "begin_suppress_tokens": [vocabulary.target.eos],
     }
     if search.min_len > 1:

@@ -48,6 +48,7 @@ def write_languages(
         "directions": languages.directions if languages else [],
         **places,
         "tags": vocabulary.tags,
+        "suppress": [vocabulary.target.symbols[index] for index in vocabulary.source_markers],
     }
     write_json(folder / LANGUAGES_FILE, content)
     if needed := [f"the {name} {' '.join(tokens)}" for name, tokens in places.items() if tokens]:

@@ -71,12 +71,14 @@ def test_ctranslate2_gives_our_greedy_output_with_a_tag(name, tmp_path):
     checkpoint = lively_checkpoint(tmp_path / "model.pt", vocabulary, **PRE_NORM)
     folder = export(checkpoint, "ctranslate2")
     translator = ctranslate2.Translator(str(folder), intra_threads=1)
-    (tag,) = json.loads((folder / "languages.json").read_text())["tags"]
+    content = json.loads((folder / "languages.json").read_text())
+    (tag,) = content["tags"]
     for direction, expected in our_greedy(checkpoint, source_tag="<law>").items():
         before, after, start = named_tokens(folder, *direction)
         results = translator.translate_batch(
             [[*before, tag, *line.split(), *after] for line in LINES],
             target_prefix=[start] * len(LINES),
+            suppress_sequences=[[token] for token in content["suppress"]],
             beam_size=1,
             min_decoding_length=0,
             max_decoding_length=LONGEST,

@@ -109,7 +109,8 @@ def _make_lively(model, tokenizer, family):
         if parameter.dim() == 1:
             parameter += 0.1 * torch.randn(parameter.shape)
         elif parameter.requires_grad:  # sinusoids do not
-            scale = 2.5 if ".layers." in name else 1
+            # At 2.5, BART's post-norm layers amplify rounding to about the tests' tolerance.
+            scale = 1 if ".layers." not in name else 2 if family == "bart" else 2.5
             parameter.normal_(std=scale * parameter.shape[1] ** -0.5)
     # As in a trained model, markers are unlikely in the middle of a text.
     table = model.get_output_embeddings().weight
