@@ -69,12 +69,12 @@ class SequenceGenerator:
         """Where shapes are compiled, the last shape's, whose graphs the next batch may replay."""
 
     def decode_batches(self, batches: Iterable[Sequence[Source]]) -> Iterator[Decoded]:
-        """As in fairseq, --max-len-a counts a batch's longest source."""
-        return self._decode_all(map(self._under_one_limit, batches))
+        """As in fairseq, --max-len-a counts a batch's longest source. Short batches come first."""
+        return self._decode_all(map(self._under_one_limit, batches), ascending=True)
 
     def decode_each(self, sources: Sequence[Source]) -> Iterator[Decoded]:
         """A source's result does not depend on the other sources. The longest come first."""
-        return self._decode_all(self._by_length(sources))
+        return self._decode_all(self._by_length(sources), ascending=False)
 
     def _under_one_limit(self, batch: Sequence[Source]) -> list[_Sentence]:
         longest = max(len(source.ids) for source in batch)
@@ -92,11 +92,13 @@ class SequenceGenerator:
         longest = self._longest_for(counted_length)
         return source, Request(source.number, longest, source.prefix, source.constraints)
 
-    def _decode_all(self, batches: Iterable[list[_Sentence]]) -> Iterator[Decoded]:
+    def _decode_all(
+        self, batches: Iterable[list[_Sentence]], *, ascending: bool
+    ) -> Iterator[Decoded]:
         if self.backend.device.type == "cpu" and not self.backend.traces:
             most = _SENTENCES_A_THREAD * max(1, torch.get_num_threads() // 2)
             parts = (part for batch in batches for part in _even_parts(batch, most))
-            results = map_on_two_threads(self._decode, parts)
+            results = map_on_two_threads(self._decode, parts, ascending=ascending)
         else:
             results = (self._decode(batch) for batch in batches)
         with closing(results):
@@ -310,9 +312,13 @@ def _fixed_length(length: int) -> int:
 
 
 def map_on_two_threads(
-    work: Callable[[Item, Event], Result], items: Iterable[Item]
+    work: Callable[[Item, Event], Result], items: Iterable[Item], *, ascending: bool = False
 ) -> Generator[Result, None, None]:
-    """The results, in order. The event tells `work` that nobody waits for it any more."""
+    """The results, in order. The event tells `work` that nobody waits for it any more.
+
+    Where items are `ascending` in cost, the later ones of a group start first. Otherwise the
+    slowest would run last, beside an idle thread.
+    """
     threads, cancelled, rest = torch.get_num_threads(), Event(), iter(items)
     first = list(islice(rest, 2))
 
@@ -323,11 +329,20 @@ def map_on_two_threads(
     if threads < 2 or len(first) < 2 or torch.is_autocast_enabled("cpu"):
         yield from map(run, chain(first, rest))
         return
+    group = _BATCHES_AHEAD if ascending else 1
     with _two_threads(threads) as pool:
+        started = _reversed_in_groups(chain(first, rest), group)
+        results = ordered_map(pool, run, started, ahead=_BATCHES_AHEAD)
         try:
-            yield from ordered_map(pool, run, chain(first, rest), ahead=_BATCHES_AHEAD)
+            yield from _reversed_in_groups(results, group)
         finally:
+            results.close()
             cancelled.set()
+
+
+def _reversed_in_groups(items: Iterator[Item], size: int) -> Iterator[Item]:
+    while group := list(islice(items, size)):
+        yield from reversed(group)
 
 
 def _two_threads(torch_threads: int) -> ThreadPoolExecutor:

@@ -33,6 +33,22 @@ def test_where_two_threads_do_not_suit_the_caller_does_the_work(count, items, au
     assert workers == [current_thread()] * items
 
 
+@pytest.mark.parametrize("count", [2, 6, 8, 19])
+def test_items_of_rising_cost_start_from_the_back_and_come_out_in_order(count):
+    started, both = [], Barrier(2, timeout=PATIENCE)
+
+    def work(item, cancelled):
+        started.append(item)
+        if item in started[:2]:
+            both.wait()
+        return item
+
+    with threads(2):
+        assert list(map_on_two_threads(work, range(count), ascending=True)) == list(range(count))
+    last = min(count, 8) - 1
+    assert set(started[:2]) == {last, last - 1}
+
+
 def test_a_failure_reaches_the_caller_and_cancels_the_rest():
     both, outcomes = Barrier(2, timeout=PATIENCE), []
 
