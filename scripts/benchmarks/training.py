@@ -127,7 +127,7 @@ def epoch(bench: Bench) -> None:
 
 def busy(bench: Bench) -> None:
     """tokens a second of the default recipe, alone and beside a process that only spins"""
-    flags = ["--cpu", *for_updates(20, 180)]
+    flags = ["--cpu", "--log-format", "json", *for_updates(20, 180)]
 
     def alone() -> Lap:
         finished, _ = ours(bench.data, bench.fresh_folder(), flags)
