@@ -17,7 +17,8 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor
 from contextlib import contextmanager
 from functools import partial
-from multiprocessing.process import BaseProcess
+from multiprocessing.context import ForkProcess
+from typing import Any
 
 from seqtrain.backends.base import Backend, SingleProcess
 from seqtrain.backends.xla.environment import load_torch_xla, require_torch_xla
@@ -98,22 +99,32 @@ def _prepare_process(supervisor: Address, timeout: float) -> None:
 @contextmanager
 def _reporting_exits(supervisor: SupervisorClient) -> Iterator[None]:
     """The supervisor gets the exit codes of the processes forked inside."""
+    forks: list[ForkProcess] = []
+
+    def make_fork(*args: Any, **kwargs: Any) -> ForkProcess:
+        forks.append(fork := ForkProcess(*args, **kwargs))
+        return fork
+
+    # `xmp.spawn` hides its processes, and `active_children` misses one that dies between two polls.
+    context = multiprocessing.get_context("fork")
+    vars(context)["Process"] = make_fork
     done = threading.Event()
-    reporter = threading.Thread(target=_report_exits, args=(supervisor, done), daemon=True)
+    reporter = threading.Thread(target=_report_exits, args=(supervisor, forks, done), daemon=True)
     reporter.start()
     try:
         yield
     finally:
         done.set()
         reporter.join()
+        del context.Process
 
 
-def _report_exits(supervisor: SupervisorClient, done: threading.Event) -> None:
-    forks: set[BaseProcess] = set()
+def _report_exits(
+    supervisor: SupervisorClient, forks: list[ForkProcess], done: threading.Event
+) -> None:
     is_last_check = False
     while not is_last_check:
         is_last_check = done.wait(POLL_SECONDS)
-        forks.update(multiprocessing.active_children())
         for fork in [fork for fork in forks if fork.exitcode is not None]:
             forks.remove(fork)
             supervisor.report_exit(fork)

@@ -89,6 +89,18 @@ def _block(function):
     mock.patch(function, lambda *_, **__: threading.Event().wait()).start()
 
 
+class DieBetweenPolls:
+    """In place of `die`. Unpickling it stops the supervised process from polling its forks."""
+
+    def __reduce__(self):
+        return _die_with_no_poll, ()
+
+
+def _die_with_no_poll():
+    mock.patch("seqtrain.launch.xla.POLL_SECONDS", None).start()
+    return die
+
+
 def signalled_job():
     cfg = grouped(parse_args())
     run_replicas(partial(train_until_the_group_is_signalled, cfg, os.getpgrp()), cfg.distributed)

@@ -26,9 +26,10 @@ def test_a_replica_out_of_memory_ends_those_that_wait_and_those_that_are_stuck(d
     assert not list(tmp_path.glob("*.pt"))
 
 
-def test_a_process_that_dies_is_named_by_its_ranks():
+@pytest.mark.parametrize("work", [faults.die, faults.DieBetweenPolls()])
+def test_a_process_that_dies_is_named_by_its_ranks(work):
     with pytest.raises(RunError, match="ranks 0, 1 were killed by SIGKILL"):
-        run_replicas(faults.die, DistributedOptions(num_cores=2))
+        run_replicas(work, DistributedOptions(num_cores=2))
 
 
 def test_sigterm_to_the_process_group_saves_though_the_runtime_has_its_own_handler(data, tmp_path):
