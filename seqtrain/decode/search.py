@@ -131,6 +131,11 @@ class Search:
         self._strategy.start(requests)
         self._start(source, self._send(np.full(len(requests), vocabulary.start_id)))
         self._backend.mark_step()
+        with self._backend.ops.constant_weights():
+            self._step_to_the_end(batch, cancelled)
+        return batch.hypotheses()
+
+    def _step_to_the_end(self, batch: "_Batch", cancelled: Event | None) -> None:
         for length in range(0, batch.most_steps, self._interval):
             steps = min(self._interval, batch.most_steps - length)
             for step in range(steps):
@@ -147,7 +152,6 @@ class Search:
                 break
             if not (self._backend.traces or alive.all()):
                 self._drop_finished(batch, alive)
-        return batch.hypotheses()
 
     def _rules(self, batch: "_Batch", length: int) -> _Rules:
         always, forced = self._backend.traces, batch.forced(length)

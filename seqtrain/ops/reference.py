@@ -6,6 +6,7 @@ that it cannot do. The results agree up to rounding.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -211,6 +212,10 @@ class Ops:
     def projection(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
         """`linear` for a search, which uses one weight many times and never changes it."""
         return partial(self.linear, weight=weight)
+
+    def constant_weights(self) -> AbstractContextManager[None]:
+        """Inside, this thread takes no gradient and changes no weight, so `linear` may keep one."""
+        return nullcontext()
 
     def search_block_rows(self, rows: int, vocabulary_size: int) -> int:
         """How many hypotheses' logits are made and searched at a time."""

@@ -19,6 +19,9 @@ from seqtrain.decode.search import Request, Search
 from seqtrain.decode.text import Source
 from seqtrain.errors import RunError
 from seqtrain.launch.start import single_backend
+from seqtrain.ops.cpu import kernels
+from seqtrain.ops.cpu.hardware import has_wide_vectors
+from seqtrain.ops.cpu.library import library_for
 from seqtrain.ops.reference import Ops
 from tests.model.pairs import padded
 from tests.support.decoding import PRE_NORM, lively_model, random_lines, threads, word_vocabulary
@@ -229,6 +232,16 @@ def test_a_batch_in_parts_on_two_threads_is_still_one_batch(model, monkeypatch, 
         sources, in_parts = decoded()
     assert list(sources) == SOURCES
     assert_same(in_parts, whole)
+
+
+@pytest.mark.parametrize("steps", [2, 9])
+def test_a_search_lays_out_each_of_the_decoders_matrices_once(model, steps):
+    if not (library_for(torch.float32) and has_wide_vectors()):
+        pytest.skip("needs the C kernels and AVX2")
+    with mock.patch.object(kernels, "Projection", wraps=kernels.Projection) as lay_out:
+        decode([model], min_len=steps, max_len_b=steps)
+    # Two for each attention and for the FFN, and the output projection.
+    assert lay_out.call_count == 6 * len(model.decoder.layers) + 1
 
 
 def test_a_cancelled_search_ends_at_once(model):

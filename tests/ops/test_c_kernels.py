@@ -1,6 +1,7 @@
 """Each C kernel against the portable one in float64, at sizes that leave short last vectors."""
 
 import platform
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -176,3 +177,16 @@ def test_a_logit_that_is_not_finite_shows(subject, value, place):
 def test_output_projection(subject, rows, depth, outputs):
     x, weight = subject.random(rows, 2, depth)[:, 0], subject.random(outputs, depth)
     subject.assert_close(subject.ops.projection(weight)(x), x.double() @ weight.double().T)
+
+
+@few
+@given(rows=st.integers(1, 14), depth=st.integers(1, 40), outputs=st.integers(1, 100))
+def test_constant_weights_are_kept_only_inside_the_block(subject, rows, depth, outputs):
+    x, weight = subject.random(rows, 2, depth), subject.random(outputs, depth)
+    biases = None, subject.random(outputs), subject.random(outputs)
+    for block in (subject.ops.constant_weights, nullcontext, subject.ops.constant_weights):
+        weight.neg_()
+        with torch.no_grad(), block():
+            for bias in biases * 2:
+                expected = x.double() @ weight.double().T + (0 if bias is None else bias)
+                subject.assert_close(subject.ops.linear(x, weight, bias), expected)

@@ -1,6 +1,9 @@
 """Fast forms for the CPU in C, for all but training's matmuls, wherever gcc can build them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +15,11 @@ from seqtrain.ops.cpu.torch_ops import TorchCpuOps
 from seqtrain.ops.dropout import DropoutMask
 from seqtrain.ops.mask import AttentionMask
 from seqtrain.ops.reference import RowLosses
+
+_ProjectionOf = Callable[[Tensor, Tensor | None], kernels.Projection | None]
+_kept_projections = ContextVar[_ProjectionOf | None]("kept_projections", default=None)
+# Each batch of a search copies the matrices that it keeps, so larger ones would cost much memory.
+_MOST_KEPT_ELEMENTS = 512 * 512
 
 
 class COps(TorchCpuOps):
@@ -67,11 +75,28 @@ class COps(TorchCpuOps):
         return out
 
     def projection(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+        return self._laid_out(weight, None) or super().projection(weight)
+
+    @contextmanager
+    def constant_weights(self) -> Iterator[None]:
+        token = _kept_projections.set(cache(self._laid_out))
+        try:
+            yield
+        finally:
+            _kept_projections.reset(token)
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        kept = _kept_projections.get()
+        if kept and weight.numel() <= _MOST_KEPT_ELEMENTS and (project := kept(weight, bias)):
+            return project(x)
+        return super().linear(x, weight, bias)
+
+    def _laid_out(self, weight: Tensor, bias: Tensor | None) -> kernels.Projection | None:
         library = self._library(weight)
         in_fp32 = weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if library is None or not (in_fp32 and has_wide_vectors()):
-            return super().projection(weight)
-        return kernels.Projection(library, weight)
+            return None
+        return kernels.Projection(library, weight, bias)
 
     def beam_attention(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         if (library := self._library(query, keys, values)) is None:

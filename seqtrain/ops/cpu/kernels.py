@@ -233,7 +233,7 @@ def _dropped(ctx: Any, x: Tensor, residual: Tensor | None, out: Tensor) -> Tenso
     return out
 
 
-# search.c and logits.c
+# search.c and projection.c
 
 _PANEL = 32
 
@@ -241,9 +241,12 @@ _PANEL = 32
 class Projection:
     """Lays its weight out once. MKL does that for each product, which a few rows do not repay."""
 
-    def __init__(self, library: Library, weight: Tensor) -> None:
+    def __init__(self, library: Library, weight: Tensor, bias: Tensor | None = None) -> None:
         self._library, self._outputs = library, len(weight)
         padded = F.pad(weight.detach(), (0, 0, 0, -self._outputs % _PANEL))
+        self._bias = floats(len(padded)).zero_()
+        if bias is not None:
+            self._bias[: self._outputs] = bias.detach()
         self._panels = padded.unflatten(0, (-1, _PANEL)).mT.contiguous()
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -253,6 +256,7 @@ class Projection:
             "project",
             x.float().contiguous(),
             self._panels,
+            self._bias,
             out,
             x.numel() // depth,
             depth,
