@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from seqtrain.config.multilingual import DirectionSamplingOptions
 from seqtrain.config.train import TrainSettings
 
 
@@ -21,6 +22,20 @@ class CorpusSize(NamedTuple):
     longest: int = 0
     epochs_a_pass: float = 1.0
     """Above 1 where an epoch takes only a part."""
+    directions: tuple[int, ...] = ()
+    """The pairs of each."""
+
+    @property
+    def imbalance(self) -> float:
+        """How many times the smallest direction's pairs the largest has."""
+        return max(self.directions, default=1) / max(1, min(self.directions, default=1))
+
+    @property
+    def has_low_resource_direction(self) -> bool:
+        """One with few tokens, which can learn from a much larger one."""
+        if self.imbalance < _LEAST_IMBALANCE:
+            return False
+        return self.tokens * min(self.directions) / self.pairs < _FEW_TOKENS
 
 
 class _Plan(NamedTuple):
@@ -40,7 +55,7 @@ _PLANS = [
     _Plan(17_000, 2_400, 0.27, 512, 22, 50),
     _Plan(65_000, 4_000, 0.17, 1_024, 14, 60),
     _Plan(450_000, 8_000, 0.05, 1_024, 3.5, 100),
-    _Plan(1_400_000, 12_000, 0.01, 2_048, 3, 100),
+    _Plan(1_400_000, 12_000, 0.01, 2_048, 3.4, 100),
     _Plan(5_000_000, 16_000, 0.1, 4_096, 8, 400),
     _Plan(30_000_000, 32_000, 0.2, 16_384, 20, 2_000),
     _Plan(130_000_000, 32_000, 0.1, 32_768, 20, 4_000),
@@ -49,6 +64,12 @@ _PLANS = [
 ]
 _FEW_TOKENS = 150_000
 """A model learns fewer by heart, unless it is held back by more than dropout."""
+_LEAST_IMBALANCE = 4
+# A low-resource direction is drawn many times, so the run needs more dropout, and is longer.
+_LOW_RESOURCE_DROPOUT, _LOW_RESOURCE_PASSES = 0.1, 5.6
+_MOST_REPEATS = 48
+"""Of a low-resource direction, in a run that has the planned passes over the largest one."""
+_HIGHEST_TEMPERATURE = 5.0
 # From this many tokens on: the architecture, and its layers on each side.
 _MODELS = {
     0: ("transformer_small", 2),
@@ -83,7 +104,7 @@ class Sizing:
     def of_text(cls, pairs: int, text_bytes: int, alphabet: int) -> "Sizing":
         """Before there are tokens to count. At least half of the pieces are several characters."""
         corpus = CorpusSize(pairs, max(1, round(text_bytes / _BYTES_A_TOKEN)))
-        return cls(corpus, int(_rounded(max(_plan(corpus.tokens).pieces, 2 * alphabet))))
+        return cls(corpus, int(_rounded(max(_plan(corpus).pieces, 2 * alphabet))))
 
     def model_values(self) -> dict[str, Any]:
         arch, layers = _MODELS[max(least for least in _MODELS if least <= self.corpus.tokens)]
@@ -92,7 +113,7 @@ class Sizing:
             "arch": arch,
             "encoder_layers": layers,
             "decoder_layers": layers,
-            "dropout": round(_plan(self.corpus.tokens).dropout, 2),
+            "dropout": round(_plan(self.corpus).dropout, 2),
         }
 
     def values(self, settings: TrainSettings) -> dict[str, Any]:
@@ -106,7 +127,7 @@ class Sizing:
 
 def _training_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -> dict[str, Any]:
     """They depend on a given --update-freq and on `workers` only through their product."""
-    plan, values = _plan(corpus.tokens), _batch_values(corpus, settings, workers)
+    plan, values = _plan(corpus), _batch_values(corpus, settings, workers)
     slots = _given_slots(corpus, settings) or values["max_tokens"]
     batch = min(slots * workers * values["update_freq"][0], corpus.tokens)
     # A batch r times the planned one needs (1 + r) / 2 times the tokens (McCandlish et al., 2018).
@@ -122,6 +143,8 @@ def _training_values(corpus: CorpusSize, settings: TrainSettings, workers: int) 
     values["validate_interval"] = max(1, _TOKENS_BETWEEN_VALIDATIONS // (updates_an_epoch * batch))
     # It needs one width, and a large model has the time to find a lexicon by itself.
     values["lexical_init"] = settings.encoder_embed_dim == settings.decoder_embed_dim < 512
+    if settings.lang_pairs:
+        values["sampling_temperature"] = _temperature(corpus, plan.passes)
     is_few = corpus.tokens < _FEW_TOKENS
     values["rdrop_alpha"] = 2.0 if is_few else 0.0
     return values | _optimizer_values(settings, math.sqrt(2 * ratio / (1 + ratio)), is_few=is_few)
@@ -129,7 +152,7 @@ def _training_values(corpus: CorpusSize, settings: TrainSettings, workers: int) 
 
 def _batch_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -> dict[str, Any]:
     """The planned batch, shared among the workers."""
-    share = _plan(corpus.tokens).batch / workers
+    share = _plan(corpus).batch / workers
     if "update_freq" in settings.given:
         update_freq = settings.update_freq[0]
     elif slots := _given_slots(corpus, settings):
@@ -175,7 +198,26 @@ def _optimizer_values(settings: TrainSettings, gain: float, *, is_few: bool) -> 
     }
 
 
-def _plan(tokens: float) -> _Plan:
+def _temperature(corpus: CorpusSize, passes: float) -> float:
+    """At T, the smallest direction is drawn imbalance ** (1 - 1 / T) times an epoch."""
+    usual = DirectionSamplingOptions.sampling_temperature
+    if not corpus.has_low_resource_direction:
+        return usual
+    exponent = 1 - math.log(_MOST_REPEATS / passes, corpus.imbalance)
+    return max(usual, _rounded(1 / max(exponent, 1 / _HIGHEST_TEMPERATURE)))
+
+
+def _plan(corpus: CorpusSize) -> _Plan:
+    plan = _interpolated(corpus.tokens)
+    if not corpus.has_low_resource_direction:
+        return plan
+    return plan._replace(
+        dropout=max(plan.dropout, _LOW_RESOURCE_DROPOUT),
+        passes=max(plan.passes, _LOW_RESOURCE_PASSES),
+    )
+
+
+def _interpolated(tokens: float) -> _Plan:
     after = min(max(bisect([plan.tokens for plan in _PLANS], tokens), 1), len(_PLANS) - 1)
     low, high = _PLANS[after - 1], _PLANS[after]
     share = min(max(math.log(tokens / low.tokens, high.tokens / low.tokens), 0), 1)

@@ -135,16 +135,20 @@ def recipe_as_flags(settings: TrainSettings) -> str:
 
 def corpus_size(settings: TrainSettings) -> CorpusSize:
     """Of a data directory. With DIR1:DIR2, each counts as much as the first."""
-    pairs = tokens = longest = in_an_epoch = 0
+    directions: list[int] = []
+    tokens = longest = in_an_epoch = 0
     for directory in DataDirectory(settings).each_direction():
         first = directory.subset(settings.train_subset, sys.maxsize, combine=True)
         sides = [side.lengths for side in (first.source, first.target) if side is not None]
         shards = len(directory.training_locations(settings.train_subset))
-        pairs, in_an_epoch = pairs + shards * len(first), in_an_epoch + len(first)
+        directions.append(shards * len(first))
+        in_an_epoch += len(first)
         tokens += shards * max(int(lengths.sum()) for lengths in sides)
         longest = max(longest, *(int(lengths.max(initial=0)) for lengths in sides))
     in_an_epoch = min(in_an_epoch, settings.virtual_epoch_size or in_an_epoch)
-    return CorpusSize(pairs, max(1, tokens), longest, max(1, pairs) / max(1, in_an_epoch))
+    pairs = sum(directions)
+    epochs_a_pass = max(1, pairs) / max(1, in_an_epoch)
+    return CorpusSize(pairs, max(1, tokens), longest, epochs_a_pass, tuple(directions))
 
 
 def _count_pairs(flags: TrainSettings) -> int:

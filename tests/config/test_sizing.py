@@ -14,6 +14,7 @@ from seqtrain.config.resolve import resolve
 from seqtrain.config.sizing import CorpusSize, Sizing
 from tests.support.commands import TINY, TINY_MODEL, curve, record, seqtrain, seqtrain_process
 from tests.support.corpora import make_data
+from tests.support.multilingual import PAIRS, make_fairseq_data
 
 pairs = st.floats(math.log(500), math.log(100_000_000)).map(lambda log: round(math.exp(log)))
 corpora = st.builds(lambda n, length: CorpusSize(n, n * length, 90), pairs, st.integers(8, 40))
@@ -96,6 +97,34 @@ def test_only_a_small_corpus_gets_r_drop(tokens, flags, alpha):
     assert sized(CorpusSize(tokens // 20, tokens), **flags).rdrop_alpha == alpha
 
 
+def sized_for_directions(*sizes):
+    corpus = CorpusSize(sum(sizes), 16 * sum(sizes), directions=sizes)
+    lang_pairs = [f"en-x{number}" for number in range(len(sizes))]
+    return sized(corpus, lang_pairs=lang_pairs), sized(corpus._replace(directions=()))
+
+
+@pytest.mark.parametrize("sizes", [(29_000, 29_000), (29_000, 8_000), (1_000_000, 50_000)])
+def test_directions_that_are_alike_or_all_large_are_sized_as_one_corpus(sizes):
+    joint, as_one = sized_for_directions(*sizes)
+    assert joint.sized == {**as_one.sized, "sampling_temperature": 1.5}
+
+
+def test_a_low_resource_direction_gets_a_larger_share_of_a_longer_run_with_dropout():
+    joint, as_one = sized_for_directions(29_000, 29_000, 2_000)
+    assert joint.sampling_temperature == 5 and joint.dropout > as_one.dropout
+    assert joint.max_update > as_one.max_update
+
+
+@given(pairs, st.integers(1, 9_000))
+def test_a_higher_temperature_never_repeats_a_direction_more_than_about_50_times(large, small):
+    joint, _ = sized_for_directions(large, small)
+    assert 1.5 <= joint.sampling_temperature <= 5
+    if joint.sampling_temperature > 1.5:
+        shares = [size ** (1 / joint.sampling_temperature) for size in (large, small)]
+        drawn = joint.max_update * batch_of(joint, 1) / 16 * min(shares) / sum(shares)
+        assert drawn / min(large, small) < 60
+
+
 def settings_of(run):
     return record(run, "run")[-1]["settings"]
 
@@ -138,6 +167,25 @@ def test_a_run_keeps_a_named_recipe(data, tmp_path):
     seqtrain(*job, "--recipe", "base", "--max-update", 1)
     seqtrain(*job, "--max-update", 2)
     assert settings_of(tmp_path)["recipe"] == "base"
+
+
+@pytest.mark.parametrize(
+    ("flags", "share"),
+    [
+        ([], 30**0.2 / (30**0.2 + 2 * 120**0.2)),
+        (["--sampling-temperature", 1], 30 / 270),
+        (["--sampling-method", "uniform"], 1 / 3),
+    ],
+)
+def test_the_recipe_samples_directions_unless_flags_do(tmp_path, monkeypatch, flags, share):
+    monkeypatch.setattr(sizing, "_MOST_REPEATS", 100)  # so small a corpus has many passes anyway
+    job = make_fairseq_data(tmp_path), "--lang-pairs", PAIRS, *TINY_MODEL, *flags
+    first = seqtrain("train", *job, "--stop-at-update", 1, "--save-dir", tmp_path / "a").out
+    config = tmp_path / "a" / "config.toml"
+    again = seqtrain("train", "--config", config, "--save-dir", tmp_path / "b").out
+    for out in (first, again):
+        percent = re.search(r"en-fr: 30 pairs, ([\d.]+)% of training", out)[1]
+        assert float(percent) / 100 == pytest.approx(share, abs=0.005)
 
 
 def test_all_shards_count(tmp_path):
