@@ -79,8 +79,7 @@ class Transformer(UsesOps, nn.Module):
         """`logits` for a search, during which the weights do not change."""
         if self.decoder.output_projection.lora_rows is not None:
             return self.logits
-        project, bias = self.ops.projection(self.output_weight), self.output_bias
-        return project if bias is None else lambda hidden: project(hidden).add_(bias)
+        return self.ops.projection(self.output_weight, self.output_bias)
 
     @property
     def output_weight(self) -> Tensor:

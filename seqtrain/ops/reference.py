@@ -209,9 +209,9 @@ class Ops:
 
     # The search
 
-    def projection(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
+    def projection(self, weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
         """`linear` for a search, which uses one weight many times and never changes it."""
-        return partial(self.linear, weight=weight)
+        return partial(self.linear, weight=weight, bias=bias)
 
     def constant_weights(self) -> AbstractContextManager[None]:
         """Inside, this thread takes no gradient and changes no weight, so `linear` may keep one."""

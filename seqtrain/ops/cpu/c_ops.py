@@ -74,8 +74,8 @@ class COps(TorchCpuOps):
         out: Tensor = kernels.AttentionFunction.apply(problem, *projections)
         return out
 
-    def projection(self, weight: Tensor) -> Callable[[Tensor], Tensor]:
-        return self._laid_out(weight, None) or super().projection(weight)
+    def projection(self, weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        return self._laid_out(weight, bias) or super().projection(weight, bias)
 
     @contextmanager
     def constant_weights(self) -> Iterator[None]:
