@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from seqtrain.decode.translate import Translator, load
     from seqtrain.train.criterions import Criterion, register_criterion
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Criterion",
     "GateError",

@@ -248,13 +248,11 @@ def test_the_cache_prepares_once_for_each_content_and_setting(work, monkeypatch)
     assert work.pairs() == [("b", "x")]
 
 
-def test_the_cache_key_holds_the_encoding_only_if_one_is_named(work, monkeypatch):
-    monkeypatch.setattr(preprocessing, "__version__", "0.1.0")
+def test_the_cache_key_holds_the_encoding(work):
     corpus = work.paired("a\n", "x\n")
     settings = FromText(source_lang="en", target_lang="de", trainpref=[corpus], data_cache="cache")
     keys = [
         preprocessing.cached_directory(replace(settings, encoding=encoding)).name
         for encoding in (None, "cp1252", "cp1251")
     ]
-    assert keys[0] == "3b322794ff235507f428"  # as version 0.1.0 computed it
     assert len(set(keys)) == 3

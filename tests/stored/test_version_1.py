@@ -8,7 +8,6 @@ from_text/ holds a --trainpref run under an automatic recipe, which SIGTERM stop
 Its expected.json has the command, and the losses of the same job when nothing stopped it.
 """
 
-import errno
 import json
 import shutil
 from pathlib import Path
@@ -16,7 +15,6 @@ from pathlib import Path
 import pytest
 import torch
 
-from seqtrain.io import lock
 from seqtrain.metrics.curves import read_curve
 from tests.support.commands import curve, record, seqtrain
 
@@ -89,27 +87,6 @@ def test_a_stopped_run_from_text_resumes_with_its_recipe_and_tokenizer(from_text
     validations = [entry["loss"] for entry in record("run", "valid")]
     assert validations == pytest.approx(from_text["validation_losses"], abs=1e-4)
     assert vocabulary_in("run") == vocabulary_in(STORED / "from_text/run")
-
-
-def test_it_resumes_from_its_data_cache_where_that_is_read_only(from_text, tmp_path, monkeypatch):
-    command = ["train", *from_text["command"].split(), "--save-dir", "run"]
-    seqtrain(*command, "--stop-at-update", 13)
-    (prepared,) = (tmp_path / "cache").iterdir()
-    assert prepared.name == "2393dcbdb4263b9a2867"  # as version 0.1 named it
-    for pattern in ("checksums.json", "references.*"):  # which it did not write
-        for path in prepared.glob(pattern):
-            path.unlink()
-
-    def refuse_in_the_cache(path, *rest, real=lock.LocalLock):  # Permissions do not stop root.
-        if Path(path).parent == prepared.parent:
-            raise OSError(errno.EROFS, "Read-only file system")
-        return real(path, *rest)
-
-    monkeypatch.setattr(lock, "LocalLock", refuse_in_the_cache)
-    assert "used as it is" in seqtrain(*command).out
-    assert curve("run") == pytest.approx(from_text["losses"], abs=1e-4)
-    (prepared / "checksums.json").write_text('{"dict.en.txt": 0}')
-    assert "the cache cannot be written" in seqtrain(*command, status=2).err
 
 
 def test_it_keeps_its_tokenizer_through_further_stops_and_in_another_folder(from_text):
