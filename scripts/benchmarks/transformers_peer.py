@@ -14,7 +14,7 @@ import sentencepiece
 import torch
 
 from benchmarks.workloads import read_lines
-from seqtrain.data.tokenizer import SentencePiece
+from seqtrain.text.tokenizer import SentencePiece
 
 transformers: Any = import_module("transformers")  # mypy would take minutes over it
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import (
     BY_EPOCH,
     BY_UPDATE,
@@ -20,7 +19,9 @@ from seqtrain.checkpoint.files import (
 from seqtrain.checkpoint.identity import architecture_changes
 from seqtrain.config.checkpoint import AverageSettings
 from seqtrain.errors import InputError
+from seqtrain.finetune.lora import without_adapters
 from seqtrain.io import files, outputs
+from seqtrain.model.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def _mean(urls: list[str], settings: AverageSettings) -> Checkpoint:
 
 def _load(url: str, settings: AverageSettings, tensors: Tensors) -> Checkpoint:
     # The mean of two adapters' products is not the product of their means.
-    checkpoint = load_checkpoint(url, tensors).merged()
+    checkpoint = without_adapters(load_checkpoint(url, tensors))
     if not settings.ema:
         return checkpoint
     if checkpoint.ema is None:

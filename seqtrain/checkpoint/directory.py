@@ -8,7 +8,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import TracebackType
 
-from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.files import (
     BEST,
     BY_EPOCH,
@@ -21,6 +20,7 @@ from seqtrain.config.checkpoint import LAST, CheckpointOptions
 from seqtrain.errors import USER_ERRORS, InputError, RunError, SeqtrainError
 from seqtrain.io import files
 from seqtrain.io.lock import LOCK_NAME, Lock, lock_directory
+from seqtrain.model.checkpoint import Checkpoint, Progress
 
 logger = logging.getLogger(__name__)
 

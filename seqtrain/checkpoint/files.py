@@ -9,13 +9,15 @@ from typing import Literal
 
 from torch import Tensor
 
-from seqtrain.checkpoint.archive import DamagedCheckpoint, read_archive, write_archive
-from seqtrain.checkpoint.contents import Checkpoint, from_payload, is_from_seqtrain, to_payload
-from seqtrain.checkpoint.fairseq import from_fairseq, is_from_fairseq, updates_in
-from seqtrain.checkpoint.huggingface import CONFIG, SAFETENSORS, from_huggingface
+from seqtrain.checkpoint.format import from_payload, is_from_seqtrain, to_payload
 from seqtrain.config.checkpoint import LAST
 from seqtrain.errors import InputError, RunError
+from seqtrain.finetune.lora import without_adapters
+from seqtrain.interop.fairseq import from_fairseq, is_from_fairseq, updates_in
+from seqtrain.interop.read_huggingface import CONFIG, SAFETENSORS, from_huggingface
 from seqtrain.io import files, hub
+from seqtrain.io.archive import DamagedCheckpoint, read_archive, write_archive
+from seqtrain.model.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -149,7 +151,7 @@ def _load(url: str, tensors: Tensors) -> Checkpoint:
         problem = f"a part of this checkpoint is missing or malformed ({error!r})."
         raise InputError(problem, path=url) from error
     if tensors == "weights":
-        return checkpoint.merged()
+        return without_adapters(checkpoint)
     return dataclasses.replace(checkpoint, model={}) if tensors == "none" else checkpoint
 
 

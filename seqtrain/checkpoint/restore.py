@@ -8,19 +8,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.checkpoint.prune import pruned
 from seqtrain.config.model import LayerSelection, ModelOptions
 from seqtrain.config.multilingual import MBART_TASK, MULTILINGUAL_TASK, MultilingualOptions
 from seqtrain.config.options import names_in
 from seqtrain.config.parser import build, integers
-from seqtrain.data.languages import Languages
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.finetune.prune import pruned
 from seqtrain.io.files import Location
+from seqtrain.model.checkpoint import Checkpoint, Progress
 from seqtrain.model.state import SOURCE_TABLE, TABLES, TARGET_TABLE, load_state
 from seqtrain.model.transformer import Transformer
+from seqtrain.text.languages import Languages
+from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

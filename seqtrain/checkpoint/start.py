@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from seqtrain.checkpoint.archive import DamagedCheckpoint
-from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import (
     checkpoint_at,
     good_checkpoints,
@@ -20,6 +18,8 @@ from seqtrain.config.checkpoint import LAST, RESETS, CheckpointOptions
 from seqtrain.config.options import flag_of
 from seqtrain.errors import InputError
 from seqtrain.io import files
+from seqtrain.io.archive import DamagedCheckpoint
+from seqtrain.model.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 

@@ -140,7 +140,7 @@ def _average(argv: Sequence[str]) -> None:
 def _export(argv: Sequence[str]) -> None:
     settings = parse(ExportSettings, argv, "export")
     with importing("torch"):
-        from seqtrain.convert.export import export
+        from seqtrain.checkpoint.export import export
 
     with logging_to(sys.stdout):
         export(settings)
@@ -174,6 +174,6 @@ def _plot(argv: Sequence[str]) -> None:
 @command("pod", PodSettings, "run a command on every host of a TPU pod; its status, logs and stop")
 def _pod(argv: Sequence[str]) -> None:
     settings = parse_pod_settings(argv)
-    from seqtrain.launch.pod.run import run_pod
+    from seqtrain.pod.run import run_pod
 
     run_pod(settings)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from seqtrain.data.dataset import starts_of
 from seqtrain.data.shapes import Shape
-from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.text.vocabulary import Vocabulary
 
 
 class Side(NamedTuple):

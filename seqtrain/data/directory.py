@@ -17,7 +17,6 @@ from seqtrain.config.data import DataOptions
 from seqtrain.config.multilingual import Direction
 from seqtrain.config.train import ValidSubsetOptions
 from seqtrain.data import layout
-from seqtrain.data.coverage import Coverage
 from seqtrain.data.dataset import (
     Dataset,
     InMemorySentences,
@@ -26,13 +25,14 @@ from seqtrain.data.dataset import (
     Sentences,
     TruncatedSentences,
 )
-from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.indexed import data_path, index_path, read_indexed
 from seqtrain.data.layout import Origins
 from seqtrain.data.references import References
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
+from seqtrain.text.coverage import Coverage
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

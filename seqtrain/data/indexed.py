@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from seqtrain.data.dataset import FlatSentences, RemappedSentences, Sentences, starts_of
-from seqtrain.data.dictionary import EOS
 from seqtrain.errors import InputError
 from seqtrain.io.text import binary_kind
+from seqtrain.text.dictionary import EOS
 
 _MMAP_MAGIC, _MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQ")  # version, type, sentences
 _LEGACY_MAGIC, _LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s5Q")  # also item size, sizes

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from seqtrain.data.coverage import Coverage
-from seqtrain.data.tokenizer import SENTENCEPIECE_MODEL, SentencePiece, Tokenizer
 from seqtrain.errors import InputError
+from seqtrain.text.coverage import Coverage
+from seqtrain.text.tokenizer import SENTENCEPIECE_MODEL, SentencePiece, Tokenizer
 
 _TOKENIZERS = "codecs.json"
 REPORT = "report.txt"

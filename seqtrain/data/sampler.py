@@ -16,8 +16,8 @@ from seqtrain.data.dataset import Dataset, Sentences
 from seqtrain.data.grouping import Buckets, Dynamic, Grouping, Layout, Packed, fairseq_permutation
 from seqtrain.data.packing import packed_shape, packed_shapes
 from seqtrain.data.prefetch import ordered_map
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 import sentencex
 
 from seqtrain.data.dataset import Dataset
-from seqtrain.data.tokenizer import Tokenizer
-from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.text.tokenizer import Tokenizer
+from seqtrain.text.vocabulary import Vocabulary
 
 _SAMPLED_SOURCES = 1000
 _LETTER = re.compile(r"[^\W\d_]")

@@ -13,10 +13,10 @@ import numpy as np
 
 from seqtrain.config.data import SubwordSamplingOptions
 from seqtrain.data.dataset import Dataset, FlatSentences, Sentences, spans, starts_of
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.tokenizer import WORD_START, Tokenizer
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.tokenizer import WORD_START, Tokenizer
+from seqtrain.text.vocabulary import Vocabulary
 
 _CHUNK_SENTENCES = 1024
 _NONE = -1

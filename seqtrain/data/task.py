@@ -10,13 +10,13 @@ import numpy as np
 
 from seqtrain.config.multilingual import NO_TAG, Direction
 from seqtrain.config.train import TrainConfig
-from seqtrain.data.coverage import Coverage
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.mixing import DirectionSampler, even_draw
 from seqtrain.data.subword_sampling import resampled
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.text.coverage import Coverage
+from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,6 @@ from seqtrain.config.data import BatchOptions, TokenizerOptions
 from seqtrain.config.search import BleuOptions, EvalBleuOptions
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.sampler import BatchSampler
-from seqtrain.data.tokenizer import Tokenizer
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.decode.generator import SequenceGenerator
 from seqtrain.decode.references import ReferenceTexts
 from seqtrain.decode.scoring import Scorer
@@ -21,6 +19,8 @@ from seqtrain.decode.text import Detokenizer, sources_of
 from seqtrain.errors import InputError
 from seqtrain.metrics.log import muted
 from seqtrain.model.transformer import Transformer
+from seqtrain.text.tokenizer import Tokenizer
+from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

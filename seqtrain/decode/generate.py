@@ -14,6 +14,7 @@ from seqtrain.config.decode import (
 )
 from seqtrain.config.options import declarations
 from seqtrain.config.search import SearchOptions
+from seqtrain.corpus.sides import read_sources
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.references import References
 from seqtrain.data.sampler import BatchSampler
@@ -30,7 +31,6 @@ from seqtrain.errors import InputError
 from seqtrain.io.files import join
 from seqtrain.io.text import name_of
 from seqtrain.ops.cpu.hardware import keep_freed_memory
-from seqtrain.preprocess.sides import read_sources
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,6 @@ from seqtrain.backends.base import Backend
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.batch import Side, source_side
 from seqtrain.data.prefetch import Item, Result, ordered_map
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.decode.alignment import EncoderInput, UnkReplacer, mean_attention
 from seqtrain.decode.search import Hypothesis, Search, send
 from seqtrain.decode.strategy import Request
@@ -30,6 +29,7 @@ from seqtrain.model.incremental import IncrementalDecoder
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.cpu.hardware import use_threads
 from seqtrain.ops.dropout import step_key
+from seqtrain.text.vocabulary import Vocabulary
 
 _SHORTEST_FIXED_SOURCE = 16
 # More at a time would gain nothing, and push each other's keys out of the processor's cache.

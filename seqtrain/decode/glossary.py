@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
-from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.corpus.sides import read_terms
 from seqtrain.errors import InputError
 from seqtrain.io.text import composed, name_of
-from seqtrain.preprocess.sides import read_terms
+from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

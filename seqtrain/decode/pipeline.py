@@ -15,8 +15,6 @@ from seqtrain.config.options import flag_of
 from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.search import SearchOptions, with_search_defaults
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.tokenizer import Tokenizer
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.decode.alignment import UnkReplacer, read_replacements
 from seqtrain.decode.generator import SequenceGenerator
 from seqtrain.decode.text import Detokenizer, SourceReader
@@ -24,6 +22,8 @@ from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
 from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
+from seqtrain.text.tokenizer import Tokenizer
+from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 """What validation and `generate` score a dataset's translations against."""
 
 from seqtrain.data.dataset import Dataset
-from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.decode.text import Detokenizer
+from seqtrain.text.tokenizer import Tokenizer
 
 # Ids have lost their unknown words. What stands for them is one word under every tokenizer that
 # splits at spaces, and no translation holds it.

@@ -12,10 +12,10 @@ import numpy as np
 from sacrebleu.significance import estimate_ci
 
 from seqtrain.config.search import ScoreSettings
+from seqtrain.corpus.sides import TextReader
 from seqtrain.decode.scoring import CorpusMetric, CorpusScore, Scorer
 from seqtrain.errors import InputError
 from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
-from seqtrain.preprocess.sides import TextReader
 
 logger = logging.getLogger(__name__)
 

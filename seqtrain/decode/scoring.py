@@ -19,8 +19,8 @@ from sacrebleu.tokenizers.tokenizer_spm import SPM_MODELS
 from sacrebleu.utils import SACREBLEU_DIR
 
 from seqtrain.config.search import BleuOptions
-from seqtrain.data.tokenizer import SentencePiece
 from seqtrain.errors import InputError
+from seqtrain.text.tokenizer import SentencePiece
 
 logger = logging.getLogger(__name__)
 

@@ -19,11 +19,11 @@ from torch import Tensor
 
 from seqtrain.backends.base import Backend
 from seqtrain.config.search import SearchOptions
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.decode.constrained import Constrained
 from seqtrain.decode.diverse import DiverseGroups, DiverseSiblings
 from seqtrain.decode.sampling import Sampling
 from seqtrain.decode.strategy import Request, Strategy, count_to
+from seqtrain.text.vocabulary import Vocabulary
 
 _ANY_TOKEN = -1
 """In place of a forced token, where the choice is free."""

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from seqtrain.config.search import SearchOptions
-from seqtrain.data.dictionary import Dictionary
 from seqtrain.ops.reference import Ops
+from seqtrain.text.dictionary import Dictionary
 
 
 @dataclass(frozen=True)

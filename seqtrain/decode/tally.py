@@ -3,9 +3,9 @@
 import logging
 from collections.abc import Callable, Sequence
 
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.decode.search import Hypothesis
 from seqtrain.decode.text import Source
+from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

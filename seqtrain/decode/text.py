@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from seqtrain.data.dataset import Dataset
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.tokenizer import Tokenizer, post_process
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io.text import composed, has_loose_accents
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.tokenizer import Tokenizer, post_process
+from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

@@ -16,6 +16,8 @@ from typing import Any
 from seqtrain.config.decode import DEFAULT_BUFFER_LINES, TranslateSettings, TranslatorOptions
 from seqtrain.config.options import declarations
 from seqtrain.config.parser import build, word_reader
+from seqtrain.corpus.inputs import locate
+from seqtrain.corpus.sides import read_sources
 from seqtrain.data.sentence_splitting import join_sentences, split_sentences
 from seqtrain.decode.glossary import Glossary
 from seqtrain.decode.output import lines_to, progress_bar
@@ -26,8 +28,6 @@ from seqtrain.errors import InputError
 from seqtrain.io.files import same_place
 from seqtrain.io.text import BYTE_ORDER_MARK, name_of
 from seqtrain.ops.cpu.hardware import keep_freed_memory
-from seqtrain.preprocess.inputs import locate
-from seqtrain.preprocess.sides import read_sources
 
 logger = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqtrain.config.model import NgramOptions, SinusoidLayout
-from seqtrain.data.dictionary import Dictionary
 from seqtrain.model.base import UNSEEDED, Init, Seedable, UsesOps
+from seqtrain.text.dictionary import Dictionary
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 # fairseq's position tables keep row 0 for nothing and row 1 for padding.

@@ -14,8 +14,6 @@ from torch import Tensor, nn
 
 from seqtrain.config.model import ModelOptions, StackOptions
 from seqtrain.data.batch import Batch, Side
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.model.base import UNSEEDED, Init, UsesOps, initialize, skipping_init
 from seqtrain.model.embeddings import (
@@ -35,6 +33,8 @@ from seqtrain.model.layers import (
 from seqtrain.ops.dropout import DropoutMask, keeps_layers
 from seqtrain.ops.mask import AttentionMask
 from seqtrain.ops.reference import Ops
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.vocabulary import Vocabulary
 
 # Each place where dropout draws has a number. The encoder's count from 0.
 _FIRST_DECODER_SITE = 1 << 12

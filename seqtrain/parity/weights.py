@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.config.optim import PrecisionOptions
 from seqtrain.errors import GateError
 from seqtrain.metrics.ci_report import Case, Report
 from seqtrain.metrics.tolerances import defaults_for
+from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.model.state import is_marker
 from seqtrain.parity.comparison import differences_between
 from seqtrain.parity.layers import WITHOUT_EFFECT

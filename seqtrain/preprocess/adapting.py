@@ -7,15 +7,6 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from seqtrain.config.finetune import VocabularyOptions
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.pieces import (
-    ordinary_scores,
-    with_characters,
-    with_merges,
-    with_only,
-    with_their_steps,
-)
-from seqtrain.data.tokenizer import SentencePiece, Tokenizer
 from seqtrain.errors import InputError
 from seqtrain.io.cache import local_file
 from seqtrain.io.text import read_lines
@@ -23,6 +14,15 @@ from seqtrain.preprocess.corpus import Corpus
 from seqtrain.preprocess.new_pieces import learn_merges, missing_characters
 from seqtrain.preprocess.subwords import sample_sentences
 from seqtrain.preprocess.tokens import Tokens
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.pieces import (
+    ordinary_scores,
+    with_characters,
+    with_merges,
+    with_only,
+    with_their_steps,
+)
+from seqtrain.text.tokenizer import SentencePiece, Tokenizer
 
 logger = logging.getLogger(__name__)
 

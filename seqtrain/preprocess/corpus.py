@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from seqtrain.corpus.inputs import CorpusInput
+from seqtrain.corpus.rows import EXAMPLES, Occurrences, ReadContext
 from seqtrain.data.layout import Origins
 from seqtrain.errors import InputError
-from seqtrain.preprocess.inputs import CorpusInput
-from seqtrain.preprocess.rows import EXAMPLES, Occurrences, ReadContext
 
 # The hashes are Python's: they differ between processes, so only their equality may matter.
 _MEASURES = np.dtype([("file", "i4"), ("line", "i8"), ("hash", "i8", 2), ("characters", "i4", 2)])

@@ -6,11 +6,11 @@ from itertools import chain
 
 from seqtrain.config.multilingual import Direction
 from seqtrain.config.preprocess import PreprocessSettings
-from seqtrain.data import language_names
+from seqtrain.corpus.inputs import CorpusInput, find_named, split_names
+from seqtrain.corpus.rows import ReadContext
 from seqtrain.errors import InputError
-from seqtrain.preprocess.inputs import CorpusInput, find_named, split_names
-from seqtrain.preprocess.rows import ReadContext
 from seqtrain.preprocess.subsets import PairInputs, check_format_flags, read_context
+from seqtrain.text import language_names
 
 _NO_LANGUAGE = "qqq"  # ISO 639 keeps it for private use
 _MAY_LACK_LANGUAGES = ("tsv", "csv", "xlsx", "jsonl", "parquet")

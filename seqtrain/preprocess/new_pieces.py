@@ -6,9 +6,9 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import groupby, pairwise
 
-from seqtrain.data.pieces import Merge, ordinary_scores
-from seqtrain.data.tokenizer import WORD_START, SentencePiece
 from seqtrain.io.text import BYTE_ORDER_MARK
+from seqtrain.text.pieces import Merge, ordinary_scores
+from seqtrain.text.tokenizer import WORD_START, SentencePiece
 
 # A rarer token would learn too little to beat its parts.
 _FEWEST_USES = 5

@@ -31,10 +31,7 @@ from seqtrain.config.preprocess import (
     PreprocessSettings,
 )
 from seqtrain.data import indexed, layout
-from seqtrain.data.coverage import Coverage
-from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.references import References
-from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
 from seqtrain.io.cache import built_folder, cache_root, local_file, predates_checksums
 from seqtrain.io.outputs import add_to_directory
@@ -46,6 +43,9 @@ from seqtrain.preprocess.subsets import PairInputs, Subset, keep_held_out_apart,
 from seqtrain.preprocess.subwords import learn_multilingual, learn_sentencepiece
 from seqtrain.preprocess.tokens import END, Tokens, tokenize
 from seqtrain.preprocess.vocabulary import build_dictionaries, given_dictionaries
+from seqtrain.text.coverage import Coverage
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

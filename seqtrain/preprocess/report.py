@@ -7,14 +7,14 @@ import numpy as np
 
 from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.data import layout
-from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.packing import GOOD_FILL, trial_fill
 from seqtrain.data.shapes import ALIGNMENT, aligned, cheapest_spans
-from seqtrain.data.tokenizer import WORD_START
 from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
 from seqtrain.preprocess.corpus import Corpus
 from seqtrain.preprocess.subsets import Subset
 from seqtrain.preprocess.tokens import END, Tokens
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.tokenizer import WORD_START
 
 _FLAWS = {
     "blank": "blank pairs",

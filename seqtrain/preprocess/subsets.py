@@ -10,12 +10,12 @@ from typing import TextIO
 import numpy as np
 
 from seqtrain.config.preprocess import PreprocessSettings
+from seqtrain.corpus.inputs import CorpusInput, find_named, split_names
+from seqtrain.corpus.rows import Occurrences, ReadContext, ReadLog, one_line
 from seqtrain.data import layout
 from seqtrain.errors import InputError
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
 from seqtrain.preprocess.filters import find_flaws, overlap, shares_source
-from seqtrain.preprocess.inputs import CorpusInput, find_named, split_names
-from seqtrain.preprocess.rows import Occurrences, ReadContext, ReadLog, one_line
 
 logger = logging.getLogger(__name__)
 

@@ -16,17 +16,17 @@ from typing import Any
 import numpy as np
 
 from seqtrain.config.preprocess import DictionaryOptions
-from seqtrain.data.dictionary import FAIRSEQ_IDS
-from seqtrain.data.tokenizer import (
+from seqtrain.errors import InputError
+from seqtrain.io.text import BYTE_ORDER_MARK, composed
+from seqtrain.preprocess.corpus import Corpus
+from seqtrain.text.dictionary import FAIRSEQ_IDS
+from seqtrain.text.tokenizer import (
     BYTE_OF_PIECE,
     LEARNED_PREFIX,
     WORD_START,
     SentencePiece,
     Tokenizer,
 )
-from seqtrain.errors import InputError
-from seqtrain.io.text import BYTE_ORDER_MARK, composed
-from seqtrain.preprocess.corpus import Corpus
 
 logger = logging.getLogger(__name__)
 

@@ -20,9 +20,9 @@ import loky
 import numpy as np
 
 from seqtrain.data.prefetch import ordered_map
-from seqtrain.data.tokenizer import Tokenizer
 from seqtrain.errors import RunError
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
+from seqtrain.text.tokenizer import Tokenizer
 
 END = 0
 """The provisional id of the end marker. Its symbol is the empty string, which no token can be."""

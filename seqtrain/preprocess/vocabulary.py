@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from seqtrain.config.options import flag_of
 from seqtrain.config.preprocess import PreprocessSettings
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.languages import SPELLINGS
-from seqtrain.data.tokenizer import SentencePiece, Tokenizer
 from seqtrain.errors import InputError
 from seqtrain.preprocess.tokens import Tokens
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.languages import SPELLINGS
+from seqtrain.text.tokenizer import SentencePiece, Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -4,13 +4,13 @@ import logging
 from typing import TYPE_CHECKING
 
 from seqtrain.checkpoint import identity
-from seqtrain.checkpoint.contents import Checkpoint, Progress
 from seqtrain.checkpoint.start import Start
 from seqtrain.config.finetune import LoraOptions
 from seqtrain.config.optim import ScheduleOptions, StopOptions
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.model.checkpoint import Checkpoint, Progress
 from seqtrain.optim.schedules import Scheduler
+from seqtrain.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from seqtrain.train.trainer import Trainer

@@ -4,12 +4,12 @@ import logging
 from typing import TYPE_CHECKING
 
 from seqtrain.checkpoint import identity
-from seqtrain.checkpoint.contents import Checkpoint, OptimizerState
 from seqtrain.checkpoint.start import Start
 from seqtrain.config.multilingual import DirectionSamplingOptions
 from seqtrain.config.options import flag_of, names_in
 from seqtrain.config.search import EvalBleuOptions
 from seqtrain.errors import InputError
+from seqtrain.model.checkpoint import Checkpoint, OptimizerState
 from seqtrain.model.state import checkpoint_state
 from seqtrain.optim.precision import DynamicLossScaler
 from seqtrain.train.changes import differences

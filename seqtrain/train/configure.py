@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import load_checkpoint, may_exist
 from seqtrain.checkpoint.start import latest_checkpoint
 from seqtrain.config.checkpoint import LAST
@@ -34,12 +33,13 @@ from seqtrain.config.resolve import grouped, resolve
 from seqtrain.config.sizing import Sizing
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError, explaining_system_errors
 from seqtrain.io import files
 from seqtrain.io.outputs import temporary_directory
 from seqtrain.metrics.log import logging_to
+from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.preprocess.prepare import cached_directory
+from seqtrain.text.vocabulary import Vocabulary
 from seqtrain.train.recipe import (
     auto_sizing,
     choose_recipe,

@@ -5,26 +5,26 @@ from collections import Counter
 from dataclasses import replace
 from itertools import chain
 
-from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.start import Start
 from seqtrain.config.model import ParameterOptions
 from seqtrain.config.multilingual import MBART_TASK, NO_TAG, Direction, LanguageTokenOptions
 from seqtrain.config.options import names_in
 from seqtrain.config.train import TrainConfig, TrainDataOptions
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.languages import Languages
 from seqtrain.data.task import Task
-from seqtrain.data.tokenizer import Tokenizer
-from seqtrain.data.vectors import load_vectors
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.finetune.lora import adapted_rows, add_adapters
+from seqtrain.finetune.new_rows import count_new_rows, related_tokens, state_for_new_vocabulary
 from seqtrain.io.cache import local_file
+from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.model.embeddings import Embedding
-from seqtrain.model.lora import adapted_rows, add_adapters
 from seqtrain.model.state import load_state, matching_parameters
 from seqtrain.model.transformer import Transformer
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.languages import Languages
+from seqtrain.text.tokenizer import Tokenizer
+from seqtrain.text.vectors import load_vectors
+from seqtrain.text.vocabulary import Vocabulary
 from seqtrain.train.lexical import lexical_init
-from seqtrain.train.new_rows import count_new_rows, related_tokens, state_for_new_vocabulary
 
 logger = logging.getLogger(__name__)
 

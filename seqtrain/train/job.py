@@ -12,10 +12,8 @@ from importlib import metadata
 
 from seqtrain import __version__
 from seqtrain.backends.base import Backend, ProcessGroup
-from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.checkpoint.prune import pruned
 from seqtrain.checkpoint.restore import with_vocabulary
 from seqtrain.checkpoint.start import Start, find_start
 from seqtrain.config.file import config_text
@@ -23,12 +21,15 @@ from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.task import Task, build_task
 from seqtrain.errors import GateError, InputError, SeqtrainError, explaining_system_errors
+from seqtrain.finetune.lora import without_adapters
+from seqtrain.finetune.prune import pruned
 from seqtrain.io import files
 from seqtrain.metrics import record
 from seqtrain.metrics.entries import Reporter, ResultEntry, RunEntry
 from seqtrain.metrics.gates import require
 from seqtrain.metrics.log import logging_to, muted
 from seqtrain.metrics.reporters import Reporters, open_reporters, open_verdict_reporters
+from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.train import changes
 from seqtrain.train.callbacks import Callback, Profiler, RuntimeMetrics
 from seqtrain.train.checkpointing import restore
@@ -100,7 +101,7 @@ def build_trainer(
             own = vocabulary_before_adapting(cfg.data, task.vocabulary)
             checkpoint = with_vocabulary(checkpoint, own, start.url, cfg.data)
         if start.reset_optimizer:
-            checkpoint = checkpoint.merged()
+            checkpoint = without_adapters(checkpoint)
         else:
             changes.require_same_adapters(cfg.lora, checkpoint, start.url)
         checkpoint = pruned(checkpoint, cfg.parameters, start.url)

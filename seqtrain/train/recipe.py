@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.start import latest_checkpoint
 from seqtrain.config.model import ModelOptions
 from seqtrain.config.optim import CROSS_ENTROPIES, CriterionOptions
@@ -23,14 +22,15 @@ from seqtrain.config.recipes import (
 )
 from seqtrain.config.sizing import CorpusSize, Sizing
 from seqtrain.config.train import TrainSettings
+from seqtrain.corpus.inputs import Block
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.language_names import is_named, synonyms
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.io import files
+from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.preprocess.directions import find_pairs
-from seqtrain.preprocess.inputs import Block
 from seqtrain.preprocess.subsets import read_context
+from seqtrain.text.language_names import is_named, synonyms
+from seqtrain.text.vocabulary import Vocabulary
 
 _ALPHABET_SAMPLE_BYTES = 20_000_000
 

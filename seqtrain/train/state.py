@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from seqtrain.backends.base import ProcessGroup
-from seqtrain.checkpoint.contents import Progress
 from seqtrain.config.train import TrainConfig
+from seqtrain.model.checkpoint import Progress
 from seqtrain.optim.precision import DynamicLossScaler, LossScaler
 from seqtrain.optim.schedules import Scheduler
 from seqtrain.train.loader import TrainBatches

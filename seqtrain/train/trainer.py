@@ -18,10 +18,10 @@ from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch, Shape, filler
 from seqtrain.data.task import Task
 from seqtrain.errors import Interrupted
+from seqtrain.finetune.lora import cast_frozen
 from seqtrain.io import files
 from seqtrain.metrics.entries import Reporter, SaveEntry, StepEntry
 from seqtrain.metrics.gates import Gates
-from seqtrain.model.lora import cast_frozen
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.dropout import step_key
 from seqtrain.optim.clipping import Clipper

@@ -27,13 +27,13 @@ from seqtrain.data.dataset import Dataset
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.sampler import BatchSampler, EpochBatches, load_steps
 from seqtrain.data.task import Task
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
 from seqtrain.metrics.entries import Reporter, ValidEntry, logged_name
 from seqtrain.metrics.reporters import open_validation_reporters
 from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
+from seqtrain.text.vocabulary import Vocabulary
 from seqtrain.train.criterions import Criterion, build_criterion
 from seqtrain.train.memory import BatchSplitter
 from seqtrain.train.metrics import SumLayout, averaged, bits, means

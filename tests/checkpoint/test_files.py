@@ -9,10 +9,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seqtrain.checkpoint.archive import DamagedCheckpoint
 from seqtrain.checkpoint.files import load_checkpoint, write_checkpoint
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.errors import InputError, RunError
+from seqtrain.io.archive import DamagedCheckpoint
 from seqtrain.model.state import TABLES
 from tests.checkpoint.tiny import assert_same, assert_same_tensors, tiny_checkpoint
 

@@ -2,12 +2,12 @@
 
 import torch
 
-from seqtrain.checkpoint.contents import Checkpoint, OptimizerState, Progress
 from seqtrain.config.model import ModelOptions
-from seqtrain.data.dictionary import Dictionary
-from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.model.checkpoint import Checkpoint, OptimizerState, Progress
 from seqtrain.model.state import checkpoint_state
 from seqtrain.model.transformer import Transformer
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.vocabulary import Vocabulary
 
 SIZES = {"embed_dim": 4, "ffn_embed_dim": 6, "attention_heads": 2, "layers": 1}
 

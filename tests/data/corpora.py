@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from seqtrain.config.data import BatchOptions
 from seqtrain.config.model import PositionLimits
 from seqtrain.data.dataset import Dataset, FlatSentences
-from seqtrain.data.dictionary import EOS, PAD
 from seqtrain.data.sampler import BatchSampler
+from seqtrain.text.dictionary import EOS, PAD
 from tests.support.decoding import word_vocabulary
 
 VOCABULARY = word_vocabulary()

@@ -2,8 +2,8 @@
 
 import pytest
 
-from seqtrain.data.dictionary import Dictionary
 from seqtrain.errors import InputError
+from seqtrain.text.dictionary import Dictionary
 
 
 @pytest.mark.parametrize(

@@ -11,10 +11,10 @@ from seqtrain.config.data import DataOptions
 from seqtrain.config.train import ValidSubsetOptions
 from seqtrain.data import indexed, layout
 from seqtrain.data.dataset import InMemorySentences, JoinedSentences, TruncatedSentences
-from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.directory import DataDirectory, _locations
-from seqtrain.data.vocabulary import Vocabulary
 from seqtrain.errors import InputError
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.vocabulary import Vocabulary
 
 SENTENCES = st.lists(
     st.lists(st.integers(3, 99), max_size=6).map(lambda ids: [*ids, 2]), max_size=6

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.data.grouping import Packed
 from seqtrain.data.packing import packed_shapes
+from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.parity.generated import generate_data
 from tests.support.commands import TINY, curve, seqtrain
 

@@ -5,8 +5,8 @@ import pytest
 
 from seqtrain.config.data import TokenizerOptions
 from seqtrain.data.layout import load_tokenizer
-from seqtrain.data.tokenizer import Moses, SubwordNmt, Tokenizer
 from seqtrain.errors import InputError
+from seqtrain.text.tokenizer import Moses, SubwordNmt, Tokenizer
 
 CODES = "#version: 0.2\nd o\ndo g</w>\n"
 TOKENIZER = Tokenizer(Moses("en", dash_splits=False), SubwordNmt(CODES, "++"))

@@ -8,9 +8,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtrain.data.dictionary import PAD, UNK, Dictionary
-from seqtrain.data.vectors import load_vectors
 from seqtrain.errors import InputError
+from seqtrain.text.dictionary import PAD, UNK, Dictionary
+from seqtrain.text.vectors import load_vectors
 from tests.optim.runs import last, train, write_vectors
 from tests.support.corpora import make_data
 

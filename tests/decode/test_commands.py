@@ -13,9 +13,9 @@ import sacrebleu
 
 import seqtrain as package
 from seqtrain.config.data import DataOptions
-from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.vocabulary import Vocabulary
 from tests.support.commands import child_environment, seqtrain
 from tests.support.corpora import make_data
 from tests.support.decoding import (

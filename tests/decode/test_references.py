@@ -9,9 +9,9 @@ import sentencepiece
 
 from seqtrain.config.data import DataOptions
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.tokenizer import Moses, Tokenizer
 from seqtrain.decode.references import ReferenceTexts
 from seqtrain.decode.text import Detokenizer
+from seqtrain.text.tokenizer import Moses, Tokenizer
 from tests.support.commands import TINY, record, seqtrain
 from tests.support.decoding import lively_checkpoint, texts
 

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 from seqtrain.config.decode import TranslatorOptions
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.search import SearchOptions
-from seqtrain.data.dictionary import BOS, EOS, PAD, UNK
 from seqtrain.decode.generator import Ensemble, SequenceGenerator, encoder_input
 from seqtrain.decode.search import Request, Search
 from seqtrain.decode.text import Source
@@ -23,6 +22,7 @@ from seqtrain.ops.cpu import kernels
 from seqtrain.ops.cpu.hardware import has_wide_vectors
 from seqtrain.ops.cpu.library import library_for
 from seqtrain.ops.reference import Ops
+from seqtrain.text.dictionary import BOS, EOS, PAD, UNK
 from tests.model.pairs import padded
 from tests.support.decoding import PRE_NORM, lively_model, random_lines, threads, word_vocabulary
 

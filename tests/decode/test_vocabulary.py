@@ -10,10 +10,10 @@ from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.config.data import BatchOptions, DataOptions
 from seqtrain.data.dataset import Dataset, InMemorySentences
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.languages import Languages, TokenPlacement
 from seqtrain.data.sampler import BatchSampler
 from seqtrain.decode.text import Source
 from seqtrain.ops.reference import Ops
+from seqtrain.text.languages import Languages, TokenPlacement
 from tests.data.corpora import MODES
 from tests.decode.test_search import decode
 from tests.model.pairs import sums_of

@@ -7,7 +7,7 @@ import torch
 
 from seqtrain.config.optim import CriterionOptions
 from seqtrain.data.batch import JoinedIds, Shape, collate
-from seqtrain.data.dictionary import EOS
+from seqtrain.text.dictionary import EOS
 from seqtrain.train.criterions import build_criterion
 from tests.support.decoding import lively_model, word_vocabulary
 

@@ -6,7 +6,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtrain.config.model import NgramOptions
-from seqtrain.data.dictionary import SPECIAL_SYMBOLS
 from seqtrain.model.embeddings import (
     DTYPES,
     NO_NGRAM,
@@ -19,6 +18,7 @@ from seqtrain.ops.cpu.torch_ops import TorchCpuOps
 from seqtrain.ops.reference import Ops
 from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import Precision
+from seqtrain.text.dictionary import SPECIAL_SYMBOLS
 from tests.optim.rig import TracedParameters
 from tests.optim.runs import NGRAMS, last, train
 from tests.support.commands import record, seqtrain

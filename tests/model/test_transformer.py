@@ -6,13 +6,13 @@ from torch import nn
 
 from seqtrain.config.model import ARCHITECTURES, Architecture, ModelOptions
 from seqtrain.config.resolve import parse_train_settings
-from seqtrain.data.dictionary import PAD
 from seqtrain.errors import InputError
 from seqtrain.model.base import initialize
 from seqtrain.model.layers import Linear, TransformerLayer
 from seqtrain.model.state import checkpoint_state, load_state
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.dropout import step_key
+from seqtrain.text.dictionary import PAD
 from tests.model.pairs import (
     DROPOUTS,
     VOCABULARY,

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from seqtrain.data.dictionary import PAD
+from seqtrain.text.dictionary import PAD
 from tests.optim.rig import OPTIMIZERS, SGD, Rig, assert_identical, assert_near
 from tests.optim.runs import NGRAMS, last, train
 from tests.support.commands import curve

@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
+from seqtrain.checkpoint.export import export_fairseq
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.convert.export import export_fairseq
 from tests.checkpoint.tiny import assert_same_tensors
 from tests.support.commands import ROOT, TINY, seqtrain
 from tests.support.fairseq import RUN_COMMANDS, fairseq_commands, needs_fairseq

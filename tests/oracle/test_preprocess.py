@@ -8,9 +8,9 @@ import pytest
 import sentencepiece
 
 from seqtrain.config.data import DataOptions, TokenizerOptions
-from seqtrain.data.dictionary import Dictionary
 from seqtrain.data.directory import DataDirectory
-from seqtrain.data.tokenizer import Tokenizer, post_process
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.tokenizer import Tokenizer, post_process
 from tests.support.commands import seqtrain
 from tests.support.fairseq import fairseq_python, needs_fairseq
 

@@ -7,8 +7,8 @@ import re
 
 import pytest
 
-from seqtrain.checkpoint.archive import read_archive
 from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.io.archive import read_archive
 from tests.support.commands import seqtrain
 from tests.support.fairseq import fairseq_commands, needs_fairseq
 

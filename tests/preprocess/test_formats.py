@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from seqtrain.corpus.formats import markup
 from seqtrain.errors import InputError
 from seqtrain.io import text
-from seqtrain.preprocess.formats import markup
 from tests.support.commands import seqtrain
 from tests.support.formats import (
     archive,
@@ -371,7 +371,7 @@ def test_xml_has_limits(work, monkeypatch, content, message):
 
 
 def test_a_sheet_cannot_claim_rows_without_end(work, monkeypatch):
-    monkeypatch.setattr("seqtrain.preprocess.formats.xlsx._MAX_ROWS", 1000)
+    monkeypatch.setattr("seqtrain.corpus.formats.xlsx._MAX_ROWS", 1000)
     endless = edited(workbook(S=PAIRS), b'<row r="2"', b'<row r="999999999999"')
     assert "more than 1,000 rows" in work.run(work.write("c.xlsx", endless), status=2)
 

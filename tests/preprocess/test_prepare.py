@@ -10,10 +10,11 @@ import pytest
 
 from seqtrain.config.data import DataOptions
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
+from seqtrain.corpus import inputs
 from seqtrain.data import indexed
 from seqtrain.io import lock
-from seqtrain.preprocess import inputs, tokens
 from seqtrain.preprocess import prepare as preprocessing
+from seqtrain.preprocess import tokens
 from tests.support.commands import child_environment
 
 

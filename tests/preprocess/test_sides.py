@@ -8,8 +8,8 @@ import pytest
 import sacrebleu
 from sacrebleu.dataset.wmt_xml import WMTXMLDataset
 
+from seqtrain.corpus.sides import TextReader, read_sources
 from seqtrain.errors import InputError
-from seqtrain.preprocess.sides import TextReader, read_sources
 from tests.stored.test_version_1 import CHECKPOINT
 from tests.support.commands import TINY, record, seqtrain
 from tests.support.formats import (

@@ -9,13 +9,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from seqtrain.checkpoint.contents import Checkpoint
 from seqtrain.checkpoint.files import write_checkpoint
 from seqtrain.config.model import ModelOptions
-from seqtrain.data.dictionary import Dictionary, SpecialIds
-from seqtrain.data.vocabulary import Vocabulary
+from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.model.state import OUTPUT_TABLE, SOURCE_TABLE, TARGET_TABLE, checkpoint_state
 from seqtrain.model.transformer import Transformer
+from seqtrain.text.dictionary import Dictionary, SpecialIds
+from seqtrain.text.vocabulary import Vocabulary
 
 PRE_NORM = {"encoder_normalize_before": True, "decoder_normalize_before": True}
 _SIZES = {"embed_dim": 16, "ffn_embed_dim": 24, "attention_heads": 2, "layers": 2}

@@ -5,8 +5,8 @@ import zipfile
 from xml.sax.saxutils import escape
 
 from seqtrain.config.preprocess import CorpusOptions
-from seqtrain.preprocess.inputs import find_named
-from seqtrain.preprocess.rows import ReadContext
+from seqtrain.corpus.inputs import find_named
+from seqtrain.corpus.rows import ReadContext
 
 
 def read(name, source="en", target="de", **options):

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from seqtrain.checkpoint import archive
+from seqtrain.io import archive
 from seqtrain.metrics import ci_report
 from tests.support.commands import TINY_MODEL, curve, record, seqtrain
 from tests.support.corpora import make_data

@@ -1,0 +1,1 @@
+"""Reads parallel text from the file formats that corpora come in."""

@@ -1,0 +1,47 @@
+"""A checkpoint with only some of its layers, for --encoder-layers-to-keep and the decoder's."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from seqtrain.config.model import LayerSelection
+from seqtrain.errors import InputError
+from seqtrain.model.checkpoint import Checkpoint
+
+_Value = TypeVar("_Value")
+
+
+def pruned(checkpoint: Checkpoint, selection: LayerSelection, url: str) -> Checkpoint:
+    """The layers that stay keep their order, and are numbered from 0 again."""
+    for side, kept in selection.kept_layers.items():
+        count, option = checkpoint.settings[f"{side}_layers"], f"{side}_layers_to_keep"
+        if checkpoint.settings.get(option) == kept:
+            continue  # the pruned run's own checkpoint
+        if max(kept) >= count:
+            raise InputError(
+                f"--{side}-layers-to-keep names layer {max(kept)}, but the {side} has {count}.",
+                "Layers count from 0.",
+                url,
+            )
+        optimizer, order = checkpoint.optimizer, sorted(kept)
+        if optimizer is not None:
+            optimizer = replace(optimizer, tensors=_renumbered(optimizer.tensors, side, order))
+        checkpoint = replace(
+            checkpoint,
+            model=_renumbered(checkpoint.model, side, order),
+            ema=checkpoint.ema and _renumbered(checkpoint.ema, side, order),
+            optimizer=optimizer,
+            settings={**checkpoint.settings, f"{side}_layers": len(kept)},
+        )
+    return checkpoint
+
+
+def _renumbered(by_name: Mapping[str, _Value], side: str, kept: Sequence[int]) -> dict[str, _Value]:
+    found = {}
+    for name, value in by_name.items():
+        if not (match := re.fullmatch(rf"{side}\.layers\.(\d+)\.(.+)", name)):
+            found[name] = value
+        elif int(match[1]) in kept:
+            found[f"{side}.layers.{kept.index(int(match[1]))}.{match[2]}"] = value
+    return found

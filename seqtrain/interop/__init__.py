@@ -1,0 +1,1 @@
+"""The formats of fairseq, transformers and CTranslate2, in both directions."""

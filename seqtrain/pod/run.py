@@ -1,0 +1,25 @@
+"""From the flags of `seqtrain pod` to a launch, or to one of the actions on a running job."""
+
+import shutil
+
+from seqtrain.config.pod import PodSettings
+from seqtrain.errors import InputError
+from seqtrain.pod.control import JobControl
+from seqtrain.pod.launcher import Launcher
+
+
+def run_pod(settings: PodSettings) -> None:
+    if settings.dry_run:
+        Launcher(settings).print_commands()
+        return
+    if not shutil.which("gcloud"):
+        raise InputError("gcloud is not on the PATH.", "Install the Google Cloud CLI.")
+    match settings.action:
+        case "status":
+            JobControl(settings).print_status()
+        case "logs":
+            JobControl(settings).print_logs()
+        case "stop":
+            JobControl(settings).stop()
+        case _:
+            Launcher(settings).run()
