@@ -33,7 +33,7 @@ from seqtrain.config.preprocess import (
 from seqtrain.data import indexed, layout
 from seqtrain.data.references import References
 from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
-from seqtrain.io.cache import built_folder, cache_root, local_file, predates_checksums
+from seqtrain.io.cache import built_folder, cache_root, local_file
 from seqtrain.io.outputs import add_to_directory
 from seqtrain.preprocess.adapting import adapted
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
@@ -89,9 +89,7 @@ def cached_directory(settings: Options) -> Path:
         ):
             raise
         problem = f"the cache cannot be written: {cause_of(cause)}."
-        if not predates_checksums(folder):
-            raise InputError(problem, "Choose a folder with --data-cache.", root) from None
-        logger.info("%s Its data has no checksums, and is used as it is", problem)
+        raise InputError(problem, "Choose a folder with --data-cache.", root) from None
     logger.info("the prepared data and its report are in %s", folder)
     return folder
 
