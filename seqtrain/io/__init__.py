@@ -1,1 +1,1 @@
-"""Text, files and URLs: one way to read, to publish and to lock."""
+"""Reads text, writes files atomically, and locks and caches them, by path or by URL."""

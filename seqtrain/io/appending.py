@@ -1,47 +1,30 @@
-"""Files that grow while a job runs, on a disk or in a bucket: the record, and event files."""
+"""Appends to the metrics file and to TensorBoard's event files, on a disk or in a bucket."""
 
 import math
 import os
 import tempfile
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
 
 from seqtrain.errors import InputError, RunError
 from seqtrain.io import files, remote
 
 UPLOAD_SECONDS = 5.0
-"""Least time between uploads that nothing waits for. GCS takes one write a second to a name."""
+"""Background uploads are at least this far apart. GCS allows one write a second to a name."""
 _UPLOAD_GROWTH = 1.1
 _CHUNK_BYTES = 1 << 24
 
 
-class GrowingFile(Protocol):
-    def write(self, content: bytes) -> None:
-        """Readers of a local file see it at once, and those of a remote one somewhat later."""
+class _LocalFile:
+    """Readers see each write at once."""
 
-    def flush(self) -> None:
-        """Sync a local file to its disk."""
-
-    def wait(self) -> None:
-        """Return when the store has all that was written."""
-
-    def close(self) -> None: ...
-
-
-def open_for_appending(url: str, what: str, flag: str) -> GrowingFile:
-    """`what` it holds, and the `flag` that names it, are for error messages."""
-    return _UploadedFile(url) if files.is_remote(url) else _UnbufferedFile(url, what, flag)
-
-
-class _UnbufferedFile:
-    def __init__(self, url: str, what: str, flag: str) -> None:
-        self._path, self._what = files.local_path(url), what
+    def __init__(self, url: str, description: str, flag: str) -> None:
+        self._path, self._description = files.local_path(url), description
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._path.open("ab", buffering=0)
         except OSError as error:
-            problem = f"cannot write {what} here: {error.strerror}."
+            problem = f"cannot write {description} here: {error.strerror}."
             raise InputError(problem, f"Choose another {flag}.", url) from None
 
     def write(self, content: bytes) -> None:
@@ -65,15 +48,15 @@ class _UnbufferedFile:
         self._file.close()
 
     def _failure(self, error: OSError) -> RunError:
-        problem = f"cannot write {self._what}: {error.strerror}."
+        problem = f"cannot write {self._description}: {error.strerror}."
         return RunError(problem, "Make room, and run the command again.", self._path)
 
 
 class _UploadedFile:
-    """Object stores cannot append, so a local copy grows, and a thread uploads all of it.
+    """A bucket cannot append, so a local copy grows, and a thread uploads the whole copy.
 
-    It does so when the copy has grown by a tenth. Those uploads add up to at most 11 times the
-    file's final size.
+    An upload starts when the copy has grown by a tenth, so these uploads add up to at most 11 times
+    the file's final size.
     """
 
     def __init__(self, url: str) -> None:
@@ -103,6 +86,7 @@ class _UploadedFile:
         pass
 
     def wait(self) -> None:
+        """Return when the bucket has everything that was written."""
         self._finish_upload()
         if self._size > self._uploaded_size:
             self._start_upload()
@@ -114,14 +98,22 @@ class _UploadedFile:
 
     def _start_upload(self) -> None:
         self._uploaded_size, self._uploaded_at = self._size, time.monotonic()
-        self._upload = self._uploader.submit(self._upload_first, self._size)
+        self._upload = self._uploader.submit(self._upload_prefix, self._size)
 
     def _finish_upload(self) -> None:
         upload, self._upload = self._upload, None
         if upload is not None:
             upload.result()
 
-    def _upload_first(self, size: int) -> None:
+    def _upload_prefix(self, size: int) -> None:
         with files.write_atomically(self._url) as file:
             for start in range(0, size, _CHUNK_BYTES):
                 file.write(os.pread(self._copy.fileno(), min(_CHUNK_BYTES, size - start), start))
+
+
+GrowingFile = _LocalFile | _UploadedFile
+
+
+def open_for_appending(url: str, description: str, flag: str) -> GrowingFile:
+    """Error messages use the file's `description` and the `flag` that names it."""
+    return _UploadedFile(url) if files.is_remote(url) else _LocalFile(url, description, flag)

@@ -1,7 +1,7 @@
 """Caches: folders that can be built again, and local copies of remote data.
 
 One process fills a cache while the others wait. Its files are compared with their checksums
-before they are used, and made anew if they differ.
+before they are used, and are built or fetched again if they differ.
 """
 
 import hashlib
@@ -16,37 +16,38 @@ from pathlib import Path
 from typing import Any
 
 from seqtrain.errors import InputError
-from seqtrain.io import files, outputs, remote
+from seqtrain.io import files, remote
+from seqtrain.io.lock import lock_output
 
 logger = logging.getLogger(__name__)
 
-# What the stores offer to tell one version of an object from the next.
+# Each store has some of these keys, which tell one version of an object from the next.
 _VERSION_KEYS = ("size", "ETag", "etag", "generation", "LastModified", "mtime", "created")
 _CHECKSUMS = "checksums.json"
 
 
+def cache_root() -> Path:
+    return Path(os.environ.get("SEQTRAIN_DATA_CACHE") or files.cache_home() / "data")
+
+
 def built_folder(folder: Path, build: Callable[[Path], object]) -> Path:
-    """`folder`, with the files that `build` writes into an empty one."""
+    """Return `folder`. Unless it is intact, `build` first writes its files into an empty folder."""
     if _is_intact(folder):
         return folder
-    with outputs.exclusive(folder, wait=True):
+    with lock_output(str(folder), wait=True):
         if not _is_intact(folder):  # Another process may have built it while this one waited.
             if (folder / _CHECKSUMS).exists():
                 logger.warning("the cache %s is damaged; building it again", folder)
-            with outputs.replace_directory(folder) as new:
+            with files.writing(folder), files.replacing(folder) as new:
+                new.mkdir()
                 build(new)
                 checksums = {path.name: _checksum(path) for path in new.iterdir()}
                 (new / _CHECKSUMS).write_text(json.dumps(checksums))
     return folder
 
 
-def predates_checksums(folder: Path) -> bool:
-    """Version 0.1 wrote none. It too gave a folder its name only once that was complete."""
-    return os.path.isdir(folder) and not os.path.exists(folder / _CHECKSUMS)
-
-
 def local_directory(url: files.Location) -> Path:
-    """A local directory with the files that are directly in `url`; a path is itself."""
+    """Return a local copy of the files directly in a remote folder, or a local folder itself."""
     if not files.is_remote(url):
         return files.local_path(url)
     base = os.fspath(url).rstrip("/")
@@ -57,44 +58,46 @@ def local_directory(url: files.Location) -> Path:
 
     with files.reading(base):
         listing = remote.call(base, list_files)
-    listing.pop("", None)  # Consoles mark a folder with an empty object.
+    listing.pop("", None)  # Cloud consoles mark a folder with an empty object.
     if not listing:
         raise InputError("there is no directory with files here.", path=base)
     return _mirror(base, base, listing)
 
 
 def local_file(url: files.Location) -> Path:
-    """A local file with the content of `url`; a path is itself."""
+    """Return a local copy of a remote file, or a local file itself."""
     if not files.is_remote(url):
         return files.local_path(url)
     address = os.fspath(url)
     with files.reading(address):
-        entry = remote.call(address, lambda system, path: system.info(path))
+        entry = files.remote_info(address)
     if entry["type"] != "file":
-        raise InputError("is a directory, where a file was expected.", path=address)
+        raise InputError("this is a folder, not a file.", "Name a file in it.", address)
     base, name = posixpath.split(address)
     return _mirror(address, base, {name: entry}) / name
 
 
-def cache_root() -> Path:
-    return Path(os.environ.get("SEQTRAIN_DATA_CACHE") or files.cache_home() / "data")
-
-
 def _mirror(key: str, base: str, listing: Mapping[str, Mapping[str, Any]]) -> Path:
-    """Bring the copy named `key` up to date with the `listing` of `base`."""
+    """Bring the local copy named `key` up to date with the `listing` of the remote folder `base`.
+
+    fsspec's own cache does not notice a damaged copy, and it overwrites a changed file in place,
+    while a running job may have that file mapped into memory.
+    """
     home = cache_root() / hashlib.sha256(key.encode()).hexdigest()[:20]
     folder, index = home / "files", home / "versions.json"
-    with outputs.exclusive(folder, wait=True), files.writing(folder):
+    with lock_output(str(index), wait=True), files.writing(folder):
         folder.mkdir(exist_ok=True)
         versions = _read_index(index)
         for name in set(os.listdir(folder)) - set(listing):
             (folder / name).unlink()
         for name, entry in listing.items():
+            url, path = files.join(base, name), folder / name
             version = [str(entry.get(part)) for part in _VERSION_KEYS]
-            if versions.get(name) != [*version, _checksum(folder / name)]:
-                _fetch(files.join(base, name), folder / name)
-                versions[name] = [*version, _checksum(folder / name)]
-                files.remove_partials(home, files.hidden_name(index.name))
+            if versions.get(name) != [*version, _checksum(path)]:
+                logger.info("fetching %s to %s", url, path)
+                with files.write_atomically(path) as file, files.reading(url):
+                    remote.download(url, file)
+                versions[name] = [*version, _checksum(path)]
                 files.write_bytes(index, json.dumps(versions).encode())
     return folder
 
@@ -105,7 +108,7 @@ def _is_intact(folder: Path) -> bool:
 
 
 def _read_index(path: Path) -> dict[str, Any]:
-    """Empty if it is missing or damaged."""
+    """Return no entries if the index is missing or damaged."""
     try:
         index = json.loads(path.read_bytes())
     except (OSError, ValueError):
@@ -114,7 +117,7 @@ def _read_index(path: Path) -> dict[str, Any]:
 
 
 def _checksum(path: Path) -> int | None:
-    """None if it cannot be read."""
+    """Return None if the file cannot be read."""
     try:
         status = path.stat()
         return _crc32(path, (status.st_ino, status.st_size, status.st_ctime_ns))
@@ -124,15 +127,9 @@ def _checksum(path: Path) -> int | None:
 
 @cache
 def _crc32(path: Path, _version: tuple[int, ...]) -> int:
-    """Cached, as a job opens its data several times, and again at each epoch."""
+    """The result is cached, because a job opens its data again at each epoch."""
     checksum = 0
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):
             checksum = zlib.crc32(chunk, checksum)
     return checksum
-
-
-def _fetch(url: str, path: Path) -> None:
-    logger.info("fetching %s to %s", url, path)
-    with files.write_atomically(path) as file, files.reading(url):
-        remote.download(url, file)

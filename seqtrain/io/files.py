@@ -1,17 +1,15 @@
-"""Reading and writing by path or by fsspec URL.
+"""Reads and writes files by path or by fsspec URL.
 
-A path goes straight to the operating system, since fsspec neither syncs a file nor tells a pipe
-from one.
-
-Reading what is missing or forbidden raises InputError; any other failure raises RunError.
+A path goes straight to the operating system, because fsspec neither syncs a file nor tells a pipe
+from one. Reading a missing or forbidden file raises InputError. Any other failure raises RunError.
 """
 
 import contextlib
 import errno
+import glob
 import hashlib
 import os
 import posixpath
-import re
 import secrets
 import shutil
 import tempfile
@@ -26,11 +24,10 @@ T = TypeVar("T")
 Location = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
-_LONGEST_STEM = 200  # bytes; file systems allow 255 for a name
+_LONGEST_STEM_BYTES = 200  # File systems allow 255 bytes for the whole name.
 
 
 def cache_home() -> Path:
-    """Where seqtrain keeps what it can make again."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "seqtrain")
 
 
@@ -39,7 +36,7 @@ def is_remote(url: Location) -> bool:
 
 
 def local_path(url: Location) -> Path:
-    """The path of a location that is not remote."""
+    """Return the path of a location that is not remote."""
     return Path(os.fspath(url).removeprefix("file://"))
 
 
@@ -53,53 +50,53 @@ def same_place(first: Location, second: Location) -> bool:
     return os.path.realpath(local_path(first)) == os.path.realpath(local_path(second))
 
 
+def is_stream(url: Location) -> bool:
+    """Return whether this is a pipe or a device, which is written into and never replaced."""
+    if is_remote(url):
+        return False
+    path = local_path(url)
+    is_descriptor = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
+    return is_descriptor or (os.path.exists(path) and not (path.is_file() or path.is_dir()))
+
+
 def exists(url: Location) -> bool:
-    with reading(url):
-        try:
-            if is_remote(url):
-                remote.call(os.fspath(url), lambda system, path: system.info(path))
-            else:
-                local_path(url).lstat()
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-    return True
+    with reading(url), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        return bool(remote_info(url) if is_remote(url) else local_path(url).lstat())
+    return False
 
 
 def is_directory(url: Location) -> bool:
     if not is_remote(url):
         return os.path.isdir(local_path(url))
-    with reading(url):
-        try:
-            entry = remote.call(os.fspath(url), lambda system, path: system.info(path))
-        except FileNotFoundError:
-            return False
-    return entry["type"] == "directory"
+    with reading(url), contextlib.suppress(FileNotFoundError):
+        return remote_info(url)["type"] == "directory"
+    return False
+
+
+def remote_info(url: Location) -> dict[str, Any]:
+    return remote.call(url, lambda system, path: system.info(path))
 
 
 def list_names(directory: Location) -> list[str]:
-    """The sorted names in a directory; none if it is missing."""
-    with reading(directory):
-        try:
-            if not is_remote(directory):
-                return sorted(os.listdir(local_path(directory)))
-            paths = remote.call(
-                os.fspath(directory), lambda system, path: system.ls(path, detail=False)
-            )
-        except (FileNotFoundError, NotADirectoryError):
-            return []
-    return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
+    """Return the sorted names in a directory. A missing directory has none."""
+    with reading(directory), contextlib.suppress(FileNotFoundError, NotADirectoryError):
+        if not is_remote(directory):
+            return sorted(os.listdir(local_path(directory)))
+        paths = remote.call(directory, lambda system, path: system.ls(path, detail=False))
+        return sorted(posixpath.basename(path.rstrip("/")) for path in paths)
+    return []
 
 
 def read_bytes(url: Location) -> bytes:
     with reading(url):
         if is_remote(url):
-            return remote.call(os.fspath(url), lambda system, path: system.cat_file(path))
+            return remote.call(url, lambda system, path: system.cat_file(path))
         return local_path(url).read_bytes()
 
 
 @contextlib.contextmanager
 def open_for_reading(url: Location) -> Iterator[BinaryIO]:
-    """A seekable local file. A remote one is fetched first, and gone afterwards."""
+    """Open a seekable local file. A remote file is first downloaded to a temporary one."""
     with contextlib.ExitStack() as stack:
         with reading(url):
             if is_remote(url):
@@ -111,7 +108,7 @@ def open_for_reading(url: Location) -> Iterator[BinaryIO]:
 
 
 def read_parts(url: Location, reader: Callable[[BinaryIO], T]) -> T:
-    """`reader(file)`. Of a remote file, little more is fetched than what it reads."""
+    """Return `reader(file)`. Of a remote file, little more is fetched than `reader` reads."""
     with reading(url):
         if is_remote(url):
             return remote.read(os.fspath(url), reader, block_size=1 << 18, cache_type="readahead")
@@ -121,16 +118,24 @@ def read_parts(url: Location, reader: Callable[[BinaryIO], T]) -> T:
 
 @contextlib.contextmanager
 def write_atomically(url: Location) -> Iterator[BinaryIO]:
-    """A file that appears under its name, whole and synced, when the block ends without error."""
+    """Open a file that appears under its name, whole and synced, if the block raises no error."""
+    path = local_path(url)
     with writing(url):
         if is_remote(url):
-            writer = _uploaded_file(os.fspath(url))
-        elif is_stream(local_path(url)):
-            writer = local_path(url).open("wb")  # type: ignore[assignment]
+            # A local copy lets an upload start again. It has no name, so no kill leaves it behind.
+            with tempfile.TemporaryFile() as spool:
+                yield spool
+                _upload(spool, os.fspath(url))
+        elif is_stream(path):
+            with path.open("wb") as stream:
+                yield stream
+        elif path.is_dir():  # The rename would fail too, but only after the work is done.
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         else:
-            writer = _renamed_file(local_path(url))
-        with writer as file:
-            yield file
+            with replacing(path) as new, new.open("xb") as file:
+                with contextlib.suppress(OSError):  # A private file stays private.
+                    shutil.copymode(path, new)
+                yield file
 
 
 def write_bytes(url: Location, content: bytes) -> None:
@@ -138,24 +143,8 @@ def write_bytes(url: Location, content: bytes) -> None:
         file.write(content)
 
 
-def create(url: Location, content: bytes) -> bool:
-    """Write a small file, unless it exists. Of two calls at once, only one gives True."""
-    with writing(url):
-        if not is_remote(url):
-            local_path(url).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            if is_remote(url):
-                remote.create(os.fspath(url), content)
-            else:
-                with local_path(url).open("xb") as file:
-                    file.write(content)
-        except FileExistsError:
-            return False
-    return True
-
-
 def copy(source: Location, target: Location) -> None:
-    """Whole or absent, like any write. Never a link, so damage to one file spares the other."""
+    """Copy atomically. The copy is never a link, so damage to one file spares the other."""
     origin, url = os.fspath(source), os.fspath(target)
     if remote.protocol_of(origin) == remote.protocol_of(url) in remote.OBJECT_STORES:
         with writing(url):
@@ -166,16 +155,17 @@ def copy(source: Location, target: Location) -> None:
 
 
 def remove(url: Location) -> None:
-    """Remove a file, if it is there."""
+    """Remove a file, if it exists."""
     with writing(url), contextlib.suppress(FileNotFoundError):
         if is_remote(url):
-            remote.call(os.fspath(url), lambda system, path: system.rm_file(path))
+            remote.call(url, lambda system, path: system.rm_file(path))
         else:
             local_path(url).unlink()
 
 
 @contextlib.contextmanager
 def reading(url: Location) -> Iterator[None]:
+    """Turn an OSError into an error that says that `url` cannot be read."""
     try:
         yield
     except OSError as error:
@@ -185,6 +175,7 @@ def reading(url: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def writing(url: Location) -> Iterator[None]:
+    """Turn an OSError into an error that says that `url` cannot be written."""
     try:
         yield
     except BrokenPipeError:
@@ -194,76 +185,76 @@ def writing(url: Location) -> Iterator[None]:
         raise RunError(f"cannot be written: {cause_of(error)}.", remedy, url) from error
 
 
-def is_stream(path: Path) -> bool:
-    """A rename would replace /dev/stdout or a pipe, where the user means to write into it."""
-    is_descriptor = str(path).startswith(("/dev/std", "/dev/fd/", "/proc/"))
-    return is_descriptor or (os.path.exists(path) and not (path.is_file() or path.is_dir()))
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a partial name. The file or folder made there replaces `path` if no error is raised."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with partial_path(path) as new, partial_path(path) as old:
+        yield new
+        sync(*(new.iterdir() if new.is_dir() else [new]))
+        if new.is_dir() and path.exists():  # A rename cannot replace a folder that holds files.
+            path.rename(old)
+        os.replace(new, path)
+    with contextlib.suppress(OSError):  # Not every file system can sync a directory.
+        sync(path.parent)
+
+
+@contextlib.contextmanager
+def partial_path(path: Path) -> Iterator[Path]:
+    """Yield an unused hidden name beside `path`, and remove whatever has that name at the end."""
+    partial = path.with_name(_partial_name(path.name))
+    try:
+        yield partial
+    finally:
+        _discard(partial)
+
+
+def remove_partials(path: Path) -> None:
+    """Remove what killed writers of `path` left beside it. The caller must hold its lock."""
+    pattern = f"{glob.escape(hidden_name(path.name))}.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"
+    for partial in path.parent.glob(pattern):
+        _discard(partial)
 
 
 def hidden_name(name: str) -> str:
-    """How the names of the scratch files for `name` start."""
+    """Return the prefix of the partial files and of the lock file that belong to `name`."""
     encoded = os.fsencode(name)
-    return "." + (name if len(encoded) <= _LONGEST_STEM else hashlib.sha256(encoded).hexdigest())
+    is_short = len(encoded) <= _LONGEST_STEM_BYTES
+    return "." + (name if is_short else hashlib.sha256(encoded).hexdigest())
 
 
-def partial_name(name: str) -> str:
-    """For a file or folder that is to get `name` when it is whole."""
+def sync(*paths: Path) -> None:
+    """Flush files to their disk. A network file system may report a full disk only now."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _partial_name(name: str) -> str:
     return f"{hidden_name(name)}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
 
 
-def remove_partials(folder: Path, hidden: str) -> None:
-    """Those of one `hidden_name`. The caller holds a lock that shows their writer to be dead."""
-    pattern = re.escape(hidden) + r"\.[0-9a-f]{8}" + re.escape(PARTIAL_SUFFIX)
-    for path in folder.iterdir():
-        if re.fullmatch(pattern, path.name):
-            (shutil.rmtree if path.is_dir() else os.unlink)(path)
-
-
-@contextlib.contextmanager
-def _renamed_file(path: Path) -> Iterator[BinaryIO]:
-    if path.is_dir():  # The rename would say so too, but only after the work.
-        raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(partial_name(path.name))
-    try:
-        with partial.open("xb") as file:
-            with contextlib.suppress(OSError):  # A private file stays private.
-                shutil.copymode(path, partial)
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
-    # The rename lasts only once the directory is synced. Not every file system can do that.
+def _discard(path: Path) -> None:
+    shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
-        directory = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(directory)
-        finally:
-            os.close(directory)
+        path.unlink()
 
 
-@contextlib.contextmanager
-def _uploaded_file(url: str) -> Iterator[Any]:
-    """Spooled to the local disk, so that a failed upload can start again.
-
-    The spool has no name, so a killed process leaves none behind.
-    """
-
-    def upload(system: Any, path: str) -> None:
-        spool.seek(0)
-        source = f"/dev/fd/{spool.fileno()}"
+def _upload(file: BinaryIO, url: str) -> None:
+    def put(system: Any, path: str) -> None:
+        file.seek(0)
+        source = f"/dev/fd/{file.fileno()}"
         if remote.protocol_of(url) in remote.OBJECT_STORES:
             system.put_file(source, path)
             return
         directory, name = posixpath.split(path)
-        partial = posixpath.join(directory, partial_name(name))
+        partial = join(directory, _partial_name(name))
         system.makedirs(directory, exist_ok=True)
         system.put_file(source, partial)
         system.mv(partial, path)
 
-    with tempfile.TemporaryFile() as spool:
-        yield spool
-        spool.flush()
-        remote.call(url, upload)
+    file.flush()
+    remote.transfer(url, put)

@@ -1,4 +1,4 @@
-"""Files from the Hugging Face Hub, by way of huggingface_hub and its cache."""
+"""Downloads models from the Hugging Face Hub into huggingface_hub's cache."""
 
 import os
 import re
@@ -12,15 +12,15 @@ _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
 
 
 def is_name(location: str) -> bool:
-    """OWNER/MODEL or OWNER/MODEL@REVISION, unless it looks like the path of a local file."""
+    """Return whether this is OWNER/MODEL[@REVISION], and does not look like a local path."""
     match = _NAME.fullmatch(location)
     return bool(match and not location.endswith(_FILE_SUFFIXES) and not os.path.lexists(match[1]))
 
 
 @cache
 def download(name: str, *patterns: str) -> Path:
-    """A local folder with the model's files that match. Without a network, the cached ones."""
-    from huggingface_hub import snapshot_download  # slow to import
+    """Return a local folder with the model's matching files. Offline, the cache serves them."""
+    from huggingface_hub import snapshot_download  # It is slow to import.
 
     repository, _, revision = name.partition("@")
     try:

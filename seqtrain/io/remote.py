@@ -1,68 +1,91 @@
-"""Calls to a store behind an fsspec URL. Each is tried again while its failure may be transient.
+"""Calls to the store behind an fsspec URL.
 
-Whatever goes wrong in the store comes out as OSError, of the kind that a disk would raise.
+The store's client retries a failed request. Every failure comes out as the kind of OSError that a
+disk would raise.
 """
 
 import errno
 import logging
+import os
+import posixpath
 import re
 import shutil
-import time
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
-from seqtrain.errors import USER_ERRORS, InputError
+from seqtrain.errors import InputError
 
-logger = logging.getLogger(__name__)
 # gcsfs logs a traceback for each error that it raises, which Python would print.
 logging.getLogger("gcsfs").addHandler(logging.NullHandler())
 
 T = TypeVar("T")
 
-RETRY_PAUSES = (0.5, 1, 2, 4, 8, 16, 30)
-"""Seconds between attempts, on top of the quick retries of the store's own client."""
 OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "memory")
-"""An upload to one of these shows up whole or not at all."""
-# By name, because each store's client is optional.
-_MISCONFIGURED = ("NoCredentialsError", "DefaultCredentialsError", "ParamValidationError")
-_EXTRAS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+"""An upload to one of these stores appears whole or not at all."""
+# These outlast an outage of about a minute. By default the client gives up within a second.
+_S3_RETRY_SETTINGS = {"AWS_RETRY_MODE": "standard", "AWS_MAX_ATTEMPTS": "14"}
+_TRANSFER_ATTEMPTS = 3
+# The classes are named, not imported, because each store's client is optional.
+_CREDENTIAL_ERRORS = ("NoCredentialsError", "DefaultCredentialsError", "ParamValidationError")
 
 
 def protocol_of(url: str) -> str:
-    """Such as "s3"; "file" for a path."""
+    """Return a protocol such as "s3", or "file" for a path."""
     match = re.match(r"([a-z][a-z0-9+]+)://", url)
     return match[1] if match else "file"
 
 
-def call(url: str, action: Callable[[Any, str], T]) -> T:
-    """`action(file system, path)`."""
-    for pause in RETRY_PAUSES:
+def call(url: str | os.PathLike[str], action: Callable[[Any, str], T]) -> T:
+    """Return `action(file system, path)`."""
+    import fsspec
+
+    protocol = protocol_of(os.fspath(url))
+    try:
+        fsspec.get_filesystem_class(protocol)
+    except ImportError as error:  # fsspec's message names the package to install.
+        problem = f"{protocol}:// needs a package that is missing."
+        raise InputError(problem, str(error), url) from error
+    except ValueError as error:
+        raise InputError(f"there is no storage protocol {protocol}://.", path=url) from error
+    if protocol.startswith("s3"):
+        for name, value in _S3_RETRY_SETTINGS.items():
+            os.environ.setdefault(name, value)
+    try:
+        system, path = fsspec.core.url_to_fs(os.fspath(url))
+        system.invalidate_cache()  # Other hosts write here too.
+        return action(system, path)
+    except MemoryError:
+        raise
+    except Exception as error:  # Each client has its own family of errors.
+        raise _as_os_error(error) from None
+
+
+def transfer(url: str, action: Callable[[Any, str], T]) -> T:
+    """Like `call`, for an upload or a download, which takes several requests.
+
+    The client cannot retry a request whose upload session is lost or whose object was replaced,
+    so the whole transfer starts again.
+    """
+    for _ in range(_TRANSFER_ATTEMPTS - 1):
         try:
-            return _attempt(url, action)
-        except USER_ERRORS:
-            raise
+            return call(url, action)
         except OSError as error:
-            logger.warning("%s: %s; trying again in %g s", url, error, pause)
-            time.sleep(pause)
-    return _attempt(url, action)
+            if not isinstance(error, FileNotFoundError) and error.errno != errno.EBUSY:
+                raise
+    return call(url, action)
 
 
-def read(url: str, reader: Callable[[BinaryIO], T], **options: Any) -> T:
-    """`reader(file)`, where all reads see one version of the object. `options` go to `open`."""
+def read(url: str, reader: Callable[[BinaryIO], T], **open_options: Any) -> T:
+    """Return `reader(file)`. All of its reads see the same version of the object."""
 
     def read_one_version(system: Any, path: str) -> T:
         # s3fs pins the ETag by itself. gcsfs must be told the generation.
         generation = system.info(path).get("generation")
         pinned = {} if generation is None else {"generation": generation}
-        try:
-            with system.open(path, "rb", **pinned, **options) as file:
-                return reader(file)
-        except FileNotFoundError:
-            if not pinned:
-                raise
-            raise OSError("it was replaced while it was read") from None
+        with system.open(path, "rb", **pinned, **open_options) as file:
+            return reader(file)
 
-    return call(url, read_one_version)
+    return transfer(url, read_one_version)
 
 
 def download(url: str, file: BinaryIO) -> None:
@@ -76,55 +99,33 @@ def download(url: str, file: BinaryIO) -> None:
 
 
 def create(url: str, content: bytes) -> None:
-    """Raises FileExistsError if the object is there. Of two calls at once, one does."""
+    """Write a new object, or raise FileExistsError. Of two calls at once, only one succeeds."""
 
     def create_if_absent(system: Any, path: str) -> None:
-        # Some S3 stores report a failed precondition like any error. The next attempt sees why.
         if system.exists(path):
             raise FileExistsError(path)
         if protocol_of(url) not in OBJECT_STORES:
-            system.makedirs(path.rpartition("/")[0], exist_ok=True)
+            system.makedirs(posixpath.dirname(path), exist_ok=True)
         try:
             system.pipe_file(path, content, mode="create")
         except OSError as error:
-            if error.errno != errno.ENOSYS:
+            if error.errno == errno.ENOSYS:  # This S3 store has no conditional writes.
+                system.pipe_file(path, content)
+            elif system.exists(path):  # Some S3 stores report a lost race like any other error.
+                raise FileExistsError(path) from None
+            else:
                 raise
-            system.pipe_file(path, content)  # an S3 store without conditional writes
 
     call(url, create_if_absent)
 
 
-def _attempt(url: str, action: Callable[[Any, str], T]) -> T:
-    import fsspec
-
-    protocol = protocol_of(url)
-    try:
-        fsspec.get_filesystem_class(protocol)
-    except ImportError as error:
-        remedy = f"pip install {_EXTRAS[protocol]}" if protocol in _EXTRAS else str(error)
-        raise InputError(f"{protocol}:// needs a package that is missing.", remedy, url) from error
-    except ValueError as error:
-        raise InputError(f"there is no storage protocol {protocol}://.", path=url) from error
-    try:
-        system, path = fsspec.core.url_to_fs(url)
-        system.invalidate_cache()  # Other hosts write here too.
-        return action(system, path)
-    except MemoryError:
-        raise
-    except Exception as error:  # Each client has its own family of errors.
-        raise _as_os_error(error) from None
-
-
 def _as_os_error(error: Exception) -> OSError:
     text = str(error)
-    if isinstance(error, FileNotFoundError) and "upload_id=" in text:
-        return OSError("the upload's session was lost")  # GCS's 404, not about the bucket
     if isinstance(error, OSError):
-        # GCS's 403. Its second line names the permission.
+        # gcsfs raises a plain OSError for status 403. Its second line names the permission.
         denied = text.startswith("Forbidden: ")
         return PermissionError(text.partition("\n")[2] or "Permission denied") if denied else error
-    # GCS's 401, unless a token has just expired.
-    is_anonymous = getattr(error, "code", None) == 401 and "Invalid Credentials" not in text
-    if is_anonymous or type(error).__name__ in _MISCONFIGURED or isinstance(error, ValueError):
+    lacks_access = getattr(error, "code", None) == 401 or type(error).__name__ in _CREDENTIAL_ERRORS
+    if lacks_access or isinstance(error, ValueError):
         return PermissionError(text)
     return OSError(f"{type(error).__name__}: {text}")

@@ -165,7 +165,7 @@ def locked(path: str, held_directory: str | None = None) -> Iterator[str]:
     with ExitStack() as stack:
         try:
             if name != FILE_NAME:
-                stack.callback(lock_output(path).release)
+                stack.enter_context(lock_output(path))
             elif held_directory is None or not files.same_place(directory, held_directory):
                 stack.callback(lock_directory(directory or ".", _FLAG).release)
         except RunError as error:

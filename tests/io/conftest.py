@@ -1,6 +1,6 @@
 import pytest
 
-from seqtrain.io import lock, remote
+from seqtrain.io import lock
 from tests.support import bucket as s3
 from tests.support import gcs
 
@@ -19,7 +19,6 @@ def google():
 
 @pytest.fixture
 def impatient(monkeypatch, tmp_path):
-    monkeypatch.setattr(remote, "RETRY_PAUSES", (0, 0, 0))
     monkeypatch.setattr(lock, "BEAT_SECONDS", 0.2)
     monkeypatch.setattr(lock, "GRACE_SECONDS", 0.1)
     monkeypatch.setenv("SEQTRAIN_DATA_CACHE", str(tmp_path / "cache"))

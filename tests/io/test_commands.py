@@ -51,7 +51,8 @@ def test_a_job_in_a_failing_bucket_resumes_and_ends_like_one_on_a_disk(
     job = remote_data, f"{bucket}/run", "--keep-last-epochs", "1"
     train(*job, updates=6)
     server.fails = fails_at_first
-    assert "trying again" in train(*job).out
+    train(*job)
+    assert len(seen) > 10 and min(seen.values()) > 1
     last = f"{bucket}/run/checkpoint_last.pt"
     assert_same_tensors(weights(last), weights(local / "checkpoint_last.pt"))
     assert set(files.list_names(f"{bucket}/run")) == set(os.listdir(local)) - {"checkpoint1.pt"}
@@ -62,7 +63,7 @@ def test_a_job_in_a_failing_bucket_resumes_and_ends_like_one_on_a_disk(
     assert f"{bucket}/run/checkpoint2.pt, at update 8" in train(*job, status=2).err
 
 
-def test_a_restore_file_and_a_record_in_a_bucket(data, local, bucket, tmp_path):
+def test_a_restore_file_and_a_metrics_file_in_a_bucket(data, local, bucket, tmp_path):
     files.copy(local / "checkpoint_2_6.pt", f"{bucket}/base.pt")
     flags = "--metrics-file", f"{bucket}/record.jsonl", "--restore-file"
     missing = train(data, tmp_path, *flags, f"{bucket}/typo.pt", status=2).err
@@ -122,4 +123,4 @@ def test_a_missing_permission_is_named_before_training(data, gs_bucket, google):
 
     google.before = deny_writing
     outcome = train(data, f"{gs_bucket}/run", status=2)
-    assert "storage.objects.create" in outcome.err and "trying again" not in outcome.out
+    assert "storage.objects.create" in outcome.err and "epoch 001" not in outcome.out

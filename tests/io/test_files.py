@@ -3,6 +3,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import s3fs
 
 from seqtrain.errors import InputError, RunError
 from seqtrain.io import cache, files
@@ -77,6 +78,31 @@ def test_every_operation_outlasts_passing_errors(bucket, server):
     after_two_failures(files.remove, url)
     assert after_two_failures(files.list_names, bucket) == ["copy"]
     assert after_two_failures(cache.local_file, f"{bucket}/copy").read_bytes() == b"content"
+
+
+def test_the_s3_client_outlasts_more_failures_than_it_would_by_default(bucket, server, monkeypatch):
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")
+    count = itertools.count()
+    server.fails = lambda method, path: next(count) < 5
+    s3fs.S3FileSystem.clear_instance_cache()
+    try:
+        files.write_bytes(f"{bucket}/file", b"content")
+    finally:
+        s3fs.S3FileSystem.clear_instance_cache()
+    assert next(count) == 6
+
+
+def test_an_s3_object_that_is_replaced_while_it_is_read_is_read_again(bucket):
+    url, starts = f"{bucket}/file", []
+    files.write_bytes(url, b"o" * (1 << 20))
+
+    def read_both_ends(file):
+        starts.append(file.read(1))
+        files.write_bytes(url, b"n" * (1 << 20))
+        file.seek(-1, os.SEEK_END)
+        return starts[-1] + file.read()
+
+    assert files.read_parts(url, read_both_ends) == b"nn" and starts == [b"o", b"n"]
 
 
 def test_a_store_that_stays_down_is_never_taken_for_an_empty_one(bucket, server):

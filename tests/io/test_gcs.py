@@ -38,10 +38,9 @@ def test_a_denied_request_is_not_tried_again(gs_bucket, google, capfd, status, c
     assert denied == ["upload"] and capfd.readouterr().err == ""
 
 
-def test_a_missing_bucket_is_not_tried_again(gs_bucket, caplog):
+def test_a_missing_bucket_is_named(gs_bucket):
     with pytest.raises(RunError, match="typo/file: cannot be written: No such file"):
         files.write_bytes(f"{gs_bucket}-typo/file", bytes(LARGE))
-    assert "trying again" not in caplog.text
 
 
 def test_an_upload_whose_session_is_lost_starts_again(gs_bucket, google):

@@ -113,7 +113,7 @@ def test_of_jobs_that_start_together_one_gets_the_lease(request, monkeypatch, st
         return wait_and_step
 
     if left:
-        monkeypatch.setattr(lock.Lease, "_replaces", after_the_other(lock.Lease._replaces))
+        monkeypatch.setattr(lock.Lease, "_take_over", after_the_other(lock.Lease._take_over))
     else:
         monkeypatch.setattr(system, "pipe_file", after_the_other(system.pipe_file))
         monkeypatch.setattr(fsspec.core, "url_to_fs", lambda url: (system, url[5:]))

@@ -1,12 +1,10 @@
 import bz2
 import gzip
-import json
 import lzma
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 
 import pytest
 
@@ -104,30 +102,22 @@ home = Path(sys.argv[1])
 with (
     outputs.open_output(home / "same"),
     outputs.open_output(home / "other"),
-    outputs.open_output(home / "foreign"),
     outputs.add_to_directory(home / "data", bool) as folder,
-    outputs.temporary_directory() as temporary,
 ):
     (folder / "corpus").touch()
-    (temporary / "copy").touch()
     os.kill(os.getpid(), signal.SIGTERM)
 """
 
 
-def test_the_next_command_removes_what_a_killed_one_left(tmp_path, monkeypatch):
-    home, temporary = tmp_path / "home", tmp_path / "tmp"
-    temporary.mkdir()
-    command = [sys.executable, "-c", KILLED_WHILE_WRITING, home]
-    killed = subprocess.run(command, env=child_environment(TMPDIR=str(temporary)))
-    assert killed.returncode == -signal.SIGTERM and len(list(tmp_path.rglob("*.partial"))) == 5
-    (home / ".foreign.seqtrain.lock").write_text(json.dumps({"host": "node7", "pid": 1}))
+def test_writing_an_output_removes_what_a_killed_writer_of_it_left(tmp_path):
+    command = [sys.executable, "-c", KILLED_WHILE_WRITING, tmp_path]
+    killed = subprocess.run(command, env=child_environment())
+    assert killed.returncode == -signal.SIGTERM and len(list(tmp_path.rglob("*.partial"))) == 3
 
-    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
-    outputs.write_output(home / "same", b"")
-    with outputs.add_to_directory(home / "data", bool) as folder, outputs.temporary_directory():
+    outputs.write_output(tmp_path / "same", b"")
+    with outputs.add_to_directory(tmp_path / "data", bool) as folder:
         (folder / "new").touch()
-    assert os.listdir(temporary) == [] and os.listdir(home / "data") == ["new"]
-    # The job on the other host may be alive, on a mount that keeps the hosts' locks apart.
-    assert len(list(home.glob(".foreign.*"))) == 2 and len(os.listdir(home)) == 4
-    outputs.write_output(home / "foreign", b"")
-    assert sorted(os.listdir(home)) == ["data", "foreign", "same"]
+    assert os.listdir(tmp_path / "data") == ["new"]
+    assert len(list(tmp_path.glob(".other.*"))) == 2 and len(os.listdir(tmp_path)) == 4
+    outputs.write_output(tmp_path / "other", b"")
+    assert sorted(os.listdir(tmp_path)) == ["data", "other", "same"]

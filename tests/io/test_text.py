@@ -54,14 +54,26 @@ def test_the_way_a_file_is_saved_or_arrives_changes_nothing(lines, end, code, pa
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize(
-    "text", ["a b\nc\n", "да нет\nдом\n", "你好\n世界\n", "word", "да\n", "오늘\n", "a\r\n"]
+    "text",
+    [
+        *("a b\nc\n", "да нет\nдом\n", "你好\n世界\n", "word", "да\n", "오늘\n", "a\r\n", "上\n"),
+        *("ਅੱਜ ਮੌਸਮ ਚੰਗਾ ਹੈ\n" * 50, ("วันนี้อากาศดีมาก" * 6 + "\n") * 50),
+    ],
+    ids=lambda text: text[:4],
 )
-def test_utf16_without_a_mark_is_recognised(encoding, text):
-    assert lines_of(text.encode(encoding)) == text.splitlines()
+def test_utf16_without_a_mark_needs_the_flag(encoding, text):
+    assert lines_of(text.encode(encoding), encoding) == text.splitlines()
+    with pytest.raises(InputError, match=r"without a byte order mark.\n.*--encoding utf-16-le"):
+        lines_of(text.encode(encoding))
+
+
+@pytest.mark.parametrize("marked", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_outranks_the_flag(marked):
+    assert lines_of("größer\n".encode(marked), "cp1252") == ["größer"]
 
 
 def test_only_a_real_line_end_ends_a_line():
-    assert lines_of("a\u2028b\x85c\x0cd\0e\rf\ng\n".encode()) == ["a\u2028b\x85c\x0cd\0e f", "g"]
+    assert lines_of("a\u2028b\x85c\x0cde\rf\ng\n".encode()) == ["a\u2028b\x85c\x0cde f", "g"]
     assert lines_of(b"classic\rMac\r") == ["classic", "Mac"]
 
 
@@ -123,9 +135,12 @@ def test_the_name_of_a_file_does_not_decide_its_compression(tmp_path, pack, suff
     assert list(read_lines(path)) == ["a", "b"]
 
 
-def test_zstd_may_start_with_a_skippable_frame_as_pzstd_writes_it():
+def test_what_xopen_misjudges_is_refused():
     frame = zstandard.compress(b"a\n")
-    assert lines_of(struct.pack("<3I", 0x184D2A50, 4, len(frame)) + frame) == ["a"]
+    with pytest.raises(InputError, match="binary data"):  # pzstd starts with a skippable frame.
+        lines_of(struct.pack("<3I", 0x184D2A50, 4, len(frame)) + frame)
+    with pytest.raises(InputError, match="compressed data"):
+        lines_of(b"BZh starts a bzip2 file\n")
 
 
 @pytest.mark.parametrize("pack", [bytes, *COMPRESSORS])
@@ -138,7 +153,6 @@ def test_a_large_file_is_not_read_whole(pack):
 @pytest.mark.parametrize(
     "line",
     [
-        "BZh x",
         "BMW",
         "MZ bikes",
         "ID3 tags",
@@ -169,19 +183,9 @@ def test_another_encoding_is_read_by_name_and_never_guessed(encoding, line, firs
     assert "--encoding" in refusal.value.remedy
 
 
-@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize(
-    "line", ["วันนี้อากาศดีมาก" * 6, "今日は天気がとても良いので、公園を散歩した。" * 4]
-)
-def test_utf16_without_a_mark_needs_no_spaces(encoding, line):
-    assert lines_of(f"{line}\n".encode(encoding) * 50) == [line] * 50
-    assert lines_of(f"{line}\n".encode(encoding)) == [line]
-
-
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
-@pytest.mark.parametrize("shift", range(4))
-def test_neither_a_stray_zero_nor_a_character_across_the_samples_end_misleads(encoding, shift):
-    lines = ["x" * shift + "so\0 größer", *["das ist 😀😂🎉😀😂🎉"] * 400]
+def test_a_stray_zero_in_crawled_text_passes(encoding):
+    lines = ["so\0 größer", *["das ist 😀😂🎉😀😂🎉"] * 400]
     assert lines_of("\n".join(lines).encode(encoding)) == lines
 
 
