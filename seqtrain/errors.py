@@ -1,4 +1,4 @@
-"""Failures that are not bugs of ours, each with its exit status."""
+"""The errors that are not bugs in seqtrain. Each has its own exit status."""
 
 import errno
 import os
@@ -16,16 +16,16 @@ USER_ERRORS = (
     IsADirectoryError,
     NotADirectoryError,
 )
-"""The errors of the operating system that trying again does not mend."""
-# What torch, XLA, CUDA, C++, the dynamic loader and threading say when they get no memory.
-_SIGNS_OF_NO_MEMORY = (
+"""These errors of the operating system are the user's to fix. Trying again does not help."""
+# torch, XLA, CUDA, C++, the dynamic loader and threading report a failed allocation in these words.
+_OUT_OF_MEMORY_MESSAGES = (
     "can't allocate memory",
     "bad_alloc",
     "RESOURCE_EXHAUSTED",
     "Out of memory allocating",
-    "Ran out of memory in memory space",  # a TPU's compiler
-    "Error allocating device buffer",  # its runtime
-    "Attempting to reserve",  # the same, as it loads a program
+    "Ran out of memory in memory space",  # from the TPU compiler
+    "Error allocating device buffer",  # from the TPU runtime
+    "Attempting to reserve",  # from the TPU runtime, as it loads a program
     "CUDA error: out of memory",
     "CUBLAS_STATUS_ALLOC_FAILED",
     "failed to map segment",
@@ -34,7 +34,7 @@ _SIGNS_OF_NO_MEMORY = (
 
 
 class SeqtrainError(Exception):
-    """Reads "FILE, line N: problem", with the remedy on a line of its own."""
+    """Prints as "FILE, line N: problem", with the remedy on a line of its own."""
 
     exit_status = 1
 
@@ -58,7 +58,7 @@ class SeqtrainError(Exception):
 
 
 class InputError(SeqtrainError):
-    """Bad flags or bad input; nothing was changed."""
+    """The flags or the input are bad. Nothing was changed."""
 
     exit_status = 2
 
@@ -70,7 +70,7 @@ class GateError(SeqtrainError):
 
 
 class RunError(SeqtrainError):
-    """The run could not go on: it diverged, or ran out of memory, storage or workers."""
+    """The run could not continue: it diverged, or ran out of memory, storage or workers."""
 
     exit_status = 4
 
@@ -94,20 +94,20 @@ def cause_of(error: OSError) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    # torch's class goes by its name, so that this module needs no torch.
+    # torch's class is matched by name, so that this module needs no torch.
     if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
         return True
-    has_text = isinstance(error, RuntimeError | ValueError | ImportError)
-    return has_text and any(sign in str(error) for sign in _SIGNS_OF_NO_MEMORY)
+    may_be_one = isinstance(error, RuntimeError | ValueError | ImportError)
+    return may_be_one and any(text in str(error) for text in _OUT_OF_MEMORY_MESSAGES)
 
 
 @contextmanager
 def explaining_system_errors() -> Iterator[None]:
-    """Turns what the operating system refuses, and nothing has explained, into errors of ours."""
+    """Turn any remaining OSError or out-of-memory error into a SeqtrainError."""
     try:
         yield
     except BrokenPipeError:
-        raise  # the reader left, as `head` does
+        raise  # The reader has left, as `head` does.
     except OSError as error:
         path = error.filename if isinstance(error.filename, str | os.PathLike) else None
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing(package: str) -> Iterator[None]:
-    """Hides what the block imports from the garbage collector, unless `package` is loaded already.
+    """Hide the block's imports from the garbage collector, unless `package` is already loaded.
 
     torch's modules live as long as the process. Searching them for garbage, while they load and
     again at the exit, takes nearly half as long as the import itself.
@@ -26,7 +26,7 @@ def importing(package: str) -> Iterator[None]:
 
 
 def call_pickled(function: bytes) -> None:
-    """For a new process, in which unpickling imports torch."""
+    """Unpickle a function and call it. In a new process, the unpickling imports torch."""
     with importing("torch"):
         loaded = pickle.loads(function)
     loaded()

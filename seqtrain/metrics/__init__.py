@@ -1,1 +1,1 @@
-"""Where metrics go: the log, the record, trackers, gates and CI reports. Imports no torch."""
+"""Sends metrics to the log, the metrics file, trackers, gates and CI reports, without torch."""

@@ -1,4 +1,4 @@
-"""The report that `train`, `compare` and `check` give CI: text, JUnit XML, JSON and Markdown."""
+"""Writes the CI reports of `train`, `compare` and `check` as text, JUnit, JSON and Markdown."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from seqtrain.errors import GateError, InputError, SeqtrainError
 from seqtrain.io import files
 from seqtrain.io.outputs import write_output
 from seqtrain.metrics.entries import Entry, EpochEntry, Reporter, ResultEntry, RunEntry, ValidEntry
-from seqtrain.metrics.record import line_of, strict
+from seqtrain.metrics.metrics_file import line_of, strict
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _FORMAT = 1
 
 Outcome = Literal["passed", "failed", "skipped", "error"]
 Table = Sequence[Sequence[str]]
-"""Rows of cells; the first is the heading."""
+"""A table is a sequence of rows. The first row is the heading."""
 
 
 @dataclass(frozen=True)
@@ -45,11 +45,11 @@ class Report:
     table: Table
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
-    """Values for scripts; only the JSON report holds them."""
+    """These values are for scripts, and only the JSON report holds them."""
 
 
 def check_destinations(options: ReportOptions, inputs: Sequence[str] = ()) -> None:
-    """Refuse a report that cannot be written before the work, not after it."""
+    """Refuse a report that cannot be written, before the command does its work."""
     taken = {os.path.realpath(path) for path in inputs}
     for path in (options.junit_xml, options.json, options.markdown):
         if path is None:
@@ -86,7 +86,7 @@ def conclude(report: Report, options: ReportOptions) -> None:
 
 
 def _write_reports(report: Report, options: ReportOptions) -> None:
-    """One that cannot be written keeps no other from it, and does not hide a failed command."""
+    """Try every report. A failed write is raised only if the command itself has succeeded."""
     formats = (
         (options.junit_xml, _as_junit),
         (options.json, _as_json),
@@ -103,9 +103,6 @@ def _write_reports(report: Report, options: ReportOptions) -> None:
         logger.error("%s", failure)
     if failures and not report.status:
         raise failures[0]
-
-
-# The formats.
 
 
 def _as_text(report: Report) -> str:
@@ -158,16 +155,13 @@ def _as_markdown(report: Report) -> str:
 
 
 def _escape_markdown(text: str) -> str:
-    """Text that Markdown shows as it is, on one line."""
+    """Escape the text so that Markdown shows it literally, on one line."""
     return re.sub(r"([\\`*_\[\]<>|&~#@$!])", r"\\\1", " ".join(printable(text).split()))
 
 
 def printable(text: str) -> str:
     """Replace the control characters and surrogates that XML cannot represent."""
     return re.sub("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
-
-
-# Training's report.
 
 
 class TrainReporter(Reporter):

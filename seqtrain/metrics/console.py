@@ -1,4 +1,4 @@
-"""fairseq's log: its named and rounded statistics, its lines, and the progress bar."""
+"""Prints metrics as fairseq does, with its names, rounding, log lines and progress bar."""
 
 import json
 import logging
@@ -22,10 +22,10 @@ logger = logging.getLogger(__name__)
 
 Stats = dict[str, float]
 Summary = IntervalEntry | EpochEntry | ValidEntry
-"""The entries that make a log line."""
+"""Each of these entries becomes a log line."""
 
 _LOSS_KEYS = ("loss", "nll_loss", "ppl", "gnorm")
-"""What --suppress_loss_report leaves out."""
+"""--suppress_loss_report leaves these out."""
 _BAR_KEYS = ("loss", "wps", "lr", "gnorm", "loss_scale", "compiles", "num_updates")
 
 
@@ -103,12 +103,12 @@ def _json_line(entry: Summary, tag: str, stats: Stats) -> str:
 
 
 def _format_number(value: float) -> str:
-    """fairseq's %g, except that counts keep every digit: scripts test them as integers."""
+    """Use fairseq's %g, but keep every digit of a count, because scripts read it as an integer."""
     return str(value) if isinstance(value, int) else f"{value:g}"
 
 
 def tagged_stats(entry: Summary) -> tuple[str, Stats]:
-    """fairseq's tag for an entry, and its statistics. The trackers log these too."""
+    """Return fairseq's tag for an entry, and its statistics. The trackers log these too."""
     if isinstance(entry, ValidEntry):
         return entry.subset, _valid_stats(entry)
     tag = "train_inner" if isinstance(entry, IntervalEntry) else "train"
@@ -117,7 +117,7 @@ def tagged_stats(entry: Summary) -> tuple[str, Stats]:
 
 def _train_stats(metrics: TrainMetrics) -> Stats:
     return _without_none(
-        **_as_logged(loss_metrics(metrics.loss, metrics.nll_loss, metrics.extra)),
+        **_rounded_for_log(loss_metrics(metrics.loss, metrics.nll_loss, metrics.extra)),
         wps=round(metrics.wps),
         ups=round(_ratio(metrics.updates, metrics.seconds), 2),
         wpb=round(_ratio(metrics.ntokens, metrics.updates), 1),
@@ -135,9 +135,9 @@ def _train_stats(metrics: TrainMetrics) -> Stats:
 
 
 def _valid_stats(entry: ValidEntry) -> Stats:
-    best = {f"best_{name}": x for name, x in _as_logged(entry.best).items()}
+    best = {f"best_{name}": x for name, x in _rounded_for_log(entry.best).items()}
     return _without_none(
-        **_as_logged(entry.metrics),
+        **_rounded_for_log(entry.metrics),
         wps=round(_ratio(entry.ntokens, entry.seconds)),
         wpb=round(_ratio(entry.ntokens, entry.batches), 1),
         bsz=round(_ratio(entry.nsentences, entry.batches), 1),
@@ -146,7 +146,7 @@ def _valid_stats(entry: ValidEntry) -> Stats:
     )
 
 
-def _as_logged(metrics: Stats) -> Stats:
+def _rounded_for_log(metrics: Stats) -> Stats:
     return {name: as_logged(name, value) for name, value in metrics.items()}
 
 

@@ -1,4 +1,4 @@
-"""What training hands to its reporters. Losses are in bits, and metrics cover all workers."""
+"""The entries that training hands to its reporters. Losses are in bits, over all workers."""
 
 import math
 import re
@@ -13,11 +13,11 @@ BUILT_IN_KEYS = re.compile(
     + "|epoch|update|wps|ups|wpb|bsz|num_updates|lr|gnorm|clip|loss_scale|skipped|compiles"
     "|train_wall|wall|best_.*"
 )
-"""Of a log line."""
+"""Matches the keys that seqtrain itself puts into a log line."""
 
 
 def logged_name(name: str) -> str:
-    """Of a criterion's sum, which must not hide a built-in metric or another sum."""
+    """Return the log's key for a criterion's sum, with a prefix if the name is taken."""
     is_taken = BUILT_IN_KEYS.fullmatch(name) or name.startswith("extra_")
     return f"extra_{name}" if is_taken else name
 
@@ -27,14 +27,14 @@ def perplexity(nll_loss: float) -> float:
 
 
 def loss_metrics(loss: float, nll_loss: float, extra: dict[str, float] | None) -> dict[str, float]:
-    """What a criterion measures, under the names of the log."""
+    """Return a criterion's metrics under their keys in the log."""
     means = {logged_name(name): mean for name, mean in (extra or {}).items()}
     return {"loss": loss, "nll_loss": nll_loss, "ppl": perplexity(nll_loss), **means}
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunEntry:
-    """A start, fresh or resumed."""
+    """A run has started or resumed."""
 
     settings: dict[str, Any]
     versions: dict[str, str]
@@ -42,14 +42,14 @@ class RunEntry:
     world_size: int
     data_fingerprint: str
     num_updates: int
-    """Updates made before this start."""
+    """The number of updates made before this start."""
     precision: str
     portable_randomness: bool
     """False when attention dropout is left to a fused GPU kernel."""
     run_id: str = ""
-    """The same at every start of one job, so that a tracker can go on where it stopped."""
+    """It is the same at every start of one job, so that a tracker can resume."""
     fast_forms: dict[str, bool] | None = None
-    """On a GPU, those that were tried at start-up. False: the reference form ran in its place."""
+    """On a GPU, whether each fused kernel passed its start-up check and is therefore used."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,28 +58,28 @@ class TrainMetrics:
 
     epoch: int
     num_updates: int
-    """The number of the last of them."""
+    """The number of the last of these updates."""
     updates: int
     loss: float
     nll_loss: float
     gnorm: float
     lr: float
-    """The next update's, as fairseq logs it."""
+    """The learning rate of the next update, as fairseq logs it."""
     ntokens: int
     nsentences: int
     seconds: float
     """Time spent training, without validation and saving."""
     wall: float
     fill: float
-    """The share of target slots that hold real tokens."""
+    """The number of real target tokens, as a share of the padded tokens."""
     clip: float | None = None
-    """Percentage of updates that --clip-norm shortened; None without it."""
+    """The percentage of updates whose gradient was clipped, or None without --clip-norm."""
     loss_scale: float | None = None
     skipped: int | None = None
-    """Overflows in the run so far; None without a loss scale."""
+    """The number of overflows in the run so far, or None without a loss scale."""
     compiles: int | None = None
     flops: float | None = None
-    """Model FLOP a second."""
+    """The model's floating-point operations per second."""
     norm_ratios: dict[str, float] | None = None
     extra: dict[str, float] | None = None
     """The criterion's further sums, each as its mean over the target tokens."""
@@ -91,14 +91,14 @@ class TrainMetrics:
 
 @dataclass(frozen=True)
 class UpdateEntry:
-    """One update: the record's `train` line. These come several at a time, at each flush."""
+    """One update, which is a `train` line of the metrics file. Several arrive at each flush."""
 
     metrics: TrainMetrics
 
 
 @dataclass(frozen=True)
 class IntervalEntry:
-    """The updates since the last log line: fairseq's `train_inner`."""
+    """The updates since the last log line, which fairseq tags `train_inner`."""
 
     metrics: TrainMetrics
     step_in_epoch: int
@@ -107,7 +107,7 @@ class IntervalEntry:
 
 @dataclass(frozen=True)
 class EpochEntry:
-    """An epoch's end, or as much of it as was trained when the run stopped."""
+    """An epoch has ended, or the run has stopped in the middle of one."""
 
     metrics: TrainMetrics
     complete: bool
@@ -136,21 +136,21 @@ class ValidEntry:
     batches: int
     seconds: float
     scores: dict[str, float] = field(default_factory=dict)
-    """Of the translations: bleu, chrf and so on."""
+    """The scores of the translations, such as bleu and chrf."""
     extra: dict[str, float] | None = None
-    """As in TrainMetrics."""
+    """The criterion's further sums, as in TrainMetrics."""
     best: dict[str, float] = field(default_factory=dict)
-    """The best value so far of the checkpoint metric, by its name, on the first subset."""
+    """On the first subset, this maps --best-checkpoint-metric to its best value so far."""
 
     @property
     def metrics(self) -> dict[str, float]:
-        """All that can choose a checkpoint or gate a run, by name."""
+        """The metrics that can choose a checkpoint or gate a run, by name."""
         return loss_metrics(self.loss, self.nll_loss, self.extra) | self.scores
 
 
 @dataclass(frozen=True)
 class SaveEntry:
-    """A checkpoint is about to be written. The record must be durable first."""
+    """A checkpoint is about to be written. The metrics file must be durable first."""
 
 
 @dataclass(frozen=True)
@@ -158,7 +158,7 @@ class Verdict:
     """Whether one gate passed."""
 
     gate: str
-    """The name of its option, and after a space its metric if the option takes several."""
+    """The option's name. If the option takes several metrics, a space and the metric follow."""
     target: float | str
     value: float | None
     """None when the run did not measure it."""
@@ -195,13 +195,13 @@ Entry = (
 
 
 class Reporter:
-    """An output for metrics. Override what you need."""
+    """An output for metrics. A subclass overrides the methods that it needs."""
 
     def report(self, entry: Entry) -> None:
         """A reporter ignores the entries that it has no use for."""
 
     def flush(self) -> None:
-        """Make what was reported durable; called after each group of updates and before a save."""
+        """Make the entries durable. This runs after each group of updates and before a save."""
 
     def close(self) -> None:
         pass

@@ -24,15 +24,15 @@ from seqtrain.metrics.entries import (
     ValidEntry,
     Verdict,
 )
+from seqtrain.metrics.metrics_file import strict
 from seqtrain.metrics.points import QUANTITIES, Point, merged
-from seqtrain.metrics.record import strict
 from seqtrain.metrics.tolerances import gaps_between, tolerances_for
 
 logger = logging.getLogger(__name__)
 
 
 class _Rule(NamedTuple):
-    """How a gate compares its value with its target, and the words for its verdict."""
+    """Says how a gate compares its value with its target, and how its verdict is worded."""
 
     quantity: str
     is_met: Callable[[float, float], bool]
@@ -50,17 +50,17 @@ _RULES = {
     ),
 }
 _VALID = "valid "
-"""Before the name of a validation metric, among the gates' values."""
+"""Among the gates' values, this prefix marks the name of a validation metric."""
 
 
 class Gates(Reporter):
-    """Keeps every gate's value, asked for or not, so that a later start can add a gate."""
+    """Tracks the value of every gate, used or not, so that a resumed run can add a gate."""
 
     def __init__(self, options: GateOptions) -> None:
         self._options = options
         self._golden = None if options.golden is None else _GoldenGate(options.golden, options)
         self._values: dict[str, float] = {}
-        """By the name of the gate's option, or of a validation metric."""
+        """The keys are the names of the gates' options and of the validation metrics."""
         self._first_subset: str | None = None
 
     def report(self, entry: Entry) -> None:
@@ -95,8 +95,8 @@ class Gates(Reporter):
             self._golden.restore(state["golden"])
 
     def forget_validation(self) -> None:
-        of_validation = ("target_valid_loss", "target_bleu", _VALID)
-        self._values = {k: x for k, x in self._values.items() if not k.startswith(of_validation)}
+        validation_keys = ("target_valid_loss", "target_bleu", _VALID)
+        self._values = {k: x for k, x in self._values.items() if not k.startswith(validation_keys)}
 
     def _metric_verdict(self, target: MetricTarget) -> Verdict:
         title = title_of(target.metric)
@@ -110,11 +110,11 @@ class Gates(Reporter):
             if self._golden:
                 self._golden.compare(metrics)
         except GateError:
-            _log_verdicts(self.verdicts())  # the run ends here, before `require`
+            _log_verdicts(self.verdicts())  # The run ends here, before `require`.
             raise
 
     def _count_compiles(self, metrics: TrainMetrics) -> None:
-        if metrics.compiles is not None:  # each start counts from 0; the gate takes the largest
+        if metrics.compiles is not None:  # Each start counts from 0. The gate takes the largest.
             most = self._values.get("max_compiles", 0)
             self._values["max_compiles"] = max(metrics.compiles, most)
 
@@ -129,7 +129,7 @@ class Gates(Reporter):
 
 
 def require(verdicts: Sequence[Verdict]) -> None:
-    """List every verdict, and raise GateError if any gate failed."""
+    """Log every verdict, and raise GateError if any gate failed."""
     _log_verdicts(verdicts)
     if failed := [verdict for verdict in verdicts if not verdict.passed]:
         reasons = "\n".join(f"{v.flag}: {v.explanation}" for v in failed)
@@ -156,25 +156,25 @@ def _log_verdicts(verdicts: Sequence[Verdict]) -> None:
 
 @dataclass
 class _GoldenProgress:
-    """Checkpoints store these under their names."""
+    """Checkpoints store these fields under their names."""
 
     held: int = 0
     """How many of the stored updates the run has matched."""
     largest_loss_gap: float | None = None
     departure: str | None = None
-    """The first difference, as a message."""
+    """A message that describes the first difference."""
     waiting: list[tuple[int, dict[str, float]]] = field(default_factory=list)
-    """The updates so far of a stored point that spans several."""
+    """The run's updates so far within a stored point that spans several updates."""
 
 
 class _GoldenGate:
-    """--golden: compares each update with a stored curve."""
+    """Compares each update with the curve that --golden names."""
 
     def __init__(self, path: str, options: ToleranceOptions) -> None:
         self._path, self._options = path, options
         self._curve = read_curve(path)
         if not any("loss" in point.values for point in self._curve.points):
-            raise InputError("this record holds no loss.", "Name another for --golden.", path)
+            raise InputError("this file holds no loss.", "Name another for --golden.", path)
         self._stored_updates = sum(point.updates for point in self._curve.points)
         self._tolerances = tolerances_for([self._curve.precision], options)
         self._sentence_avg = False
@@ -185,7 +185,7 @@ class _GoldenGate:
         self._sentence_avg = bool(run.settings.get("sentence_avg"))
 
     def compare(self, update: TrainMetrics) -> None:
-        """Raises GateError, once, at the first update that differs."""
+        """Raise GateError at the first update that differs, and never again."""
         progress, stored = self._progress, self._stored_at(update.num_updates)
         if stored is None or progress.departure:
             return
@@ -193,23 +193,23 @@ class _GoldenGate:
         if update.num_updates < stored.last:
             return
         points = [Point(n, n, values) for n, values in progress.waiting]
-        own = merged(points, sentence_avg=self._sentence_avg)
+        measured = merged(points, sentence_avg=self._sentence_avg)
         progress.waiting = []
-        if own.first != stored.first:  # this run began inside the stored point
+        if measured.first != stored.first:  # This run began inside the stored point.
             return
-        gaps = gaps_between(own, stored, self._tolerances)
+        gaps = gaps_between(measured, stored, self._tolerances)
         sizes = [gap.size for gap in gaps if gap.quantity == "loss" and math.isfinite(gap.size)]
         progress.largest_loss_gap = max([progress.largest_loss_gap or 0.0, *sizes])
-        if beyond := [gap for gap in gaps if not gap.is_within]:
-            progress.departure = f"the run left {self._path}: {'; '.join(map(str, beyond))}"
+        if too_large := [gap for gap in gaps if not gap.is_within]:
+            progress.departure = f"the run left {self._path}: {'; '.join(map(str, too_large))}"
             remedy = f"`seqtrain compare SAVE_DIR {self._path}` shows which settings differ."
             raise GateError(f"{progress.departure}.", remedy)
         progress.held += stored.updates
 
     def _stored_at(self, update: int) -> Point | None:
         points = self._curve.points
-        place = bisect.bisect_left(points, update, key=lambda point: point.last)
-        return points[place] if place < len(points) and points[place].first <= update else None
+        index = bisect.bisect_left(points, update, key=lambda point: point.last)
+        return points[index] if index < len(points) and points[index].first <= update else None
 
     def verdict(self) -> Verdict:
         progress, stored = self._progress, self._stored_updates
@@ -222,16 +222,16 @@ class _GoldenGate:
         return Verdict("golden", self._path, progress.largest_loss_gap, passed, explanation)
 
     def state(self) -> dict[str, Any]:
-        return {"curve": self._identity, **dataclasses.asdict(self._progress)}
+        return {"curve": self._fingerprint, **dataclasses.asdict(self._progress)}
 
     def restore(self, state: dict[str, Any]) -> None:
-        """Progress on another curve, or under other tolerances, is dropped."""
-        if state.get("curve") == self._identity:
+        """Restore the progress, unless it was made on another curve or under other tolerances."""
+        if state.get("curve") == self._fingerprint:
             self._progress = _GoldenProgress(**{k: v for k, v in state.items() if k != "curve"})
 
     @cached_property
-    def _identity(self) -> str:
+    def _fingerprint(self) -> str:
         options = self._options
-        chosen = (options.loss_tolerance, options.gnorm_tolerance, options.lr_tolerance)
+        tolerances = (options.loss_tolerance, options.gnorm_tolerance, options.lr_tolerance)
         points = [(p.last, [p.values.get(key) for key in QUANTITIES]) for p in self._curve.points]
-        return hashlib.sha256(repr((chosen, points)).encode()).hexdigest()
+        return hashlib.sha256(repr((tolerances, points)).encode()).hexdigest()

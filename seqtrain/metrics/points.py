@@ -1,4 +1,4 @@
-"""The points of a curve: the metrics of one update or of several, and a compact list of them."""
+"""The points of a curve. Each holds the metrics of one update or of several."""
 
 from array import array
 from collections.abc import Iterable, Sequence
@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from typing import overload
 
 QUANTITIES = ("loss", "nll_loss", "gnorm", "lr", "ntokens", "nsentences")
-"""What two curves are compared in."""
+"""Two curves are compared in these quantities."""
 
 
 @dataclass(frozen=True)
 class Point:
-    """The updates from `first` to `last`. Counts are means per update; lr is the last one's."""
+    """Covers updates `first` to `last`. Counts are means per update, and lr is the last one's."""
 
     first: int
     last: int
     values: dict[str, float]
     rounding: dict[str, float] = field(default_factory=dict)
-    """How far printing may have moved each value."""
+    """The largest error that a log's rounding may have added to each value."""
 
     @property
     def updates(self) -> int:
@@ -28,14 +28,14 @@ class Point:
 
 
 _Keys = tuple[tuple[str, ...], tuple[str, ...]]
-"""Of a point's values, and of their rounding."""
+"""The keys of a point's `values`, and the keys of its `rounding`."""
 
 
 class PackedPoints(Sequence[Point]):
-    """Points as numbers in arrays, in an eighth of the memory that their objects would take."""
+    """Stores points in arrays, which take an eighth of the memory that their objects would."""
 
     def __init__(self, points: Iterable[Point] = ()) -> None:
-        self._numbers = array("d")  # point by point: first, last, values, rounding
+        self._numbers = array("d")  # Each point adds its first, last, values and rounding.
         self._starts = array("q")
         self._keys: list[_Keys] = []
         self._distinct_keys: dict[_Keys, _Keys] = {}
@@ -59,7 +59,7 @@ class PackedPoints(Sequence[Point]):
     def __getitem__(self, index: slice) -> list[Point]: ...
     def __getitem__(self, index: int | slice) -> Point | list[Point]:
         if isinstance(index, slice):
-            return [self[place] for place in range(len(self))[index]]
+            return [self[position] for position in range(len(self))[index]]
         start, (keys, rounded) = self._starts[index], self._keys[index]
         first, last, *numbers = self._numbers[start : start + 2 + len(keys) + len(rounded)]
         values = dict(zip(keys, numbers, strict=False))
@@ -71,7 +71,7 @@ class PackedPoints(Sequence[Point]):
 
 
 def merged(points: Sequence[Point], *, sentence_avg: bool) -> Point:
-    """Neighbouring points as one, averaged the way fairseq averages over --log-interval."""
+    """Average neighbouring points into one, as fairseq averages over --log-interval."""
     if len(points) == 1:
         return points[0]
     weigh_by = {"loss": "nsentences" if sentence_avg else "ntokens", "nll_loss": "ntokens"}

@@ -1,4 +1,4 @@
-"""How far two curves may differ and still be one computation, and how far they do."""
+"""Measures how far two curves differ, and says how much of that rounding can explain."""
 
 import dataclasses
 import math
@@ -10,23 +10,23 @@ from seqtrain.metrics.points import QUANTITIES, Point
 
 RELATIVE = ("gnorm", "lr")
 COUNTS = ("ntokens", "nsentences")
-# Means of whole numbers are exact but for the division.
+# Means of whole numbers are exact except for the division's rounding.
 _COUNT_TOLERANCE = 1e-6
 
 
 @dataclass(frozen=True)
 class Tolerances:
     loss: float
-    """In bits per token."""
+    """This tolerance is in bits per token."""
     gnorm: float
-    """As a share of the larger value; lr too."""
+    """This tolerance, like that of lr, is a share of the larger value."""
     weights: float
-    """For checkpoints, as a share of a tensor's norm."""
+    """This tolerance compares checkpoints, and is a share of a tensor's norm."""
     lr: float = 1e-6
 
     @property
     def layers(self) -> float:
-        """For a layer's output or gradient. Tight, as an error is smallest where it starts."""
+        """The tolerance of a layer's output or gradient. It is tight, as an error starts small."""
         return self.gnorm / 10
 
     def of(self, quantity: str) -> float:
@@ -42,13 +42,13 @@ DEFAULTS = {
 
 
 def defaults_for(precisions: Iterable[str]) -> Tolerances:
-    """Those of the coarsest precision."""
+    """Return the default tolerances of the coarsest of these precisions."""
     known = [DEFAULTS.get(precision, DEFAULTS["fp32"]) for precision in precisions]
     return max(known, key=lambda tolerances: tolerances.loss)
 
 
 def tolerances_for(precisions: Iterable[str], options: ToleranceOptions) -> Tolerances:
-    """The defaults, except where a flag was given."""
+    """Return the default tolerances, except where a flag sets one."""
     flags = {
         "loss": options.loss_tolerance,
         "gnorm": options.gnorm_tolerance,
@@ -60,16 +60,16 @@ def tolerances_for(precisions: Iterable[str], options: ToleranceOptions) -> Tole
 
 @dataclass(frozen=True)
 class Gap:
-    """The distance between two runs in one quantity, at one place."""
+    """The distance between two runs in one quantity, at one point of their curves."""
 
     quantity: str
     place: str
     update: int
-    """The first update of that place."""
+    """The first update of that point."""
     a: float
     b: float
     size: float
-    """The distance beyond a log's rounding; infinite where a value is not finite."""
+    """The distance beyond a log's rounding. It is infinite if either value is not finite."""
     tolerance: float
 
     @property
@@ -85,7 +85,7 @@ class Gap:
 
 
 def gaps_between(a: Point, b: Point, tolerances: Tolerances) -> list[Gap]:
-    """One gap for each quantity that both points have."""
+    """Return one gap for each quantity that both points have."""
     gaps = []
     for key in (key for key in QUANTITIES if key in a.values and key in b.values):
         x, y = a.values[key], b.values[key]

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, under fairseq's tags and keys."""
+"""Reports to TensorBoard and to Weights & Biases, under fairseq's tags and keys."""
 
 import os
 import socket
@@ -16,9 +16,10 @@ _TENSORBOARD_FLAG = "--tensorboard-logdir"
 
 
 class TensorBoard(Reporter):
-    """One folder of events for each tag, encoded with the tensorboard package alone.
+    """Writes one folder of events for each tag.
 
-    The files are ours to write: that package appends, which in a bucket replaces the file.
+    The tensorboard package only encodes the events. Its own writer appends, and in a bucket that
+    would replace the file.
     """
 
     def __init__(self, logdir: str) -> None:
@@ -28,7 +29,7 @@ class TensorBoard(Reporter):
         self._first_update = 0
         self._files: dict[str, GrowingFile] = {}
         self._open("train")
-        self._files["train"].wait()  # A bucket that refuses it does so before training.
+        self._files["train"].wait()  # If a bucket refuses the file, we learn it before training.
 
     def report(self, entry: Entry) -> None:
         if isinstance(entry, RunEntry):
@@ -60,7 +61,7 @@ class TensorBoard(Reporter):
         self._add_event(tag, file_version="brain.Event:2")
 
     def _mark_start(self, tag: str) -> None:
-        """TensorBoard then hides what an earlier start wrote from this update on."""
+        """Make TensorBoard hide what an earlier start wrote from this update on."""
         start = {"status": self._events.SessionLog.START}
         self._add_event(tag, step=self._first_update, session_log=start)
 
@@ -70,13 +71,13 @@ class TensorBoard(Reporter):
 
 
 class WeightsAndBiases(Reporter):
-    """One run for a job, over all of its starts."""
+    """Keeps one W&B run for a job, however often the job resumes."""
 
     def __init__(self, project: str) -> None:
         self._wandb = import_extra("wandb", "--wandb-project")
         self._project = project
         self._run: Any = None
-        self._status = 1  # a run that ends without a result has crashed
+        self._status = 1  # A run that ends without a result has crashed.
 
     def report(self, entry: Entry) -> None:
         if isinstance(entry, RunEntry):

@@ -36,9 +36,9 @@ def report(entries, path=None, resumed_at=None, **options):
     """Hand the entries to training's reporters, and return what they printed."""
     printed = io.StringIO()
     with logging_to(printed):
-        record_path = path and str(path)
+        metrics_path = path and str(path)
         opened = open_reporters(
-            LogOptions(**options), record_path=record_path, resumed_at=resumed_at
+            LogOptions(**options), metrics_path=metrics_path, resumed_at=resumed_at
         )
         with closing(opened):
             for entry in entries:

@@ -1,4 +1,4 @@
-"""A criterion's further sums, in the log, the record and the trackers."""
+"""A criterion's further sums, in the log, the metrics file and the trackers."""
 
 import json
 
@@ -23,7 +23,7 @@ def json_lines(extra):
     return [json.loads(line.rpartition(" | ")[2]) for line in printed.splitlines()]
 
 
-def test_they_reach_the_log_rounded_and_the_record_in_full(tmp_path):
+def test_they_reach_the_log_rounded_and_the_metrics_file_in_full(tmp_path):
     extra = {"accuracy": 0.61234}
     inner, valid, epoch = report(entries(extra), tmp_path / "metrics.jsonl").splitlines()
     assert ", accuracy=0.612, " in inner
@@ -32,7 +32,7 @@ def test_they_reach_the_log_rounded_and_the_record_in_full(tmp_path):
         assert [line["extra"] for line in record(tmp_path, kind)] == [extra]
 
 
-def test_without_any_the_record_has_no_key_for_them(tmp_path):
+def test_without_any_the_metrics_file_has_no_key_for_them(tmp_path):
     report(entries(None), tmp_path / "metrics.jsonl")
     assert "extra" not in (tmp_path / "metrics.jsonl").read_text()
 

@@ -87,7 +87,7 @@ def test_wandb_offline(tmp_path, monkeypatch):
     assert next(record.exit.exit_code for record in records if record.HasField("exit")) == 3
 
 
-def test_a_missing_tracker_is_named_before_the_record_is_touched(tmp_path, monkeypatch):
+def test_a_missing_tracker_is_named_before_the_metrics_file_is_touched(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(InputError, match="pip install wandb"):
         report([], write_run(tmp_path) / "metrics.jsonl", wandb_project="mt")

@@ -67,12 +67,12 @@ def test_golden_stops_at_the_first_update_that_leaves_the_curve(data, stored, tm
     assert "gate --target-valid-loss FAILED" in done.out
 
 
-def test_the_json_log_agrees_with_the_record(data, stored, tmp_path):
+def test_the_json_log_agrees_with_the_metrics_file(data, stored, tmp_path):
     assert "agree over 12 updates" in seqtrain("compare", stored, stored / "train.log").out
     seqtrain("train", data, *JOB, "--golden", stored / "train.log", "--save-dir", tmp_path)
 
 
-def test_simple_lines_and_tensorboard_agree_with_the_record(data, tmp_path):
+def test_simple_lines_and_tensorboard_agree_with_the_metrics_file(data, tmp_path):
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
     logs = ["--log-format=simple", "--log-interval=1", "--tensorboard-logdir", tmp_path / "events"]
     done = seqtrain("train", data, *JOB, *logs, "--save-dir", tmp_path)

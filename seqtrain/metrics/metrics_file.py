@@ -1,4 +1,4 @@
-"""The record: one strict JSON object a line, in a local file or at a URL."""
+"""The metrics file, which holds one strict JSON object on each line, on a disk or at a URL."""
 
 import dataclasses
 import itertools
@@ -38,11 +38,9 @@ _DROPPED, _KEPT, _UNDONE = range(3)
 
 Line = dict[str, Any]
 
-# The format.
-
 
 def line_of(entry: Entry) -> Line | None:
-    """What the record holds for an entry, if anything."""
+    """Return the line that the metrics file holds for an entry, or None if it holds none."""
     if isinstance(entry, RunEntry):
         kind, fields = "run", dataclasses.asdict(entry)
     elif isinstance(entry, UpdateEntry):
@@ -68,9 +66,9 @@ def _train_fields(metrics: TrainMetrics) -> Line:
 
 
 def strict(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become strings that float() and Number() read.
+    """Replace NaN and infinity, which JSON lacks, by strings that float() and Number() read.
 
-    Not null: jq sorts null below every number, so a NaN would pass a script's threshold.
+    null would not do: jq sorts it below every number, so a NaN would pass a script's threshold.
     """
     if isinstance(value, float) and not math.isfinite(value):
         return json.dumps(value)
@@ -86,44 +84,41 @@ def _encode(line: Line) -> bytes:
 
 
 def decode(texts: Iterable[str], path: str) -> Iterator[tuple[int, Line]]:
-    """A record's lines with their numbers. Only the last may be cut short, as by a kill."""
-    cut_at = None  # the number of a line that is cut short
+    """Yield each line's number and content. Only the last line may be cut short, as by a kill."""
+    cut_at = None  # This is the number of a line that was cut short.
     for number, text in enumerate(texts, start=1):
         if not text.strip(" \t\r\n\0"):
             continue
         if cut_at is not None:
-            raise _not_a_record(path, cut_at)
+            raise _malformed_line_error(path, cut_at)
         try:
             line = json.loads(text)
         except (ValueError, RecursionError):
             if not text.startswith('{"kind": '[: len(text.rstrip("\0"))]):
-                raise _not_a_record(path, number) from None
+                raise _malformed_line_error(path, number) from None
             cut_at = number
             continue
         if not isinstance(line, dict) or not isinstance(line.get("kind"), str):
-            raise _not_a_record(path, number)
+            raise _malformed_line_error(path, number)
         if line.get("format", _FORMAT) != _FORMAT:
-            problem = f"this record has format {line['format']!r}, and seqtrain reads {_FORMAT}."
+            problem = f"this file has format {line['format']!r}, and seqtrain reads {_FORMAT}."
             raise InputError(problem, "Upgrade seqtrain.", path, number)
-        if line["kind"] not in _KINDS:  # skipping it could drop an update of a golden curve
+        if line["kind"] not in _KINDS:  # Skipping it could drop an update of a golden curve.
             problem = f"the kind {line['kind']!r} is none of {', '.join(_KINDS)}."
             raise InputError(problem, "Name another file, or repair this line.", path, number)
         yield number, line
 
 
-def _not_a_record(path: str, number: int) -> InputError:
-    problem = 'expected a line of a record: a JSON object with a "kind".'
+def _malformed_line_error(path: str, number: int) -> InputError:
+    problem = 'expected a line of a metrics file: a JSON object with a "kind".'
     return InputError(problem, "Name another file, or repair or delete this line.", path, number)
 
 
-# Writing.
-
-
-class Recorder(Reporter):
-    """Appends to a record that `start_afresh` or `rewind` has made ready."""
+class MetricsFileWriter(Reporter):
+    """Appends to a metrics file that `start_afresh` or `rewind` has prepared."""
 
     def __init__(self, path: str) -> None:
-        self._file = open_for_appending(path, "the record", _FLAG)
+        self._file = open_for_appending(path, "the metrics file", _FLAG)
         self._pending: list[bytes] = []
 
     def report(self, entry: Entry) -> None:
@@ -146,18 +141,15 @@ class Recorder(Reporter):
             self._file.close()
 
 
-# Preparing an existing record for a new start.
-
-
 @contextmanager
 def locked(path: str, held_directory: str | None = None) -> Iterator[str]:
-    """Be the record's only writer. Yields where to write: for a link, its target.
+    """Lock the metrics file, and yield where to write it. For a symbolic link, that is its target.
 
-    A record under its usual name has the lock of its save directory, which the caller may hold.
+    Under its usual name, the file shares the lock of its save directory, which the caller may hold.
     """
     if path.endswith(COMPRESSION_SUFFIXES):
-        logger.warning("%s is written as plain text, as a record grows line by line", path)
-    if not files.is_remote(path) and files.is_stream(files.local_path(path)):
+        logger.warning("%s is not compressed, because a metrics file grows line by line", path)
+    if files.is_stream(path):
         yield path
         return
     path = os.path.realpath(path) if os.path.islink(path) else path
@@ -171,7 +163,7 @@ def locked(path: str, held_directory: str | None = None) -> Iterator[str]:
         except RunError as error:
             if not isinstance(error.__cause__, USER_ERRORS):
                 raise
-            problem = f"cannot write the record here: {cause_of(error.__cause__)}."
+            problem = f"cannot write the metrics file here: {cause_of(error.__cause__)}."
             raise InputError(problem, f"Choose another {_FLAG}.", path) from None
         yield path
 
@@ -179,17 +171,17 @@ def locked(path: str, held_directory: str | None = None) -> Iterator[str]:
 class LastStart(NamedTuple):
     run_id: str
     status: int | None
-    """None if it was killed."""
+    """The exit status, or None if the job was killed."""
 
 
 def last_start(path: str) -> LastStart | None:
-    """Of the job that wrote this record last, if any did."""
+    """Describe the last job that wrote to this metrics file, if there was one."""
     if not _can_be_read(path):
         return None
     last = None
     with files.open_for_reading(path) as file:
-        marks = (text for text in file if text.startswith((b'{"kind": "run', b'{"kind": "result')))
-        for _, line in _decoded(marks, path):
+        prefixes = (b'{"kind": "run', b'{"kind": "result')
+        for _, line in _decoded((text for text in file if text.startswith(prefixes)), path):
             if line["kind"] == "run":
                 last = LastStart(line.get("run_id", ""), status=None)
             elif last is not None:
@@ -198,48 +190,48 @@ def last_start(path: str) -> LastStart | None:
 
 
 def start_afresh(path: str) -> None:
-    """Move an earlier run's record aside, to metrics.1.jsonl or the next free number."""
+    """Move an earlier run's metrics aside, to metrics.1.jsonl or the next free number."""
     if not _can_be_read(path):
         return
     with files.open_for_reading(path) as file:
         first = next((text for text in file if text.strip()), None)
     if first is None:
         return
-    list(_decoded([first], path))  # refuses to move what is no record
+    list(_decoded([first], path))  # This refuses to move a file of another kind.
     aside = next(name for n in itertools.count(1) if not files.exists(name := _sibling(path, n)))
     files.copy(path, aside)
     files.write_bytes(path, b"")
-    logger.info("the record of an earlier run is now %s", aside)
+    logger.info("the metrics file of an earlier run is now %s", aside)
 
 
 def rewind(path: str, num_updates: int | None) -> None:
-    """Drop a half-written last line, and set aside what will be trained again.
+    """Drop a half-written last line, and move the lines after update `num_updates` aside.
 
-    With None, every whole line stays.
+    If `num_updates` is None, every whole line stays.
     """
     if not _can_be_read(path):
         return
     with files.open_for_reading(path) as file:
-        fates = bytearray()  # of each line; a long record is never held in memory
+        outcomes = bytearray()  # One byte for each line keeps a long file out of memory.
         for number, line in _decoded(file, path):
-            fates.extend([_DROPPED] * (number - 1 - len(fates)))
-            fates.append(_UNDONE if _comes_after(line, num_updates) else _KEPT)
+            outcomes.extend([_DROPPED] * (number - 1 - len(outcomes)))
+            outcomes.append(_UNDONE if _comes_after(line, num_updates) else _KEPT)
         size = file.tell()
 
-        def lines(fate: int) -> Iterator[bytes]:
+        def lines(wanted: int) -> Iterator[bytes]:
             file.seek(0)
-            chosen = (text for text, its in zip(file, fates, strict=False) if its == fate)
+            chosen = itertools.compress(file, (outcome == wanted for outcome in outcomes))
             return (text if text.endswith(b"\n") else text + b"\n" for text in chosen)
 
-        if undone := fates.count(_UNDONE):
+        if undone := outcomes.count(_UNDONE):
             aside = _sibling(path, "undone")
             with files.write_atomically(aside) as output:
                 if files.exists(aside):
                     with files.open_for_reading(aside) as earlier:
                         output.writelines(earlier)
                 output.writelines(lines(_UNDONE))
-            logger.info("moved %d record lines after update %d to %s", undone, num_updates, aside)
-        if undone or _DROPPED in fates or sum(map(len, lines(_KEPT))) != size:
+            logger.info("moved %d metrics lines after update %d to %s", undone, num_updates, aside)
+        if undone or _DROPPED in outcomes or sum(map(len, lines(_KEPT))) != size:
             with files.write_atomically(path) as output:
                 output.writelines(lines(_KEPT))
 
@@ -256,13 +248,13 @@ def _can_be_read(path: str) -> bool:
     """A pipe or a device, such as /dev/stdout, is only ever written."""
     if files.is_remote(path):
         return files.exists(path)
-    return files.local_path(path).is_file() and not files.is_stream(files.local_path(path))
+    return files.local_path(path).is_file() and not files.is_stream(path)
 
 
 def _decoded(texts: Iterable[bytes], path: str) -> Iterator[tuple[int, Line]]:
     return decode((text.decode("utf-8-sig", errors="replace") for text in texts), path)
 
 
-def _sibling(path: str, mark: int | str) -> str:
+def _sibling(path: str, infix: int | str) -> str:
     stem, extension = posixpath.splitext(path)
-    return f"{stem}.{mark}{extension}"
+    return f"{stem}.{infix}{extension}"

@@ -14,7 +14,7 @@ from seqtrain.errors import InputError, RunError
 from seqtrain.io import files, lock
 from seqtrain.metrics.curves import read_curve
 from seqtrain.metrics.entries import SaveEntry
-from seqtrain.metrics.record import Recorder, decode, rewind, start_afresh
+from seqtrain.metrics.metrics_file import MetricsFileWriter, decode, rewind, start_afresh
 from seqtrain.metrics.reporters import open_reporters, open_validation_reporters
 from tests.metrics.made_up import report, start, update, validation, write_run
 
@@ -49,7 +49,7 @@ def test_a_resumed_run_holds_each_update_once_wherever_a_kill_cut(tmp_path_facto
     assert updates_in(path) == list(range(1, 11))
 
 
-def test_what_a_resume_undoes_is_kept_beside_the_record(tmp_path):
+def test_what_a_resume_undoes_is_kept_beside_the_metrics_file(tmp_path):
     path = tmp_path / "metrics.jsonl"
     report([start(), update(1), validation(1), update(2), validation(2)], path)
     report([], path, resumed_at=1)
@@ -58,7 +58,7 @@ def test_what_a_resume_undoes_is_kept_beside_the_record(tmp_path):
     assert [(line["kind"], line["num_updates"]) for line in undone] == [("train", 2), ("valid", 2)]
 
 
-def test_fresh_runs_keep_every_earlier_record(tmp_path):
+def test_fresh_runs_keep_every_earlier_metrics_file(tmp_path):
     for count in (1, 2, 3):
         write_run(tmp_path, range(1, count + 1))
     names = ["metrics.1.jsonl", "metrics.2.jsonl", "metrics.jsonl"]
@@ -67,7 +67,7 @@ def test_fresh_runs_keep_every_earlier_record(tmp_path):
 
 @pytest.mark.parametrize("resumed_at", [None, 3])
 @pytest.mark.parametrize("content", [b"ein Haus\n", b"\nein Haus", b'{"a": 1}\n', b"\x80\x02\0"])
-def test_a_file_that_is_no_record_is_left_alone(tmp_path, content, resumed_at):
+def test_a_file_that_is_no_metrics_file_is_left_alone(tmp_path, content, resumed_at):
     path = tmp_path / "train.de"
     path.write_bytes(content)
     with pytest.raises(InputError, match=r"train.de, line \d"):
@@ -82,7 +82,7 @@ def test_a_newer_format_is_refused(tmp_path):
         read_curve(str(tmp_path))
 
 
-def test_a_record_at_a_url_resumes_and_is_set_aside(tmp_path):
+def test_a_metrics_file_at_a_url_resumes_and_is_set_aside(tmp_path):
     folder = f"memory://{tmp_path.name}"
     url = f"{folder}/metrics.jsonl"
     report([start(), update(1), update(2)], url)
@@ -94,7 +94,7 @@ def test_a_record_at_a_url_resumes_and_is_set_aside(tmp_path):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_is_named():
-    with pytest.raises(RunError, match="/dev/full: cannot write the record: No space"):
+    with pytest.raises(RunError, match="/dev/full: cannot write the metrics file: No space"):
         report([start()], "/dev/full")
 
 
@@ -122,18 +122,18 @@ def test_a_slow_upload_ends_before_a_checkpoint_is_written(monkeypatch, tmp_path
         return upload(*arguments)
 
     monkeypatch.setattr(files, "write_atomically", slowly)
-    with closing(Recorder(url)) as recorder:
+    with closing(MetricsFileWriter(url)) as writer:
         for entry in (start(), update(1), SaveEntry()):
-            recorder.report(entry)
+            writer.report(entry)
         assert json.loads(files.read_bytes(url).splitlines()[-1])["num_updates"] == 1
 
 
 @pytest.mark.parametrize("name", ["shared.jsonl", "metrics.jsonl"])
-def test_a_record_has_one_writer(tmp_path, monkeypatch, name):
+def test_a_metrics_file_has_one_writer(tmp_path, monkeypatch, name):
     monkeypatch.setattr(lock, "GRACE_SECONDS", 0)
     path, link = str(tmp_path / name), tmp_path / "link"
     link.symlink_to(path)
-    with closing(open_reporters(LogOptions(), record_path=path, resumed_at=None)) as first:
+    with closing(open_reporters(LogOptions(), metrics_path=path, resumed_at=None)) as first:
         first.report(update(1))
         first.flush()
         for other in (path, link):
@@ -146,14 +146,14 @@ def test_a_record_has_one_writer(tmp_path, monkeypatch, name):
     assert link.is_symlink() and updates_in(path) == [7]
 
 
-def test_a_resumed_run_never_adds_to_the_record_of_another(tmp_path):
+def test_a_resumed_run_never_adds_to_the_metrics_file_of_another(tmp_path):
     path = tmp_path / "metrics.jsonl"
     report([start(run_id="other"), update(1), update(2), update(3)], path)
-    open_reporters(LogOptions(), record_path=str(path), resumed_at=1, run_id="own").close()
+    open_reporters(LogOptions(), metrics_path=str(path), resumed_at=1, run_id="own").close()
     assert (updates_in(path), updates_in(tmp_path / "metrics.1.jsonl")) == ([], [1, 2, 3])
 
 
-def test_a_long_record_is_rewound_without_being_held_in_memory(tmp_path):
+def test_a_long_metrics_file_is_rewound_without_being_held_in_memory(tmp_path):
     path = write_run(tmp_path, range(1, 3001)) / "metrics.jsonl"
     lines = path.read_bytes().splitlines(keepends=True)
     tracemalloc.start()
