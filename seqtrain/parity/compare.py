@@ -9,7 +9,7 @@ from seqtrain.config.parity import CompareSettings
 from seqtrain.errors import GateError, InputError
 from seqtrain.metrics.ci_report import Case, Report, check_destinations, conclude
 from seqtrain.metrics.curves import read_curve
-from seqtrain.metrics.record import FILE_NAME
+from seqtrain.metrics.metrics_file import FILE_NAME
 from seqtrain.metrics.tolerances import COUNTS, RELATIVE, Gap
 from seqtrain.parity.comparison import Comparison, compare_curves
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from seqtrain.errors import InputError
 from seqtrain.io import files
-from seqtrain.metrics.record import strict
+from seqtrain.metrics.metrics_file import strict
 
 _FORMAT = 1
 FILE_NAME = "layers.json"

@@ -16,7 +16,7 @@ from seqtrain.config.train import TrainSettings
 from seqtrain.errors import InputError, Interrupted, SeqtrainError
 from seqtrain.io.outputs import temporary_directory
 from seqtrain.metrics.curves import Curve, read_curve
-from seqtrain.metrics.record import FILE_NAME
+from seqtrain.metrics.metrics_file import FILE_NAME
 from seqtrain.parity import layers
 from seqtrain.parity.job import Job, fairseq_args
 

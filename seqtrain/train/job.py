@@ -24,7 +24,7 @@ from seqtrain.errors import GateError, InputError, SeqtrainError, explaining_sys
 from seqtrain.finetune.lora import without_adapters
 from seqtrain.finetune.prune import pruned
 from seqtrain.io import files
-from seqtrain.metrics import record
+from seqtrain.metrics import metrics_file
 from seqtrain.metrics.entries import Reporter, ResultEntry, RunEntry
 from seqtrain.metrics.gates import require
 from seqtrain.metrics.log import logging_to, muted
@@ -190,14 +190,14 @@ def _require_same_inputs(
 def _open_outputs(trainer: Trainer, *, resumes: bool) -> Reporter:
     cfg, state = trainer.cfg, trainer.state
     save_dir, saves = cfg.checkpoint.save_dir, not cfg.checkpoint.no_save
-    record_path = cfg.log.metrics_file or files.join(save_dir, record.FILE_NAME)
+    metrics_path = cfg.log.metrics_file or files.join(save_dir, metrics_file.FILE_NAME)
     trains = trainer.triggers.reason_finished_before() is None
-    if not (trains or _lacks_its_result(record_path, trainer)):
+    if not (trains or _lacks_its_result(metrics_path, trainer)):
         return open_verdict_reporters(cfg.log)
     with ExitStack() as on_failure:
         outputs = open_reporters(
             cfg.log,
-            record_path=record_path,
+            metrics_path=metrics_path,
             resumed_at=state.num_updates if resumes else None,
             run_id=state.run_id,
             held_directory=save_dir if saves or not cfg.log.metrics_file else None,
@@ -210,9 +210,9 @@ def _open_outputs(trainer: Trainer, *, resumes: bool) -> Reporter:
     return outputs
 
 
-def _lacks_its_result(record_path: str, trainer: Trainer) -> bool:
+def _lacks_its_result(metrics_path: str, trainer: Trainer) -> bool:
     """Whether a finished job's record is a new file, or was cut off after the last save."""
-    if (last := record.last_start(record_path)) is None:
+    if (last := metrics_file.last_start(metrics_path)) is None:
         return True
     if changes.is_past_its_end(trainer.cfg.optim, trainer.state):
         return False
