@@ -1,167 +1,246 @@
-"""Chooses the columns of a table, or the keys of records, by their names and what they hold."""
+"""Chooses which column of a file holds each side. No other module makes this choice.
 
-import re
+A column is a column of a table, a key of a record, a language of a translation unit, or a version
+of a test set. Each `choose_` method returns one column for each side, and logs its choice.
+"""
+
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from seqtrain.corpus.rows import ReadContext, Side, quote_names
+from seqtrain.corpus import column_clues as clues
+from seqtrain.corpus.formats.wmt import TestSet, Version
+from seqtrain.corpus.rows import ReadContext, Row, Side, quote_names
 from seqtrain.errors import InputError
 from seqtrain.text import language_names
+from seqtrain.text.language_names import is_language, is_named
 
-SAMPLE_ROWS = 1000
-"""How many records show what a column holds."""
-
-_ROLE_NAMES = {
-    "source": {"source", "src", "input", "original"},
-    "target": {"target", "tgt", "trg", "output", "translation", "reference"},
-    "system": {"hypothesis", "hyp", "prediction", "mt", "system", "output"},
-}
-_ALSO_PROVENANCE = {"source", "src", "reference"}
-_JUST_TEXT = ("text", "sentence")
-_ALSO_ROW_NUMBER = {"id", "no", "nr"}  # Indonesian, Norwegian and Ndebele
-# A number, a time, an identifier with a digit, or an address.
-_CODE = re.compile(r"(?=.*\d)[\w.,:/#+%-]*[^\W_]%?|[\d./-]+ [\d:.+]+|https?://\S+", re.ASCII)
-_LABEL = re.compile(r"[\w./-]*\w(?: [\w./-]*\w){0,2}", re.ASCII)
-_LONGEST_CODE = 200
+_XLIFF_TAGS = ("source", "target")
+_VERSION_KINDS = {"source": ["src", "ref"], "target": ["ref", "src"], "system": ["hyp"]}
 
 
-def candidates(names: Sequence[str], side: Side) -> list[list[int]]:
-    """The names that could stand for `side`, in groups from the best fit to the worst."""
-    if side.column:
-        exact = [i for i, name in enumerate(names) if name == side.column]
-        loose = [i for i, name in enumerate(names) if name.strip().lower() == side.column.lower()]
-        return list(filter(None, [exact, loose]))
-    exact = language_names.exact_matches(names, side.language)
-    loose = language_names.loose_matches(names, side.language)
-    groups = [loose, exact] if side.language in _ALSO_ROW_NUMBER else [exact, loose]
-    if side.role == "system":
-        groups = [_named(names, _ROLE_NAMES["system"]), *groups]
-    role_names = _ROLE_NAMES["source" if side.role == "source" else "target"]
-    groups.append(
-        _named(names, role_names - {"reference"} if side.role == "system" else role_names)
-    )
-    return list(filter(None, groups))
+@dataclass
+class ColumnChooser:
+    context: ReadContext
+    path: str
+    _non_text: dict[str, str] = field(default_factory=dict)
 
+    def inspect(self, sample: Mapping[str, Sequence[str]]) -> None:
+        """Find the columns that hold no sentences, from the first cells of each."""
+        if self.context.expects_sentences:
+            self._non_text = clues.non_text_columns(sample)
 
-def _named(names: Sequence[str], wanted: set[str]) -> list[int]:
-    return [index for index, name in enumerate(names) if language_names.normalize(name) in wanted]
+    def error(self, problem: str, line: int | None = None) -> InputError:
+        return InputError(problem, self.context.how_to_choose, self.path, line)
 
-
-def _fitting(names: Sequence[str], side: Side, context: ReadContext) -> list[list[int]]:
-    groups = candidates(names, side)
-    if context.only and not side.column and not groups:  # as in the JSON that `translate` writes
-        groups = [[i for i, name in enumerate(names) if name.lower() in _JUST_TEXT]]
-    return list(filter(None, groups))
-
-
-def names_every_side(names: Sequence[str], context: ReadContext) -> bool:
-    return all(_fitting(names, side, context) for side in context.sides)
-
-
-def look_like_header(names: Sequence[str]) -> bool:
-    known = language_names.common_names().union(_ROLE_NAMES["source"], _ROLE_NAMES["target"])
-    return sum(language_names.normalize(name) in known for name in names) >= 2
-
-
-def numbered_columns(context: ReadContext) -> list[int]:
-    """From 0; none unless the user chose every column by its number."""
-    columns = [side.column or "" for side in context.sides]
-    return [int(column) - 1 for column in columns] if all(map(str.isdecimal, columns)) else []
-
-
-def without_sentences(sample: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """The columns of `sample` that hold something else, each with a phrase for what that is."""
-    found, distinct = {}, {}
-    for name, cells in sample.items():
-        if not cells:
-            continue
-        values = [value for cell in cells if (value := cell.strip())]
-        if not values:
-            found[name] = "only empty cells"
-        elif sum(_is_code(value, name) for value in values) >= 0.9 * len(values):
-            found[name] = f"numbers or codes, such as {values[0][:40]!r}"
-        else:
-            distinct[name] = dict.fromkeys(values)
-    most = max(map(len, distinct.values()), default=0)
-    for name, labels in distinct.items():
-        if 3 * len(labels) <= most and all(len(s) < 40 and _LABEL.fullmatch(s) for s in labels):
-            found[name] = f"a few labels, such as {next(iter(labels))!r}"
-    return found
-
-
-def _is_code(value: str, name: str) -> bool:
-    if len(value) > _LONGEST_CODE:
-        return False
-    is_language = value == name.strip() or (
-        len(value) <= 3 and value in language_names.common_names()
-    )
-    return is_language or bool(_CODE.fullmatch(value))
-
-
-def choose_columns(
-    names: Sequence[str], unfit: Mapping[str, str], context: ReadContext, path: str, line: int
-) -> list[int] | None:
-    """An index for each side, if the names give just one. `unfit` is from `without_sentences`."""
-    chosen = []
-    for side in context.sides:
-        groups = _fitting(names, side, context)
-        if groups and not side.column and (context.with_target or side.role == "source"):
-            name = names[groups[0][0]]
-            groups = [
-                fit for group in groups if (fit := [i for i in group if names[i] not in unfit])
-            ]
-            if not groups:
-                problem = (
-                    f"the column {name!r} is named like {side.name}, but holds {unfit[name]}, "
-                    f"and no sentences. The columns are {quote_names(names)}."
-                )
-                raise InputError(problem, context.how_to_choose, path, line)
-        if not groups or len(groups[0]) > 1 or groups[0][0] in chosen:
+    def find_header(self, rows: list[Row]) -> int | None:
+        """Return the index of the header among the first rows of a table, if there is one."""
+        context, first = self.context, rows[0][1]
+        if context.options.header is False:
             return None
-        chosen.append(groups[0][0])
-    if not context.options.columns:
-        _check_roles(names, chosen, unfit, context, path, line)
-    return chosen
+        if self._numbered():
+            # A language code that the rows below repeat is data, not a name.
+            below = [row for _, row in rows[1:] if row != first]
+            names = [s for i, s in enumerate(first) if all(row[i : i + 1] != [s] for row in below)]
+            by_language = (clues.candidates(names, s._replace(column=None)) for s in context.sides)
+            is_header = context.options.header or clues.looks_like_header(names) or all(by_language)
+            return 0 if is_header else None
+        if (index := clues.find_named_header(rows, context)) is not None:
+            return index
+        if context.options.header:
+            return 0
+        if clues.looks_like_header(first) or any(clues.candidates(first, s) for s in context.sides):
+            raise self._unclear_header(rows[0])
+        return None
 
+    def choose_in_table(self, first: Row, is_header: bool, body: list[list[str]]) -> list[int]:
+        """Choose by the numbers in --columns, or by the header, or take the only two columns."""
+        context, (line, fields) = self.context, first
+        names = fields if is_header else [f"column {i + 1}" for i in range(len(fields))]
+        if not (chosen := self._numbered(len(names))):
+            self.inspect({s: [r[i] for r in body if i < len(r)] for i, s in enumerate(names)})
+        if not chosen and is_header and clues.names_every_side(names, context):
+            chosen = self._by_name(names, line)
+            if not chosen and not context.options.header:
+                raise self._unclear_header(first)
+        chosen = chosen or self._by_position(first, names, body)
+        self._check_direction(chosen, names)
+        places = [f"column {i + 1}" + (f" ({names[i]!r})" if is_header else "") for i in chosen]
+        context.log_choice(self.path, places)
+        return chosen
 
-def _check_roles(
-    names: Sequence[str],
-    chosen: list[int],
-    unfit: Mapping[str, str],
-    context: ReadContext,
-    path: str,
-    line: int,
-) -> None:
-    """Beside columns that are named after languages, `source` may tell where a pair is from."""
-    sides = zip(chosen, context.sides, strict=True)
-    by_role = [
-        names[i] for i, side in sides if not language_names.is_named(names[i], side.language)
-    ]
-    others = [name for i, name in enumerate(names) if i not in chosen and name not in unfit]
-    if len(by_role) == 2:
-        check_direction(path, context)
-    if len(by_role) == len(chosen):  # Then only a column such as `text` or `English` casts doubt.
-        known = language_names.common_names().union(_JUST_TEXT) - _ALSO_ROW_NUMBER
-        others = [name for name in others if name.lower() in known]
-    for name in by_role:
-        if others and language_names.normalize(name) in _ALSO_PROVENANCE:
-            problem = (
-                f"the column {name!r} may hold the text or tell where it is from; there is also "
-                f"text in {quote_names(others)}."
-            )
-            raise InputError(problem, context.how_to_choose, path, line)
+    def choose_keys(self, keys: tuple[str, ...], line: int) -> list[str]:
+        """Choose among the keys of a record. The result is empty if they do not name each side."""
+        if not (chosen := self._by_name(keys, line) or self._numbered(len(keys))):
+            return []
+        self._check_direction(chosen, keys)
+        self.context.log_choice(self.path, [repr(keys[index]) for index in chosen])
+        return [keys[index] for index in chosen]
 
+    def choose_items(self, count: int) -> list[int]:
+        """Choose among the items of a list. The result is empty if its length does not fit."""
+        chosen = self._numbered(count)
+        if count == 2 and not self._numbered():
+            chosen = self._in_usual_order()
+        if chosen:
+            self._check_direction(chosen, [""] * count)
+            self.context.log_choice(self.path, [f"item {index + 1}" for index in chosen])
+        return chosen
 
-def check_direction(path: str, context: ReadContext) -> None:
-    """For columns that do not name their languages: the file's name, or else its folder's, may."""
-    source, target = context.source_lang, context.target_lang
-    for name in path.split("/")[:-3:-1]:
-        if language_names.names_direction(name, source, target):
+    def choose_variants(self, languages: tuple[str, ...]) -> list[int] | None:
+        """Choose in a TMX unit. Return [] if a side has no variant, and None if it has several."""
+        sides = self.context.sides
+        found = [language_names.match_language(languages, s.label or s.role) for s in sides]
+        if not all(found):
+            return []
+        if max(map(len, found)) > 1:
+            return None
+        self.context.log_choice(self.path, [f"the variants in {languages[i]!r}" for (i,) in found])
+        return [index for (index,) in found]
+
+    def choose_source_or_target(self, languages: tuple[str, ...]) -> list[int]:
+        """Choose in an XLIFF unit, in either direction. Return [] if it has other languages."""
+
+        def fit(side: Side, index: int) -> int:
+            """Return 2 for a match, 1 if nothing speaks against the element, and otherwise 0."""
+            if side.column in _XLIFF_TAGS:
+                return 2 * (side.column == _XLIFF_TAGS[index])
+            if is_named(languages[index], side.label):
+                return 2
+            is_unknown = not (languages[index] and is_language(side.label))
+            return is_unknown or language_names.is_same_language(languages[index], side.label)
+
+        def fits(order: list[int]) -> list[int]:
+            return sorted(map(fit, self.context.sides, order))
+
+        usual = self._in_usual_order()
+        chosen = max(usual, [1 - index for index in usual], key=fits)
+        if not all(fits(chosen)):
+            return []
+        places = [f"<{_XLIFF_TAGS[i]}> ({languages[i] or 'no language'})" for i in chosen]
+        self.context.log_choice(self.path, places)
+        return chosen
+
+    def versions_for(self, side: Side, test_set: TestSet) -> list[Version]:
+        """Return the versions of a test set that fit `side`, or the one that the user named."""
+        ids, versions, name = test_set
+        kinds = _VERSION_KINDS[side.role]  # A test set also serves for the reverse direction.
+        in_language = [v for v in versions if is_named(v.language, side.label)] or [
+            v for v in versions if language_names.is_same_language(v.language, side.label)
+        ]
+        if not in_language and not is_language(side.label):
+            in_language, kinds = versions, kinds[:1]
+        by_kind = ([v for v in in_language if v.kind == kind] for kind in kinds)
+        found: list[Version] = next(filter(None, by_kind), [])
+        if name and (side.role != "source" or any(version.name for version in found)):
+            found = [version for version in in_language if version.name == name]
+        if len({version.language for version in found}) != 1:
+            wanted = f"{side.role} text" + (f" in {side.language}" if side.language else "")
+            held = ", ".join(f"{version} in {version.language}" for version in versions[:12])
+            problem = f"the test set has no single {wanted}. It holds {held or 'no segments'}."
+            remedy = "Check the languages, and choose a reference or a system as FILE#NAME."
+            raise InputError(problem, remedy, self.path)
+        complete = [version for version in found if all(key in version.segments for key in ids)]
+        if complete and (others := [version.name for version in found if version not in complete]):
+            warning = f"these versions are left out, as they lack segments: {quote_names(others)}."
+            self.context.warn(self.path, warning)
+        return sorted(complete or found, key=lambda version: version.name)
+
+    def _in_usual_order(self) -> list[int]:
+        return [int(side.role != "source") for side in self.context.sides]
+
+    def _numbered(self, count: int | None = None) -> list[int]:
+        """Return the indices that the user gave as numbers, if all are among `count` columns."""
+        columns = [side.column or "" for side in self.context.sides]
+        indices = [int(c) - 1 for c in columns] if all(map(str.isdecimal, columns)) else []
+        return indices if count is None or all(0 <= i < count for i in indices) else []
+
+    def _by_name(self, names: Sequence[str], line: int) -> list[int]:
+        """Return the column that is named for each side, or [] if a side has none or several."""
+        context, chosen = self.context, []
+        for side in context.sides:
+            groups = clues.candidates(names, side, single_side=bool(context.only))
+            if groups and not side.column and (context.with_target or side.role == "source"):
+                best = names[groups[0][0]]
+                groups = [[i for i in group if names[i] not in self._non_text] for group in groups]
+                if not (groups := list(filter(None, groups))):
+                    problem = (
+                        f"the column {best!r} is named like {side}, but holds no sentences: it has "
+                        f"{self._non_text[best]}. The columns are {quote_names(names)}."
+                    )
+                    raise self.error(problem, line)
+            if not groups or len(groups[0]) > 1 or groups[0][0] in chosen:
+                return []
+            chosen.append(groups[0][0])
+        if not context.options.columns:
+            self._refuse_provenance(names, chosen, line)
+        return chosen
+
+    def _refuse_provenance(self, names: Sequence[str], chosen: list[int], line: int) -> None:
+        """Refuse a column such as `source` if another column may hold the text instead."""
+        by_role = self._not_named_for_language(chosen, names)
+        others = [s for i, s in enumerate(names) if i not in chosen and s not in self._non_text]
+        if len(by_role) == len(chosen):  # Then only a name such as `text` or `English` is a rival.
+            others = list(filter(clues.suggests_text, others))
+        for name in by_role:
+            if others and language_names.normalize(name) in clues.PROVENANCE_NAMES:
+                problem = (
+                    f"the column {name!r} may hold the text or tell where it is from; there is "
+                    f"also text in {quote_names(others)}."
+                )
+                raise self.error(problem, line)
+
+    def _by_position(self, first: Row, names: list[str], body: list[list[str]]) -> list[int]:
+        """Take the only two columns of a table."""
+        context, (line, fields) = self.context, first
+        if context.options.columns:
+            problem = f"the columns {context.side_names} are not among {quote_names(fields)}."
+            raise self.error(problem, line)
+        if len(fields) < 2:
+            problem = f"expected a source and a target, found one field: {quote_names(fields)}."
+            remedy = "Separate them by a tab; for commas or semicolons, add --corpus-format csv."
+            raise InputError(problem, remedy, self.path, line)
+        filled = {i for row in (fields, *body) for i, cell in enumerate(row) if cell.strip()}
+        width = filled_width(fields)
+        pair = [0, 1] if width <= 2 else sorted(filled)
+        if len(pair) != 2:
+            raise self.error(f"there are {width} columns, and no header names the languages.", line)
+        crosswise = zip(reversed(pair), context.sides, strict=False)
+        if any(clues.candidates([names[index]], side) for index, side in crosswise):
+            pair.reverse()  # The header names one side, and has it in the other side's place.
+        chosen = [pair[index] for index in self._in_usual_order()]
+        for name in (names[index] for index in chosen if names[index] in self._non_text):
+            advice = "Check that it is the text that you mean."
+            context.warn(self.path, f"{name} holds {self._non_text[name]}. {advice}")
+        return chosen
+
+    def _check_direction(self, chosen: list[int], names: Sequence[str]) -> None:
+        """Warn if the columns name no language, and the file's name has the reverse direction."""
+        context, unnamed = self.context, len(self._not_named_for_language(chosen, names))
+        context.log.unnamed_sides = max(context.log.unnamed_sides, unnamed)
+        if unnamed < 2 or context.options.columns:
             return
-        if language_names.names_direction(name, target, source):
+        source, target = context.source_lang, context.target_lang
+        if language_names.direction_in_path(self.path, source, target) == "reverse":
             context.warn(
-                path,
+                self.path,
                 f"its name has {target} before {source}, but its first or source column is read "
-                f"as {source}. If that is the wrong way round, swap them, as with --columns 2 1; "
-                "any --columns ends this warning.",
+                f"as {source}. If that is the wrong way round, swap them, as with --columns 2 1. "
+                "Giving --columns also silences this warning.",
             )
-            return
+
+    def _not_named_for_language(self, chosen: list[int], names: Sequence[str]) -> list[str]:
+        sides = zip(chosen, self.context.sides, strict=True)
+        return [names[i] for i, side in sides if not is_named(names[i], side.language)]
+
+    def _unclear_header(self, header: Row) -> InputError:
+        problem = (
+            f"this looks like a header ({quote_names(header[1])}), but does not name "
+            f"{self.context.side_names}, once each."
+        )
+        if_pair = "" if self.context.only else " Add --header False if the row is a pair."
+        return InputError(problem, self.context.how_to_choose + if_pair, self.path, header[0])
+
+
+def filled_width(fields: list[str]) -> int:
+    """Count the fields of a row, without the empty cells that spreadsheets add on the right."""
+    return max(number for number, field in enumerate(fields, 1) if field.strip())

@@ -15,6 +15,7 @@ from pathlib import PurePath
 from typing import IO
 
 from seqtrain.config.preprocess import CorpusFormat
+from seqtrain.corpus.rows import ReadContext
 from seqtrain.errors import InputError, SeqtrainError
 from seqtrain.io import files, text
 from seqtrain.io.cache import local_file
@@ -39,12 +40,12 @@ _ELEMENT = re.compile(r"<(?:\w+:)?([a-z][\w.-]*)")
 class Document:
     path: str
     member: str | None = None
-    """Its name in `container`, the zip archive at `path`."""
+    """The file's name inside `container`, which is the zip archive at `path`."""
     container: "Document | None" = None
     part: str | None = None
-    """A sheet of a workbook, or a translation in a test set."""
-    passed_over: Sequence[str] = ()
-    """The other parts that hold text, where this one was chosen for the user."""
+    """What follows the # in FILE#PART, such as a sheet or a translation in a test set."""
+    skipped_parts: Sequence[str] = ()
+    """The other parts that hold text, if the user did not choose this part."""
 
     @property
     def name(self) -> str:
@@ -56,17 +57,17 @@ class Document:
 
     @property
     def suffix(self) -> str:
-        """That of the content: `.tsv` for `a.TSV.gz`."""
+        """The suffix of the content, which is `.tsv` for `a.TSV.gz`."""
         return PurePath(without_compression(self.member or self.path)).suffix.lower()
 
     @property
     def is_pipe(self) -> bool:
-        """Such a file can be read only once."""
+        """A pipe can be read only once."""
         return self.path == "-" or (os.path.exists(self.path) and not os.path.isfile(self.path))
 
     @cached_property
     def _start(self) -> tuple[bytes, Iterator[bytes] | None]:
-        """The first bytes, and for a pipe all of its chunks, as it cannot be opened again."""
+        """The first bytes. For a pipe, which cannot be opened again, also all of its chunks."""
         head, chunks = text.peek(self._read())
         if _MARKUP_START.match(_ascii(head)):
             head = b""
@@ -82,7 +83,9 @@ class Document:
     def chunks(self) -> Iterator[bytes]:
         return self._start[1] or self._read()
 
-    def lines(self, encoding: str | None, *, mark_damage: bool = False) -> Iterator[str]:
+    def lines(self, context: ReadContext) -> Iterator[str]:
+        """Under --remove malformed, a line that cannot be read is marked, and is not an error."""
+        encoding, mark_damage = context.options.encoding, context.skips_malformed
         return text.lines_of(self.chunks(), self.name, encoding, mark_damage=mark_damage)
 
     def _read(self) -> Iterator[bytes]:
@@ -97,10 +100,10 @@ class Document:
 
     @contextlib.contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
-        """For formats whose index is at their end. What cannot seek is copied to a scratch file."""
+        """Open the file for random access, through a temporary copy if it cannot seek."""
         if not (self.member or self.is_pipe):
             with files.open_for_reading(local_file(self.path)) as file:
-                if file.read(len(self.head)) == self.head:  # not compressed
+                if file.read(len(self.head)) == self.head:  # It is not compressed.
                     file.seek(0)
                     yield file
                     return
@@ -112,14 +115,14 @@ class Document:
 
     @cached_property
     def archive(self) -> zipfile.ZipFile:
-        """It stays open for its members, of which there may be thousands."""
+        """The file as a zip archive. It stays open, as it may have thousands of members."""
         # A copy holds the file, as a finalizer that refers to its object would keep it alive.
         stack, copy = contextlib.ExitStack(), dataclasses.replace(self)
         weakref.finalize(self, stack.close)
         return open_archive(stack.enter_context(copy.seekable()), self.name)
 
-    def evident_format(self) -> CorpusFormat | None:
-        """The format that the first bytes prove. Other XML is refused, as markup is no text."""
+    def format_from_content(self) -> CorpusFormat | None:
+        """Return the format that the first bytes prove, and refuse XML of any other kind."""
         if self.head.startswith(b"PAR1\x15"):
             return "parquet"
         start = _ascii(self.head).lower()
@@ -137,7 +140,7 @@ class Document:
 
 
 def _ascii(head: bytes) -> str:
-    """The ASCII characters of text in any usual encoding, which is all that tags need."""
+    """Return just the ASCII characters, which are enough to recognise tags in any encoding."""
     return head.replace(b"\0", b"").decode("ascii", "ignore") if b"<" in head[:64] else ""
 
 
@@ -157,7 +160,7 @@ def open_archive(file: IO[bytes], name: str) -> zipfile.ZipFile:
 
 @contextlib.contextmanager
 def library_errors(name: str, kind: str) -> Iterator[None]:
-    """A library that reads a damaged file may fail with an exception of any type."""
+    """Report a damaged file, for which a library may raise an exception of any type."""
     try:
         yield
     except (SeqtrainError, MemoryError):

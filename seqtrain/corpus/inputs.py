@@ -1,21 +1,24 @@
 """Finds the files that --trainpref, --validpref and --testpref name, and reads them in blocks."""
 
 import itertools
-import operator
 import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from functools import partial
+from typing import Any
 
 from seqtrain.config.preprocess import CorpusFormat
+from seqtrain.corpus import parts, selection
+from seqtrain.corpus.columns import ColumnChooser
 from seqtrain.corpus.documents import ZIP_START, Document, without_compression
-from seqtrain.corpus.formats import archives, paired, records, tables, tmx, wmt, xliff, xlsx
+from seqtrain.corpus.formats import delimited, records, tmx, wmt, xliff, xlsx
+from seqtrain.corpus.formats.paired import Block, read_paired
 from seqtrain.corpus.rows import Occurrences, ReadContext, Row, one_line
 from seqtrain.errors import InputError
 from seqtrain.io import files
-from seqtrain.io.text import COMPRESSION_SUFFIXES, MAX_LINE_CHARACTERS
+from seqtrain.io.text import COMPRESSION_SUFFIXES, MAX_LINE_CHARACTERS, lines_of
 
 BLOCK_PAIRS = 4096
 SUFFIXES: dict[str, CorpusFormat] = {
@@ -28,18 +31,21 @@ SUFFIXES: dict[str, CorpusFormat] = {
     **dict.fromkeys((".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"), "xliff"),
 }
 TEXT_TABLES = ("tsv", "csv", "jsonl")
-_READERS: dict[CorpusFormat, Callable[[Document, ReadContext], Iterator[Row]]] = {
-    "tsv": tables.read_tsv,
-    "csv": tables.read_csv,
-    "jsonl": records.read_jsonl,
-    "parquet": records.read_parquet,
-    "xlsx": xlsx.read_xlsx,
-    "tmx": tmx.read_tmx,
-    "xliff": xliff.read_xliff,
-    "wmt": wmt.read_wmt,
+_Reader = Callable[[Document, ReadContext], Any]
+_Selector = Callable[[Any, ColumnChooser], Iterator[Row]]
+# For each format, the reader gives all columns, and the selector takes the chosen ones from that.
+_READERS: dict[CorpusFormat, tuple[_Reader, _Selector]] = {
+    "tsv": (delimited.read_tsv, selection.from_table),
+    "csv": (delimited.read_csv, selection.from_table),
+    "jsonl": (records.read_jsonl, selection.from_records),
+    "parquet": (records.read_parquet, partial(selection.from_records, sparse=True)),
+    "xlsx": (xlsx.read_sheet, selection.from_sheet),
+    "tmx": (tmx.read_tmx, selection.from_tmx),
+    "xliff": (xliff.read_xliff, selection.from_xliff),
+    "wmt": (wmt.read_xml, selection.from_test_set),
 }
 _NEVER_PLAIN = {".zip", *(s for s, kind in SUFFIXES.items() if kind not in TEXT_TABLES)}
-# How WMT and IWSLT name the two files of a test set.
+# WMT and IWSLT name the two files of a test set in these ways.
 _SGML_NAMES = ("{}-{}.{}.sgm", "{0}.{2}.sgm", "{0}.{2}.xml")
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?:-[0-9a-f]+)?\.parquet")
 _WHAT_TO_GIVE = (
@@ -48,20 +54,14 @@ _WHAT_TO_GIVE = (
 )
 
 
-class Block(NamedTuple):
-    lines: Sequence[int]
-    sides: list[Sequence[str]]
-    """The sources, then the targets if there are any."""
-
-
 @dataclass(frozen=True)
 class CorpusInput:
-    """A file for each side, or one file that holds all."""
+    """A corpus to read: one file for each side, or one file that holds both."""
 
     format: CorpusFormat
     documents: Sequence[Document]
     is_reversed: bool = False
-    """Its first column is the target's."""
+    """Whether the file's first column holds the target."""
 
     @property
     def files(self) -> list[str]:
@@ -70,50 +70,46 @@ class CorpusInput:
     def blocks(self, context: ReadContext) -> Iterator[Block]:
         count = 0
         if self.is_reversed:
-            context = replace(
-                context, source_lang=context.target_lang, target_lang=context.source_lang
-            )
-        for lines, sides in self._blocks(context):
-            count += len(lines)
+            source, target = context.source_lang, context.target_lang
+            context = replace(context, source_lang=target, target_lang=source)
+        for block in self._blocks(context):
+            count += len(block.lines)
             if context.skips_blank:
-                lines, sides = self._without_blanks(lines, sides, context)
-            if self.is_reversed:
-                sides = sides[::-1]
-            if lines:
-                yield Block(lines, list(sides if context.with_target else sides[:1]))
+                block = self._without_blanks(block, context)
+            if block.lines:
+                sides = block.sides[::-1] if self.is_reversed else block.sides
+                yield Block(block.lines, sides[: 1 + context.with_target])
         _check_encoding(context, count)
 
-    def _without_blanks(
-        self, lines: Sequence[int], sides: Sequence[Sequence[str]], context: ReadContext
-    ) -> paired.Columns:
-        kept = list(map(all, zip(*(map(str.strip, side) for side in sides), strict=True)))
-        for line in itertools.compress(lines, map(operator.not_, kept)):
-            context.skip("pairs with a blank side", self.files[0], line)
-        lines = list(itertools.compress(lines, kept))
-        return lines, [list(itertools.compress(side, kept)) for side in sides]
+    def _without_blanks(self, block: Block, context: ReadContext) -> Block:
+        kept = list(map(all, zip(*(map(str.strip, side) for side in block.sides), strict=True)))
+        for line, is_kept in zip(block.lines, kept, strict=True):
+            if not is_kept:
+                context.skip("pairs with a blank side", self.files[0], line)
+        return block.select(kept)
 
-    def _blocks(self, context: ReadContext) -> Iterator[paired.Columns]:
+    def _blocks(self, context: ReadContext) -> Iterator[Block]:
         if self.format in ("paired", "sgml"):
-            yield from paired.read_paired(self.documents, context, BLOCK_PAIRS)
+            yield from read_paired(self.documents, context, BLOCK_PAIRS)
             return
         rows = self._rows(context)
         while block := list(itertools.islice(rows, BLOCK_PAIRS)):
             lines, texts = zip(*block, strict=True)
-            yield lines, [list(map(one_line, side)) for side in zip(*texts, strict=True)]
+            yield Block(lines, [list(map(one_line, side)) for side in zip(*texts, strict=True)])
 
     def _rows(self, context: ReadContext) -> Iterator[Row]:
-        (document,) = self.documents
-        for line, texts in _READERS[self.format](document, context):
-            if max(map(len, texts)) <= MAX_LINE_CHARACTERS:
+        (document,), (read, select) = self.documents, _READERS[self.format]
+        for line, texts in select(read(document, context), ColumnChooser(context, document.name)):
+            if len(texts[0]) <= MAX_LINE_CHARACTERS and len(texts[-1]) <= MAX_LINE_CHARACTERS:
                 yield line, texts
                 continue
             problem = f"the segment is longer than {MAX_LINE_CHARACTERS:,} characters."
             remedy = "Put one sentence in each segment."
-            context.malformed(problem, remedy, document.name, line, texts[0][:100])
+            context.reject(problem, remedy, document.name, line, texts[0][:100])
 
 
 def _check_encoding(context: ReadContext, count: int) -> None:
-    """--remove malformed is for a few broken records, not for every one that has an accent."""
+    """Refuse a file in the wrong encoding, whose accented records would all count as malformed."""
     found, context.undecodable = context.undecodable, Occurrences()
     if found.count >= max(10, count / 20):
         raise InputError(
@@ -124,7 +120,7 @@ def _check_encoding(context: ReadContext, count: int) -> None:
 
 
 def split_names(words: Sequence[str], context: ReadContext) -> list[str]:
-    """Commas separate names, as in fairseq, unless they belong to one that exists."""
+    """Split the words at commas, as fairseq does, unless a file with the whole name exists."""
     names: list[str] = []
     for word in words:
         whole = (
@@ -139,7 +135,7 @@ def exists(path: str) -> bool:
 
 
 def locate(name: str) -> Document:
-    """FILE#PART names a part of a file, unless a file has that whole name."""
+    """Read FILE#PART as a part of a file, unless a file has that whole name."""
     if "#" in name and (files.is_remote(name) or not exists(name)):
         for mark in re.finditer("#", name):
             if exists(path := name[: mark.start()]):
@@ -148,7 +144,7 @@ def locate(name: str) -> Document:
 
 
 def find_named(prefix: str, context: ReadContext) -> list[CorpusInput]:
-    """What a name stands for: mostly one input, but also shards, sheets or members."""
+    """Return the input that a name stands for, or its shards, sheets or archive members."""
     languages = [context.source_lang, context.target_lang][: 1 + context.with_target]
     chosen, document = context.options.corpus_format, locate(prefix)
     if chosen not in (None, "paired", "sgml"):
@@ -188,22 +184,19 @@ def _sgml_file(prefix: str, language: str | None, side: int) -> str | None:
 
 
 def _shards(prefix: str) -> list[str]:
-    """Hugging Face's PREFIX-00000-of-00002.parquet and so on."""
+    """Return the files that are named as on Hugging Face: PREFIX-00000-of-00002.parquet, ..."""
     folder, stem = posixpath.split(prefix)
     names = [name for name in files.list_names(folder or ".") if name.startswith(stem)]
     shards = [match for name in names if (match := _SHARD.fullmatch(name, len(stem)))]
-    if shards and [(int(s[1]), int(s[2])) for s in shards] != [
-        (number, len(shards)) for number in range(len(shards))
-    ]:
-        problem = (
-            f"there are {len(shards)} shards here, which are not the {int(shards[0][2])} of a set."
-        )
+    numbers = [(int(shard[1]), int(shard[2])) for shard in shards]
+    if numbers != [(number, len(shards)) for number in range(len(shards))]:
+        problem = f"there are {len(shards)} shards here, and not the {numbers[0][1]} of a set."
         raise InputError(problem, "Download the whole set, or name each file to read.", prefix)
     return [prefix + shard[0] for shard in shards]
 
 
 def open_file(document: Document, context: ReadContext) -> list[CorpusInput]:
-    """What there is to read in a file that holds all sides."""
+    """Return the inputs in a file that holds both sides."""
     chosen = context.options.corpus_format
     if document.is_pipe and chosen in (None, "xlsx"):
         if chosen is None and document.suffix not in SUFFIXES:
@@ -215,7 +208,7 @@ def open_file(document: Document, context: ReadContext) -> list[CorpusInput]:
         return [CorpusInput(chosen or SUFFIXES[document.suffix], [document])]
     if document.head.startswith(ZIP_START):
         return _open_archive(document, context)
-    found = chosen or document.evident_format() or _format_of_text(document, context)
+    found = chosen or document.format_from_content() or _format_of_text(document, context)
     if document.part and found not in ("wmt", "sgml"):
         problem = "only a zip archive, a workbook and a test set have parts to name after #."
         raise InputError(problem, context.how_to_choose, document.name)
@@ -226,13 +219,12 @@ def open_file(document: Document, context: ReadContext) -> list[CorpusInput]:
 
 
 def _open_archive(document: Document, context: ReadContext) -> list[CorpusInput]:
-    members = document.archive.namelist()
-    if xlsx.WORKBOOK_MEMBER in members:
-        return [CorpusInput("xlsx", [sheet]) for sheet in xlsx.find_sheets(document, context)]
+    if xlsx.WORKBOOK_MEMBER in document.archive.namelist():
+        return [CorpusInput("xlsx", [sheet]) for sheet in parts.find_sheets(document, context)]
     if document.member:
         raise InputError("this is an archive in an archive.", "Unpack it.", document.name)
     inputs = []
-    for found in archives.find_members(document, members, SUFFIXES, context):
+    for found in parts.find_members(document, SUFFIXES, context):
         is_side = len(found) > 1 or (context.only and found[0].suffix not in SUFFIXES)
         inputs += [CorpusInput("paired", found)] if is_side else open_file(found[0], context)
     return inputs
@@ -246,7 +238,7 @@ def _format_of_text(document: Document, context: ReadContext) -> CorpusFormat:
     if suffix[1:] in (context.source_lang, context.target_lang):
         remedy = f"Give the prefix that both sides share: {stem}"
         raise InputError("this looks like one side of a corpus.", remedy, document.name)
-    lines = document.lines(context.options.encoding, mark_damage=True)
+    lines = lines_of(document.chunks(), document.name, context.options.encoding, mark_damage=True)
     start = next(filter(str.strip, lines), "")
     if named:
         problem = f"this is not {named}, but text that starts with {start[:60]!r}."

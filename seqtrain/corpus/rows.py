@@ -1,4 +1,4 @@
-"""What the readers of all corpus formats share: what to take, and a record of what they did."""
+"""What all readers share: the sides to read, and a log of what was read and left out."""
 
 import itertools
 import re
@@ -11,14 +11,14 @@ from seqtrain.config.preprocess import CorpusOptions
 from seqtrain.errors import InputError
 from seqtrain.io.text import BYTE_ORDER_MARK, OVERLONG, UNDECODABLE
 
-Row = tuple[int, Sequence[str]]
-"""Line number, and a text for each side that is read."""
+Row = tuple[int, list[str]]
+"""A line number, and the texts that start on that line."""
 
 Role = Literal["source", "target", "system"]
-"""A target is a human translation, and a system's text is one to be scored."""
+"""A target is a human translation. A system's text is a translation that is to be scored."""
 
 EXAMPLES = 5
-"""How many places the report gives for each finding."""
+"""How many places the report lists for each finding."""
 
 _MAX_WARNINGS = 20
 _LINE_ENDS = re.compile(r"[\r\n]+")
@@ -28,21 +28,20 @@ class Side(NamedTuple):
     role: Role
     language: str | None
     column: str | None
-    """What the user chose, in place of the language."""
-
-    @property
-    def name(self) -> str:
-        return self.column or self.language or self.role
+    """The name or the number of the column, if the user chose one."""
 
     @property
     def label(self) -> str | None:
-        """The language to look for in a file that has no numbered columns."""
+        """The language to look for in a format whose columns have no numbers."""
         return self.column if self.column and not self.column.isdecimal() else self.language
+
+    def __str__(self) -> str:
+        return self.column or self.language or self.role
 
 
 @dataclass
 class Occurrences:
-    """How often something happened, and the first places."""
+    """How often something happened, and the first few places where it did."""
 
     count: int = 0
     places: list[tuple[str, int]] = field(default_factory=list)
@@ -62,42 +61,44 @@ class Occurrences:
 
 @dataclass
 class ReadLog:
-    """What the readers took from the files of one subset, for the report."""
+    """What the report says about the reading of one subset."""
 
     choices: dict[str, list[str]] = field(default_factory=dict)
-    """The files of each choice of columns."""
+    """For each choice of columns, the files that it was made for."""
     skipped: dict[str, Occurrences] = field(default_factory=dict)
     noted: dict[str, Occurrences] = field(default_factory=dict)
-    """What was kept, and may still surprise."""
+    """The records that were kept but may surprise the user."""
     warnings: list[str] = field(default_factory=list)
+    unnamed_sides: int = 0
+    """How many sides came from a column that is not named for their language."""
 
     def describe(self) -> Iterator[str]:
         for choice, paths in self.choices.items():
             more = f" and {len(paths) - EXAMPLES:,} more" if len(paths) > EXAMPLES else ""
             yield f"{', '.join(paths[:EXAMPLES])}{more}: {choice}" if any(paths) else choice
-        for what, found in self.skipped.items():
-            yield f"{what}: {found.count:,}, left out ({found.describe()})"
-        for what, found in self.noted.items():
-            yield f"{what}: {found.count:,}, kept ({found.describe()})"
+        for kind, found in self.skipped.items():
+            yield f"{kind}: {found.count:,}, left out ({found.describe()})"
+        for kind, found in self.noted.items():
+            yield f"{kind}: {found.count:,}, kept ({found.describe()})"
 
 
 @dataclass
 class ReadContext:
-    """What to take from the files of one subset. Each language pair has a context of its own."""
+    """What to read from the files of one subset, for one pair of languages."""
 
     options: CorpusOptions
     source_lang: str | None
     target_lang: str | None
     with_target: bool = True
     only: Role | None = None
-    """Read just this side, and give every record a line, so that two sides stay aligned."""
+    """The one side to read. A record that lacks it gives a blank line, to keep sides aligned."""
     remove_malformed: Callable[[str, int, str], None] | None = None
-    """Takes file, line and text. Without it, a malformed record is an error."""
+    """Is called with the file, line and text of a malformed record, which is otherwise an error."""
     skips_blank: bool = False
-    """Text in several languages has a blank where one of them is missing."""
+    """Whether a blank cell means that the row has no text in that language."""
     expects_sentences: bool = True
-    """A glossary's columns may look like labels or codes."""
-    how_to_choose: str = "Choose with --columns SRC TGT, by name or by number from 1."
+    """This is false for a glossary, whose terms may look like labels or codes."""
+    how_to_choose: str = "Choose the columns with --columns SRC TGT, by name or by number from 1."
     log: ReadLog = field(default_factory=ReadLog)
     undecodable: Occurrences = field(default_factory=Occurrences)
 
@@ -111,53 +112,51 @@ class ReadContext:
         return [Side("source", self.source_lang, source), Side("target", self.target_lang, target)]
 
     @property
-    def wanted(self) -> str:
-        """Such as "en and de"."""
-        return " and ".join(side.name for side in self.sides)
+    def side_names(self) -> str:
+        return " and ".join(map(str, self.sides))
 
     @property
-    def lenient(self) -> bool:
+    def skips_malformed(self) -> bool:
         return self.remove_malformed is not None
 
-    def took(self, path: str, places: Sequence[str]) -> None:
-        """Record where in a file each side was found."""
-        sides = self.sides if self.with_target else self.sides[:1]
-        named = zip(sides, places, strict=False)
-        choice = ", ".join(f"{side.language or side.role} from {place}" for side, place in named)
+    def log_choice(self, path: str, places: Sequence[str]) -> None:
+        """Log where in the file each side was found."""
+        found = zip(self.sides[: 1 + self.with_target], places, strict=False)
+        choice = ", ".join(f"{side.language or side.role} from {place}" for side, place in found)
         if path not in (paths := self.log.choices.setdefault(choice, [])):
             paths.append(path)
 
-    def skip(self, what: str, path: str, line: int) -> None:
-        self.log.skipped.setdefault(what, Occurrences()).add(path, line)
+    def skip(self, kind: str, path: str, line: int) -> None:
+        self.log.skipped.setdefault(kind, Occurrences()).add(path, line)
 
-    def note(self, what: str, path: str, line: int) -> None:
-        self.log.noted.setdefault(what, Occurrences()).add(path, line)
+    def note(self, kind: str, path: str, line: int) -> None:
+        self.log.noted.setdefault(kind, Occurrences()).add(path, line)
 
     def warn(self, path: str, text: str) -> None:
         warning, earlier = f"{path}: {text}", self.log.warnings
         if len(earlier) < _MAX_WARNINGS and warning not in earlier:
             earlier.append(warning)
 
-    def malformed(self, problem: str, remedy: str, path: str, line: int, text: str) -> None:
+    def reject(self, problem: str, remedy: str, path: str, line: int, text: str) -> None:
+        """Raise an error for a malformed record, or log it as left out under --remove malformed."""
         if self.remove_malformed is None:
             remedy += " In training text, --remove malformed leaves such records out."
             raise InputError(problem, remedy, path, line)
         if UNDECODABLE in text:
             self.undecodable.add(path, line)
-        shown = text.replace(UNDECODABLE, "\ufffd").replace(OVERLONG, "")
-        self.remove_malformed(path, line, shown)
+        self.remove_malformed(path, line, text.replace(UNDECODABLE, "\ufffd").replace(OVERLONG, ""))
         self.skip("malformed rows", path, line)
 
-    def is_damaged(self, texts: Sequence[str], path: str, line: int) -> bool:
-        """Leaves out a record in which the lenient text reader has marked damage."""
+    def reject_if_damaged(self, texts: Sequence[str], path: str, line: int) -> bool:
+        """Reject a record that the text reader marked as undecodable or too long."""
         text = "\t".join(texts)
         if damaged := UNDECODABLE in text or OVERLONG in text:
-            self.malformed("this is not text.", "Repair it.", path, line, text)
+            self.reject("this is not text.", "Repair it.", path, line, text)
         return damaged
 
 
 def one_line(text: str) -> str:
-    """A field as the line that a plain text file would hold."""
+    """Replace the line breaks in a field by spaces."""
     text = text.lstrip(BYTE_ORDER_MARK)
     return _LINE_ENDS.sub(" ", text) if "\n" in text or "\r" in text else text
 

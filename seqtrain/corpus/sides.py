@@ -1,12 +1,14 @@
-"""The text that `translate` and `score` read, from a file of any format."""
+"""Reads one side of a file in any format for `translate` and `score`, and reads glossaries."""
 
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
 
 from seqtrain.config.preprocess import CorpusOptions
+from seqtrain.corpus.column_clues import names_every_side
+from seqtrain.corpus.columns import ColumnChooser
 from seqtrain.corpus.documents import ZIP_START, Document
-from seqtrain.corpus.formats import tables, wmt, xlsx
+from seqtrain.corpus.formats import delimited, wmt, xlsx
 from seqtrain.corpus.inputs import SUFFIXES, TEXT_TABLES, CorpusInput, locate, open_file
 from seqtrain.corpus.rows import ReadContext, Role, one_line
 from seqtrain.errors import InputError
@@ -19,13 +21,13 @@ _HOW_TO_CHOOSE = "Name the column or the language after the file, as in FILE#NAM
 def read_sources(
     path: str, source_lang: str | None, target_lang: str | None, encoding: str | None = None
 ) -> Iterator[str]:
-    """The sentences to translate. Plain text comes a line at a time, as it arrives."""
+    """Yield the sentences to translate. A line of plain text is yielded as soon as it arrives."""
     context = _context("source", source_lang, target_lang, encoding)
     yield from _sentences(locate(path), context)
 
 
 def read_terms(path: str, source_lang: str, target_lang: str) -> Iterator[tuple[int, str, str]]:
-    """A glossary's line numbers, terms and translations. It may hold further languages."""
+    """Yield the line, the term and its translation from a glossary of two or more languages."""
     context = ReadContext(
         CorpusOptions(), source_lang, target_lang, skips_blank=True, expects_sentences=False
     )
@@ -36,35 +38,37 @@ def read_terms(path: str, source_lang: str, target_lang: str) -> Iterator[tuple[
     except InputError as error:  # The readers advise flags that only `preprocess` has.
         remedy = (
             "A glossary is a table in Unicode, such as TSV, CSV or xlsx, or a TMX file. Give it "
-            f"one term a row, under a header that names the columns {context.wanted}."
+            f"one term a row, under a header that names the columns {context.side_names}."
         )
         raise InputError(error.problem, remedy, error.path, error.line) from None
     _log(context)
 
 
 class TextReader:
-    """Reads the texts to score. Every test set comes in the order of the first one's ids."""
+    """Reads the texts to score. The first test set decides the order of the segments in all."""
 
     def __init__(self, language: str | None, encoding: str | None = None) -> None:
         self._language, self._encoding = language, encoding
         self._first_keys: Sequence[wmt.SegmentId] = []
 
     def read(self, path: str, role: Role) -> dict[str, list[str]]:
-        """References or systems' outputs, by name. A test set may hold several, as PATH#NAME."""
+        """Return the references or system outputs by name. Several in a test set are PATH#NAME."""
         document, context = locate(path), _context(role, None, self._language, self._encoding)
-        found = document.evident_format()
+        found = document.format_from_content()
         if found == "wmt":
-            keys, versions = wmt.read_xml_versions(document, context)
-            versions = wmt.choose_versions(versions, keys, context.sides[0], document, context)
+            test_set = wmt.read_xml(document, context)
+            chooser = ColumnChooser(context, document.name)
+            keys, versions = test_set.ids, chooser.versions_for(context.sides[0], test_set)
         elif found == "sgml":
-            versions = wmt.read_sgml_versions(document, context)
+            versions = wmt.read_sgml(document, context)
             keys = list(dict.fromkeys(key for version in versions for key in version.segments))
         else:
             return {path: list(_sentences(document, context))}
         self._first_keys = self._first_keys or keys
-        ordered = wmt.order_of(self._first_keys, keys, document.name, context)
+        ordered = wmt.aligned_ids(self._first_keys, keys, document.name, context)
         names = ", ".join(version.name for version in versions if version.name)
-        context.took(document.name, [f"{len(keys):,} segments" + (f" by {names}" if names else "")])
+        place = f"{len(keys):,} segments" + (f" by {names}" if names else "")
+        context.log_choice(document.name, [place])
         _log(context)
         return {
             path if len(versions) == 1 else f"{path}#{version.name}": [
@@ -87,7 +91,7 @@ def _sentences(document: Document, context: ReadContext) -> Iterator[str]:
         document, context = Document(document.path), dataclasses.replace(context, options=options)
     inputs = _inputs(document, context)
     if not inputs:
-        yield from document.lines(context.options.encoding)
+        yield from document.lines(context)
     for source in inputs:
         for block in source.blocks(context):
             yield from block.sides[0]
@@ -95,16 +99,16 @@ def _sentences(document: Document, context: ReadContext) -> Iterator[str]:
 
 
 def _has_part(document: Document) -> bool:
-    """Otherwise what follows the # is a column."""
+    """Return whether the name after the # is a part of the file. If not, it is a column."""
     if not document.head.startswith(ZIP_START):
-        return document.evident_format() in ("wmt", "sgml")
+        return document.format_from_content() in ("wmt", "sgml")
     is_workbook = xlsx.WORKBOOK_MEMBER in document.archive.namelist()
-    return not is_workbook or document.part in ("*", *xlsx.sheet_names(document))
+    return not is_workbook or document.part in ("*", *xlsx.list_sheets(document, 0))
 
 
 def _inputs(document: Document, context: ReadContext) -> list[CorpusInput]:
-    """None for plain text. That may hold tabs and commas, so a table must show that it is one."""
-    if found := document.evident_format():
+    """Return [] for plain text. As that may hold tabs and commas, a table must prove itself."""
+    if found := document.format_from_content():
         return [CorpusInput(found, [document])]
     if document.is_pipe:
         return []
@@ -113,16 +117,15 @@ def _inputs(document: Document, context: ReadContext) -> list[CorpusInput]:
     named = SUFFIXES.get(document.suffix)
     if named is None or named not in TEXT_TABLES:
         return []
-    first = next(filter(str.strip, document.lines(context.options.encoding)), "").lstrip()
+    first = next(filter(str.strip, document.lines(context)), "").lstrip()
     if named == "jsonl":
         is_table = first.startswith(("{", "["))
     else:
-        is_table = tables.has_named_header(document, context) or (named == "tsv" and "\t" in first)
+        has_header = names_every_side(delimited.first_fields(document, context), context)
+        is_table = has_header or (named == "tsv" and "\t" in first)
     if named == "csv" and not is_table:
-        context.warn(
-            document.name,
-            f"no header names {context.wanted}, so whole lines are read. FILE#1 reads a column.",
-        )
+        warning = f"no header names {context.side_names}, so whole lines are read."
+        context.warn(document.name, f"{warning} FILE#1 reads a column.")
     return [CorpusInput(named, [document])] if is_table else []
 
 

@@ -1,8 +1,6 @@
-"""Finds the text of each pair of --lang-pairs. A direction and its reverse share one."""
+"""Finds the text of each pair of --lang-pairs. A direction and its reverse share their text."""
 
-import dataclasses
-from collections.abc import Iterator
-from itertools import chain
+from dataclasses import replace
 
 from seqtrain.config.multilingual import Direction
 from seqtrain.config.preprocess import PreprocessSettings
@@ -10,20 +8,16 @@ from seqtrain.corpus.inputs import CorpusInput, find_named, split_names
 from seqtrain.corpus.rows import ReadContext
 from seqtrain.errors import InputError
 from seqtrain.preprocess.subsets import PairInputs, check_format_flags, read_context
-from seqtrain.text import language_names
+from seqtrain.text.language_names import direction_in_path
 
-_NO_LANGUAGE = "qqq"  # ISO 639 keeps it for private use
-_MAY_LACK_LANGUAGES = ("tsv", "csv", "xlsx", "jsonl", "parquet")
 _WHERE_TEXT_IS = (
     "A prefix P stands for the files P.SRC-TGT.LANG, or else P.LANG. A table must name its "
     "languages in its header, or in its own name, as train.en-de.tsv does."
 )
 
-_ByPair = dict[Direction, list[CorpusInput]]
-
 
 def find_pairs(settings: PreprocessSettings) -> list[PairInputs]:
-    """Just that of -s and -t, if there is no --lang-pairs."""
+    """Return the inputs of each pair of --lang-pairs, or else of the one pair of -s and -t."""
     pairs = _find_several(settings) if settings.lang_pairs else [PairInputs.find(settings)]
     check_format_flags(settings, pairs)
     return pairs
@@ -33,14 +27,14 @@ def _find_several(settings: PreprocessSettings) -> list[PairInputs]:
     pairs: dict[Direction, PairInputs] = {}
     for source, target in settings.directions:
         if (target, source) not in pairs:
-            own = dataclasses.replace(settings, source_lang=source, target_lang=target)
-            pairs[source, target] = PairInputs(own)
+            pair_settings = replace(settings, source_lang=source, target_lang=target)
+            pairs[source, target] = PairInputs(pair_settings)
     contexts = {direction: read_context(pair.settings) for direction, pair in pairs.items()}
     for split, words in settings.text_by_split.items():
         names = split_names(words, next(iter(contexts.values())))
-        found = [_find_everywhere(name, contexts) for name in names]
+        found = [_inputs_by_pair(name, contexts) for name in names]
         for direction, pair in pairs.items():
-            groups = [each.get(direction, []) for each in found]
+            groups = [by_pair[direction] for by_pair in found]
             if split == "train" and not any(groups):
                 problem = f"{' '.join(names)} holds no training text for {'-'.join(direction)}."
                 raise InputError(problem, _WHERE_TEXT_IS)
@@ -48,22 +42,20 @@ def _find_several(settings: PreprocessSettings) -> list[PairInputs]:
     return list(pairs.values())
 
 
-def _find_everywhere(name: str, contexts: dict[Direction, ReadContext]) -> _ByPair:
-    """What one name holds of each pair. It must hold some of one."""
-    found: _ByPair = {}
+def _inputs_by_pair(
+    name: str, contexts: dict[Direction, ReadContext]
+) -> dict[Direction, list[CorpusInput]]:
+    """Return the inputs that one name gives each pair. At least one pair must get some."""
     errors: list[InputError] = []
-    for direction, context in contexts.items():
-        if inputs := next(filter(None, _candidates(name, context, errors)), None):
-            found[direction] = inputs
-    if found:
+    found = {pair: _find_inputs(name, context, errors) for pair, context in contexts.items()}
+    if any(found.values()):
         return found
-    cause = f" As for {'-'.join(next(iter(contexts)))}: {errors[0]}" if errors else ""
+    cause = f" The first problem was: {errors[0]}" if errors else ""
     raise InputError(f"this holds no text for any of --lang-pairs.{cause}", _WHERE_TEXT_IS, name)
 
 
-def _candidates(
-    name: str, context: ReadContext, errors: list[InputError]
-) -> Iterator[list[CorpusInput]]:
+def _find_inputs(name: str, context: ReadContext, errors: list[InputError]) -> list[CorpusInput]:
+    """Return the inputs with text for one pair, and add to `errors` why others have none."""
     source, target = context.source_lang, context.target_lang
     for prefix in (f"{name}.{source}-{target}", f"{name}.{target}-{source}", name):
         try:
@@ -71,44 +63,34 @@ def _candidates(
         except InputError as error:
             errors += [error] if prefix == name else []
             continue
-        if any(document.is_pipe for document in chain.from_iterable(i.documents for i in inputs)):
+        if any(document.is_pipe for found in inputs for document in found.documents):
             remedy = "Save the text to a file."
             raise InputError("a pipe cannot be read once for each pair.", remedy, name)
-        yield [held for each in inputs if (held := _as_held(each, context, errors))]
+        if inputs := [fit for found in inputs if (fit := _fit_to_pair(found, context, errors))]:
+            return inputs
+    return []
 
 
-def _as_held(
-    source: CorpusInput, context: ReadContext, errors: list[InputError]
+def _fit_to_pair(
+    corpus: CorpusInput, context: ReadContext, errors: list[InputError]
 ) -> CorpusInput | None:
-    """`source`, if it has text in the context's two languages."""
-    first, second = context.source_lang, context.target_lang
-    if source.format == "paired":
-        return source
-    if source.format in _MAY_LACK_LANGUAGES and (
-        _gives_text(source, context, first, _NO_LANGUAGE, [])
-        or _gives_text(source, context, _NO_LANGUAGE, second, [])
-    ):  # Its columns would pass for any language, so only its name can tell.
-        name = "/".join(source.files[0].split("/")[-2:])
-        if language_names.names_direction(name, second, first):
-            source = dataclasses.replace(source, is_reversed=True)
-        elif not language_names.names_direction(name, first, second):
-            return None
-    return source if _gives_text(source, context, first, second, errors) else None
-
-
-def _gives_text(
-    source: CorpusInput,
-    like: ReadContext,
-    first: str | None,
-    second: str | None,
-    errors: list[InputError],
-) -> bool:
-    """Malformed records pass here, so that reading the text reports them."""
-    context = ReadContext(
-        like.options, first, second, remove_malformed=lambda *_: None, skips_blank=True
+    """Return the input, reversed if need be, or None if it has no text for the context's pair."""
+    if corpus.format == "paired":
+        return corpus
+    source, target = context.source_lang, context.target_lang
+    # Malformed records are skipped here, and reported when the text is read in full.
+    preview = ReadContext(
+        context.options, source, target, remove_malformed=lambda *_: None, skips_blank=True
     )
     try:
-        return next(source.blocks(context), None) is not None
+        if next(corpus.blocks(preview), None) is None:
+            return None
     except InputError as error:
         errors.append(error)
-        return False
+        return None
+    if not preview.log.unnamed_sides:
+        return corpus
+    # Such columns would pass for any language, so only the file's name can tell.
+    if (direction := direction_in_path(corpus.files[0], source, target)) is None:
+        return None
+    return replace(corpus, is_reversed=direction == "reverse" and preview.log.unnamed_sides == 2)

@@ -1,48 +1,48 @@
-"""Recognises a language in the name of a column, a key, an attribute or a file."""
+"""Recognises a language in the name of a column, a key, an attribute or a file.
+
+langcodes is imported on first use, so that commands which compare no names start without it.
+"""
 
 import re
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any, Literal, NamedTuple
 
 _COMMON = "ar cs da de el en es fa fi fr he hi hu id it ja ko nl pl pt ro ru sv th tr uk vi zh"
-_MORE_NAMES = {
-    "de": ["deutsch"],
-    "el": ["greek"],
-    "en": ["englisch"],
-    "es": ["español"],
-    "fr": ["français"],
-}
-# People call their sides this. ISO 639-3 has given each to a small language.
-_NO_LANGUAGES = {"src", "tgt", "trg", "ref", "hyp"}
-_FILLERS = {"text", "sentence", "sentences", "segment", "string", "phrase"}
-_SUBTAGS = re.compile(r"([a-z]{2,3})(?:-(?:[a-z]{2}|[a-z]{4}|[0-9]{3}))+")
+# People use these words for the sides of a corpus, although each is also a code of ISO 639.
+_SIDE_NAMES = {"src", "tgt", "trg", "ref", "hyp", "in"}
+_FILLER_WORDS = {"text", "sentence", "sentences", "segment", "string", "phrase"}
+
+
+class _Language(NamedTuple):
+    code: str
+    """The standard code, which is `de` for `deu`, `ger` and `German` too."""
+    macrolanguage: str
+    """The code that this language often goes by, such as `zh` for Mandarin, or else `code`."""
+    subtags: frozenset[str]
+    """The script and the region, if the name gives them."""
 
 
 def normalize(name: str) -> str:
-    """`Text (EN)` gives `en`, and `en_US` gives `en-us`."""
+    """Return `en` for `Text (EN)`, and `en-us` for `en_US`."""
     words = re.split(r"[\s_()\[\]-]+", name.lower())
-    return "-".join(word for word in words if word and word not in _FILLERS)
+    return "-".join(word for word in words if word and word not in _FILLER_WORDS)
 
 
-@lru_cache(maxsize=256)
-def synonyms(language: str | None) -> frozenset[str]:
-    """Its codes and names in ISO 639, normalised. Empty if the standard does not know it."""
-    from iso639 import Lang, is_language
-
-    plain = normalize(language or "")
-    plain = next((code for code, names in _MORE_NAMES.items() if plain in names), plain)
-    known = [form for form in (plain, plain.title()) if is_language(form)]
-    if not known or plain in _NO_LANGUAGES:
-        return frozenset()
-    found = Lang(known[0])
-    names = [found.name.partition(" (")[0], *found.other_names(), *_MORE_NAMES.get(found.pt1, [])]
-    return frozenset(map(normalize, [found.pt1, found.pt2b, found.pt3, *names])) - {""}
+def is_language(name: str | None) -> bool:
+    return _parse(name) is not None
 
 
-@lru_cache(maxsize=1)
-def common_names() -> frozenset[str]:
-    """Nearly every short word is the code of some language, so only these mark a header."""
-    return frozenset().union(*map(synonyms, _COMMON.split()))
+def is_common_language(name: str) -> bool:
+    """Nearly every short word is the code of some language, so only these suggest a header."""
+    language = _parse(name)
+    return language is not None and not language.subtags and language.code in _COMMON.split()
+
+
+def is_same_language(first: str | None, second: str | None) -> bool:
+    """Return whether the two names mean one language, in any script or region."""
+    a, b = _parse(first), _parse(second)
+    return bool(a and b and (a.code in (b.code, b.macrolanguage) or b.code == a.macrolanguage))
 
 
 def exact_matches(names: Sequence[str], language: str | None) -> list[int]:
@@ -51,16 +51,27 @@ def exact_matches(names: Sequence[str], language: str | None) -> list[int]:
 
 
 def loose_matches(names: Sequence[str], language: str | None) -> list[int]:
-    """The names that are a synonym or a regional form of `language`."""
-    wanted = normalize(language or "")
-    plain = [normalize(name) for name in names]
-    bases = [match[1] if (match := _SUBTAGS.fullmatch(name)) else name for name in plain]
-    accepted = synonyms(language) | {wanted}
-    return [i for i, base in enumerate(bases) if base and base in accepted and plain[i] != wanted]
+    """Return the indices of the names that spell `language` differently, or add a subtag to it.
+
+    A match through a macrolanguage, as of `swh` for `sw`, counts only if there is no closer one.
+    """
+    wanted, exact = _parse(language), exact_matches(names, language)
+    if wanted is None:
+        return []
+    codes = {
+        index: found.code
+        for index, name in enumerate(names)
+        if (found := _parse(name))
+        and found.subtags >= wanted.subtags
+        and is_same_language(name, language)
+    }
+    closest = [index for index, code in codes.items() if code == wanted.code] or list(codes)
+    return [index for index in closest if index not in exact]
 
 
 @lru_cache(maxsize=256)
 def match_language(names: tuple[str, ...], language: str | None) -> list[int]:
+    """Return the indices of the names that fit `language` best."""
     return exact_matches(names, language) or loose_matches(names, language)
 
 
@@ -68,10 +79,72 @@ def is_named(name: str, language: str | None) -> bool:
     return bool(match_language((name,), language))
 
 
-def names_direction(path: str, source: str | None, target: str | None) -> bool:
-    """Whether the path holds the two in this order, as `de-en`, `deu_eng` or `deen` do."""
-    firsts, seconds = (synonyms(side) | {str(side).lower()} for side in (source, target))
-    pattern = "(?<![a-z])(?:{})(?:[-_.2 ]|[-_ ]to[-_ ])?(?:{})(?![a-z])".format(
-        "|".join(map(re.escape, firsts)), "|".join(map(re.escape, seconds))
-    )
-    return bool(re.search(pattern, path.lower()))
+def direction_in_path(
+    path: str, source: str | None, target: str | None
+) -> Literal["forward", "reverse"] | None:
+    """Return the order of the two languages in the file's name, or else in its folder's name."""
+    for name in path.split("/")[:-3:-1]:
+        if _names_direction(name, source, target):
+            return "forward"
+        if _names_direction(name, target, source):
+            return "reverse"
+    return None
+
+
+def _names_direction(file_name: str, source: str | None, target: str | None) -> bool:
+    """Return whether the name has the two in this order, as `de-en`, `deu_eng` or `deen` do."""
+    file_name = file_name.lower()
+    words = re.findall(r"[^\W\d_]+", file_name)
+    words += [part for word in words for part in (word[:2], word[2:], word[:3], word[3:])]
+
+    def spellings(language: str | None) -> str:
+        found = [word for word in words if is_named(word, language)]
+        return "|".join(map(re.escape, [str(language).lower(), *found]))
+
+    separator = "(?:[-_.2 ]|[-_ ]to[-_ ])?"
+    pattern = f"(?<![a-z])(?:{spellings(source)}){separator}(?:{spellings(target)})(?![a-z])"
+    return bool(re.search(pattern, file_name))
+
+
+@lru_cache(maxsize=1024)
+def _parse(name: str | None) -> _Language | None:
+    """Read a language tag such as `deu_Latn`, or a name in any language, such as `Deutsch`."""
+    words = normalize(name or "")
+    if not words or words in _SIDE_NAMES or not words.isprintable():
+        return None
+    if language := _parse_tag(words):
+        return language
+    # English goes first, because the index of all languages omits names that clash, as Hindi does.
+    for written_in in ("en", "und"):
+        if tags := _tags_by_name(written_in).get(words.replace("-", " ").casefold()):
+            return _parse_tag(tags[0].decode())
+    return None
+
+
+def _parse_tag(tag: str) -> _Language | None:
+    from langcodes import Language, LanguageTagError
+
+    try:
+        parsed = Language.get(tag, normalize=False)
+    except LanguageTagError:
+        return None
+    # Column names such as `en_old` and `en_score` parse as tags with these parts.
+    if parsed.extlangs or parsed.variants or parsed.extensions or parsed.private:
+        return None
+    if not parsed.language or not parsed.language.isalpha():
+        return None
+    language = Language.get(parsed.language)
+    # Any region is accepted, because translation tools invent some, as in `en-EN`.
+    if not language.update_dict({"script": parsed.script}).is_valid():
+        return None
+    subtags = frozenset(filter(None, [parsed.script, parsed.territory]))
+    return _Language(str(language), str(language.prefer_macrolanguage()), subtags)
+
+
+@cache
+def _tags_by_name(written_in: str) -> Any:
+    """Load the index behind `langcodes.find`, which itself would accept "English is hard." too."""
+    from language_data.names import load_trie
+    from language_data.util import data_filename
+
+    return load_trie(data_filename(f"trie/{written_in}/name_to_language.marisa"))

@@ -14,7 +14,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from seqtrain.config.preprocess import CorpusOptions
+from seqtrain.corpus.documents import Document
 from seqtrain.corpus.formats import markup
+from seqtrain.corpus.rows import ReadContext
 from seqtrain.errors import InputError
 from seqtrain.io import text
 from tests.support.commands import seqtrain
@@ -158,7 +161,8 @@ VARIANTS = {
     ),
     "matches.xml": lambda: xliff_2(
         PAIRS,
-        "<m:matches><m:match><source>q</source><target>r</target></m:match></m:matches>"
+        '<m:matches xmlns:m="urn:oasis:names:tc:xliff:matches:2.0">'
+        "<m:match><source>q</source><target>r</target></m:match></m:matches>"
         "<ignorable><source> </source></ignorable>",
     ),
     "all.xml": lambda: wmt(
@@ -185,7 +189,6 @@ REFUSED = {
     "empty.xlsx": (lambda: workbook(S=[]), "there is no text"),
     "wide.xlsx": (lambda: workbook(S=[(1, "a", "x")]), "there are 3 columns"),
     "error.xlsx": (lambda: workbook(S=[*HEADED, ("d", "#NAME?")]), "#S, line 4: a cell holds"),
-    "formula.xlsx": (lambda: workbook(S=[*HEADED, ("d", "=A1")]), "never computed: '=A1'"),
     "fr.xlf": (lambda: xliff_2(PAIRS).replace('"de"', '"fr"'), "translates 'en to fr'"),
     "new.xlf": (lambda: xliff_2(["<source>a</source>"]), "units without a translation"),
     "src.xml": (lambda: wmt(wmt_doc(SOURCES)), "It holds the source in en"),
@@ -225,9 +228,16 @@ def test_the_report_tells_what_a_workbook_lost_or_changed(work):
 
     odd = [(1990.0, datetime.datetime(2020, 1, 2)), (0.07, True)]
     said = work.run(work.write("c.xlsx", workbook(percent, Notes=[["Hi"]], Text=[*HEADED, *odd])))
-    assert work.pairs() == [*PAIRS, ("1990", "2020-01-02"), ("7%", "TRUE")]
-    assert "spelt anew: 2, kept (c.xlsx#Text, lines 4, 5)" in said
-    assert "sheets left out, as hidden or without a fitting header: 'Notes'" in said
+    assert work.pairs() == [*PAIRS, ("1990", "2020-01-02 00:00:00"), ("0.07", "True")]
+    assert "read without its format: 2, kept (c.xlsx#Text, lines 4, 5)" in said
+    assert "sheets that are hidden or lack a fitting header are left out: 'Notes'" in said
+
+
+def test_a_formula_without_a_stored_result_is_reported_as_blank(work):
+    name = work.write("c.xlsx", workbook(S=[*HEADED, ("d", "=A1")]))
+    work.run(name, "--remove", "blank")
+    assert work.pairs() == PAIRS
+    assert "blank\tc.xlsx#S\t4\td" in (work.last / "removed.tsv").read_text()
 
 
 def test_shards_are_one_subset_and_must_all_be_there(work, tmp_path):
@@ -359,15 +369,52 @@ def test_a_file_that_expands_without_bound_is_refused(work, monkeypatch, name):
             '<!DOCTYPE xliff [<!ENTITY a "aa"><!ENTITY b "&a;&a;">]>' + xliff_2([("&b;", "x")]),
             "&a;",
         ),
-        (xliff_2([("<pc>" * 200 + "</pc>" * 200, "x")]), "deeper than the limit of 100"),
-        (xliff_2([("<ph/>" * 20_000, "x")]), "a record or a tag is over the limit"),
-        (f'<xliff a="{"b" * 900_000}"/>', "a record or a tag is over the limit"),
+        (xliff_2([("<pc>" * 300 + "</pc>" * 300, "x")]), "over a limit of the XML parser"),
+        (xliff_2([("<ph/>" * 200_000, "x")]), "no <trans-unit> ends within the limit"),
+        (f'<xliff a="{"b" * 900_000}"/>', "no <trans-unit> ends within the limit"),
     ],
     ids=["entities", "depth", "record", "tag"],
 )
 def test_xml_has_limits(work, monkeypatch, content, message):
-    monkeypatch.setattr(markup, "MAX_RECORD_BYTES", 50_000)
+    monkeypatch.setattr(markup, "MAX_RECORD_BYTES", 300_000)
     assert message in work.run(work.write("c.xlf", content), status=2)
+
+
+@pytest.mark.parametrize(
+    ("doctype", "message"),
+    [
+        ('<!DOCTYPE tmx SYSTEM "words.dtd">', "line 3: this is not well-formed XML: Entity 'word'"),
+        ('<!DOCTYPE tmx [<!ENTITY word SYSTEM "word.txt">]>', "declares the entity &word;"),
+    ],
+)
+def test_xml_opens_no_other_file(work, doctype, message):
+    """Both files are broken, so opening either would give another message."""
+    work.write("words.dtd", '<!ENTITY word "private"> <broken')
+    work.write("word.txt", "private <broken")
+    content = tmx([("&word;", "x")]).replace('<!DOCTYPE tmx SYSTEM "tmx14.dtd">', doctype)
+    assert message in work.run(work.write("c.tmx", content), status=2)
+
+
+def test_xml_that_was_read_is_freed(work, monkeypatch):
+    monkeypatch.setattr(text, "_CHUNK_BYTES", 1000)
+    content = "<xliff>" + "<group><unit/></group>" * 5000 + "</xliff>"
+    document, context = Document(work.write("c.xlf", content)), ReadContext(CorpusOptions(), "", "")
+    units = markup.read_elements(document, context, "xliff", ["unit"])
+    sizes = [len(unit.getroottree().getroot()) for unit in units]
+    assert len(sizes) == 5000 and max(sizes) < 500
+
+
+def test_xliff_between_two_regions_is_read_in_the_direction_asked_for(work):
+    name = work.write("c.xlf", xliff_1(PAIRS, 'source-language="pt-PT" target-language="pt-BR"'))
+    assert read(name, "pt-BR", "pt-PT") == [pair[::-1] for pair in PAIRS]
+    assert read(work.write("c.xlf", xliff_2(PAIRS)), "en-GB", "de-AT") == PAIRS
+
+
+def test_a_unit_without_a_source_is_a_blank_on_its_line(work):
+    content = xliff_2([*PAIRS, "<target>q</target>"]).replace("<unit", "\n" * 30_000 + "<unit")
+    work.run(work.write("c.xlf", content), "--remove", "blank")
+    assert work.pairs() == PAIRS
+    assert "blank\tc.xlf\t90005\t\tq" in (work.last / "removed.tsv").read_text()
 
 
 def test_a_sheet_cannot_claim_rows_without_end(work, monkeypatch):

@@ -67,6 +67,7 @@ def test_a_damaged_file_gives_pairs_or_a_message(work, name, writer, place, cut,
         ("c.tsv", "Satz\tZiel\na b\tx y\nc\tz ö\n", ["--header"]),
         ("c.csv", "sep=;\nq;r\na b;x y\nc;z ö\n", ["--columns", "q", "r"]),
         ("c.csv", "sep=,\na b,x y\nc,z ö\n", []),
+        ("c.csv", 'en;de;note\na b;x y;"1, 2\n3, 4\n5, 6\n7, 8"\nc;z ö;\n', []),
         ("c.txt", "a b\tx y\nc\tz ö\n", []),
         ("c.dat", "a b,x y\nc,z ö\n", ["--corpus-format", "csv"]),
         ("c.json", '{"translation": {"en": "a\\nb", "de": "x y"}}\n\n["c", "z \\u00f6"]', []),
@@ -81,7 +82,7 @@ def test_files_as_people_save_them(work, name, content, flags):
 
 
 def test_quotation_marks_in_plain_tsv_stay_text(work):
-    work.run(work.write("c.tsv", '"Hi."\t"Hallo\n5" nail\tNagel\nrain\t"viel \tRegen"\n'))
+    work.run(work.write("c.tsv", '"Hi."\t"Hallo\n5" nail\tNagel\nrain\t"viel Regen"\n'))
     assert work.pairs() == [('"Hi."', '"Hallo'), ('5" nail', "Nagel"), ("rain", '"viel Regen"')]
 
 
@@ -89,6 +90,7 @@ def test_quotation_marks_in_plain_tsv_stay_text(work):
     ("name", "content", "message"),
     [
         ("c.tsv", "a\tx\nb\ty\tz\n", "line 2: expected 2 fields, found 3"),
+        ("c.tsv", '5" a\tx\nb\t"y \tz"\n', "line 2: expected 2 fields, found 3"),
         ("c.tsv", "a\tx\nb\n", "line 2: expected 2 fields, found 1"),
         ("c.tsv", "1\ta\tx\n", "line 1: there are 3 columns"),
         ("c.tsv", "en\tfr\na\tx\n", "line 1: this looks like a header"),
@@ -148,7 +150,12 @@ def test_xml_is_read_as_declared_unless_it_is_unicode(work, name, declared, actu
     assert read(work.write(name, tmx(PAIRS, declared=declared).encode(actual))) == PAIRS
 
 
-@pytest.mark.parametrize(("declared", "line"), [("UTF-8", 3), ("Shift_JIS", 1), ("typo", 1)])
+def test_xml_may_declare_an_encoding_of_several_bytes(work):
+    content = tmx([("a", "世界")], declared="Shift_JIS").encode("shift_jis")
+    assert read(work.write("c.tmx", content)) == [("a", "世界")]
+
+
+@pytest.mark.parametrize(("declared", "line"), [("UTF-8", 3), ("typo", 1)])
 def test_xml_that_its_parser_cannot_decode_names_the_flag(work, declared, line):
     content = tmx([("a", "世界")], declared=declared).encode("shift_jis")
     said = work.run(work.write("c.tmx", content), status=2)

@@ -1,4 +1,4 @@
-"""A broken record stops the command, and --remove malformed gets past it, in every format."""
+"""--remove malformed gets past a broken record. Broken XML or quoting always stops the command."""
 
 import json
 
@@ -39,14 +39,21 @@ XML_DAMAGE = {
     "comment": b"<!-- ",
     "cdata": b"<![CDATA[",
 }
-CASES = {
-    **{f"{kind}-{name}": (kind, DAMAGE[name]) for kind in WRITERS for name in DAMAGE},
-    **{f"tmx-{name}": ("tmx", damage) for name, damage in XML_DAMAGE.items()},
-    **{f"{kind}-tag": (kind, b"<b>") for kind in ("xlf", "xliff", "xml")},
+RECORD_CASES = {
+    **{f"{kind}-endless": (kind, DAMAGE["endless"]) for kind in WRITERS if kind != "csv"},
+    **{f"{kind}-bytes": (kind, DAMAGE["bytes"]) for kind in ("tsv", "csv", "jsonl")},
     "tsv-field": ("tsv", b"a\tb"),
+    "csv-field": ("csv", b"a,b"),
+    "jsonl-quote": ("jsonl", b'"'),
+}
+SYNTAX_CASES = {
+    **{f"tmx-{name}": ("tmx", damage) for name, damage in XML_DAMAGE.items()},
+    **{f"{kind}-bytes": (kind, DAMAGE["bytes"]) for kind in ("tmx", "xlf", "xliff", "xml")},
+    **{f"{kind}-tag": (kind, b"<b>") for kind in ("xlf", "xliff", "xml")},
+    "xliff-entity": ("xliff", b"&nbsp;"),
     "csv-open": ("csv", b'"open'),
     "csv-after": ("csv", b'"said" he'),
-    "jsonl-quote": ("jsonl", b'"'),
+    "csv-long": ("csv", b"n" * 200_000),
 }
 
 
@@ -59,12 +66,31 @@ def check(work, name, line=None):
     assert line is None or removed.split("\t")[2] == str(line)
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_one_broken_record_spoils_no_other(work, case):
-    kind, damage = CASES[case]
+def write_damaged(work, kind, damage):
+    """Return the file's name, and the line of the damage."""
     content = WRITERS[kind](PAIRS).encode()
-    line = None if kind == "xml" else content[: content.index(b"BAD")].count(b"\n") + 1
-    check(work, work.write(f"c.{kind}", content.replace(b"BAD", damage)), line)
+    line = content[: content.index(b"BAD")].count(b"\n") + 1
+    return work.write(f"c.{kind}", content.replace(b"BAD", damage)), line
+
+
+@pytest.mark.parametrize("case", RECORD_CASES)
+def test_one_broken_record_spoils_no_other(work, case):
+    check(work, *write_damaged(work, *RECORD_CASES[case]))
+
+
+@pytest.mark.parametrize("flags", [[], ["--remove", "malformed"]])
+@pytest.mark.parametrize("case", SYNTAX_CASES)
+def test_broken_syntax_is_an_error_with_its_line(work, case, flags):
+    name, line = write_damaged(work, *SYNTAX_CASES[case])
+    if case in ("tmx-comment", "tmx-cdata"):  # They run on to the end of the file.
+        line = tmx(PAIRS).count("\n") + 1
+    said = work.run(name, *flags, status=2)
+    assert f"{name}, line {line}: " in said and "--remove malformed" not in said
+
+
+def test_an_undefined_entity_is_found_far_from_the_end_of_the_file(work):
+    name = work.write("c.xlf", xliff_2([("a&nbsp;b", "x"), *SOUND * 3000]))
+    assert "line 3: this is not well-formed XML: Entity 'nbsp'" in work.run(name, status=2)
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
@@ -86,36 +112,20 @@ def test_broken_cells(work):
     check(work, work.write("c.parquet", parquet(pa.table({"en": sources, "de": TARGETS}))), 2)
 
 
-def test_the_first_and_the_last_record_may_be_the_broken_ones(work):
+def test_the_first_row_may_be_the_broken_one(work):
     check(work, work.write("c.tsv", "one\ttoo\tmany\n" + WRITERS["tsv"](SOUND)), 1)
-    check(work, work.write("c.tmx", tmx([*SOUND, ("cut", "short")])[:-40]), 7)
-    check(work, work.write("c.tmx", tmx(PAIRS).replace("q</seg></tuv></tu>", "q</seg></tuv>")), 4)
 
 
-def test_lines_and_encoding_are_kept_after_a_broken_unit(work):
-    content = tmx([("&", "q"), *SOUND, ("<", "q")], declared="ISO-8859-1").encode("latin-1")
-    said = work.run(work.write("c.tmx", content), "--remove", "malformed")
-    assert work.pairs() == SOUND and "(c.tmx, lines 3, 8)" in said
-    assert work.open().subset("train", 9).locate(3) == "c.tmx, line 7"
+def test_xml_that_is_cut_short_is_an_error(work):
+    name = work.write("c.tmx", tmx([*SOUND, ("cut", "short")])[:-40])
+    said = work.run(name, "--remove", "malformed", status=2)
+    assert "c.tmx, line 7: this is not well-formed XML" in said
 
 
-@pytest.mark.parametrize("last", ['d",w', 'd,w"'])
-def test_stray_quotes_that_join_rows_are_reported(work, last):
-    opening = '"BAD,q' if last == 'd",w' else 'BAD,"q'
-    name = work.write("c.csv", lines(["a b,x y", opening, "c,z ö", last, "e,v"]))
-    said = work.run(name)
+@pytest.mark.parametrize("rows", [('"BAD,q', "c,z ö", 'd",w'), ('BAD,"q', 'd,w"')])
+def test_stray_quotes_that_join_rows_are_reported(work, rows):
+    said = work.run(work.write("c.csv", lines(["a b,x y", *rows, "e,v"])))
     assert "records that span lines: 1, kept (c.csv, line 2)" in said
-    assert "c.csv, line 2: a quoted field joins 3 lines" in said
-    assert "malformed rows: 1, left out (c.csv, line 2)" in work.run(name, "--remove", "malformed")
-    assert work.pairs() == [*SOUND[:2], tuple(last.split(",")), SOUND[3]]
-
-
-@pytest.mark.parametrize("rows", [('"BAD,q', 'd",w'), ('BAD,"q', 'd,w"')])
-def test_so_are_those_that_join_just_two(work, rows):
-    name = work.write("c.csv", lines(["a b,x y", *rows, "e,v"]))
-    assert "c.csv, line 2: a quoted field joins 2 lines" in work.run(name)
-    work.run(name, "--remove", "malformed")
-    assert work.pairs() == [SOUND[0], tuple(rows[1].split(",")), SOUND[3]]
 
 
 @pytest.mark.parametrize("row", ['"Hi, Tom\nthanks",y', 'b,"Hallo\nDanke, Tom"', 'b,"c\nd,"'])
@@ -131,8 +141,10 @@ def test_a_true_field_of_several_lines_is_counted_and_kept(work):
     assert work.pairs() == [("a", "x"), ("Dear Sir, thanks", "y"), ("one two three", "z")]
 
 
-@pytest.mark.parametrize("kind", ["tsv", "tmx"])
-def test_a_file_in_another_encoding_is_not_thinned_out(work, kind):
+@pytest.mark.parametrize(
+    ("kind", "message"), [("tsv", "10 records cannot be decoded"), ("tmx", "this is not UTF-8")]
+)
+def test_a_file_in_another_encoding_is_not_thinned_out(work, kind, message):
     name = work.write(f"c.{kind}", WRITERS[kind](SOUND * 10).encode("latin-1"))
     said = work.run(name, "--remove", "all", status=2)
-    assert "10 records cannot be decoded" in said and "--encoding" in said
+    assert message in said and "--encoding" in said

@@ -1,1 +1,1 @@
-"""A reader for each format of corpus."""
+"""One reader for each corpus format. A reader gives all columns, and never chooses among them."""
