@@ -29,7 +29,7 @@ from seqtrain.io import files
 from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.preprocess.directions import find_pairs
 from seqtrain.preprocess.subsets import read_context
-from seqtrain.text.language_names import is_named, synonyms
+from seqtrain.text.language_names import is_language, is_named
 from seqtrain.text.vocabulary import Vocabulary
 
 _ALPHABET_SAMPLE_BYTES = 20_000_000
@@ -113,7 +113,7 @@ def new_languages(model: Vocabulary, settings: TrainSettings) -> list[str]:
 
 
 def _is_a_language(name: str) -> bool:
-    return name != "mul" and bool(synonyms(re.split("[-_]", name)[0]))
+    return name != "mul" and is_language(re.split("[-_]", name)[0])
 
 
 def recipe_as_flags(settings: TrainSettings) -> str:
