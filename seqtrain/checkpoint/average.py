@@ -1,4 +1,4 @@
-"""The mean of several checkpoints' weights."""
+"""The `average` command, which writes the mean of several checkpoints' weights."""
 
 import dataclasses
 import logging
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 
 def average(settings: AverageSettings) -> None:
-    urls = _chosen(settings)
+    urls = _input_urls(settings)
     if any(files.same_place(url, settings.output) for url in urls):
         problem = "--output is one of the inputs, which would be lost."
         raise InputError(problem, "Choose another name.", settings.output)
@@ -42,35 +42,35 @@ def _mean(urls: list[str], settings: AverageSettings) -> Checkpoint:
     sums = {name: tensor.to(torch.float64, copy=True) for name, tensor in first.model.items()}
     for url in urls[1:]:
         other = _load(url, settings, "all" if settings.ema else "weights")
-        _require_alike(other, url, first, urls[0])
+        _require_same_model(other, url, first, urls[0])
         for name, tensor in other.model.items():
             sums[name] += tensor
     mean = {name: (total / len(urls)).to(first.model[name].dtype) for name, total in sums.items()}
-    # The first input's moving average and its gates' values are not those of these weights.
+    # The first input's moving average and gate values do not describe the averaged weights.
     parts = {name: part for name, part in first.parts.items() if name != "gates"}
     return dataclasses.replace(first, model=mean, ema=None, parts=parts)
 
 
 def _load(url: str, settings: AverageSettings, tensors: Tensors) -> Checkpoint:
-    # The mean of two adapters' products is not the product of their means.
+    # LoRA adapters are merged first, as the mean of products is not the product of means.
     checkpoint = without_adapters(load_checkpoint(url, tensors))
     if not settings.ema:
         return checkpoint
     if checkpoint.ema is None:
         remedy = "Leave out --ema, or train with --store-ema."
-        raise InputError("holds no moving average of the weights.", remedy, url)
+        raise InputError("this checkpoint holds no moving average of the weights.", remedy, url)
     return dataclasses.replace(checkpoint, model=checkpoint.ema)
 
 
-def _chosen(settings: AverageSettings) -> list[str]:
-    """The inputs; out of a save directory, the newest or best first."""
+def _input_urls(settings: AverageSettings) -> list[str]:
+    """Return the checkpoints to average. Those of a save directory come newest or best first."""
     kinds = (
         (settings.num_epoch_checkpoints, BY_EPOCH, "checkpointE.pt"),
         (settings.num_update_checkpoints, BY_UPDATE, "checkpoint_E_U.pt"),
         (settings.num_best_checkpoints, by_score(), "checkpoint.best_METRIC_X.pt"),
     )
     directory, bound = settings.inputs[0], settings.checkpoint_upper_bound
-    for count, pattern, shown in kinds:
+    for count, pattern, example in kinds:
         if count is None:
             continue
         if not files.exists(directory):
@@ -79,14 +79,15 @@ def _chosen(settings: AverageSettings) -> list[str]:
         urls = [files.join(directory, name) for n, name in ranked if bound is None or n <= bound]
         if len(urls) < count:
             within = "" if bound is None else f" up to {bound}"
-            problem = f"holds {len(urls)} files named {shown}{within}, not the {count} asked for."
+            found = f"{len(urls)} files named {example}{within}"
+            problem = f"this directory holds {found}, not the {count} asked for."
             raise InputError(problem, path=directory)
         if settings.num_best_checkpoints and not _larger_is_better(urls[0]):
             urls.reverse()
         return urls[:count]
     for url in filter(files.is_directory, settings.inputs):
         remedy = "Name the checkpoints, or add --num-epoch-checkpoints N."
-        raise InputError("is a directory.", remedy, url)
+        raise InputError("this is a directory.", remedy, url)
     return settings.inputs
 
 
@@ -98,14 +99,14 @@ def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
     return {name: tensor.shape for name, tensor in weights.items()}
 
 
-def _require_alike(other: Checkpoint, url: str, first: Checkpoint, first_url: str) -> None:
+def _require_same_model(other: Checkpoint, url: str, first: Checkpoint, first_url: str) -> None:
     remedy = "Only checkpoints of one model can be averaged."
     if differing := _shapes(first.model).items() ^ _shapes(other.model).items():
-        raise InputError(f"differs from {first_url} in {min(differing)[0]}.", remedy, url)
+        raise InputError(f"it differs from {first_url} in {min(differing)[0]}.", remedy, url)
     if changes := architecture_changes(first.settings, other.settings):
-        raise InputError(f"differs from {first_url} in {', '.join(changes)}.", remedy, url)
-    ours, theirs = first.vocabulary, other.vocabulary
-    if ours and theirs and not ours.has_dictionaries_of(theirs):
-        raise InputError(f"has other dictionaries than {first_url}.", remedy, url)
-    if ours and theirs and ours.source_lang == theirs.target_lang != theirs.source_lang:
-        raise InputError(f"translates in another direction than {first_url}.", remedy, url)
+        raise InputError(f"it differs from {first_url} in {', '.join(changes)}.", remedy, url)
+    expected, found = first.vocabulary, other.vocabulary
+    if expected and found and not expected.has_dictionaries_of(found):
+        raise InputError(f"it has other dictionaries than {first_url}.", remedy, url)
+    if expected and found and expected.source_lang == found.target_lang != found.source_lang:
+        raise InputError(f"it translates in another direction than {first_url}.", remedy, url)

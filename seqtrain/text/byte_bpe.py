@@ -19,14 +19,14 @@ _GPT2 = "openai-community/gpt2"
 
 @dataclass(frozen=True)
 class ByteBpe:
-    """Its tokens are the pieces. With an `encoder` they are their numbers, as in fairseq."""
+    """The tokens are the pieces, or with an `encoder` the pieces' numbers, as in fairseq."""
 
     name: ClassVar[str] = "gpt2"
 
     merges: str = field(repr=False)
-    """One on each line."""
+    """The merges, one on each line."""
     encoder: str = field(default="", repr=False)
-    """A JSON object of the pieces' numbers."""
+    """A JSON object that maps each piece to its number."""
 
     @classmethod
     def from_options(cls, options: TokenizerOptions) -> "ByteBpe":
@@ -49,14 +49,14 @@ class ByteBpe:
         return cls("\n".join(merges))
 
     def numbered(self, encoder_path: str | None) -> "ByteBpe":
-        """By an encoder.json. That of GPT-2 counts the pieces in order, so it needs none."""
+        """Return this stage with the numbers of an encoder.json, or by default those of GPT-2."""
         numbers: Any = {piece: number for number, piece in enumerate(self.pieces())}
         if encoder_path is not None:
             try:
                 given = json.loads("\n".join(read_lines(encoder_path)))
                 numbers = {piece: int(given[piece]) for piece in numbers}
             except (ValueError, KeyError, TypeError) as error:
-                problem = f"this does not number the pieces of the merges ({error!r})."
+                problem = f"this file does not number the pieces of the merges ({error!r})."
                 remedy = "Give the encoder.json that belongs to --gpt2-vocab-bpe."
                 raise InputError(problem, remedy, encoder_path) from None
         return ByteBpe(self.merges, json.dumps(numbers))
@@ -81,21 +81,21 @@ class ByteBpe:
 
     def decode(self, tokens: Sequence[str]) -> str:
         text = self._tokenizer.decoder.decode(list(map(self.piece, tokens)))
-        # A translation stays one field of one line.
+        # A translation must stay one field of one line.
         return " ".join(text.replace("\t", " ").splitlines()).strip()
 
     def foreign(self, symbols: Sequence[str]) -> set[str]:
         return set(symbols) - self._piece_of.keys()
 
     def piece(self, token: str) -> str:
-        """A symbol that is no token of this stage, such as <unk>, stands for itself."""
+        """Return a token's piece. Any other symbol, such as <unk>, is returned unchanged."""
         return self._piece_of.get(token, token)
 
     def pieces(self) -> list[str]:
         return list(dict.fromkeys([*_byte_symbols(), *self.merges.replace(" ", "").split("\n")]))
 
     def tokenizer(self, pieces: Sequence[str]) -> Any:
-        """A `tokenizers.Tokenizer` that numbers `pieces` in order, and makes no others."""
+        """Return a `tokenizers.Tokenizer` that produces only `pieces`, numbered in order."""
         tokenizers, ids = _library(), {piece: index for index, piece in enumerate(pieces)}
         pairs = (tuple(line.split(" ")) for line in self.merges.split("\n"))
         merges = [pair for pair in pairs if all(part in ids for part in (*pair, "".join(pair)))]
@@ -124,5 +124,5 @@ def _library() -> Any:
 
 
 def _byte_symbols() -> list[str]:
-    """The character that stands for each byte, in the order in which GPT-2 numbers them."""
+    """Return the character that stands for each byte, in the order of GPT-2's numbers."""
     return sorted(_library().pre_tokenizers.ByteLevel.alphabet())

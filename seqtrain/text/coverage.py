@@ -1,4 +1,4 @@
-"""How well a dictionary that was made for other text can spell a text."""
+"""Measures how much of a text can be spelled with a dictionary that was made for other text."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -12,20 +12,20 @@ _EXAMPLES = 8
 
 @dataclass(frozen=True)
 class Coverage:
-    """It counts characters, since unknown words are usual in a new domain."""
+    """Coverage counts characters rather than words, since a new domain always has new words."""
 
     path: str
-    """The text, for messages."""
+    """The path of the text, for messages."""
     unknown: float
-    """The share of its characters that no symbol of the dictionary holds."""
+    """The share of the text's characters that occur in no symbol of the dictionary."""
     examples: str
-    """The most frequent of those."""
+    """The most frequent unknown characters."""
     in_bytes: float
-    """The share of its tokens that are byte pieces."""
+    """The share of the text's tokens that are byte pieces."""
 
     @classmethod
     def of(cls, path: str, counts: Mapping[str, int], dictionary: Dictionary) -> "Coverage":
-        """`counts` are those of the text's tokens."""
+        """`counts` says how often each token occurs in the text."""
         known = set("".join(dictionary.words))
         unknown: Counter[str] = Counter()
         characters = in_bytes = 0

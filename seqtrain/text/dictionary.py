@@ -19,10 +19,10 @@ class SpecialIds(NamedTuple):
     unk: int
 
 
-# Only for code that defines fairseq's file formats. Other code asks a dictionary.
+# Only the code for fairseq's file formats uses these ids. Other code asks a dictionary.
 BOS, PAD, EOS, UNK = FAIRSEQ_IDS = SpecialIds(bos=0, pad=1, eos=2, unk=3)
 SPECIAL_SYMBOLS = ("<s>", "<pad>", "</s>", "<unk>")
-"""In the order of SpecialIds."""
+"""The special symbols, in the order of the fields of SpecialIds."""
 
 _OVERWRITE = " #fairseq:overwrite"
 _FILLER = "madeupword"
@@ -33,7 +33,7 @@ _SCORED = re.compile(r"([^\t]+)\t-?[0-9.]+([eE][-+]?[0-9]+)?")
 class Dictionary:
     """The special symbols take `special_ids`, and the entries take the other ids in order.
 
-    One without <s>, as Marian's, has the end marker's id for it.
+    In a dictionary without <s>, such as Marian's, `bos` is the id of </s>.
     """
 
     special_symbols = SPECIAL_SYMBOLS
@@ -41,7 +41,7 @@ class Dictionary:
     def __init__(
         self, entries: Iterable[tuple[str, int]] = (), special_ids: SpecialIds = FAIRSEQ_IDS
     ) -> None:
-        """From (symbol, count). A repeated symbol takes a new id, and the old one stays unused."""
+        """Each entry is (symbol, count). A repeated symbol gets a new id; the old is unused."""
         self.special_ids = special_ids
         self.bos, self.pad, self.eos, self.unk = special_ids
         listed = list(entries)
@@ -60,9 +60,9 @@ class Dictionary:
         padding_factor: int = 8,
         added: Sequence[str] = (),
     ) -> "Dictionary":
-        """Frequent symbols first, ties by code point; a positive `size` includes the specials.
+        """Rank the symbols by count, and by code point among equal counts.
 
-        The `added` symbols follow, whatever their counts.
+        A positive `size` includes the special symbols. The `added` symbols always follow.
         """
         ranked = sorted(s for s, n in counts.items() if n >= threshold and s not in SPECIAL_SYMBOLS)
         ranked.sort(key=counts.__getitem__, reverse=True)
@@ -77,7 +77,7 @@ class Dictionary:
 
     @classmethod
     def from_ids(cls, ids: Mapping[str, int], size: int) -> "Dictionary":
-        """Fillers take the ids that no symbol has, or whose symbol no line of a file can hold."""
+        """A filler takes each id that has no symbol, or whose symbol contains white space."""
         bos, pad, eos, unk = SPECIAL_SYMBOLS
         special_ids = SpecialIds(ids.get(bos, ids[eos]), ids[pad], ids[eos], ids[unk])
         symbols = {index: symbol for symbol, index in ids.items() if symbol.split() == [symbol]}
@@ -87,8 +87,8 @@ class Dictionary:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Dictionary":
-        """Reads fairseq's format, or the `.vocab` file of a SentencePiece model."""
-        lines = _without_idle_marks(list(read_lines(path, keep_marks=True)))
+        """Read fairseq's format, or the `.vocab` file of a SentencePiece model."""
+        lines = _strip_byte_order_marks(list(read_lines(path, keep_marks=True)))
         return cls(_parse(lines, os.fspath(path)))
 
     @classmethod
@@ -107,32 +107,35 @@ class Dictionary:
         Path(path).write_bytes(self.to_text().encode())
 
     def extended(self, symbols: Iterable[str]) -> "Dictionary":
-        """With those of `symbols` that it lacks at its end."""
+        """Return this dictionary with the `symbols` that it lacks appended."""
         new = [(symbol, 0) for symbol in dict.fromkeys(symbols) if symbol not in self]
         if not new:
             return self
         return Dictionary([*self.entries, *new], self.special_ids)
 
     def with_special_ids_of(self, other: "Dictionary") -> "Dictionary":
-        """The same entries. Each special symbol follows the last of those that it follows there."""
+        """Return the same entries, with the special symbols placed as in `other`.
+
+        Each special symbol goes after the last of the entries that precede it in `other`.
+        """
         if self.special_ids == other.special_ids:
             return self
         entries, specials = self.entries, sorted(set(other.special_ids))
-        places = {symbol: place for place, (symbol, _) in enumerate(entries, 1)}
+        ranks = {symbol: rank for rank, (symbol, _) in enumerate(entries, 1)}
         ids = {
-            index: max((places.get(s, 0) for s in other.symbols[:index]), default=0) + earlier
+            index: max((ranks.get(s, 0) for s in other.symbols[:index]), default=0) + earlier
             for earlier, index in enumerate(specials)
         }
         return Dictionary(entries, SpecialIds(*(ids[index] for index in other.special_ids)))
 
     def extends(self, other: "Dictionary") -> bool:
-        """Whether each of the other's ids means the same here."""
+        """Whether each id of `other` stands for the same symbol in this dictionary."""
         same_start = self.symbols[: len(other)] == other.symbols
         return same_start and self.special_ids == other.special_ids
 
     @property
     def entry_ids(self) -> list[int]:
-        """All ids but the special ones."""
+        """The ids of all symbols except the special ones."""
         return [index for index in range(len(self)) if index not in self.special_ids]
 
     @property
@@ -141,7 +144,7 @@ class Dictionary:
 
     @property
     def words(self) -> list[str]:
-        """The symbols, without the special ones and those that only round up the size."""
+        """The symbols, without the special symbols and the fillers that round up the size."""
         symbols = (self.symbols[index] for index in self.entry_ids)
         return [symbol for symbol in symbols if not symbol.startswith(_FILLER)]
 
@@ -169,20 +172,20 @@ class Dictionary:
         return [*self.indices(tokens), self.eos]
 
     def decode(self, ids: Iterable[int], unk: str = "<unk>") -> list[str]:
-        markers = self.bos, self.pad, self.eos
-        kept = (index for index in map(int, ids) if index not in markers)
+        dropped = self.bos, self.pad, self.eos
+        kept = (index for index in map(int, ids) if index not in dropped)
         return [unk if index == self.unk else self.symbols[index] for index in kept]
 
 
-def _without_idle_marks(lines: list[str]) -> list[str]:
-    """A byte order mark is dropped, as it is from text, unless it sets a token apart from another.
+def _strip_byte_order_marks(lines: list[str]) -> list[str]:
+    """Remove each byte order mark, unless it is all that distinguishes two tokens.
 
-    To fairseq, the mark of a corpus is part of the first word, which then has an id of its own.
+    fairseq takes a corpus's mark for a part of its first word, which then gets an id of its own.
     """
     if not any(line.startswith(BYTE_ORDER_MARK) for line in lines):
         return lines
     tokens = [re.split(r"[ \t]", line)[0] for line in lines]
-    if tokens[0] in tokens[1:]:  # so the first line's mark is the file's own
+    if tokens[0] in tokens[1:]:  # The first line's mark then belongs to the file, not the token.
         lines = [lines[0].removeprefix(BYTE_ORDER_MARK), *lines[1:]]
     bare = [token.lstrip(BYTE_ORDER_MARK) for token in tokens]
     listed = Counter([*bare, *SPECIAL_SYMBOLS, ""])
@@ -201,26 +204,26 @@ def _parse(lines: list[str], name: str) -> list[tuple[str, int]]:
     entries = []
     for number, line in numbered:
         if scored:
-            symbol, count = _bare(line.partition("\t")[0]), 1
+            symbol, count = _strip_blanks(line.partition("\t")[0]), 1
             if symbol in SPECIAL_SYMBOLS:
                 continue
         else:
-            symbol, count = _counted(line.removesuffix(_OVERWRITE), name, number)
+            symbol, count = _symbol_and_count(line.removesuffix(_OVERWRITE), name, number)
         if symbol in first_seen and not line.endswith(_OVERWRITE):
-            raise _repeated(symbol, first_seen[symbol], name, number)
+            raise _duplicate_error(symbol, first_seen[symbol], name, number)
         first_seen[symbol] = number
         entries.append((symbol, count))
     return entries
 
 
 def _is_sentencepiece_vocabulary(lines: list[str]) -> bool:
-    """Its lines hold a piece, a tab and a score, and it always lists the unknown piece."""
+    """Each line of a .vocab file holds a piece, a tab and a score, and one line lists <unk>."""
     return all(map(_SCORED.fullmatch, lines)) and any(
         line.startswith("<unk>\t") or "\t-" in line for line in lines
     )
 
 
-def _counted(line: str, name: str, number: int) -> tuple[str, int]:
+def _symbol_and_count(line: str, name: str, number: int) -> tuple[str, int]:
     if not (match := _COUNTED.fullmatch(line)):
         looks_like = " This looks like JSON." if number == 1 and line.startswith("{") else ""
         raise InputError(
@@ -229,15 +232,15 @@ def _counted(line: str, name: str, number: int) -> tuple[str, int]:
             name,
             number,
         )
-    return _bare(match[1]), int(match[2])
+    return _strip_blanks(match[1]), int(match[2])
 
 
-def _bare(symbol: str) -> str:
-    """A symbol that is itself white space is legal; white space around any other is layout."""
+def _strip_blanks(symbol: str) -> str:
+    """Strip the spaces and tabs around a symbol, unless the symbol consists only of them."""
     return symbol.strip(" \t") or symbol
 
 
-def _repeated(symbol: str, earlier: int, name: str, number: int) -> InputError:
+def _duplicate_error(symbol: str, earlier: int, name: str, number: int) -> InputError:
     problem = (
         f"{symbol!r} is listed twice, on lines {earlier} and {number}."
         if earlier

@@ -1,4 +1,4 @@
-"""Changes to a trained SentencePiece model: more pieces, or fewer. Its other rules stay."""
+"""Adds pieces to a trained SentencePiece model, or removes them, and keeps its other rules."""
 
 import math
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
@@ -15,11 +15,11 @@ class Merge(NamedTuple):
     left: str
     right: str
     share: float
-    """How often it occurs, over all tokens of the text."""
+    """The pair's count, divided by the number of tokens in the text."""
 
 
 def ordinary_scores(proto: Any) -> dict[str, float]:
-    """Of the pieces that are no byte, marker or user-defined symbol."""
+    """Return the score of each piece that is not a byte, a special or a user-defined symbol."""
     return {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
 
 
@@ -30,12 +30,12 @@ def with_characters(model: SentencePiece, characters: Iterable[str]) -> Sentence
 
 
 def with_merges(model: SentencePiece, merges: Iterable[Merge]) -> SentencePiece:
-    """With a piece for each. BPE makes them in this order, after all of its old merges."""
+    """Add a piece for each merge. A BPE model applies them in order, after its old merges."""
     proto = model.proto()
     scores, added = ordinary_scores(proto), {}
     lowest = min(scores.values())
     for rank, (left, right, share) in enumerate(merges, 1):
-        if _is_bpe(proto):
+        if model.is_bpe:
             score = lowest - rank
         else:
             score = max(math.log(share), scores[left] + scores[right] + _MARGIN)
@@ -45,7 +45,7 @@ def with_merges(model: SentencePiece, merges: Iterable[Merge]) -> SentencePiece:
 
 
 def with_only(model: SentencePiece, kept: Container[str]) -> SentencePiece:
-    """Without the ordinary pieces that are not `kept`."""
+    """Remove the ordinary pieces that are not in `kept`."""
     proto, smaller = model.proto(), model.proto()
     del smaller.pieces[:]
     smaller.pieces.extend(p for p in proto.pieces if p.type != p.NORMAL or p.piece in kept)
@@ -53,14 +53,14 @@ def with_only(model: SentencePiece, kept: Container[str]) -> SentencePiece:
 
 
 def with_their_steps(model: SentencePiece, pieces: Collection[str]) -> set[str]:
-    """`pieces`, and those that BPE merges on its way to them."""
+    """Return `pieces`, and the intermediate pieces from which a BPE model builds them."""
     proto = model.proto()
-    scores = ordinary_scores(proto) if _is_bpe(proto) else {}
+    scores = ordinary_scores(proto) if model.is_bpe else {}
     return {*pieces, *(step for p in pieces if p in scores for step in _bpe_steps(p, scores))}
 
 
 def split_pieces(model: SentencePiece, pieces: Sequence[str]) -> list[list[str]]:
-    """How the model splits each of another model's pieces, which need not start a word."""
+    """Split each piece of another model with this one. The pieces need not start a word."""
     proto = model.proto()
     proto.ClearField("normalizer_spec")
     proto.normalizer_spec.add_dummy_prefix = False
@@ -72,14 +72,10 @@ def split_pieces(model: SentencePiece, pieces: Sequence[str]) -> list[list[str]]
 def _bpe_steps(piece: str, scores: Mapping[str, float]) -> Iterator[str]:
     parts = list(piece)
     yield from parts
-    while places := [i for i, (a, b) in enumerate(pairwise(parts)) if a + b in scores]:
-        best = max(places, key=lambda i: scores[parts[i] + parts[i + 1]])
+    while positions := [i for i, (a, b) in enumerate(pairwise(parts)) if a + b in scores]:
+        best = max(positions, key=lambda i: scores[parts[i] + parts[i + 1]])
         parts[best : best + 2] = [parts[best] + parts[best + 1]]
         yield parts[best]
-
-
-def _is_bpe(proto: Any) -> bool:
-    return bool(proto.trainer_spec.model_type == proto.trainer_spec.BPE)
 
 
 def _with_added(proto: Any, scores: Mapping[str, float]) -> SentencePiece:

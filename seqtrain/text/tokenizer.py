@@ -1,4 +1,4 @@
-"""Tokenizers: from text to the tokens of a dictionary, and back."""
+"""Tokenizers, which split text into the tokens of a dictionary and join tokens into text."""
 
 import base64
 import io
@@ -20,7 +20,7 @@ WORD_START = "\u2581"
 SENTENCEPIECE_MODEL = "sentencepiece.model"
 BPE_CODES = "bpe.codes"
 LEARNED_PREFIX = "seqtrain_"
-"""Starts the name of the normalisation in a model that seqtrain learned with byte fallback."""
+"""If seqtrain learned a model with byte fallback, the name of its normaliser starts with this."""
 BYTE_OF_PIECE = {f"<0x{byte:02X}>": byte for byte in range(256)}
 
 _TAB_OR_LINE_BREAK = re.compile("[\t-\r\x1c-\x1e\x85\u2028\u2029]")
@@ -38,16 +38,13 @@ class TokenizerStage(Protocol):
     def decode(self, tokens: Sequence[str]) -> str: ...
 
     def foreign(self, symbols: Sequence[str]) -> set[str]:
-        """Those of a dictionary's symbols that cannot come from text that this stage split."""
+        """Return the symbols of a dictionary that this stage can never produce."""
 
     def to_state(self) -> dict[str, str]:
-        """What checkpoints and data directories store."""
+        """Return the state that checkpoints and data directories store."""
 
     def save(self, folder: Path, prefix: str = "") -> dict[str, Any]:
-        """Write its files, if any, with `prefix` before their names.
-
-        Returns the options that select it, by name.
-        """
+        """Write the stage's files, named with `prefix`. Return the options that select it."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +83,7 @@ class Moses:
         return self._detokenizer.detokenize(tokens)
 
     def foreign(self, symbols: Sequence[str]) -> set[str]:
-        return set()  # its tokens bear no mark
+        return set()  # Any word could be one of its tokens.
 
     @cached_property
     def _tokenizer(self) -> Any:
@@ -139,7 +136,7 @@ class SentencePiece:
         return self._processor.encode(text, out_type=str)
 
     def decode(self, tokens: Sequence[str]) -> str:
-        """The processor's own would misread the symbols that a dictionary adds to the pieces."""
+        """The library's own decoder would misread the symbols that a dictionary adds."""
         runs = itertools.groupby(tokens, BYTE_OF_PIECE.__contains__)
         text = "".join(
             _from_byte_pieces(run) if are_bytes else "".join(run).replace(WORD_START, " ")
@@ -158,17 +155,22 @@ class SentencePiece:
         return self._processor.id_to_piece(list(range(self._processor.get_piece_size())))
 
     def normalize(self, text: str) -> str:
-        """The characters that the model splits, with U+2581 for each space."""
+        """Return the text as the model sees it before splitting, with U+2581 for each space."""
         return self._processor.normalize(text)
 
     def proto(self) -> Any:
-        """The model as a protobuf message, for what the processor does not show."""
+        """Return the model as a protobuf message, which shows more than the processor does."""
         messages = import_module("sentencepiece.sentencepiece_model_pb2")
         return messages.ModelProto.FromString(self.model)
 
     @cached_property
+    def is_bpe(self) -> bool:
+        trainer = self.proto().trainer_spec
+        return bool(trainer.model_type == trainer.BPE)
+
+    @cached_property
     def covers_all_text(self) -> bool:
-        """Whether it has no unknown character, and is meant to have all its pieces numbered."""
+        """Whether the model can spell any text. Its dictionary then lists all of its pieces."""
         return self.proto().normalizer_spec.name.startswith(LEARNED_PREFIX)
 
     @cached_property
@@ -191,7 +193,7 @@ class SentencePiece:
 
 @dataclass(frozen=True)
 class SubwordNmt:
-    """Byte-pair encoding. fastBPE's codes are held as the subword-nmt codes that split alike."""
+    """Byte-pair encoding. fastBPE's codes are converted to equivalent subword-nmt codes."""
 
     name: ClassVar[str] = "subword_nmt"
 
@@ -220,8 +222,8 @@ class SubwordNmt:
         merged = {line.replace(" ", "").removesuffix("</w>") for line in self.codes.split("\n")}
         stems = {symbol: symbol.removesuffix(self.separator) for symbol in symbols}
         foreign = {symbol for symbol, stem in stems.items() if len(stem) > 1 and stem not in merged}
-        has_marks = any(symbol != stem for symbol, stem in stems.items())
-        return foreign if has_marks or not foreign else set(symbols)
+        has_separators = any(symbol != stem for symbol, stem in stems.items())
+        return foreign if has_separators or not foreign else set(symbols)
 
     @cached_property
     def _bpe(self) -> Any:
@@ -229,7 +231,7 @@ class SubwordNmt:
         return apply_bpe.BPE(io.StringIO(self.codes), separator=self.separator)
 
 
-# By the name under "tokenizer" and under "bpe" in a stored state.
+# A stored state names its word stage under "tokenizer", and its subword stage under "bpe".
 _WORD_STAGES: dict[str, Callable[[State], TokenizerStage]] = {Moses.name: Moses.from_state}
 _SUBWORD_STAGES: dict[str, Callable[[State], TokenizerStage]] = {
     SentencePiece.name: SentencePiece.from_state,
@@ -240,7 +242,7 @@ _SUBWORD_STAGES: dict[str, Callable[[State], TokenizerStage]] = {
 
 @dataclass(frozen=True)
 class Tokenizer:
-    """One side's stages, both optional: words, then subwords. White space always splits."""
+    """Splits text into words, then subwords. Both stages are optional; spaces always split."""
 
     words: TokenizerStage | None = None
     subwords: TokenizerStage | None = None
@@ -249,7 +251,7 @@ class Tokenizer:
     def from_options(
         cls, options: TokenizerOptions, language: str, fallback: "Tokenizer"
     ) -> "Tokenizer":
-        """What the flags ask for; `fallback` supplies the stages that they do not mention.
+        """Build what the flags ask for. `fallback` supplies the stages that they do not name.
 
         For the target side, pass `options.for_target()`.
         """
@@ -272,22 +274,22 @@ class Tokenizer:
         return {key: value for stage in self._stages for key, value in stage.to_state().items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles the state alone, without the library objects that the stages have loaded."""
+        """Pickle only the state, without the library objects that the stages have loaded."""
         return Tokenizer.from_state, (self.to_state(),)
 
     def save(self, folder: Path, prefix: str = "") -> dict[str, Any]:
-        """Write the stages' files. Returns the options that select this tokenizer, by name."""
+        """Write the stages' files. Return the options that select this tokenizer, by name."""
         saved = (stage.save(folder, prefix) for stage in self._stages)
         return {name: value for options in saved for name, value in options.items()}
 
     def for_language(self, language: str) -> "Tokenizer":
-        """The same subwords, after Moses's rules for that language."""
+        """Return this tokenizer with Moses's rules for `language`, if it uses Moses."""
         if isinstance(self.words, Moses) and self.words.language != language:
             return replace(self, words=replace(self.words, language=language))
         return self
 
     def foreign(self, symbols: Sequence[str]) -> set[str]:
-        """Those of a dictionary's symbols that this never gives."""
+        """Return the symbols of a dictionary that this tokenizer can never produce."""
         return self._stages[-1].foreign(symbols) if self._stages else set()
 
     @property
@@ -319,7 +321,7 @@ class Tokenizer:
 
 
 def post_process(text: str, symbol: str | None) -> str:
-    """Joins subwords as --remove-bpe does: `symbol` names a scheme, or is the mark to delete."""
+    """Join subwords as --remove-bpe does. `symbol` names a scheme, or is the marker to delete."""
     word_gaps = {"sentencepiece": "\u2581", "wordpiece": "_", "letter": "|", "_EOW": "_EOW"}
     if symbol is None or symbol == "none":
         return text
@@ -350,8 +352,8 @@ def _subword_stage(
         return SubwordNmt(_read_bpe_codes(options.bpe_codes, options.bpe), options.bpe_separator)
     if options.bpe in ("gpt2", "gpt2_pieces"):
         has_files = options.gpt2_vocab_bpe or options.gpt2_encoder_json
-        is_known = isinstance(fallback, ByteBpe) and not has_files
-        return fallback if is_known else ByteBpe.from_options(options)
+        keeps_fallback = isinstance(fallback, ByteBpe) and not has_files
+        return fallback if keeps_fallback else ByteBpe.from_options(options)
     name = SubwordNmt.name if options.bpe == "fastbpe" else options.bpe
     if name and (fallback is None or fallback.name != name):
         flag = "--sentencepiece-model" if name == SentencePiece.name else "--bpe-codes"
@@ -361,13 +363,13 @@ def _subword_stage(
 
 def _from_byte_pieces(pieces: Iterable[str]) -> str:
     text = bytes(map(BYTE_OF_PIECE.__getitem__, pieces)).decode(errors="replace")
-    return _TAB_OR_LINE_BREAK.sub(" ", text)  # a translation stays one field of one line
+    return _TAB_OR_LINE_BREAK.sub(" ", text)  # A translation must stay one field of one line.
 
 
 def _read_bpe_codes(path: str, kind: str | None) -> str:
-    """The merges in subword-nmt's form, checked here because it exits the process on a bad line.
+    """Return the merges in subword-nmt's format. That library would exit on a bad line.
 
-    Without a `kind`, the first line tells it: fastBPE writes a count after each merge.
+    If `kind` is None, the first line decides it: fastBPE writes a count after each merge.
     """
     merges: list[str] = []
     for number, line in enumerate(read_lines(path), 1):
@@ -392,6 +394,6 @@ def _read_bpe_codes(path: str, kind: str | None) -> str:
             )
     if all(merge.startswith("#version:") for merge in merges):
         raise InputError("there are no merges in this file.", "Learn the codes again.", path)
-    # As in version 0.2, fastBPE joins the end-of-word mark to the last character.
+    # fastBPE joins the end-of-word marker to the last character, as subword-nmt's format 0.2 does.
     header = ["#version: 0.2"] if kind == "fastbpe" else []
     return "\n".join([*header, *merges]) + "\n"

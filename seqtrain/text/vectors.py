@@ -1,4 +1,4 @@
-"""Pretrained word vectors as text: word2vec, GloVe and fastText."""
+"""Reads pretrained word vectors in the text formats of word2vec, GloVe and fastText."""
 
 import itertools
 import logging
@@ -16,15 +16,15 @@ logger = logging.getLogger(__name__)
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|[-+]?(nan|inf(inity)?)", re.I)
 _PLAIN_NUMBERS = re.compile(r"[-+0-9.e ]*")
 _HEADER = re.compile(r" *([0-9]+) +([0-9]+)")
-# fastText's magic number, or word2vec's header with raw floats after it.
+# A binary model starts with fastText's magic number, or with word2vec's header and raw floats.
 _BINARY_MODEL = re.compile(
     rb"\xba\x16\x4f\x2f|[0-9]+ [0-9]+\n[^ ]* .{0,400}[\x00-\x08\x0e-\x19]", re.DOTALL
 )
 _LAYOUT = "Each line must hold a token and its numbers, such as -0.25, with spaces between them."
 
 
-def load_vectors(path: str, dictionary: Dictionary, table: np.ndarray) -> int:
-    """Stream the file into the rows of `table` [V, D]. Returns how many words got a vector."""
+def load_vectors(path: str, dictionary: Dictionary, embeddings: np.ndarray) -> int:
+    """Read the file into `embeddings` [V, D]. Return how many words got a vector."""
     head, _ = peek(read_chunks(path, path))
     if _BINARY_MODEL.match(head):
         raise InputError(
@@ -32,17 +32,17 @@ def load_vectors(path: str, dictionary: Dictionary, table: np.ndarray) -> int:
             "Give the vectors as text: fastText's .vec file, or word2vec's output with -binary 0.",
             path,
         )
-    width = table.shape[1]
+    width = embeddings.shape[1]
     found = np.zeros(len(dictionary), dtype=bool)
     for number, token, numbers in _rows(path, width):
         wanted = token in dictionary
-        # Parsing is the slow part, so a row that nobody needs gets only a quick check.
+        # Parsing is the slow part, so the vector of an unused token gets only a quick check.
         if wanted or not _PLAIN_NUMBERS.fullmatch(numbers):
             vector = _vector(numbers, path, number)
             if wanted:
-                table[dictionary.index(token)] = vector
+                embeddings[dictionary.index(token)] = vector
                 found[dictionary.index(token)] = True
-    table[dictionary.pad] = 0
+    embeddings[dictionary.pad] = 0
     words = int(found[dictionary.entry_ids].sum())
     if not words:
         raise InputError(
@@ -54,7 +54,7 @@ def load_vectors(path: str, dictionary: Dictionary, table: np.ndarray) -> int:
 
 
 def _rows(path: str, width: int) -> Iterator[tuple[int, str, str]]:
-    """Line number, token, and the text of its `width` numbers."""
+    """Yield each vector's line number, its token, and the text of its `width` numbers."""
     lines = (
         (number, line)
         for number, raw in enumerate(read_lines(path), 1)
@@ -76,7 +76,7 @@ def _rows(path: str, width: int) -> Iterator[tuple[int, str, str]]:
                 raise InputError(
                     f"expected {width} numbers, found {present}.", _LAYOUT, path, number
                 )
-            token, *fields = line.rsplit(" ", width)  # the token may hold spaces
+            token, *fields = line.rsplit(" ", width)  # The token may contain spaces.
             token, numbers = token.lstrip(" "), " ".join(fields)
             if present > width and " " in token and not has_warned:
                 has_warned = True
@@ -119,11 +119,11 @@ def _vector(numbers: str, path: str, line: int) -> np.ndarray:
         with np.errstate(over="ignore"):
             vector = np.array(fields, dtype=np.float32)
     except ValueError:
-        odd = next(field for field in fields if not _NUMBER.fullmatch(field))
-        raise InputError(f"{odd[:40]!r} is not a number.", _LAYOUT, path, line) from None
+        bad = next(field for field in fields if not _NUMBER.fullmatch(field))
+        raise InputError(f"{bad[:40]!r} is not a number.", _LAYOUT, path, line) from None
     if not np.isfinite(vector).all():
-        odd = fields[int(np.argmin(np.isfinite(vector)))]
+        bad = fields[int(np.argmin(np.isfinite(vector)))]
         raise InputError(
-            f"{odd!r} is not a finite number.", "Correct or remove the line.", path, line
+            f"{bad!r} is not a finite number.", "Correct or remove the line.", path, line
         )
     return vector
