@@ -1,7 +1,6 @@
-"""A CTranslate2 model, built through that library's own specification classes."""
+"""Writes a CTranslate2 model, using that library's own specification classes."""
 
 import logging
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from seqtrain.config.model import ModelOptions
 from seqtrain.errors import import_extra
-from seqtrain.interop.common import NEVER, distinct_symbols, inexpressible, position_table
-from seqtrain.interop.languages import write_languages
-from seqtrain.interop.write_huggingface_tokenizers import byte_bpe_tokenizer
-from seqtrain.model.layers import Attention
+from seqtrain.interop import exporting
+from seqtrain.interop.languages_file import write_languages
 from seqtrain.model.transformer import Stack, Transformer
 from seqtrain.text.byte_bpe import ByteBpe
 from seqtrain.text.languages import TokenPlacement
 from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
+
+MODEL_FILE = "model.bin"
+VOCABULARY_FILES = ("shared_vocabulary.json", "source_vocabulary.json", "target_vocabulary.json")
 
 _ACTIVATIONS = {
     "relu": "RELU",
@@ -34,104 +35,95 @@ _ACTIVATIONS = {
 def write_ctranslate2(
     model: Transformer, vocabulary: Vocabulary, folder: Path, quantization: str
 ) -> None:
-    options = model.options
-    if options.encoder_char_ngrams:
-        raise inexpressible("CTranslate2", "--encoder-char-ngrams")
-    if options.activation_fn not in _ACTIVATIONS:
-        raise inexpressible("CTranslate2", f"--activation-fn {options.activation_fn}")
-    if options.encoder_layers == 0:
-        raise inexpressible("CTranslate2", "--encoder-layers 0")
-
-    spec = _empty_spec(model)
-    _fill_stack(spec.encoder, model.encoder, options.max_source_positions)
-    _fill_stack(spec.decoder, model.decoder, options.max_target_positions)
+    spec = _empty_spec(model.options)
+    _fill_stack(spec.encoder, model.encoder, model.options.max_source_positions)
+    _fill_stack(spec.decoder, model.decoder, model.options.max_target_positions)
     spec.encoder.embeddings[0].weight = _array(model.encoder.embed_tokens.weight)
     spec.decoder.embeddings.weight = _array(model.decoder.embed_tokens.weight)
     spec.decoder.projection.weight = _array(model.decoder.output_projection.weight)
     spec.decoder.projection.bias = np.zeros(len(vocabulary.target), np.float32)
     if model.output_bias is not None:
         spec.decoder.projection.bias += _array(model.output_bias)
-    spec.decoder.projection.bias[vocabulary.target.pad] = NEVER
-    sources, targets = distinct_symbols(vocabulary.source), distinct_symbols(vocabulary.target)
-    if isinstance(stage := vocabulary.source_tokenizer.subwords, ByteBpe):
-        byte_bpe_tokenizer(stage, list(dict.fromkeys(targets + sources))).save(
-            str(folder / "tokenizer.json")
-        )
-        sources, targets = list(map(stage.piece, sources)), list(map(stage.piece, targets))
-    spec.register_source_vocabulary(sources)
-    spec.register_target_vocabulary(targets)
-    # It adds an end marker and a first input only where they are the same for all directions.
-    places = vocabulary.placement
-    adds_eos, adds_start = places.after_source == ("eos",), places.decoder_start[:1] != ("tgt",)
-    spec.config.add_source_eos = adds_eos
-    spec.config.add_source_bos = vocabulary.source_bos and "bos" not in places
-    spec.config.decoder_start_token = targets[vocabulary.start_id] if adds_start else None
+    spec.decoder.projection.bias[vocabulary.target.pad] = exporting.BANNED_TOKEN_BIAS
     spec.config.layer_norm_epsilon = 1e-5
+    _fill_vocabulary(spec, vocabulary, folder)
     spec.validate()
     spec.optimize(quantization=quantization)
     spec.save(str(folder))
-    left = TokenPlacement(
-        places.before_source, places.after_source[adds_eos:], places.decoder_start[adds_start:]
+
+
+def _empty_spec(options: ModelOptions) -> Any:
+    if options.encoder_char_ngrams:
+        raise exporting.unsupported("CTranslate2", "--encoder-char-ngrams")
+    if options.activation_fn not in _ACTIVATIONS:
+        raise exporting.unsupported("CTranslate2", f"--activation-fn {options.activation_fn}")
+    if options.encoder_layers == 0:
+        raise exporting.unsupported("CTranslate2", "--encoder-layers 0")
+    specs = import_extra("ctranslate2.specs", "--format ctranslate2")
+    encoder, decoder = (
+        stack_spec(
+            getattr(options, f"{side}_layers"),
+            getattr(options, f"{side}_attention_heads"),
+            pre_norm=getattr(options, f"{side}_normalize_before"),
+            activation=specs.Activation[_ACTIVATIONS[options.activation_fn]],
+            layernorm_embedding=options.layernorm_embedding,
+        )
+        for side, stack_spec in (
+            ("encoder", specs.TransformerEncoderSpec),
+            ("decoder", specs.TransformerDecoderSpec),
+        )
     )
-    languages = vocabulary.languages
-    write_languages(vocabulary, left, languages.spelling if languages else "", folder)
-    if not places.decoder_start and (forced := [targets[i] for i in vocabulary.forced_ids]):
+    return specs.TransformerSpec(encoder, decoder)
+
+
+def _fill_vocabulary(spec: Any, vocabulary: Vocabulary, folder: Path) -> None:
+    """Set the symbols and special tokens, and write the files that the user needs beside them."""
+    sources, targets = map(exporting.distinct_symbols, (vocabulary.source, vocabulary.target))
+    if isinstance(stage := vocabulary.source_tokenizer.subwords, ByteBpe):
+        tokenizer = exporting.byte_bpe_tokenizer(stage, list(dict.fromkeys(targets + sources)))
+        tokenizer.save(str(folder / "tokenizer.json"))
+        sources, targets = list(map(stage.piece, sources)), list(map(stage.piece, targets))
+    spec.register_source_vocabulary(sources)
+    spec.register_target_vocabulary(targets)
+    # CTranslate2 can add a source's last token and the decoder's first input only if they are the
+    # same in all directions.
+    placement, languages = vocabulary.placement, vocabulary.languages
+    after_source, start = placement.after_source, placement.decoder_start
+    adds_eos, adds_start = after_source == ("eos",), start[:1] != ("tgt",)
+    spec.config.add_source_eos = adds_eos
+    spec.config.add_source_bos = vocabulary.source_bos and "bos" not in placement
+    spec.config.decoder_start_token = targets[vocabulary.start_id] if adds_start else None
+    rest = TokenPlacement(placement.before_source, after_source[adds_eos:], start[adds_start:])
+    write_languages(vocabulary, rest, languages.spelling if languages else "", folder)
+    if not start and (forced := [targets[index] for index in vocabulary.forced_ids]):
         logger.warning("CTranslate2 needs %s as the target_prefix of each sentence", forced)
 
 
-def _empty_spec(model: Transformer) -> Any:
-    specs, options = import_extra("ctranslate2.specs", "--format ctranslate2"), model.options
-    common = {
-        "activation": specs.Activation[_ACTIVATIONS[options.activation_fn]],
-        "layernorm_embedding": options.layernorm_embedding,
-    }
-    return specs.TransformerSpec(
-        specs.TransformerEncoderSpec(
-            options.encoder_layers,
-            options.encoder_attention_heads,
-            pre_norm=options.encoder_normalize_before,
-            **common,
-        ),
-        specs.TransformerDecoderSpec(
-            options.decoder_layers,
-            options.decoder_attention_heads,
-            pre_norm=options.decoder_normalize_before,
-            **common,
-        ),
-    )
-
-
-def _fill_stack(spec: Any, stack: Stack, positions: int) -> None:
+def _fill_stack(spec: Any, stack: Stack, max_positions: int) -> None:
     spec.scale_embeddings = stack.embed_scale != 1
-    spec.position_encodings.encodings = _array(position_table(stack, positions))
+    spec.position_encodings.encodings = _array(exporting.position_embeddings(stack, max_positions))
     if stack.layernorm_embedding is not None:
         _fill_norm(spec.layernorm_embedding, stack.layernorm_embedding)
     if stack.layer_norm is not None:
         _fill_norm(spec.layer_norm, stack.layer_norm)
     layer: Any
-    for part, layer in zip(spec.layer, stack.layers, strict=True):
-        _fill_self_attention(part.self_attention, layer.self_attn)
-        _fill_norm(part.self_attention.layer_norm, layer.self_attn_layer_norm)
+    for layer_spec, layer in zip(spec.layer, stack.layers, strict=True):
+        attention, linears = layer.self_attn, layer_spec.self_attention.linear
+        _fill_linear(linears[0], attention.q_proj, attention.k_proj, attention.v_proj)
+        _fill_linear(linears[1], attention.out_proj)
+        _fill_norm(layer_spec.self_attention.layer_norm, layer.self_attn_layer_norm)
         if hasattr(layer, "encoder_attn"):
-            _fill_cross_attention(part.attention, layer.encoder_attn)
-            _fill_norm(part.attention.layer_norm, layer.encoder_attn_layer_norm)
-        _fill_linear(part.ffn.linear_0, [layer.fc1])
-        _fill_linear(part.ffn.linear_1, [layer.fc2])
-        _fill_norm(part.ffn.layer_norm, layer.final_layer_norm)
+            attention, linears = layer.encoder_attn, layer_spec.attention.linear
+            _fill_linear(linears[0], attention.q_proj)
+            _fill_linear(linears[1], attention.k_proj, attention.v_proj)
+            _fill_linear(linears[2], attention.out_proj)
+            _fill_norm(layer_spec.attention.layer_norm, layer.encoder_attn_layer_norm)
+        _fill_linear(layer_spec.ffn.linear_0, layer.fc1)
+        _fill_linear(layer_spec.ffn.linear_1, layer.fc2)
+        _fill_norm(layer_spec.ffn.layer_norm, layer.final_layer_norm)
 
 
-def _fill_self_attention(spec: Any, attention: Attention) -> None:
-    _fill_linear(spec.linear[0], [attention.q_proj, attention.k_proj, attention.v_proj])
-    _fill_linear(spec.linear[1], [attention.out_proj])
-
-
-def _fill_cross_attention(spec: Any, attention: Attention) -> None:
-    _fill_linear(spec.linear[0], [attention.q_proj])
-    _fill_linear(spec.linear[1], [attention.k_proj, attention.v_proj])
-    _fill_linear(spec.linear[2], [attention.out_proj])
-
-
-def _fill_linear(spec: Any, stacked: Sequence[Any]) -> None:
+def _fill_linear(spec: Any, *stacked: nn.Linear) -> None:
     spec.weight = _array(torch.cat([linear.weight for linear in stacked]))
     spec.bias = _array(torch.cat([linear.bias for linear in stacked]))
 

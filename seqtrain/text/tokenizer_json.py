@@ -1,4 +1,4 @@
-"""A SentencePiece model as the `tokenizer.json` of the tokenizers library, and back."""
+"""Converts between a SentencePiece model and the `tokenizer.json` of the tokenizers library."""
 
 import base64
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ _UNKNOWN = "<unk>"
 
 
 def sentencepiece_from_json(content: Mapping[str, Any], special: Collection[str]) -> SentencePiece:
-    """A model that splits text alike, and never gives one of the `special` tokens."""
+    """Return a model that splits text as `content` does, and never produces a `special` token."""
     messages, model = import_module("sentencepiece.sentencepiece_model_pb2"), content["model"]
     proto = messages.ModelProto()
     kinds, trainer = proto.SentencePiece, proto.trainer_spec
@@ -36,43 +36,36 @@ def sentencepiece_from_json(content: Mapping[str, Any], special: Collection[str]
             proto.pieces.add(piece=piece, score=score, type=kinds.BYTE if is_byte else kind)
     normalizer = content.get("normalizer") or {}
     for step in normalizer.get("normalizers", [normalizer]):
-        if table := step.get("precompiled_charsmap"):
-            proto.normalizer_spec.precompiled_charsmap = base64.b64decode(table)
+        if charsmap := step.get("precompiled_charsmap"):
+            proto.normalizer_spec.precompiled_charsmap = base64.b64decode(charsmap)
     return SentencePiece(proto.SerializeToString())
 
 
-def is_bpe(stage: SentencePiece) -> bool:
-    trainer = stage.proto().trainer_spec
-    return bool(trainer.model_type == trainer.BPE)
-
-
-def fits_json(stage: SentencePiece) -> bool:
-    """Whether its pieces and its table of characters say it all: NLLB's classes keep no more."""
-    proto = stage.proto()
-    beyond = (proto.SentencePiece.BYTE, proto.SentencePiece.USER_DEFINED)
-    return not any(piece.type in beyond for piece in proto.pieces)
+def has_only_plain_pieces(stage: SentencePiece) -> bool:
+    """Whether it has no byte or user-defined pieces, which NLLB's and mBART's classes lose."""
+    return not any(piece.type in (piece.BYTE, piece.USER_DEFINED) for piece in stage.proto().pieces)
 
 
 def sentencepiece_as_tokenizer(stage: SentencePiece, symbols: Sequence[str]) -> Any:
-    """A `tokenizers.Tokenizer` that splits text alike, and numbers pieces as `symbols` does."""
+    """Return a `tokenizers.Tokenizer` that splits as `stage` does, with the ids of `symbols`."""
     tokenizers, proto = import_extra("tokenizers", "--format hf"), stage.proto()
     ids = {symbol: index for index, symbol in enumerate(symbols)}
     usable = (proto.SentencePiece.NORMAL, proto.SentencePiece.USER_DEFINED)
     scores = {p.piece: p.score for p in proto.pieces if p.type in usable and p.piece in ids}
-    in_bytes = proto.trainer_spec.byte_fallback
-    if is_bpe(stage):
+    fallback = proto.trainer_spec.byte_fallback
+    if stage.is_bpe:
         model = tokenizers.models.BPE(
-            ids, list(_merges(scores)), unk_token=_UNKNOWN, fuse_unk=True, byte_fallback=in_bytes
+            ids, list(_merges(scores)), unk_token=_UNKNOWN, fuse_unk=True, byte_fallback=fallback
         )
     else:
-        never = 100 * min(scores.values())  # for a symbol that is no piece
-        pieces = [(symbol, scores.get(symbol, never)) for symbol in symbols]
-        model = tokenizers.models.Unigram(pieces, ids[_UNKNOWN], in_bytes)
-    tokenizer, table = tokenizers.Tokenizer(model), proto.normalizer_spec.precompiled_charsmap
+        unreachable = 100 * min(scores.values())  # A symbol that is not a piece gets this score.
+        pieces = [(symbol, scores.get(symbol, unreachable)) for symbol in symbols]
+        model = tokenizers.models.Unigram(pieces, ids[_UNKNOWN], fallback)
+    tokenizer, charsmap = tokenizers.Tokenizer(model), proto.normalizer_spec.precompiled_charsmap
     normalizers, decoders = tokenizers.normalizers, tokenizers.decoders
     tokenizer.normalizer = normalizers.Sequence(
         [
-            *([normalizers.Precompiled(table)] if table else []),
+            *([normalizers.Precompiled(charsmap)] if charsmap else []),
             normalizers.Strip(),
             normalizers.Replace(tokenizers.Regex(" {2,}"), " "),
         ]
@@ -83,7 +76,7 @@ def sentencepiece_as_tokenizer(stage: SentencePiece, symbols: Sequence[str]) -> 
 
 
 def _merges(scores: Mapping[str, float]) -> Iterator[tuple[str, str]]:
-    """Each way to join a piece from two others, the pieces with the highest scores first."""
+    """Yield each pair of pieces that makes a third piece, in order of that piece's score."""
     for piece in sorted(scores, key=lambda piece: -scores[piece]):
         for cut in range(1, len(piece)):
             if piece[:cut] in scores and piece[cut:] in scores:

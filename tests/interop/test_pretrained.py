@@ -1,4 +1,4 @@
-"""Published families go back out as they came, and every export to transformers comes back in."""
+"""Each published family keeps its classes in an export, and we can read each export back."""
 
 import json
 from dataclasses import replace
@@ -39,7 +39,7 @@ def exported(base, folder):
 
 
 def ctranslate2_greedy(folder, source_lang, target_lang, lines=LINES):
-    """With nothing but the folder, as the manual says."""
+    """Translate with nothing but the exported folder, as the manual describes."""
     import ctranslate2
     from sentencepiece import SentencePieceProcessor
     from tokenizers import Tokenizer

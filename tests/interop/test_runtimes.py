@@ -1,4 +1,4 @@
-"""The real CTranslate2 and the real transformers, on our exports."""
+"""Runs our exports in the real CTranslate2 and the real transformers."""
 
 import json
 from dataclasses import replace

@@ -23,14 +23,14 @@ DIRECTIONS = {
     "mbart50": ("en_XX", "de_DE"),
     "bart": ("source", "target"),
 }
-"""English and German, as each family calls them."""
+"""Each family's names for English and German."""
 FAMILIES = list(DIRECTIONS)
 LONGEST = 8
-"""Tokens in the translations that are compared."""
+"""The most tokens in a translation that is compared."""
 
 
 def invented_pairs(count, seed=0):
-    """Sources, and targets that spell each word backwards, with umlauts."""
+    """Return sources, and targets that spell each word backwards and with umlauts."""
     rng = random.Random(0)
     syllables = [c + v for c in "bdklmnrst" for v in "aeiou"]
     words = ["".join(rng.choices(syllables, k=rng.randint(1, 3))) for _ in range(60)]
@@ -57,8 +57,8 @@ def make_model(
     """Save a random model with its tokenizer, which has the ids and files of the published ones.
 
     `text` has the lines of the source and of the target, from which `pieces` subwords are learned.
-    `rows` fills the vocabulary up. With `lively`, every parameter matters and outputs vary;
-    without, they start as transformers starts them. `config` goes to transformers.
+    The vocabulary is padded to `rows`. With `lively`, every parameter matters and outputs vary;
+    otherwise transformers initialises them. `config` is passed to transformers.
     """
     import transformers
 
@@ -108,21 +108,21 @@ def _make_lively(model, tokenizer, family):
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             parameter += 0.1 * torch.randn(parameter.shape)
-        elif parameter.requires_grad:  # sinusoids do not
+        elif parameter.requires_grad:  # This leaves the sinusoids alone.
             # At 2.5, BART's post-norm layers amplify rounding to about the tests' tolerance.
             scale = 1 if ".layers." not in name else 2 if family == "bart" else 2.5
             parameter.normal_(std=scale * parameter.shape[1] ** -0.5)
     # As in a trained model, markers are unlikely in the middle of a text.
-    table = model.get_output_embeddings().weight
-    table[tokenizer.all_special_ids] *= 0.2
-    table[len(tokenizer) :] *= 0.2
+    output = model.get_output_embeddings().weight
+    output[tokenizer.all_special_ids] *= 0.2
+    output[len(tokenizer) :] *= 0.2
     if family == "marian":
         model.final_logits_bias.normal_(std=0.3)
         model.get_decoder().embed_tokens.weight[tokenizer.pad_token_id] = 0
 
 
 def _learn(path, lines, pieces, kind):
-    """Write a SentencePiece model. Returns its pieces, without the special ones."""
+    """Write a SentencePiece model. Return its pieces, without the special ones."""
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(lines),
@@ -208,7 +208,7 @@ _TOKENIZERS = {
 
 
 def fine_tune(model, folder, source_lang, target_lang, *flags, pairs=None, status=0):
-    """On raw text, into `folder`/run."""
+    """Fine-tune `model` on raw text, and save the run in `folder`/run."""
     folder.mkdir(exist_ok=True)
     words = ["--finetune-from-model", model, "-s", source_lang, "-t", target_lang, "--cpu"]
     for split, sides in (
@@ -223,20 +223,20 @@ def fine_tune(model, folder, source_lang, target_lang, *flags, pairs=None, statu
 
 
 class Ours:
-    """A checkpoint, folder or name, as seqtrain runs it."""
+    """Runs a checkpoint, a folder or a name on the Hub with seqtrain."""
 
     def __init__(self, path, source_lang=None, target_lang=None):
         self.model = load_model(path).model
-        own = self.model.vocabulary
-        self.direction = source_lang or own.source_lang, target_lang or own.target_lang
-        self.path, self.vocabulary = path, own.in_direction(*self.direction)
+        stored = self.model.vocabulary
+        self.direction = source_lang or stored.source_lang, target_lang or stored.target_lang
+        self.path, self.vocabulary = path, stored.in_direction(*self.direction)
 
     def source_ids(self, line):
         reader = SourceReader(self.vocabulary, limit=1024, truncate=False, skip=False)
         return reader.read(line, 0, "").ids
 
     def batch(self, source, target):
-        """The pair as training lays it out."""
+        """Return the pair as a training batch."""
         vocabulary, first = self.vocabulary, torch.zeros(1, dtype=torch.long).numpy()
         ids = vocabulary.target.encode(vocabulary.target_tokenizer.encode(target))
         sides = JoinedIds.of([self.source_ids(source)]), JoinedIds.of([ids])
@@ -259,10 +259,10 @@ class Ours:
 
 
 class Theirs:
-    """A folder or a name, as the documentation of transformers runs each family."""
+    """Runs a folder or a name on the Hub with transformers, as its documentation says."""
 
     def __init__(self, path, source_lang=None, target_lang=None):
-        """Without languages, it translates as its files say."""
+        """Without languages, the model translates in the direction that its files name."""
         from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
         self.tokenizer = tokenizer = AutoTokenizer.from_pretrained(path)
@@ -278,7 +278,7 @@ class Theirs:
             tokenizer.src_lang, tokenizer.tgt_lang = source_lang, target_lang
             self.start = {"forced_bos_token_id": tokenizer.get_lang_id(target_lang)}
         elif hasattr(tokenizer, "src_lang"):
-            # M2M100 with a vocabulary that its own tokenizer cannot number has that of NLLB.
+            # An M2M100 export gets NLLB's tokenizer if its own cannot number the vocabulary.
             spelling = "__{}__" if f"__{target_lang}__" in known else "{}"
             tokenizer.src_lang, tokenizer.tgt_lang = map(
                 spelling.format, (source_lang, target_lang)
@@ -326,7 +326,7 @@ class Theirs:
 
 
 def assert_same_model(ours, theirs, pairs=None):
-    """The same ids, logits and greedy translations."""
+    """Assert that the ids, the logits and the greedy translations are the same."""
     sources, targets = pairs or invented_pairs(6, seed=1)
     for source, target in zip(sources, targets, strict=True):
         batch = ours.batch(source, target)

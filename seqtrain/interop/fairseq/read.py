@@ -19,7 +19,7 @@ from seqtrain.model.state import OUTPUT_TABLE, SOURCE_TABLE, TARGET_TABLE, is_ma
 
 logger = logging.getLogger(__name__)
 
-_STATE_KINDS = (
+_OPTIMIZER_TENSORS = (
     "exp_avg",
     "exp_avg_sq",
     "momentum_buffer",
@@ -31,7 +31,7 @@ _NORMS_IN_ORDER = {
     "encoder": ("self_attn_layer_norm", "final_layer_norm"),
     "decoder": ("self_attn_layer_norm", "encoder_attn_layer_norm", "final_layer_norm"),
 }
-# Later groups win where two hold one name.
+# These are the groups of fairseq's `cfg`. If two hold the same name, the later one wins.
 _GROUPS = (
     "common",
     "distributed_training",
@@ -46,10 +46,11 @@ _GROUPS = (
     "tokenizer",
     "model",
 )
+# The `_name` of each of these groups is the value of the flag that is called like the group.
 _NAMED_GROUPS = ("task", "criterion", "optimizer", "lr_scheduler", "bpe", "tokenizer")
 _OLD_NAMES = {"relu_dropout": "activation_dropout", "max_sentences": "batch_size"}
-# Each changes what the model computes, and not all of them show in the names of the weights.
-_FOREIGN_FEATURES = (
+# Each option changes what the model computes, and not all of them show in the weights' names.
+_UNSUPPORTED_OPTIONS = (
     "cross_self_attention",
     "no_cross_attention",
     "no_decoder_final_norm",
@@ -101,8 +102,8 @@ def _weights(stored: Mapping[str, Tensor], settings: Mapping[str, Any]) -> dict[
     for name, tensor in stored.items():
         if not is_marker(name):
             weights.update(_renamed(name, tensor))
-    for later, first in _ties(settings).items():
-        weights[later] = weights[first]  # Old files have no output table when it is tied.
+    for alias, name in _tied_names(settings).items():
+        weights[alias] = weights[name]  # Old files omit a tied output projection.
     return weights
 
 
@@ -110,7 +111,7 @@ def _progress(extra: Mapping[str, Any], settings: Mapping[str, Any], updates: in
     iterator = extra.get("train_iterator") or {}
     epoch, batches = iterator.get("epoch", 1), iterator.get("iterations_in_epoch", 0)
     if iterator and "version" not in iterator and batches == 0:
-        epoch += 1  # Before 0.10, this is the epoch that has just ended.
+        epoch += 1  # Before 0.10, fairseq stored the epoch that had just ended.
     workers = max(settings.get("distributed_world_size", 1), 1)
     frequencies = settings.get("update_freq", [1])
     best = extra.get("best")
@@ -131,7 +132,7 @@ def _parts(payload: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str,
     parts: dict[str, dict[str, Any]] = {}
     if stored.get("loss_scale") is not None:
         parts["loss_scale"] = {"scale": float(stored["loss_scale"])}
-    # Every other schedule follows from the count of updates and epochs.
+    # No other schedule has a state: they depend only on the number of updates and epochs.
     on_plateau = settings.get("lr_scheduler") == "reduce_lr_on_plateau"
     if on_plateau and stored and updates_in(payload) > settings.get("warmup_updates", 0):
         best = float(_history(payload)["lr_scheduler_state"]["best"])
@@ -148,35 +149,35 @@ def _optimizer(
     stored = payload.get("last_optimizer_state") or {}
     if "param_groups" not in stored:
         return None
-    # fairseq's state goes by position among the model's parameters, where a tied table is once.
-    later_names = _ties(settings)
+    # fairseq lists the states in the order of the parameters, among which tied weights count once.
+    aliases = _tied_names(settings)
     parameters = {
         name: tensor
         for name, tensor in payload["model"].items()
-        if not is_marker(name) and name not in later_names
+        if not is_marker(name) and name not in aliases
     }
     states = [stored["state"].get(key, {}) for g in stored["param_groups"] for key in g["params"]]
     steps = max((int(state["step"]) for state in states if "step" in state), default=None)
     if len(states) == 1:
         states = _unflattened(states[0], parameters)
     if len(states) != len(parameters):
-        logger.warning("%s: the optimiser state does not fit the weights, and is left out", url)
+        logger.warning("%s: the optimiser state does not fit the weights, so it is ignored", url)
         return None
     name = settings.get("optimizer", "")
     tensors = _by_parameter(dict(zip(parameters, states, strict=True)))
     if name == "nag":
-        # fairseq's buffer includes the last step's rate, and ours does not.
-        rate = stored["param_groups"][0].get("lr_old") or 1.0
-        tensors = {n: {"velocity": s["momentum_buffer"] / rate} for n, s in tensors.items()}
+        # fairseq's buffer is multiplied by the last learning rate, and ours is not.
+        lr = stored["param_groups"][0].get("lr_old") or 1.0
+        tensors = {n: {"velocity": s["momentum_buffer"] / lr} for n, s in tensors.items()}
     return OptimizerState(name, updates_in(payload) if steps is None else steps, tensors)
 
 
 def _by_parameter(states: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Tensor]]:
-    """The states' tensors, under today's names for the parameters."""
+    """Return the optimiser's tensors under the current names of their parameters."""
     tensors: dict[str, dict[str, Tensor]] = {}
     for name, state in states.items():
-        for kind in (kind for kind in _STATE_KINDS if state.get(kind) is not None):
-            if kind == "exp_avg_sq_col":  # Stacked projections have their columns in common.
+        for kind in (kind for kind in _OPTIMIZER_TENSORS if state.get(kind) is not None):
+            if kind == "exp_avg_sq_col":  # Stacked projections share their columns.
                 parts = dict.fromkeys(_current_names(name), state[kind].float())
             else:
                 parts = _renamed(name, state[kind])
@@ -186,10 +187,10 @@ def _by_parameter(states: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str
 
 
 def _unflattened(flat: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
-    """Under --fp16 the optimizer sees all parameters as one vector. Empty if it does not fit."""
+    """Split the flat state of --fp16 by parameter. Return no states if its size is wrong."""
     sizes = [tensor.numel() for tensor in parameters.values()]
     states: list[dict[str, Any]] = [{} for _ in sizes]
-    for kind in _STATE_KINDS:
+    for kind in _OPTIMIZER_TENSORS:
         if flat.get(kind) is None:
             continue
         if flat[kind].numel() != sum(sizes):
@@ -200,23 +201,23 @@ def _unflattened(flat: Mapping[str, Any], parameters: Mapping[str, Tensor]) -> l
     return states
 
 
-def _plain(value: Any) -> Any:
-    """Namespaces and omegaconf's containers as JSON types; None for what has no such form."""
+def _as_json(value: Any) -> Any:
+    """Convert namespaces and omegaconf's containers to JSON types, and other objects to None."""
     if isinstance(value, argparse.Namespace):
-        return _plain(vars(value))
+        return _as_json(vars(value))
     if isinstance(value, Inert):
         state = value.state if isinstance(value.state, dict) else {}
-        return _plain(state.get("_content", state.get("_val")))
+        return _as_json(state.get("_content", state.get("_val")))
     if isinstance(value, dict):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_as_json(item) for item in value]
     return value if isinstance(value, str | int | float) else None
 
 
 def _read_settings(payload: Mapping[str, Any], url: str) -> dict[str, Any]:
-    """Flat, by option name, with every model option present."""
-    stored = _plain(payload.get("args")) or _flattened(_plain(payload["cfg"]))
+    """Return the settings by option name. Every model option is present."""
+    stored = _as_json(payload.get("args")) or _flattened(_as_json(payload["cfg"]))
     settings = {name: value for name, value in stored.items() if not _is_unset(value)}
     for old, new in _OLD_NAMES.items():
         if old in settings and not settings.get(new):
@@ -226,19 +227,19 @@ def _read_settings(payload: Mapping[str, Any], url: str) -> dict[str, Any]:
     for name in ("left_pad_source", "left_pad_target"):
         if isinstance(settings.get(name), str):
             settings[name] = boolean(settings[name])
-    for side in ("encoder", "decoder"):  # The weights are of those layers alone.
+    for side in ("encoder", "decoder"):  # The file holds only the layers that were kept.
         if kept := settings.pop(f"{side}_layers_to_keep", None):
             settings[f"{side}_layers"] = len(integers(str(kept)))
     if settings.get("upsample_primary") == -1:
-        settings["upsample_primary"] = 1  # 0.12.2's default, which means the same.
+        settings["upsample_primary"] = 1  # The default of 0.12.2 is -1, which means the same.
     _refuse_other_models(settings, payload["model"], url)
     if settings.get("arch") not in ARCHITECTURES:
-        settings["arch"] = "transformer"  # A user's own name for a set of sizes.
+        settings["arch"] = "transformer"  # A user's own architecture only names a set of sizes.
     return {**ModelOptions().to_dict(), **architecture_defaults(settings), **settings}
 
 
 def _is_unset(value: Any) -> bool:
-    # omegaconf's marks for a missing value and for a reference to another one.
+    # omegaconf writes ??? for a missing value, and ${...} for a reference to another value.
     return value is None or (isinstance(value, str) and value.startswith(("???", "${")))
 
 
@@ -260,25 +261,25 @@ def _refuse_other_models(settings: Mapping[str, Any], weights: Mapping[str, Any]
     remedy = "seqtrain runs fairseq's encoder-decoder Transformer for translation."
     stacks = ("encoder.embed_tokens.", "decoder.layers.0.self_attn.")
     if not all(any(name.startswith(stack) for name in weights) for stack in stacks):
-        arch = settings.get("arch", "of another kind")
-        raise InputError(f"this fairseq model ({arch}) is not one seqtrain has.", remedy, url)
-    for name in _FOREIGN_FEATURES:
+        arch = settings.get("arch", "unnamed")
+        raise InputError(f"seqtrain lacks this fairseq architecture ({arch}).", remedy, url)
+    for name in _UNSUPPORTED_OPTIONS:
         if settings.get(name):
             problem = f"this model was built with {flag_of(name)}, which seqtrain lacks."
             raise InputError(problem, remedy, url)
 
 
-def _ties(settings: Mapping[str, Any]) -> dict[str, str]:
-    """The later names of each tied table, with its first name."""
+def _tied_names(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Map each further name of a tied embedding matrix to its first name."""
     if settings["share_all_embeddings"]:
         return {TARGET_TABLE: SOURCE_TABLE, OUTPUT_TABLE: SOURCE_TABLE}
     return {OUTPUT_TABLE: TARGET_TABLE} if settings["share_decoder_input_output_embed"] else {}
 
 
 def _current_names(name: str) -> list[str]:
-    """Today's names for a stored weight: three for stacked projections, none for leftovers."""
+    """Return a stored weight's current names: three for stacked projections, none if unused."""
     if re.fullmatch(r"encoder\.layers\.\d+\.(in_proj|out_proj|fc1|fc2)_(weight|bias)", name):
-        return []  # 0.12.2's untrained copies for its fused inference.
+        return []  # fairseq 0.12.2 keeps these untrained copies for its fused inference.
     if match := re.fullmatch(r"(.+_attn)\.in_proj_(weight|bias)", name):
         return [f"{match[1]}.{part}_proj.{match[2]}" for part in "qkv"]
     if match := re.fullmatch(r"(.+_attn)\.([qkv])_proj_weight", name):
@@ -289,7 +290,7 @@ def _current_names(name: str) -> list[str]:
 
 
 def _renamed(name: str, tensor: Tensor) -> dict[str, Tensor]:
-    """A stored tensor in fp32 under today's names, cut by rows where it has several."""
+    """Return a stored tensor in fp32 under its current names, split by rows if it has several."""
     names = _current_names(name)
     if len(names) <= 1:
         return {new: tensor.detach().float() for new in names}

@@ -1,4 +1,4 @@
-"""Real weights from the Hub, beside transformers. Run with SEQTRAIN_TEST_PUBLISHED=1.
+"""Compares real weights from the Hub with transformers. Run it with SEQTRAIN_TEST_PUBLISHED=1.
 
 It downloads 1.6 GB for BART. Name other models, such as Helsinki-NLP/opus-mt-en-de, in the same
 variable, separated by commas.

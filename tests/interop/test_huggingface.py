@@ -288,7 +288,7 @@ DAMAGE = {
     "its own code": lambda f: edit(f / "config.json", auto_map={"AutoModel": "mine.Model"}),
     "activation, mish": lambda f: edit(f / "config.json", activation_function="mish"),
     "'d_model'": lambda f: edit(f / "config.json", "d_model"),
-    "config.json: this is no JSON": lambda f: (f / "config.json").write_text("{"),
+    "config.json: this is not valid JSON": lambda f: (f / "config.json").write_text("{"),
     "no weights here": lambda f: (f / "model.safetensors").unlink(),
     "git lfs pull": lambda f: (f / "model.safetensors").write_text("version https://git-lfs\n"),
     "weights are damaged": lambda f: os.truncate(f / "model.safetensors", 20_000),

@@ -1,0 +1,1 @@
+"""The model folders of transformers, in both directions. Start with `families.py`."""

@@ -1,0 +1,83 @@
+"""Reads a transformers model from a folder or from the Hub, and writes one to a folder.
+
+Neither needs transformers. Only data is read: JSON, SentencePiece models and tensors.
+"""
+
+from pathlib import Path
+
+from seqtrain.config.model import ModelOptions
+from seqtrain.errors import InputError
+from seqtrain.interop.exporting import distinct_symbols, write_json
+from seqtrain.interop.huggingface import config as configs
+from seqtrain.interop.huggingface.read_tokenizer import TOKENIZER_FILES, read_vocabulary
+from seqtrain.interop.huggingface.weights import (
+    SAFETENSORS,
+    import_embeddings,
+    import_positions,
+    read_weights,
+    write_weights,
+)
+from seqtrain.interop.huggingface.write_tokenizer import write_tokenizer
+from seqtrain.io import hub
+from seqtrain.io.cache import local_directory
+from seqtrain.model.checkpoint import Checkpoint
+from seqtrain.model.state import SOURCE_TABLE, TARGET_TABLE
+from seqtrain.model.transformer import Transformer
+from seqtrain.text.vocabulary import Vocabulary
+
+CONFIG = "config.json"
+_GENERATION_CONFIG = "generation_config.json"
+OPTIONAL_FILES = (_GENERATION_CONFIG, *TOKENIZER_FILES)
+"""The files that a folder may hold besides its config.json and its weights."""
+
+
+def from_huggingface(location: str, *, with_weights: bool) -> Checkpoint:
+    folder = _download(location) if hub.is_name(location) else local_directory(location)
+    config = configs.read_json(folder / CONFIG)
+    model_class = configs.class_in_config(config, location)
+    generation = config | configs.read_json(folder / _GENERATION_CONFIG, optional=True)
+    weights = read_weights(folder, model_class)
+    try:
+        settings = configs.options_from_config(config, model_class, location)
+        settings |= import_embeddings(weights, config)
+        settings |= import_positions(weights, model_class, settings)
+        sizes = len(weights[SOURCE_TABLE]), len(weights[TARGET_TABLE])
+        vocabulary = read_vocabulary(folder, model_class, generation, sizes)
+        search = configs.search_from_generation(generation, len(vocabulary.forced_ids))
+        options = ModelOptions.from_dict(settings | {"search_defaults": search})
+        options.validate()
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        problem = f"a part of this model is missing or malformed ({error!r})."
+        remedy = "Save the model and its tokenizer again, with their save_pretrained."
+        raise InputError(problem, remedy, location) from error
+    # BART reads whole documents, so `translate` need not warn of several sentences in a line.
+    parts = {"data": {"multi_sentence_share": 1.0}} if vocabulary.source_bos else {}
+    weights = weights if with_weights else {}
+    # Each tensor is converted once, so that tied weights stay tied.
+    in_fp32 = {tensor: tensor.detach().float() for tensor in set(weights.values())}
+    weights = {name: in_fp32[tensor] for name, tensor in weights.items()}
+    return Checkpoint(weights, options.to_dict(), vocabulary, parts=parts)
+
+
+def _download(name: str) -> Path:
+    """Refuse an unsupported model before its weights are fetched, and fetch them in one format."""
+    configs.class_in_config(configs.read_json(hub.download(name, CONFIG) / CONFIG), name)
+    folder = hub.download(name, *OPTIONAL_FILES, "model*.safetensors*")
+    has_weights = any(folder.glob("*.safetensors"))
+    return folder if has_weights else hub.download(name, "pytorch_model*.bin*")
+
+
+def write_huggingface(model: Transformer, vocabulary: Vocabulary, folder: Path) -> None:
+    options = model.options
+    model_class = configs.class_for_export(options, vocabulary)
+    # transformers' classes have one vocabulary, so two dictionaries become their union.
+    symbols = distinct_symbols(vocabulary.target)
+    if vocabulary.source != vocabulary.target:
+        symbols += dict.fromkeys(s for s in vocabulary.source.symbols if s not in vocabulary.target)
+    write_tokenizer(vocabulary, symbols, options.max_source_positions, folder)
+    config = configs.config_from_options(options, model_class, vocabulary, len(symbols))
+    write_json(folder / CONFIG, config)
+    write_json(folder / _GENERATION_CONFIG, configs.generation_from_options(options, vocabulary))
+    write_weights(model, model_class, vocabulary, symbols, folder / SAFETENSORS)
+    # safetensors makes its file readable only by the owner.
+    (folder / SAFETENSORS).chmod((folder / CONFIG).stat().st_mode)

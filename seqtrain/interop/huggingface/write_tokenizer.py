@@ -1,0 +1,182 @@
+"""Writes the tokenizer of an export, as a transformers class that gives the same ids as ours."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from seqtrain.errors import import_extra
+from seqtrain.interop import exporting
+from seqtrain.interop.exporting import write_json
+from seqtrain.interop.huggingface import families
+from seqtrain.interop.huggingface.families import Layout, TokenizerClass, class_with_layout
+from seqtrain.interop.languages_file import write_languages
+from seqtrain.text.byte_bpe import ByteBpe
+from seqtrain.text.dictionary import FAIRSEQ_IDS, SPECIAL_SYMBOLS
+from seqtrain.text.languages import BARE_SPELLING, MARIAN_SPELLING, TokenPlacement
+from seqtrain.text.tokenizer import SentencePiece
+from seqtrain.text.tokenizer_json import has_only_plain_pieces, sentencepiece_as_tokenizer
+from seqtrain.text.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+
+def write_tokenizer(
+    vocabulary: Vocabulary, symbols: list[str], max_length: int, folder: Path
+) -> None:
+    """`symbols` are those of both sides, by id."""
+    target, languages, placement = vocabulary.target, vocabulary.languages, vocabulary.placement
+    config: dict[str, Any] = {
+        **({} if target.bos == target.eos else {"bos_token": target.symbols[target.bos]}),
+        "pad_token": target.symbols[target.pad],
+        "eos_token": target.symbols[target.eos],
+        "unk_token": target.symbols[target.unk],
+        "model_max_length": max_length,
+        "clean_up_tokenization_spaces": False,
+        "split_special_tokens": True,  # Otherwise it would find a special token in a<pad>b.
+        "model_input_names": ["input_ids", "attention_mask"],
+    }
+    our_settings: dict[str, Any] = {"tags": vocabulary.tags} if vocabulary.tags else {}
+    if multilingual := _multilingual_class(vocabulary):
+        settings, spelling = _write_multilingual(multilingual, vocabulary, symbols, folder)
+    else:
+        settings, spelling = _write_bilingual(vocabulary, symbols, folder), MARIAN_SPELLING
+        our_settings |= {"languages": languages.to_state()} if languages else {}
+    if our_settings:
+        config[families.SEQTRAIN_KEY] = {"version": 1, **our_settings}
+    write_json(folder / "tokenizer_config.json", config | settings)
+    start = tuple(slot for slot in placement.decoder_start if slot != "eos")
+    left_to_user = TokenPlacement(() if multilingual else placement.before_source, (), start)
+    write_languages(vocabulary, left_to_user, spelling, folder)
+
+
+def _multilingual_class(vocabulary: Vocabulary) -> TokenizerClass | None:
+    """Return a class that adds the source's language token by itself, if one fits."""
+    languages, stage = vocabulary.languages, vocabulary.source_tokenizer.subwords
+    if languages is None or not isinstance(stage, SentencePiece) or vocabulary.source_bos:
+        return None
+    target = vocabulary.target
+    is_joint = vocabulary.source == target and stage == vocabulary.target_tokenizer.subwords
+    if not is_joint or target.special_ids != FAIRSEQ_IDS:
+        return None
+    for candidate in families.TOKENIZER_CLASSES:
+        if languages.placement not in (candidate.placement, candidate.legacy_placement):
+            continue
+        if candidate.layout is Layout.M2M100:  # It numbers its own languages after the last piece.
+            built_in = candidate.languages, candidate.spelling
+            come_last = target.words[-len(languages.names) :] == languages.symbols
+            if (languages.names, languages.spelling) == built_in and come_last:
+                return candidate
+        elif candidate.layout is Layout.MBART and candidate.is_bpe == stage.is_bpe:
+            all_new = set(languages.names).isdisjoint(candidate.languages)
+            if has_only_plain_pieces(stage) and not (candidate.needs_built_in_language and all_new):
+                return candidate
+    return None
+
+
+def _write_multilingual(
+    tokenizer_class: TokenizerClass, vocabulary: Vocabulary, symbols: list[str], folder: Path
+) -> tuple[dict[str, Any], str]:
+    """Write the class's files. Return its settings, and how it spells a language token."""
+    languages, stage = vocabulary.languages, vocabulary.source_tokenizer.subwords
+    assert languages is not None and isinstance(stage, SentencePiece)
+    class_name, spelling = tokenizer_class.name, languages.spelling
+    if all("_" in name and name not in vocabulary.target for name in languages.names):
+        spelling = BARE_SPELLING  # fairseq's [de_DE] is de_DE in transformers.
+    tokens = {languages.token(name): spelling.format(name) for name in languages.names}
+    symbols = [tokens.get(symbol, symbol) for symbol in symbols]
+    settings: dict[str, Any] = {
+        "tokenizer_class": class_name,
+        "additional_special_tokens": list(tokens.values()),
+    }
+    source, target = map(languages.own_name, exporting.default_direction(vocabulary))
+    if tokenizer_class.layout is Layout.M2M100:
+        write_json(folder / "vocab.json", _ids(symbols[: symbols.index(languages.symbols[0])]))
+        (folder / families.SENTENCEPIECE_FILE).write_bytes(stage.model)
+    else:
+        tokenizer = sentencepiece_as_tokenizer(stage, symbols)
+        tokenizer.add_special_tokens([*SPECIAL_SYMBOLS, *tokens.values()])
+        tokenizer.save(str(folder / "tokenizer.json"))
+        exporting.warn_of_missing_pieces(stage.pieces(), symbols)
+        source, target = spelling.format(source), spelling.format(target)
+        if spelling != BARE_SPELLING:
+            logger.warning(f"the tokenizer is a {class_name}, whose src_lang looks like {source}")
+    if languages.placement == tokenizer_class.legacy_placement:
+        settings["legacy_behaviour"] = True
+    if tokenizer_class.needs_built_in_language and source not in tokenizer_class.languages:
+        logger.warning(f"{class_name} cannot start with {source}: set src_lang once it is loaded")
+        settings["tgt_lang"] = target
+    elif source != target:
+        settings |= {"src_lang": source, "tgt_lang": target}
+    return settings, spelling
+
+
+def _write_bilingual(vocabulary: Vocabulary, symbols: list[str], folder: Path) -> dict[str, Any]:
+    """Write a tokenizer whose user puts any language token into the text. Return its settings."""
+    if vocabulary.placement.after_source != ("eos",):
+        setting = "language token after the source"
+        raise exporting.unsupported("transformers", setting, exporting.TRY_CTRANSLATE2)
+    languages, stage = vocabulary.languages, vocabulary.source_tokenizer.subwords
+    source_lang, target_lang = exporting.default_direction(vocabulary)
+    settings: dict[str, Any] = {"source_lang": source_lang, "target_lang": target_lang}
+    language_tokens = []
+    if languages is not None:
+        # Marian's class finds a language token in a text only in its own spelling.
+        respelled = {languages.token(n): MARIAN_SPELLING.format(n) for n in languages.names}
+        symbols = [respelled.get(symbol, symbol) for symbol in symbols]
+        # skip_special_tokens then drops them from a translation.
+        settings["additional_special_tokens"] = language_tokens = list(respelled.values())
+    if isinstance(stage, SentencePiece) and not vocabulary.source_bos:
+        return settings | _write_marian(vocabulary, stage.model, symbols, folder)
+    _write_tokenizer_json(vocabulary, symbols, language_tokens, folder)
+    layout = Layout.BART if isinstance(stage, ByteBpe) and vocabulary.source_bos else Layout.GENERIC
+    settings["tokenizer_class"] = class_with_layout(layout).name
+    if isinstance(stage, ByteBpe | SentencePiece):
+        settings["split_special_tokens"] = not language_tokens
+    return settings
+
+
+def _write_tokenizer_json(
+    vocabulary: Vocabulary, symbols: list[str], language_tokens: list[str], folder: Path
+) -> None:
+    library, stage = import_extra("tokenizers", "--format hf"), vocabulary.source_tokenizer.subwords
+    if isinstance(stage, ByteBpe):
+        tokenizer = exporting.byte_bpe_tokenizer(stage, symbols)
+        tokenizer.add_special_tokens([library.AddedToken(t, rstrip=True) for t in language_tokens])
+    elif isinstance(stage, SentencePiece):
+        tokenizer = sentencepiece_as_tokenizer(stage, symbols)
+    else:
+        tokenizer = library.Tokenizer(library.models.WordLevel(_ids(symbols), unk_token="<unk>"))
+        white_space = library.Regex(r"[\s\x1c-\x1f]+")  # This is where str.split splits.
+        tokenizer.pre_tokenizer = library.pre_tokenizers.Split(white_space, "removed")
+    bos = "<s> " if vocabulary.source_bos else ""
+    tokenizer.post_processor = library.processors.TemplateProcessing(
+        single=f"{bos}$A </s>",
+        pair=f"{bos}$A $B </s>",
+        special_tokens=[(s, vocabulary.target.index(s)) for s in (*bos.split(), "</s>")],
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _write_marian(
+    vocabulary: Vocabulary, source_model: bytes, symbols: Sequence[str], folder: Path
+) -> dict[str, Any]:
+    """Marian's class runs the SentencePiece model and then looks the pieces up, as we do."""
+    settings: dict[str, Any] = {"tokenizer_class": class_with_layout(Layout.MARIAN).name}
+    target_model = vocabulary.target_tokenizer.sentencepiece_model or source_model
+    write_json(folder / "vocab.json", _ids(symbols))
+    (folder / "source.spm").write_bytes(source_model)
+    (folder / "target.spm").write_bytes(target_model)
+    if target_model != source_model:
+        settings["separate_vocabs"] = True  # Otherwise it would decode with the source's model.
+        write_json(folder / "target_vocab.json", _ids(symbols))
+    if "<s>" in symbols:  # A published Marian model has no <s>, and was trained with that class.
+        logger.warning(
+            "transformers' MarianTokenizer differs from seqtrain in two cases: it takes >>xx<< at "
+            "the very start of a text for one token, and it writes the character U+2581 as a space"
+        )
+    return settings
+
+
+def _ids(symbols: Sequence[str]) -> dict[str, int]:
+    return {symbol: index for index, symbol in enumerate(symbols)}
