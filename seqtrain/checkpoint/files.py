@@ -13,8 +13,9 @@ from seqtrain.checkpoint.format import from_payload, is_from_seqtrain, to_payloa
 from seqtrain.config.checkpoint import LAST
 from seqtrain.errors import InputError, RunError
 from seqtrain.finetune.lora import without_adapters
-from seqtrain.interop.fairseq import from_fairseq, is_from_fairseq, updates_in
-from seqtrain.interop.read_huggingface import CONFIG, SAFETENSORS, from_huggingface
+from seqtrain.interop.fairseq.read import from_fairseq, is_from_fairseq, updates_in
+from seqtrain.interop.huggingface.folder import CONFIG, from_huggingface
+from seqtrain.interop.huggingface.weights import SAFETENSORS
 from seqtrain.io import files, hub
 from seqtrain.io.archive import DamagedCheckpoint, read_archive, write_archive
 from seqtrain.model.checkpoint import Checkpoint

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from seqtrain.checkpoint.files import load_checkpoint
-from tests.checkpoint.test_fairseq_files import fairseq_payload
 from tests.checkpoint.tiny import tiny_checkpoint
+from tests.interop.test_fairseq_files import fairseq_payload
 from tests.support.commands import seqtrain
 from tests.support.decoding import tagged
 from tests.support.multilingual import PAIRS, make_fairseq_data

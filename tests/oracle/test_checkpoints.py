@@ -5,8 +5,8 @@ import os
 import pytest
 import torch
 
-from seqtrain.checkpoint.export import export_fairseq
 from seqtrain.checkpoint.files import load_checkpoint
+from seqtrain.interop.fairseq.write import write_fairseq
 from tests.checkpoint.tiny import assert_same_tensors
 from tests.support.commands import ROOT, TINY, seqtrain
 from tests.support.fairseq import RUN_COMMANDS, fairseq_commands, needs_fairseq
@@ -52,7 +52,7 @@ def folder(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("checkpoints")
     ours = ["--arch", "transformer_small", "--encoder-learned-pos", "--save-dir", folder / "ours"]
     seqtrain("train", data, *JOB, *ours)
-    export_fairseq(load_checkpoint(folder / "ours/checkpoint_last.pt"), f"{folder}/exported.pt")
+    write_fairseq(load_checkpoint(folder / "ours/checkpoint_last.pt"), f"{folder}/exported.pt")
     variants = {
         **VARIANTS,
         "tuned": [
