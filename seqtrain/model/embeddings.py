@@ -20,7 +20,24 @@ RowSink = Callable[[Tensor, Tensor, Tensor], None]
 """Takes ids [N], their rows' gradients [N, D], and [N] bool, True = a real lookup."""
 
 
-class Embedding(UsesOps, Seedable, nn.Embedding):
+class OutputLayer(UsesOps):
+    """A module whose weight [V, D] turns hidden states into logits. A tied embedding is one too."""
+
+    weight: Tensor
+
+    def logits(self, hidden: Tensor, bias: Tensor | None) -> Tensor:
+        return self.ops.linear(hidden, self.weight, bias)
+
+    def search_projection(self, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        """Return `logits` as a function for a search, during which the weights do not change."""
+        return self.ops.projection(self.weight, bias)
+
+    def tail_logits(self, hidden: Tensor) -> Tensor | None:
+        """Return what a subclass adds to the last n logits, [..., n], for the fused loss."""
+        return None
+
+
+class Embedding(OutputLayer, Seedable, nn.Embedding):
     """An embedding whose gradient is summed in fp32.
 
     Autograd would sum the gradients of a repeated row in the weight's own format, where bf16 stops
@@ -38,8 +55,6 @@ class Embedding(UsesOps, Seedable, nn.Embedding):
         super().__init__(rows, width, padding_idx)
         self.fixed_dtype = fixed_dtype
         self.grad_sink: RowSink | None = None
-        self.lora_rows: Embedding | None = None
-        """Under LoRA the table is frozen, and this is added to its last rows: the new tokens'."""
 
     def reset_parameters(self, init: Init = UNSEEDED) -> None:
         init.normal(self.weight, self.embedding_dim**-0.5)
@@ -51,9 +66,6 @@ class Embedding(UsesOps, Seedable, nn.Embedding):
         weight, sink, ids = self.weight, self.grad_sink, ids.to(self.ops.index_dtype)
         rows = F.embedding(ids, weight.detach()).to(self.fixed_dtype or weight.dtype)
         rows = rows.float() if upcast else rows
-        if self.lora_rows is not None:
-            own = ids - (self.num_embeddings - self.lora_rows.num_embeddings)
-            return rows + self.lora_rows(own.clamp(min=0)) * (own >= 0).to(rows.dtype)[..., None]
         if not (torch.is_grad_enabled() and weight.requires_grad):
             return rows
         if sink is None:

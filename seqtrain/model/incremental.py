@@ -27,7 +27,7 @@ class _SourceCache:
     mask: Tensor  # [B, 1, S]
 
     def __init__(self, attention: Attention, memory: Tensor) -> None:
-        self.weight: Tensor = attention.q_proj.merged_weight()
+        self.weight: Tensor = attention.q_proj.effective_weight()
         self.bias: Tensor = attention.q_proj.bias
         self._heads = attention.heads
         projected = attention.ops.linear(memory, *fused_weights(attention.k_proj, attention.v_proj))

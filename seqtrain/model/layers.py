@@ -42,37 +42,9 @@ class Linear(UsesOps, Seedable, nn.Linear):
             return self.ops.linear_relu(x, self.weight, self.bias)
         return ACTIVATIONS[activation](self(x))
 
-    def merged_weight(self) -> Tensor:
-        """The one matrix that it multiplies by."""
+    def effective_weight(self) -> Tensor:
+        """Return the matrix that `forward` multiplies by. A subclass may have to compute it."""
         return self.weight
-
-
-class LoraLinear(Linear):
-    """A frozen Linear with a trained change of low rank (Hu et al., 2021): W + scale * B A."""
-
-    def __init__(self, base: Linear, rank: int, scale: float) -> None:
-        super().__init__(base.in_features, base.out_features, device="meta")
-        self.weight, self.bias, self.scale = base.weight, base.bias, scale
-        self.lora_a = nn.Parameter(torch.zeros(rank, self.in_features))
-        self.lora_b = nn.Parameter(torch.zeros(self.out_features, rank))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x) + self.change(x, self.lora_a, self.lora_b)
-
-    def activated(self, x: Tensor, activation: str) -> Tensor:
-        return ACTIVATIONS[activation](self(x))
-
-    def change(self, x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-        """Apart from the weight, since in half precision the sum would round it away."""
-        return self.ops.linear(self.ops.linear(x, a) * self.scale, b)
-
-    def merged_weight(self) -> Tensor:
-        return merged(self.weight, self.lora_a, self.lora_b, self.scale).to(self.weight.dtype)
-
-
-def merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """[out, in] fp32, from a [rank, in] and b [out, rank]."""
-    return weight.float() + (b.float() * scale) @ a.float()
 
 
 class LayerNorm(UsesOps, nn.LayerNorm):
@@ -82,21 +54,8 @@ class LayerNorm(UsesOps, nn.LayerNorm):
 
 def fused_weights(*projections: Linear) -> tuple[Tensor, Tensor]:
     """The weight and bias that make several projections of one input a single matmul."""
-    weights = [projection.merged_weight() for projection in projections]
+    weights = [projection.effective_weight() for projection in projections]
     return torch.cat(weights), torch.cat([projection.bias for projection in projections])
-
-
-def project(x: Tensor, *projections: Linear) -> Tensor:
-    """Their results side by side, from one matmul, and two thin ones for all adapters."""
-    weight = torch.cat([projection.weight for projection in projections])
-    out = projections[0].ops.linear(x, weight, torch.cat([p.bias for p in projections]))
-    width = projections[0].out_features
-    adapted = {n * width: p for n, p in enumerate(projections) if isinstance(p, LoraLinear)}
-    if not adapted:
-        return out
-    a = torch.cat([each.lora_a for each in adapted.values()])
-    blocks = [F.pad(p.lora_b, (0, 0, row, len(weight) - row - width)) for row, p in adapted.items()]
-    return out + next(iter(adapted.values())).change(x, a, torch.cat(blocks, dim=1))
 
 
 class KVCache(Protocol):
@@ -148,19 +107,25 @@ class Attention(UsesOps, Seedable, nn.Module):
                 heads = beam_attention_with_dropout(*arguments, dropout).flatten(2)
         else:
             assert mask is not None
-            heads = self.ops.attention(self._project(x, memory), self.heads, mask, dropout)
+            heads = self.ops.attention(self.project(x, memory), self.heads, mask, dropout)
         return self.out_proj(heads)
 
     def weights(self, x: Tensor, mask: AttentionMask, memory: Tensor) -> Tensor:
         """[B, T, S] fp32: the mean of the heads' weights."""
-        query, key, _ = split_heads(self._project(x, memory), self.heads)
+        query, key, _ = split_heads(self.project(x, memory), self.heads)
         scores = ((query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)).float()
         return (scores + mask.bias(scores.dtype)).softmax(-1).mean(1)
 
-    def _project(self, x: Tensor, memory: Tensor | None) -> list[Tensor]:
+    def project(self, x: Tensor, memory: Tensor | None) -> list[Tensor]:
+        """Return the queries, keys and values, in the form that `split_heads` takes."""
         if memory is None:
-            return [project(x, self.q_proj, self.k_proj, self.v_proj)]
-        return [self.q_proj(x), project(memory, self.k_proj, self.v_proj)]
+            return [self._project_together(x, self.q_proj, self.k_proj, self.v_proj)]
+        return [self.q_proj(x), self._project_together(memory, self.k_proj, self.v_proj)]
+
+    def _project_together(self, x: Tensor, *projections: Linear) -> Tensor:
+        """Apply several projections in one matmul, with their results side by side."""
+        weight = torch.cat([projection.weight for projection in projections])
+        return self.ops.linear(x, weight, torch.cat([p.bias for p in projections]))
 
 
 class LayerDropout(NamedTuple):

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqtrain.config.model import ModelOptions, StackOptions
@@ -20,6 +19,7 @@ from seqtrain.model.embeddings import (
     Embedding,
     LearnedPositions,
     NgramEmbedding,
+    OutputLayer,
     SinusoidalPositions,
 )
 from seqtrain.model.layers import (
@@ -65,21 +65,10 @@ class Transformer(UsesOps, nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., D] -> [..., V]"""
-        logits = self.ops.linear(hidden, self.output_weight, self.output_bias)
-        if (tail := self.new_row_logits(hidden)) is None:
-            return logits
-        return logits + F.pad(tail, (logits.shape[-1] - tail.shape[-1], 0))
-
-    def new_row_logits(self, hidden: Tensor) -> Tensor | None:
-        """[..., n]: under LoRA, what the n new tokens' logits have besides `output_weight`'s."""
-        rows = self.decoder.output_projection.lora_rows
-        return None if rows is None else self.ops.linear(hidden, rows.weight)
+        return self.decoder.output_projection.logits(hidden, self.output_bias)
 
     def search_projection(self) -> Callable[[Tensor], Tensor]:
-        """`logits` for a search, during which the weights do not change."""
-        if self.decoder.output_projection.lora_rows is not None:
-            return self.logits
-        return self.ops.projection(self.output_weight, self.output_bias)
+        return self.decoder.output_projection.search_projection(self.output_bias)
 
     @property
     def output_weight(self) -> Tensor:
@@ -98,12 +87,17 @@ class Transformer(UsesOps, nn.Module):
                 module.ops = ops
         return self
 
-    def for_inference(self, device: torch.device, dtype: torch.dtype) -> "Transformer":
+    def cast_frozen(self, dtype: torch.dtype) -> None:
+        """Cast the frozen parameters in place. An embedding with a `fixed_dtype` gets that one."""
         for module in self.modules():
             fixed_dtype = module.fixed_dtype if isinstance(module, Embedding) else None
             for parameter in module.parameters(recurse=False):
-                parameter.data = parameter.data.to(fixed_dtype or dtype)
-        return self.requires_grad_(False).to(device)
+                if not parameter.requires_grad:
+                    parameter.data = parameter.data.to(fixed_dtype or dtype)
+
+    def for_inference(self, device: torch.device, dtype: torch.dtype) -> "Transformer":
+        self.requires_grad_(False).cast_frozen(dtype)
+        return self.to(device)
 
     def retain_dropout(self, modules: Collection[str]) -> None:
         """For decoding with a key: only these of fairseq's modules drop, and LayerDrop is off."""
@@ -250,7 +244,7 @@ class Decoder(Stack):
         super().__init__(options, options.decoder, embed_tokens, options.encoder_embed_dim)
         # Sharing the module, and not just its parameter, keeps the tie when it changes device.
         tied = options.share_all_embeddings or options.share_decoder_input_output_embed
-        self.output_projection = embed_tokens if tied else OutputProjection(width, size)
+        self.output_projection = embed_tokens if tied else OutputProjection(width, size, bias=False)
         self.output_bias = nn.Parameter(torch.zeros(size)) if options.output_bias else None
 
     def forward(
@@ -289,10 +283,6 @@ class Decoder(Stack):
         return self._final_norm(x)
 
 
-class OutputProjection(Linear):
-    def __init__(self, width: int, size: int) -> None:
-        super().__init__(width, size, bias=False)
-        self.lora_rows: Embedding | None = None
-
+class OutputProjection(OutputLayer, Linear):
     def reset_parameters(self, init: Init = UNSEEDED) -> None:
         init.normal(self.weight, self.in_features**-0.5)
