@@ -18,7 +18,6 @@ from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch, Shape, filler
 from seqtrain.data.task import Task
 from seqtrain.errors import Interrupted
-from seqtrain.finetune.lora import cast_frozen
 from seqtrain.io import files
 from seqtrain.metrics.entries import Reporter, SaveEntry, StepEntry
 from seqtrain.metrics.gates import Gates
@@ -62,7 +61,8 @@ class Trainer:
         self.criterion = build_criterion(cfg.criterion)
         self.layout = SumLayout(self.criterion)
         if cfg.lora.lora_rank:
-            cast_frozen(model, self.precision.dtype)
+            # The adapters learn to correct the rounded weights, so checkpoints hold those.
+            model.cast_frozen(self.precision.dtype)
 
         # The fp32 masters and gradients, and the sums of the metrics, which travel with them.
         with self._may_wait():

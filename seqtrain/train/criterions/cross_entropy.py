@@ -35,7 +35,7 @@ class CrossEntropy(Criterion):
             mask,
             model.ops,
             bias=model.output_bias,
-            tail=model.new_row_logits(passes),
+            tail=model.decoder.output_projection.tail_logits(passes),
             smoothing=self.options.smoothing,
             rdrop_alpha=self.options.rdrop_alpha,
             loss_scale=loss_scale,
