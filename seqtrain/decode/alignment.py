@@ -3,50 +3,46 @@
 They take one more pass over the finished translations, so the search keeps no attention.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from seqtrain.data.batch import Side
 from seqtrain.decode.search import Hypothesis
 from seqtrain.decode.text import Source
 from seqtrain.errors import InputError
 from seqtrain.io.text import name_of, read_lines
-from seqtrain.model.transformer import Transformer
-from seqtrain.ops.dropout import scramble
+from seqtrain.model.layers import Attention
+from seqtrain.model.transformer import Decoder
+from seqtrain.ops.reference import split_heads
 
 
-class EncoderInput(NamedTuple):
-    side: Side
-    spelled: list[Tensor | None]
-    """For each model, [B, S, n-grams]: the buckets of the words as they were written."""
-    key: Tensor | None = None
-    """What dropout draws from, under --retain-dropout."""
-
-    def key_of(self, model: int) -> Tensor | None:
-        return None if self.key is None else scramble(self.key + model)
-
-    def encoded_by(self, models: Sequence[Transformer]) -> list[Tensor]:
-        """For each model, [B, S, D]."""
-        return [
-            model.encoder(self.side, self.key_of(index), self.spelled[index])
-            for index, model in enumerate(models)
-        ]
-
-
-def mean_attention(
-    models: Sequence[Transformer], source: EncoderInput, memories: Sequence[Tensor], target: Side
+def source_attention(
+    decoder: Decoder, target: Side, memory: Tensor, source: Side, key: Tensor | None
 ) -> Tensor:
-    """[B, T, S]: that of the last decoder layer, averaged over its heads and over the models."""
-    each = [
-        model.decoder.attention(target, memories[index], source.side, source.key_of(index))
-        for index, model in enumerate(models)
-    ]
-    return torch.stack(each).mean(0)
+    """Return how the last decoder layer attends to the source, averaged over its heads: [B, T, S].
+
+    Fused attention never stores its weights. So a hook captures that attention's input during an
+    ordinary forward pass, and the weights are computed from it.
+    """
+    attention, captured = decoder.layers[-1].encoder_attn, []
+    assert isinstance(attention, Attention)
+
+    def capture(_: nn.Module, arguments: tuple[Any, ...]) -> None:
+        x, mask, attended, *_rest = arguments
+        if attended is memory:  # Another thread may be searching with the same model.
+            captured.append((x, mask))
+
+    with attention.register_forward_pre_hook(capture):
+        decoder(target, memory, source, key)
+    ((x, mask),) = captured
+    queries, keys, _ = split_heads(attention.project(x, memory), attention.heads)
+    scores = ((queries * queries.shape[-1] ** -0.5) @ keys.transpose(2, 3)).float()
+    weights: Tensor = (scores + mask.bias(scores.dtype)).softmax(-1)
+    return weights.mean(1)
 
 
 def alignment_text(hypothesis: Hypothesis, kind: str) -> str:

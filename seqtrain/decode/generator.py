@@ -6,12 +6,13 @@ at once: one's Python runs during the other's products.
 
 import dataclasses
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from threading import Barrier, Event
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,15 +21,16 @@ from seqtrain.backends.base import Backend
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.batch import Side, source_side
 from seqtrain.data.prefetch import Item, Result, ordered_map
-from seqtrain.decode.alignment import EncoderInput, UnkReplacer, mean_attention
+from seqtrain.decode.alignment import UnkReplacer, source_attention
 from seqtrain.decode.search import Hypothesis, Search, send
 from seqtrain.decode.strategy import Request
 from seqtrain.decode.text import Source
 from seqtrain.errors import RunError, is_out_of_memory
 from seqtrain.model.incremental import IncrementalDecoder
+from seqtrain.model.layers import DropoutRates
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.cpu.hardware import use_threads
-from seqtrain.ops.dropout import step_key
+from seqtrain.ops.dropout import scramble, step_key
 from seqtrain.text.vocabulary import Vocabulary
 
 _SHORTEST_FIXED_SOURCE = 16
@@ -40,6 +42,38 @@ _BATCHES_AHEAD = 8
 _Sentence = tuple[Source, Request]
 Decoded = tuple[Source, list[Hypothesis]]
 """A source with its n best."""
+
+
+class EncoderInput(NamedTuple):
+    side: Side
+    ngram_buckets: list[Tensor | None]
+    """For each model, the n-gram buckets [B, S, n-grams] of the words as they were written."""
+    key: Tensor | None = None
+    """The dropout key, under --retain-dropout."""
+
+    def key_of(self, model: int) -> Tensor | None:
+        return None if self.key is None else scramble(self.key + model)
+
+    def encoded_by(self, models: Sequence[Transformer]) -> list[Tensor]:
+        """Return each model's encoder output, [B, S, D]."""
+        return [
+            model.encoder(self.side, self.key_of(index), self.ngram_buckets[index])
+            for index, model in enumerate(models)
+        ]
+
+
+def retain_dropout(model: Transformer, modules: Collection[str]) -> None:
+    """Keep dropout only in the modules with these fairseq class names, and turn LayerDrop off."""
+    stacks = {"TransformerEncoder": model.encoder, "TransformerDecoder": model.decoder}
+    for name, stack in stacks.items():
+        rates, in_layers = stack.dropout_rates, f"{name}Layer" in modules
+        stack.dropout_rates = DropoutRates(
+            embedding=rates.embedding if name in modules else 0.0,
+            sublayer=rates.sublayer if in_layers else 0.0,
+            activation=rates.activation if in_layers else 0.0,
+            attention=rates.attention if "MultiheadAttention" in modules else 0.0,
+        )
+        stack.layerdrop = 0.0
 
 
 @dataclass
@@ -193,17 +227,21 @@ class SequenceGenerator:
     ) -> list[list[Hypothesis]]:
         """One pass for all the sentences' best hypotheses, one for their second best, and so on."""
         backend, vocabulary = self.backend, self.vocabulary or self.models[0].vocabulary
-        start, memories = (
-            [vocabulary.start_id, *vocabulary.forced_ids],
-            encoded.encoded_by(self.models),
-        )
+        start = [vocabulary.start_id, *vocabulary.forced_ids]
+        memories = encoded.encoded_by(self.models)
         aligned: list[list[Hypothesis]] = [[] for _ in found]
         for hypotheses in zip_longest(*found):
             inputs = [[*start, *(h.tokens[:-1] if h else ())] for h in hypotheses]
             length = max(map(len, inputs))
             length = _fixed_length(length) if backend.traces else length
             target = _side(inputs, sources, vocabulary.target.pad, length, backend.device)
-            attention = mean_attention(self.models, encoded, memories, target)
+            by_model = [
+                source_attention(
+                    model.decoder, target, memories[index], encoded.side, encoded.key_of(index)
+                )
+                for index, model in enumerate(self.models)
+            ]
+            attention = torch.stack(by_model).mean(0)
             backend.mark_step()
             rows = attention.cpu().numpy()[:, len(start) - 1 :]
             for own, source, h, weights in zip(aligned, sources, hypotheses, rows, strict=True):

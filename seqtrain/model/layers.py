@@ -9,11 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from seqtrain.config.model import ModelOptions, StackOptions
+from seqtrain.config.model import StackOptions
 from seqtrain.model.base import UNSEEDED, Init, Seedable, UsesOps
 from seqtrain.ops.dropout import DropoutMask, beam_attention_with_dropout
 from seqtrain.ops.mask import AttentionMask
-from seqtrain.ops.reference import split_heads
 
 # Each may overwrite its input.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -110,12 +109,6 @@ class Attention(UsesOps, Seedable, nn.Module):
             heads = self.ops.attention(self.project(x, memory), self.heads, mask, dropout)
         return self.out_proj(heads)
 
-    def weights(self, x: Tensor, mask: AttentionMask, memory: Tensor) -> Tensor:
-        """[B, T, S] fp32: the mean of the heads' weights."""
-        query, key, _ = split_heads(self.project(x, memory), self.heads)
-        scores = ((query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)).float()
-        return (scores + mask.bias(scores.dtype)).softmax(-1).mean(1)
-
     def project(self, x: Tensor, memory: Tensor | None) -> list[Tensor]:
         """Return the queries, keys and values, in the form that `split_heads` takes."""
         if memory is None:
@@ -126,6 +119,15 @@ class Attention(UsesOps, Seedable, nn.Module):
         """Apply several projections in one matmul, with their results side by side."""
         weight = torch.cat([projection.weight for projection in projections])
         return self.ops.linear(x, weight, torch.cat([p.bias for p in projections]))
+
+
+class DropoutRates(NamedTuple):
+    """The dropout rates of the encoder or of the decoder."""
+
+    embedding: float
+    sublayer: float
+    activation: float
+    attention: float
 
 
 class LayerDropout(NamedTuple):
@@ -139,11 +141,11 @@ class LayerDropout(NamedTuple):
     ffn_output: DropoutMask | None = None
 
     @classmethod
-    def at(cls, offsets: Tensor, options: ModelOptions) -> "LayerDropout":
-        """`offsets` [6, B, L] int32 has a row for each place."""
-        attention, output = options.attention_dropout, options.dropout
-        rates = (attention, output, attention, output, options.activation_dropout, output)
-        return cls(*(DropoutMask(offsets[i], r) if r else None for i, r in enumerate(rates)))
+    def at(cls, offsets: Tensor, rates: DropoutRates) -> "LayerDropout":
+        """`offsets` [6, B, L] int32 has a row for each dropout site."""
+        attention, output = rates.attention, rates.sublayer
+        by_site = (attention, output, attention, output, rates.activation, output)
+        return cls(*(DropoutMask(offsets[i], r) if r else None for i, r in enumerate(by_site)))
 
 
 class LayerCache(NamedTuple):
@@ -198,21 +200,6 @@ class TransformerLayer(UsesOps, nn.Module):
         if self.pre_norm:
             return self.ops.dropout(x, dropout.ffn_output, residual)
         return add_and_norm(x, dropout.ffn_output, residual, next(norms))[1]
-
-    def encoder_attention(
-        self,
-        x: Tensor,
-        mask: AttentionMask,
-        memory: Tensor,
-        memory_mask: AttentionMask,
-        dropout: LayerDropout,
-    ) -> Tensor:
-        """[B, T, S]: the weights with which `forward` attends to the encoder."""
-        norms, residual = self._norms(), x
-        x = next(norms)(x) if self.pre_norm else x
-        x = self.self_attn(x, mask, None, dropout.self_attn_weights)
-        x = next(norms)(self.ops.dropout(x, dropout.self_attn_output, residual))
-        return self.encoder_attn.weights(x, memory_mask, memory)
 
     def _norms(self) -> Iterator[LayerNorm]:
         yield self.self_attn_layer_norm

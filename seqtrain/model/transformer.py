@@ -4,8 +4,7 @@ Shapes: B rows, S source length, T target length, L either, D width, V vocabular
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -24,6 +23,7 @@ from seqtrain.model.embeddings import (
 )
 from seqtrain.model.layers import (
     NO_DROPOUT,
+    DropoutRates,
     LayerCache,
     LayerDropout,
     LayerNorm,
@@ -99,20 +99,6 @@ class Transformer(UsesOps, nn.Module):
         self.requires_grad_(False).cast_frozen(dtype)
         return self.to(device)
 
-    def retain_dropout(self, modules: Collection[str]) -> None:
-        """For decoding with a key: only these of fairseq's modules drop, and LayerDrop is off."""
-        for stack, name in (
-            (self.encoder, "TransformerEncoder"),
-            (self.decoder, "TransformerDecoder"),
-        ):
-            if name not in modules:
-                stack.embedding_dropout = 0.0
-            if f"{name}Layer" not in modules:
-                stack.options = replace(stack.options, dropout=0.0, activation_dropout=0.0)
-            if "MultiheadAttention" not in modules:
-                stack.options = replace(stack.options, attention_dropout=0.0)
-            stack.layerdrop = 0.0
-
     def flops_per_token(self) -> tuple[int, int]:
         """Of a source and of a target token in training: six for each weight that it meets.
 
@@ -146,8 +132,10 @@ class Stack(UsesOps, nn.Module):
         memory_width: int | None = None,
     ) -> None:
         super().__init__()
-        self.options = options
-        self.embedding_dropout, self.layerdrop = options.dropout, sizes.layerdrop
+        self.options, self.layerdrop = options, sizes.layerdrop
+        self.dropout_rates = DropoutRates(
+            options.dropout, options.dropout, options.activation_dropout, options.attention_dropout
+        )
         self.embed_scale = 1.0 if options.no_scale_embedding else math.sqrt(sizes.width)
         self.embed_tokens = embed_tokens
         self.embed_positions: LearnedPositions | SinusoidalPositions | None = None
@@ -199,17 +187,17 @@ class Stack(UsesOps, nn.Module):
         self, side: Side, key: Tensor | None
     ) -> tuple[DropoutMask | None, list[LayerDropout]]:
         """For the embeddings, and for each layer."""
-        options, first, rate = self.options, self.first_dropout_site, self.embedding_dropout
-        if key is None or not (options.has_dropout or rate):
+        rates, first = self.dropout_rates, self.first_dropout_site
+        if key is None or not any(rates):
             return None, [NO_DROPOUT] * len(self.layers)
         last = len(self.layers) * _SITES_PER_LAYER
         sites = range(first, first + last + 1)
         offsets = self.ops.window_offsets(side, key, sites)  # [sites, B, L]
         layers = [
-            LayerDropout.at(offsets[start : start + _SITES_PER_LAYER], options)
+            LayerDropout.at(offsets[start : start + _SITES_PER_LAYER], rates)
             for start in range(0, last, _SITES_PER_LAYER)
         ]
-        return DropoutMask(offsets[last], rate) if rate else None, layers
+        return DropoutMask(offsets[last], rates.embedding) if rates.embedding else None, layers
 
 
 class Encoder(Stack):
@@ -260,18 +248,6 @@ class Decoder(Stack):
             memory=memory,
             memory_mask=AttentionMask.same_sentence(target, source),
         )
-
-    def attention(self, target: Side, memory: Tensor, source: Side, key: Tensor | None) -> Tensor:
-        """[B, T, S]: how the last layer attends to the source, which serves as an alignment."""
-        x = self._embed(self.embed_tokens(target.tokens, target.segments > 0), target.positions)
-        embedding_dropout, layer_dropouts = self._dropout_masks(target, key)
-        x = self.ops.dropout(x, embedding_dropout)
-        context = AttentionMask.causal(target), memory, AttentionMask.same_sentence(target, source)
-        *layers, last = self.layers
-        for layer, dropout in zip(layers, layer_dropouts, strict=False):
-            x = layer(x, *context, dropout)
-        assert isinstance(last, TransformerLayer)
-        return last.encoder_attention(x, *context, layer_dropouts[-1])
 
     def step(self, target: Side, caches: Sequence[LayerCache], key: Tensor | None) -> Tensor:
         """One more position of a search: tokens [B, K] -> [B, K, D]"""
