@@ -16,7 +16,7 @@ from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.search import SearchOptions, with_search_defaults
 from seqtrain.data.directory import DataDirectory
 from seqtrain.decode.alignment import UnkReplacer, read_replacements
-from seqtrain.decode.generator import SequenceGenerator
+from seqtrain.decode.generator import SequenceGenerator, retain_dropout
 from seqtrain.decode.text import Detokenizer, SourceReader
 from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
@@ -170,7 +170,7 @@ def _retain_dropout(
     if not any(model.options.has_dropout for model in models):
         logger.warning("--retain-dropout has no effect, as the model has no dropout")
     for model in models:
-        model.retain_dropout(settings.modules_with_dropout)
+        retain_dropout(model, settings.modules_with_dropout)
     backend.ops.portable_attention_dropout = True  # a GPU's own masks depend on the batch
     return settings.seed
 
