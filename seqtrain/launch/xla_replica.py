@@ -106,8 +106,6 @@ class Replica:
         if options.spmd and 1 < topology.workers == topology.devices:
             raise InputError("--spmd needs several devices on each host.", "Leave it out.")
         runtime.configure(options.matmul_precision)
-        if options.compilation_cache:
-            runtime.keep_compilations(options.compilation_cache, options.matmul_precision)
 
     def _join(
         self, topology: _Topology, address: Address, supervisor: SupervisorClient

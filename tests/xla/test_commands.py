@@ -12,12 +12,11 @@ from tests.support.commands import ROOT, TINY, curve, record, seqtrain
 pytestmark = pytest.mark.slow
 
 
-def test_a_signalled_job_saves_resumes_with_the_same_graphs_and_fails_its_gate(data, tmp_path):
+def test_a_signalled_job_saves_resumes_and_fails_its_gate(data, tmp_path):
     run, job = tmp_path / "run", [data, *TINY, "--input_shapes", "16x16", "--dropout", 0]
     command = [
         *(ROOT / "train_tpu.py", *job, "--num_cores", 2, "--save-dir", run),
-        *("--compilation-cache", tmp_path / "graphs", "--no-epoch-checkpoints"),
-        *("--log_steps", 2, "--suppress_loss_report", "--metrics_debug"),
+        *("--no-epoch-checkpoints", "--log_steps", 2, "--suppress_loss_report", "--metrics_debug"),
     ]
     with started(*command, "--max-epoch", 1000) as process:
         lines = []
@@ -41,9 +40,6 @@ def test_a_signalled_job_saves_resumes_with_the_same_graphs_and_fails_its_gate(d
     with started(*command, *end, "--target_train_loss", 0.01, "--target_valid_loss", 99) as process:
         second = output_of(process, 3)
     assert "0.01" in second and record(run, "result")[-1]["status"] == 3
-    # Finding the graphs is our part. torch_xla 2.9.0 then fails to load them.
-    assert "Counter: PersistentCacheMiss" in first and "Counter: PersistentCacheMiss" not in second
-    assert re.search("Counter: PersistentCache(Hit|DeserializeFailure)", second)
 
     seqtrain("train", *job, *end, "--cpu", "--update-freq", 2, "--save-dir", tmp_path / "cpu")
     assert curve(run) == pytest.approx(curve(tmp_path / "cpu"), abs=1e-3)

@@ -1,11 +1,9 @@
 """torch_xla's runtime: its settings, its counters and sums over its replicas."""
 
 import logging
-import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,8 +16,6 @@ import torch_xla.runtime as xr
 from torch import Tensor
 from torch_xla import _XLAC
 from torch_xla.backends import get_mat_mul_precision, set_mat_mul_precision
-
-from seqtrain.errors import InputError
 
 _PRECISIONS = {"highest": "highest", "high": "high", "medium": "default"}
 _marking = threading.Lock()
@@ -43,23 +39,6 @@ def configure(matmul_precision: str) -> None:
 def passes_of_fp32_product() -> int:
     """A TPU's matrix unit takes bf16, so it makes an exact product out of several."""
     return {"highest": 6, "high": 3, "default": 1}[get_mat_mul_precision()]
-
-
-def keep_compilations(directory: str, matmul_precision: str) -> None:
-    """Call this before the first graph of the process."""
-    if "://" in directory:
-        raise InputError("--compilation-cache must be a local directory.", path=directory)
-    # Processes must not write the same file, and a graph's key leaves out the precision.
-    own = Path(directory) / f"{matmul_precision}-{xr.process_index()}"
-    try:
-        own.mkdir(parents=True, exist_ok=True)
-        if not os.access(own, os.W_OK):
-            raise PermissionError(0, "Permission denied")
-    except OSError as error:
-        problem = f"cannot keep compiled graphs here: {error.strerror}."
-        raise InputError(problem, "Choose another --compilation-cache.", directory) from None
-    if os.environ.get("XLA_PERSISTENT_CACHE_PATH") != str(own):  # a sibling thread came first
-        xr.initialize_cache(str(own))
 
 
 def mark_step() -> None:
