@@ -1,28 +1,120 @@
-"""What a GPU needs before it trains: that it runs at all, and which fast forms hold on it."""
+"""The CUDA backend, which checks each fused kernel on the GPU before it trains with it."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from seqtrain.backends.base import ProcessGroup, Step
+from seqtrain.backends.cuda_graphs import CudaGraphs, check_graphs
+from seqtrain.backends.eager import EagerBackend
+from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch
+from seqtrain.data.flat import flatten
 from seqtrain.errors import InputError, RunError, is_out_of_memory
 from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops import check
 from seqtrain.ops.cuda.torch_ops import CudaOps
 from seqtrain.ops.fast_forms import FastForms, fault_of
+from seqtrain.optim.parameters import GPU_BUFFER_BYTES, Parameters
 from seqtrain.optim.precision import Precision
 
 logger = logging.getLogger(__name__)
 
-AMPERE = 8
-"""The first generation with bf16 and flash attention."""
+# These are major compute capabilities. Volta brought tensor cores for fp16, and Ampere brought
+# bf16 and flash attention.
+_VOLTA, _AMPERE = 7, 8
 _WIDEST_FLASH_HEAD = 256
+
+
+class CudaBackend(EagerBackend):
+    def __init__(self, device: torch.device, group: ProcessGroup, options: DeviceOptions) -> None:
+        torch.cuda.set_device(device)
+        torch.set_float32_matmul_precision(options.matmul_precision)
+        self._generation = generation = torch.cuda.get_device_capability(device)[0]
+        fastest = "bf16" if generation >= _AMPERE else "fp16" if generation == _VOLTA else "fp32"
+        super().__init__(device, group, CudaOps(options.portable_attention_dropout), fastest)
+        self._uses_graphs = False
+
+    def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
+        cfg, fused = self._cfg, FastForms(self.group.gather)
+        if precision.name == "bf16" and self._generation < _AMPERE:
+            gpu = torch.cuda.get_device_name(self.device)
+            logger.warning(f"{gpu} has no tensor cores for bf16. --fp16 is several times faster")
+        if cfg.speed.compile:
+            self._compile(model)
+        elif not cfg.speed.no_gpu_kernels:
+            self.ops = self._checked_ops(model, DTYPES[precision.name], fused)
+        self.ops.fast_forms = fused
+        if _wants_graphs(cfg):
+            self._uses_graphs = fused.admit("graphs", partial(check_graphs, self.device))
+        # After some faults, such as a bad address, CUDA refuses all further work of the process.
+        if fault := fault_of(lambda: torch.ones(1, device=self.device).item()):
+            raise RunError(
+                f"a fused kernel has broken the GPU's context ({fault}).",
+                "Add --no-gpu-kernels --no-cuda-graphs.",
+            )
+        params = self._parameters(model, precision, num_sums)
+        if self._uses_graphs and cfg.speed.cuda_graphs:
+            params.exchanges_in_backward = False
+        return params
+
+    def _checked_ops(self, model: Transformer, dtype: torch.dtype, fused: FastForms) -> CudaOps:
+        """Enable each fused kernel that suits the model and passes its check on all workers."""
+        options, device, portable = model.options, self.device, self.ops.portable_attention_dropout
+        rdrop = bool(self._cfg.criterion.rdrop_alpha)
+        stacks = check.sizes_of(options, len(model.vocabulary.target), rdrop=rdrop)
+        ops = CudaOps(portable)
+        if fused.admit("triton", partial(import_module, "seqtrain.ops.cuda.triton_ops")):
+            from seqtrain.ops.cuda.triton_ops import TritonOps
+
+            ops = TritonOps(portable, dtype)
+        ops.fast_forms = fused
+        for name in check.OPERATIONS if "triton" in fused else ():
+            if name != "attention":
+                fused.admit(name, partial(check.check, name, ops, device, dtype, *stacks))
+
+        def check_attention() -> None:
+            check.check("attention", ops, device, dtype, *stacks)
+            if options.attention_dropout:
+                check.check_attention_dropout(ops, device, dtype, stacks[0])
+
+        head_widths = [sizes.width // sizes.heads for sizes in stacks]
+        has_flash = (
+            self._generation >= _AMPERE
+            and dtype != torch.float32
+            and all(width % 8 == 0 and width <= _WIDEST_FLASH_HEAD for width in head_widths)
+            and not (options.attention_dropout and portable)
+        )
+        if all(self.group.gather(has_flash)):
+            fused.admit("attention", check_attention)
+        return ops
+
+    def _single_worker_parameters(
+        self, model: Transformer, precision: Precision, num_sums: int
+    ) -> Parameters:
+        return Parameters(model, precision, self.device, num_sums, GPU_BUFFER_BYTES)
+
+    def capture(self, step: Step) -> Step:
+        if not self._uses_graphs:
+            return step
+        return cast(Step, CudaGraphs(step, compiles_shapes=self.compilations() is not None))
+
+    def transfer(self, batches: Sequence[Batch]) -> Batch:
+        (batch,) = batches
+        if "attention" in self.ops.fast_forms:
+            batch = flatten(batch, few_sizes=self._uses_graphs)
+        return _to_device(batch, self.device)
+
+    def debug_report(self) -> str:
+        return torch.cuda.memory_summary(self.device, abbreviated=True)
 
 
 def open_device(device: torch.device) -> None:
@@ -42,65 +134,7 @@ def open_device(device: torch.device) -> None:
         ) from None
 
 
-def generation(device: torch.device) -> int:
-    return torch.cuda.get_device_capability(device)[0]
-
-
-def warn_of_slow_precision(device: torch.device, precision: Precision) -> None:
-    if precision.name == "bf16" and generation(device) < AMPERE:
-        name = torch.cuda.get_device_name(device)
-        logger.warning(f"{name} has no tensor cores for bf16. --fp16 is several times faster on it")
-
-
-def checked_ops(
-    model: Transformer,
-    precision: Precision,
-    device: torch.device,
-    forms: FastForms,
-    *,
-    portable_attention_dropout: bool,
-    rdrop: bool,
-) -> CudaOps:
-    """With every fast form that suits the model, and agrees with its reference on all workers."""
-    options, dtype = model.options, DTYPES[precision.name]
-    stacks = check.sizes_of(options, len(model.vocabulary.target), rdrop=rdrop)
-    ops = CudaOps(portable_attention_dropout)
-    if forms.admit("triton", partial(import_module, "seqtrain.ops.cuda.triton_ops")):
-        from seqtrain.ops.cuda.triton_ops import TritonOps
-
-        ops = TritonOps(portable_attention_dropout, dtype)
-    ops.fast_forms = forms
-    for name in check.OPERATIONS if "triton" in forms else ():
-        if name != "attention":
-            forms.admit(name, partial(check.check, name, ops, device, dtype, *stacks))
-
-    def check_attention() -> None:
-        check.check("attention", ops, device, dtype, *stacks)
-        if options.attention_dropout:
-            check.check_attention_dropout(ops, device, dtype, stacks[0])
-
-    heads = [sizes.width // sizes.heads for sizes in stacks]
-    has_flash = (
-        generation(device) >= AMPERE
-        and dtype != torch.float32
-        and all(head % 8 == 0 and head <= _WIDEST_FLASH_HEAD for head in heads)
-        and not (options.attention_dropout and portable_attention_dropout)
-    )
-    if forms.holds_everywhere(has_flash):
-        forms.admit("attention", check_attention)
-    return ops
-
-
-def require_sound_context(device: torch.device) -> None:
-    """After some faults, such as a bad address, CUDA refuses all further work of the process."""
-    if fault := fault_of(lambda: torch.ones(1, device=device).item()):
-        raise RunError(
-            f"a fast form has broken the GPU's context ({fault}).",
-            "Add --no-gpu-kernels --no-cuda-graphs.",
-        )
-
-
-def wants_graphs(cfg: TrainConfig) -> bool:
+def _wants_graphs(cfg: TrainConfig) -> bool:
     """Unless the user says, wherever shapes are fixed and a step needs nothing of the host."""
     if "cuda_graphs" in cfg.explicit:
         return cfg.speed.cuda_graphs
@@ -109,7 +143,7 @@ def wants_graphs(cfg: TrainConfig) -> bool:
     return has_fixed_shapes and not (needs_host or cfg.speed.compile)
 
 
-def to_device(batch: Batch, device: torch.device) -> Batch:
+def _to_device(batch: Batch, device: torch.device) -> Batch:
     """As one copy from pinned memory, which waits for nothing."""
     leaves, structure = tree_flatten(batch)
     # Those of odd sizes come last, so that the others start at aligned addresses.

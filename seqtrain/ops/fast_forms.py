@@ -25,9 +25,6 @@ class FastForms:
     def __contains__(self, name: str) -> bool:
         return self.outcomes.get(name, False)
 
-    def holds_everywhere(self, condition: bool) -> bool:
-        return all(self._gather(condition))
-
     def admit(self, name: str, check: Callable[[], object]) -> bool:
         """All workers call this together. `check` runs the form, and raises if it is wrong."""
         if name in self.outcomes:

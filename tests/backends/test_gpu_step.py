@@ -53,7 +53,7 @@ def test_a_graph_that_cannot_be_compiled_names_the_remedy(data, tmp_path, direct
 @pytest.fixture
 def fused_dropout(monkeypatch):
     """The CPU takes a GPU's kernels, whose attention dropout is torch's own."""
-    monkeypatch.setattr("seqtrain.backends.native.COps", partial(CudaOps, False))
+    monkeypatch.setattr("seqtrain.backends.cpu.COps", partial(CudaOps, False))
     return "--cpu --attention-dropout 0.5"
 
 

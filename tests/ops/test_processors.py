@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from seqtrain.backends import native
+from seqtrain.backends import cpu
 from seqtrain.ops.cpu import torch_ops
 from tests.support.commands import TINY, curve, seqtrain
 
@@ -28,7 +28,7 @@ def test_onednn_gives_the_same_curve(data, tmp_path, monkeypatch, flags):
 
 
 def test_bf16_products_agree_with_widened_ones(data, tmp_path, monkeypatch):
-    monkeypatch.setattr(native, "has_fast_bf16", lambda: True)
+    monkeypatch.setattr(cpu, "has_fast_bf16", lambda: True)
     flags = ("--precision", "auto", "--optimizer", "muon")
     real, widened = curves_with_and_without("has_fast_bf16", data, tmp_path, monkeypatch, *flags)
     assert real == pytest.approx(widened, rel=2e-2)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from seqtrain.backends.base import SingleProcess
-from seqtrain.backends.native import NativeBackend
+from seqtrain.backends.cpu import CpuBackend
 from seqtrain.config.resolve import grouped, parse_train_settings
 from seqtrain.model.base import UsesOps
 from seqtrain.model.embeddings import Embedding
@@ -48,7 +48,9 @@ class TracedParameters(Parameters):
         return self.trained
 
 
-class BareBackend(NativeBackend):
+class BareBackend(CpuBackend):
+    """Puts the parameters on any device, and leaves the model its own operations."""
+
     def __init__(self, device, options, traced):
         super().__init__(device, SingleProcess(), options)
         self._kind = TracedParameters if traced else Parameters
