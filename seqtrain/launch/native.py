@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from seqtrain.backends.base import Backend, SingleProcess
-from seqtrain.backends.native import DistributedBackend, NativeBackend
+from seqtrain.backends.native import native_backend
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import InputError, SeqtrainError
 from seqtrain.launch.failures import Failure
@@ -45,7 +45,7 @@ def run_workers(work: Callable[[Backend], None], options: DistributedOptions) ->
             warn_of_unused_gpus([(socket.gethostname(), gpus)], options)
         with StopSignals() as signals:
             device = choose_device(options, options.device_id or 0)
-            work(NativeBackend(device, SingleProcess(signals.received), options))
+            work(native_backend(device, SingleProcess(signals.received), options))
         return
     server = serve(placement.address) if placement.serves else None
     if server is not None:
@@ -151,7 +151,7 @@ class _Worker:
             device = self._choose_device(group.rank)
             with group.may_wait():
                 self._init_torch_distributed(group, device)
-            self.work(DistributedBackend(device, group, self.options))
+            self.work(native_backend(device, group, self.options))
         # Not after a failure: closing would wait for collectives that never end.
         dist.destroy_process_group()
 

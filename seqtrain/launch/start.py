@@ -29,7 +29,7 @@ def single_backend(options: DeviceOptions) -> Backend:
         return single_backend(options)
 
     from seqtrain.backends.base import SingleProcess
-    from seqtrain.backends.native import NativeBackend
+    from seqtrain.backends.native import native_backend
     from seqtrain.launch.placement import choose_device
 
-    return NativeBackend(choose_device(options), SingleProcess(), options)
+    return native_backend(choose_device(options), SingleProcess(), options)

@@ -10,7 +10,7 @@ import sacrebleu
 import torch
 
 from seqtrain.backends.base import SingleProcess
-from seqtrain.backends.native import NativeBackend
+from seqtrain.backends.native import native_backend
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.config.data import BatchOptions, DataOptions
 from seqtrain.config.devices import DistributedOptions
@@ -153,7 +153,7 @@ def test_workers_send_a_few_numbers_and_no_text(pieces, trained, name, batch_siz
     sent, barrier = [None] * 3, Barrier(3)
 
     def score(rank):
-        backend = NativeBackend(torch.device("cpu"), SingleProcess(), DistributedOptions())
+        backend = native_backend(torch.device("cpu"), SingleProcess(), DistributedOptions())
         backend.name, backend.group = name, Threads(rank, sent, barrier)
         validator = BleuValidator(options, models[rank].vocabulary)
         return validator.score(models[rank], backend, dataset, BatchOptions(batch_size=batch_size))

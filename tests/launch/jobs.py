@@ -14,7 +14,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from seqtrain.backends.native import DistributedBackend
+from seqtrain.backends.native import native_backend
 from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.cli.main import exit_status_of
 from seqtrain.cli.train import main as train
@@ -34,16 +34,20 @@ class Training:
     """Called with the backend before each of its batches, from the first update on."""
 
 
-class Observed(DistributedBackend):
+class Observed:
     """Records the pairs that it is given and the all-reduces that it starts."""
 
     def __init__(self, backend, settings, fault):
-        super().__init__(backend.device, backend.group, settings)
+        self._backend = native_backend(backend.device, backend.group, settings)
+        self._options = settings
         self.fault, self.pairs, self.sums = fault, [], []
         self.updates = self.scatters = 0
 
+    def __getattr__(self, name):
+        return getattr(self._backend, name)
+
     def prepare(self, model, *rest):
-        self.params = params = super().prepare(model, *rest)
+        self.params = params = self._backend.prepare(model, *rest)
         reduce = params.all_reduce
         if self._options.fully_sharded:
             model.decoder.layers[0].set_all_reduce_hook(self._count_scatter)
@@ -65,7 +69,7 @@ class Observed(DistributedBackend):
                 self.fault(self, batch)
             firsts = (batch.target.segments > 0) & (batch.target.positions == 0)
             self.pairs += batch.target.sentences[firsts].tolist()
-        return super().transfer(batches)
+        return self._backend.transfer(batches)
 
     def all_reduce(self, original, tensor, **options):
         in_backward = torch._C._current_graph_task_id() >= 0

@@ -9,7 +9,7 @@ import torch
 
 from seqtrain import parse_args
 from seqtrain.backends.base import SingleProcess
-from seqtrain.backends.native import NativeBackend
+from seqtrain.backends.native import native_backend
 from seqtrain.config.resolve import grouped
 from seqtrain.data.task import TranslationTask
 from seqtrain.train.callbacks import Callback
@@ -45,7 +45,7 @@ def test_a_criterion_is_one_new_file(data, tmp_path, monkeypatch):
 def trainer_for(data, folder, *flags, task=TranslationTask, callbacks=()):
     words = data, *TINY, "--no-save", "--save-dir", folder, "--batch-size", 40, *flags
     cfg = grouped(parse_args([str(word) for word in words]))
-    backend = NativeBackend(torch.device("cpu"), SingleProcess(), cfg.distributed)
+    backend = native_backend(torch.device("cpu"), SingleProcess(), cfg.distributed)
     return build_trainer(cfg, backend, task(cfg), callbacks=callbacks)[0]
 
 
