@@ -35,7 +35,7 @@ class EagerBackend(ABC):
         if cfg.model.checkpoint_activations:  # A recomputed layer must drop the same elements.
             self.ops.portable_attention_dropout = True
 
-    def mark_step(self) -> None:
+    def mark_step(self) -> None:  # noqa: B027
         """Do nothing, as eager operations have already started."""
 
     def compilations(self) -> int | None:

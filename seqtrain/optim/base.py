@@ -2,17 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from seqtrain.config.optim import OptimizerOptions
 from seqtrain.errors import InputError
-from seqtrain.optim.fused import Formula, FusedUpdate, check_update
+from seqtrain.model.layers import Linear
+from seqtrain.model.transformer import Transformer
+from seqtrain.ops.fast_forms import require_agreement
+from seqtrain.ops.reference import Ops
+from seqtrain.optim.fused import Formula, FusedUpdate
 from seqtrain.optim.master import (
     FlatParameter,
     MasterParameter,
@@ -89,12 +93,9 @@ class Optimizer(ABC):
         return [[parameter] for parameter in parameters]
 
     def _fused_updates(self, flat: list[FlatParameter]) -> dict[FlatParameter, FusedUpdate]:
-        params, formula, forms = self._params, self.formula(), self._params.model.ops.fast_forms
-        if formula is None or "triton" not in forms:
-            return {}
-        if not forms.admit(
-            "update", partial(check_update, partial(type(self), self.options), params)
-        ):
+        params, formula, fused = self._params, self.formula(), self._params.model.ops.fast_forms
+        check = partial(_check_fused_update, partial(type(self), self.options), params)
+        if formula is None or "triton" not in fused or not fused.admit("update", check):
             return {}
         return {b: FusedUpdate(b, params, formula, self.options.weight_decay) for b in flat}
 
@@ -217,3 +218,27 @@ def _pick(values: Tensor, numbers: int | Tensor) -> Tensor:
     if isinstance(numbers, int):
         return values[numbers]
     return values.index_select(0, numbers.flatten()).view_as(numbers)
+
+
+def _check_fused_update(optimizer_of: Callable[[Parameters], Optimizer], like: Parameters) -> None:
+    """Three steps of a small layer on the device and on the CPU. In fp16 the second is skipped."""
+
+    def trained(device: torch.device, ops: Ops) -> list[Tensor]:
+        layer, generator = Linear(48, 50), torch.Generator().manual_seed(0)
+        layer.ops = ops
+        for weight in layer.parameters():
+            weight.detach().normal_(generator=generator)
+        params = Parameters(cast(Transformer, layer), like.precision, device, num_sums=0)
+        optimizer, key = optimizer_of(params), torch.ones(1, dtype=torch.int32).to(device)
+        for number in (1, 2, 3):
+            for parameter in params.trained:
+                parameter.grad.copy_(torch.randn(parameter.grad.shape, generator=generator))
+            values = 0.5, float(number), number != 2, 0.75
+            lr, count, finite, factor = (torch.tensor(value).to(device) for value in values)
+            inputs = StepInputs(lr, count, finite if like.precision.scales_loss else None)
+            optimizer.step(inputs, key, factor)
+        states = [tensor for state in optimizer.state_dict().values() for tensor in state.values()]
+        return [*states, *(tensor for p in params.trained for tensor in (p.value, p.weight))]
+
+    found, expected = trained(like.device, like.model.ops), trained(torch.device("cpu"), Ops())
+    require_agreement(found, expected, like.precision.dtype)

@@ -3,21 +3,13 @@
 The kernel also divides and clips the gradient, skips an overflow, and rounds into the model.
 """
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from seqtrain.model.layers import Linear
-from seqtrain.model.transformer import Transformer
-from seqtrain.ops.fast_forms import require_agreement
-from seqtrain.ops.reference import Ops
 from seqtrain.optim.master import ALIGNMENT, FlatParameter, State, StepInputs, padded_size
 from seqtrain.optim.parameters import Parameters
-
-if TYPE_CHECKING:
-    from seqtrain.optim.base import Optimizer
 
 
 class Formula(NamedTuple):
@@ -74,27 +66,3 @@ class FusedUpdate:
             BLOCK=kernels.TILE,
             num_warps=kernels.WARPS,
         )
-
-
-def check_update(optimizer_of: Callable[[Parameters], "Optimizer"], like: Parameters) -> None:
-    """Three steps of a small layer on the device and on the CPU. In fp16 the second is skipped."""
-
-    def trained(device: torch.device, ops: Ops) -> list[Tensor]:
-        layer, generator = Linear(48, 50), torch.Generator().manual_seed(0)
-        layer.ops = ops
-        for weight in layer.parameters():
-            weight.detach().normal_(generator=generator)
-        params = Parameters(cast(Transformer, layer), like.precision, device, num_sums=0)
-        optimizer, key = optimizer_of(params), torch.ones(1, dtype=torch.int32).to(device)
-        for number in (1, 2, 3):
-            for parameter in params.trained:
-                parameter.grad.copy_(torch.randn(parameter.grad.shape, generator=generator))
-            values = 0.5, float(number), number != 2, 0.75
-            lr, count, finite, factor = (torch.tensor(value).to(device) for value in values)
-            inputs = StepInputs(lr, count, finite if like.precision.scales_loss else None)
-            optimizer.step(inputs, key, factor)
-        states = [tensor for state in optimizer.state_dict().values() for tensor in state.values()]
-        return [*states, *(tensor for p in params.trained for tensor in (p.value, p.weight))]
-
-    found, expected = trained(like.device, like.model.ops), trained(torch.device("cpu"), Ops())
-    require_agreement(found, expected, like.precision.dtype)
