@@ -22,7 +22,7 @@ from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops import check
 from seqtrain.ops.cuda.torch_ops import CudaOps
-from seqtrain.ops.fast_forms import FastForms, fault_of
+from seqtrain.ops.fused_kernels import FusedKernels, fault_of
 from seqtrain.optim.parameters import GPU_BUFFER_BYTES, Parameters
 from seqtrain.optim.precision import Precision
 
@@ -44,7 +44,7 @@ class CudaBackend(EagerBackend):
         self._uses_graphs = False
 
     def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
-        cfg, fused = self._cfg, FastForms(self.group.gather)
+        cfg, fused = self._cfg, FusedKernels(self.group.gather)
         if precision.name == "bf16" and self._generation < _AMPERE:
             gpu = torch.cuda.get_device_name(self.device)
             logger.warning(f"{gpu} has no tensor cores for bf16. --fp16 is several times faster")
@@ -52,7 +52,7 @@ class CudaBackend(EagerBackend):
             self._compile(model)
         elif not cfg.speed.no_gpu_kernels:
             self.ops = self._checked_ops(model, DTYPES[precision.name], fused)
-        self.ops.fast_forms = fused
+        self.ops.fused_kernels = fused
         if _wants_graphs(cfg):
             self._uses_graphs = fused.admit("graphs", partial(check_graphs, self.device))
         # After some faults, such as a bad address, CUDA refuses all further work of the process.
@@ -66,7 +66,7 @@ class CudaBackend(EagerBackend):
             params.exchanges_in_backward = False
         return params
 
-    def _checked_ops(self, model: Transformer, dtype: torch.dtype, fused: FastForms) -> CudaOps:
+    def _checked_ops(self, model: Transformer, dtype: torch.dtype, fused: FusedKernels) -> CudaOps:
         """Enable each fused kernel that suits the model and passes its check on all workers."""
         options, device, portable = model.options, self.device, self.ops.portable_attention_dropout
         rdrop = bool(self._cfg.criterion.rdrop_alpha)
@@ -76,7 +76,7 @@ class CudaBackend(EagerBackend):
             from seqtrain.ops.cuda.triton_ops import TritonOps
 
             ops = TritonOps(portable, dtype)
-        ops.fast_forms = fused
+        ops.fused_kernels = fused
         for name in check.OPERATIONS if "triton" in fused else ():
             if name != "attention":
                 fused.admit(name, partial(check.check, name, ops, device, dtype, *stacks))
@@ -109,7 +109,7 @@ class CudaBackend(EagerBackend):
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         (batch,) = batches
-        if "attention" in self.ops.fast_forms:
+        if "attention" in self.ops.fused_kernels:
             batch = flatten(batch, few_sizes=self._uses_graphs)
         return _to_device(batch, self.device)
 
@@ -124,7 +124,7 @@ def open_device(device: torch.device) -> None:
         torch.ones(1, device=device).add_(1).item()
     except (RuntimeError, AssertionError) as error:
         if is_out_of_memory(error):
-            remedy = "See with nvidia-smi who uses it, or choose another by CUDA_VISIBLE_DEVICES."
+            remedy = "See what uses it with nvidia-smi, or set CUDA_VISIBLE_DEVICES to another."
             raise RunError(f"GPU {device.index} has no free memory.", remedy) from None
         raise InputError(
             f"torch {torch.__version__}, built for CUDA {torch.version.cuda}, cannot use GPU "
@@ -147,11 +147,11 @@ def _to_device(batch: Batch, device: torch.device) -> Batch:
     """As one copy from pinned memory, which waits for nothing."""
     leaves, structure = tree_flatten(batch)
     # Those of odd sizes come last, so that the others start at aligned addresses.
-    places = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
-    places.sort(key=lambda i: leaves[i].dim() == 1)
-    joined = torch.cat([leaves[i].flatten() for i in places]).pin_memory()
-    parts = joined.to(device, non_blocking=True).split([leaves[i].numel() for i in places])
-    for i, part in zip(places, parts, strict=True):
+    indices = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
+    indices.sort(key=lambda i: leaves[i].dim() == 1)
+    joined = torch.cat([leaves[i].flatten() for i in indices]).pin_memory()
+    parts = joined.to(device, non_blocking=True).split([leaves[i].numel() for i in indices])
+    for i, part in zip(indices, parts, strict=True):
         leaves[i] = part.view(leaves[i].shape)
     moved: Batch = tree_unflatten(leaves, structure)
     return moved

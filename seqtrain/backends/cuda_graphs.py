@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from seqtrain.ops.fast_forms import require_agreement
+from seqtrain.ops.fused_kernels import require_agreement
 
 # These compile, tune and allocate, none of which may happen during a capture.
 _WARM_UP_CALLS = 2

@@ -23,7 +23,7 @@ from seqtrain.optim.precision import Precision
 
 class _Message(NamedTuple):
     tensor: Tensor
-    travelling: Tensor
+    payload: Tensor
     work: dist.Work
 
 
@@ -83,8 +83,8 @@ class DataParallel(Parameters):
             self._send(buffer.grad)
 
     def _send(self, tensor: Tensor) -> None:
-        travelling = tensor.bfloat16() if self._sends_bf16 else tensor
-        self._sent.append(_Message(tensor, travelling, dist.all_reduce(travelling, async_op=True)))
+        payload = tensor.bfloat16() if self._sends_bf16 else tensor
+        self._sent.append(_Message(tensor, payload, dist.all_reduce(payload, async_op=True)))
 
     def start_over(self) -> bool:
         return not self._sent and super().start_over()
@@ -106,10 +106,10 @@ class DataParallel(Parameters):
 
     def _wait(self) -> None:
         sent, self._sent = self._sent, []
-        for tensor, travelling, work in sent:
+        for tensor, payload, work in sent:
             work.wait()
-            if travelling is not tensor:
-                tensor.copy_(travelling)
+            if payload is not tensor:
+                tensor.copy_(payload)
 
 
 class ZeroDataParallel(DataParallel):
@@ -140,8 +140,10 @@ class ZeroDataParallel(DataParallel):
         for parameter, owner in self._owner.items():
             if owner != group.rank:
                 parameter.master = None
-        self._own_indices = [i for i, p in enumerate(self.trained) if self._owner[p] == group.rank]
-        self._own_places = torch.tensor(self._own_indices, dtype=torch.int64, device=device)
+        self._owned_indices = [
+            i for i, p in enumerate(self.trained) if self._owner[p] == group.rank
+        ]
+        self._owned_on_device = torch.tensor(self._owned_indices, dtype=torch.int64, device=device)
 
     def _flatten(self, buffer_bytes: float) -> list[MasterParameter]:
         owners = balance([parameter.weight.numel() for parameter in self.trained], self._group.size)
@@ -152,14 +154,16 @@ class ZeroDataParallel(DataParallel):
         return self._owner[parameter], super()._buffer_kind(parameter)
 
     @property
-    def own_buffers(self) -> list[MasterParameter]:
+    def owned_buffers(self) -> list[MasterParameter]:
         return [buffer for buffer in self.buffers if self._owner[buffer] == self._group.rank]
 
     def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
         """Each from its owner, who alone has the master."""
         norms = torch.zeros(len(tensors), device=self.device)
-        if self._own_indices:
-            norms[self._own_places] = super().norms([tensors[i] for i in self._own_indices], order)
+        if self._owned_indices:
+            norms[self._owned_on_device] = super().norms(
+                [tensors[i] for i in self._owned_indices], order
+            )
         dist.all_reduce(norms)
         return norms
 
@@ -176,8 +180,10 @@ class ZeroDataParallel(DataParallel):
             work.wait()
 
     def gather(self, states: Mapping[str, State]) -> dict[str, State]:
-        own = {name: {kind: t.shape for kind, t in state.items()} for name, state in states.items()}
-        shapes = {name: kinds for part in self._group.gather(own) for name, kinds in part.items()}
+        local = {
+            name: {kind: t.shape for kind, t in state.items()} for name, state in states.items()
+        }
+        shapes = {name: kinds for part in self._group.gather(local) for name, kinds in part.items()}
         whole: dict[str, State] = {}
         for parameter in self.trained:
             name, state = parameter.name, whole.setdefault(parameter.name, {})
@@ -213,22 +219,22 @@ def _all_reduce_rows(sparse: SparseParameter) -> None:
     sparse.coalesce()
     counts = torch.cat(all_gather_rows(sparse.rows.new_tensor([len(sparse.rows)]), 1)).tolist()
 
-    def of_each_worker(own: Tensor) -> list[Tensor]:
-        parts = all_gather_rows(own, max(1, *counts))
+    def gather_unpadded(local: Tensor) -> list[Tensor]:
+        parts = all_gather_rows(local, max(1, *counts))
         return [part[:count] for part, count in zip(parts, counts, strict=True)]
 
-    ids, grads = of_each_worker(sparse.rows), of_each_worker(sparse.grad)
-    sparse.rows, places = torch.cat(ids).unique(return_inverse=True)
+    ids, grads = gather_unpadded(sparse.rows), gather_unpadded(sparse.grad)
+    sparse.rows, indices = torch.cat(ids).unique(return_inverse=True)
     sparse.grad = sparse.grad.new_zeros(len(sparse.rows), sparse.grad.shape[1])
     # One worker's rows at a time: none repeats, so even a GPU adds them in the same order for all.
-    for own_places, own_grads in zip(places.split(counts), grads, strict=True):
-        sparse.grad.index_add_(0, own_places, own_grads)
+    for worker_indices, worker_grads in zip(indices.split(counts), grads, strict=True):
+        sparse.grad.index_add_(0, worker_indices, worker_grads)
 
 
-def all_gather_rows(own: Tensor, rows: int) -> list[Tensor]:
+def all_gather_rows(local: Tensor, rows: int) -> list[Tensor]:
     """Every worker's tensor, each padded to `rows`."""
-    padded = own.new_zeros(rows, *own.shape[1:])
-    padded[: len(own)] = own
+    padded = local.new_zeros(rows, *local.shape[1:])
+    padded[: len(local)] = local
     parts = [torch.empty_like(padded) for _ in range(dist.get_world_size())]
     dist.all_gather(parts, padded)
     return parts

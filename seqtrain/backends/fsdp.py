@@ -28,12 +28,12 @@ class ShardedParameter(MasterParameter):
     """`weight` has the whole shape; master and gradient are this worker's rows."""
 
     def __init__(self, name: str, weight: Tensor) -> None:
-        super().__init__(name, weight, _own_rows(weight))
+        super().__init__(name, weight, _local_shard(weight))
 
     def refresh(self) -> None:
         # FSDP2 may move the shard at its first forward pass, and makes the gradient anew.
-        self.master = _own_rows(self.weight)
-        self.grad = self._zeros() if self.weight.grad is None else _own_rows(self.weight.grad)
+        self.master = _local_shard(self.weight)
+        self.grad = self._zeros() if self.weight.grad is None else _local_shard(self.weight.grad)
 
     def zero_grad(self) -> None:
         self.grad = self.grad.new_zeros(0)
@@ -99,16 +99,16 @@ class FullySharded(Parameters):
         return powers ** (1 / order)
 
     def _place(self, whole: Tensor) -> Tensor:
-        share = _share(len(whole))
-        return super()._place(whole[dist.get_rank() * share :][:share])
+        rows = _shard_rows(len(whole))
+        return super()._place(whole[dist.get_rank() * rows :][:rows])
 
     def gather(self, states: Mapping[str, State]) -> dict[str, State]:
-        def whole_of(name: str, own: Tensor) -> Tensor:
-            whole = _join_rows(own, self._rows[name])
+        def gather_tensor(name: str, shard: Tensor) -> Tensor:
+            whole = _join_rows(shard, self._rows[name])
             return cpu_copy(whole) if dist.get_rank() == 0 else torch.empty(0)
 
         return {
-            name: {kind: whole_of(name, tensor) for kind, tensor in state.items()}
+            name: {kind: gather_tensor(name, tensor) for kind, tensor in state.items()}
             for name, state in states.items()
         }
 
@@ -117,24 +117,24 @@ class FullySharded(Parameters):
         """A plain copy, since workers take unequal numbers of steps through it."""
         try:
             for name, parameter in self._unsharded.named_parameters():
-                own = _own_rows(self._shards[name]).to(self.precision.dtype)
-                parameter.data = _join_rows(own, self._rows[name])
+                shard = _local_shard(self._shards[name]).to(self.precision.dtype)
+                parameter.data = _join_rows(shard, self._rows[name])
             yield self._unsharded
         finally:
             for parameter in self._unsharded.parameters():
                 parameter.data = parameter.new_empty(0)
 
 
-def _own_rows(sharded: Tensor) -> Tensor:
+def _local_shard(sharded: Tensor) -> Tensor:
     assert isinstance(sharded, DTensor)
     with torch.no_grad():
         return sharded.to_local().detach()
 
 
-def _share(rows: int) -> int:
+def _shard_rows(rows: int) -> int:
     """The rows of each worker, as torch.chunk cuts them: the last may get fewer, or none."""
     return -(-rows // dist.get_world_size())
 
 
-def _join_rows(own: Tensor, rows: int) -> Tensor:
-    return torch.cat(all_gather_rows(own, _share(rows)))[:rows]
+def _join_rows(shard: Tensor, rows: int) -> Tensor:
+    return torch.cat(all_gather_rows(shard, _shard_rows(rows)))[:rows]

@@ -29,7 +29,9 @@ _MOST_PARAMETERS = 16_000_000
 def suits_two_threads(cfg: TrainConfig, model: Transformer) -> bool:
     """A plug-in's criterion may not be thread-safe, and a probe's hooks are on one model only."""
     is_small = sum(parameter.numel() for parameter in model.parameters()) <= _MOST_PARAMETERS
-    is_dense = not any(isinstance(each, Embedding) and each.sparse for each in model.modules())
+    is_dense = not any(
+        isinstance(module, Embedding) and module.sparse for module in model.modules()
+    )
     is_plain = cfg.criterion.criterion in CROSS_ENTROPIES and cfg.probe.probe_layers is None
     halves = torch.get_num_threads() % 2 == 0
     return halves and is_small and is_dense and is_plain and not cfg.speed.compile
@@ -50,11 +52,11 @@ class ThreadParallel(Parameters):
         *,
         validation_decodes: bool,
     ) -> None:
-        shared = model.ops, model.vocabulary
-        twin = copy.deepcopy(model, {id(each): each for each in shared})
+        shared = {id(part): part for part in (model.ops, model.vocabulary)}
+        replica = copy.deepcopy(model, shared)
         super().__init__(model, precision, device, num_sums)
-        self._replica = Parameters(twin, precision, device, num_sums)
-        for weight, original in zip(twin.parameters(), model.parameters(), strict=True):
+        self._replica = Parameters(replica, precision, device, num_sums)
+        for weight, original in zip(replica.parameters(), model.parameters(), strict=True):
             weight.data = original.data
         self._threads, self._validation_decodes = torch.get_num_threads(), validation_decodes
         self._helper: ThreadPoolExecutor | None = None
@@ -89,7 +91,7 @@ class ThreadParallel(Parameters):
             add(self, batch)
             return
         first, second = split_rows(batch)
-        self._side_by_side(partial(add, self, first), partial(add, self._replica, second))
+        self._in_parallel(partial(add, self, first), partial(add, self._replica, second))
 
     def share_groups(self, step: Callable[[Group], None], groups: Sequence[Group]) -> None:
         halves = iter([half for group in groups for half in (group[::2], group[1::2]) if half])
@@ -99,7 +101,7 @@ class ThreadParallel(Parameters):
             for half in halves:  # one iterator, so whichever thread is free takes the next
                 step(half)
 
-        self._side_by_side(take_turns, take_turns)
+        self._in_parallel(take_turns, take_turns)
 
     def all_reduce(self) -> None:
         self.sums.add_(self._replica.sums)
@@ -107,17 +109,17 @@ class ThreadParallel(Parameters):
             buffer.grad.add_(other.grad)
 
     def zero_grad(self) -> None:
-        self._side_by_side(super().zero_grad, self._replica.zero_grad)
+        self._in_parallel(super().zero_grad, self._replica.zero_grad)
 
-    def _side_by_side(self, here: Callable[[], None], there: Callable[[], None]) -> None:
+    def _in_parallel(self, on_caller: Callable[[], None], on_helper: Callable[[], None]) -> None:
         """Outside `training`, one after the other."""
         if self._helper is None:
-            here()
-            there()
+            on_caller()
+            on_helper()
             return
-        other = self._helper.submit(there)
+        other = self._helper.submit(on_helper)
         try:
-            here()
+            on_caller()
         finally:
             wait([other])  # or after an error it would go on adding to the gradients
         other.result()

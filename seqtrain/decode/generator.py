@@ -104,26 +104,26 @@ class SequenceGenerator:
 
     def decode_batches(self, batches: Iterable[Sequence[Source]]) -> Iterator[Decoded]:
         """As in fairseq, --max-len-a counts a batch's longest source. Short batches come first."""
-        return self._decode_all(map(self._under_one_limit, batches), ascending=True)
+        return self._decode_all(map(self._with_shared_length_limit, batches), ascending=True)
 
     def decode_each(self, sources: Sequence[Source]) -> Iterator[Decoded]:
         """A source's result does not depend on the other sources. The longest come first."""
-        return self._decode_all(self._by_length(sources), ascending=False)
+        return self._decode_all(self._batches_by_length(sources), ascending=False)
 
-    def _under_one_limit(self, batch: Sequence[Source]) -> list[_Sentence]:
+    def _with_shared_length_limit(self, batch: Sequence[Source]) -> list[_Sentence]:
         longest = max(len(source.ids) for source in batch)
         return [self._with_request(source, longest) for source in batch]
 
-    def _by_length(self, sources: Sequence[Source]) -> Iterator[list[_Sentence]]:
+    def _batches_by_length(self, sources: Sequence[Source]) -> Iterator[list[_Sentence]]:
         ranked = sorted(sources, key=lambda source: -len(source.ids))
         start = 0
         while start < len(ranked):
-            batch = ranked[start : start + self._rows_for(len(ranked[start].ids))]
+            batch = ranked[start : start + self._rows_per_batch(len(ranked[start].ids))]
             yield [self._with_request(source, len(source.ids)) for source in batch]
             start += len(batch)
 
     def _with_request(self, source: Source, counted_length: int) -> _Sentence:
-        longest = self._longest_for(counted_length)
+        longest = self._max_target_length(counted_length)
         return source, Request(source.number, longest, source.prefix, source.constraints)
 
     def _decode_all(
@@ -139,16 +139,19 @@ class SequenceGenerator:
             for decoded in results:
                 yield from decoded
 
-    def _longest_for(self, source_length: int) -> int:
+    def _max_target_length(self, source_length: int) -> int:
         positions = min(model.options.max_target_positions for model in self.models)
         return self.options.longest_translation(source_length, positions)
 
-    def _rows_for(self, source_length: int) -> int:
-        slots = source_length
+    def _rows_per_batch(self, source_length: int) -> int:
+        padded_tokens = source_length
         if self.backend.traces:
             # Here the cache is as long as a translation can get, so that counts too.
-            slots = max(_fixed_length(slots), self._longest_for(_fixed_length(slots)) + 1)
-        limits = [self.batch_size, self.max_tokens and max(1, self.max_tokens // slots)]
+            padded_tokens = max(
+                _fixed_length(padded_tokens),
+                self._max_target_length(_fixed_length(padded_tokens)) + 1,
+            )
+        limits = [self.batch_size, self.max_tokens and max(1, self.max_tokens // padded_tokens)]
         return min(limit for limit in limits if limit)
 
     def _decode(self, batch: list[_Sentence], cancelled: Event | None = None) -> list[Decoded]:
@@ -188,7 +191,7 @@ class SequenceGenerator:
         self, sources: Sequence[Source], requests: list[Request], length: int
     ) -> Iterator[list[Hypothesis]]:
         """One shape for each power of two of the source length. Filler rows end at once."""
-        rows = self._rows_for(length)
+        rows = self._rows_per_batch(length)
         eos = self.models[0].vocabulary.source.eos
         filler = dataclasses.replace(sources[0], ids=[eos], words=sources[0].words and [])
         for start in range(0, len(sources), rows):
@@ -210,7 +213,7 @@ class SequenceGenerator:
     ) -> list[list[Hypothesis]]:
         backend, shape = self.backend, (len(sources), length)
         if (search := self._searches.get(shape)) is None:
-            most_steps = self._longest_for(length) + 1
+            most_steps = self._max_target_length(length) + 1
             model = Ensemble(
                 self.models, self._projections, most_steps, self.options, backend, self.vocabulary
             )
@@ -219,7 +222,7 @@ class SequenceGenerator:
         # Inference mode makes each operation cheaper, but XLA cannot trace under it.
         with torch.no_grad() if backend.traces else torch.inference_mode():
             source = encoder_input(self.models, sources, length, backend.device, self.dropout_seed)
-            found = [each[: self.options.nbest] for each in search.run(source, requests, cancelled)]
+            found = [best[: self.options.nbest] for best in search.run(source, requests, cancelled)]
             return self._with_attention(sources, source, found) if self.aligns else found
 
     def _with_attention(
@@ -244,10 +247,10 @@ class SequenceGenerator:
             attention = torch.stack(by_model).mean(0)
             backend.mark_step()
             rows = attention.cpu().numpy()[:, len(start) - 1 :]
-            for own, source, h, weights in zip(aligned, sources, hypotheses, rows, strict=True):
+            for best, source, h, weights in zip(aligned, sources, hypotheses, rows, strict=True):
                 if h is not None:
                     weights = weights[: len(h.tokens), : len(source.ids)]
-                    own.append(dataclasses.replace(h, attention=weights))
+                    best.append(dataclasses.replace(h, attention=weights))
         return aligned
 
 
@@ -259,10 +262,10 @@ def encoder_input(
     dropout_seed: int | None = None,
 ) -> EncoderInput:
     ids, pad = [source.ids for source in sources], models[0].vocabulary.source.pad
-    spelled = (_spelled(model, sources, length) for model in models)
+    by_model = (_ngram_buckets(model, sources, length) for model in models)
     return EncoderInput(
         _side(ids, sources, pad, length, device),
-        [None if buckets is None else send(buckets, device) for buckets in spelled],
+        [None if buckets is None else send(buckets, device) for buckets in by_model],
         None if dropout_seed is None else send(step_key(dropout_seed, 0), device),
     )
 
@@ -313,10 +316,11 @@ class Ensemble:
         rows = self._backend.ops.search_block_rows(count * width, len(self.vocabulary.target))
         size = count if self._backend.traces else -(-rows // width)
         for blocks in zip(*(hidden.split(size) for hidden in states), strict=True):
-            each = list(map(self._log_probs, self._projections, blocks))
-            yield (
-                each[0] if len(each) == 1 else torch.stack(each).logsumexp(0) - math.log(len(each))
-            )
+            by_model = list(map(self._log_probs, self._projections, blocks))
+            if len(by_model) == 1:
+                yield by_model[0]
+            else:
+                yield torch.stack(by_model).logsumexp(0) - math.log(len(by_model))
 
     def drop(self, holes: Tensor, movers: Tensor, count: int) -> None:
         for decoder in self._decoders:
@@ -329,15 +333,15 @@ class Ensemble:
         return self._backend.ops.log_softmax(logits)
 
 
-def _spelled(model: Transformer, sources: Sequence[Source], length: int) -> Tensor | None:
+def _ngram_buckets(model: Transformer, sources: Sequence[Source], length: int) -> Tensor | None:
     """Unknown words included."""
-    bags = model.encoder.embed_ngrams
-    if bags is None or sources[0].words is None:
+    ngrams = model.encoder.embed_ngrams
+    if ngrams is None or sources[0].words is None:
         return None
     dictionary = model.vocabulary.source
     padding = [dictionary.symbols[dictionary.pad]] * length
     rows = ([*(source.words or ()), *padding][:length] for source in sources)
-    return bags.spell([word for row in rows for word in row]).unflatten(0, (-1, length))
+    return ngrams.hash_words([word for row in rows for word in row]).unflatten(0, (-1, length))
 
 
 def _even_parts(batch: list[_Sentence], most: int) -> list[list[_Sentence]]:

@@ -96,8 +96,8 @@ class SinusoidalPositions(nn.Module):
         super().__init__()
         half = width // 2
         first, steps = (FIRST_POSITION, half - 1) if layout == "fairseq" else (0, half)
-        rates = 10000.0 ** (-torch.arange(half, dtype=torch.float64) / max(steps, 1))
-        angles = (torch.arange(max_positions) + first)[:, None] * rates
+        frequencies = 10000.0 ** (-torch.arange(half, dtype=torch.float64) / max(steps, 1))
+        angles = (torch.arange(max_positions) + first)[:, None] * frequencies
         table = F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 2))
         self.register_buffer("table", table.float(), persistent=False)
 
@@ -131,7 +131,7 @@ def weighted_bag(rows: Tensor, weights: Tensor) -> Tensor:
 class NgramEmbedding(UsesOps, Seedable, nn.Module):
     """A word as a weighted bag of its hashed character n-grams."""
 
-    buckets_of: Tensor
+    token_buckets: Tensor
 
     def __init__(self, options: NgramOptions, dictionary: Dictionary, width: int) -> None:
         super().__init__()
@@ -139,13 +139,13 @@ class NgramEmbedding(UsesOps, Seedable, nn.Module):
         buckets = options.char_ngram_buckets
         self.table = Embedding(buckets, width, fixed_dtype=DTYPES[options.char_ngram_dtype])
         self.importance = Embedding(buckets, 1, fixed_dtype=torch.float32)
-        self.register_buffer("buckets_of", self.spell(dictionary.symbols), persistent=False)
+        self.register_buffer("buckets_of", self.hash_words(dictionary.symbols), persistent=False)
         self.reset_parameters()
 
     def reset_parameters(self, init: Init = UNSEEDED) -> None:
         nn.init.ones_(self.importance.weight)
 
-    def spell(self, words: Sequence[str]) -> Tensor:
+    def hash_words(self, words: Sequence[str]) -> Tensor:
         """[words, K] int32: each word's buckets, then NO_NGRAM."""
         options = self.options
         assert options.encoder_char_ngrams is not None
@@ -163,12 +163,12 @@ class NgramEmbedding(UsesOps, Seedable, nn.Module):
             row[: len(ngrams)] = [known[ngram] for ngram in ngrams]
         return torch.from_numpy(buckets)
 
-    def forward(self, tokens: Tensor, spelled: Tensor | None = None) -> Tensor:
+    def forward(self, tokens: Tensor, buckets: Tensor | None = None) -> Tensor:
         """tokens [B, S] -> [B, S, D] fp32. `spelled` [B, S, K] stands in for their buckets."""
-        if spelled is not None:
-            return self._bags(spelled)
+        if buckets is not None:
+            return self._bags(buckets)
         words, inverse = self.ops.unique(tokens.to(self.ops.index_dtype))
-        bags = self._bags(F.embedding(words, self.buckets_of))
+        bags = self._bags(F.embedding(words, self.token_buckets))
         return bags if inverse is None else F.embedding(inverse, bags)
 
     def _bags(self, buckets: Tensor) -> Tensor:

@@ -45,30 +45,30 @@ class _TargetCache:
     """Keys and values [B, H, slots, Dh] of all the hypotheses so far."""
 
     mask: Tensor  # [B, K, slots in view]
-    new_slots: Tensor | None
+    write_indices: Tensor | None
     """With fixed shapes, [K]: where this step's keys go. Otherwise they are last in view."""
 
-    def __init__(self, attention: Attention, like: Tensor, slots: int, *, fixed: bool) -> None:
+    def __init__(self, attention: Attention, like: Tensor, capacity: int, *, fixed: bool) -> None:
         """`like` [B, H, S, Dh] gives the other sizes, and the format."""
         self.weight, self.bias = fused_weights(attention.q_proj, attention.k_proj, attention.v_proj)
         rows, self._heads, _, head_width = like.shape
-        size = (rows, self._heads, slots, head_width)
+        size = (rows, self._heads, capacity, head_width)
         # Fixed shapes keep unwritten slots in view, and a mask cannot hide a NaN.
         blank = like.new_zeros if fixed else like.new_empty
         self.keys, self.values = blank(size), blank(size)
 
     def extend(self, projected: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         query, key, value = projected.unflatten(2, (3, self._heads, -1)).unbind(2)  # [B, K, H, Dh]
-        in_view = self.mask.shape[2]
-        if in_view > self.keys.shape[2]:
+        length = self.mask.shape[2]
+        if length > self.keys.shape[2]:
             self.keys = torch.cat([self.keys, torch.empty_like(self.keys)], dim=2)
             self.values = torch.cat([self.values, torch.empty_like(self.values)], dim=2)
         for cache, entries in ((self.keys, key), (self.values, value)):
-            if self.new_slots is None:
-                cache[:, :, in_view - query.shape[1] : in_view] = entries.transpose(1, 2)
+            if self.write_indices is None:
+                cache[:, :, length - query.shape[1] : length] = entries.transpose(1, 2)
             else:  # they hold zeros, and `index_copy_` would need int64
-                cache.index_add_(2, self.new_slots, entries.transpose(1, 2))
-        return query, self.keys[:, :, :in_view], self.values[:, :, :in_view], self.mask
+                cache.index_add_(2, self.write_indices, entries.transpose(1, 2))
+        return query, self.keys[:, :, :length], self.values[:, :, :length], self.mask
 
 
 class IncrementalDecoder:
@@ -89,33 +89,35 @@ class IncrementalDecoder:
         self._key, self._sentences = key, source.sentences[:, :1, None].clone()  # [B, 1, 1]
         self._position = memory.new_zeros((1, 1), dtype=decoder.ops.index_dtype)
         rows, length = source.tokens.shape
-        slots = beam * (fixed_steps or length + 4)
+        capacity = beam * (fixed_steps or length + 4)
         padding = F.pad(source.segments, (0, -length % _KEY_MULTIPLE))[:, None, :] == 0
         self._source_mask = torch.zeros_like(padding, dtype=memory.dtype)
         self._source_mask.masked_fill_(padding, -torch.inf)
-        self._ancestry = memory.new_full((rows, beam, slots if self._fixed else 0), -torch.inf)
+        self._ancestry = memory.new_full((rows, beam, capacity if self._fixed else 0), -torch.inf)
         self._caches: list[tuple[_TargetCache, _SourceCache]] = []
         for layer in decoder.layers:
             assert isinstance(layer, TransformerLayer)
-            of_source = _SourceCache(layer.encoder_attn, memory)
-            of_target = _TargetCache(layer.self_attn, of_source.keys, slots, fixed=self._fixed)
-            self._caches.append((of_target, of_source))
+            source_cache = _SourceCache(layer.encoder_attn, memory)
+            target_cache = _TargetCache(
+                layer.self_attn, source_cache.keys, capacity, fixed=self._fixed
+            )
+            self._caches.append((target_cache, source_cache))
 
     def step(self, parents: Tensor, tokens: Tensor) -> Tensor:
         """Extend hypothesis parents[b, k] by tokens[b, k], both [B, K] -> [B, K, D]"""
-        width, in_view = tokens.shape[1], self._ancestry.shape[2]
+        width, length = tokens.shape[1], self._ancestry.shape[2]
         count = partial(torch.arange, dtype=self._position.dtype, device=tokens.device)
         ancestry = self._decoder.ops.take(self._ancestry, parents)
         if self._fixed:
-            new_slots = self._position[0] * width + count(width)
-            self._ancestry.copy_(ancestry.masked_fill(count(in_view) == new_slots[:, None], 0.0))
+            write_indices = self._position[0] * width + count(width)
+            self._ancestry.copy_(ancestry.masked_fill(count(length) == write_indices[:, None], 0.0))
         else:
-            new_slots, self._ancestry = None, F.pad(ancestry, (0, width), value=-torch.inf)
-            self._ancestry[:, :, in_view:].diagonal(dim1=1, dim2=2).zero_()
+            write_indices, self._ancestry = None, F.pad(ancestry, (0, width), value=-torch.inf)
+            self._ancestry[:, :, length:].diagonal(dim1=1, dim2=2).zero_()
 
-        for of_target, of_source in self._caches:
-            of_target.mask, of_source.mask = self._ancestry, self._source_mask
-            of_target.new_slots = new_slots
+        for target_cache, source_cache in self._caches:
+            target_cache.mask, source_cache.mask = self._ancestry, self._source_mask
+            target_cache.write_indices = write_indices
         caches = [LayerCache(*pair) for pair in self._caches]
         hidden = self._decoder.step(self._as_side(tokens), caches, self._key)
         self._position.add_(1)
@@ -139,10 +141,13 @@ class IncrementalDecoder:
             return tensor[:count]
 
         used = self._ancestry.shape[2]
-        for of_target, of_source in self._caches:
-            of_target.keys = shrunk(of_target.keys, used)
-            of_target.values = shrunk(of_target.values, used)
-            of_source.keys, of_source.values = shrunk(of_source.keys), shrunk(of_source.values)
+        for target_cache, source_cache in self._caches:
+            target_cache.keys = shrunk(target_cache.keys, used)
+            target_cache.values = shrunk(target_cache.values, used)
+            source_cache.keys, source_cache.values = (
+                shrunk(source_cache.keys),
+                shrunk(source_cache.values),
+            )
         self._ancestry, self._source_mask = shrunk(self._ancestry), shrunk(self._source_mask)
         if self._key is not None:
             self._sentences = shrunk(self._sentences)

@@ -61,9 +61,12 @@ def load_state(model: Transformer, state: Mapping[str, Tensor], origin: str) -> 
     remedy = "Use the model flags that the checkpoint was trained with."
     names = first_names(model)
     keys = {key for key in state if not is_marker(key)}
-    for problem, odd in (("lacks", names.keys() - keys), ("also holds", keys - names.keys())):
-        if odd:
-            more = f" and {len(odd) - 1} more" if len(odd) > 1 else ""
+    for problem, mismatched in (
+        ("lacks", names.keys() - keys),
+        ("also holds", keys - names.keys()),
+    ):
+        if mismatched:
+            more = f" and {len(odd) - 1} more" if len(mismatched) > 1 else ""
             raise InputError(
                 f"it does not fit the model: it {problem} {min(odd)}{more}.", remedy, origin
             )

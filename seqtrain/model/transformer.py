@@ -211,12 +211,14 @@ class Encoder(Stack):
             self.embed_ngrams = NgramEmbedding(options, dictionary, width)
 
     def forward(
-        self, source: Side, key: Tensor | None = None, spelled: Tensor | None = None
+        self, source: Side, key: Tensor | None = None, ngram_buckets: Tensor | None = None
     ) -> Tensor:
         """-> [B, S, D]. `spelled` [B, S, n-grams] has n-gram buckets from the text itself."""
         embedded = self.embed_tokens(source.tokens, source.segments > 0)
         if self.embed_ngrams is not None:
-            embedded = (embedded + self.embed_ngrams(source.tokens, spelled)).to(embedded.dtype)
+            embedded = (embedded + self.embed_ngrams(source.tokens, ngram_buckets)).to(
+                embedded.dtype
+            )
         x = self._embed(embedded, source.positions)
         return self._run_layers(x, source, key, mask=AttentionMask.same_sentence(source, source))
 

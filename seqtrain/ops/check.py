@@ -14,7 +14,7 @@ from seqtrain.config.model import ModelOptions
 from seqtrain.data.batch import Batch, Side
 from seqtrain.data.flat import flatten
 from seqtrain.ops.dropout import PATTERN_SIZE, DropoutMask
-from seqtrain.ops.fast_forms import require_agreement
+from seqtrain.ops.fused_kernels import require_agreement
 from seqtrain.ops.mask import AttentionMask
 from seqtrain.ops.reference import Ops
 
@@ -44,8 +44,8 @@ class Inputs:
     holds exactly and fp32 adds exactly, so that no ReLU tips the other way by rounding.
     """
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, lays_flat: bool) -> None:
-        self.device, self.dtype, self.lays_flat = device, dtype, lays_flat
+    def __init__(self, device: torch.device, dtype: torch.dtype, uses_flat_batches: bool) -> None:
+        self.device, self.dtype, self.uses_flat_batches = device, dtype, uses_flat_batches
         self._generator = torch.Generator().manual_seed(0)
         self._leaves: list[Tensor] = []
 
@@ -102,14 +102,14 @@ def _attention(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     source, target = _sentences(inputs)
     queries, keys = target.tokens.shape[1], source.tokens.shape[1]
     width, new, real = sizes.width, inputs.variables, (target.segments > 0)[..., None]
-    own = ops.attention(
+    causal = ops.attention(
         [new(1, queries, 3 * width)], sizes.heads, AttentionMask.causal(target), None
     )
     mask = AttentionMask.same_sentence(target, source)
     cross = ops.attention(
         [new(1, queries, width), new(1, keys, 2 * width)], sizes.heads, mask, None
     )
-    return inputs.with_gradients(own * real, cross * real)
+    return inputs.with_gradients(causal * real, cross * real)
 
 
 def _sentences(inputs: Inputs) -> tuple[Side, Side]:
@@ -124,7 +124,7 @@ def _sentences(inputs: Inputs) -> tuple[Side, Side]:
         type(flat)(*(x.to(inputs.device) if isinstance(x, Tensor) else x for x in flat))
         for flat in (batch.source, batch.target)
     )
-    return (source, target) if inputs.lays_flat else (Side(*source[:4]), Side(*target[:4]))
+    return (source, target) if inputs.uses_flat_batches else (Side(*source[:4]), Side(*target[:4]))
 
 
 def check_attention_dropout(
@@ -135,7 +135,7 @@ def check_attention_dropout(
     The result is linear in the values. So their gradient gives the result's sum again, if the
     backward pass drops the same weights. And on average dropout changes nothing.
     """
-    inputs = Inputs(device, dtype, lays_flat=True)
+    inputs = Inputs(device, dtype, uses_flat_batches=True)
     _, side = _sentences(inputs)
     projected = inputs.constants(1, side.tokens.shape[1], 3, sizes.width, scale=1 / 4)
     projected[:, :, 2] = 1
@@ -181,6 +181,8 @@ OPERATIONS: dict[str, Callable[[Ops, Inputs, Sizes], list[Tensor]]] = {
 def check(name: str, ops: Ops, device: torch.device, dtype: torch.dtype, *stacks: Sizes) -> None:
     """Raises Mismatch, or whatever the operation does."""
     for sizes in dict.fromkeys(stacks):
-        found = OPERATIONS[name](ops, Inputs(device, dtype, "attention" in ops.fast_forms), sizes)
-        reference = Inputs(torch.device("cpu"), torch.float32, lays_flat=False)
+        found = OPERATIONS[name](
+            ops, Inputs(device, dtype, "attention" in ops.fused_kernels), sizes
+        )
+        reference = Inputs(torch.device("cpu"), torch.float32, uses_flat_batches=False)
         require_agreement(found, OPERATIONS[name](Ops(), reference, sizes), dtype)

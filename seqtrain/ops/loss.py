@@ -72,11 +72,13 @@ class _FusedLoss(torch.autograd.Function):
         weights = None if scale is None else mask * scale
 
         def row_losses(logits: Tensor, chunk: slice) -> RowLosses:
-            own = None if weights is None else weights[chunk]
+            chunk_weights = None if weights is None else weights[chunk]
             if len(passes) == 2:
-                assert own is not None, "only training makes two passes"
-                return ops.rdrop_loss(logits, labels[chunk], smoothing, alpha, own)
-            loss, nll, logit_grad = ops.softmax_loss(logits, labels[chunk], smoothing, own)
+                assert chunk_weights is not None, "only training makes two passes"
+                return ops.rdrop_loss(logits, labels[chunk], smoothing, alpha, chunk_weights)
+            loss, nll, logit_grad = ops.softmax_loss(
+                logits, labels[chunk], smoothing, chunk_weights
+            )
             return RowLosses(loss, loss, nll, logit_grad)
 
         def logits_of(hidden: Tensor, chunk: slice) -> Tensor:
@@ -104,11 +106,11 @@ class _FusedLoss(torch.autograd.Function):
             if ctx.needs_input_grad[1]:
                 projection_grad = ops.add_product(projection_grad, hidden.T, rows.logit_grad)
             if ctx.needs_input_grad[2]:
-                of_chunk = rows.logit_grad.sum(0, dtype=torch.float32)
-                bias_grad = of_chunk if bias_grad is None else bias_grad + of_chunk
+                chunk_grad = rows.logit_grad.sum(0, dtype=torch.float32)
+                bias_grad = chunk_grad if bias_grad is None else bias_grad + chunk_grad
             if tail is not None:
-                of_tail = rows.logit_grad[:, -tail.shape[2] :].clone()
-                tail_grads.append(of_tail.unflatten(0, (len(passes), -1)))
+                chunk_tail_grad = rows.logit_grad[:, -tail.shape[2] :].clone()
+                tail_grads.append(chunk_tail_grad.unflatten(0, (len(passes), -1)))
             del rows  # so that the next chunk's logits can take the same memory
         if hidden_grads:
             whole = hidden_grads[0] if len(hidden_grads) == 1 else torch.cat(hidden_grads, dim=1)

@@ -34,19 +34,19 @@ class AttentionMask:
         """Each query sees its own sentence up to itself."""
         return cls(side, side, is_causal=True)
 
-    def _slots(self) -> Tensor:
+    def _key_indices(self) -> Tensor:
         return torch.arange(self.key_length, dtype=torch.int32, device=self.segments.device)
 
     def _sentence_bounds(self) -> tuple[Tensor, Tensor]:
         same = self.segments[:, :, None] == self.keys.segments[:, None, :]  # [B, T, S] bool
         real = self.segments > 0
-        first = torch.where(same, self._slots(), self.key_length).amin(-1) * real
+        first = torch.where(same, self._key_indices(), self.key_length).amin(-1) * real
         return first, first + torch.where(real, same.sum(-1, dtype=torch.int32), 1)
 
     def _causal_bounds(self) -> tuple[Tensor, Tensor]:
-        slots = self._slots()
-        first = slots - self.queries.positions * (self.segments > 0)
-        return first, (slots + 1).expand_as(first).contiguous()
+        indices = self._key_indices()
+        first = indices - self.queries.positions * (self.segments > 0)
+        return first, (indices + 1).expand_as(first).contiguous()
 
     def bias(self, dtype: torch.dtype) -> Tensor:
         """[B, 1, T, S]: 0 where the key is visible, -inf elsewhere. All layers share it."""
@@ -57,6 +57,6 @@ class AttentionMask:
         return self._biases[dtype]
 
     def _make_bias(self, dtype: torch.dtype) -> Tensor:
-        slots = self._slots()
-        hidden = (slots < self.first[:, None, :, None]) | (slots >= self.stop[:, None, :, None])
+        indices = self._key_indices()
+        hidden = (indices < self.first[:, None, :, None]) | (indices >= self.stop[:, None, :, None])
         return torch.zeros_like(hidden, dtype=dtype).masked_fill(hidden, -torch.inf)

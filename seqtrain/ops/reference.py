@@ -23,7 +23,7 @@ from seqtrain.ops.dropout import (
     pattern_ranks,
     window_offsets,
 )
-from seqtrain.ops.fast_forms import FastForms
+from seqtrain.ops.fused_kernels import FusedKernels
 from seqtrain.ops.mask import AttentionMask
 
 # Maxima over a multiple of this many groups are vectorised whole, and several times faster.
@@ -52,7 +52,7 @@ class Ops:
     """False where a fused attention kernel draws its dropout from torch's generator."""
     index_dtype = torch.int64
     """Of token ids and other indices. A TPU has to emulate 64 bits."""
-    fast_forms = FastForms()
+    fused_kernels = FusedKernels()
     """On a GPU: those that have passed their check at start-up."""
 
     # The model
@@ -182,14 +182,14 @@ class Ops:
         both = logits.float().unflatten(0, (2, -1))  # [2, N, V]
         probabilities, gaps = both.softmax(-1), both - both.flip(0)
         mean_gaps = (probabilities * gaps).sum(-1, keepdim=True)
-        pull = probabilities * (gaps - mean_gaps + 1) - probabilities.flip(0)
-        pull = (pull * (weights * (alpha / 4))[:, None]).flatten(0, 1)
+        kl_grad = probabilities * (gaps - mean_gaps + 1) - probabilities.flip(0)
+        kl_grad = (kl_grad * (weights * (alpha / 4))[:, None]).flatten(0, 1)
         losses, nlls, gradient = self.softmax_loss(
             both.flatten(0, 1), labels.repeat(2), smoothing, weights.repeat(2) / 2
         )
         loss, nll = losses.view(2, -1).mean(0), nlls.view(2, -1).mean(0)
         objective = loss + alpha / 4 * mean_gaps.sum((0, 2))
-        return RowLosses(objective, loss, nll, pull.add_(gradient).to(logits.dtype))
+        return RowLosses(objective, loss, nll, kl_grad.add_(gradient).to(logits.dtype))
 
     # The gradients
 
@@ -203,9 +203,9 @@ class Ops:
         for total, grad in zip(sums, grads, strict=True):
             total.add_(grad)
 
-    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+    def add_rows(self, sums: Tensor, ids: Tensor, rows: Tensor) -> None:
         """Add `rows` [N, D] to the rows `ids` [N] of an fp32 table."""
-        table.index_add_(0, ids, rows.float())
+        sums.index_add_(0, ids, rows.float())
 
     # The search
 
@@ -261,18 +261,18 @@ class Ops:
             return (log_probs + scores[:, :, None]).flatten(1).topk(min(count, width * size))
 
         device = log_probs.device
-        dealt = depth * groups  # token t < dealt is in group t % groups
-        peaks = log_probs[:, :, :dealt].unflatten(2, (depth, groups)).amax(2)  # [B, K, groups]
+        grouped = depth * groups  # token t < grouped is in group t % groups
+        peaks = log_probs[:, :, :grouped].unflatten(2, (depth, groups)).amax(2)  # [B, K, groups]
         chosen = (peaks + scores[:, :, None]).flatten(1).topk(count, sorted=False).indices
         firsts = chosen // groups * size + chosen % groups  # [B, count]
-        places = (firsts[:, :, None] + torch.arange(depth, device=device) * groups).flatten(1)
-        if dealt < size:
+        indices = (firsts[:, :, None] + torch.arange(depth, device=device) * groups).flatten(1)
+        if grouped < size:
             starts = torch.arange(width, device=device)[:, None] * size
-            undealt = (starts + torch.arange(dealt, size, device=device)).flatten()
-            places = torch.cat([places, undealt.expand(rows, -1)], dim=1)
-        totals = log_probs.flatten(1).gather(1, places) + scores.gather(1, places // size)
+            leftover = (starts + torch.arange(grouped, size, device=device)).flatten()
+            indices = torch.cat([indices, leftover.expand(rows, -1)], dim=1)
+        totals = log_probs.flatten(1).gather(1, indices) + scores.gather(1, indices // size)
         totals, winners = totals.topk(count)
-        return totals, places.gather(1, winners)
+        return totals, indices.gather(1, winners)
 
 
 def fusable_softmax_loss(

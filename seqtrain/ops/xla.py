@@ -117,8 +117,8 @@ class XlaOps(Ops):
         groups = totals.flatten(1).unflatten(1, (-1, _GROUP_SIZE))
         _, chosen = self.top_k(groups.amax(2), count)
         best, within = self.top_k(self.take(groups, chosen).flatten(1), count)
-        places = self.take(chosen, within // _GROUP_SIZE) * _GROUP_SIZE + within % _GROUP_SIZE
-        return best, places // padded * size + (places % padded).clamp(max=size - 1)
+        indices = self.take(chosen, within // _GROUP_SIZE) * _GROUP_SIZE + within % _GROUP_SIZE
+        return best, indices // padded * size + (indices % padded).clamp(max=size - 1)
 
 
 class SpmdOps(XlaOps):

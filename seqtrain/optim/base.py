@@ -14,7 +14,7 @@ from seqtrain.config.optim import OptimizerOptions
 from seqtrain.errors import InputError
 from seqtrain.model.layers import Linear
 from seqtrain.model.transformer import Transformer
-from seqtrain.ops.fast_forms import require_agreement
+from seqtrain.ops.fused_kernels import require_agreement
 from seqtrain.ops.reference import Ops
 from seqtrain.optim.fused import Formula, FusedUpdate
 from seqtrain.optim.master import (
@@ -52,7 +52,7 @@ class Optimizer(ABC):
     def __init__(self, options: OptimizerOptions, params: Parameters) -> None:
         self.options, self._params = options, params
         self._state = params.scatter(self._zeros)
-        flat = [buffer for buffer in params.own_buffers if isinstance(buffer, FlatParameter)]
+        flat = [buffer for buffer in params.owned_buffers if isinstance(buffer, FlatParameter)]
         self._fused = self._fused_updates(flat)
         self.steps_stacks = params.keeps_stacks or (
             params.device.type == "cuda" and not self.is_elementwise
@@ -61,9 +61,9 @@ class Optimizer(ABC):
         self._stacks = list(self._stacked(flat)) if self.steps_stacks else []
 
         taken = flat if self._fused or self._stacks else []
-        self._buffers = [buffer for buffer in params.own_buffers if buffer not in taken]
+        self._buffers = [buffer for buffer in params.owned_buffers if buffer not in taken]
         members = {member for buffer in self._buffers for member in buffer.members}
-        self._singles = [parameter for parameter in params.own if parameter in members]
+        self._singles = [parameter for parameter in params.owned if parameter in members]
         stepped = self._buffers if self.is_elementwise else self._singles
         self._groups = self.grouped([p for p in stepped if p.master is not None])
 
@@ -93,7 +93,7 @@ class Optimizer(ABC):
         return [[parameter] for parameter in parameters]
 
     def _fused_updates(self, flat: list[FlatParameter]) -> dict[FlatParameter, FusedUpdate]:
-        params, formula, fused = self._params, self.formula(), self._params.model.ops.fast_forms
+        params, formula, fused = self._params, self.formula(), self._params.model.ops.fused_kernels
         check = partial(_check_fused_update, partial(type(self), self.options), params)
         if formula is None or "triton" not in fused or not fused.admit("update", check):
             return {}
@@ -126,8 +126,8 @@ class Optimizer(ABC):
         for stack in self._stacks:
             self._step_stack(stack, inputs, key, factor)
         if self._buffers:
-            self._step_the_rest(inputs, key, factor)
-        self._params.copy_to_model([b for b in self._params.own_buffers if b not in self._fused])
+            self._step_unfused(inputs, key, factor)
+        self._params.copy_to_model([b for b in self._params.owned_buffers if b not in self._fused])
 
     def _step_stack(self, stack: _Stack, inputs: StepInputs, key: Tensor, factor: Tensor) -> None:
         members, numbers = stack
@@ -136,15 +136,15 @@ class Optimizer(ABC):
         grad = torch.stack([p.grad for p in members]).mul_(
             factor[numbers] if factor.dim() else factor
         )
-        state = {kind: torch.stack([each[kind] for each in states]) for kind in states[0]}
+        state = {kind: torch.stack([member[kind] for member in states]) for kind in states[0]}
         self._update_or_skip([StepTensors(value, grad, state)], inputs)
         if values[0].dtype == torch.bfloat16:
             value = round_stochastically(value, key ^ numbers)
         torch._foreach_copy_(values, value.to(values[0].dtype).unbind())
         for kind, stacked in state.items():
-            torch._foreach_copy_([each[kind] for each in states], stacked.unbind())
+            torch._foreach_copy_([member[kind] for member in states], stacked.unbind())
 
-    def _step_the_rest(self, inputs: StepInputs, key: Tensor, factor: Tensor) -> None:
+    def _step_unfused(self, inputs: StepInputs, key: Tensor, factor: Tensor) -> None:
         numbers = self._params.numbers
         if factor.dim():
             grads = [parameter.grad for parameter in self._singles]
@@ -152,7 +152,7 @@ class Optimizer(ABC):
         else:
             torch._foreach_mul_([buffer.grad for buffer in self._buffers], factor)
         self._params.share_groups(
-            lambda group: self._step_values({each: each.value for each in group}, inputs),
+            lambda group: self._step_values({p: p.value for p in group}, inputs),
             self._groups,
         )
         for parameter in (parameter for parameter in self._singles if parameter.master is None):
@@ -174,13 +174,13 @@ class Optimizer(ABC):
         if inputs.finite is None or self.skips_by_itself:
             self.update(group, inputs)
             return
-        changed = [tensor for each in group for tensor in (each.value, *each.state.values())]
+        changed = [tensor for value, _, state in group for tensor in (value, *state.values())]
         with changing_only_where(inputs.finite, changed):
             self.update(group, inputs)
 
     def state_dict(self) -> dict[str, State]:
         """By parameter, as `Parameters.gather` gives it."""
-        return self._params.gather({p.name: self._state[p] for p in self._params.own})
+        return self._params.gather({p.name: self._state[p] for p in self._params.owned})
 
     def load_state_dict(self, stored: Mapping[str, State], origin: str) -> None:
         """A parameter that has no stored state, as it was frozen, starts afresh."""

@@ -15,7 +15,7 @@ class MovingAverage:
 
     def __init__(self, options: EmaOptions, params: Parameters) -> None:
         self._options, self._params = options, params
-        self._averages = {b: b.value.to(torch.float32, copy=True) for b in params.own_buffers}
+        self._averages = {b: b.value.to(torch.float32, copy=True) for b in params.owned_buffers}
 
     def update(self, inputs: StepInputs) -> None:
         """After the optimiser's step. Before --ema-start-update it is a plain copy."""
@@ -35,12 +35,12 @@ class MovingAverage:
 
     def state_dict(self) -> dict[str, Tensor]:
         """As `Parameters.gather_values` gives it."""
-        own = {
+        averages = {
             member.name: part
             for buffer, average in self._averages.items()
             for member, part in zip(buffer.members, buffer.split(average), strict=True)
         }
-        return self._params.gather_values(own)
+        return self._params.gather_values(averages)
 
     def load_state_dict(self, values: Mapping[str, Tensor]) -> None:
         states = self._params.scatter(lambda parameter: {"value": values[parameter.name]})

@@ -43,7 +43,7 @@ class FusedUpdate:
         rounds_at_random = buffer.value.dtype == torch.bfloat16
         kernels.update[(-(-size // kernels.TILE),)](
             master=buffer.value,
-            weight=buffer.weight if buffer.has_own_master else None,
+            weight=buffer.weight if buffer.has_separate_master else None,
             grad=buffer.grad,
             first=first,
             second=second,
@@ -61,7 +61,7 @@ class FusedUpdate:
             eps=float(formula.eps),
             decay=float(self._decay),
             FORMULA=formula.name,
-            HAS_FACTOR_EACH=factor.dim() > 0,
+            FACTOR_PER_PARAMETER=factor.dim() > 0,
             ALIGNMENT=ALIGNMENT,
             BLOCK=kernels.TILE,
             num_warps=kernels.WARPS,

@@ -60,7 +60,7 @@ class MasterParameter:
         return self.weight.detach() if self.master is None else self.master
 
     @property
-    def has_own_master(self) -> bool:
+    def has_separate_master(self) -> bool:
         return self.master is not None and self.master.dtype != self.weight.dtype
 
     @property
@@ -92,7 +92,7 @@ class MasterParameter:
         yield StepTensors(value, self.grad, state)
 
     def copy_to_model(self) -> None:
-        if self.has_own_master:
+        if self.has_separate_master:
             self.set_weight(self.value)
 
     def set_weight(self, value: Tensor) -> None:
@@ -106,7 +106,7 @@ class FlatParameter(MasterParameter):
         first, self._members = members[0], members
         weight, weights = flatten([member.weight.detach() for member in members])
         master, masters = weight, weights
-        if first.has_own_master:
+        if first.has_separate_master:
             master, masters = flatten([member.value for member in members])
         super().__init__(
             f"{first.name} to {members[-1].name}",
@@ -114,9 +114,9 @@ class FlatParameter(MasterParameter):
             None if first.master is None else master,
             is_embedding=first.is_embedding,
         )
-        for member, own_weight, own_master in zip(members, weights, masters, strict=True):
-            member.weight.data = own_weight
-            member.master = None if self.master is None else own_master
+        for member, weight_view, master_view in zip(members, weights, masters, strict=True):
+            member.weight.data = weight_view
+            member.master = None if self.master is None else master_view
         self.set_grad(self.grad)
 
     def set_grad(self, grad: Tensor) -> None:
@@ -155,8 +155,10 @@ class SparseParameter(MasterParameter):
         if self._pieces:
             pieces = [(self.rows, self.grad), *self._pieces]
             ids, grads = (torch.cat(part) for part in zip(*pieces, strict=True))
-            self.rows, places = ids.unique(return_inverse=True)
-            self.grad = grads.new_zeros(len(self.rows), grads.shape[1]).index_add_(0, places, grads)
+            self.rows, indices = ids.unique(return_inverse=True)
+            self.grad = grads.new_zeros(len(self.rows), grads.shape[1]).index_add_(
+                0, indices, grads
+            )
             self._pieces.clear()
 
     def summands(self) -> list[Tensor]:
@@ -176,7 +178,7 @@ class SparseParameter(MasterParameter):
             tensor[rows] = part.state[kind]
 
     def copy_to_model(self) -> None:
-        if self.has_own_master:
+        if self.has_separate_master:
             self.weight.detach()[self.rows] = self.value[self.rows].to(self.weight.dtype)
 
 
@@ -244,7 +246,9 @@ def flatten(tensors: Sequence[Tensor], like: Tensor | None = None) -> tuple[Tens
     It has the format and the device of `like`, or else of the first tensor.
     """
     flat = (tensors[0] if like is None else like).new_zeros(sum(map(padded_size, tensors)))
-    return flat, [view.copy_(own) for view, own in zip(_views(flat, tensors), tensors, strict=True)]
+    return flat, [
+        view.copy_(tensor) for view, tensor in zip(_views(flat, tensors), tensors, strict=True)
+    ]
 
 
 def _views(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:

@@ -31,7 +31,7 @@ class Adam(Optimizer):
 
     def update(self, group: Sequence[StepTensors], inputs: StepInputs) -> None:
         if self._params.has_fused_kernels:
-            self._fused_update([each for each in group if each.value.numel()], inputs)
+            self._fused_update([tensors for tensors in group if tensors.value.numel()], inputs)
             return
         (beta1, beta2), step_size = self.options.adam_betas, self.step_size(inputs)
         for value, grad, state in group:
@@ -48,7 +48,7 @@ class Adam(Optimizer):
         """torch's kernel adds epsilon after the bias correction, which the arguments undo."""
         if not group:
             return
-        values, (lr, number, finite) = [each.value for each in group], inputs
+        values, (lr, number, finite) = [tensors.value for tensors in group], inputs
         (beta1, beta2), eps = self.options.adam_betas, self.options.adam_eps
         decay = self.options.weight_decay
         if self._params.reads_are_free:
@@ -61,9 +61,9 @@ class Adam(Optimizer):
             lr, number, decay = self.step_size(inputs), torch.full_like(number, math.inf), 0.0
         torch._fused_adamw_(
             values,
-            [each.grad for each in group],
-            [each.state["exp_avg"] for each in group],
-            [each.state["exp_avg_sq"] for each in group],
+            [tensors.grad for tensors in group],
+            [tensors.state["exp_avg"] for tensors in group],
+            [tensors.state["exp_avg_sq"] for tensors in group],
             [],
             [number.float()] * len(group),
             lr=lr,
@@ -115,7 +115,9 @@ class Muon(Adam):
         for _, grad, state in group:
             grad.add_(state["momentum_buffer"].mul_(momentum).add_(grad), alpha=momentum)
         # [N, rows, columns]
-        grads = group[0].grad if self.steps_stacks else torch.stack([each.grad for each in group])
+        grads = (
+            group[0].grad if self.steps_stacks else torch.stack([tensors.grad for tensors in group])
+        )
         size = lr * max(1.0, grads.shape[1] / grads.shape[2]) ** 0.5
         dtype = self._params.precision.cheap_dtype
         updates = orthogonalize(grads, dtype, self.options.muon_steps) * size
@@ -213,11 +215,11 @@ class Adafactor(Optimizer):
 
     def update(self, group: Sequence[StepTensors], inputs: StepInputs) -> None:
         options = self.options
-        rate = self._relative_rate(inputs.number.float()) if options.relative_step else inputs.lr
+        base_lr = self._relative_lr(inputs.number.float()) if options.relative_step else inputs.lr
         for value, grad, state in group:
-            lr = rate
+            lr = base_lr
             if options.scale_parameter:
-                lr = rate.float() * self._rms(value).clamp(min=options.adafactor_eps[1])
+                lr = base_lr.float() * self._rms(value).clamp(min=options.adafactor_eps[1])
             update = self._normalized(grad, state, inputs.number**options.decay_rate)
             update = update / (self._rms(update) / options.clip_threshold).clamp(min=1.0) * lr
             if (beta1 := options.beta1) is not None:
@@ -225,7 +227,7 @@ class Adafactor(Optimizer):
             self._decay(value, lr)
             value.sub_(update)
 
-    def _relative_rate(self, number: Tensor) -> Tensor:
+    def _relative_lr(self, number: Tensor) -> Tensor:
         cap = 1e-6 * number if self.options.warmup_init else torch.full_like(number, 1e-2)
         return torch.minimum(cap, number.rsqrt())
 

@@ -74,14 +74,14 @@ class Parameters:
         """This update's losses and counts, which are summed along with its gradients."""
 
     @property
-    def own_buffers(self) -> list[MasterParameter]:
+    def owned_buffers(self) -> list[MasterParameter]:
         """Those whose optimiser state this worker keeps."""
         return self.buffers
 
     @property
-    def own(self) -> list[MasterParameter]:
+    def owned(self) -> list[MasterParameter]:
         """Their members, in the model's order."""
-        members = {member for buffer in self.own_buffers for member in buffer.members}
+        members = {member for buffer in self.owned_buffers for member in buffer.members}
         return [parameter for parameter in self.trained if parameter in members]
 
     # Setting up
@@ -223,9 +223,9 @@ class Parameters:
     # State that goes with the parameters, to and from whole tensors on the CPU
 
     def scatter(self, whole: Callable[[MasterParameter], State]) -> dict[MasterParameter, State]:
-        """The state of each of `own` on the device, and of each of `own_buffers` as one tensor."""
+        """The state of each of `own` on the device, and of each of `owned_buffers` as one tensor."""
         states: dict[MasterParameter, State] = {}
-        for buffer in self.own_buffers:
+        for buffer in self.owned_buffers:
             wholes = [dict(whole(member)) for member in buffer.members]
             if isinstance(buffer, FlatParameter):
                 states[buffer] = _flatten_states(wholes, like=buffer.grad)
@@ -251,7 +251,7 @@ class Parameters:
     def gather_values(self, values: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         """Every parameter's most exact value, or else `values`, in the same way."""
         if values is None:
-            values = {parameter.name: parameter.value for parameter in self.own}
+            values = {parameter.name: parameter.value for parameter in self.owned}
         states = self.gather({name: {"value": value} for name, value in values.items()})
         return {**self.frozen, **{name: state["value"] for name, state in states.items()}}
 

@@ -25,7 +25,7 @@ class Scheduler:
         self._plateau = _Plateau()
         self._by_epoch, self._by_update = map(rate_spans, (options.epoch2lr, options.update2lr))
 
-    def rate(self, updates: int, epoch: int = 1, share_of_epoch: float = 0.0) -> float:
+    def learning_rate(self, updates: int, epoch: int = 1, share_of_epoch: float = 0.0) -> float:
         """The rate of the update that follows `updates` finished ones."""
         if self._options.relative_step and self._options.optimizer == "adafactor":
             # For the log and --stop-min-lr. The optimiser works it out from its own count of steps.
@@ -35,9 +35,8 @@ class Scheduler:
             case "fixed":
                 return self._fixed(epoch) * self._warmup_factor(updates)
             case "hold_decay":
-                return self._hold_decay(updates, epoch - 1 + share_of_epoch) * self._warmup_factor(
-                    updates
-                )
+                epochs = epoch - 1 + share_of_epoch
+                return self._hold_decay(updates, epochs) * self._warmup_factor(updates)
             case "inverse_sqrt":
                 return self._inverse_sqrt(updates)
             case "cosine":
@@ -46,7 +45,7 @@ class Scheduler:
                 return self._polynomial(updates)
             case "reduce_lr_on_plateau":
                 if updates < self._warmup:
-                    return self._warmup_rate(updates, 0.0)
+                    return self._warmup_lr(updates, 0.0)
                 return self._peak * self._plateau.factor
             case "tri_stage":
                 return self._tri_stage(updates)
@@ -80,7 +79,7 @@ class Scheduler:
     def _warmup_factor(self, updates: int) -> float:
         return min(1.0, (updates + 1) / max(self._warmup, 1))
 
-    def _warmup_rate(self, updates: int, lowest: float) -> float:
+    def _warmup_lr(self, updates: int, lowest: float) -> float:
         start = self._options.warmup_init_lr if self._options.warmup_init_lr >= 0 else lowest
         return start + updates * (self._peak - start) / self._warmup
 
@@ -101,14 +100,14 @@ class Scheduler:
 
     def _inverse_sqrt(self, updates: int) -> float:
         if updates < self._warmup:
-            return self._warmup_rate(updates, 0.0)
+            return self._warmup_lr(updates, 0.0)
         return self._peak * math.sqrt(max(self._warmup, 1) / max(updates, 1))
 
     def _cosine(self, updates: int) -> float:
         options = self._options
         lowest = options.min_lr or 0.0
         if updates < self._warmup:
-            return self._warmup_rate(updates, lowest)
+            return self._warmup_lr(updates, lowest)
         period = options.lr_period_updates
         if period <= 0:
             period = options.max_update - self._warmup
@@ -156,23 +155,20 @@ class Scheduler:
         options = self._options
         lowest = options.min_lr or 0.0
         if updates < self._warmup:
-            return self._warmup_rate(updates, lowest)
+            return self._warmup_lr(updates, lowest)
         decays = (updates - self._warmup) // options.lr_decay_period
         return max(self._peak * options.lr_decay**decays, lowest)
 
     def _manual(self, updates: int, epoch: int) -> float:
         # The rate for 1 also serves the first update, before which 0 are finished.
-        for spans, now in (
-            (self._by_update, updates),
-            (self._by_epoch, epoch),
-            (self._by_update, 1),
-        ):
-            if (rate := _latest_rate(spans, now)) is not None:
-                return rate
+        lookups = (self._by_update, updates), (self._by_epoch, epoch), (self._by_update, 1)
+        for spans, now in lookups:
+            if (lr := _latest_lr(spans, now)) is not None:
+                return lr
         return self._peak
 
 
-def _latest_rate(spans: list[RateSpan], now: int) -> float | None:
+def _latest_lr(spans: list[RateSpan], now: int) -> float | None:
     """That of the highest number up to `now` which has one. A later entry replaces an earlier."""
     begun = [span for span in reversed(spans) if span.first <= now]
     return max(begun, key=lambda span: min(span.last, now)).rate if begun else None

@@ -39,5 +39,5 @@ def assert_follows_the_cpu(data, run, flags):
     assert curve(run, "gnorm") == pytest.approx(curve(expected, "gnorm"), rel=allowed.gnorm / 5)
 
 
-def fast_forms(run):
+def fused_kernels(run):
     return record(run, "run")[-1].get("fast_forms") or {}

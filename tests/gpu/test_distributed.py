@@ -5,7 +5,7 @@ import signal
 import pytest
 import torch
 
-from tests.gpu.jobs import IS_SIMULATED, assert_follows_the_cpu, fast_forms
+from tests.gpu.jobs import IS_SIMULATED, assert_follows_the_cpu, fused_kernels
 from tests.gpu.jobs import JOB as SHORT_JOB
 from tests.launch.processes import output_of, started, wait_for
 from tests.support.commands import TINY, curve, record, seqtrain_process
@@ -61,7 +61,7 @@ def test_a_short_run_on_two_gpus_is_the_cpus(data, tmp_path, job, exchange):
         0.03,
     ]
     seqtrain_process("train", data, *SHORT_JOB, *flags, "--save-dir", tmp_path)
-    assert fast_forms(tmp_path)["graphs"] and all(fast_forms(tmp_path).values())
+    assert fused_kernels(tmp_path)["graphs"] and all(fused_kernels(tmp_path).values())
     assert_follows_the_cpu(data, tmp_path, f"{job} --update-freq 2")
 
 

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqtrain.ops import check
-from seqtrain.ops.fast_forms import FastForms
+from seqtrain.ops.fused_kernels import FusedKernels
 from tests.gpu.jobs import needs_gpu, needs_simulation
 
 kernels = pytest.importorskip("seqtrain.ops.cuda.kernels")
@@ -31,8 +31,8 @@ def few_programs():
 
 def ops_for(dtype, *names):
     ops = TritonOps(False, dtype)
-    ops.fast_forms = FastForms()
-    ops.fast_forms.outcomes |= dict.fromkeys(names, True)
+    ops.fused_kernels = FusedKernels()
+    ops.fused_kernels.outcomes |= dict.fromkeys(names, True)
     return ops
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.gpu.jobs import fast_forms, needs_gpu
+from tests.gpu.jobs import fused_kernels, needs_gpu
 from tests.support.commands import curve, record, seqtrain
 from tests.support.lora import lora_job
 
@@ -15,7 +15,7 @@ def test_the_curve_is_the_cpus(data, tmp_path):
     gpu, cpu = tmp_path / "gpu", tmp_path / "cpu"
     seqtrain("train", *job, "--save-dir", gpu)
     seqtrain("train", *job, "--save-dir", cpu, "--cpu")
-    assert all(fast_forms(gpu)[form] for form in ("linear", "loss", "graphs", "update"))
+    assert all(fused_kernels(gpu)[name] for name in ("linear", "loss", "graphs", "update"))
     assert curve(gpu) == pytest.approx(curve(cpu), abs=1e-2)
     assert curve(gpu, "gnorm") == pytest.approx(curve(cpu, "gnorm"), rel=0.02)
     found, expected = ([entry["loss"] for entry in record(run, "valid")] for run in (gpu, cpu))

@@ -5,7 +5,7 @@ import torch
 
 from seqtrain.ops.cuda.torch_ops import CudaOps
 from seqtrain.ops.dropout import step_key
-from seqtrain.ops.fast_forms import FastForms
+from seqtrain.ops.fused_kernels import FusedKernels
 from seqtrain.optim.precision import round_stochastically
 from tests.gpu.jobs import needs_gpu
 from tests.optim.rig import OPTIMIZERS, BareModel, Rig, assert_identical, assert_near
@@ -24,8 +24,8 @@ def rigs(monkeypatch):
 
     def build(flags, **values):
         ops = CudaOps(portable_attention_dropout=True)
-        ops.fast_forms = FastForms()
-        ops.fast_forms.outcomes |= {"triton": True, "update": True}
+        ops.fused_kernels = FusedKernels()
+        ops.fused_kernels.outcomes |= {"triton": True, "update": True}
         with monkeypatch.context() as patch:
             patch.setattr(BareModel, "ops", ops)
             on_device = Rig(flags, device=DEVICE, **values)

@@ -3,7 +3,7 @@
 import pytest
 
 import seqtrain as package
-from tests.gpu.jobs import fast_forms, needs_gpu
+from tests.gpu.jobs import fused_kernels, needs_gpu
 from tests.support.commands import curve, seqtrain
 from tests.support.pretrained import DIRECTIONS, invented_pairs
 
@@ -21,7 +21,7 @@ def test_fine_tuning_and_decoding_follow_the_cpu(family, pretrained, tmp_path):
     gpu, cpu = tmp_path / "gpu", tmp_path / "cpu"
     seqtrain("train", *job, "--save-dir", gpu)
     seqtrain("train", *job, "--save-dir", cpu, "--cpu")
-    assert all(fast_forms(gpu)[form] for form in ("loss", "graphs", "update"))
+    assert all(fused_kernels(gpu)[name] for name in ("loss", "graphs", "update"))
     assert len(curve(gpu)) == 3 and curve(gpu) == pytest.approx(curve(cpu), abs=3e-2)
 
     found, expected = (

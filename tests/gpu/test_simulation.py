@@ -40,7 +40,9 @@ def rate_from_the_host():
     for_next_step, pick = StepSchedule.for_next_step, StepSchedule.pick
 
     def remembering(schedule, state, share):
-        schedule.rate = schedule._scheduler.rate(state.expected_updates, state.epoch, share)
+        schedule.rate = schedule._scheduler.learning_rate(
+            state.expected_updates, state.epoch, share
+        )
         return for_next_step(schedule, state, share)
 
     def picking(schedule, values):

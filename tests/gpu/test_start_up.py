@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from seqtrain.ops.cuda.torch_ops import CudaOps
-from tests.gpu.jobs import assert_follows_the_cpu, fast_forms, needs_gpu, needs_simulation, train
+from tests.gpu.jobs import assert_follows_the_cpu, fused_kernels, needs_gpu, needs_simulation, train
 from tests.support.commands import record, seqtrain
 
 pytestmark = needs_gpu
@@ -23,10 +23,10 @@ def wrong_loss():
 
 
 def failures(run):
-    return {name for name, ran in fast_forms(run).items() if not ran}
+    return {name for name, ran in fused_kernels(run).items() if not ran}
 
 
-def test_forms_that_differ_or_fail_give_way_to_their_reference(data, tmp_path):
+def test_kernels_that_differ_or_fail_give_way_to_their_reference(data, tmp_path):
     attention, step = CudaOps.attention, "seqtrain.optim.fused.FusedUpdate.step"
 
     def sees_the_future(ops, projections, heads, mask, dropout):
@@ -41,14 +41,14 @@ def test_forms_that_differ_or_fail_give_way_to_their_reference(data, tmp_path):
     ):
         log = train(data, tmp_path, JOB).out
     assert failures(tmp_path) == {"loss", "attention", "update", "graphs"}
-    assert "fast form of update fails" in log and "ptxas failed" in log
+    assert "fused kernel for update fails" in log and "ptxas failed" in log
     assert_follows_the_cpu(data, tmp_path, JOB)
 
 
 def test_without_triton_torchs_operations_run(data, tmp_path):
     with mock.patch.dict(sys.modules, {"seqtrain.ops.cuda.triton_ops": None}):
         train(data, tmp_path, JOB)
-    assert fast_forms(tmp_path) == {"triton": False, "attention": True, "graphs": True}
+    assert fused_kernels(tmp_path) == {"triton": False, "attention": True, "graphs": True}
     assert_follows_the_cpu(data, tmp_path, JOB)
 
 
@@ -67,7 +67,7 @@ def test_a_t4_takes_fp16_and_is_warned_of_bf16(data, tmp_path, monkeypatch):
     monkeypatch.setattr("tests.simulated_gpu.device.GPU.capability", (7, 5))
     assert "--fp16" not in train(data, tmp_path / "auto", "--precision auto --max-update 1").out
     assert record(tmp_path / "auto", "run")[0]["precision"] == "fp16"
-    assert "attention" not in fast_forms(tmp_path / "auto")
+    assert "attention" not in fused_kernels(tmp_path / "auto")
     log = train(data, tmp_path / "bf16", "--bf16 --max-update 1 --no-gpu-kernels").out
     assert "no tensor cores for bf16. --fp16 is" in log
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from tests.gpu.jobs import JOB, assert_follows_the_cpu, fast_forms, needs_gpu, on_cpu, train
+from tests.gpu.jobs import JOB, assert_follows_the_cpu, fused_kernels, needs_gpu, on_cpu, train
 from tests.support.commands import TINY, curve, record, seqtrain
 
 pytestmark = needs_gpu
@@ -49,9 +49,9 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 def test_the_curve_is_the_cpus(data, tmp_path, case):
-    job, speed, forms = CASES[case]
+    job, speed, kernels = CASES[case]
     train(data, tmp_path, f"{job} {speed}")
-    assert fast_forms(tmp_path) == dict.fromkeys(forms.split(), True)
+    assert fused_kernels(tmp_path) == dict.fromkeys(kernels.split(), True)
     assert_follows_the_cpu(data, tmp_path, job)
 
 
@@ -69,7 +69,7 @@ def test_flash_attentions_own_dropout_follows_the_seed_through_a_resume(data, tm
     train(data, tmp_path / "whole", f"{job} --max-update 4")
     for updates in (2, 4):
         train(data, tmp_path / "split", f"{job} --max-update {updates}")
-    assert fast_forms(tmp_path / "whole")["attention"]
+    assert fused_kernels(tmp_path / "whole")["attention"]
     assert not record(tmp_path / "whole", "run")[0]["portable_randomness"]
     assert curve(tmp_path / "split") == pytest.approx(curve(tmp_path / "whole"), abs=2e-3)
     undropped = curve(on_cpu(data, "--pack --bf16 --dropout 0 --max-update 4"))

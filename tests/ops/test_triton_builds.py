@@ -13,7 +13,7 @@ from triton.runtime.jit import JITFunction
 from seqtrain.model.layers import Linear
 from seqtrain.ops import check
 from seqtrain.ops.cuda.triton_ops import TritonOps
-from seqtrain.ops.fast_forms import FastForms
+from seqtrain.ops.fused_kernels import FusedKernels
 from seqtrain.optim.fused import Formula, FusedUpdate
 from seqtrain.optim.master import StepInputs
 from seqtrain.optim.parameters import Parameters
@@ -52,8 +52,8 @@ def compile_for(monkeypatch):
 def launch_operations(dtype, sizes, names=NAMES):
     """The tensors lie on the meta device, and nothing is computed."""
     ops = TritonOps(False, dtype)
-    ops.fast_forms = FastForms()
-    ops.fast_forms.outcomes |= dict.fromkeys(NAMES, True)
+    ops.fused_kernels = FusedKernels()
+    ops.fused_kernels.outcomes |= dict.fromkeys(NAMES, True)
     for name in names:
         check.OPERATIONS[name](ops, check.Inputs(torch.device("meta"), dtype, False), sizes)
 

@@ -65,7 +65,7 @@ def steady_update(flags):
         # Without values, initial weights would be wasted, and no fast form could pass its check.
         with (
             mock.patch("seqtrain.model.transformer.initialize"),
-            mock.patch("seqtrain.ops.fast_forms.fault_of", return_value=None),
+            mock.patch("seqtrain.ops.fused_kernels.fault_of", return_value=None),
         ):
             trainer, _ = build_trainer(cfg, single_backend(cfg.distributed), build_task(cfg))
         return trainer, max(islice(trainer.loader.rest_of_epoch(1, 0), 4), key=tokens_in)

@@ -97,7 +97,7 @@ class XlaParameters(Parameters):
     keeps_stacks = True
 
     @property
-    def own(self) -> list[MasterParameter]:
+    def owned(self) -> list[MasterParameter]:
         return self.buffers
 
     def _dense_parameter(
@@ -177,9 +177,13 @@ class XlaParameters(Parameters):
 
     def gather_values(self, values: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
         if values is None:
-            apart = [stack for stack in self._stacks if stack.master is None]
-            values = {part.name: part.value for stack in apart for part in stack.parts}
-            values |= {buffer.name: buffer.value for buffer in self.buffers if buffer not in apart}
+            without_masters = [stack for stack in self._stacks if stack.master is None]
+            values = {part.name: part.value for stack in without_masters for part in stack.parts}
+            values |= {
+                buffer.name: buffer.value
+                for buffer in self.buffers
+                if buffer not in without_masters
+            }
         return super().gather_values(values)
 
 

@@ -67,9 +67,13 @@ class _Graph:
         self.lost: list[ref[Tensor]] = []
         """The state that no longer exists."""
         lose = self.lost.append
-        self._state = [ref(each, lose) for each in inputs if not isinstance(each, int)]
-        self._arguments = [(at, each) for at, each in enumerate(inputs) if isinstance(each, int)]
-        self._changed = [(ref(t, lose), at) for at, same in enumerate(changed) for t in same]
+        self._state = [ref(item, lose) for item in inputs if not isinstance(item, int)]
+        self._arguments = [
+            (index, item) for index, item in enumerate(inputs) if isinstance(item, int)
+        ]
+        self._changed = [
+            (ref(t, lose), index) for index, aliases in enumerate(changed) for t in aliases
+        ]
 
     def replay(self, arguments: Sequence[Tensor]) -> Tensor | None:
         inputs: list[Any] = [tensor() for tensor in self._state]
@@ -77,14 +81,14 @@ class _Graph:
             runtime.mark_step()  # something outside the step has changed the state
         # This also waits until the last graph has been launched, and lets other threads run.
         _XLAC._xla_sync_multi([*arguments, *inputs[:1]], [], wait=False, sync_xla_data=False)
-        for at, number in self._arguments:
-            inputs.insert(at, arguments[number])
+        for index, number in self._arguments:
+            inputs.insert(index, arguments[number])
         return self.run(inputs)
 
     def run(self, inputs: list[Tensor]) -> Tensor | None:
         outputs: list[Tensor] = _XLAC._run_cached_graph(self._digest, inputs)
-        for tensor, at in self._changed:
-            tensor().data = outputs[at]  # type: ignore[union-attr]
+        for tensor, index in self._changed:
+            tensor().data = outputs[index]  # type: ignore[union-attr]
         return outputs[self._result] if len(outputs) > self._result else None
 
 
@@ -101,7 +105,7 @@ class Replay:
         self._graphs: dict[Hashable, _Graph] = {}
         self._replays = True
         if missing := [name for name in _NEEDED_CALLS if not hasattr(_XLAC, name)]:
-            self._give_up(f"this torch_xla lacks {', '.join(missing)}")
+            self._disable_replay(f"this torch_xla lacks {', '.join(missing)}")
 
     def __call__(self, *arguments: Any) -> Tensor | None:
         if not self._replays:
@@ -115,7 +119,7 @@ class Replay:
     def _trace(self, arguments: Any, tensors: list[Tensor], shapes: Hashable) -> Tensor | None:
         """Trace the step, compile it, and run it for the first time."""
         state = _reachable_tensors(self._step, self._device)
-        _give_own_buffers([*tensors, *state])
+        _separate_buffers([*tensors, *state])
         buffers = {id(tensor): _buffer(tensor) for tensor in state}
         # A buffer is known by its address, which a constant could get if the step freed it.
         _, in_use = _XLAC._get_tensors_xla_device_data_node(state)
@@ -128,7 +132,9 @@ class Replay:
             result = self._step(*arguments)
         torch.clear_autocast_cache()
         if runtime.fallbacks() != fallbacks:
-            self._give_up("the step reads from the device, or has an operation that XLA lacks")
+            self._disable_replay(
+                "the step reads from the device, or has an operation that XLA lacks"
+            )
             return result
 
         # A tensor that the step has left on its object counts too: each replay overwrites it.
@@ -144,14 +150,16 @@ class Replay:
         by_buffer = {_buffer(tensor): tensor for tensor in inputs}
         constants = [tensor for buffer, tensor in by_buffer.items() if buffer not in holders]
         if any(tensor.dim() for tensor in constants):
-            self._give_up("the step uses a tensor that is neither an argument nor its object's")
+            self._disable_replay("the step uses a tensor that is neither an argument nor its state")
             return result
 
         del in_use
         # XLA deals the donated buffers of a size to the outputs in order, and copies any tensor
         # that gets another's. So the outputs follow the order of the inputs that they replace.
-        places = {buffer: at for at, buffer in enumerate(by_buffer)}
-        changed.sort(key=lambda same: places.get(buffers.get(id(same[0]), 0), len(places)))
+        positions = {buffer: index for index, buffer in enumerate(by_buffer)}
+        changed.sort(
+            key=lambda aliases: positions.get(buffers.get(id(aliases[0]), 0), len(positions))
+        )
         outputs = [anchor, *(_output(first) for first, *_ in changed), *results]
         replaced = [None, *(by_buffer.get(buffers.get(id(first), 0)) for first, *_ in changed)]
         for output, old in zip_longest(outputs, replaced):
@@ -162,9 +170,11 @@ class Replay:
         runtime.drop_trace(self._device)
         return graph.run(inputs)
 
-    def _give_up(self, reason: str) -> None:
+    def _disable_replay(self, reason: str) -> None:
         self._replays = False
-        logger.warning("a step is traced anew at each call, which keeps a TPU waiting: %s", reason)
+        logger.warning(
+            "a step is traced again at every call, which keeps a TPU waiting: %s", reason
+        )
 
 
 def _reachable_tensors(root: object, device: torch.device) -> list[Tensor]:
@@ -192,15 +202,15 @@ def _by_identity(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return list(groups.values())
 
 
-def _give_own_buffers(tensors: list[Tensor]) -> None:
+def _separate_buffers(tensors: list[Tensor]) -> None:
     """A copy shares its original's buffer until one changes. A graph would take them as one."""
     groups, taken = _by_identity(tensors), set()
     runtime.mark_step()
     runtime.wait_for_device()
-    for same in groups:
-        if (buffer := _buffer(same[0])) in taken:
-            copy = _copy(same[0])
-            for tensor in same:
+    for aliases in groups:
+        if (buffer := _buffer(aliases[0])) in taken:
+            copy = _copy(aliases[0])
+            for tensor in aliases:
                 tensor.data = copy
         taken.add(buffer)
     runtime.mark_step()

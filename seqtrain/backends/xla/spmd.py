@@ -32,7 +32,7 @@ class Mesh:
         self.size: int = xr.global_runtime_device_count()
         self.local_size: int = xr.addressable_runtime_device_count()
         self._mesh = xs.Mesh(range(self.size), (self.size,), (_AXIS,))
-        self.own_rows = xs.ShardingSpec(self._mesh, (_AXIS, None), minibatch=True)
+        self.local_rows = xs.ShardingSpec(self._mesh, (_AXIS, None), minibatch=True)
         """For a matrix of which each host sends just the rows for its own devices."""
 
     def shard(self, tensor: Tensor, *, is_stack: bool) -> None:
@@ -65,7 +65,7 @@ class Mesh:
         """values [N] -> [N], on the CPU"""
         rows = torch.zeros(self.local_size, len(values))
         rows[0] = values
-        (sent,) = xm.send_cpu_data_to_device([rows], torch_xla.device(), self.own_rows)
+        (sent,) = xm.send_cpu_data_to_device([rows], torch_xla.device(), self.local_rows)
         total: Tensor = sent.sum(0)
         return total.cpu()
 
@@ -96,7 +96,7 @@ class SpmdParameters(XlaParameters):
             self._mesh.replicate(parameter.weight)
         for buffer in self.buffers:
             self._shard(buffer, buffer.summands())
-            if buffer.has_own_master:
+            if buffer.has_separate_master:
                 self._shard(buffer, [buffer.value])
 
     def _shard(self, owner: MasterParameter, tensors: Iterable[Tensor]) -> None:
@@ -140,4 +140,4 @@ class SpmdBackend(ReplicaBackend):
         return cast(Step, Replay(step, self.device, self._mesh.keep_layout))
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
-        return self._send(concatenate(batches), self._mesh.own_rows)
+        return self._send(concatenate(batches), self._mesh.local_rows)

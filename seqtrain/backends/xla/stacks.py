@@ -60,7 +60,7 @@ class StackedParameter(MasterParameter):
         first, self.parts = parts[0], parts
         self.name, self.is_embedding = f"stack of {first.name}", first.is_embedding
         masters = [part.master for part in parts if part.master is not None]
-        self.master = torch.stack(masters) if first.has_own_master else None
+        self.master = torch.stack(masters) if first.has_separate_master else None
         self.grad = self._zeros()
         self.indices = torch.arange(len(parts), dtype=torch.int32).to(first.weight.device)
         for index, part in enumerate(parts):
@@ -72,8 +72,8 @@ class StackedParameter(MasterParameter):
         return torch.stack([part.weight.detach() for part in self.parts])
 
     def set_weight(self, value: Tensor) -> None:
-        for part, own in zip(self.parts, value.unbind(), strict=True):
-            part.weight.detach().copy_(own)
+        for part, weight in zip(self.parts, value.unbind(), strict=True):
+            part.weight.detach().copy_(weight)
 
 
 def stack_alike(parameters: Sequence[StackMember]) -> Iterator[StackedParameter]:
@@ -83,5 +83,6 @@ def stack_alike(parameters: Sequence[StackMember]) -> Iterator[StackedParameter]
         kind = parameter.weight.shape, parameter.weight.dtype
         alike[kind if ".layers." in parameter.name else parameter].append(parameter)
     for parts in alike.values():
-        most = max(1, _MOST_BYTES // (4 * parts[0].weight.numel()))
-        yield from (StackedParameter(parts[at : at + most]) for at in range(0, len(parts), most))
+        limit = max(1, _MOST_BYTES // (4 * parts[0].weight.numel()))
+        for start in range(0, len(parts), limit):
+            yield StackedParameter(parts[start : start + limit])

@@ -22,24 +22,13 @@ def loss(
     logits: Tensor,
     labels: Tensor,
     weights: Tensor | None,
-    *settings: float,
+    *coefficients: float,
 ) -> Tensor:
-    rows, size, threads = len(labels), logits.shape[1], torch.get_num_threads()
-    results = floats(3, rows)
-    scratch = floats(threads, 2 * whole_vectors(size + 1))
-    library.call(
-        name,
-        logits,
-        labels.contiguous(),
-        None if weights is None else weights.float().contiguous(),
-        results,
-        scratch,
-        scratch.stride(0),
-        rows,
-        size,
-        *map(float, settings),
-        threads,
-    )
+    rows, size = len(labels), logits.shape[1]
+    results, scratch = floats(3, rows), floats(torch.get_num_threads(), 2 * whole_vectors(size + 1))
+    weights = None if weights is None else weights.float().contiguous()
+    tensors = logits, labels.contiguous(), weights, results, scratch
+    library.launch(name, *tensors, scratch.stride(0), rows, size, *map(float, coefficients))
     return results
 
 
@@ -131,16 +120,7 @@ def _extent(x: Tensor) -> tuple[int, int]:
 def sum_rows(library: Library, x: Tensor) -> Tensor:
     rows, width = _extent(x)
     total, scratch = x.new_empty(width), floats(_BLOCKS, whole_vectors(width))
-    library.call(
-        "sum_rows",
-        x.contiguous(),
-        total,
-        scratch,
-        scratch.stride(0),
-        rows,
-        width,
-        torch.get_num_threads(),
-    )
+    library.launch("sum_rows", x.contiguous(), total, scratch, scratch.stride(0), rows, width)
     return total
 
 
@@ -149,8 +129,8 @@ def layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """The norm of a contiguous x, and each row's mean and inverse deviation."""
     rows, width = _extent(x)
-    out, moments, threads = torch.empty_like(x), floats(rows, 2), torch.get_num_threads()
-    library.call("layer_norm", x, weight, bias, out, moments, rows, width, epsilon, threads)
+    out, moments = torch.empty_like(x), floats(rows, 2)
+    library.launch("layer_norm", x, weight, bias, out, moments, rows, width, epsilon)
     return out, moments
 
 
@@ -174,20 +154,9 @@ class LayerNormFunction(torch.autograd.Function):
         rows, width = _extent(x)
         grads = torch.empty_like(x), torch.empty_like(weight), torch.empty_like(weight)
         scratch = floats(_BLOCKS, 2 * whole_vectors(width))
-        ctx.library.call(
-            "layer_norm_backward",
-            x,
-            weight,
-            moments,
-            out_grad.contiguous(),
-            None if bypass is None else bypass.contiguous(),
-            *grads,
-            scratch,
-            scratch.stride(0),
-            rows,
-            width,
-            torch.get_num_threads(),
-        )
+        bypass = None if bypass is None else bypass.contiguous()
+        tensors = x, weight, moments, out_grad.contiguous(), bypass, *grads, scratch
+        ctx.library.launch("layer_norm_backward", *tensors, scratch.stride(0), rows, width)
         return None, *grads, None
 
 
@@ -209,27 +178,13 @@ class DropoutFunction(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         residual_grad = grad if ctx.needs_input_grad[2] else None
-        return (
-            None,
-            _dropped(ctx, grad, None, grad.new_empty(grad.shape)),
-            residual_grad,
-            None,
-            None,
-        )
+        x_grad = _dropped(ctx, grad, None, grad.new_empty(grad.shape))
+        return None, x_grad, residual_grad, None, None
 
 
 def _dropped(ctx: Any, x: Tensor, residual: Tensor | None, out: Tensor) -> Tensor:
-    ctx.library.call(
-        "dropout",
-        x.contiguous(),
-        residual,
-        ctx.pattern,
-        ctx.dropout.offsets.contiguous(),
-        out,
-        *_extent(x),
-        ctx.dropout.gain,
-        torch.get_num_threads(),
-    )
+    tensors = x.contiguous(), residual, ctx.pattern, ctx.dropout.offsets.contiguous(), out
+    ctx.library.launch("dropout", *tensors, *_extent(x), ctx.dropout.gain)
     return out
 
 
@@ -252,17 +207,8 @@ class Projection:
     def __call__(self, x: Tensor) -> Tensor:
         *leading, depth = x.shape
         out = floats(*leading, self._outputs)
-        self._library.call(
-            "project",
-            x.float().contiguous(),
-            self._panels,
-            self._bias,
-            out,
-            x.numel() // depth,
-            depth,
-            self._outputs,
-            torch.get_num_threads(),
-        )
+        tensors = x.float().contiguous(), self._panels, self._bias, out
+        self._library.launch("project", *tensors, x.numel() // depth, depth, self._outputs)
         return out
 
 
@@ -272,36 +218,24 @@ def beam_attention(
     rows, beam, heads, width = query.shape
     length, threads = keys.shape[2], torch.get_num_threads()
     # The caches are usually the filled start of longer ones, and must not be copied.
-    room = keys.stride(1) // width
-    if not keys.stride() == values.stride() == (heads * room * width, room * width, width, 1):
-        keys, values, room = keys.contiguous(), values.contiguous(), length
+    capacity = keys.stride(1) // width
+    if (
+        not keys.stride()
+        == values.stride()
+        == (heads * capacity * width, capacity * width, width, 1)
+    ):
+        keys, values, capacity = keys.contiguous(), values.contiguous(), length
     query = query.contiguous()
     out, scratch = torch.empty_like(query), floats(threads, 2, whole_vectors(length))
-    library.call(
-        "beam_attention",
-        query,
-        keys,
-        values,
-        mask.float().contiguous(),
-        out,
-        scratch,
-        scratch.shape[2],
-        rows,
-        beam,
-        heads,
-        width,
-        room,
-        length,
-        mask.shape[1],
-        threads,
-    )
+    tensors = query, keys, values, mask.float().contiguous(), out, scratch
+    sizes = scratch.shape[2], rows, beam, heads, width, capacity, length, mask.shape[1]
+    library.launch("beam_attention", *tensors, *sizes)
     return out
 
 
 def log_softmax(library: Library, logits: Tensor) -> Tensor:
-    logits, size = logits.contiguous(), logits.shape[-1]
-    rows = logits.numel() // size
-    library.call("log_softmax_in_place", logits, rows, size, torch.get_num_threads())
+    logits = logits.contiguous()
+    library.launch("log_softmax_in_place", logits, *_extent(logits))
     return logits
 
 
@@ -311,17 +245,7 @@ def best_continuations(
     rows, beam, size = log_probs.shape
     count = min(count, beam * size)
     totals = floats(rows, count)
-    places = torch.empty_like(totals, dtype=torch.int64)
-    library.call(
-        "best_continuations",
-        log_probs.float().contiguous(),
-        scores.float().contiguous(),
-        totals,
-        places,
-        rows,
-        beam,
-        size,
-        count,
-        torch.get_num_threads(),
-    )
-    return totals, places
+    indices = torch.empty_like(totals, dtype=torch.int64)
+    tensors = log_probs.float().contiguous(), scores.float().contiguous(), totals, indices
+    library.launch("best_continuations", *tensors, rows, beam, size, count)
+    return totals, indices

@@ -40,6 +40,10 @@ class Library:
         function.restype = None
         function(*map(_to_c, arguments))
 
+    def launch(self, name: str, *arguments: Argument) -> None:
+        """Call a kernel whose last argument is its number of threads."""
+        self.call(name, *arguments, torch.get_num_threads())
+
 
 def _to_c(argument: Argument) -> object:
     if isinstance(argument, Tensor):

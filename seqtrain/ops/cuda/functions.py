@@ -189,12 +189,5 @@ class FusedNorm(torch.autograd.Function):
         )
         weight_grad, bias_grad, column_sums = sums.sum(0)
         x_grad = _leave_column_sums(x_grad, column_sums)
-        return (
-            x_grad,
-            None,
-            residual_grad if ctx.has_residual else None,
-            weight_grad,
-            bias_grad,
-            None,
-            None,
-        )
+        residual_or_none = residual_grad if ctx.has_residual else None
+        return x_grad, None, residual_or_none, weight_grad, bias_grad, None, None

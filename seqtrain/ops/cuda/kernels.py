@@ -5,7 +5,7 @@ rows is not, so no batch compiles anything. Matmuls and attention are left to to
 """
 
 # mypy: disable-error-code="no-untyped-def"
-# Triton reads annotations as types of its own, so only compile-time arguments have one.
+# Triton reads annotations as types of its sum_at, so only compile-time arguments have one.
 
 import triton
 import triton.language as tl
@@ -97,8 +97,8 @@ def mask_rows(
             total += x
             first += tl.num_programs(0) * ROWS
         if sums is not None:
-            own = (tl.program_id(0) * PARTS + part) * WIDTH + column
-            tl.store(sums + own, tl.sum(total, 0)[None, :], column < WIDTH)
+            sum_at = (tl.program_id(0) * PARTS + part) * WIDTH + column
+            tl.store(sums + sum_at, tl.sum(total, 0)[None, :], column < WIDTH)
 
 
 @triton.jit(do_not_specialize=["rows", "dropped", "offsets"])
@@ -185,10 +185,10 @@ def norm_backward(
             tl.store(x_grad + at, grad, live)
         x_sum += grad
         first += tl.num_programs(0) * ROWS
-    own = tl.program_id(0) * 3 * WIDTH + column
-    tl.store(sums + own, tl.sum(weight_sum, 0)[None, :], column < WIDTH)
-    tl.store(sums + own + WIDTH, tl.sum(bias_sum, 0)[None, :], column < WIDTH)
-    tl.store(sums + own + 2 * WIDTH, tl.sum(x_sum, 0)[None, :], column < WIDTH)
+    sum_at = tl.program_id(0) * 3 * WIDTH + column
+    tl.store(sums + sum_at, tl.sum(weight_sum, 0)[None, :], column < WIDTH)
+    tl.store(sums + sum_at + WIDTH, tl.sum(bias_sum, 0)[None, :], column < WIDTH)
+    tl.store(sums + sum_at + 2 * WIDTH, tl.sum(x_sum, 0)[None, :], column < WIDTH)
 
 
 @triton.jit
@@ -246,9 +246,9 @@ def softmax_loss(
         normalizer = (log_mass + second_log_mass) / 2
         gap, second_gap = gap / mass, second_gap / second_mass
         tl.store(penalty + row, quarter_alpha * (gap + second_gap), row < rows)
-    surprise = normalizer - chosen
-    tl.store(nll + row, surprise, row < rows)
-    tl.store(loss + row, on_label * surprise + spread * (SIZE * normalizer - total), row < rows)
+    label_nll = normalizer - chosen
+    tl.store(nll + row, label_nll, row < rows)
+    tl.store(loss + row, on_label * label_nll + spread * (SIZE * normalizer - total), row < rows)
 
     if weights is not None:
         weight = tl.load(weights + row, row < rows, 0.0)
@@ -271,25 +271,25 @@ def softmax_loss(
 def add_gradients(sums, grads, sizes, BLOCK: tl.constexpr):
     """Tuples of tensors: each of `grads` is added to its fp32 sum."""
     start, stride = tl.program_id(0).to(tl.int64) * BLOCK, tl.num_programs(0) * BLOCK
-    for each in tl.static_range(len(sums)):
+    for entry in tl.static_range(len(sums)):
         first = start
-        while first < sizes[each]:
+        while first < sizes[entry]:
             index = first + tl.arange(0, BLOCK)
-            live = index < sizes[each]
-            added = tl.load(sums[each] + index, live) + tl.load(grads[each] + index, live)
-            tl.store(sums[each] + index, added, live)
+            live = index < sizes[entry]
+            added = tl.load(sums[entry] + index, live) + tl.load(grads[entry] + index, live)
+            tl.store(sums[entry] + index, added, live)
             first += stride
 
 
 @triton.jit(do_not_specialize=["rows"])
-def add_rows(table, ids, grads, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
+def add_rows(sums, ids, grads, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
     """Adds an embedding's gradients to their rows of an fp32 table."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     live = (row < rows) & (column < WIDTH)
     grad = tl.load(grads + row * WIDTH + column, live, 0.0).to(tl.float32)
     start = tl.load(ids + row, row < rows, 0).to(tl.int64) * WIDTH
-    tl.atomic_add(table + start + column, grad, live, sem="relaxed")
+    tl.atomic_add(sums + start + column, grad, live, sem="relaxed")
 
 
 @triton.jit
@@ -313,7 +313,7 @@ def update(
     eps,
     decay,
     FORMULA: tl.constexpr,
-    HAS_FACTOR_EACH: tl.constexpr,
+    FACTOR_PER_PARAMETER: tl.constexpr,
     ALIGNMENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
@@ -324,9 +324,9 @@ def update(
         live &= tl.load(finite) != 0
     if owners is not None:
         owner = tl.load(owners + index // ALIGNMENT, live, 0)
-    factor = tl.load(factors + owner) if HAS_FACTOR_EACH else tl.load(factors)
+    factor = tl.load(factors + owner) if FACTOR_PER_PARAMETER else tl.load(factors)
     value = tl.load(master + index, live, 0.0).to(tl.float32)
-    g, rate = tl.load(grad + index, live, 0.0) * factor, tl.load(lr)
+    g, learning_rate = tl.load(grad + index, live, 0.0) * factor, tl.load(lr)
     state = tl.zeros((BLOCK,), tl.float32)
     if first is not None:
         state = tl.load(first + index, live, 0.0)
@@ -336,18 +336,20 @@ def update(
         square = tl.load(second + index, live, 0.0)
         square += (g * g - square) * second_share
         tl.store(second + index, square, live)
-        value -= value * (rate * decay) + state / (tl.sqrt(square) + eps) * tl.load(step_size)
+        value -= value * (learning_rate * decay) + state / (tl.sqrt(square) + eps) * tl.load(
+            step_size
+        )
     elif FORMULA == "nag":
         state = state * momentum - g
-        value += (state * momentum - g - value * decay) * rate
-        state = tl.where(rate > 0, state, 0.0)
+        value += (state * momentum - g - value * decay) * learning_rate
+        state = tl.where(learning_rate > 0, state, 0.0)
     elif FORMULA == "adagrad":
         g += value * decay
         state += g * g
-        value -= g / (tl.sqrt(state) + eps) * rate
+        value -= g / (tl.sqrt(state) + eps) * learning_rate
     else:
         state = state * momentum + g + value * decay
-        value -= state * rate
+        value -= state * learning_rate
 
     if first is not None:
         tl.store(first + index, state, live)

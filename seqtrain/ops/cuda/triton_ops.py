@@ -26,7 +26,7 @@ class TritonOps(CudaOps):
     # The model
 
     def _fuses_linear(self) -> bool:
-        return "linear" in self.fast_forms and not torch.is_autocast_enabled("cuda")
+        return "linear" in self.fused_kernels and not torch.is_autocast_enabled("cuda")
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if bias is None or not (torch.is_grad_enabled() and self._fuses_linear()):
@@ -47,7 +47,7 @@ class TritonOps(CudaOps):
         return parts
 
     def _fuses(self, norm: nn.LayerNorm) -> bool:
-        return "norm" in self.fast_forms and len(norm.weight) <= functions.WIDEST_NORM
+        return "norm" in self.fused_kernels and len(norm.weight) <= functions.WIDEST_NORM
 
     def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
         if not self._fuses(norm):
@@ -73,7 +73,7 @@ class TritonOps(CudaOps):
         return _norm(x, dropout, residual, norm, pre_norm=pre_norm)
 
     def window_offsets(self, side: Side, key: Tensor, sites: range) -> Tensor:
-        if "dropout" not in self.fast_forms:
+        if "dropout" not in self.fused_kernels:
             return super().window_offsets(side, key, sites)
         sentences, positions = side.sentences.contiguous(), side.positions.contiguous()
         offsets, tokens = sentences.new_empty(len(sites), *sentences.shape), sentences.numel()
@@ -86,7 +86,7 @@ class TritonOps(CudaOps):
     def dropout(
         self, x: Tensor, dropout: DropoutMask | None, residual: Tensor | None = None
     ) -> Tensor:
-        if dropout is None or "dropout" not in self.fast_forms:
+        if dropout is None or "dropout" not in self.fused_kernels:
             return super().dropout(x, dropout, residual)
         out: Tensor = functions.FusedDropout.apply(x, dropout, residual)
         return out
@@ -94,14 +94,14 @@ class TritonOps(CudaOps):
     # The loss
 
     def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
-        if "loss" not in self.fast_forms:
+        if "loss" not in self.fused_kernels:
             return super().loss_chunk_rows(rows, vocabulary_size)
         return equal_chunks(rows, self._logits_in_a_chunk // vocabulary_size)
 
     def softmax_loss(
         self, logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        if "loss" not in self.fast_forms:
+        if "loss" not in self.fused_kernels:
             return super().softmax_loss(logits, labels, smoothing, weights)
         logits = logits.contiguous()
         loss, nll, _ = _loss(logits, labels, smoothing, None, weights)
@@ -110,7 +110,7 @@ class TritonOps(CudaOps):
     def rdrop_loss(
         self, logits: Tensor, labels: Tensor, smoothing: float, alpha: float, weights: Tensor
     ) -> RowLosses:
-        if "loss" not in self.fast_forms:
+        if "loss" not in self.fused_kernels:
             return super().rdrop_loss(logits, labels, smoothing, alpha, weights)
         logits = logits.contiguous()
         loss, nll, penalty = _loss(logits, labels, smoothing, alpha, weights)
@@ -120,10 +120,10 @@ class TritonOps(CudaOps):
 
     @property
     def gradients_at_once(self) -> int:
-        return _GRADIENTS_AT_ONCE if "gradients" in self.fast_forms else 1
+        return _GRADIENTS_AT_ONCE if "gradients" in self.fused_kernels else 1
 
     def add_gradients(self, sums: Sequence[Tensor], grads: Sequence[Tensor]) -> None:
-        if "gradients" not in self.fast_forms:
+        if "gradients" not in self.fused_kernels:
             super().add_gradients(sums, grads)
             return
         # Empty entries fill the tuples up, so that one kernel serves any number of tensors.
@@ -136,14 +136,14 @@ class TritonOps(CudaOps):
             BLOCK=kernels.TILE,
         )
 
-    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
-        if "gradients" not in self.fast_forms:
-            super().add_rows(table, ids, rows)
+    def add_rows(self, sums: Tensor, ids: Tensor, rows: Tensor) -> None:
+        if "gradients" not in self.fused_kernels:
+            super().add_rows(sums, ids, rows)
             return
         count, width = rows.shape
         tiles = functions.tiling(width, widest=128)
         kernels.add_rows[cdiv(count, tiles["ROWS"]), cdiv(width, tiles["BLOCK"])](
-            table, ids.contiguous(), rows.contiguous(), count, WIDTH=width, **tiles
+            sums, ids.contiguous(), rows.contiguous(), count, WIDTH=width, **tiles
         )
 
 

@@ -14,7 +14,7 @@ logger = logging.getLogger(__name__)
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 
-class FastForms:
+class FusedKernels:
     def __init__(self, gather: Callable[[Any], list[Any]] = lambda value: [value]) -> None:
         """`gather` is the process group's."""
         self._gather = gather
@@ -36,8 +36,9 @@ class FastForms:
                 self.outcomes[name], self.faults[name] = False, fault
                 where = f"the device of rank {rank}" if len(faults) > 1 else "this device"
                 logger.warning(
-                    f"the fast form of {name} fails on {where}, so its slower reference form runs "
-                    f"({fault}). `seqtrain selftest` gives what a bug report needs."
+                    f"the fused kernel for {name} fails on {where} ({fault}), so the slower "
+                    "reference implementation runs. `seqtrain selftest` prints what a bug report "
+                    "needs."
                 )
         return name in self
 
@@ -68,4 +69,4 @@ def require_agreement(
         ours, theirs = ours.detach().cpu().double(), theirs.detach().double()
         error = float((ours - theirs).abs().max() / theirs.abs().max().clamp(min=1e-6))
         if ours.shape != theirs.shape or not error <= tolerance:
-            raise Mismatch(f"result {number} of {len(found)} is off by {error:.2g} of its size")
+            raise Mismatch(f"result {number} of {len(found)} has a relative error of {error:.2g}")
