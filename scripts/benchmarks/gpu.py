@@ -65,7 +65,9 @@ class Benchmark:
         def lap(variant: str) -> Lap:
             finished, operations = ours(data, self._folder(), [*job, *variant.split()])
             rate, log = steady_rate(finished), "\n".join(line for _, line in finished.lines)
-            failed = "".join(f", without {n}" for n in re.findall(r"fast form of (\w+) fails", log))
+            failed = "".join(
+                f", without {n}" for n in re.findall(r"fused kernel for (\w+) fails", log)
+            )
             return Lap(rate, finished.megabytes, f"{rate * operations / 1e12:.3g} TFLOP/s{failed}")
 
         plain = partial(

@@ -63,7 +63,7 @@ class LayerProbe(Callback):
         for share in group.gather(self._summarize_captured()):
             summarizer.add_lists(share)
         values = params.gather_values()
-        summed = params.gather({p.name: {"grad": p.dense_grad} for p in params.own})
+        summed = params.gather({p.name: {"grad": p.dense_grad} for p in params.owned})
         factor = float(trainer.gradient_factor())
         if group.rank == 0:
             backward = [parameter.name for parameter in reversed(params.trained)]

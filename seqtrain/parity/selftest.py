@@ -27,7 +27,7 @@ from seqtrain.metrics.tolerances import DEFAULTS
 from seqtrain.model.embeddings import DTYPES
 from seqtrain.ops import check
 from seqtrain.ops.cpu.hardware import description
-from seqtrain.ops.fast_forms import Mismatch, fault_of
+from seqtrain.ops.fused_kernels import Mismatch, fault_of
 from seqtrain.parity.generated import generate_data, wmt_like_lengths
 from seqtrain.train.job import build_trainer
 from seqtrain.train.metrics import StepMetrics, bits
@@ -139,7 +139,7 @@ def _trainer(workload: _Workload, data: Path, backend: Backend, precision: str) 
 
 def _check_operations(trainer: Trainer) -> Iterator[tuple[str, str | None]]:
     """Each one's name and fault. A GPU has checked its fast forms already, as at every start."""
-    backend, forms = trainer.backend, trainer.backend.ops.fast_forms
+    backend, forms = trainer.backend, trainer.backend.ops.fused_kernels
     dtype, stacks = DTYPES[trainer.precision.name], check.sizes_of(trainer.cfg.model, _SMALL.types)
     for name in dict.fromkeys([*check.OPERATIONS, *forms.outcomes]):
         if name in forms.outcomes:

@@ -106,7 +106,7 @@ def warn_of_a_jump_in_the_rate(trainer: "Trainer", checkpoint: Checkpoint) -> bo
     # At the last update that was made, as cosine starts a new cycle after it.
     share = state.position / trainer.loader.batches_in(state.epoch)
     at = max(0, state.num_updates - 1), state.epoch, share
-    before, now = Scheduler(old).rate(*at), trainer.scheduler.rate(*at)
+    before, now = Scheduler(old).learning_rate(*at), trainer.scheduler.learning_rate(*at)
     if now <= _JUMP * before:
         return False
     logger.warning(

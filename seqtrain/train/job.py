@@ -232,7 +232,7 @@ def _run_entry(trainer: Trainer) -> RunEntry:
         num_updates=trainer.state.num_updates,
         precision=trainer.precision.name,
         portable_randomness=trainer.has_portable_randomness,
-        fast_forms=trainer.backend.ops.fast_forms.outcomes or None,
+        fast_forms=trainer.backend.ops.fused_kernels.outcomes or None,
         run_id=trainer.state.run_id,
     )
 

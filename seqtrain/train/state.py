@@ -107,7 +107,7 @@ class StepSchedule:
         """Made on the host, and sent without waiting."""
         number = state.optimizer_steps + state.unconfirmed + 1
         rates = [
-            self._scheduler.rate(
+            self._scheduler.learning_rate(
                 max(0, state.expected_updates - skips), state.epoch, share_of_epoch
             )
             for skips in range(min(state.unconfirmed + 1, self._num_rates))
@@ -181,7 +181,9 @@ class Triggers:
         if is_out_of_time:
             return f"--stop-time-hours {options.stop_time_hours:g} is reached"
         if state.position == 0 and updates >= options.warmup:
-            rate = self._scheduler.rate(updates, max(1, state.epoch - 1), float(updates > 0))
+            rate = self._scheduler.learning_rate(
+                updates, max(1, state.epoch - 1), float(updates > 0)
+            )
             if rate <= options.stopping_rate:
                 return f"the learning rate, {rate:g}, is down to {options.stopping_rate:g}"
         return None

@@ -196,7 +196,9 @@ class Trainer:
             self.divergence.check(step, self.state.num_updates + 1)
             self.state.confirm_step(skipped=not step.is_finite)
             if step.is_finite:
-                lr = self.scheduler.rate(self.state.num_updates, step.epoch, step.share_of_epoch)
+                lr = self.scheduler.learning_rate(
+                    self.state.num_updates, step.epoch, step.share_of_epoch
+                )
                 self.meters.report_update(self.reporter, step, lr)
         self.reporter.flush()
 

@@ -85,7 +85,7 @@ class Observed:
             "updates": self.updates,
             "scatters": self.scatters,
             "digest": digest,
-            "stepped": sum(parameter.value.numel() for parameter in self.params.own),
+            "stepped": sum(parameter.value.numel() for parameter in self.params.owned),
             "sparse": sum(isinstance(buffer, SparseParameter) for buffer in self.params.buffers),
         }
 

@@ -31,8 +31,8 @@ def checkout_with(fault, folder):
 
 
 def schedule_off_by_one():
-    rate = Scheduler.rate
-    return patch.object(Scheduler, "rate", lambda self, n, *rest: rate(self, n + 1, *rest))
+    rate = Scheduler.learning_rate
+    return patch.object(Scheduler, "learning_rate", lambda self, n, *rest: rate(self, n + 1, *rest))
 
 
 def more_smoothing():
