@@ -1,1 +1,1 @@
-"""A device and its data parallelism."""
+"""The backends for CPU, CUDA and XLA, and their data parallelism."""

@@ -1,4 +1,4 @@
-"""What training and decoding ask of a device and of the other workers."""
+"""The interfaces through which training and decoding use a device and the other workers."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -18,10 +18,10 @@ Step = TypeVar("Step", bound=Callable[..., Any])
 
 
 class ProcessGroup(Protocol):
-    """The workers of a job, as they reach each other on the host.
+    """The workers of a job, communicating through their hosts.
 
-    All make the same calls in the same order. A call that a worker fails to join in time raises
-    RunError with that worker's rank.
+    All workers make the same calls in the same order. If one fails to join a call in time, the call
+    raises RunError with that worker's rank.
     """
 
     @property
@@ -31,20 +31,20 @@ class ProcessGroup(Protocol):
     def size(self) -> int: ...
 
     def gather(self, value: Any) -> list[Any]:
-        """Every worker's value, by rank. Values are what JSON can hold."""
+        """Return every worker's value, by rank. The values must be JSON types."""
 
     def received_signal(self) -> int:
-        """The signal that asked this worker to save and stop, or 0. It waits for no other."""
+        """Return the signal that asked this worker to save and stop, or 0. This never waits."""
 
     def poll(self, request: Any) -> list[Any]:
-        """Call it after every step, with this worker's request or None. It waits for no worker.
+        """Call this after every step, with this worker's request or None. It never waits.
 
-        Repeat a request until it comes back. Soon one step's call returns it, with any others,
-        on all workers. Every other call returns an empty list.
+        Repeat a request until it comes back. A few steps later, the same step's call on every
+        worker returns it, along with any other requests. All other calls return an empty list.
         """
 
     def may_wait(self) -> AbstractContextManager[None]:
-        """Marks code that may wait for a collective. A job ends if all stay blocked in there."""
+        """Mark code that may wait for a collective. The job ends if all workers block in it."""
 
 
 class SingleProcess:
@@ -71,42 +71,42 @@ class SingleProcess:
 
 class Backend(Protocol):
     name: str
-    """For the record: cpu, cuda, xla or spmd."""
+    """The name in the metrics file: cpu, cuda, xla or spmd."""
     device: torch.device
     group: ProcessGroup
     ops: Ops
     world_size: int
-    """How many batches the job takes side by side."""
+    """The number of batches that the job processes in parallel."""
     ranks: range
-    """Which of them this worker takes: one, except where one program drives many devices."""
+    """This worker's share of those batches: one, unless one program drives many devices."""
     traces: bool
     """True where each new shape is compiled, and a read by the host stalls the device."""
 
     def fastest_precision(self) -> str:
-        """The fastest format that is safe on this hardware: fp32, bf16 or fp16."""
+        """Return the fastest precision that is safe on this hardware: fp32, bf16 or fp16."""
 
     def configure(self, cfg: TrainConfig) -> None:
-        """Learn how the job is to be sped up, or refuse that. It comes before `prepare`."""
+        """Apply the job's speed options, or refuse them. Call this before `prepare`."""
 
     def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
         """Take over an fp32 CPU model for training."""
 
     def capture(self, step: Step) -> Step:
-        """The same function, in the form that is quickest to run again and again.
+        """Return a version of the function that is fast to call repeatedly.
 
-        Its arguments are tensors or None, alone or in tuples, and it returns a tensor or None. It
-        reads nothing back, and whatever else it changes is a tensor, changed in place. It may also
-        leave new tensors on its object, which each later call then overwrites.
+        The function's arguments are tensors or None, alone or in tuples, and it returns a tensor or
+        None. It reads nothing back from the device, and changes only tensors, in place. It may also
+        store new tensors on its object, which each later call then overwrites.
         """
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
-        """One batch for each of `ranks`, as a single batch on the device."""
+        """Take one batch for each of `ranks`, and return them as a single batch on the device."""
 
     def mark_step(self) -> None:
         """Start the work queued so far, without waiting for it. It ends a traced graph."""
 
     def compilations(self) -> int | None:
-        """How many graphs have been compiled so far; None where none ever is."""
+        """Return the number of graphs compiled so far, or None if the job compiles nothing."""
 
     def debug_report(self) -> str:
-        """The runtime's own metrics, for --metrics_debug."""
+        """Return the runtime's own metrics, for --metrics_debug."""

@@ -118,7 +118,7 @@ class CudaBackend(EagerBackend):
 
 
 def open_device(device: torch.device) -> None:
-    """torch counts GPUs that it has no kernels or no driver for, so run one kernel."""
+    """Run one kernel, because torch also counts GPUs for which it has no kernels or no driver."""
     try:
         torch.cuda.set_device(device)
         torch.ones(1, device=device).add_(1).item()
@@ -135,7 +135,7 @@ def open_device(device: torch.device) -> None:
 
 
 def _wants_graphs(cfg: TrainConfig) -> bool:
-    """Unless the user says, wherever shapes are fixed and a step needs nothing of the host."""
+    """By default, use CUDA graphs if shapes are fixed and a step needs nothing from the host."""
     if "cuda_graphs" in cfg.explicit:
         return cfg.speed.cuda_graphs
     has_fixed_shapes = cfg.batch.pack or bool(cfg.batch.input_shapes)
@@ -144,9 +144,9 @@ def _wants_graphs(cfg: TrainConfig) -> bool:
 
 
 def _to_device(batch: Batch, device: torch.device) -> Batch:
-    """As one copy from pinned memory, which waits for nothing."""
+    """Move a batch in one asynchronous copy from pinned memory."""
     leaves, structure = tree_flatten(batch)
-    # Those of odd sizes come last, so that the others start at aligned addresses.
+    # The 1-d tensors have odd sizes. They go last, so that the others start at aligned addresses.
     indices = [i for i, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
     indices.sort(key=lambda i: leaves[i].dim() == 1)
     joined = torch.cat([leaves[i].flatten() for i in indices]).pin_memory()

@@ -1,4 +1,4 @@
-"""CUDA graphs: a step's kernels as one launch, captured once for each shape."""
+"""CUDA graphs, which replay a step's kernels in one launch. Each shape is captured once."""
 
 from collections import Counter
 from collections.abc import Callable, Hashable
@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from seqtrain.ops.fused_kernels import require_agreement
 
-# These compile, tune and allocate, none of which may happen during a capture.
+# The first calls compile, tune and allocate, none of which may happen during a capture.
 _WARM_UP_CALLS = 2
 
 
@@ -21,9 +21,9 @@ class _Graph(NamedTuple):
 
 
 class CudaGraphs:
-    """Stands in for a step of the kind that `Backend.capture` describes.
+    """Wraps a step of the kind that `Backend.capture` describes.
 
-    The graphs share their memory, which no step outside a graph can use. So once they exist, a new
+    The graphs share a memory pool that no step outside a graph can use. So after the warm-up, a new
     shape is captured at once, unless it needs compiling.
     """
 
@@ -37,7 +37,7 @@ class CudaGraphs:
         self._memory = torch.cuda.graph_pool_handle()
 
     def __call__(self, *arguments: Any) -> Tensor | None:
-        if not torch.is_grad_enabled():  # validation and decoding have many shapes, each brief
+        if not torch.is_grad_enabled():  # Validation and decoding have many rarely used shapes.
             return self._step(*arguments)
         leaves = tree_leaves(arguments)
         shapes = tuple(leaf.shape if isinstance(leaf, Tensor) else leaf for leaf in leaves)
@@ -63,7 +63,7 @@ class CudaGraphs:
 
     def _capture(self, arguments: tuple[Any, ...]) -> _Graph:
         graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread goes on calling CUDA meanwhile.
+        # NCCL's watchdog thread keeps calling CUDA during the capture.
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             result = self._step(*arguments)
         return _Graph(graph, _tensors(arguments), result)
@@ -74,7 +74,7 @@ def _tensors(arguments: tuple[Any, ...]) -> list[Tensor]:
 
 
 def check_graphs(device: torch.device) -> None:
-    """A replay must take new inputs, go through a backward pass, and keep its state."""
+    """Check that a replay takes new inputs, runs a backward pass and keeps its state."""
 
     def results(device: torch.device, capture: Callable[..., Any]) -> list[Tensor]:
         weight = torch.eye(8).to(device).requires_grad_()

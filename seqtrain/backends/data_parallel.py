@@ -28,10 +28,10 @@ class _Message(NamedTuple):
 
 
 class DataParallel(Parameters):
-    """Every worker holds everything, and each flat buffer's gradient is one all-reduce.
+    """Every worker holds the whole model, and each flat buffer's gradient is one all-reduce.
 
-    In an update's last backward pass, a buffer leaves as soon as it is complete. All workers send
-    them in one order, whatever order autograd fills them in.
+    In an update's last backward pass, a buffer's all-reduce starts as soon as it is complete. All
+    workers send the buffers in the same order, whatever order autograd fills them in.
     """
 
     exchanges_in_backward = True
@@ -50,7 +50,7 @@ class DataParallel(Parameters):
         super().__init__(model, precision, device, num_sums, buffer_bytes)
         self._flat = [buffer for buffer in self.buffers if isinstance(buffer, FlatParameter)]
         self._early = [buffer for buffer in self._flat if not buffer.is_embedding]
-        # What is complete only after the backward pass travels in one last message.
+        # The sums and the embeddings' gradients are complete last, and share one all-reduce.
         late = self._flat[len(self._early) :]
         self._last_message, (self.sums, *grads) = flatten([self.sums, *(b.grad for b in late)])
         for buffer, grad in zip(late, grads, strict=True):
@@ -62,7 +62,8 @@ class DataParallel(Parameters):
     def _sparse_parameter(
         self, name: str, weight: Tensor, master: Tensor | None
     ) -> MasterParameter:
-        return SparseParameter(name, weight, master)  # worth a wait: each row then travels once
+        # Merging repeated rows costs a wait for the device, but each row is then sent only once.
+        return SparseParameter(name, weight, master)
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
         self._complete = set() if is_last else None
@@ -92,7 +93,7 @@ class DataParallel(Parameters):
     def all_reduce(self) -> None:
         for buffer in self._early[len(self._sent) :]:
             self._send(buffer.grad)
-        if self._sends_bf16:  # which could not count tokens
+        if self._sends_bf16:  # bf16 cannot hold the token counts exactly.
             dist.all_reduce(self.sums)
         self._send(self._last_message[padded_size(self.sums) if self._sends_bf16 else 0 :])
         for parameter in self.buffers:
@@ -115,7 +116,7 @@ class DataParallel(Parameters):
 class ZeroDataParallel(DataParallel):
     """--zero-sharding os: one worker keeps a parameter's master and optimiser state, and steps it.
 
-    No parameter is cut, so optimisers that need a whole matrix work unchanged.
+    No parameter is split, so optimisers that need a whole matrix work unchanged.
     """
 
     exchanges_in_update = True
@@ -132,7 +133,7 @@ class ZeroDataParallel(DataParallel):
         sends_bf16: bool = False,
     ) -> None:
         self._group = group
-        # A buffer has one owner, so at the same size it would be complete that much later.
+        # A buffer holds one owner's parameters, so it must be smaller to be complete as early.
         super().__init__(
             model, precision, device, num_sums, buffer_bytes / group.size, sends_bf16=sends_bf16
         )
@@ -140,10 +141,8 @@ class ZeroDataParallel(DataParallel):
         for parameter, owner in self._owner.items():
             if owner != group.rank:
                 parameter.master = None
-        self._owned_indices = [
-            i for i, p in enumerate(self.trained) if self._owner[p] == group.rank
-        ]
-        self._owned_on_device = torch.tensor(self._owned_indices, dtype=torch.int64, device=device)
+        self._owned = [i for i, p in enumerate(self.trained) if self._owner[p] == group.rank]
+        self._owned_on_device = torch.tensor(self._owned, dtype=torch.int64, device=device)
 
     def _flatten(self, buffer_bytes: float) -> list[MasterParameter]:
         owners = balance([parameter.weight.numel() for parameter in self.trained], self._group.size)
@@ -158,12 +157,10 @@ class ZeroDataParallel(DataParallel):
         return [buffer for buffer in self.buffers if self._owner[buffer] == self._group.rank]
 
     def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
-        """Each from its owner, who alone has the master."""
+        """Take each norm from the parameter's owner, as only the owner has the master weights."""
         norms = torch.zeros(len(tensors), device=self.device)
-        if self._owned_indices:
-            norms[self._owned_on_device] = super().norms(
-                [tensors[i] for i in self._owned_indices], order
-            )
+        if self._owned:
+            norms[self._owned_on_device] = super().norms([tensors[i] for i in self._owned], order)
         dist.all_reduce(norms)
         return norms
 
@@ -180,9 +177,7 @@ class ZeroDataParallel(DataParallel):
             work.wait()
 
     def gather(self, states: Mapping[str, State]) -> dict[str, State]:
-        local = {
-            name: {kind: t.shape for kind, t in state.items()} for name, state in states.items()
-        }
+        local = {name: {k: t.shape for k, t in state.items()} for name, state in states.items()}
         shapes = {name: kinds for part in self._group.gather(local) for name, kinds in part.items()}
         whole: dict[str, State] = {}
         for parameter in self.trained:
@@ -198,7 +193,7 @@ class ZeroDataParallel(DataParallel):
 
 
 def balance(sizes: Sequence[int], workers: int) -> list[int]:
-    """An owner for each size: the largest first, each to the worker that has least so far."""
+    """Assign each size to a worker: the largest first, each to the worker with the least load."""
     owners, loads = [0] * len(sizes), [0] * workers
     for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
         owners[index] = loads.index(min(loads))
@@ -207,7 +202,7 @@ def balance(sizes: Sequence[int], workers: int) -> list[int]:
 
 
 def _broadcast_parameters(model: Transformer, device: torch.device) -> None:
-    """Hosts with different processors may round one seed's initial weights differently."""
+    """Use rank 0's initial weights, as different processors may round them differently."""
     for parameter in model.parameters():
         on_device = parameter.detach().to(device)
         dist.broadcast(on_device, src=0)
@@ -215,7 +210,7 @@ def _broadcast_parameters(model: Transformer, device: torch.device) -> None:
 
 
 def _all_reduce_rows(sparse: SparseParameter) -> None:
-    """NCCL has no sparse tensors, so every worker gets all ids and rows, and merges them."""
+    """Gather all workers' ids and rows and merge them, because NCCL has no sparse tensors."""
     sparse.coalesce()
     counts = torch.cat(all_gather_rows(sparse.rows.new_tensor([len(sparse.rows)]), 1)).tolist()
 
@@ -226,13 +221,13 @@ def _all_reduce_rows(sparse: SparseParameter) -> None:
     ids, grads = gather_unpadded(sparse.rows), gather_unpadded(sparse.grad)
     sparse.rows, indices = torch.cat(ids).unique(return_inverse=True)
     sparse.grad = sparse.grad.new_zeros(len(sparse.rows), sparse.grad.shape[1])
-    # One worker's rows at a time: none repeats, so even a GPU adds them in the same order for all.
+    # No row repeats within one worker's part, so even a GPU adds them in a fixed order.
     for worker_indices, worker_grads in zip(indices.split(counts), grads, strict=True):
         sparse.grad.index_add_(0, worker_indices, worker_grads)
 
 
 def all_gather_rows(local: Tensor, rows: int) -> list[Tensor]:
-    """Every worker's tensor, each padded to `rows`."""
+    """Return every worker's tensor, each padded to `rows` rows."""
     padded = local.new_zeros(rows, *local.shape[1:])
     padded[: len(local)] = local
     parts = [torch.empty_like(padded) for _ in range(dist.get_world_size())]

@@ -1,8 +1,8 @@
-"""--ddp-backend fully_sharded: FSDP2 keeps a share of every parameter's rows on each worker.
+"""--ddp-backend fully_sharded: FSDP2 keeps a shard of every parameter's rows on each worker.
 
-The fp32 shards are the masters. A layer is gathered in the model's format just before it runs,
-and its gradient is summed and scattered in fp32 after every batch, so it never stays whole.
---no-reshard-after-forward trades memory for traffic: the gradient then travels once an update.
+The fp32 shards are the master weights. A layer is gathered in the model's dtype just before it
+runs. Its gradient is reduce-scattered in fp32 after every batch, so no worker keeps all of it.
+--no-reshard-after-forward uses more memory, and sends the gradient only once per update.
 """
 
 import copy
@@ -25,13 +25,13 @@ from seqtrain.optim.precision import Precision
 
 
 class ShardedParameter(MasterParameter):
-    """`weight` has the whole shape; master and gradient are this worker's rows."""
+    """`weight` has the whole shape, while `master` and `grad` hold only this worker's rows."""
 
     def __init__(self, name: str, weight: Tensor) -> None:
         super().__init__(name, weight, _local_shard(weight))
 
     def refresh(self) -> None:
-        # FSDP2 may move the shard at its first forward pass, and makes the gradient anew.
+        # FSDP2 may move the shard in its first forward pass, and allocates each gradient again.
         self.master = _local_shard(self.weight)
         self.grad = self._zeros() if self.weight.grad is None else _local_shard(self.weight.grad)
 
@@ -55,7 +55,7 @@ class FullySharded(Parameters):
         self._reshards = reshards
         self._reduce_dtype = torch.bfloat16 if sends_bf16 else torch.float32
         self._rows = {name: len(parameter) for name, parameter in model.named_parameters()}
-        # The copy has the same modules, but neither their parameters nor a second vocabulary.
+        # The copy shares the operations and the vocabulary, and its parameters are empty.
         memo: dict[int, object] = {id(part): part for part in (model.ops, model.vocabulary)}
         for parameter in model.parameters():
             memo[id(parameter)] = nn.Parameter(torch.empty(0), requires_grad=False)
@@ -72,16 +72,16 @@ class FullySharded(Parameters):
         for module in (*model.encoder.layers, *model.decoder.layers, model):
             reshards = self._reshards and module is not model
             unit = fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=reshards)
-            unit.set_gradient_divide_factor(1.0)  # the update divides by its own count
+            unit.set_gradient_divide_factor(1.0)  # The trainer divides by the update's tokens.
             unit.set_force_sum_reduction_for_comms(True)
         self._shards = dict(model.named_parameters())
         return [ShardedParameter(name, p) for name, p in self._shards.items() if p.requires_grad]
 
     def _flatten(self, buffer_bytes: float) -> list[MasterParameter]:
-        return self.trained  # FSDP2 lays out its own memory
+        return self.trained  # FSDP2 lays out its own memory.
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
-        # A warm-up has no last batch. What it leaves behind is the gradient of padding: zero.
+        # The warm-up has no last batch, but it leaves only the gradient of padding, which is zero.
         cast(FSDPModule, self.model).set_requires_gradient_sync(is_last or self._reshards)
         super().backward(loss, is_last=is_last)
 
@@ -114,7 +114,7 @@ class FullySharded(Parameters):
 
     @contextmanager
     def whole_model(self) -> Iterator[Transformer]:
-        """A plain copy, since workers take unequal numbers of steps through it."""
+        """Yield an unsharded copy, because workers run different numbers of batches through it."""
         try:
             for name, parameter in self._unsharded.named_parameters():
                 shard = _local_shard(self._shards[name]).to(self.precision.dtype)
@@ -132,7 +132,7 @@ def _local_shard(sharded: Tensor) -> Tensor:
 
 
 def _shard_rows(rows: int) -> int:
-    """The rows of each worker, as torch.chunk cuts them: the last may get fewer, or none."""
+    """Return the rows per worker, as torch.chunk splits them. The last may get fewer, or none."""
     return -(-rows // dist.get_world_size())
 
 

@@ -1,8 +1,8 @@
 """Data parallelism inside one CPU worker: two threads, each with half of a batch's rows.
 
-torch shares every operation among its threads, which then wait for each other. A small model has
-a thousand short operations in an update, and beside a busy process each wait can last a whole time
-slice. Two threads that each take their rows through the whole pass meet a few times an update.
+torch splits every operation among its threads, which then wait for each other. A small model has a
+thousand short operations per update, and on a busy machine each wait can last a whole time slice.
+Two threads that each run the whole pass on their own rows wait only a few times per update.
 """
 
 import copy
@@ -27,20 +27,18 @@ _MOST_PARAMETERS = 16_000_000
 
 
 def suits_two_threads(cfg: TrainConfig, model: Transformer) -> bool:
-    """A plug-in's criterion may not be thread-safe, and a probe's hooks are on one model only."""
+    """A plug-in's criterion may not be thread-safe, and a probe would hook only one replica."""
     is_small = sum(parameter.numel() for parameter in model.parameters()) <= _MOST_PARAMETERS
-    is_dense = not any(
-        isinstance(module, Embedding) and module.sparse for module in model.modules()
-    )
+    is_dense = not any(isinstance(m, Embedding) and m.sparse for m in model.modules())
     is_plain = cfg.criterion.criterion in CROSS_ENTROPIES and cfg.probe.probe_layers is None
     halves = torch.get_num_threads() % 2 == 0
     return halves and is_small and is_dense and is_plain and not cfg.speed.compile
 
 
 class ThreadParallel(Parameters):
-    """The second thread has a replica, which shares the weights but has gradients of its own.
+    """The second thread has a replica of the model, with shared weights but its own gradients.
 
-    So sums are taken in a fixed order, and results do not depend on which thread is quicker.
+    Sums are therefore taken in a fixed order, and results do not depend on which thread is faster.
     """
 
     def __init__(
@@ -75,7 +73,7 @@ class ThreadParallel(Parameters):
 
     @contextmanager
     def whole_model(self) -> Iterator[Transformer]:
-        """The search shares all threads out in its own way. A loss alone is too short for that."""
+        """Restore all threads if validation decodes, because the search divides them up itself."""
         if not self._validation_decodes:
             yield self.model
             return
@@ -98,7 +96,7 @@ class ThreadParallel(Parameters):
 
         @torch.no_grad()
         def take_turns() -> None:
-            for half in halves:  # one iterator, so whichever thread is free takes the next
+            for half in halves:  # The iterator is shared, so the free thread takes the next half.
                 step(half)
 
         self._in_parallel(take_turns, take_turns)
@@ -112,7 +110,7 @@ class ThreadParallel(Parameters):
         self._in_parallel(super().zero_grad, self._replica.zero_grad)
 
     def _in_parallel(self, on_caller: Callable[[], None], on_helper: Callable[[], None]) -> None:
-        """Outside `training`, one after the other."""
+        """Run one function on each thread. Outside `training`, run them one after the other."""
         if self._helper is None:
             on_caller()
             on_helper()
@@ -121,5 +119,5 @@ class ThreadParallel(Parameters):
         try:
             on_caller()
         finally:
-            wait([other])  # or after an error it would go on adding to the gradients
+            wait([other])  # After an error, the helper must not keep adding to the gradients.
         other.result()

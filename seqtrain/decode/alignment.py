@@ -1,6 +1,6 @@
 """Alignments from the decoder's attention, and the replacement of <unk> by the aligned word.
 
-They take one more pass over the finished translations, so the search keeps no attention.
+Alignments take one more pass over the finished translations, so the search stores no attention.
 """
 
 from collections.abc import Mapping
@@ -46,7 +46,7 @@ def source_attention(
 
 
 def alignment_text(hypothesis: Hypothesis, kind: str) -> str:
-    """As in fairseq's A lines. End markers take no part in a hard alignment."""
+    """Format an alignment as in fairseq's A lines. A hard alignment leaves out the end markers."""
     assert hypothesis.attention is not None
     if kind == "soft":
         return " ".join(",".join(f"{weight:.6f}" for weight in row) for row in hypothesis.attention)
@@ -58,11 +58,11 @@ def alignment_text(hypothesis: Hypothesis, kind: str) -> str:
 @dataclass(frozen=True)
 class UnkReplacer:
     replacements: Mapping[str, str]
-    """A source word that has none is copied."""
+    """Translations of source words. A word that is not listed is copied."""
     unk: int
     before: int
     after: int
-    """How many ids of a source stand before and after its words: tags, and the end marker."""
+    """The numbers of ids (tags and the end marker) before and after the words of a source."""
 
     def apply(self, source: Source, hypothesis: Hypothesis) -> Hypothesis:
         assert hypothesis.attention is not None and source.words is not None
@@ -75,7 +75,7 @@ class UnkReplacer:
 
 
 def read_replacements(path: str) -> dict[str, str]:
-    """The file of --replace-unk. Without one, words are copied."""
+    """Read the dictionary file of --replace-unk. An empty path gives no replacements."""
     replacements = {}
     for number, line in enumerate(read_lines(path) if path else (), 1):
         if len(words := line.split()) == 1:

@@ -1,7 +1,7 @@
-"""Runs the search with models on batches, in the shapes and on the threads that suit the backend.
+"""Runs the search on batches, with the shapes and the threads that suit the backend.
 
-Between its matrix products, a search runs Python, on one core. So on the CPU, two threads search
-at once: one's Python runs during the other's products.
+Between its matrix products, a search runs Python code on one core. So on the CPU two threads search
+at once, and one thread's Python runs during the other's products.
 """
 
 import dataclasses
@@ -34,14 +34,14 @@ from seqtrain.ops.dropout import scramble, step_key
 from seqtrain.text.vocabulary import Vocabulary
 
 _SHORTEST_FIXED_SOURCE = 16
-# More at a time would gain nothing, and push each other's keys out of the processor's cache.
+# Larger batches are no faster, and their attention keys no longer fit the processor's cache.
 _SENTENCES_A_THREAD = 200
-# So that a slow batch does not leave the other thread idle.
+# This many batches are queued, so that a slow one does not leave the other thread idle.
 _BATCHES_AHEAD = 8
 
 _Sentence = tuple[Source, Request]
 Decoded = tuple[Source, list[Hypothesis]]
-"""A source with its n best."""
+"""A source with its n best hypotheses."""
 
 
 class EncoderInput(NamedTuple):
@@ -78,10 +78,7 @@ def retain_dropout(model: Transformer, modules: Collection[str]) -> None:
 
 @dataclass
 class SequenceGenerator:
-    """Models on the backend's device, whose weights stay as they are.
-
-    One of the two limits on a batch must be set.
-    """
+    """Translates with fixed models on the backend's device. Set `max_tokens` or `batch_size`."""
 
     models: Sequence[Transformer]
     options: SearchOptions
@@ -89,25 +86,27 @@ class SequenceGenerator:
     max_tokens: int | None
     batch_size: int | None
     vocabulary: Vocabulary | None = None
-    """The models' own, set to the direction that is wanted."""
+    """The models' vocabulary, set to the direction to translate in."""
     dropout_seed: int | None = None
-    """Given one, the models decode with their dropout."""
+    """If this is set, the models decode with dropout."""
     aligns: bool = False
-    """Whether hypotheses come with their attention, which `unk_replacer` needs."""
+    """Whether hypotheses come with their attention weights, which `unk_replacer` needs."""
     unk_replacer: UnkReplacer | None = None
 
     def __post_init__(self) -> None:
         bound = (model.bind(self.backend.ops) for model in self.models)
         self._projections = [model.search_projection() for model in bound]
         self._searches: dict[tuple[int, int], Search] = {}
-        """Where shapes are compiled, the last shape's, whose graphs the next batch may replay."""
+        """On XLA, the last batch's search by its shape. The next batch may replay its graphs."""
 
     def decode_batches(self, batches: Iterable[Sequence[Source]]) -> Iterator[Decoded]:
-        """As in fairseq, --max-len-a counts a batch's longest source. Short batches come first."""
+        """Decode batches that come shortest first. As in fairseq, --max-len-a counts the longest
+        source of each batch.
+        """
         return self._decode_all(map(self._with_shared_length_limit, batches), ascending=True)
 
     def decode_each(self, sources: Sequence[Source]) -> Iterator[Decoded]:
-        """A source's result does not depend on the other sources. The longest come first."""
+        """Decode the longest sources first. No result depends on the other sources."""
         return self._decode_all(self._batches_by_length(sources), ascending=False)
 
     def _with_shared_length_limit(self, batch: Sequence[Source]) -> list[_Sentence]:
@@ -146,11 +145,9 @@ class SequenceGenerator:
     def _rows_per_batch(self, source_length: int) -> int:
         padded_tokens = source_length
         if self.backend.traces:
-            # Here the cache is as long as a translation can get, so that counts too.
-            padded_tokens = max(
-                _fixed_length(padded_tokens),
-                self._max_target_length(_fixed_length(padded_tokens)) + 1,
-            )
+            # With fixed shapes, the cache is as long as the longest translation, so count that too.
+            length = _fixed_length(source_length)
+            padded_tokens = max(length, self._max_target_length(length) + 1)
         limits = [self.batch_size, self.max_tokens and max(1, self.max_tokens // padded_tokens)]
         return min(limit for limit in limits if limit)
 
@@ -190,7 +187,7 @@ class SequenceGenerator:
     def _search_in_fixed_shapes(
         self, sources: Sequence[Source], requests: list[Request], length: int
     ) -> Iterator[list[Hypothesis]]:
-        """One shape for each power of two of the source length. Filler rows end at once."""
+        """Pad the length to a power of two, and fill the batch with rows that end at once."""
         rows = self._rows_per_batch(length)
         eos = self.models[0].vocabulary.source.eos
         filler = dataclasses.replace(sources[0], ids=[eos], words=sources[0].words and [])
@@ -228,7 +225,7 @@ class SequenceGenerator:
     def _with_attention(
         self, sources: Sequence[Source], encoded: EncoderInput, found: list[list[Hypothesis]]
     ) -> list[list[Hypothesis]]:
-        """One pass for all the sentences' best hypotheses, one for their second best, and so on."""
+        """Add attention weights, in one pass for the best hypotheses, one for the next, etc."""
         backend, vocabulary = self.backend, self.vocabulary or self.models[0].vocabulary
         start = [vocabulary.start_id, *vocabulary.forced_ids]
         memories = encoded.encoded_by(self.models)
@@ -277,7 +274,7 @@ def _side(
     length: int,
     device: torch.device,
 ) -> Side:
-    """A row for each source, under its number in the input, from which dropout draws."""
+    """Make a row for each source. Dropout is keyed by the source's number in the input."""
     side = source_side(ids, pad, length=length, left_pad=False)
     numbers = torch.tensor([source.number for source in sources], dtype=torch.int32)
     side = side._replace(sentences=numbers[:, None] * side.segments)
@@ -334,7 +331,7 @@ class Ensemble:
 
 
 def _ngram_buckets(model: Transformer, sources: Sequence[Source], length: int) -> Tensor | None:
-    """Unknown words included."""
+    """Hash the source words as they were written, so that unknown words get n-grams too."""
     ngrams = model.encoder.embed_ngrams
     if ngrams is None or sources[0].words is None:
         return None
@@ -356,9 +353,9 @@ def _fixed_length(length: int) -> int:
 def map_on_two_threads(
     work: Callable[[Item, Event], Result], items: Iterable[Item], *, ascending: bool = False
 ) -> Generator[Result, None, None]:
-    """The results, in order. The event tells `work` that nobody waits for it any more.
+    """Yield the results in order. The event tells `work` that its result is no longer needed.
 
-    Where items are `ascending` in cost, the later ones of a group start first. Otherwise the
+    If the items are `ascending` in cost, the later ones of each group start first. Otherwise the
     slowest would run last, beside an idle thread.
     """
     threads, cancelled, rest = torch.get_num_threads(), Event(), iter(items)
@@ -388,7 +385,7 @@ def _reversed_in_groups(items: Iterator[Item], size: int) -> Iterator[Item]:
 
 
 def _two_threads(torch_threads: int) -> ThreadPoolExecutor:
-    """Each gets half of torch's threads, so that a result does not depend on which was free."""
+    """Give each thread half of torch's threads, so that both compute identical results."""
     pool, both = ThreadPoolExecutor(2, "search"), Barrier(2)
 
     def take_half() -> None:

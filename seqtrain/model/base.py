@@ -1,4 +1,4 @@
-"""What the model's modules share: the operations that they are bound to, and seeded values."""
+"""What the model's modules share: their operations and their seeded initialisation."""
 
 import threading
 import zlib
@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from seqtrain.ops.reference import Ops
 
 _skips_init = ContextVar("skips_init", default=False)
-# Replicas may be threads of one process, and share torch's generator.
+# XLA replicas may be threads of one process, and then they share torch's generator.
 _global_generator = threading.Lock()
 
 
 class UsesOps:
-    """A module that computes through `ops`. `Transformer.bind` replaces them with faster ones."""
+    """A module that computes through `ops`, which `Transformer.bind` sets to the device's."""
 
     ops = Ops()
 
@@ -62,7 +62,7 @@ class Seedable:
 
 @contextmanager
 def skipping_init() -> Iterator[None]:
-    """Seedable modules built here draw nothing, since a seed or a checkpoint will fill them."""
+    """Build modules without initialising them, for when a seed or a checkpoint will fill them."""
     token = _skips_init.set(True)
     try:
         yield
@@ -71,9 +71,9 @@ def skipping_init() -> Iterator[None]:
 
 
 def initialize(model: nn.Module, seed: int) -> None:
-    """Reset every module, as a pure function of the seed and the module's name.
+    """Initialise every module as a pure function of the seed and the module's name.
 
-    Children come before their parent, which may draw their values again in its own way.
+    Children come before their parent, so the parent can override their values.
     """
     for name, module in reversed(list(model.named_modules())):
         init = SeededInit(seed, name)

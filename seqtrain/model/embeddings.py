@@ -12,12 +12,12 @@ from seqtrain.model.base import UNSEEDED, Init, Seedable, UsesOps
 from seqtrain.text.dictionary import Dictionary
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
-# fairseq's position tables keep row 0 for nothing and row 1 for padding.
+# In fairseq's position embeddings, row 0 is unused and row 1 is for padding.
 FIRST_POSITION = 2
 NO_NGRAM = -1
 
 RowSink = Callable[[Tensor, Tensor, Tensor], None]
-"""Takes ids [N], their rows' gradients [N, D], and [N] bool, True = a real lookup."""
+"""Takes ids [N], the gradients of their rows [N, D], and a mask [N] that is False for padding."""
 
 
 class OutputLayer(UsesOps):
@@ -38,10 +38,10 @@ class OutputLayer(UsesOps):
 
 
 class Embedding(OutputLayer, Seedable, nn.Embedding):
-    """An embedding whose gradient is summed in fp32.
+    """An embedding matrix whose gradient is summed in fp32.
 
-    Autograd would sum the gradients of a repeated row in the weight's own format, where bf16 stops
-    counting at 256. So training sets `grad_sink`, which gets them unsummed.
+    Autograd would sum the gradients of a repeated row in the weight's dtype, and bf16 cannot count
+    past 256. So training sets `grad_sink`, which receives them unsummed.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Embedding(OutputLayer, Seedable, nn.Embedding):
         padding_idx: int | None = None,
         fixed_dtype: torch.dtype | None = None,
     ) -> None:
-        """With a `fixed_dtype`, it keeps that format whatever the model's is."""
+        """An embedding with a `fixed_dtype` keeps it, whatever the model's dtype is."""
         super().__init__(rows, width, padding_idx)
         self.fixed_dtype = fixed_dtype
         self.grad_sink: RowSink | None = None
@@ -62,14 +62,14 @@ class Embedding(OutputLayer, Seedable, nn.Embedding):
             self.weight.detach()[self.padding_idx] = 0
 
     def forward(self, ids: Tensor, real: Tensor | None = None, *, upcast: bool = False) -> Tensor:
-        """ids [...] -> [..., D]. `real` is False at padding; None means that there is none."""
+        """ids [...] -> [..., D]. `real` is False at padding, or None if there is no padding."""
         weight, sink, ids = self.weight, self.grad_sink, ids.to(self.ops.index_dtype)
         rows = F.embedding(ids, weight.detach()).to(self.fixed_dtype or weight.dtype)
         rows = rows.float() if upcast else rows
         if not (torch.is_grad_enabled() and weight.requires_grad):
             return rows
         if sink is None:
-            # Adds zero, through which the gradient bypasses the rounding to the weight's format.
+            # This adds zero, but lets the gradient bypass the rounding to the weight's dtype.
             exact = F.embedding(ids, weight.float())
             return rows + (exact - exact.detach()).to(rows.dtype)
         used = torch.ones_like(ids, dtype=torch.bool) if real is None else real
@@ -88,7 +88,7 @@ class LearnedPositions(Embedding):
 
 
 class SinusoidalPositions(nn.Module):
-    """All sines, then all cosines."""
+    """Fixed position embeddings. A row holds all the sines, and then all the cosines."""
 
     table: Tensor
 
@@ -106,7 +106,7 @@ class SinusoidalPositions(nn.Module):
 
 
 def character_ngrams(word: str, shortest: int, longest: int) -> list[str]:
-    """The n-grams of `<word>`, shortest first, so that a cut keeps those most widely shared."""
+    """List the n-grams of `<word>`, shortest first, so that truncation keeps the commonest."""
     marked = f"<{word}>"
     return [
         marked[start : start + length]
@@ -116,7 +116,7 @@ def character_ngrams(word: str, shortest: int, longest: int) -> list[str]:
 
 
 def fnv1a(text: str) -> int:
-    """32-bit FNV-1a with sign-extended bytes, as fastText hashes."""
+    """Compute the 32-bit FNV-1a hash with sign-extended bytes, as fastText does."""
     value = 2166136261
     for byte in text.encode():
         value = ((value ^ (byte | 0xFFFFFF00 if byte > 127 else byte)) * 16777619) & 0xFFFFFFFF
@@ -124,12 +124,12 @@ def fnv1a(text: str) -> int:
 
 
 def weighted_bag(rows: Tensor, weights: Tensor) -> Tensor:
-    """rows [..., K, D], weights [..., K] -> [..., D]. No matmul, which autocast would round."""
+    """rows [..., K, D], weights [..., K] -> [..., D]. Autocast would round a matmul here."""
     return (rows * weights[..., None]).sum(-2)
 
 
 class NgramEmbedding(UsesOps, Seedable, nn.Module):
-    """A word as a weighted bag of its hashed character n-grams."""
+    """Embeds a word as a weighted bag of its hashed character n-grams."""
 
     token_buckets: Tensor
 
@@ -139,14 +139,15 @@ class NgramEmbedding(UsesOps, Seedable, nn.Module):
         buckets = options.char_ngram_buckets
         self.table = Embedding(buckets, width, fixed_dtype=DTYPES[options.char_ngram_dtype])
         self.importance = Embedding(buckets, 1, fixed_dtype=torch.float32)
-        self.register_buffer("buckets_of", self.hash_words(dictionary.symbols), persistent=False)
+        hashed = self.hash_words(dictionary.symbols)
+        self.register_buffer("token_buckets", hashed, persistent=False)
         self.reset_parameters()
 
     def reset_parameters(self, init: Init = UNSEEDED) -> None:
         nn.init.ones_(self.importance.weight)
 
     def hash_words(self, words: Sequence[str]) -> Tensor:
-        """[words, K] int32: each word's buckets, then NO_NGRAM."""
+        """Return each word's n-gram buckets, padded with NO_NGRAM: [words, K] int32."""
         options = self.options
         assert options.encoder_char_ngrams is not None
         shortest, longest = options.encoder_char_ngrams
@@ -164,7 +165,7 @@ class NgramEmbedding(UsesOps, Seedable, nn.Module):
         return torch.from_numpy(buckets)
 
     def forward(self, tokens: Tensor, buckets: Tensor | None = None) -> Tensor:
-        """tokens [B, S] -> [B, S, D] fp32. `spelled` [B, S, K] stands in for their buckets."""
+        """tokens [B, S] -> [B, S, D] fp32. `buckets` [B, S, K] overrides the tokens' buckets."""
         if buckets is not None:
             return self._bags(buckets)
         words, inverse = self.ops.unique(tokens.to(self.ops.index_dtype))

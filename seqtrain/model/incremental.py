@@ -1,10 +1,10 @@
-"""The decoder, one position at a time, for K hypotheses of each of B sentences.
+"""Runs the decoder one position at a time, for K hypotheses of each of B sentences.
 
 A sentence's hypotheses share one cache. Each step appends their K keys to it, and a mask says which
-keys are a hypothesis's own ancestors. Reordering the beam thus moves that mask and never a cache,
-and attention is one product a sentence and head in place of K thin ones.
+keys belong to a hypothesis's ancestors. Reordering the beam therefore moves only that mask, and
+attention is one matrix product per sentence and head instead of K thin ones.
 
-Masks here are added to the attention's scores: 0 where a key is visible, else -inf.
+The masks are added to the attention scores. They are 0 where a key is visible, and -inf elsewhere.
 """
 
 from functools import partial
@@ -42,18 +42,18 @@ class _SourceCache:
 
 
 class _TargetCache:
-    """Keys and values [B, H, slots, Dh] of all the hypotheses so far."""
+    """Keys and values [B, H, capacity, Dh] of all the hypotheses so far."""
 
     mask: Tensor  # [B, K, slots in view]
     write_indices: Tensor | None
-    """With fixed shapes, [K]: where this step's keys go. Otherwise they are last in view."""
+    """With fixed shapes, the indices [K] for this step's keys. None means that they go last."""
 
     def __init__(self, attention: Attention, like: Tensor, capacity: int, *, fixed: bool) -> None:
-        """`like` [B, H, S, Dh] gives the other sizes, and the format."""
+        """`like` [B, H, S, Dh] gives the other sizes and the dtype."""
         self.weight, self.bias = fused_weights(attention.q_proj, attention.k_proj, attention.v_proj)
         rows, self._heads, _, head_width = like.shape
         size = (rows, self._heads, capacity, head_width)
-        # Fixed shapes keep unwritten slots in view, and a mask cannot hide a NaN.
+        # With fixed shapes, attention also reads unwritten entries, and a mask cannot hide a NaN.
         blank = like.new_zeros if fixed else like.new_empty
         self.keys, self.values = blank(size), blank(size)
 
@@ -66,7 +66,7 @@ class _TargetCache:
         for cache, entries in ((self.keys, key), (self.values, value)):
             if self.write_indices is None:
                 cache[:, :, length - query.shape[1] : length] = entries.transpose(1, 2)
-            else:  # they hold zeros, and `index_copy_` would need int64
+            else:  # These entries hold zeros, and `index_copy_` would need int64.
                 cache.index_add_(2, self.write_indices, entries.transpose(1, 2))
         return query, self.keys[:, :, :length], self.values[:, :, :length], self.mask
 
@@ -81,9 +81,9 @@ class IncrementalDecoder:
         fixed_steps: int | None,
         key: Tensor | None = None,
     ) -> None:
-        """With `fixed_steps`, all steps have the same shapes and work in place, so that one can be
-        captured. Without, caches grow as needed. With a `key`, dropout draws the masks that
-        `Decoder.forward` would, so a sentence's hypotheses share them.
+        """With `fixed_steps`, all steps have the same shapes and work in place, so that a step can
+        be captured. Otherwise the caches grow as needed. With a `key`, dropout draws the same masks
+        as `Decoder.forward`, so the hypotheses of a sentence share them.
         """
         self._decoder, self._fixed = decoder, fixed_steps is not None
         self._key, self._sentences = key, source.sentences[:, :1, None].clone()  # [B, 1, 1]
@@ -97,11 +97,9 @@ class IncrementalDecoder:
         self._caches: list[tuple[_TargetCache, _SourceCache]] = []
         for layer in decoder.layers:
             assert isinstance(layer, TransformerLayer)
-            source_cache = _SourceCache(layer.encoder_attn, memory)
-            target_cache = _TargetCache(
-                layer.self_attn, source_cache.keys, capacity, fixed=self._fixed
-            )
-            self._caches.append((target_cache, source_cache))
+            cross = _SourceCache(layer.encoder_attn, memory)
+            causal = _TargetCache(layer.self_attn, cross.keys, capacity, fixed=self._fixed)
+            self._caches.append((causal, cross))
 
     def step(self, parents: Tensor, tokens: Tensor) -> Tensor:
         """Extend hypothesis parents[b, k] by tokens[b, k], both [B, K] -> [B, K, D]"""
@@ -124,7 +122,7 @@ class IncrementalDecoder:
         return hidden
 
     def _as_side(self, tokens: Tensor) -> Side:
-        """Only dropout reads more than the tokens and their one position."""
+        """Wrap the tokens for the decoder. Only dropout needs the sentence numbers."""
         positions = sentences = self._position
         if self._key is not None:
             sentences = self._sentences[:, 0].repeat(1, tokens.shape[1])
@@ -141,13 +139,9 @@ class IncrementalDecoder:
             return tensor[:count]
 
         used = self._ancestry.shape[2]
-        for target_cache, source_cache in self._caches:
-            target_cache.keys = shrunk(target_cache.keys, used)
-            target_cache.values = shrunk(target_cache.values, used)
-            source_cache.keys, source_cache.values = (
-                shrunk(source_cache.keys),
-                shrunk(source_cache.values),
-            )
+        for target, source in self._caches:
+            target.keys, target.values = shrunk(target.keys, used), shrunk(target.values, used)
+            source.keys, source.values = shrunk(source.keys), shrunk(source.values)
         self._ancestry, self._source_mask = shrunk(self._ancestry), shrunk(self._source_mask)
         if self._key is not None:
             self._sentences = shrunk(self._sentences)

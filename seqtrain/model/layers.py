@@ -1,4 +1,4 @@
-"""The Transformer layer and its parts. Their parameters have fairseq's names and distributions."""
+"""The Transformer layer and its parts, with fairseq's parameter names and initialisation."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,7 +14,7 @@ from seqtrain.model.base import UNSEEDED, Init, Seedable, UsesOps
 from seqtrain.ops.dropout import DropoutMask, beam_attention_with_dropout
 from seqtrain.ops.mask import AttentionMask
 
-# Each may overwrite its input.
+# An activation may overwrite its input.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": F.relu_,
     "relu_squared": lambda x: F.relu(x).square(),
@@ -36,7 +36,7 @@ class Linear(UsesOps, Seedable, nn.Linear):
         return self.ops.linear(x, self.weight, self.bias)
 
     def activated(self, x: Tensor, activation: str) -> Tensor:
-        """x [N, D]: from flat rows the product is no view, which autograd would copy to change."""
+        """x must be [N, D]. Otherwise the product is a view, and an in-place ReLU costs a copy."""
         if activation == "relu":
             return self.ops.linear_relu(x, self.weight, self.bias)
         return ACTIVATIONS[activation](self(x))
@@ -52,7 +52,7 @@ class LayerNorm(UsesOps, nn.LayerNorm):
 
 
 def fused_weights(*projections: Linear) -> tuple[Tensor, Tensor]:
-    """The weight and bias that make several projections of one input a single matmul."""
+    """Return the weight and bias that apply several projections in one matmul."""
     weights = [projection.effective_weight() for projection in projections]
     return torch.cat(weights), torch.cat([projection.bias for projection in projections])
 
@@ -62,7 +62,7 @@ class KVCache(Protocol):
 
     weight: Tensor
     bias: Tensor
-    """They project a new position: to its query, and in self-attention its key and value."""
+    """These project a new position to its query, and in self-attention to its key and value."""
 
     def extend(self, projected: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Take in a new position, and return the arguments of `Ops.beam_attention`."""
@@ -97,7 +97,7 @@ class Attention(UsesOps, Seedable, nn.Module):
         dropout: DropoutMask | None = None,
         cache: KVCache | None = None,
     ) -> Tensor:
-        """x attends to `memory`, or else to itself. A `cache` stands in for mask and memory."""
+        """Attend from x to `memory`, or else to x itself. A `cache` replaces mask and memory."""
         if cache is not None:
             arguments = cache.extend(self.ops.linear(x, cache.weight, cache.bias))
             if dropout is None:
@@ -131,7 +131,7 @@ class DropoutRates(NamedTuple):
 
 
 class LayerDropout(NamedTuple):
-    """The places in a layer where dropout draws. None means no dropout there."""
+    """The dropout masks of a layer's six dropout sites. None means that a site drops nothing."""
 
     self_attn_weights: DropoutMask | None = None
     self_attn_output: DropoutMask | None = None
@@ -181,7 +181,7 @@ class TransformerLayer(UsesOps, nn.Module):
         dropout: LayerDropout = NO_DROPOUT,
         cache: LayerCache = NO_CACHE,
     ) -> Tensor:
-        # A norm follows each sublayer's sum. Under pre-norm it is the next sublayer's own.
+        # A norm follows each sublayer's sum. Under pre-norm, it belongs to the next sublayer.
         norms = self._norms()
         add_and_norm = partial(self.ops.add_and_norm, pre_norm=self.pre_norm)
         residual, x = self.ops.residual_and_norm(x, next(norms)) if self.pre_norm else (x, x)

@@ -17,17 +17,17 @@ OUTPUT_TABLE = "decoder.output_projection.weight"
 TABLES = (SOURCE_TABLE, TARGET_TABLE, OUTPUT_TABLE)
 OUTPUT_BIAS = "decoder.output_bias"
 
-# Below 3, fairseq drops a pre-norm stack's last norm without a word.
+# Below version 3, fairseq silently drops the last norm of a pre-norm stack.
 _FAIRSEQ_STACK_VERSION = 3.0
 
 
 def is_marker(key: str) -> bool:
-    """Whether it names a buffer that fairseq saves among the weights, and that holds none."""
+    """Tell whether a key names one of the buffers that fairseq saves, which hold no weights."""
     return key.endswith((".version", "._float_tensor", ".embed_positions.weights"))
 
 
 def markers(options: ModelOptions) -> dict[str, Tensor]:
-    """Those buffers, as fairseq expects them of such a model."""
+    """Return the marker buffers that fairseq expects in a checkpoint of such a model."""
     found = {}
     for side, learned in (
         ("encoder", options.encoder_learned_pos),
@@ -40,7 +40,7 @@ def markers(options: ModelOptions) -> dict[str, Tensor]:
 
 
 def first_names(model: Transformer) -> dict[str, str]:
-    """For each key, the first name of its parameter; they differ for tied tables."""
+    """Map each key to its parameter's first name, which differs for tied embedding matrices."""
     first = {parameter: name for name, parameter in model.named_parameters()}
     return {key: first[p] for key, p in model.named_parameters(remove_duplicate=False)}
 
@@ -48,7 +48,7 @@ def first_names(model: Transformer) -> dict[str, str]:
 def checkpoint_state(
     model: Transformer, values: Mapping[str, Tensor] | None = None
 ) -> dict[str, Tensor]:
-    """All of fairseq's keys, from `values` by first name or else from the model itself."""
+    """Return a state with all of fairseq's keys. `values`, by first name, replace the model's."""
     if values is None:
         values = {name: parameter.detach() for name, parameter in model.named_parameters()}
     state = {key: values[name] for key, name in first_names(model).items()}
@@ -60,15 +60,12 @@ def load_state(model: Transformer, state: Mapping[str, Tensor], origin: str) -> 
     """Fill the model from a checkpoint's keys, which must match it exactly."""
     remedy = "Use the model flags that the checkpoint was trained with."
     names = first_names(model)
-    keys = {key for key in state if not is_marker(key)}
-    for problem, mismatched in (
-        ("lacks", names.keys() - keys),
-        ("also holds", keys - names.keys()),
-    ):
-        if mismatched:
-            more = f" and {len(odd) - 1} more" if len(mismatched) > 1 else ""
+    found = {key for key in state if not is_marker(key)}
+    for problem, keys in (("lacks", names.keys() - found), ("also holds", found - names.keys())):
+        if keys:
+            more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
             raise InputError(
-                f"it does not fit the model: it {problem} {min(odd)}{more}.", remedy, origin
+                f"it does not fit the model: it {problem} {min(keys)}{more}.", remedy, origin
             )
     for key, name in names.items():
         parameter, stored = model.get_parameter(name), state[key]
@@ -84,7 +81,7 @@ def load_state(model: Transformer, state: Mapping[str, Tensor], origin: str) -> 
 
 
 def matching_parameters(model: Transformer, patterns: Sequence[str], flag: str) -> set[str]:
-    """The first names of the parameters that match a pattern under any of their names."""
+    """Return the first names of the parameters that match a pattern under any of their names."""
     names = first_names(model)
     matched = set()
     for pattern in patterns:

@@ -36,7 +36,7 @@ from seqtrain.ops.reference import Ops
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.vocabulary import Vocabulary
 
-# Each place where dropout draws has a number. The encoder's count from 0.
+# Each dropout site has a number. The encoder's sites count from 0.
 _FIRST_DECODER_SITE = 1 << 12
 _SITES_PER_LAYER = len(LayerDropout._fields)
 
@@ -59,7 +59,7 @@ class Transformer(UsesOps, nn.Module):
             initialize(self, seed)
 
     def forward(self, batch: Batch, key: Tensor | None = None) -> Tensor:
-        """The decoder's hidden states [B, T, D]. Dropout draws from `key`; None turns it off."""
+        """Return the decoder's hidden states [B, T, D]. Without a `key`, there is no dropout."""
         memory = self.encoder(batch.source, key)
         return self.decoder(batch.target, memory, batch.source, key)
 
@@ -72,16 +72,15 @@ class Transformer(UsesOps, nn.Module):
 
     @property
     def output_weight(self) -> Tensor:
-        """[V, D], for a loss or a search that fuses the output projection with its own work."""
+        """The output projection [V, D], for a loss that fuses the projection with its own work."""
         return self.decoder.output_projection.weight
 
     @property
     def output_bias(self) -> Tensor | None:
-        """[V]"""
         return self.decoder.output_bias
 
     def bind(self, ops: Ops) -> "Transformer":
-        """Compute with a device's fast operations from now on."""
+        """Make all modules compute with a device's operations."""
         for module in self.modules():
             if isinstance(module, UsesOps):
                 module.ops = ops
@@ -100,9 +99,9 @@ class Transformer(UsesOps, nn.Module):
         return self.to(device)
 
     def flops_per_token(self) -> tuple[int, int]:
-        """Of a source and of a target token in training: six for each weight that it meets.
+        """Return the training FLOPs of a source and of a target token: six per weight it meets.
 
-        The attention scores are left out, as they are small for sentences.
+        The attention scores are left out, as they cost little at the length of a sentence.
         """
         source, target = 0, self.output_weight.numel()
         for name, parameter in self.named_parameters():
@@ -153,7 +152,7 @@ class Stack(UsesOps, nn.Module):
         self.layer_norm = LayerNorm(sizes.width) if sizes.pre_norm else None
 
     def _embed(self, embedded: Tensor, positions: Tensor) -> Tensor:
-        """`embedded` [B, L, D] has the tokens' rows; `positions` broadcasts to [B, L]."""
+        """Add positions to the token embeddings [B, L, D]. `positions` broadcasts to [B, L]."""
         x = embedded * self.embed_scale
         if self.embed_positions is not None:
             x = x + self.embed_positions(positions).to(x.dtype)
@@ -174,7 +173,7 @@ class Stack(UsesOps, nn.Module):
         return self._final_norm(x)
 
     def _layerdrop_masks(self, side: Side, key: Tensor | None) -> Sequence[Tensor | None]:
-        """For each layer, [B, L, 1] bool, True = the token goes through it. None means all do."""
+        """Return each layer's mask [B, L, 1] of the tokens that go through it, or None for all."""
         if key is None or not self.layerdrop:
             return [None] * len(self.layers)
         sites = range(self.first_dropout_site, self.first_dropout_site + len(self.layers))
@@ -186,7 +185,7 @@ class Stack(UsesOps, nn.Module):
     def _dropout_masks(
         self, side: Side, key: Tensor | None
     ) -> tuple[DropoutMask | None, list[LayerDropout]]:
-        """For the embeddings, and for each layer."""
+        """Return the dropout mask of the embeddings, and the masks of each layer."""
         rates, first = self.dropout_rates, self.first_dropout_site
         if key is None or not any(rates):
             return None, [NO_DROPOUT] * len(self.layers)
@@ -213,12 +212,11 @@ class Encoder(Stack):
     def forward(
         self, source: Side, key: Tensor | None = None, ngram_buckets: Tensor | None = None
     ) -> Tensor:
-        """-> [B, S, D]. `spelled` [B, S, n-grams] has n-gram buckets from the text itself."""
+        """Return [B, S, D]. `ngram_buckets` [B, S, n-grams] overrides the tokens' buckets."""
         embedded = self.embed_tokens(source.tokens, source.segments > 0)
         if self.embed_ngrams is not None:
-            embedded = (embedded + self.embed_ngrams(source.tokens, ngram_buckets)).to(
-                embedded.dtype
-            )
+            ngrams = self.embed_ngrams(source.tokens, ngram_buckets)
+            embedded = (embedded + ngrams).to(embedded.dtype)
         x = self._embed(embedded, source.positions)
         return self._run_layers(x, source, key, mask=AttentionMask.same_sentence(source, source))
 
@@ -240,7 +238,7 @@ class Decoder(Stack):
     def forward(
         self, target: Side, memory: Tensor, source: Side, key: Tensor | None = None
     ) -> Tensor:
-        """-> [B, T, D]. `memory` [B, S, D] is the encoder's output for `source`."""
+        """Return [B, T, D]. `memory` [B, S, D] is the encoder's output for `source`."""
         x = self._embed(self.embed_tokens(target.tokens, target.segments > 0), target.positions)
         return self._run_layers(
             x,
@@ -252,7 +250,7 @@ class Decoder(Stack):
         )
 
     def step(self, target: Side, caches: Sequence[LayerCache], key: Tensor | None) -> Tensor:
-        """One more position of a search: tokens [B, K] -> [B, K, D]"""
+        """Decode one more position of a search: tokens [B, K] -> [B, K, D]."""
         embedding_dropout, layer_dropouts = self._dropout_masks(target, key)
         x = self._embed(self.embed_tokens(target.tokens), target.positions)
         x = self.ops.dropout(x, embedding_dropout)

@@ -1,1 +1,1 @@
-"""The model's operations: each in a reference form, and in fast forms for CPU, CUDA and XLA."""
+"""The model's operations: reference implementations, and fused kernels for CPU, CUDA and XLA."""

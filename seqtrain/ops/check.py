@@ -1,7 +1,7 @@
-"""Compares a device's operations with their reference forms in fp32 on the CPU.
+"""Compares a device's operations with their reference implementations, run in fp32 on the CPU.
 
-Values and gradients of a few rows are enough. Widths are the model's own, so what is compiled here
-is what training runs.
+The values and gradients of a few rows are enough. The widths are the model's, so the kernels that
+are compiled here are the ones that training runs.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ from seqtrain.ops.reference import Ops
 
 _ROWS = 37
 _RATE = 0.25
-# Of the sentences in a row. They end inside, at and beyond the tiles of fused attention.
+# These sentences share one row. They end inside, at and beyond the tiles of fused attention.
 _SOURCE_LENGTHS, _TARGET_LENGTHS = (1, 29, 64, 131, 2), (3, 64, 1, 130, 70)
 
 
@@ -34,14 +34,14 @@ class Sizes(NamedTuple):
 
 
 def sizes_of(model: ModelOptions, types: int, *, rdrop: bool = False) -> list[Sizes]:
-    """The encoder's and the decoder's."""
+    """Return the sizes of the encoder and of the decoder."""
     stacks = model.encoder, model.decoder
     return [Sizes(s.width, s.ffn_width, s.heads, s.pre_norm, types, rdrop) for s in stacks]
 
 
 class Inputs:
-    """The same seeded numbers for both forms. They are small multiples of 1/16, which every format
-    holds exactly and fp32 adds exactly, so that no ReLU tips the other way by rounding.
+    """Draws the same inputs for a kernel and its reference. They are small multiples of 1/16, which
+    every dtype holds exactly and fp32 adds exactly, so that rounding cannot flip a ReLU.
     """
 
     def __init__(self, device: torch.device, dtype: torch.dtype, uses_flat_batches: bool) -> None:
@@ -64,7 +64,7 @@ class Inputs:
         return DropoutMask(self.integers(PATTERN_SIZE, 1, _ROWS), _RATE)
 
     def with_gradients(self, *results: Tensor) -> list[Tensor]:
-        """The results, and the gradients of all variables so far."""
+        """Return the results, followed by the gradients of all variables drawn so far."""
         loss = sum((result * self.constants(*result.shape)).float().sum() for result in results)
         assert isinstance(loss, Tensor)
         leaves, self._leaves = self._leaves, []
@@ -72,7 +72,7 @@ class Inputs:
 
 
 def _linear(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
-    """Our kernels see only the results' widths, so narrow inputs save time."""
+    """Our kernels depend only on the output widths, so narrow inputs save time."""
     width, ffn_width, new = sizes.width, sizes.ffn_width, inputs.variables
     hidden = ops.linear_relu(new(_ROWS, 64), new(ffn_width, 64, scale=1 / 8), new(ffn_width))
     out = ops.linear(new(1, _ROWS, 64), new(3 * width, 64, scale=1 / 8), new(3 * width))
@@ -130,10 +130,10 @@ def _sentences(inputs: Inputs) -> tuple[Side, Side]:
 def check_attention_dropout(
     ops: Ops, device: torch.device, dtype: torch.dtype, sizes: Sizes
 ) -> None:
-    """Flash attention draws its own mask, so there is nothing to compare it with but itself.
+    """Check flash attention's dropout against itself, as no reference can draw the same mask.
 
-    The result is linear in the values. So their gradient gives the result's sum again, if the
-    backward pass drops the same weights. And on average dropout changes nothing.
+    The result is linear in the values. So if the backward pass drops the same weights, the values'
+    gradient reproduces the sum of the result. Dropout must also leave the mean unchanged.
     """
     inputs = Inputs(device, dtype, uses_flat_batches=True)
     _, side = _sentences(inputs)
@@ -141,7 +141,7 @@ def check_attention_dropout(
     projected[:, :, 2] = 1
     mask, projected = AttentionMask.same_sentence(side, side), projected.flatten(2).requires_grad_()
     out = ops.attention([projected], sizes.heads, mask, inputs.dropout()).float()
-    weights = (out.detach() - 1).sign()  # under another mask, these would sum to about 0
+    weights = (out.detach() - 1).sign()  # Under another mask, these would sum to about 0.
     (grad,) = torch.autograd.grad((out * weights).sum(), projected)
     found = [grad[..., 2 * sizes.width :].float().sum() - weights.sum(), out.mean()]
     expected = [((out - 1) * weights).sum().cpu(), torch.ones(())]
@@ -179,10 +179,9 @@ OPERATIONS: dict[str, Callable[[Ops, Inputs, Sizes], list[Tensor]]] = {
 
 
 def check(name: str, ops: Ops, device: torch.device, dtype: torch.dtype, *stacks: Sizes) -> None:
-    """Raises Mismatch, or whatever the operation does."""
+    """Raise Mismatch if the operation is wrong. Its own errors pass through."""
     for sizes in dict.fromkeys(stacks):
-        found = OPERATIONS[name](
-            ops, Inputs(device, dtype, "attention" in ops.fused_kernels), sizes
-        )
+        inputs = Inputs(device, dtype, uses_flat_batches="attention" in ops.fused_kernels)
         reference = Inputs(torch.device("cpu"), torch.float32, uses_flat_batches=False)
-        require_agreement(found, OPERATIONS[name](Ops(), reference, sizes), dtype)
+        operation = OPERATIONS[name]
+        require_agreement(operation(ops, inputs, sizes), operation(Ops(), reference, sizes), dtype)

@@ -1,7 +1,7 @@
-"""--compile: torch.compile takes each layer and the loss.
+"""--compile, which runs each layer and the loss through torch.compile.
 
-Equal layers share one graph, so a deep model compiles no longer than a shallow one, and gradients
-still leave for the other workers layer by layer. Validation and decoding run uncompiled.
+Equal layers share one graph, so a deep model compiles as quickly as a shallow one, and the
+all-reduce still overlaps the backward pass. Validation and decoding run uncompiled.
 """
 
 from collections.abc import Callable
@@ -19,19 +19,19 @@ from seqtrain.ops.eager import FusedAttentionOps
 from seqtrain.ops.reference import Ops, RowLosses, fusable_softmax_loss
 
 _Result = TypeVar("_Result")
-# Encoder and decoder, each with sizes that are fixed at first and free once they have varied.
+# The encoder and the decoder recompile whenever one more of their sizes turns out to vary.
 _MOST_GRAPHS = 64
 
 
 class CompiledOps(FusedAttentionOps):
-    """The compiler gets the reference operations, which it fuses, and torch's attention."""
+    """Gives the compiler the reference implementations to fuse, and torch's attention."""
 
     def __init__(self, eager: Ops) -> None:
         self.portable_attention_dropout = eager.portable_attention_dropout
         self._eager = eager
         self._graphs_before = counters["stats"]["unique_graphs"]
         torch._dynamo.config.recompile_limit = _MOST_GRAPHS
-        # Or a backward graph would be compiled at its first use, where no one explains a failure.
+        # Compile the backward graph at once, so that `_run` can explain a failure.
         torch._functorch.config.force_non_lazy_backward_lowering = True
 
     def compilations(self) -> int:
@@ -84,7 +84,8 @@ def _compiled(region: Callable[..., Any]) -> Callable[..., Any]:
 def _run(region: Callable[..., _Result], *arguments: Any, **named: Any) -> _Result:
     try:
         result: _Result = _compiled(region)(*arguments, **named)
-    except TorchDynamoException as error:  # also Inductor's, as for a missing Triton or an old GPU
+    # Inductor's errors, such as a missing Triton, are included.
+    except TorchDynamoException as error:
         cause = getattr(error, "inner_exception", error)
         if isinstance(cause, torch.OutOfMemoryError):
             raise cause from None

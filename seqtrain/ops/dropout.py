@@ -14,7 +14,7 @@ from torch import Tensor
 from seqtrain.data.batch import Side
 
 PATTERN_SIZE = 1 << 17
-# How far apart in the pattern the windows of a token's attention heads start.
+# The windows of a token's attention heads start this far apart in the pattern.
 HEAD_STRIDE = 7919
 _LOW_31_BITS = (1 << 31) - 1
 
@@ -31,13 +31,13 @@ class DropoutMask(NamedTuple):
 
 
 def step_key(seed: int, step: int) -> Tensor:
-    """[1] int32. A tensor, so that a compiled graph takes it as an input."""
+    """Return the step's dropout key, [1] int32. It is a tensor so that graphs take it as input."""
     digest = hashlib.blake2b(f"{seed} {step}".encode(), digest_size=4).digest()
     return torch.tensor([int.from_bytes(digest, "little") & _LOW_31_BITS], dtype=torch.int32)
 
 
 def scramble(values: Tensor) -> Tensor:
-    """Hash int32 values to 31 bits. No negative value is shifted: devices differ on those."""
+    """Hash int32 values to 31 bits. Devices shift negative values differently, so none occurs."""
     for multiplier in (0x2C1B3C6D, 0x297A2D39, 0x45D9F3B5):
         values = (values * multiplier) & _LOW_31_BITS
         values = values ^ (values >> 15)
@@ -45,16 +45,16 @@ def scramble(values: Tensor) -> Tensor:
 
 
 def window_offsets(side: Side, key: Tensor, sites: range) -> Tensor:
-    """[sites, B, L] int32: every token's offset at each of the model's dropout sites."""
+    """Return every token's offset at each of the model's dropout sites: [sites, B, L] int32."""
     token = scramble(scramble(side.sentences ^ key) + side.positions)
     site = torch.arange(sites.start, sites.stop, dtype=torch.int32, device=token.device)
     return scramble(token + site[:, None, None] * 0x9E3779) & (PATTERN_SIZE - 1)
 
 
 def keeps_layers(side: Side, key: Tensor, sites: range, rate: float) -> Tensor:
-    """[sites, B, L] bool, True = the token's sentence goes through that layer (LayerDrop)."""
+    """Return LayerDrop's mask [sites, B, L]: True where the sentence goes through that layer."""
     site = torch.arange(sites.start, sites.stop, dtype=torch.int32, device=key.device)
-    # As the position before the first, which no dropout mask draws from.
+    # This draws as position -1, which no dropout mask uses.
     sentence = scramble(scramble(side.sentences ^ key) - 1)
     draws = scramble(sentence + site[:, None, None] * 0x9E3779) & (PATTERN_SIZE - 1)
     return draws >= dropped_ranks(rate)
@@ -63,10 +63,10 @@ def keeps_layers(side: Side, key: Tensor, sites: range, rate: float) -> Tensor:
 def beam_attention_with_dropout(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, dropout: DropoutMask
 ) -> Tensor:
-    """`Ops.beam_attention`, dropping the weights that `Ops.attention` would."""
+    """Compute `Ops.beam_attention`, and drop the same weights as `Ops.attention` would."""
     scores = (query.transpose(1, 2) * query.shape[-1] ** -0.5) @ keys.transpose(2, 3)
     weights = (scores + mask[:, None]).softmax(-1)  # [B, H, K, L]
-    positions = mask.isfinite().float().cumsum(-1).int() - 1  # of the visible keys
+    positions = mask.isfinite().float().cumsum(-1).int() - 1  # This counts only the visible keys.
     head = torch.arange(keys.shape[1], dtype=torch.int32, device=query.device)
     indices = (dropout.offsets[:, :, None] + positions)[:, None] + head[:, None, None] * HEAD_STRIDE
     keep = (pattern_ranks(indices) >= dropped_ranks(dropout.rate)).to(weights.dtype)
@@ -74,9 +74,9 @@ def beam_attention_with_dropout(
 
 
 def pattern_ranks(indices: Tensor) -> Tensor:
-    """A fixed permutation of the pattern's indices; those that rank lowest are dropped.
+    """Apply a fixed permutation to the pattern's indices. The lowest ranks are dropped.
 
-    As it is a permutation, the dropped share is the rate to within 1 / PATTERN_SIZE.
+    As it is a permutation, the dropped share equals the dropout rate to within 1 / PATTERN_SIZE.
     """
     ranks = indices & (PATTERN_SIZE - 1)
     for multiplier, shift in ((0x2F0B, 8), (0x35A7, 7), (0x1D6D, 9), (0x2B59, 8)):

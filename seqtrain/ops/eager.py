@@ -1,4 +1,4 @@
-"""Fast forms for any device that runs operations one by one."""
+"""Faster operations for any device that runs eagerly."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ class EagerOps(Ops):
         self._patterns: dict[tuple[float, torch.dtype], Tensor] = {}
 
     def pattern(self, rate: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """The dropout pattern twice over, so that every window lies within it."""
+        """Return the dropout pattern repeated twice, so that no window has to wrap around."""
         if (rate, dtype) not in self._patterns:
             start = torch.zeros((), dtype=torch.int32, device=device)
             self._patterns[rate, dtype] = super().keep_mask(start, 2 * PATTERN_SIZE, rate, dtype)
@@ -62,7 +62,7 @@ class FusedAttentionOps(Ops):
 def fused_attention(
     projections: Sequence[Tensor], heads: int, mask: AttentionMask, dropout_rate: float = 0.0
 ) -> Tensor:
-    """`Ops.attention` through torch's fused kernels, whose dropout is torch's own."""
+    """Compute `Ops.attention` with torch's fused kernels, which draw their own dropout masks."""
     query, key, value = split_heads(projections, heads)
     bias = mask.bias(query.dtype)
     mixed = F.scaled_dot_product_attention(query, key, value, bias, dropout_rate)

@@ -1,4 +1,4 @@
-"""Which of a device's fast forms may run: those that agree with their reference on every worker."""
+"""Enables the fused kernels that agree with their reference implementations on every worker."""
 
 import logging
 import warnings
@@ -10,23 +10,23 @@ from torch import Tensor
 
 logger = logging.getLogger(__name__)
 
-# The largest error, as a share of a result's largest element.
+# The largest error that is allowed, relative to a result's largest element.
 _TOLERANCES = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
 
 class FusedKernels:
     def __init__(self, gather: Callable[[Any], list[Any]] = lambda value: [value]) -> None:
-        """`gather` is the process group's."""
+        """`gather` is `ProcessGroup.gather`."""
         self._gather = gather
         self.outcomes: dict[str, bool] = {}
-        """Of every form that was tried."""
+        """For each kernel that was checked, whether it passed."""
         self.faults: dict[str, str] = {}
 
     def __contains__(self, name: str) -> bool:
         return self.outcomes.get(name, False)
 
     def admit(self, name: str, check: Callable[[], object]) -> bool:
-        """All workers call this together. `check` runs the form, and raises if it is wrong."""
+        """Enable a kernel unless `check` raises on some worker. All must call this together."""
         if name in self.outcomes:
             return self.outcomes[name]
         self.outcomes[name] = True
@@ -47,21 +47,21 @@ def fault_of(check: Callable[[], object]) -> str | None:
     try:
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             check()
-    except Exception as error:  # compilers and drivers raise errors of every kind
+    except Exception as error:  # Compilers and drivers raise errors of every kind.
         return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:300]
     return None
 
 
 class Mismatch(Exception):
-    """A fast form's result is not its reference's."""
+    """A fused kernel's result differs from that of its reference implementation."""
 
 
 def require_agreement(
     found: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype
 ) -> None:
-    """Up to rounding in `dtype`. Integers must be equal."""
+    """Raise Mismatch unless the results agree up to rounding in `dtype`. Integers must be equal."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*TF32")  # torch 2.9 calls this getter deprecated
+        warnings.filterwarnings("ignore", ".*TF32")  # torch 2.9 warns about the getter below.
         if dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest":
             dtype = torch.bfloat16
     for number, (ours, theirs) in enumerate(zip(found, expected, strict=True), 1):

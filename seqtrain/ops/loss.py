@@ -1,7 +1,7 @@
 """Label-smoothed cross-entropy, fused with the output projection.
 
-Tokens go through in chunks, each of which yields its gradients at once, so the [N, V] logits
-never exist whole. Padding is weighted by zero and never cut out, so no shape depends on the data.
+Tokens are processed in chunks, and each chunk's gradients are computed at once, so the full [N, V]
+logits never exist. Padding is weighted by zero and never cut out, so no shape depends on the data.
 """
 
 import math
@@ -17,7 +17,7 @@ class Losses(NamedTuple):
     """Sums over the real tokens, in nats."""
 
     objective: Tensor
-    """What to backpropagate: the loss, and R-Drop's penalty."""
+    """The value to backpropagate: the loss plus R-Drop's penalty."""
     loss: Tensor
     nll: Tensor
 
@@ -30,13 +30,13 @@ def linear_cross_entropy(
     ops: Ops,
     *,
     bias: Tensor | None = None,  # [V]
-    tail: Tensor | None = None,  # as `hidden`, but n wide: it is added to the last n logits
+    tail: Tensor | None = None,  # shaped as `hidden` but n wide; added to the last n logits
     smoothing: float = 0.0,
     rdrop_alpha: float = 0.0,
     loss_scale: Tensor | float = 1.0,
 ) -> Losses:
     """`loss_scale` is what the caller will multiply the objective by. It changes only the rounding:
-    the gradient is cast to the model's format in this pass, where fp16 would underflow without it.
+    this pass casts the gradient to the model's dtype, and fp16 would underflow without the scale.
     """
     device_type = hidden.device.type
     if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
@@ -63,7 +63,7 @@ class _FusedLoss(torch.autograd.Function):
         tail: Tensor | None,
         labels: Tensor,
         mask: Tensor,
-        scale: Tensor | float | None,  # None: no gradient is needed
+        scale: Tensor | float | None,  # None if no gradient is needed
         smoothing: float,
         alpha: float,
         ops: Ops,
@@ -72,13 +72,11 @@ class _FusedLoss(torch.autograd.Function):
         weights = None if scale is None else mask * scale
 
         def row_losses(logits: Tensor, chunk: slice) -> RowLosses:
-            chunk_weights = None if weights is None else weights[chunk]
+            row_weights = None if weights is None else weights[chunk]
             if len(passes) == 2:
-                assert chunk_weights is not None, "only training makes two passes"
-                return ops.rdrop_loss(logits, labels[chunk], smoothing, alpha, chunk_weights)
-            loss, nll, logit_grad = ops.softmax_loss(
-                logits, labels[chunk], smoothing, chunk_weights
-            )
+                assert row_weights is not None, "only training makes two passes"
+                return ops.rdrop_loss(logits, labels[chunk], smoothing, alpha, row_weights)
+            loss, nll, logit_grad = ops.softmax_loss(logits, labels[chunk], smoothing, row_weights)
             return RowLosses(loss, loss, nll, logit_grad)
 
         def logits_of(hidden: Tensor, chunk: slice) -> Tensor:
@@ -91,7 +89,7 @@ class _FusedLoss(torch.autograd.Function):
             return logits
 
         per_row, hidden_grads, tail_grads, bias_grad = [], [], [], None
-        projection_grad = None  # [D, V]: the product is quicker this way round
+        projection_grad = None  # It is [D, V], because the product is faster that way round.
         rows_per_chunk = ops.loss_chunk_rows(len(passes) * len(labels), len(projection))
         size = math.ceil(rows_per_chunk / len(passes))
         for start in range(0, len(labels), size):
@@ -111,7 +109,7 @@ class _FusedLoss(torch.autograd.Function):
             if tail is not None:
                 chunk_tail_grad = rows.logit_grad[:, -tail.shape[2] :].clone()
                 tail_grads.append(chunk_tail_grad.unflatten(0, (len(passes), -1)))
-            del rows  # so that the next chunk's logits can take the same memory
+            del rows  # The next chunk's logits can then reuse the memory.
         if hidden_grads:
             whole = hidden_grads[0] if len(hidden_grads) == 1 else torch.cat(hidden_grads, dim=1)
             tail_grad = torch.cat(tail_grads, dim=1) if tail_grads else None

@@ -1,4 +1,4 @@
-"""The attention mask: which keys each query may attend to. Segment ids alone decide."""
+"""The attention mask, which derives from segment ids the keys that each query may attend to."""
 
 import torch
 from torch import Tensor
@@ -8,9 +8,9 @@ from seqtrain.data.flat import FlatSide
 
 
 class AttentionMask:
-    """Query (b, t) sees the key slots from `first[b, t]` up to, but without, `stop[b, t]`.
+    """Query (b, t) sees the keys from `first[b, t]` up to, but not including, `stop[b, t]`.
 
-    A padding query sees one slot, so that its softmax is finite. Nothing reads its result.
+    A padding query sees one key, so that its softmax is finite. Nothing reads its result.
     """
 
     first: Tensor  # [B, T] int32
@@ -21,7 +21,7 @@ class AttentionMask:
         self.segments = queries.segments
         self.key_length = keys.segments.shape[1]
         self._biases: dict[torch.dtype, Tensor] = {}
-        if not isinstance(queries, FlatSide):  # which says itself where its sentences are
+        if not isinstance(queries, FlatSide):  # A FlatSide holds its own sentence bounds.
             self.first, self.stop = self._causal_bounds() if is_causal else self._sentence_bounds()
 
     @classmethod
@@ -49,8 +49,8 @@ class AttentionMask:
         return first, (indices + 1).expand_as(first).contiguous()
 
     def bias(self, dtype: torch.dtype) -> Tensor:
-        """[B, 1, T, S]: 0 where the key is visible, -inf elsewhere. All layers share it."""
-        if torch.compiler.is_compiling():  # a graph would depend on what the cache holds
+        """Return [B, 1, T, S], 0 where a key is visible and else -inf. All layers share it."""
+        if torch.compiler.is_compiling():  # A graph must not depend on what the cache holds.
             return self._make_bias(dtype)
         if dtype not in self._biases:
             self._biases[dtype] = self._make_bias(dtype)

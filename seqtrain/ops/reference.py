@@ -1,7 +1,7 @@
-"""Every operation that the model, the loss and the search are made of, in its reference form.
+"""The reference implementation of every operation of the model, the loss and the search.
 
-A subclass overrides those that its device does faster another way, and calls `super()` for a case
-that it cannot do. The results agree up to rounding.
+A subclass overrides the operations that its device can do faster, and calls `super()` for cases
+that it cannot handle. The results agree up to rounding.
 """
 
 import math
@@ -26,15 +26,15 @@ from seqtrain.ops.dropout import (
 from seqtrain.ops.fused_kernels import FusedKernels
 from seqtrain.ops.mask import AttentionMask
 
-# Maxima over a multiple of this many groups are vectorised whole, and several times faster.
+# Maxima are fully vectorised, and several times faster, for a multiple of this many groups.
 _VECTOR_WIDTH = 64
 
 
 class RowLosses(NamedTuple):
-    """For each of N tokens."""
+    """The losses [N] of N tokens, and the gradient of their logits."""
 
     objective: Tensor
-    """The loss, and any penalty on top of it."""
+    """The loss plus any penalty."""
     loss: Tensor
     nll: Tensor
     logit_grad: Tensor | None
@@ -51,9 +51,9 @@ class Ops:
     portable_attention_dropout = True
     """False where a fused attention kernel draws its dropout from torch's generator."""
     index_dtype = torch.int64
-    """Of token ids and other indices. A TPU has to emulate 64 bits."""
+    """The dtype of token ids and other indices. A TPU would have to emulate 64 bits."""
     fused_kernels = FusedKernels()
-    """On a GPU: those that have passed their check at start-up."""
+    """On a GPU, the kernels that have passed their check at start-up."""
 
     # The model
 
@@ -61,18 +61,18 @@ class Ops:
         return F.linear(x, weight, bias)
 
     def linear_relu(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """x [N, D]"""
+        """x must be [N, D]."""
         return F.relu_(self.linear(x, weight, bias))
 
     def split_columns(self, x: Tensor, width: int) -> Sequence[Tensor]:
-        """A Linear's result, as parts of that width."""
+        """Split a Linear's result into parts of the given width."""
         return [x] if x.shape[-1] == width else x.split(width, -1)
 
     def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
         return F.layer_norm(x, norm.normalized_shape, norm.weight, norm.bias, norm.eps)
 
     def residual_and_norm(self, x: Tensor, norm: nn.LayerNorm) -> tuple[Tensor, Tensor]:
-        """x for the residual path, and its norm for the branch."""
+        """Return x for the residual path, and its norm for the sublayer."""
         return x, self.layer_norm(x, norm)
 
     def add_and_norm(
@@ -84,7 +84,7 @@ class Ops:
         *,
         pre_norm: bool,
     ) -> tuple[Tensor, Tensor]:
-        """End a sublayer: the next residual, and the norm of `residual + dropout(x)`."""
+        """End a sublayer. Return the next residual, and the norm of `residual + dropout(x)`."""
         total = self.dropout(x, dropout, residual)
         if pre_norm:
             return self.residual_and_norm(total, norm)
@@ -95,14 +95,14 @@ class Ops:
         return window_offsets(side, key, sites)
 
     def keep_mask(self, offsets: Tensor, width: int, rate: float, dtype: torch.dtype) -> Tensor:
-        """[..., width]: 1 where an element is kept, 0 where it is dropped."""
+        """Return [..., width]: 1 where an element is kept, and 0 where it is dropped."""
         channels = torch.arange(width, dtype=torch.int32, device=offsets.device)
         return (pattern_ranks(offsets[..., None] + channels) >= dropped_ranks(rate)).to(dtype)
 
     def dropout(
         self, x: Tensor, dropout: DropoutMask | None, residual: Tensor | None = None
     ) -> Tensor:
-        """Dropout on x [B, L, D]. Given a `residual` to add it to, it may overwrite x."""
+        """Apply dropout to x [B, L, D]. With a `residual` to add, this may overwrite x."""
         if dropout is not None:
             x = (
                 x
@@ -118,24 +118,24 @@ class Ops:
         mask: AttentionMask,
         dropout: DropoutMask | None,
     ) -> Tensor:
-        """`projections` as for `split_heads` -> [B, T, D]"""
+        """Take the `projections` that `split_heads` takes, and return [B, T, D]."""
         query, key, value = split_heads(projections, heads)
         scores = (query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)  # [B, H, T, S]
         weights = (scores + mask.bias(scores.dtype)).softmax(-1)
         if dropout is not None:
             head = torch.arange(heads, dtype=torch.int32, device=query.device)
-            # Counting from the sentence's first key makes the mask independent of its place.
+            # Counting from the sentence's first key makes the mask independent of packing.
             offsets = (dropout.offsets - mask.first)[:, None, :] + head[:, None] * HEAD_STRIDE
             keep = self.keep_mask(offsets, mask.key_length, dropout.rate, weights.dtype)
             weights = weights * keep * dropout.gain
         return (weights @ value).transpose(1, 2).flatten(2)
 
     def unique(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The ids without repeats and their inverse, or `ids, None` where shapes must be fixed."""
+        """Return the unique ids and their inverse, or `ids, None` where shapes must be fixed."""
         return ids, None
 
     def recompute(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """`layer(x)`, keeping none of its activations for the backward pass."""
+        """Compute `layer(x)` without keeping its activations for the backward pass."""
         out: Tensor = checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False)
         return out
 
@@ -149,16 +149,16 @@ class Ops:
         return left @ right
 
     def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-        """Add to an fp32 sum, which starts as None."""
+        """Add a matrix product to an fp32 sum, which starts as None."""
         product = self.matmul(left, right)
         return product.float() if total is None else total.add_(product)
 
     def softmax_loss(
         self, logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Each row's loss and NLL [N] and, given `weights`, the weighted gradient [N, V].
+        """Return each row's loss and NLL [N] and, given `weights`, the weighted gradient [N, V].
 
-        It may overwrite `logits`.
+        This may overwrite `logits`.
         """
         spread = smoothing / (logits.shape[1] - 1)
         on_label = 1.0 - smoothing - spread
@@ -174,10 +174,10 @@ class Ops:
     def rdrop_loss(
         self, logits: Tensor, labels: Tensor, smoothing: float, alpha: float, weights: Tensor
     ) -> RowLosses:
-        """R-Drop (Liang et al., 2021), for the logits [2N, V] of two passes, one after the other.
+        """Compute R-Drop (Liang et al., 2021) from the concatenated logits [2N, V] of two passes.
 
         The objective is their mean loss plus alpha / 4 times KL(p, q) + KL(q, p). That sum equals
-        the sum of (p - q) times the gap between their logits. It may overwrite `logits`.
+        the sum of (p - q) times the gap between their logits. This may overwrite `logits`.
         """
         both = logits.float().unflatten(0, (2, -1))  # [2, N, V]
         probabilities, gaps = both.softmax(-1), both - both.flip(0)
@@ -204,21 +204,21 @@ class Ops:
             total.add_(grad)
 
     def add_rows(self, sums: Tensor, ids: Tensor, rows: Tensor) -> None:
-        """Add `rows` [N, D] to the rows `ids` [N] of an fp32 table."""
+        """Add `rows` [N, D] to the rows `ids` [N] of an embedding matrix's fp32 gradient."""
         sums.index_add_(0, ids, rows.float())
 
     # The search
 
     def projection(self, weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
-        """`linear` for a search, which uses one weight many times and never changes it."""
+        """Return `linear` as a function for a search, which reuses a weight that never changes."""
         return partial(self.linear, weight=weight, bias=bias)
 
     def constant_weights(self) -> AbstractContextManager[None]:
-        """Inside, this thread takes no gradient and changes no weight, so `linear` may keep one."""
+        """In here the thread changes no weight and takes no gradient, so `linear` may cache."""
         return nullcontext()
 
     def search_block_rows(self, rows: int, vocabulary_size: int) -> int:
-        """How many hypotheses' logits are made and searched at a time."""
+        """Return the number of hypotheses whose logits are computed and searched at a time."""
         return self.loss_chunk_rows(rows, vocabulary_size)
 
     def beam_attention(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
@@ -230,11 +230,11 @@ class Ops:
         return heads.transpose(1, 2)
 
     def log_softmax(self, logits: Tensor) -> Tensor:
-        """Over the last axis. It may overwrite `logits`."""
+        """Normalise over the last axis. This may overwrite `logits`."""
         return torch.log_softmax(logits, -1, out=logits)
 
     def top_k(self, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Along the last axis, highest first, and their indices. All, if there are no more."""
+        """Return up to `count` highest values of the last axis, in order, and their indices."""
         return values.topk(count) if count < values.shape[-1] else values.sort(descending=True)
 
     def take(self, values: Tensor, indices: Tensor) -> Tensor:
@@ -246,22 +246,22 @@ class Ops:
     def best_continuations(
         self, log_probs: Tensor, scores: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
-        """The `count` highest of scores + log_probs for each sentence, and their places.
+        """Return the `count` highest of scores + log_probs for each sentence, and their indices.
 
-        Where fewer are finite, the places of the others mean nothing.
+        Where a value is not finite, its index means nothing.
 
         Maxima are far cheaper than a top-k. So the vocabulary is split into groups, and only the
-        `count` groups with the highest maxima are searched; the winners cannot lie elsewhere.
+        `count` groups with the highest maxima are searched. The winners cannot lie elsewhere.
         """
         rows, width, size = log_probs.shape
-        balanced = math.isqrt(size * count // width)  # makes the two top-k equally long
+        balanced = math.isqrt(size * count // width)  # This makes the two top-k equally long.
         groups = -(-balanced // _VECTOR_WIDTH) * _VECTOR_WIDTH
         depth = size // groups
         if depth < 4 or width * groups < count:
             return (log_probs + scores[:, :, None]).flatten(1).topk(min(count, width * size))
 
         device = log_probs.device
-        grouped = depth * groups  # token t < grouped is in group t % groups
+        grouped = depth * groups  # A token t below this is in group t % groups.
         peaks = log_probs[:, :, :grouped].unflatten(2, (depth, groups)).amax(2)  # [B, K, groups]
         chosen = (peaks + scores[:, :, None]).flatten(1).topk(count, sorted=False).indices
         firsts = chosen // groups * size + chosen % groups  # [B, count]
@@ -278,7 +278,7 @@ class Ops:
 def fusable_softmax_loss(
     logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """For compilers: a comparison fuses with the softmax, where a gather or a scatter would not."""
+    """Compute `Ops.softmax_loss` with a comparison, which compilers fuse, in place of a gather."""
     spread = smoothing / (logits.shape[1] - 1)
     on_label = 1.0 - smoothing - spread
     symbols = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)

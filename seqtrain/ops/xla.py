@@ -1,4 +1,4 @@
-"""Fast forms for XLA: written element by element, so that its compiler fuses them."""
+"""The operations for XLA, written element by element so that its compiler fuses them."""
 
 import math
 from collections.abc import Callable
@@ -16,16 +16,16 @@ from torch.utils.checkpoint import checkpoint
 from seqtrain.ops.reference import Ops, fusable_softmax_loss
 
 _LOGITS_PER_CHUNK = 1 << 25
-_MOST_CHUNKS = 8  # the loop over them unrolls into the graph
+_MOST_CHUNKS = 8  # The loop over the chunks unrolls into the graph.
 
-_GROUP_SIZE = 128  # of tokens in a search; the width of a TPU's vector registers
+_GROUP_SIZE = 128  # A search groups this many tokens, the width of a TPU's vector registers.
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 
 
 class NarrowComparisons(TorchFunctionMode):
-    """torch_xla widens a tensor to 64 bits to compare it with a Python number.
+    """Gives a Python number the dtype of the tensor that it is compared with, as the CPU does.
 
-    A TPU has to emulate those. In this mode the number takes the tensor's type, as on the CPU.
+    Otherwise torch_xla widens the tensor to 64 bits, which a TPU has to emulate.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,7 +41,7 @@ class NarrowComparisons(TorchFunctionMode):
 
 
 def _sort_descending(values: builder.Op) -> builder.Op:
-    """Along the last axis, with int32 indices. Those of torch's `sort` and `topk` are int64."""
+    """Sort along the last axis, with int32 indices. torch's `sort` and `topk` give int64."""
     shape, axis = values.shape(), values.shape().rank - 1
     indices = builder.Op.iota(
         values.builder(), builder.mkshape(builder.Type.S32, shape.sizes), axis
@@ -58,11 +58,11 @@ class XlaOps(Ops):
     index_dtype = torch.int32
 
     def keep_mask(self, offsets: Tensor, width: int, rate: float, dtype: torch.dtype) -> Tensor:
-        with NarrowComparisons():  # a recomputed layer runs inside `backward`, where no mode holds
+        with NarrowComparisons():  # A recomputed layer runs in `backward`, where no mode is active.
             return super().keep_mask(offsets, width, rate, dtype)
 
     def layer_norm(self, x: Tensor, norm: nn.LayerNorm) -> Tensor:
-        # torch_xla's own goes through a batch norm, with statistics in the format of x.
+        # torch_xla's layer norm goes through a batch norm, with statistics in the dtype of x.
         wide = x.float()
         centred = wide - wide.mean(-1, keepdim=True)
         scaled = centred * torch.rsqrt((centred * centred).mean(-1, keepdim=True) + norm.eps)
@@ -78,7 +78,7 @@ class XlaOps(Ops):
         return fusable_softmax_loss(logits, labels, smoothing, weights)
 
     def recompute(self, layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        """The second pass starts behind a barrier, or the compiler would merge the two."""
+        """Start the second pass behind a barrier, or the compiler would merge it with the first."""
         autocast = torch.is_autocast_enabled("xla"), torch.get_autocast_dtype("xla")
         upstream: list[Tensor] = []
 
@@ -92,7 +92,7 @@ class XlaOps(Ops):
 
         # Given a tensor, `checkpoint` would look for a module torch.xla, and there is none.
         out: Tensor = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
-        if out.requires_grad:  # not where all before it is frozen
+        if out.requires_grad:  # It does not if the layer and all before it are frozen.
             out.register_hook(upstream.append)
         return out
 
@@ -101,7 +101,7 @@ class XlaOps(Ops):
         return ranked[..., :count], indices[..., :count]
 
     def take(self, values: Tensor, indices: Tensor) -> Tensor:
-        # For a TPU, torch_xla turns `gather` into a comparison of every index with every place.
+        # On a TPU, torch_xla turns `gather` into a comparison of every index with every position.
         rows, size = values.shape[:2]
         starts = torch.arange(0, rows * size, size, dtype=torch.int32, device=values.device)
         taken = values.flatten(0, 1).index_select(0, (starts[:, None] + indices).flatten())
@@ -110,7 +110,7 @@ class XlaOps(Ops):
     def best_continuations(
         self, log_probs: Tensor, scores: Tensor, count: int
     ) -> tuple[Tensor, Tensor]:
-        """As the reference, but a group is consecutive tokens, so that it is fetched as one row."""
+        """Here a group is a run of consecutive tokens, so that it is fetched as one row."""
         size = log_probs.shape[2]
         totals = F.pad(log_probs + scores[:, :, None], (0, -size % _GROUP_SIZE), value=-math.inf)
         padded = totals.shape[2]
@@ -123,5 +123,5 @@ class XlaOps(Ops):
 
 class SpmdOps(XlaOps):
     def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
-        # The rows are spread over the devices, and a slice of them would lie on a few.
+        # The rows are sharded over the devices, and a chunk of them would lie on only a few.
         return rows

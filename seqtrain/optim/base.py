@@ -1,4 +1,4 @@
-"""What all optimisers share: their state, and a step in the form that suits the device."""
+"""The base class of the optimisers, which holds their state and suits a step to the device."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -32,22 +32,22 @@ StateShapes = dict[str, tuple[int, ...]]
 
 
 class _Stack(NamedTuple):
-    """Parameters of one shape and kind."""
+    """Parameters that have the same shape, dtype and kinds of optimiser state."""
 
     members: list[MasterParameter]
     numbers: Tensor
-    """[N, 1, ...] int32: their places among the trained parameters."""
+    """Their indices among the trained parameters, [N, 1, ...] int32."""
 
 
 class Optimizer(ABC):
-    """A subclass gives the shapes of its state, and its formula in `update`.
+    """A subclass defines the shapes of its state, and its formula in `update`.
 
-    A GPU pays for each kernel. There a flat buffer takes one fused kernel, or parameters of one
-    shape go to `update` as one stack. On XLA they are kept as stacks, for every optimiser.
+    On a GPU each kernel launch is costly. So a flat buffer takes one fused kernel, or parameters of
+    one shape go to `update` as one stack. On XLA, all optimisers work on stacks.
     """
 
     is_elementwise = True
-    """Then it steps whole flat buffers, and otherwise one parameter at a time."""
+    """An elementwise optimiser steps whole flat buffers. Others step one parameter at a time."""
 
     def __init__(self, options: OptimizerOptions, params: Parameters) -> None:
         self.options, self._params = options, params
@@ -57,7 +57,7 @@ class Optimizer(ABC):
         self.steps_stacks = params.keeps_stacks or (
             params.device.type == "cuda" and not self.is_elementwise
         )
-        """Then the tensors of a dense parameter have one more axis in `update`, the first."""
+        """If True, the tensors of dense parameters reach `update` with an extra first axis."""
         self._stacks = list(self._stacked(flat)) if self.steps_stacks else []
 
         taken = flat if self._fused or self._stacks else []
@@ -69,27 +69,27 @@ class Optimizer(ABC):
 
     @property
     def skips_by_itself(self) -> bool:
-        """Whether `update` heeds `StepInputs.finite`. If not, a skipped step is made and undone."""
+        """Whether `update` obeys `StepInputs.finite`. If not, a skipped step is made and undone."""
         return False
 
     def formula(self) -> Formula | None:
-        """For the fused kernel, if it knows this optimiser."""
+        """Describe this optimiser to the fused kernel, or return None if the kernel lacks it."""
         return None
 
     def step_size(self, inputs: StepInputs) -> Tensor:
-        """The rate with any bias correction."""
+        """Return the learning rate, with any bias correction."""
         return inputs.lr
 
     @abstractmethod
     def state_shapes(self, name: str, shape: tuple[int, ...]) -> StateShapes:
-        """The state of a parameter, which starts as zeros."""
+        """Return the shapes of a parameter's state tensors, which start as zeros."""
 
     @abstractmethod
     def update(self, group: Sequence[StepTensors], inputs: StepInputs) -> None:
         """Change values and state in place. It may overwrite the gradients."""
 
     def grouped(self, parameters: list[MasterParameter]) -> list[list[MasterParameter]]:
-        """Which parameters go to `update` together."""
+        """Split the parameters into the groups that go to `update` together."""
         return [[parameter] for parameter in parameters]
 
     def _fused_updates(self, flat: list[FlatParameter]) -> dict[FlatParameter, FusedUpdate]:
@@ -115,9 +115,9 @@ class Optimizer(ABC):
 
     @torch.no_grad()
     def step(self, inputs: StepInputs, key: Tensor, factor: Tensor) -> None:
-        """The gradients count `factor` times, which is one number or one for each parameter.
+        """Step with the gradients times `factor`, which is one number or one for each parameter.
 
-        `key` [1] int32 seeds the rounding of weights that have no master.
+        `key` [1] int32 seeds the stochastic rounding of weights that have no master copy.
         """
         if self._fused:
             step_size = self.step_size(inputs)
@@ -156,7 +156,7 @@ class Optimizer(ABC):
             self._groups,
         )
         for parameter in (parameter for parameter in self._singles if parameter.master is None):
-            value = parameter.value.float()  # one tensor at a time, to save memory
+            value = parameter.value.float()  # Widen one tensor at a time, to save memory.
             self._step_values({parameter: value}, inputs)
             if parameter.weight.dtype == torch.bfloat16:
                 value = round_stochastically(value, key ^ numbers[parameter], self._params.bitcast)
@@ -179,11 +179,11 @@ class Optimizer(ABC):
             self.update(group, inputs)
 
     def state_dict(self) -> dict[str, State]:
-        """By parameter, as `Parameters.gather` gives it."""
+        """Return the state by parameter name. All workers must call this together."""
         return self._params.gather({p.name: self._state[p] for p in self._params.owned})
 
     def load_state_dict(self, stored: Mapping[str, State], origin: str) -> None:
-        """A parameter that has no stored state, as it was frozen, starts afresh."""
+        """A parameter without stored state, such as one that was frozen, starts from zeros."""
 
         def state_of(parameter: MasterParameter) -> State:
             if not (state := stored.get(parameter.name)):
@@ -197,7 +197,7 @@ class Optimizer(ABC):
                 )
             return {kind: state[kind] for kind in shapes}
 
-        self._state.clear()  # first, or the device would hold the state twice
+        self._state.clear()  # Otherwise the device would hold the state twice.
         self._state = self._params.scatter(state_of)
 
     def _zeros(self, parameter: MasterParameter) -> State:
@@ -214,14 +214,14 @@ class Optimizer(ABC):
 
 
 def _pick(values: Tensor, numbers: int | Tensor) -> Tensor:
-    """`values[numbers]`, for which XLA would widen the numbers to 64 bits."""
+    """Return `values[numbers]`, without the 64-bit indices that XLA would use for that."""
     if isinstance(numbers, int):
         return values[numbers]
     return values.index_select(0, numbers.flatten()).view_as(numbers)
 
 
 def _check_fused_update(optimizer_of: Callable[[Parameters], Optimizer], like: Parameters) -> None:
-    """Three steps of a small layer on the device and on the CPU. In fp16 the second is skipped."""
+    """Compare three steps of a small layer on the device and the CPU. fp16 skips the second."""
 
     def trained(device: torch.device, ops: Ops) -> list[Tensor]:
         layer, generator = Linear(48, 50), torch.Generator().manual_seed(0)

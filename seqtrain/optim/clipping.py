@@ -1,4 +1,4 @@
-"""Gradient clipping, per tensor and then globally. No step of it reads the device."""
+"""Gradient clipping, per tensor and then globally. It never reads a value back from the device."""
 
 from typing import NamedTuple
 
@@ -11,15 +11,15 @@ from seqtrain.optim.parameters import Parameters
 
 
 class GradientStats(NamedTuple):
-    """Of the mean gradient, before clipping."""
+    """Statistics of the mean gradient, before clipping."""
 
     norm: Tensor
     norms: Tensor
-    """[trained parameters]"""
+    """One norm for each trained parameter."""
     clip_factor: Tensor
-    """Below 1 where --clip-norm shortened it."""
+    """This is below 1 if --clip-norm scaled the gradient down."""
     norm_ratios: Tensor | None
-    """[trained parameters], under --log-norm-ratio."""
+    """One ratio for each trained parameter, under --log-norm-ratio."""
 
 
 class Clipper:
@@ -37,9 +37,9 @@ class Clipper:
         self._is_chosen = torch.tensor(is_chosen).to(params.device)
 
     def clip(self, unscale: Tensor) -> tuple[Tensor, GradientStats]:
-        """What the optimiser must multiply the summed gradients by, to unscale and clip them.
+        """Return the factor that unscales and clips the summed gradients, and their statistics.
 
-        That is one factor for all, or one for each trained parameter.
+        The optimiser applies it. It is one number, or one for each trained parameter.
         """
         options, params = self._options, self._params
         grads = [parameter.grad for parameter in params.trained]
@@ -63,7 +63,7 @@ class Clipper:
     def _tensor_factors(
         self, grads: list[Tensor], l2_norms: Tensor, unscale: Tensor
     ) -> tuple[Tensor | None, Tensor | None]:
-        """What --clip-tensor-norm multiplies each gradient by, and the norm ratios to log."""
+        """Return each gradient's factor under --clip-tensor-norm, and the norm ratios to log."""
         options, params = self._options, self._params
         if options.clip_tensor_norm is None and not options.log_norm_ratio:
             return None, None

@@ -11,14 +11,14 @@ from seqtrain.optim.parameters import Parameters
 
 
 class MovingAverage:
-    """It is fp32, and spread over the workers as the optimiser's state is."""
+    """The average is kept in fp32, and sharded over the workers as the optimiser's state is."""
 
     def __init__(self, options: EmaOptions, params: Parameters) -> None:
         self._options, self._params = options, params
         self._averages = {b: b.value.to(torch.float32, copy=True) for b in params.owned_buffers}
 
     def update(self, inputs: StepInputs) -> None:
-        """After the optimiser's step. Before --ema-start-update it is a plain copy."""
+        """Call this after the optimiser's step. Before --ema-start-update it copies the weights."""
         options = self._options
         share = torch.where(inputs.number >= options.ema_start_update, 1 - options.ema_decay, 1.0)
         if options.ema_update_freq > 1:
@@ -28,13 +28,13 @@ class MovingAverage:
         if self._params.reads_are_free and not share:
             return
         for buffer, average in self._averages.items():
-            if average.is_cuda:  # one kernel; the CPU keeps the rounding of its stored runs
+            if average.is_cuda:  # This is one kernel. The CPU keeps the rounding of stored runs.
                 average.lerp_(buffer.value.float(), share)
             else:
                 average.add_((buffer.value - average) * share)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """As `Parameters.gather_values` gives it."""
+        """Return the averages by parameter name. All workers must call this together."""
         averages = {
             member.name: part
             for buffer, average in self._averages.items()

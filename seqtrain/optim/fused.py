@@ -1,6 +1,7 @@
 """An elementwise optimiser's step on a GPU, as one Triton kernel for each flat buffer.
 
-The kernel also divides and clips the gradient, skips an overflow, and rounds into the model.
+The kernel also unscales and clips the gradient, skips a step that overflowed, and rounds the master
+weights into the model.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from seqtrain.optim.parameters import Parameters
 
 
 class Formula(NamedTuple):
-    """An optimiser as the kernel knows it. Its state comes in the order of `state_shapes`."""
+    """An optimiser's settings for the kernel, which takes its state in `state_shapes` order."""
 
     name: str
     momentum: float = 0.0
@@ -52,7 +53,7 @@ class FusedUpdate:
             starts=self._starts if rounds_at_random else None,
             key=key if rounds_at_random else None,
             finite=inputs.finite,
-            lr=inputs.lr,
+            learning_rate=inputs.lr,
             step_size=step_size,
             size=size,
             momentum=float(formula.momentum),

@@ -1,4 +1,4 @@
-"""A trained parameter with its fp32 master and fp32 gradient, alone or flattened with others."""
+"""A trained parameter with its fp32 master weights and gradient, alone or in a flat buffer."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,24 +10,24 @@ from torch import Tensor
 from seqtrain.ops.reference import Ops
 
 State = dict[str, Tensor]
-"""What an optimiser keeps for one parameter, by kind."""
+"""The optimiser's tensors for one parameter, by kind, such as exp_avg."""
 
 # Views start at multiples of this many elements, or matmuls and fused kernels take a slow path.
 ALIGNMENT = 32
 
 
 class StepInputs(NamedTuple):
-    """What changes from step to step, as 0-d tensors."""
+    """The values that change from step to step, as 0-d tensors."""
 
     lr: Tensor
     number: Tensor
     """Steps count from 1."""
     finite: Tensor | None = None
-    """False skips the step. None where no step is ever skipped."""
+    """False skips the step. This is None in a run that never skips one."""
 
 
 class StepTensors(NamedTuple):
-    """What an optimiser changes, in place. All fp32."""
+    """The fp32 tensors that an optimiser changes in place."""
 
     value: Tensor
     grad: Tensor
@@ -42,21 +42,21 @@ class MasterParameter:
     ) -> None:
         self.name = name
         self.weight = weight
-        """What the model computes with."""
+        """The tensor that the model computes with."""
         self.master = master
-        """Its fp32 value: the weight itself in fp32, and None where no masters are kept."""
+        """The fp32 copy. In fp32 it is the weight itself, and it is None if no copy is kept."""
         self.is_embedding = is_embedding
-        """An embedding gets rows until the backward pass is over, so it is never ready early."""
+        """An embedding's gradient is complete only when the whole backward pass is over."""
         self.grad = self._zeros()
 
     @property
     def members(self) -> Sequence["MasterParameter"]:
-        """The model's parameters that this stands for."""
+        """The model's parameters that this one consists of."""
         return [self]
 
     @property
     def value(self) -> Tensor:
-        """The most exact copy."""
+        """The master copy if there is one, and otherwise the weight."""
         return self.weight.detach() if self.master is None else self.master
 
     @property
@@ -71,15 +71,15 @@ class MasterParameter:
         return torch.zeros_like(self.value, dtype=torch.float32)
 
     def split(self, tensor: Tensor) -> list[Tensor]:
-        """Each member's part of a tensor that is laid out like `value`."""
+        """Split a tensor that is laid out like `value` into each member's part."""
         return [tensor]
 
     def add_rows(self, ops: Ops, ids: Tensor, rows: Tensor, real: Tensor) -> None:
-        """As a RowSink. Padding's rows are zero, so they need no masking here."""
+        """Serve as a RowSink. The gradient rows of padding are zero, so they need no mask."""
         ops.add_rows(self.grad, ids, rows)
 
     def summands(self) -> list[Tensor]:
-        """The tensors of fixed shape that must be summed over the workers, in place."""
+        """Return the tensors of fixed shape that must be summed in place over the workers."""
         return [self.grad]
 
     def zero_grad(self) -> None:
@@ -88,7 +88,7 @@ class MasterParameter:
 
     @contextmanager
     def stepping(self, value: Tensor, state: State) -> Iterator[StepTensors]:
-        """The part of `value` and `state` that this update may change."""
+        """Yield the part of `value` and `state` that this update may change."""
         yield StepTensors(value, self.grad, state)
 
     def copy_to_model(self) -> None:
@@ -100,7 +100,7 @@ class MasterParameter:
 
 
 class FlatParameter(MasterParameter):
-    """Dense parameters of one format, end to end. Their own tensors become views of this one's."""
+    """Dense parameters of one dtype in one flat buffer. Their tensors become views of it."""
 
     def __init__(self, members: Sequence[MasterParameter]) -> None:
         first, self._members = members[0], members
@@ -133,7 +133,7 @@ class FlatParameter(MasterParameter):
 
 
 class SparseParameter(MasterParameter):
-    """An embedding whose gradient holds only the rows looked up: `grad[i]` is row `rows[i]`."""
+    """An embedding with a sparse gradient: `grad[i]` is the gradient of row `rows[i]`."""
 
     def __init__(self, name: str, weight: Tensor, master: Tensor | None) -> None:
         super().__init__(name, weight, master, is_embedding=True)
@@ -151,14 +151,13 @@ class SparseParameter(MasterParameter):
         self._pieces.append((ids[real], rows[real].float()))
 
     def coalesce(self) -> None:
-        """Merge the added rows into `rows` and `grad`, each row once: norms need that."""
+        """Merge the added rows into `rows` and `grad`. Norms need each row to occur once."""
         if self._pieces:
             pieces = [(self.rows, self.grad), *self._pieces]
             ids, grads = (torch.cat(part) for part in zip(*pieces, strict=True))
-            self.rows, indices = ids.unique(return_inverse=True)
-            self.grad = grads.new_zeros(len(self.rows), grads.shape[1]).index_add_(
-                0, indices, grads
-            )
+            self.rows, inverse = ids.unique(return_inverse=True)
+            self.grad = grads.new_zeros(len(self.rows), grads.shape[1])
+            self.grad.index_add_(0, inverse, grads)
             self._pieces.clear()
 
     def summands(self) -> list[Tensor]:
@@ -183,9 +182,9 @@ class SparseParameter(MasterParameter):
 
 
 class RepeatingSparseParameter(SparseParameter):
-    """Keeps an entry for every lookup, as only the device knows which of them repeat a row.
+    """Keeps an entry for every lookup, because only the device knows which ones repeat a row.
 
-    A row's first entry holds its gradient, and decides its step.
+    A row's first entry holds its gradient and decides its step.
     """
 
     def add_rows(self, ops: Ops, ids: Tensor, rows: Tensor, real: Tensor) -> None:
@@ -194,7 +193,8 @@ class RepeatingSparseParameter(SparseParameter):
     def coalesce(self) -> None:
         if self._pieces:
             ids, grads = (torch.cat(part) for part in zip(*self._pieces, strict=True))
-            ids = torch.where(ids < 0, ids.max().clamp(min=0), ids)  # padding adds zeros to any row
+            # Padding adds zeros to some row.
+            ids = torch.where(ids < 0, ids.max().clamp(min=0), ids)
             self.rows = ids.sort().values
             self.grad = torch.zeros_like(grads).index_add_(0, self._first_entries(ids), grads)
             self._pieces.clear()
@@ -212,7 +212,7 @@ class RepeatingSparseParameter(SparseParameter):
 
 
 class MaskedParameter(MasterParameter):
-    """What SparseParameter computes, in fixed shapes: rows that were not looked up are put back."""
+    """Computes what SparseParameter does in fixed shapes, by restoring the unused rows."""
 
     def __init__(self, name: str, weight: Tensor, master: Tensor | None) -> None:
         super().__init__(name, weight, master, is_embedding=True)
@@ -233,7 +233,7 @@ class MaskedParameter(MasterParameter):
 
 @contextmanager
 def changing_only_where(allowed: Tensor, tensors: list[Tensor]) -> Iterator[None]:
-    """Undo the block's changes where `allowed` is False: a decision that the host never sees."""
+    """Undo the block's changes where `allowed` is False, without reading it on the host."""
     before = [tensor.clone() for tensor in tensors]
     yield
     for tensor, old in zip(tensors, before, strict=True):
@@ -241,14 +241,13 @@ def changing_only_where(allowed: Tensor, tensors: list[Tensor]) -> Iterator[None
 
 
 def flatten(tensors: Sequence[Tensor], like: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
-    """One buffer, and a copy of each tensor as a view of it. The gaps between them hold zeros.
+    """Copy the tensors into one buffer, and return it with their views. Its gaps hold zeros.
 
-    It has the format and the device of `like`, or else of the first tensor.
+    The buffer has the dtype and the device of `like`, or else of the first tensor.
     """
     flat = (tensors[0] if like is None else like).new_zeros(sum(map(padded_size, tensors)))
-    return flat, [
-        view.copy_(tensor) for view, tensor in zip(_views(flat, tensors), tensors, strict=True)
-    ]
+    pairs = zip(_views(flat, tensors), tensors, strict=True)
+    return flat, [view.copy_(tensor) for view, tensor in pairs]
 
 
 def _views(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:

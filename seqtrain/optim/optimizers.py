@@ -1,4 +1,4 @@
-"""Optimisers, with fairseq's formulas. A step takes tensors alone, and never waits for a device."""
+"""Optimisers with fairseq's formulas. A step takes only tensors, and never waits for a device."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,7 @@ from seqtrain.optim.master import MasterParameter, State, StepInputs, StepTensor
 
 
 class Adam(Optimizer):
-    """Weight decay is decoupled, and epsilon joins the uncorrected second moment."""
+    """Weight decay is decoupled, and epsilon is added before the bias correction."""
 
     @property
     def skips_by_itself(self) -> bool:
@@ -45,7 +45,7 @@ class Adam(Optimizer):
         return inputs.lr * _bias_correction(beta2, number).sqrt() / _bias_correction(beta1, number)
 
     def _fused_update(self, group: list[StepTensors], inputs: StepInputs) -> None:
-        """torch's kernel adds epsilon after the bias correction, which the arguments undo."""
+        """torch's kernel adds epsilon after the bias correction, so the arguments compensate."""
         if not group:
             return
         values, (lr, number, finite) = [tensors.value for tensors in group], inputs
@@ -54,8 +54,8 @@ class Adam(Optimizer):
         if self._params.reads_are_free:
             eps /= math.sqrt(1 - beta2 ** float(number))
         else:
-            # Epsilon cannot be a tensor. So the rate does the correcting, and the kernel, at step
-            # infinity, does none. That rate is the wrong one for the decay.
+            # Epsilon cannot be a tensor. So the bias correction goes into the learning rate, and
+            # step number infinity turns it off in the kernel. Weight decay needs the plain rate.
             if decay:
                 torch._foreach_mul_(values, 1 - (lr if finite is None else lr * finite) * decay)
             lr, number, decay = self.step_size(inputs), torch.full_like(number, math.inf), 0.0
@@ -78,12 +78,12 @@ class Adam(Optimizer):
 
 
 def _bias_correction(beta: float, number: Tensor) -> Tensor:
-    """1 - beta ** number, without the cancellation."""
+    """Compute 1 - beta ** number without cancellation."""
     return -torch.expm1(number * math.log(beta)) if beta else torch.ones_like(number)
 
 
 class Muon(Adam):
-    """Jordan et al., 2024: orthogonalised momentum for the layers' matrices, Adam for the rest."""
+    """Orthogonalised momentum for the layers' matrices, Adam for the rest (Jordan et al., 2024)."""
 
     is_elementwise = False
     skips_by_itself = False
@@ -97,7 +97,7 @@ class Muon(Adam):
         return super().state_shapes(name, shape)
 
     def grouped(self, parameters: list[MasterParameter]) -> list[list[MasterParameter]]:
-        """Matrices of one shape are orthogonalised as a batch."""
+        """Group the matrices by shape, so that they are orthogonalised as a batch."""
         if self.steps_stacks:
             return [[parameter] for parameter in parameters]
         groups = defaultdict(list)
@@ -114,10 +114,8 @@ class Muon(Adam):
         lr = inputs.lr * (self.options.muon_lr / self.options.lr[0])
         for _, grad, state in group:
             grad.add_(state["momentum_buffer"].mul_(momentum).add_(grad), alpha=momentum)
-        # [N, rows, columns]
-        grads = (
-            group[0].grad if self.steps_stacks else torch.stack([tensors.grad for tensors in group])
-        )
+        members = [tensors.grad for tensors in group]
+        grads = members[0] if self.steps_stacks else torch.stack(members)  # [N, rows, columns]
         size = lr * max(1.0, grads.shape[1] / grads.shape[2]) ** 0.5
         dtype = self._params.precision.cheap_dtype
         updates = orthogonalize(grads, dtype, self.options.muon_steps) * size
@@ -131,20 +129,20 @@ class Muon(Adam):
 # A step maps each singular value s to a s + b s^3 + c s^5.
 _QUINTICS = {
     5: [(3.4445, -4.7750, 2.0315)] * 5,  # Jordan et al.
-    # Each is the closest to 1 over what the last one left of [0.02, 1] (Amsel et al., 2025), with
-    # 2% of room for rounding. Together they give [0.89, 1.11].
+    # Each polynomial is the closest to 1 on the range to which the earlier ones map [0.02, 1]
+    # (Amsel et al., 2025), with a 2% margin for rounding. The final range is [0.89, 1.11].
     3: [(7.6421, -21.5297, 15.7346), (3.1775, -2.2972, 0.4591), (2.2124, -1.5477, 0.3834)],
 }
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype, steps: int = 5) -> Tensor:
-    """[N, R, C] with every singular value pushed to about 1, by Newton-Schulz steps in `dtype`."""
+    """Push all singular values of [N, R, C] to about 1, by Newton-Schulz steps in `dtype`."""
     tall = matrices.shape[1] > matrices.shape[2]
     x = matrices.mT if tall else matrices
     x = (x / _norms(x)).to(dtype)
     for step, (a, b, c) in enumerate(_QUINTICS[steps]):
         gram = x @ x.mT
-        if step == 0 and steps < 5:  # a closer bound on the largest value, to start further on
+        if step == 0 and steps < 5:  # A tighter bound on the largest value gives a head start.
             bound = (_norms(gram.float()) * 1.02).to(dtype)
             gram, x = gram / bound, x / bound.sqrt()
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
@@ -185,7 +183,7 @@ class Nesterov(Optimizer):
             velocity = state["velocity"].mul_(momentum).sub_(grad)
             self._decay(value, inputs.lr)
             value.add_((velocity * momentum - grad) * inputs.lr)
-            velocity.mul_(inputs.lr > 0)  # a step at rate 0 leaves no momentum behind
+            velocity.mul_(inputs.lr > 0)  # A step with learning rate 0 leaves no momentum.
 
 
 class Adagrad(Optimizer):
@@ -203,7 +201,7 @@ class Adagrad(Optimizer):
 
 
 class Adafactor(Optimizer):
-    """Shazeer and Stern, 2018: a matrix's second moment is kept by row and by column."""
+    """Keeps a matrix's second moment by row and by column (Shazeer and Stern, 2018)."""
 
     is_elementwise = False
 
@@ -232,7 +230,7 @@ class Adafactor(Optimizer):
         return torch.minimum(cap, number.rsqrt())
 
     def _normalized(self, grad: Tensor, state: State, share: Tensor) -> Tensor:
-        """The gradient over the root of its second moment, of which this step makes up `share`."""
+        """Divide the gradient by the root of its second moment, where this step weighs `share`."""
 
         def average(kind: str, latest: Tensor) -> Tensor:
             return state[kind].mul_(1 - share).add_(latest * share)

@@ -1,6 +1,6 @@
-"""A model's parameters in training, on one worker.
+"""A model's parameters during training, on one worker.
 
-Backends subclass `Parameters` to sum over workers, to shard, or to suit a device that traces.
+Backends subclass `Parameters` to sum over workers, to shard, or to suit XLA.
 """
 
 from collections.abc import Callable, Container, Hashable, Iterator, Mapping, Sequence
@@ -24,7 +24,7 @@ from seqtrain.optim.master import (
 from seqtrain.optim.precision import Precision
 
 BUFFER_BYTES = 25 << 20
-"""Of gradients in a flat buffer. Its size also bounds an optimiser's temporaries."""
+"""The size of a flat buffer's gradients, which also bounds an optimiser's temporary tensors."""
 GPU_BUFFER_BYTES = 256 << 20
 
 Group = list[MasterParameter]
@@ -35,9 +35,9 @@ class Parameters:
     """An update is `backward` for each batch, `all_reduce`, an optimiser's step and `zero_grad`."""
 
     has_fused_kernels = True
-    """False where a compiler fuses the plain operations, and torch's fused ones do not run."""
+    """False where a compiler fuses the plain operations, and torch's fused kernels cannot run."""
     keeps_stacks = False
-    """True where `buffers` and `own` hold stacks of dense parameters, and not the parameters."""
+    """True where `buffers` and `owned` hold stacks of dense parameters instead of single ones."""
     exchanges_in_backward = False
     """True where an update's last backward pass sends gradients as they become complete."""
     exchanges_in_update = False
@@ -51,43 +51,43 @@ class Parameters:
         num_sums: int,
         buffer_bytes: float = BUFFER_BYTES,
     ) -> None:
-        """Takes over a model on the CPU, whose trained parameters are fp32."""
+        """Take over a model that is on the CPU, and whose trained parameters are fp32."""
         self.model, self.precision, self.device = model, precision, device
         self.reads_are_free = device.type == "cpu"
-        """There, looking at a tensor waits for nothing, and no graph is captured."""
+        """True where reading a tensor waits for nothing, and no graph is captured."""
         self.frozen = {
             name: parameter.detach()
             for name, parameter in model.named_parameters()
             if not parameter.requires_grad
         }
-        """On the CPU as they came, so that saving never rounds them."""
+        """The frozen parameters, kept unchanged on the CPU so that saving never rounds them."""
         self._unsummed: dict[MasterParameter, Tensor] = {}
         self.trained = self._move_to_device()
-        """Every trained parameter, a tied one once, in the model's order."""
+        """The trained parameters in the model's order. A tied parameter occurs once."""
         self.numbers: dict[MasterParameter, int | Tensor] = {
             parameter: number for number, parameter in enumerate(self.trained)
         }
-        """Their places in `trained`. A stack has one for each of its parts, [N, 1, ...] int32."""
+        """Each parameter's index in `trained`. A stack has a tensor of them, [N, 1, ...] int32."""
         self.buffers = self._flatten(buffer_bytes)
-        """The same memory in few pieces, for whatever treats all elements alike."""
+        """The same parameters as a few flat buffers, for elementwise work."""
         self.sums = torch.zeros(num_sums, device=device)
         """This update's losses and counts, which are summed along with its gradients."""
 
     @property
     def owned_buffers(self) -> list[MasterParameter]:
-        """Those whose optimiser state this worker keeps."""
+        """The buffers whose optimiser state this worker keeps."""
         return self.buffers
 
     @property
     def owned(self) -> list[MasterParameter]:
-        """Their members, in the model's order."""
+        """The parameters in `owned_buffers`, in the model's order."""
         members = {member for buffer in self.owned_buffers for member in buffer.members}
         return [parameter for parameter in self.trained if parameter in members]
 
     # Setting up
 
     def _move_to_device(self) -> list[MasterParameter]:
-        """Cast the model too, and send its gradients to their fp32 sums."""
+        """Move and cast the model, and add the hooks that sum its gradients in fp32."""
         self.model.to(self.device)
         for positions in self.model.modules():
             if isinstance(positions, SinusoidalPositions):
@@ -104,7 +104,7 @@ class Parameters:
                 setattr(module, attribute, weight)
             if not weight.requires_grad:
                 continue
-            # The n-gram table's small updates would vanish in fp16, so it always has a master.
+            # Small updates to the n-gram embeddings would vanish in fp16, so they keep a master.
             has_master = self.precision.keeps_masters or fixed_dtype or dtype == exact.dtype
             master = exact if has_master else None
             if embedding and embedding.sparse:
@@ -131,7 +131,7 @@ class Parameters:
         return kind(name, weight, master)
 
     def _flatten(self, buffer_bytes: float) -> list[MasterParameter]:
-        """In the order in which the backward pass completes them."""
+        """Make the flat buffers, in the order in which the backward pass completes them."""
         runs: list[list[MasterParameter]] = []
         latest: dict[Hashable, list[MasterParameter]] = {}
         sparse = [parameter for parameter in self.trained if isinstance(parameter, SparseParameter)]
@@ -152,7 +152,7 @@ class Parameters:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Holds what updates need besides memory, such as threads."""
+        """Hold the resources that updates need besides memory, such as threads."""
         yield
 
     def share_rows(self, add: Callable[["Parameters", Batch], None], batch: Batch) -> None:
@@ -165,7 +165,7 @@ class Parameters:
             step(group)
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
-        """Add a batch's gradient. Only in an update's last batch may an exchange begin."""
+        """Add a batch's gradient. The all-reduce may start only in an update's last batch."""
         try:
             loss.backward()
             self._add_gradients()
@@ -173,7 +173,7 @@ class Parameters:
             self._unsummed.clear()
 
     def _take_gradient(self, parameter: MasterParameter, weight: Tensor) -> None:
-        """Runs during the backward pass, as soon as autograd has finished a parameter."""
+        """Autograd calls this during the backward pass, as soon as a gradient is complete."""
         if weight.grad is not None:
             self._unsummed[parameter], weight.grad = weight.grad, None
         if len(self._unsummed) >= self.model.ops.gradients_at_once:
@@ -185,18 +185,18 @@ class Parameters:
             self.model.ops.add_gradients([p.grad for p in unsummed], list(unsummed.values()))
 
     def start_over(self) -> bool:
-        """Drop the update's gradients so far, if this worker can redo them without the others."""
+        """Drop the update's gradients and return True, if this worker can redo them on its own."""
         self.zero_grad()
         return True
 
     def all_reduce(self) -> None:
-        """Sum gradients and `sums` over the workers. Afterwards all hold the same."""
+        """Sum the gradients and `sums` over the workers."""
         for buffer in self.buffers:
             if isinstance(buffer, SparseParameter):
                 buffer.coalesce()
 
     def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
-        """[len(trained)]: the L1 or L2 norms of the whole tensors that these are the shards of."""
+        """Return the L1 or L2 norm of each tensor. For a shard, return the whole tensor's norm."""
         return torch.stack(torch._foreach_norm(list(tensors), order))
 
     def clamp_grads(self, names: Container[str], lowest: float, highest: float) -> None:
@@ -205,11 +205,11 @@ class Parameters:
             torch._foreach_clamp_max_(grads, highest)
 
     def bitcast(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        """The same bits, read as another type of their width."""
+        """Reinterpret the bits as another dtype of the same width."""
         return tensor.view(dtype)
 
     def copy_to_model(self, buffers: Sequence[MasterParameter]) -> None:
-        """End a step. The masters of these buffers have yet to be rounded into the weights."""
+        """End a step by rounding the master weights of these buffers into the model."""
         for buffer in buffers:
             buffer.copy_to_model()
 
@@ -220,10 +220,10 @@ class Parameters:
         for parameter in self.trained:
             parameter.weight.grad = None
 
-    # State that goes with the parameters, to and from whole tensors on the CPU
+    # Moving per-parameter state from and to whole tensors on the CPU
 
     def scatter(self, whole: Callable[[MasterParameter], State]) -> dict[MasterParameter, State]:
-        """The state of each of `own` on the device, and of each of `owned_buffers` as one tensor."""
+        """Put state on the device, for each owned parameter and, flattened, for each buffer."""
         states: dict[MasterParameter, State] = {}
         for buffer in self.owned_buffers:
             wholes = [dict(whole(member)) for member in buffer.members]
@@ -235,11 +235,11 @@ class Parameters:
         return states
 
     def _place(self, whole: Tensor) -> Tensor:
-        """This worker's part of a whole tensor, on the device."""
+        """Copy this worker's shard of a whole tensor to the device."""
         return whole.to(self.device, torch.float32, copy=True)
 
     def gather(self, states: Mapping[str, State]) -> dict[str, State]:
-        """Whole CPU copies of all workers' `states`. All call this; only rank 0's result counts."""
+        """Collect the workers' `states` on the CPU. All must call this, and rank 0 gets them."""
         return {
             name: {kind: self._whole(tensor) for kind, tensor in state.items()}
             for name, state in states.items()
@@ -249,7 +249,7 @@ class Parameters:
         return cpu_copy(tensor)
 
     def gather_values(self, values: Mapping[str, Tensor] | None = None) -> dict[str, Tensor]:
-        """Every parameter's most exact value, or else `values`, in the same way."""
+        """Gather the master weights and the frozen ones. `values` replace the master weights."""
         if values is None:
             values = {parameter.name: parameter.value for parameter in self.owned}
         states = self.gather({name: {"value": value} for name, value in values.items()})
@@ -257,12 +257,12 @@ class Parameters:
 
     @contextmanager
     def whole_model(self) -> Iterator[Transformer]:
-        """The model for validation and decoding, which each worker may then run on its own."""
+        """Yield a model that each worker can run on its own, for validation and decoding."""
         yield self.model
 
 
 def _flatten_states(states: Sequence[State], like: Tensor) -> State:
-    """A buffer for each kind of state. The tensors in `states` are replaced by views of them."""
+    """Make a flat buffer for each kind of state, and replace the tensors in `states` by views."""
     flat = {}
     for kind in dict.fromkeys(kind for state in states for kind in state):
         holders = [state for state in states if kind in state]

@@ -1,4 +1,4 @@
-"""The format that the model computes in, rounding into it, and fp16's dynamic loss scale."""
+"""The precision that the model computes in, stochastic rounding, and fp16's loss scale."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -19,11 +19,11 @@ _LARGEST_SCALE = 2.0**120
 @dataclass(frozen=True)
 class Precision:
     name: str = "fp32"
-    """The format of the matmuls: fp32, bf16 or fp16."""
+    """The precision of the matmuls: fp32, bf16 or fp16."""
     keeps_masters: bool = True
     autocasts: bool = False
     cheap_dtype: torch.dtype = torch.float32
-    """For rough matmuls outside the model: bf16 where the run uses it and the hardware has it."""
+    """The dtype of approximate matmuls outside the model: bf16 in a bf16 run on fast hardware."""
 
     @classmethod
     def chosen(cls, options: PrecisionOptions, fastest: str) -> "Precision":
@@ -39,7 +39,7 @@ class Precision:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The format of the model's parameters."""
+        """The dtype of the model's parameters."""
         return torch.float32 if self.autocasts else DTYPES[self.name]
 
     @property
@@ -60,11 +60,11 @@ class Precision:
 def round_stochastically(
     value: Tensor, key: Tensor, bitcast: Callable[[Tensor, torch.dtype], Tensor] = Tensor.view
 ) -> Tensor:
-    """fp32 to bf16, up or down with the odds that leave the mean unchanged.
+    """Round fp32 to bf16, up or down with the probabilities that leave the mean unchanged.
 
-    bf16 is the upper half of fp32, so adding 16 random bits and cutting does it. They are hashed
-    from `key` [1] int32 and the element's index, alike on every device. A stack of values
-    takes a key for each, [N, 1, ...].
+    bf16 is the upper half of fp32, so this adds 16 random bits and truncates. The bits are hashed
+    from `key` [1] int32 and the element's index, so they are the same on every device. A stack of
+    values takes one key for each value, [N, 1, ...].
     """
     shape = value.shape[key.dim() > 1 :]
     index = torch.arange(shape.numel(), dtype=torch.int32, device=value.device).view(shape)
@@ -73,7 +73,7 @@ def round_stochastically(
 
 
 class LossScaler:
-    """For fp32 and bf16, which scale nothing and skip nothing: there an overflow ends the run."""
+    """Scales nothing and skips no step. It serves fp32 and bf16, where an overflow ends the run."""
 
     @property
     def scale(self) -> Tensor | float:
@@ -83,12 +83,12 @@ class LossScaler:
         return loss
 
     def update(self, grad_norm: Tensor) -> Tensor | None:
-        """Whether the step is to be made; None means always."""
+        """Return whether to make the step. None means that steps are never skipped."""
         return None
 
 
 class DynamicLossScaler(LossScaler):
-    """For fp16. It lives on the device, and skips a step without asking the host."""
+    """The loss scale of fp16. It lives on the device, and skips a step without asking the host."""
 
     def __init__(
         self, options: PrecisionOptions, batches_per_update: int, device: torch.device
@@ -109,7 +109,7 @@ class DynamicLossScaler(LossScaler):
         return loss * self.scale
 
     def update(self, grad_norm: Tensor) -> Tensor:
-        """Halve after too many overflows; double after a window of clean steps."""
+        """Halve the scale after too many overflows, and double it after a window without any."""
         options, finite = self._options, grad_norm.isfinite()
         scale, skipped, clean, steps, overflows = self._state.unbind()
         overflowed = (~finite).float()

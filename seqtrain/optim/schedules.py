@@ -11,7 +11,7 @@ _TRIANGULAR_PERIOD = 5000
 
 @dataclass
 class _Plateau:
-    """What reduce_lr_on_plateau has seen. The other schedules keep nothing."""
+    """The state of reduce_lr_on_plateau. The other schedules have no state."""
 
     factor: float = 1.0
     best: float | None = None
@@ -26,9 +26,9 @@ class Scheduler:
         self._by_epoch, self._by_update = map(rate_spans, (options.epoch2lr, options.update2lr))
 
     def learning_rate(self, updates: int, epoch: int = 1, share_of_epoch: float = 0.0) -> float:
-        """The rate of the update that follows `updates` finished ones."""
+        """Return the learning rate of the update that follows `updates` finished ones."""
         if self._options.relative_step and self._options.optimizer == "adafactor":
-            # For the log and --stop-min-lr. The optimiser works it out from its own count of steps.
+            # This serves only the log and --stop-min-lr. Adafactor computes its own.
             cap = 1e-6 * (updates + 1) if self._options.warmup_init else 1e-2
             return min(cap, 1 / math.sqrt(updates + 1))
         match self._options.lr_scheduler:
@@ -160,7 +160,7 @@ class Scheduler:
         return max(self._peak * options.lr_decay**decays, lowest)
 
     def _manual(self, updates: int, epoch: int) -> float:
-        # The rate for 1 also serves the first update, before which 0 are finished.
+        # The entry for update 1 also serves the first update, when `updates` is still 0.
         lookups = (self._by_update, updates), (self._by_epoch, epoch), (self._by_update, 1)
         for spans, now in lookups:
             if (lr := _latest_lr(spans, now)) is not None:
@@ -169,6 +169,6 @@ class Scheduler:
 
 
 def _latest_lr(spans: list[RateSpan], now: int) -> float | None:
-    """That of the highest number up to `now` which has one. A later entry replaces an earlier."""
+    """Return the learning rate that was set last, as of `now`. In a tie the later entry wins."""
     begun = [span for span in reversed(spans) if span.first <= now]
     return max(begun, key=lambda span: min(span.last, now)).rate if begun else None

@@ -1,4 +1,4 @@
-"""Each fast operation against its reference form, at sizes that end inside a kernel's tiles."""
+"""Compares each fused kernel with its reference, at sizes that end inside the kernel's tiles."""
 
 import pytest
 import torch

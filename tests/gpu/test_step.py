@@ -1,4 +1,4 @@
-"""Every form of the GPU's step gives the CPU's curve."""
+"""Every variant of the GPU's step gives the CPU's curve."""
 
 import os
 from unittest import mock
@@ -12,7 +12,7 @@ pytestmark = needs_gpu
 
 KERNELS = "triton linear dropout norm loss gradients"
 PRE_NORM = "--encoder-normalize-before --decoder-normalize-before"
-# The job, what only the GPU is given, and the fast forms that must have run.
+# The job, what only the GPU is given, and the fused kernels that must have run.
 CASES = {
     "fairseq's flags": ("--fp16 --fp16-init-scale 8", "", f"{KERNELS} attention update"),
     "fp32, packed": (

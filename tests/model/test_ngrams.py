@@ -43,7 +43,7 @@ def test_ngrams_are_cut_by_code_point_and_hashed_as_in_fasttext():
 
 
 def test_special_symbols_have_no_ngrams_and_long_words_are_cut():
-    *specials, cat, long = bags_of([*SPECIAL_SYMBOLS, "cat", "caterpillar"]).buckets_of.tolist()
+    *specials, cat, long = bags_of([*SPECIAL_SYMBOLS, "cat", "caterpillar"]).token_buckets.tolist()
     assert specials == [[NO_NGRAM] * 8] * 4
     assert (cat[0], cat[5:]) == (747, [NO_NGRAM] * 3)
     assert long == [fnv1a(ngram) % 1000 for ngram in character_ngrams("caterpillar", 3, 3)[:8]]

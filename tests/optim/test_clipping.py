@@ -1,4 +1,4 @@
-"""With SGD at rate 1, a weight moves by minus its clipped gradient."""
+"""With SGD at learning rate 1, a weight moves by minus its clipped gradient."""
 
 import pytest
 import torch

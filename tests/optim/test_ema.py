@@ -38,7 +38,7 @@ def test_a_skipped_update_leaves_the_average_alone(data, tmp_path):
         checkpoint = load(folder / "checkpoint_last.pt")
         name = "decoder.layers.0.fc2.bias"
         averages.append((checkpoint["ema"][name] - checkpoint["model"][name]).abs().median())
-    # Adam's first step moves a weight by the rate, and the average lags by 0.75 of that.
+    # Adam's first step moves a weight by the learning rate. The average lags by 0.75 of it.
     assert averages == pytest.approx([0.75 * 0.003] * 2, rel=1e-2)
 
 

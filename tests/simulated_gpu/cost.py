@@ -62,7 +62,7 @@ def steady_update(flags):
         pairs = sizes.batch_size or (slots or 0) // LENGTH
         pairs = 3 * max(pairs, 1) * cfg.optim.batches_per_update(1)
         generate_data(Path(scratch), np.full((2, pairs), LENGTH), TYPES)
-        # Without values, initial weights would be wasted, and no fast form could pass its check.
+        # Without values, initial weights would be wasted, and no kernel could pass its check.
         with (
             mock.patch("seqtrain.model.transformer.initialize"),
             mock.patch("seqtrain.ops.fused_kernels.fault_of", return_value=None),

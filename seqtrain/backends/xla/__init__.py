@@ -1,1 +1,1 @@
-"""TPUs, through torch_xla. Only `environment` loads without it."""
+"""The TPU backend, which uses torch_xla. Only `environment` can be imported without it."""

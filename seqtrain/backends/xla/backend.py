@@ -44,7 +44,7 @@ class ReplicaBackend:
         return "fp32" if runtime.on_cpu_device() else "bf16"
 
     def configure(self, cfg: TrainConfig) -> None:
-        """The settings have refused all of the options already."""
+        """Do nothing, as the settings already refuse the speed options that XLA lacks."""
 
     def prepare(self, model: Transformer, precision: Precision, num_sums: int) -> Parameters:
         note_cost_of_fp32(precision)
@@ -54,7 +54,7 @@ class ReplicaBackend:
         return cast(Step, Replay(step, self.device))
 
     def summing(self, tensors: list[Tensor]) -> Callable[[], None]:
-        """A step that sums these over the replicas, in place."""
+        """Return a step that sums these tensors over the replicas, in place."""
         if not runtime.on_cpu_device():
             return self.capture(partial(runtime.all_reduce, tensors))
         barrier = partial(self.group.gather, None)
@@ -65,7 +65,7 @@ class ReplicaBackend:
         return self._send(batch)
 
     def _send(self, batch: Batch, sharding: object = None) -> Batch:
-        """One call, which does not wait for the device: the batch travels while the last runs."""
+        """Send the batch in one asynchronous call, which overlaps the previous batch's work."""
         tensors: list[Tensor] = xm.send_cpu_data_to_device(
             [*batch.source, *batch.target, batch.labels], self.device, sharding
         )
@@ -91,7 +91,7 @@ def note_cost_of_fp32(precision: Precision) -> None:
 
 
 class XlaParameters(Parameters):
-    """What replicas and an SPMD program have in common."""
+    """The behaviour that replicas and an SPMD program have in common."""
 
     has_fused_kernels = False
     keeps_stacks = True
@@ -118,11 +118,12 @@ class XlaParameters(Parameters):
         return [*self._stacks, *(p for p in self.trained if not isinstance(p, StackMember))]
 
     def backward(self, loss: Tensor, *, is_last: bool) -> None:
-        # Tracing computes nothing, so autograd's own threads would only add hand-overs.
+        # Tracing computes nothing, so autograd's threads would only add thread switches.
         with torch.autograd.set_multithreading_enabled(False):
             loss.backward()
         for stack in self._stacks:
-            torch._sync(stack.grad)  # or an embedding's last rows would wait for the next graph
+            # Otherwise an embedding's last rows would be added only in the next graph.
+            torch._sync(stack.grad)
 
     def _take_gradient(self, parameter: MasterParameter, weight: Tensor) -> None:
         if isinstance(parameter, StackMember) and weight.grad is not None:
@@ -141,7 +142,7 @@ class XlaParameters(Parameters):
                 buffer.grad.copy_(clamped(buffer))
 
     def start_over(self) -> bool:
-        return False  # a graph that fails takes the buffers that it was given along
+        return False  # A graph that fails loses the buffers that were donated to it.
 
     def norms(self, tensors: Sequence[Tensor], order: int) -> Tensor:
         if order == 1:
@@ -156,7 +157,7 @@ class XlaParameters(Parameters):
     def summands(self) -> list[Tensor]:
         return [self.sums, *(tensor for buffer in self.buffers for tensor in buffer.summands())]
 
-    # Stacks are put together and taken apart on the host, where that compiles nothing.
+    # Stacks are built and split on the host, so that nothing has to be compiled for it.
 
     def scatter(self, whole: Callable[[MasterParameter], State]) -> dict[MasterParameter, State]:
         def stacked(buffer: MasterParameter) -> State:
@@ -179,11 +180,7 @@ class XlaParameters(Parameters):
         if values is None:
             without_masters = [stack for stack in self._stacks if stack.master is None]
             values = {part.name: part.value for stack in without_masters for part in stack.parts}
-            values |= {
-                buffer.name: buffer.value
-                for buffer in self.buffers
-                if buffer not in without_masters
-            }
+            values |= {b.name: b.value for b in self.buffers if b not in without_masters}
         return super().gather_values(values)
 
 
@@ -195,12 +192,12 @@ class ReplicaParameters(XlaParameters):
     ) -> None:
         super().__init__(model, precision, backend.device, num_sums)
         self._group, self._all_reduce = backend.group, backend.summing(self.summands())
-        runtime.mark_step()  # the casts and zeros must not become part of the first batch's graph
+        runtime.mark_step()  # The casts and zeros must not join the first batch's graph.
 
     def all_reduce(self) -> None:
         if self._group.size > 1:
             self._all_reduce()
 
     def gather(self, states: Mapping[str, State]) -> dict[str, State]:
-        # Every replica holds the same, and the host has no room for a copy from each.
+        # All replicas hold the same state, and the host has no room for a copy from each.
         return super().gather(states) if self._group.rank == 0 else {}

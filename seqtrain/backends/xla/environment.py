@@ -1,4 +1,4 @@
-"""What must be settled before torch_xla is imported, and importing it."""
+"""Checks the installation, sets torch_xla's environment variables, and imports it."""
 
 import os
 import re
@@ -68,7 +68,7 @@ def check_versions(torch_xla_version: str | None, torch_version: str) -> None:
 
 
 def check_device(requested: str | None, chosen: str | None) -> None:
-    """Without libtpu or a TPU, torch_xla takes the CPU and only warns."""
+    """Refuse a silent fallback: without libtpu or a TPU, torch_xla uses the CPU and only warns."""
     if chosen == "CPU" and requested != "CPU":
         raise InputError(
             "torch_xla found no TPU, and would run on the CPU.",
@@ -78,7 +78,7 @@ def check_device(requested: str | None, chosen: str | None) -> None:
 
 
 def prepare(environment: MutableMapping[str, str], devices: int | None) -> None:
-    """Set the variables that torch_xla reads as it starts. A TPU has the devices that it has."""
+    """Set the variables that torch_xla reads as it starts. `devices` applies only to the CPU."""
     for name in FP16_VARIABLES:
         if is_on(name, environment):
             raise InputError(
@@ -108,5 +108,6 @@ def load_torch_xla(devices: int | None) -> None:
     try:
         check_device(requested, os.environ.get("PJRT_DEVICE"))
     except InputError:
-        del os.environ["PJRT_DEVICE"]  # the import set it; a second try must not pass for that
+        # The import set it, and a second attempt must not take it for the user's choice.
+        del os.environ["PJRT_DEVICE"]
         raise

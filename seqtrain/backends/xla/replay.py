@@ -45,7 +45,7 @@ _NEEDED_CALLS = (
 )
 
 KeepLayout = Callable[[Tensor, Tensor | None], None]
-"""Gives an output the sharding of the input whose place it takes, if it takes any."""
+"""Gives an output the sharding of the input that it replaces, if it replaces one."""
 
 _depending_on = registry.register(
     "depending_on", lambda first, *_: builder.Op.scalar(first.builder(), 0, builder.Type.PRED)
@@ -53,7 +53,7 @@ _depending_on = registry.register(
 
 
 class _Graph:
-    """It refers to the state weakly, and so notices when `load_state_dict` has replaced some."""
+    """A compiled graph. Weak references tell it when `load_state_dict` has replaced its state."""
 
     def __init__(
         self,
@@ -62,23 +62,19 @@ class _Graph:
         constants: list[Tensor],
         changed: Sequence[Sequence[Tensor]],
     ) -> None:
-        """A number among the `inputs` stands for that argument. `changed` is by output."""
+        """An int in `inputs` is an argument's index. `changed` lists each output's tensors."""
         self._digest, self._constants, self._result = digest, constants, len(changed)
         self.lost: list[ref[Tensor]] = []
-        """The state that no longer exists."""
+        """References to the state tensors that no longer exist."""
         lose = self.lost.append
         self._state = [ref(item, lose) for item in inputs if not isinstance(item, int)]
-        self._arguments = [
-            (index, item) for index, item in enumerate(inputs) if isinstance(item, int)
-        ]
-        self._changed = [
-            (ref(t, lose), index) for index, aliases in enumerate(changed) for t in aliases
-        ]
+        self._arguments = [(i, item) for i, item in enumerate(inputs) if isinstance(item, int)]
+        self._changed = [(ref(t, lose), i) for i, aliases in enumerate(changed) for t in aliases]
 
     def replay(self, arguments: Sequence[Tensor]) -> Tensor | None:
         inputs: list[Any] = [tensor() for tensor in self._state]
         if any(_XLAC._check_tensor_need_materialization(inputs)):
-            runtime.mark_step()  # something outside the step has changed the state
+            runtime.mark_step()  # Something outside the step has changed the state.
         # This also waits until the last graph has been launched, and lets other threads run.
         _XLAC._xla_sync_multi([*arguments, *inputs[:1]], [], wait=False, sync_xla_data=False)
         for index, number in self._arguments:
@@ -93,7 +89,7 @@ class _Graph:
 
 
 class Replay:
-    """Stands in for a step of the kind that `Backend.capture` describes."""
+    """Wraps a step of the kind that `Backend.capture` describes."""
 
     def __init__(
         self,
@@ -121,23 +117,21 @@ class Replay:
         state = _reachable_tensors(self._step, self._device)
         _separate_buffers([*tensors, *state])
         buffers = {id(tensor): _buffer(tensor) for tensor in state}
-        # A buffer is known by its address, which a constant could get if the step freed it.
+        # A buffer is identified by its address. Keep it alive, or a constant could reuse that.
         _, in_use = _XLAC._get_tensors_xla_device_data_node(state)
         holders: dict[int, Tensor | int] = {buffers[id(tensor)]: tensor for tensor in state}
         holders |= {_buffer(tensor): number for number, tensor in enumerate(tensors)}
 
         fallbacks = runtime.fallbacks()
-        torch.clear_autocast_cache()  # a cast that it holds would be an input that never changes
+        torch.clear_autocast_cache()  # A cached cast would become an input that never changes.
         with NarrowComparisons():
             result = self._step(*arguments)
         torch.clear_autocast_cache()
         if runtime.fallbacks() != fallbacks:
-            self._disable_replay(
-                "the step reads from the device, or has an operation that XLA lacks"
-            )
+            self._disable_replay("the step reads from the device, or has an operation XLA lacks")
             return result
 
-        # A tensor that the step has left on its object counts too: each replay overwrites it.
+        # A tensor that the step stored on its object is changed state too: replays overwrite it.
         changed = _by_identity(
             tensor
             for tensor in _reachable_tensors(self._step, self._device)
@@ -154,12 +148,10 @@ class Replay:
             return result
 
         del in_use
-        # XLA deals the donated buffers of a size to the outputs in order, and copies any tensor
-        # that gets another's. So the outputs follow the order of the inputs that they replace.
-        positions = {buffer: index for index, buffer in enumerate(by_buffer)}
-        changed.sort(
-            key=lambda aliases: positions.get(buffers.get(id(aliases[0]), 0), len(positions))
-        )
+        # XLA assigns donated buffers of one size to the outputs in order, and copies any tensor
+        # that gets another's buffer. So the outputs take the order of the inputs they replace.
+        order = {buffer: index for index, buffer in enumerate(by_buffer)}
+        changed.sort(key=lambda aliases: order.get(buffers.get(id(aliases[0]), 0), len(order)))
         outputs = [anchor, *(_output(first) for first, *_ in changed), *results]
         replaced = [None, *(by_buffer.get(buffers.get(id(first), 0)) for first, *_ in changed)]
         for output, old in zip_longest(outputs, replaced):
@@ -172,13 +164,11 @@ class Replay:
 
     def _disable_replay(self, reason: str) -> None:
         self._replays = False
-        logger.warning(
-            "a step is traced again at every call, which keeps a TPU waiting: %s", reason
-        )
+        logger.warning("a step is traced at every call, which keeps a TPU waiting: %s", reason)
 
 
 def _reachable_tensors(root: object, device: torch.device) -> list[Tensor]:
-    """Through attributes, containers and closures, but not through classes and modules."""
+    """Find tensors through attributes, containers and closures, but not classes and modules."""
     found, seen, waiting = [], set(), [root]
     while waiting:
         item = waiting.pop()
@@ -195,7 +185,7 @@ def _reachable_tensors(root: object, device: torch.device) -> list[Tensor]:
 
 
 def _by_identity(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
-    """Grouped where they are one tensor to XLA, as a weight and its `detach()` are."""
+    """Group the tensors that are one tensor to XLA, as a weight and its `detach()` are."""
     groups = defaultdict(list)
     for tensor in tensors:
         groups[_XLAC._xla_get_tensor_id(tensor)].append(tensor)
@@ -203,7 +193,7 @@ def _by_identity(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
 
 
 def _separate_buffers(tensors: list[Tensor]) -> None:
-    """A copy shares its original's buffer until one changes. A graph would take them as one."""
+    """Give each tensor its own buffer. XLA lets a copy share one, and would see a single input."""
     groups, taken = _by_identity(tensors), set()
     runtime.mark_step()
     runtime.wait_for_device()
@@ -218,9 +208,9 @@ def _separate_buffers(tensors: list[Tensor]) -> None:
 
 
 def _ordered_inputs(outputs: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """A graph takes its inputs in the order of their first use, which depends on its outputs'.
+    """Return a constant that uses all inputs, and their order if it is the graph's first output.
 
-    Returns a constant that uses them all, and their order in any graph whose first output that is.
+    A graph takes its inputs in the order of first use, which depends on the order of its outputs.
     """
     anchor = _depending_on(*_XLAC._get_tensors_xla_device_data_node(outputs)[1])
     return anchor, _XLAC._get_tensors_xla_device_data_node([anchor])[1]
@@ -231,7 +221,7 @@ def _output(tensor: Tensor) -> Tensor:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """Unlike a clone, it is an operation, and so can be a graph's output."""
+    """Copy by an operation, whose result can be a graph's output. A clone's cannot."""
     return torch.maximum(tensor.detach(), tensor.detach())
 
 

@@ -32,12 +32,12 @@ def take_one_device() -> None:
 
 def configure(matmul_precision: str) -> None:
     if get_mat_mul_precision() != _PRECISIONS[matmul_precision]:
-        logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)  # it warns at every call
+        logging.getLogger("torch_xla.backends").setLevel(logging.ERROR)  # It warns at every call.
         set_mat_mul_precision(_PRECISIONS[matmul_precision])
 
 
 def passes_of_fp32_product() -> int:
-    """A TPU's matrix unit takes bf16, so it makes an exact product out of several."""
+    """A TPU's matrix unit takes bf16, so an fp32 product takes this many passes through it."""
     return {"highest": 6, "high": 3, "default": 1}[get_mat_mul_precision()]
 
 
@@ -46,7 +46,7 @@ def mark_step() -> None:
     if not on_cpu_device():
         torch_xla.sync()
         return
-    # Here the replicas share one cache of graphs. Taking turns, only the first of them compiles.
+    # CPU replicas share one cache of graphs. If they take turns, only the first one compiles.
     wait_for_device()
     with _marking:
         torch_xla.sync()
@@ -54,13 +54,13 @@ def mark_step() -> None:
 
 def wait_for_device() -> None:
     """Wait until this replica's graphs have run, without reading from the device."""
-    # An SPMD program runs on a virtual device, which only the empty list stands for.
+    # An SPMD program runs on a virtual device, which can only be named by an empty list.
     xm.wait_device_ops([] if xr.is_spmd() else xm.xla_real_devices([str(torch_xla.device())]))
 
 
 def compile_graph(outputs: list[Tensor], donated: list[Tensor]) -> bytes:
-    """Compile what is pending for `outputs` without running it. Returns the graph's key."""
-    with _marking:  # the switch is the whole process's
+    """Compile the pending work for `outputs` without running it, and return the graph's key."""
+    with _marking:  # The donation setting applies to the whole process.
         _allow_donation(donated, allowed=True)
         try:
             digest: bytes = _XLAC._get_graph_hash(outputs)
@@ -79,11 +79,11 @@ def _allow_donation(tensors: list[Tensor], *, allowed: bool) -> None:
 def drop_trace(device: torch.device) -> None:
     """Forget all pending work. The tensors that waited for it are left without a value."""
     _XLAC._clear_pending_irs(str(device))
-    mark_step()  # resets the token that chains one collective to the next
+    mark_step()  # This resets the token that chains one collective to the next.
 
 
 def fallbacks() -> int:
-    """How often an operation has had to run on the host, `item()` included."""
+    """Count the operations that have had to run on the host, including `item()`."""
     names = (name for name in metrics.counter_names() if name.startswith("aten::"))
     return sum(map(metrics.counter_value, names))
 
@@ -99,11 +99,11 @@ def all_reduce(tensors: list[Tensor]) -> None:
 
 
 class CpuDeviceAllReduce:
-    """The same for XLA's CPU device, where the plain all-reduce deadlocks.
+    """An all-reduce for XLA's CPU device, where the plain one deadlocks.
 
-    That device also aborts when a replica comes ten seconds late. So the replicas finish all other
-    work and wait at a `barrier` on the host, and the sum is a graph too small to set them apart as
-    it compiles.
+    That device also aborts when a replica is ten seconds late. So the replicas finish all other
+    work and wait at a `barrier` on the host. The sum is then a graph so small that compiling it
+    delays no replica.
     """
 
     def __init__(

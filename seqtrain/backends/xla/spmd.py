@@ -1,4 +1,4 @@
-"""One program over all devices: batches are split by rows, optimiser state along one axis."""
+"""SPMD: one program runs on all devices, with batches and optimiser state sharded over them."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import cast
@@ -26,19 +26,19 @@ _AXIS = "data"
 
 
 class Mesh:
-    """Every device of the job, in a line."""
+    """A one-dimensional mesh of all the job's devices."""
 
     def __init__(self) -> None:
         self.size: int = xr.global_runtime_device_count()
         self.local_size: int = xr.addressable_runtime_device_count()
         self._mesh = xs.Mesh(range(self.size), (self.size,), (_AXIS,))
         self.local_rows = xs.ShardingSpec(self._mesh, (_AXIS, None), minibatch=True)
-        """For a matrix of which each host sends just the rows for its own devices."""
+        """The sharding of a matrix of which each host sends only its own devices' rows."""
 
     def shard(self, tensor: Tensor, *, is_stack: bool) -> None:
-        """Split along the first axis that divides evenly, or else along the longest.
+        """Shard along the first axis that divides evenly, or else along the longest.
 
-        A stack is split as each of its parts would be, so that no device needs another's slice.
+        A stack is sharded as each of its parts would be, so that no device needs another's shard.
         """
         sizes = tensor.shape[is_stack:]
         size = next((n for n in sizes if n % self.size == 0), max(sizes))
@@ -53,7 +53,7 @@ class Mesh:
         xs.mark_sharding(tensor, self._mesh, (None,) * tensor.dim())
 
     def keep_layout(self, output: Tensor, replaced: Tensor | None) -> None:
-        """A compiled graph takes each input in one layout, so no graph may change that."""
+        """Keep the replaced input's sharding, as a compiled graph accepts only one layout."""
         if _XLAC._get_xla_sharding_spec(output):
             return
         if replaced is not None and "devices=" in _XLAC._get_xla_sharding_spec(replaced):
@@ -62,7 +62,7 @@ class Mesh:
             self.replicate(output)
 
     def sum_over_hosts(self, values: Tensor) -> Tensor:
-        """values [N] -> [N], on the CPU"""
+        """Sum `values` [N] over the hosts, and return the result on the CPU."""
         rows = torch.zeros(self.local_size, len(values))
         rows[0] = values
         (sent,) = xm.send_cpu_data_to_device([rows], torch_xla.device(), self.local_rows)
@@ -90,7 +90,7 @@ class SpmdParameters(XlaParameters):
         torch_xla.sync()
 
     def _pin_layout(self) -> None:
-        """Left to itself the compiler would lay its results out anew, and compile again."""
+        """Fix the shardings. Otherwise the compiler would choose new ones, and compile again."""
         self._mesh.replicate(self.sums)
         for parameter in self.trained:
             self._mesh.replicate(parameter.weight)
@@ -114,7 +114,7 @@ class SpmdParameters(XlaParameters):
         return states
 
     def _whole(self, tensor: Tensor) -> Tensor:
-        """Reading a sharded tensor as it is would compile a graph each time; this one is kept."""
+        """Replicate with a cached graph. Reading a sharded tensor directly compiles every time."""
         whole = tensor.detach() * 1
         self._mesh.replicate(whole)
         torch_xla.sync()

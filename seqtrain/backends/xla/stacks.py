@@ -1,7 +1,7 @@
-"""Gradient sums, masters and optimiser state, as one tensor for all the layers' weights of a shape.
+"""Stacks the gradients, master weights and optimiser state of equally shaped layer weights.
 
-The host pays for each tensor that a graph takes or hands back, whatever its size. A flat buffer
-would do as well for the host, but a TPU stores a matrix in tiles, and only a stack keeps those.
+Each input and output of a graph costs the host time, whatever its size. A flat buffer would save as
+much, but a TPU stores a matrix in tiles, and only a stack preserves those.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ from torch import Tensor
 from seqtrain.optim.master import MasterParameter
 
 _MOST_BYTES = 256 << 20
-"""Of gradients in a stack. Its size also bounds an update's temporaries."""
+"""The largest size of a stack's gradients, which also bounds an update's temporary tensors."""
 
 
 def _add_to_slice(stack: builder.Op, index: builder.Op, addend: builder.Op) -> builder.Op:
@@ -29,7 +29,7 @@ _added_at = registry.register("add_to_slice", _add_to_slice)
 
 
 class StackMember(MasterParameter):
-    """Its gradient and master are sliced at each use, as graphs would hand back a kept slice."""
+    """Slices its gradient and master at each use, as a kept slice would become a graph output."""
 
     stack: "StackedParameter"
     index: int
@@ -48,13 +48,13 @@ class StackMember(MasterParameter):
         return self.weight.detach() if self.stack.master is None else self.stack.master[self.index]
 
     def add_gradient(self, grad: Tensor) -> None:
-        """In place. With a constant for the index, XLA would first copy the whole stack."""
+        """Add in place. With a constant index, XLA would first copy the whole stack."""
         stack = self.stack
         stack.grad.copy_(_added_at(stack.grad, stack.indices[self.index], grad.float()[None]))
 
 
 class StackedParameter(MasterParameter):
-    """To an optimiser it is one parameter, [N, ...]. The model's weights stay separate tensors."""
+    """An optimiser sees this as one parameter [N, ...]. The model's weights stay separate."""
 
     def __init__(self, parts: Sequence[StackMember]) -> None:
         first, self.parts = parts[0], parts
@@ -77,7 +77,7 @@ class StackedParameter(MasterParameter):
 
 
 def stack_alike(parameters: Sequence[StackMember]) -> Iterator[StackedParameter]:
-    """A parameter outside the layers is a stack of one, as optimisers may treat it differently."""
+    """Stack the layers' parameters by shape. Optimisers may treat the others differently."""
     alike: dict[Hashable, list[StackMember]] = defaultdict(list)
     for parameter in parameters:
         kind = parameter.weight.shape, parameter.weight.dtype

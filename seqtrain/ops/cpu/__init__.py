@@ -1,1 +1,1 @@
-"""The fast forms for the CPU."""
+"""The operations for the CPU."""

@@ -1,4 +1,4 @@
-"""Fast forms for the CPU in C, for all but training's matmuls, wherever gcc can build them."""
+"""The CPU's fused kernels in C, which cover all but training's matmuls. They need gcc."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +18,7 @@ from seqtrain.ops.reference import RowLosses
 
 _ProjectionOf = Callable[[Tensor, Tensor | None], kernels.Projection | None]
 _kept_projections = ContextVar[_ProjectionOf | None]("kept_projections", default=None)
-# Each batch of a search copies the matrices that it keeps, so larger ones would cost much memory.
+# Each batch of a search makes a packed copy of the matrices up to this size.
 _MOST_KEPT_ELEMENTS = 512 * 512
 
 
@@ -28,7 +28,7 @@ class COps(TorchCpuOps):
         self._libraries = libraries
 
     def _library(self, x: Tensor, *others: Tensor | None) -> Library | None:
-        """Under autocast the operands' formats differ, and torch's operations reconcile them."""
+        """Return None if the dtypes differ, as under autocast. Only torch handles that."""
         alike = all(other is None or other.dtype == x.dtype for other in others)
         return self._libraries(x.dtype) if alike else None
 

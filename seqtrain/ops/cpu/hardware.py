@@ -1,4 +1,4 @@
-"""What this CPU is good at, and how its threads and memory are best used."""
+"""What this CPU can do, and settings for its threads and its memory allocator."""
 
 import ctypes
 import os
@@ -14,7 +14,7 @@ _IDENTIFYING = ("vendor_id", "model name", "flags", "Features", "CPU part")
 
 @cache
 def description() -> str:
-    """The processor's maker, model and instructions; empty where the system does not tell."""
+    """Return the processor's maker, model and instruction sets, or "" if they are unknown."""
     try:
         with open("/proc/cpuinfo", encoding="utf-8") as lines:
             first_core = takewhile(str.strip, lines)
@@ -42,14 +42,14 @@ def prefers_onednn() -> bool:
 
 
 def keep_to_cpu_limit() -> None:
-    """torch starts a thread for each of the host's cores, also in a container that gets few."""
+    """Use no more threads than a container allows. torch starts one for each core of the host."""
     if "OMP_NUM_THREADS" not in os.environ and torch.get_num_threads() > loky.cpu_count():
         torch.set_num_threads(loky.cpu_count())
 
 
 def use_threads(count: int) -> None:
-    """For the calling thread's operations, and those of threads that have yet to start."""
-    torch.get_num_threads()  # A thread's first call would undo the next line.
+    """Set the thread count for the calling thread, and for threads that have yet to start."""
+    torch.get_num_threads()  # A thread's first call resets the count, so get that over with.
     torch.set_num_threads(count)
 
 
@@ -57,9 +57,10 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 
 
 def keep_freed_memory() -> None:
-    """Or glibc hands activations back to the system, and every step faults them in again."""
+    """Stop glibc from returning freed activations to the system, which costs page faults."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it accepts
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # This is the largest value that glibc accepts.
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
-        mallopt(_M_TOP_PAD, 64 << 20)  # other threads' heaps have this size, and would go whole
+        # This keeps the heaps of other threads, which have this size.
+        mallopt(_M_TOP_PAD, 64 << 20)

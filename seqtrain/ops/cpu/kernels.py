@@ -1,4 +1,4 @@
-"""Calls the C kernels of the folder `c`, with their scratch memory and their gradients."""
+"""Calls the C kernels in the folder `c`, allocates their scratch memory and defines gradients."""
 
 from collections.abc import Sequence
 from ctypes import Structure, c_double, c_int64, c_void_p
@@ -52,7 +52,7 @@ class _CProblem(Structure):
 
 @dataclass(frozen=True)
 class AttentionProblem:
-    """All that an attention needs besides its projections."""
+    """Everything that the attention kernel needs besides the projections."""
 
     library: Library
     heads: int
@@ -62,7 +62,7 @@ class AttentionProblem:
     pattern: Tensor | None
 
     def call(self, name: str, operands: Sequence[Tensor]) -> None:
-        """Each operand is contiguous [B, L, n * D], and stands for n arguments."""
+        """Each operand is a contiguous [B, L, n * D], and is passed as n arguments."""
         mask, dropout, threads = self.mask, self.dropout, torch.get_num_threads()
         rows, queries = mask.first.shape
         head_width = self.width // self.heads
@@ -127,7 +127,7 @@ def sum_rows(library: Library, x: Tensor) -> Tensor:
 def layer_norm(
     library: Library, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float
 ) -> tuple[Tensor, Tensor]:
-    """The norm of a contiguous x, and each row's mean and inverse deviation."""
+    """Return the norm of a contiguous x, and each row's mean and inverse standard deviation."""
     rows, width = _extent(x)
     out, moments = torch.empty_like(x), floats(rows, 2)
     library.launch("layer_norm", x, weight, bias, out, moments, rows, width, epsilon)
@@ -194,7 +194,7 @@ _PANEL = 32
 
 
 class Projection:
-    """Lays its weight out once. MKL does that for each product, which a few rows do not repay."""
+    """Packs its weight once. MKL packs it for each product, which is slow for a few rows."""
 
     def __init__(self, library: Library, weight: Tensor, bias: Tensor | None = None) -> None:
         self._library, self._outputs = library, len(weight)
@@ -217,13 +217,10 @@ def beam_attention(
 ) -> Tensor:
     rows, beam, heads, width = query.shape
     length, threads = keys.shape[2], torch.get_num_threads()
-    # The caches are usually the filled start of longer ones, and must not be copied.
+    # The caches are usually the filled start of longer tensors, and a copy would be slow.
     capacity = keys.stride(1) // width
-    if (
-        not keys.stride()
-        == values.stride()
-        == (heads * capacity * width, capacity * width, width, 1)
-    ):
+    strides = heads * capacity * width, capacity * width, width, 1
+    if not keys.stride() == values.stride() == strides:
         keys, values, capacity = keys.contiguous(), values.contiguous(), length
     query = query.contiguous()
     out, scratch = torch.empty_like(query), floats(threads, 2, whole_vectors(length))

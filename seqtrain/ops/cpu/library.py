@@ -35,7 +35,7 @@ class Library:
         self._functions = ctypes.CDLL(str(path))
 
     def call(self, name: str, *arguments: Argument) -> None:
-        """Tensors, structures and None go as pointers, ints as int64 and floats as double."""
+        """Tensors, structures and None are passed as pointers, ints as int64, floats as double."""
         function = getattr(self._functions, name)
         function.restype = None
         function(*map(_to_c, arguments))
@@ -56,18 +56,18 @@ def _to_c(argument: Argument) -> object:
 
 
 def floats(*size: int) -> Tensor:
-    """Memory for a kernel to fill, whatever torch's default format and device are."""
+    """Allocate fp32 CPU memory for a kernel, whatever torch's default dtype and device are."""
     return torch.empty(size, dtype=torch.float32, device="cpu")
 
 
 def whole_vectors(length: int) -> int:
-    """`length`, padded for the widest vectors that the kernels may be built with."""
+    """Round `length` up to a multiple of the widest vector that the kernels may be built with."""
     return -(-length // 16) * 16
 
 
 @cache
 def library_for(dtype: torch.dtype) -> Library | None:
-    """None where it cannot be had: torch's own operations then do the work, more slowly."""
+    """Return None if the kernels cannot be built. torch's slower operations then do the work."""
     if dtype not in _FORMATS:
         return None
     try:
@@ -81,7 +81,7 @@ def library_for(dtype: torch.dtype) -> Library | None:
 
 def build(dtype: torch.dtype, target: Sequence[str] = ("-march=native",)) -> Library:
     flags = [*_FLAGS, *_FORMATS[dtype], *target]
-    # Hosts with unlike processors may share a home directory.
+    # Hosts with different processors may share a home directory.
     digest = hashlib.sha256(repr((flags, platform.platform(), description())).encode())
     for source in sorted(_SOURCES.iterdir()):
         digest.update(source.read_bytes())
@@ -89,7 +89,7 @@ def build(dtype: torch.dtype, target: Sequence[str] = ("-march=native",)) -> Lib
     try:
         kept.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         return Library(built_folder(kept, partial(_compile, flags)) / _LIBRARY)
-    except (OSError, RunError):  # a home that cannot be written costs only the time to compile
+    except (OSError, RunError):  # Without a writable cache, each process compiles again.
         with temporary_directory() as folder:
             _compile(flags, folder)
             return Library(folder / _LIBRARY)
@@ -101,7 +101,7 @@ def _compile(flags: Sequence[str], folder: Path) -> None:
     whole.write_text("".join(f'#include "{c.name}"\n' for c in sorted(_SOURCES.glob("*.c"))))
     for step in (
         [*flags, "-I", str(_SOURCES), "-c", whole.name],
-        # No OpenMP runtime is linked. A second one's threads would fight with torch's.
+        # No OpenMP runtime is linked, because its threads would compete with those of torch's.
         ["-shared", "kernels.o", "-lm", "-o", _LIBRARY],
     ):
         subprocess.run([*compiler, *step], cwd=folder, check=True, capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""Fast forms for the CPU that are made of torch's own operations."""
+"""Faster operations for the CPU that need only torch."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -25,7 +25,7 @@ class TorchCpuOps(EagerOps):
     def __init__(self) -> None:
         super().__init__()
         self._prefers_onednn = prefers_onednn()
-        # torch multiplies these ten times more slowly than fp32, with the same result.
+        # torch multiplies these dtypes ten times more slowly than fp32, with the same result.
         self._widened = {torch.float16} if has_fast_bf16() else {torch.float16, torch.bfloat16}
 
     def _takes_onednn(self, x: Tensor, outputs: int) -> bool:
@@ -39,7 +39,7 @@ class TorchCpuOps(EagerOps):
         return _SEARCHED_ROWS_A_THREAD * torch.get_num_threads()
 
     def product(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """F.linear in the quickest library, outside autograd."""
+        """Compute F.linear with the fastest library, outside autograd."""
         if x.dtype in self._widened:
             wide_bias = None if bias is None else bias.float()
             return self.product(x.float(), weight.float(), wide_bias).to(x.dtype)
@@ -61,7 +61,8 @@ class TorchCpuOps(EagerOps):
     def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
         if left.dtype != torch.float32 or self._prefers_onednn:
             return super().add_product(total, left, right)
-        # Laid out as its transpose, the sum has few columns, and is added to a gradient as it is.
+        # The transposed sum has few columns, and has the layout of the gradient that it is added
+        # to.
         return (right.T @ left.T if total is None else total.T.addmm_(right.T, left.T)).T
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -84,7 +85,7 @@ class TorchCpuOps(EagerOps):
         dtype = projections[0].dtype
         if dtype in self._widened and not torch.is_autocast_enabled("cpu"):
             return self.attention([x.float() for x in projections], heads, mask, dropout).to(dtype)
-        # In half formats, the fused kernel's backward pass is the slower choice.
+        # In half precision, the backward pass of torch's fused kernel is slower than the reference.
         if dropout is None and dtype == torch.float32:
             return fused_attention(projections, heads, mask)
         return super().attention(projections, heads, mask, dropout)

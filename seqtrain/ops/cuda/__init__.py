@@ -1,1 +1,1 @@
-"""Fast forms for CUDA: torch's own fused operations, and our Triton kernels."""
+"""The operations for CUDA: torch's fused kernels, and ours in Triton."""

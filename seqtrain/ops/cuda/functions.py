@@ -1,7 +1,7 @@
-"""Launches the Triton kernels of a pass, and gives them to autograd.
+"""Autograd functions that launch the Triton kernels of the forward and backward passes.
 
-A bias's gradient is the sum of the columns of its Linear's gradient. The kernel that writes that
-gradient sums them on the way, and leaves the sums on the tensor for the Linear to take.
+A bias's gradient is the column sum of its Linear's output gradient. The kernel that writes that
+gradient also sums its columns, and attaches the sums to the tensor for the Linear to use.
 """
 
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from seqtrain.ops.dropout import DropoutMask, dropped_ranks
 
 WIDEST_NORM = 4096
 """A row has to fit in one program's registers."""
-# Each writes a row of partial sums, so no more are started than it takes to fill a device.
+# Each program writes a row of partial sums, so only enough of them to fill a GPU are started.
 _NORM_PROGRAMS, _ROW_PROGRAMS = 256, 128
 
 
@@ -39,7 +39,7 @@ def _leave_column_sums(grad: Tensor, sums: Tensor) -> Tensor:
 
 
 def _take_column_sums(grad: Tensor) -> Tensor:
-    """Where autograd has added to the gradient or made a view of it, they are summed anew."""
+    """Return the attached sums, or recompute them if autograd changed or viewed the gradient."""
     version, sums = vars(grad).pop("column_sums", (None, None))
     return sums if version == grad._version else grad.flatten(0, -2).sum(0)
 
@@ -73,7 +73,7 @@ def _mask_rows(
 
 
 class FusedLinear(torch.autograd.Function):
-    """x [..., D], or [N, D] with a ReLU, which cuBLAS then applies as it writes the product."""
+    """Takes x [..., D], or [N, D] with a ReLU, which cuBLAS applies as it writes the product."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, has_relu: bool) -> Tensor:
@@ -97,7 +97,7 @@ class FusedLinear(torch.autograd.Function):
 
 
 class SplitColumns(torch.autograd.Function):
-    """`x.split(width, -1)`"""
+    """Computes `x.split(width, -1)`. The backward pass joins the gradients and sums the columns."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, width: int) -> tuple[Tensor, ...]:
@@ -121,7 +121,7 @@ class FusedDropout(torch.autograd.Function):
 
 
 class FusedNorm(torch.autograd.Function):
-    """`Ops.add_and_norm`. Without a residual there is no dropout, and it is the norm of x."""
+    """Computes `Ops.add_and_norm`. Without a residual, it is the norm of x with no dropout."""
 
     @staticmethod
     def forward(
@@ -159,7 +159,7 @@ class FusedNorm(torch.autograd.Function):
         ctx.dropout, ctx.pre_norm, ctx.has_residual = dropout, pre_norm, residual is not None
         ctx.save_for_backward(total, statistics, weight)
         ctx.set_materialize_grads(False)
-        # As two results, the two paths' gradients arrive apart, and the kernel adds them.
+        # With two results, the two paths' gradients arrive separately, and the kernel adds them.
         return total if pre_norm else out.detach(), out
 
     @staticmethod

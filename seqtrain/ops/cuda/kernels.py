@@ -1,11 +1,11 @@
 """The Triton kernels. They compute in fp32, and treat tensors as contiguous rows.
 
-A pointer that is None turns its part of a kernel off. Widths are compiled in and the number of
-rows is not, so no batch compiles anything. Matmuls and attention are left to torch.
+Passing None for a pointer turns off that part of a kernel. Widths are compiled in but the number of
+rows is not, so a new batch never causes a compilation. Matmuls and attention are left to torch.
 """
 
 # mypy: disable-error-code="no-untyped-def"
-# Triton reads annotations as types of its sum_at, so only compile-time arguments have one.
+# Triton interprets annotations itself, so only compile-time arguments have one.
 
 import triton
 import triton.language as tl
@@ -13,7 +13,7 @@ import triton.language as tl
 from seqtrain.ops import dropout
 
 TILE = 2048
-"""Elements that a program holds at a time."""
+"""The number of elements that a program holds at a time."""
 WARPS = 8
 _PATTERN_MASK = tl.constexpr(dropout.PATTERN_SIZE - 1)
 
@@ -26,7 +26,7 @@ def _scramble_once(values, MULTIPLIER: tl.constexpr):
 
 @triton.jit
 def _scramble(values):
-    """`dropout.scramble`"""
+    """Computes `dropout.scramble`."""
     values = _scramble_once(values, 0x2C1B3C6D)
     values = _scramble_once(values, 0x297A2D39)
     return _scramble_once(values, 0x45D9F3B5)
@@ -40,7 +40,7 @@ def _permute_once(ranks, MULTIPLIER: tl.constexpr, SHIFT: tl.constexpr):
 
 @triton.jit
 def _drop(values, indices, dropped, gain):
-    """Dropout by `dropout.pattern_ranks`. Hashing is cheaper here than reading the pattern."""
+    """Drops by `dropout.pattern_ranks`. On a GPU, hashing is cheaper than reading the pattern."""
     ranks = _permute_once(indices & _PATTERN_MASK, 0x2F0B, 8)
     ranks = _permute_once(ranks, 0x35A7, 7)
     ranks = _permute_once(ranks, 0x1D6D, 9)
@@ -52,7 +52,7 @@ def _drop(values, indices, dropped, gain):
 def window_offsets(
     sentences, positions, key, offsets, tokens, first_site, SITES: tl.constexpr, BLOCK: tl.constexpr
 ):
-    """`dropout.window_offsets`. The grid is [blocks of tokens, blocks of sites]."""
+    """Computes `dropout.window_offsets`. The grid is [blocks of tokens, blocks of sites]."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
     site = tl.program_id(1) * 16 + tl.arange(0, 16)[:, None]
     live = index < tokens
@@ -65,11 +65,11 @@ def window_offsets(
 @triton.jit(do_not_specialize=["rows", "dropped", "offsets"])
 def mask_rows(
     parts,  # a tuple of [rows, WIDTH]
-    activated,  # [rows, WIDTH]: the result is 0 where this ReLU's output is
+    activated,  # [rows, WIDTH]: a ReLU's output; where it is 0, so is the result
     offsets,  # [rows]: dropout
     residual,  # [rows, WIDTH]: added last
     out,  # [rows, parts * WIDTH]
-    sums,  # [programs along rows, parts * WIDTH]: they add up to the sums of out's columns
+    sums,  # [programs along rows, parts * WIDTH]: partial sums of the columns of `out`
     rows,
     dropped,
     gain,
@@ -77,7 +77,7 @@ def mask_rows(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Dropout, its gradient, a ReLU's gradient, or the gradients of a projection's parts joined."""
+    """Computes dropout, its gradient or a ReLU's gradient, or joins a split tensor's gradients."""
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     PARTS: tl.constexpr = len(parts)
     for part in tl.static_range(PARTS):
@@ -109,8 +109,8 @@ def norm_forward(
     weight,
     bias,
     total,  # residual + dropout(x)
-    out,  # its layer norm
-    statistics,  # [rows, 2]: the mean, and one over the deviation
+    out,  # the layer norm of `total`
+    statistics,  # [rows, 2]: the mean and the inverse standard deviation
     rows,
     dropped,
     gain,
@@ -128,7 +128,7 @@ def norm_forward(
     if residual is not None:
         rounded = (values + tl.load(residual + at, live, 0.0)).to(total.dtype.element_ty)
         tl.store(total + at, rounded, live)
-        values = rounded.to(tl.float32)  # what the backward pass will read
+        values = rounded.to(tl.float32)  # The backward pass will read the rounded values.
     mean = tl.sum(values, 1)[:, None] / WIDTH
     centred = tl.where(live, values - mean, 0.0)
     scale = tl.rsqrt(tl.sum(centred * centred, 1)[:, None] / WIDTH + eps)
@@ -141,15 +141,16 @@ def norm_forward(
 @triton.jit(do_not_specialize=["rows", "dropped", "offsets"])
 def norm_backward(
     out_grad,
-    second_out_grad,  # after a post-norm, the residual path also reads `out`
-    total_grad,  # after a pre-norm, it reads `total`
+    second_out_grad,  # After a post-norm, the residual path also reads `out`.
+    total_grad,  # After a pre-norm, the residual path reads `total`.
     total,
     statistics,
     weight,
     offsets,
     residual_grad,
     x_grad,
-    sums,  # [programs, 3, WIDTH]: parts of the gradients of weight and bias, and of x's columns
+    # [programs, 3, WIDTH]: partial gradients of weight and bias; partial column sums of x_grad
+    sums,
     rows,
     dropped,
     gain,
@@ -193,7 +194,7 @@ def norm_backward(
 
 @triton.jit
 def _add_to_softmax(peak, mass, logits, live):
-    """A running maximum and the sum of exponentials below it; also what rescaled that sum."""
+    """Updates a softmax's running maximum and sum. Also returns the rescaling and the new terms."""
     logits = tl.where(live, logits, -1e30)
     higher = tl.maximum(peak, tl.max(logits, 1)[:, None])
     shrink, exponentials = tl.exp(peak - higher), tl.exp(logits - higher)
@@ -202,9 +203,9 @@ def _add_to_softmax(peak, mass, logits, live):
 
 @triton.jit(do_not_specialize=["rows", "labels", "weights", "nll", "penalty"])
 def softmax_loss(
-    logits,  # [rows, SIZE], or with a penalty R-Drop's two passes, [2, rows, SIZE]
+    logits,  # [rows, SIZE], or [2, rows, SIZE] for R-Drop's two passes
     labels,
-    weights,  # [rows]; given these, the logits are replaced by their gradient
+    weights,  # [rows]; if given, the logits are replaced by their gradient
     loss,
     nll,
     penalty,
@@ -216,7 +217,7 @@ def softmax_loss(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """`Ops.softmax_loss` and `Ops.rdrop_loss`. The second sweep finds its row in the cache."""
+    """Computes `Ops.softmax_loss` or `Ops.rdrop_loss`. The second sweep reads from the cache."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     label = tl.load(labels + row, row < rows, 0).to(tl.int32)
     start, second_start = row * SIZE, (row + rows) * SIZE
@@ -235,7 +236,7 @@ def softmax_loss(
                 second_peak, second_mass, y, live
             )
             second_gap = second_gap * shrink + tl.sum(exponentials * (y - x), 1)[:, None]
-            x = (x + y) / 2  # the rest of the loss is linear in the logits
+            x = (x + y) / 2  # The rest of the loss is linear in the logits.
         total += tl.sum(x, 1)[:, None]
         chosen += tl.sum(tl.where(column == label, x, 0.0), 1)[:, None]
 
@@ -269,7 +270,7 @@ def softmax_loss(
 
 @triton.jit
 def add_gradients(sums, grads, sizes, BLOCK: tl.constexpr):
-    """Tuples of tensors: each of `grads` is added to its fp32 sum."""
+    """Adds each tensor of the tuple `grads` to its fp32 sum in the tuple `sums`."""
     start, stride = tl.program_id(0).to(tl.int64) * BLOCK, tl.num_programs(0) * BLOCK
     for entry in tl.static_range(len(sums)):
         first = start
@@ -283,7 +284,7 @@ def add_gradients(sums, grads, sizes, BLOCK: tl.constexpr):
 
 @triton.jit(do_not_specialize=["rows"])
 def add_rows(sums, ids, grads, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """Adds an embedding's gradients to their rows of an fp32 table."""
+    """Adds the gradients of looked-up rows to the fp32 gradient of an embedding matrix."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
     live = (row < rows) & (column < WIDTH)
@@ -294,17 +295,17 @@ def add_rows(sums, ids, grads, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BL
 
 @triton.jit
 def update(
-    master,  # a flat buffer: fp32, or the weights themselves where no masters are kept
-    weight,  # gets the rounded masters
+    master,  # a flat buffer of fp32 master weights, or of the weights if no masters are kept
+    weight,  # receives the rounded master weights
     grad,
     first,  # the optimiser's state
     second,
-    factors,  # of the gradient: one for all, or one for each parameter
+    factors,  # multiply the gradient: one for all parameters, or one for each
     owners,  # the parameter that each stretch of ALIGNMENT elements belongs to
     starts,  # each parameter's first element
-    key,  # given this, bf16 weights are rounded stochastically
+    key,  # if given, bf16 weights are rounded stochastically
     finite,  # False skips the step
-    lr,
+    learning_rate,
     step_size,
     size,
     momentum,
@@ -317,7 +318,7 @@ def update(
     ALIGNMENT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """One step of an elementwise optimiser, by the formulas of optim/optimizers.py."""
+    """Makes one step of an elementwise optimiser, by the formulas of optim/optimizers.py."""
     index = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     live = index < size
     if finite is not None:
@@ -326,7 +327,7 @@ def update(
         owner = tl.load(owners + index // ALIGNMENT, live, 0)
     factor = tl.load(factors + owner) if FACTOR_PER_PARAMETER else tl.load(factors)
     value = tl.load(master + index, live, 0.0).to(tl.float32)
-    g, learning_rate = tl.load(grad + index, live, 0.0) * factor, tl.load(lr)
+    g, lr = tl.load(grad + index, live, 0.0) * factor, tl.load(learning_rate)
     state = tl.zeros((BLOCK,), tl.float32)
     if first is not None:
         state = tl.load(first + index, live, 0.0)
@@ -336,24 +337,22 @@ def update(
         square = tl.load(second + index, live, 0.0)
         square += (g * g - square) * second_share
         tl.store(second + index, square, live)
-        value -= value * (learning_rate * decay) + state / (tl.sqrt(square) + eps) * tl.load(
-            step_size
-        )
+        value -= value * (lr * decay) + state / (tl.sqrt(square) + eps) * tl.load(step_size)
     elif FORMULA == "nag":
         state = state * momentum - g
-        value += (state * momentum - g - value * decay) * learning_rate
-        state = tl.where(learning_rate > 0, state, 0.0)
+        value += (state * momentum - g - value * decay) * lr
+        state = tl.where(lr > 0, state, 0.0)
     elif FORMULA == "adagrad":
         g += value * decay
         state += g * g
-        value -= g / (tl.sqrt(state) + eps) * learning_rate
+        value -= g / (tl.sqrt(state) + eps) * lr
     else:
         state = state * momentum + g + value * decay
-        value -= state * learning_rate
+        value -= state * lr
 
     if first is not None:
         tl.store(first + index, state, live)
-    if key is not None:  # `round_stochastically`
+    if key is not None:  # This is `round_stochastically`.
         place = (index - tl.load(starts + owner)).to(tl.int32)
         noise = _scramble(place + _scramble(tl.load(key) ^ owner)) & 0xFFFF
         value = ((value.to(tl.int32, bitcast=True) + noise) & -0x10000).to(tl.float32, bitcast=True)

@@ -1,4 +1,4 @@
-"""Fast forms for CUDA that are torch's own operations."""
+"""Faster operations for CUDA that need only torch."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from seqtrain.ops.dropout import DropoutMask
 from seqtrain.ops.eager import EagerOps, FusedAttentionOps
 from seqtrain.ops.mask import AttentionMask
 
-# Large enough to fill the device; 1 GiB of logits in fp32.
+# A chunk of this size fills a GPU, and takes 1 GiB in fp32.
 _LOGITS_IN_A_CHUNK = 1 << 28
 
 
@@ -26,7 +26,7 @@ class CudaOps(EagerOps, FusedAttentionOps):
         mask: AttentionMask,
         dropout: DropoutMask | None,
     ) -> Tensor:
-        """Flat batches take flash attention, sentence by sentence."""
+        """Use flash attention for flat batches, whose sentences have no padding between them."""
         queries, keys = mask.queries, mask.keys
         if not (isinstance(queries, FlatSide) and isinstance(keys, FlatSide)):
             return super().attention(projections, heads, mask, dropout)
@@ -49,12 +49,12 @@ class CudaOps(EagerOps, FusedAttentionOps):
         return equal_chunks(rows, min(_LOGITS_IN_A_CHUNK // vocabulary_size, rows // 2))
 
     def add_product(self, total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-        """Laid out as its transpose, the weight, is. A lone product needs no fp32 copy."""
+        """Keep the sum in the weight's layout, its transpose. A single product is not widened."""
         product = (right.T @ left.T).T
         return product if total is None else total.float().add_(product)
 
 
 def equal_chunks(rows: int, about: int) -> int:
-    """Rows a chunk: a multiple of a matmul's tile, which leaves no tiny chunk at the end."""
+    """Return a chunk size that is a multiple of a matmul's tile and leaves no tiny last chunk."""
     chunks = -(-rows // max(256, about + 1))
     return -(-rows // chunks // 128) * 128

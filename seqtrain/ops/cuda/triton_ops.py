@@ -1,4 +1,4 @@
-"""Fast forms for CUDA in Triton. Each runs only once it has agreed with its reference form."""
+"""CUDA's fused kernels in Triton. Each runs only after it has passed its check at start-up."""
 
 from collections.abc import Sequence
 
@@ -12,14 +12,14 @@ from seqtrain.ops.cuda.torch_ops import CudaOps, equal_chunks
 from seqtrain.ops.dropout import DropoutMask
 from seqtrain.ops.reference import RowLosses
 
-_BYTES_OF_LOGITS = 1 << 31  # in a chunk; their gradient takes their place
+_BYTES_OF_LOGITS = 1 << 31  # This is for one chunk. The gradient overwrites the logits.
 _GRADIENTS_AT_ONCE = 16
 _MOST_PROGRAMS = 1024
 
 
 class TritonOps(CudaOps):
     def __init__(self, portable_attention_dropout: bool, dtype: torch.dtype) -> None:
-        """`dtype` is that of the matmuls."""
+        """`dtype` is the dtype of the matmuls."""
         super().__init__(portable_attention_dropout)
         self._logits_in_a_chunk = _BYTES_OF_LOGITS // dtype.itemsize
 
@@ -126,7 +126,7 @@ class TritonOps(CudaOps):
         if "gradients" not in self.fused_kernels:
             super().add_gradients(sums, grads)
             return
-        # Empty entries fill the tuples up, so that one kernel serves any number of tensors.
+        # The tuples are padded with empty entries, so that one kernel serves any number of tensors.
         spare, grads = _GRADIENTS_AT_ONCE - len(sums), [grad.contiguous() for grad in grads]
         sizes = [grad.numel() for grad in grads]
         kernels.add_gradients[(min(cdiv(max(sizes), kernels.TILE), _MOST_PROGRAMS),)](
@@ -165,7 +165,7 @@ def _norm(
 def _loss(
     logits: Tensor, labels: Tensor, smoothing: float, alpha: float | None, weights: Tensor | None
 ) -> Tensor:
-    """[3, N]: each token's loss, its NLL and, given an `alpha`, R-Drop's penalty."""
+    """Return [3, N]: each token's loss, its NLL and, given an `alpha`, R-Drop's penalty."""
     rows, size = len(labels), logits.shape[1]
     results = logits.new_empty(3, rows, dtype=torch.float32)
     spread, tiles = smoothing / (size - 1), functions.tiling(size, widest=4096)

@@ -1,5 +1,5 @@
-/* Attention one sentence and head at a time. Padding, and the other sentences of a packed row,
-   cost nothing, and the backward pass recomputes the weights in the cache. */
+/* Computes attention one sentence and head at a time. Padding and the other sentences of a packed
+   row cost nothing. The backward pass recomputes the weights, which stay in the CPU's cache. */
 #include "vectors.h"
 
 #define ROWS_AT_ONCE 8
@@ -18,7 +18,7 @@ typedef struct {
 } Problem;
 
 typedef struct { /* one sentence and head */
-    idx query, queries, key, keys; /* first token and count, numbering through the batch */
+    idx query, queries, key, keys; /* first token's index in the batch, and count */
     idx head, head_width;
     idx width, length; /* `head_width` and `keys`, padded to whole vectors */
     float *free;       /* the unused part of the scratch */
@@ -30,7 +30,7 @@ INLINE float *take(Tile *tile, idx rows, idx columns) {
     return start;
 }
 
-/* -> [count, width], followed by rows of zeros up to a multiple of 16 */
+/* Returns [count, width], followed by rows of zeros up to a multiple of 16 */
 INLINE float *read_rows(Tile *tile, Heads from, idx first, idx count, float scale) {
     idx size = tile->head_width, width = tile->width;
     float *to = take(tile, count, width);
@@ -96,7 +96,7 @@ INLINE float *mix_queries(Tile *tile, const float *weights, const float *rows) {
     return product(tile, weights, 1, tile->length, rows, tile->keys, tile->queries, tile->width);
 }
 
-/* One loop for each stage, so that the rows' long chains of dependent steps overlap. */
+/* Each stage has its own loop, so that the processor can overlap the work of several rows. */
 INLINE void softmax_visible(const Problem *p, const Tile *tile, float *scores) {
     idx length = tile->length;
     for (idx t = 0; t < tile->queries; t++) {
@@ -164,7 +164,7 @@ void attention(const Problem *p, const Heads *query, const Heads *key, const Hea
     }
 }
 
-/* Turns the gradient of a softmax's results into that of its scores. */
+/* Turns the gradient of a softmax's results into the gradient of its scores. */
 INLINE void through_softmax(const Tile *tile, const float *weights, float *grad) {
     for (idx at = 0; at < tile->queries * tile->length; at += tile->length) {
         vec mean = {0};

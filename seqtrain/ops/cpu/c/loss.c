@@ -1,9 +1,9 @@
-/* Label-smoothed cross-entropy with its gradient, a row at a time while it is in the cache. */
+/* Computes label-smoothed cross-entropy and its gradient, one cached row at a time. */
 #include "vectors.h"
 
 typedef struct {
     float loss, nll;
-    float to_probability; /* what turns the exponentials into probabilities */
+    float to_probability; /* the factor that turns the exponentials into probabilities */
 } Softmax;
 
 INLINE Softmax softmax(const element *logits, idx size, idx label, float on_label, float spread,
@@ -44,7 +44,7 @@ void softmax_loss(element *logits, const int64_t *labels, const float *weights, 
     }
 }
 
-/* LossKernels.rdrop_loss. `logits` is [2, rows, size], and `results` [3, rows]. */
+/* Computes Ops.rdrop_loss. `logits` is [2, rows, size], and `results` [3, rows]. */
 void rdrop_loss(element *logits, const int64_t *labels, const float *weights, float *results,
                float *scratch, idx stride, idx rows, idx size, double smoothing, double alpha,
                idx threads) {

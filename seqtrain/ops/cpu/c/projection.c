@@ -1,4 +1,4 @@
-/* A search's matrix products in fp32, from a weight that was laid out in panels beforehand. */
+/* A search's matrix products in fp32, from a weight that was packed into panels beforehand. */
 #include "vectors.h"
 #ifndef BF16
 
@@ -6,7 +6,7 @@
 /* With two vectors a row, the sums take 12 of AVX2's 16 registers. */
 #define TILE_ROWS 6
 
-/* Up to TILE_ROWS by 2 * LANES results. A short tile repeats its last row. */
+/* Computes up to TILE_ROWS by 2 * LANES results. A short tile repeats its last row. */
 INLINE void product_tile(const float *x, const float *weight, const float *bias, float *out,
                          idx rows, idx columns, idx depth, idx outputs) {
     const float *in[TILE_ROWS];

@@ -14,7 +14,7 @@ static void add_blocks(const float *partial, idx stride, element *sum, idx width
     }
 }
 
-/* `moments` [rows, 2] gets each row's mean and inverse deviation. */
+/* `moments` [rows, 2] gets each row's mean and inverse standard deviation. */
 void layer_norm(const element *x, const element *weight, const element *bias, element *out,
                 float *moments, idx rows, idx width, double epsilon, idx threads) {
     float share = 1.0f / width;
@@ -38,7 +38,7 @@ void layer_norm(const element *x, const element *weight, const element *bias, el
     }
 }
 
-/* `bypass`, if given, is a gradient that reached x another way. `scratch` is [BLOCKS, stride]. */
+/* `bypass`, if given, is a gradient from the residual path. `scratch` is [BLOCKS, stride]. */
 void layer_norm_backward(const element *x, const element *weight, const float *moments,
                          const element *out_grad, const element *bypass, element *x_grad,
                          element *weight_grad, element *bias_grad, float *scratch, idx stride,
@@ -74,7 +74,7 @@ void layer_norm_backward(const element *x, const element *weight, const float *m
     add_blocks(scratch + stride / 2, stride, bias_grad, width);
 }
 
-/* Without `residual`, it is its own backward pass. */
+/* Without `residual`, this also computes the backward pass. */
 void dropout(const element *x, const element *residual, const element *pattern,
              const int32_t *offsets, element *out, idx rows, idx width, double gain, idx threads) {
 #pragma omp parallel for num_threads(threads)

@@ -1,7 +1,7 @@
 /* The steps of a beam search besides its matrix products. */
 #include "vectors.h"
 
-/* This many sums grow at once, as each addition to one sum waits for the one before. */
+/* This many sums are accumulated at once, because additions to a single sum cannot overlap. */
 #define SUMS 4
 
 INLINE float dot(const element *a, const element *b, idx width) {
@@ -10,7 +10,7 @@ INLINE float dot(const element *a, const element *b, idx width) {
     return lane_sum(sum)[0];
 }
 
-/* One query of one head, over the `count` keys whose places are in `seen`. */
+/* Attends from one query of one head to the `count` keys whose indices are in `seen`. */
 INLINE void attend_one(const element *query, const element *keys, const element *values,
                        const int32_t *seen, idx count, float *weights, element *out, idx width) {
     float scale = 1 / sqrtf(width), top = -INFINITY;
@@ -37,8 +37,8 @@ INLINE void attend_one(const element *query, const element *keys, const element 
     }
 }
 
-/* SearchKernels.beam_attention, which spends nothing on a masked key. `query` and `out` are
-   [rows, beam, heads, width]; `keys` and `values` have `room` slots a head, `length` of them in
+/* Computes Ops.beam_attention, and skips the masked keys. `query` and `out` are
+   [rows, beam, heads, width]; `keys` and `values` have `room` entries per head, with `length` in
    use; `mask` is [rows, masks, length]. `scratch` has 2 * `stride` floats for each thread. */
 void beam_attention(const element *query, const element *keys, const element *values,
                      const float *mask, element *out, float *scratch, idx stride, idx rows,
@@ -92,8 +92,8 @@ INLINE float peak(const float *x) {
     return lane_max(top)[0];
 }
 
-/* SearchKernels.best_continuations. `log_probs` is [rows, beam, size], `scores` [rows, beam], and
-   the results are [rows, count]. Few stretches of a row hold anything better than the list's last. */
+/* Computes Ops.best_continuations. `log_probs` is [rows, beam, size], `scores` [rows, beam], and
+   the results are [rows, count]. Most stretches of a row cannot beat the list, and are skipped. */
 void best_continuations(const float *log_probs, const float *scores, float *totals, int64_t *places,
                         idx rows, idx beam, idx size, idx count, idx threads) {
 #pragma omp parallel for num_threads(threads)

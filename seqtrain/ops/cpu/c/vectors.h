@@ -34,7 +34,7 @@ INLINE ivec lane_numbers(void) {
     return *(const ivec *)numbers;
 }
 
-/* `x` in the first n lanes, `filler` in the rest. */
+/* Returns `x` in the first n lanes, and `filler` in the rest. */
 INLINE vec head_of(vec x, idx n, float filler) {
     return pick(lane_numbers() < (int32_t)n, x, splat(filler));
 }
@@ -62,7 +62,7 @@ INLINE vec lane_max(vec x) {
     return x;
 }
 
-/* e^x for x <= 0, as 2^n e^r. It is 0 below e^-60, which keeps slow subnormal numbers away. */
+/* Computes e^x for x <= 0 as 2^n e^r. It gives 0 below e^-60, to avoid slow subnormal numbers. */
 INLINE vec exponential(vec x) {
     const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
     vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
@@ -118,7 +118,7 @@ INLINE void store(element *to, vec x, idx n) {
 #define AT(floats, start) (*(vec *)((floats) + (start)))
 #define EACH_VECTOR(start, n) for (idx start = 0; start < (n); start += LANES)
 
-/* LANES by LANES floats. Interleaving the block's halves log2(LANES) times turns it. */
+/* Transposes LANES by LANES floats, by interleaving the block's halves log2(LANES) times. */
 INLINE void transpose_block(const float *from, idx from_stride, float *to, idx to_stride) {
     ivec low = (lane_numbers() >> 1) + (lane_numbers() & 1) * LANES, high = low + LANES / 2;
     vec block[LANES], next[LANES];
