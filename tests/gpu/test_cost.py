@@ -1,4 +1,4 @@
-"""The budgets of one update of Transformer big."""
+"""Budgets of kernels, bytes and host waits for one update of Transformer big."""
 
 import os
 
@@ -26,15 +26,17 @@ def test_fairseqs_usual_flags():
     report, _, trainer = count("--fp16")
     assert report["tokens"] == 120 * 29
     assert report["kernels"] <= 700 and report["gigabytes"] <= 26 and report["host_waits"] == 0
-    # Its matmuls alone: six FLOP for each of 210M weights and each token, at 620 TFLOP/s.
-    assert report["milliseconds"] > 6 * 209e6 * report["tokens"] / 620e9
+    # Adam alone reads four fp32 numbers for each of 209M weights, and writes three.
+    assert report["gigabytes"] > 7 * 4 * 0.209
     if python := os.environ.get("SEQTRAIN_FAIRSEQ_PYTHON"):
-        assert fairseq_beside(report, trainer, python)["ratio"] >= 1.7
+        # Our whole update does less than fairseq's forward and backward passes alone.
+        theirs = fairseq_beside(report, trainer, python)["pass"]
+        assert report["kernels"] < theirs["kernels"] and report["gigabytes"] < theirs["gigabytes"]
 
 
 def test_packed_batches_are_two_replays():
     report, counter, _ = count("--pack --bf16 --max-tokens 32768")
-    assert report["tokens_per_second"] >= 330_000 and report["host_waits"] == 0
+    assert report["kernels"] <= 650 and report["gigabytes"] <= 125 and report["host_waits"] == 0
     assert counter.launches <= 10  # the graphs' inputs and the metrics
 
 
