@@ -1,47 +1,38 @@
 import pytest
 
-from tests.support.commands import TINY_MODEL, curve, record, seqtrain, seqtrain_process
+from seqtrain.config.resolve import parse_train_settings
+from seqtrain.model.transformer import Transformer
+from tests.model.pairs import VOCABULARY
+from tests.support.commands import TINY_MODEL, curve, record, seqtrain
 
 
 @pytest.mark.parametrize("recipe", ["small-fast", "small-best", "base", "big"])
 def test_each_recipe_teaches_a_tiny_model_and_ends_at_a_rate_of_zero(data, tmp_path, recipe):
     shrunk = ("--max-tokens", 256, "--max-update", 20, "--warmup-updates", 2)
-    seqtrain(
-        "train", data, "--cpu", "--recipe", recipe, *TINY_MODEL, *shrunk, "--save-dir", tmp_path
-    )
+    job = ("--cpu", "--recipe", recipe, *TINY_MODEL, *shrunk, "--save-dir", tmp_path)
+    log = seqtrain("train", data, *job).out
+    assert f"an update takes {2 if recipe == 'big' else 1} batch(es)" in log
     validations = [entry["loss"] for entry in record(tmp_path, "valid")]
     assert validations[-1] < validations[0]
     assert curve(tmp_path, "lr")[-1] == 0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("recipe", "width", "ffn", "layers", "batches"),
+    ("recipe", "width", "ffn", "layers"),
     [
-        ("small-fast", 128, 256, 3, 1),
-        ("small-best", 128, 256, 4, 1),
-        ("base", 512, 2048, 6, 1),
-        ("big", 1024, 4096, 6, 2),
+        ("small-fast", 128, 256, 3),
+        ("small-best", 128, 256, 4),
+        ("base", 512, 2048, 6),
+        ("big", 1024, 4096, 6),
     ],
 )
-def test_each_recipe_builds_and_trains_its_own_model(
-    data, tmp_path, recipe, width, ffn, layers, batches
-):
-    short = ("--max-tokens", 32, "--max-update", 1, "--disable-validation", "--no-save")
-    # In a process of its own, which gives big's gigabytes back.
-    job = ("train", data, "--cpu", "--recipe", recipe, *short, "--save-dir", tmp_path)
-    log = seqtrain_process(*job).out
-    attention, feed_forward, norm = (
-        4 * width * (width + 1),
-        2 * width * ffn + ffn + width,
-        2 * width,
-    )
-    symbols = 16  # twelve words and four special ones, in one shared embedding
-    size = layers * (3 * attention + 2 * feed_forward + 5 * norm) + 2 * norm + symbols * width
-    assert f": {size:,} parameters, {size:,} trained" in log
-    assert f"an update takes {batches} batch(es)" in log
-    (update,) = record(tmp_path, "train")
-    assert update["gnorm"] > 0 and update["ntokens"] > 0
+def test_each_recipe_builds_its_own_model(recipe, width, ffn, layers):
+    options = parse_train_settings(["data", "--recipe", recipe])
+    model = Transformer(options, VOCABULARY, None)  # Without a seed, no memory is touched.
+    attention, feed_forward = 4 * width * (width + 1), 2 * width * ffn + ffn + width
+    norm, shared_embedding = 2 * width, len(VOCABULARY.source) * width
+    size = layers * (3 * attention + 2 * feed_forward + 5 * norm) + 2 * norm + shared_embedding
+    assert sum(parameter.numel() for parameter in model.parameters()) == size
 
 
 def small_fast(data, folder, *flags, status=0):
