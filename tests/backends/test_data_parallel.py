@@ -182,7 +182,7 @@ def test_gradients_are_reduced_once_an_update_in_fp32_and_during_the_backward_pa
     formats, sizes, in_backward = zip(*worker["sums"], strict=True)
     assert set(formats) == {"torch.float32"}
     assert sum(sizes) == pytest.approx(7 * worker["stepped"], rel=0.01)
-    assert in_backward.count(False) == 7 < in_backward.count(True)  # only the tables wait
+    assert in_backward.count(False) == 7 < in_backward.count(True)  # only the embeddings wait
 
 
 def test_fsdp_exchanges_once_an_update_if_it_may_keep_whole_gradients(runs):
@@ -190,7 +190,7 @@ def test_fsdp_exchanges_once_an_update_if_it_may_keep_whole_gradients(runs):
     assert kept == 7 and resharded > 13
 
 
-def test_sparse_tables_are_not_summed_whole(runs):
+def test_sparse_embeddings_are_not_summed_whole(runs):
     worker = notes(runs.dir(2, "plain", "sparse"))[0]
     tensors = last_checkpoint(runs.dir(2, "plain", "sparse")).optimizer.tensors
     dense = sum(state["exp_avg"].numel() for name, state in tensors.items() if "embed" not in name)
@@ -203,7 +203,7 @@ def test_sharding_spreads_the_state_evenly(runs, sharding):
     whole = notes(runs.dir(4, "plain", "dropout"))[0]["stepped"]
     shares = [worker["stepped"] for worker in notes(runs.dir(4, sharding, "dropout"))]
     assert sum(shares) == whole
-    if sharding == "zero":  # which never cuts a tensor, so one worker has the table of positions
+    if sharding == "zero":  # which never cuts a tensor, so one worker has the position embeddings
         assert shares.pop(0) == 1026 * 32
     assert max(shares) < 1.1 * min(shares)
 

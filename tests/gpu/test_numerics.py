@@ -1,4 +1,4 @@
-"""Precision, clipping, sparse tables and n-grams on one CUDA device, compared with the CPU."""
+"""Precision, clipping, sparse embeddings and n-grams on one CUDA device, compared with the CPU."""
 
 import pytest
 import torch
@@ -47,12 +47,12 @@ FORMATS = {
 def test_updates_and_skips_are_the_cpus(rigs, name, flags):
     sparse = "" if name == "adafactor" else "--sparse-embed-grad"
     start, generator = torch.linspace(-1, 1, 12).view(3, 4), torch.Generator().manual_seed(0)
-    values = {"matrix": start, "twin": -start / 2, "vector": start[0], "table": start}
+    values = {"matrix": start, "twin": -start / 2, "vector": start[0], "embedding": start}
     gpu, cpu = rigs(f"{OPTIMIZERS[name]} {flags} {sparse} --clip-norm 1", **values)
     for size in [1, 1e6, 2, 3]:
         matrix, twin, rows = torch.randn(3, 3, 4, generator=generator) * size
         gradients = {"matrix": matrix, "twin": twin / 9, "vector": twin[0]}
-        gradients["table"] = list(zip([2, 0, 2], rows.tolist(), strict=True))
+        gradients["embedding"] = list(zip([2, 0, 2], rows.tolist(), strict=True))
         skips = size == 1e6 and "fp16" in flags
         assert {rig.step(**gradients).is_finite for rig in (gpu, cpu)} == {not skips}
     for tensor in values:

@@ -40,14 +40,12 @@ def rate_from_the_host():
     for_next_step, pick = StepSchedule.for_next_step, StepSchedule.pick
 
     def remembering(schedule, state, share):
-        schedule.rate = schedule._scheduler.learning_rate(
-            state.expected_updates, state.epoch, share
-        )
+        schedule.lr = schedule._scheduler.learning_rate(state.expected_updates, state.epoch, share)
         return for_next_step(schedule, state, share)
 
     def picking(schedule, values):
-        rate, number = pick(schedule, values)
-        return torch.full_like(rate, schedule.rate), number
+        lr, number = pick(schedule, values)
+        return torch.full_like(lr, schedule.lr), number
 
     return mock.patch.multiple(StepSchedule, for_next_step=remembering, pick=picking)
 

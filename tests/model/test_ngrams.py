@@ -60,7 +60,7 @@ def test_the_worked_bag():
 
 
 def gradients(bags, tokens, upstream, route, ops):
-    """The bags, and the gradients of table and weights after two batches."""
+    """The bags, and the gradients of embeddings and weights after two batches."""
     weights, bags.ops = None, ops
     if route != "autograd":
         bags.table.sparse = bags.importance.sparse = route != "dense"
@@ -80,7 +80,7 @@ ROUTES = ["autograd", "dense", "sparse", "masked"]
 
 
 @pytest.mark.parametrize("route", ROUTES)
-def test_gradients_beyond_the_range_of_the_half_table_stay_finite(route):
+def test_gradients_beyond_the_range_of_the_half_matrix_stay_finite(route):
     bags = bags_of(["a"], buckets=1)
     bags.table.weight.data.fill_(300)
     bags.importance.weight.data.fill_(1000)
@@ -125,7 +125,7 @@ def test_both_gradients_match_float64(route, words, buckets, most, dtype, make_o
 
 
 @pytest.mark.parametrize("precision", ["--precision=fp32", "--memory-efficient-bf16"])
-def test_the_half_table_has_a_master_in_which_small_updates_add_up(data, tmp_path, precision):
+def test_the_half_matrix_has_a_master_in_which_small_updates_add_up(data, tmp_path, precision):
     tables = []
     for updates in (1, 2):
         train(data, tmp_path, *NGRAMS, precision, "--lr", 1e-6, updates=updates)

@@ -120,7 +120,7 @@ TABLES = [
     ("option", "tied"),
     [("share_all_embeddings", TABLES), ("share_decoder_input_output_embed", TABLES[1:])],
 )
-def test_a_shared_table_is_one_tensor_and_gets_every_gradient(ops, option, tied):
+def test_a_shared_embedding_matrix_is_one_tensor_and_gets_every_gradient(ops, option, tied):
     shared, apart, batches = (
         trainable_model(**{option: True}),
         trainable_model(),
@@ -135,7 +135,7 @@ def test_a_shared_table_is_one_tensor_and_gets_every_gradient(ops, option, tied)
     torch.testing.assert_close(gradients[tied[0]], sum(parts[name] for name in tied))
 
 
-def test_tables_that_differ_cannot_be_shared():
+def test_embeddings_that_differ_cannot_be_shared():
     with pytest.raises(InputError, match="--joined-dictionary"):
         Transformer(ModelOptions(share_all_embeddings=True), word_vocabulary(3, "abc"), 1)
     with pytest.raises(InputError, match=r"ties .* but here they differ"):

@@ -1,4 +1,4 @@
-"""Each C kernel against the portable one in float64, at sizes that leave short last vectors."""
+"""Each C kernel against its reference in float64, at sizes that leave short last vectors."""
 
 import platform
 from contextlib import nullcontext

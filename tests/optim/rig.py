@@ -68,7 +68,7 @@ class BareModel(UsesOps, nn.Module):
 
 
 class Rig:
-    """`table` is sparse under --sparse-embed-grad; the other `values` are dense tensors.
+    """`embedding` is sparse under --sparse-embed-grad; the other `values` are dense tensors.
 
     With `traced`, it takes the route of a device that the host never reads.
     """
@@ -80,25 +80,25 @@ class Rig:
         self.model.stack = nn.ModuleDict({"layers": nn.Module()})
         for name, value in values.items():
             parameter = nn.Parameter(torch.as_tensor(value, dtype=torch.float32).clone())
-            if name == "table":
-                self.model.table = Embedding(*parameter.shape)
-                self.model.table.weight = parameter
-                self.model.table.sparse = self.settings.sparse_embed_grad
+            if name == "embedding":
+                self.model.embedding = Embedding(*parameter.shape)
+                self.model.embedding.weight = parameter
+                self.model.embedding.sparse = self.settings.sparse_embed_grad
             else:
                 self.model.stack.layers.register_parameter(name, parameter)
-            self.names[name] = "table.weight" if name == "table" else f"stack.layers.{name}"
+            self.names[name] = "embedding.weight" if name == "embedding" else f"stack.layers.{name}"
         backend = BareBackend(self.device, self.settings, traced)
         task = SimpleNamespace(vocabulary=None)
         self.trainer = Trainer(grouped(self.settings), backend, task, self.model, TrainState())
         self.params = self.trainer.params
 
     def backward(self, **gradients):
-        """A table's gradient is a list of (id, row)."""
+        """An embedding's gradient is a list of (id, row)."""
         objective = 0
         for name, gradient in gradients.items():
-            if name == "table":
+            if name == "embedding":
                 ids, gradient = zip(*gradient, strict=True)
-                used = self.model.table(torch.tensor(ids, device=self.device), None)
+                used = self.model.embedding(torch.tensor(ids, device=self.device), None)
             else:
                 used = self.model.get_parameter(self.names[name])
             gradient = torch.as_tensor(gradient, dtype=torch.float32, device=self.device)

@@ -14,10 +14,10 @@ RELATIVE = "--clip-tensor-norm 0.1 --clip-tensor-relative"
 
 
 def test_the_global_norm_counts_a_repeated_row_once(traced):
-    rig = Rig(f"{SPARSE} --clip-norm 6.5", traced=traced, table=torch.zeros(3, 2), dense=[0])
-    outcome = rig.step(table=[(1, [1, 2]), (1, [2, 2])], dense=[12])
+    rig = Rig(f"{SPARSE} --clip-norm 6.5", traced=traced, embedding=torch.zeros(3, 2), dense=[0])
+    outcome = rig.step(embedding=[(1, [1, 2]), (1, [2, 2])], dense=[12])
     assert (outcome.gnorm, outcome.was_clipped) == (13, True)
-    assert_near(-rig["table"], [[0, 0], [1.5, 2], [0, 0]])
+    assert_near(-rig["embedding"], [[0, 0], [1.5, 2], [0, 0]])
     assert_near(-rig["dense"], [6])
 
 
@@ -35,10 +35,10 @@ def test_the_global_norm_counts_a_repeated_row_once(traced):
     ],
 )
 def test_worked_examples_on_a_dense_and_a_sparse_tensor(flags, weight, clipped, precision):
-    rig = Rig(f"{SPARSE} {flags} --precision {precision}", dense=weight, table=[weight])
-    outcome = rig.step(dense=[3, -4], table=[(0, [5, -1]), (0, [-2, -3])])
+    rig = Rig(f"{SPARSE} {flags} --precision {precision}", dense=weight, embedding=[weight])
+    outcome = rig.step(dense=[3, -4], embedding=[(0, [5, -1]), (0, [-2, -3])])
     assert outcome.gnorm == pytest.approx(50**0.5)
-    for value in (rig["dense"], rig["table"][0]):
+    for value in (rig["dense"], rig["embedding"][0]):
         assert (torch.tensor(weight) - value).tolist() == pytest.approx(clipped, rel=1e-5)
 
 
@@ -98,15 +98,15 @@ RULES = [
 )
 def test_any_mix_equals_dense_clipping_in_float64(rule, limit, batches, size, traced):
     generator = torch.Generator().manual_seed(len(batches))
-    start = {name: torch.randn(5, 3, generator=generator) for name in ("table", "dense")}
+    start = {name: torch.randn(5, 3, generator=generator) for name in ("embedding", "dense")}
     rig = Rig(f"{SPARSE} {rule} --clip-norm {limit}", traced=traced, **start)
     sums = {name: torch.zeros(5, 3, dtype=torch.float64) for name in start}
     for ids in batches:
         rows, dense = (size * torch.randn(n, 3, generator=generator) for n in (len(ids), 5))
-        rig.backward(table=list(zip(ids, rows.tolist(), strict=True)), dense=dense)
+        rig.backward(embedding=list(zip(ids, rows.tolist(), strict=True)), dense=dense)
         sums["dense"] += dense
         for index, row in zip(ids, rows, strict=True):
-            sums["table"][index] += row
+            sums["embedding"][index] += row
 
     assert rig.step().gnorm == pytest.approx(torch.cat([*sums.values()]).norm().item(), rel=1e-5)
     clipped = {name: clipped_by_hand(sums[name], start[name], rule) for name in start}

@@ -90,22 +90,22 @@ def test_the_scale_saves_a_small_gradient(flag, scale, seen):
 
 @pytest.mark.parametrize("flag", ["--bf16", "--fp16"])
 def test_batches_and_repeated_rows_are_summed_in_fp32(flag):
-    rig = Rig(f"{SGD} {flag}", table=[[0]], dense=[0])
-    rig.backward(table=[(0, [1])] * 4096, dense=[256])
+    rig = Rig(f"{SGD} {flag}", embedding=[[0]], dense=[0])
+    rig.backward(embedding=[(0, [1])] * 4096, dense=[256])
     rig.step(dense=[2**-6])
-    assert (rig["table"].item(), rig["dense"].item()) == (-4096, -256 - 2**-6)
+    assert (rig["embedding"].item(), rig["dense"].item()) == (-4096, -256 - 2**-6)
 
 
 def gradients(step):
     """fp16 holds them exactly, so it must make no difference."""
     draw = torch.randint(-8, 9, (6, 4), generator=torch.Generator().manual_seed(step)) / 8
-    return {"matrix": draw[:3], "bias": draw[3], "table": [(step % 3, draw[4].tolist())]}
+    return {"matrix": draw[:3], "bias": draw[3], "embedding": [(step % 3, draw[4].tolist())]}
 
 
 def small_rig(flags, traced=False):
     start = torch.linspace(-1, 1, 12).view(3, 4).half()
     sparse = "" if "adafactor" in flags else "--sparse-embed-grad"
-    return Rig(f"{flags} {sparse}", traced=traced, matrix=start, bias=start[0], table=start)
+    return Rig(f"{flags} {sparse}", traced=traced, matrix=start, bias=start[0], embedding=start)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS.values(), ids=OPTIMIZERS)
@@ -120,7 +120,7 @@ def test_fp16_wraps_each_optimiser_and_a_skip_leaves_no_trace(optimizer, traced)
         plain.step(**gradients(step))
     assert half.trainer.scaler.scale == 32
     torch.testing.assert_close(half.states(), plain.states())
-    for name in ("matrix", "bias", "table"):
+    for name in ("matrix", "bias", "embedding"):
         assert_near(half[name], plain[name], 1e-5)
         assert_identical(half.in_model(name), half[name].half())
 
@@ -135,7 +135,7 @@ def test_without_masters_each_optimiser_keeps_fp32_state(optimizer, name, tolera
     assert all(parameter.master is None for parameter in half.params.trained)
     states = half.trainer.optimizer._state.values()
     assert {tensor.dtype for state in states for tensor in state.values()} == {torch.float32}
-    for tensor in ("matrix", "bias", "table"):
+    for tensor in ("matrix", "bias", "embedding"):
         assert_near(half[tensor], plain[tensor], tolerance)
 
 
@@ -153,7 +153,7 @@ def test_adam_as_a_gpu_calls_its_kernel_equals_the_plain_formula(name):
     torch.testing.assert_close(fused.states(), plain.states())
 
 
-def test_a_step_picks_its_rate_by_skips_that_the_host_has_not_read(traced):
+def test_a_step_picks_its_learning_rate_by_skips_that_the_host_has_not_read(traced):
     rig = Rig(f"{SGD} --fp16 --warmup-updates 8", traced=traced, weight=[0])
     for gradient in (1e9, 1e9, 1, 1e9, 1):
         rig.start_step(weight=[gradient])

@@ -26,7 +26,7 @@ RATES = {
 
 
 @pytest.mark.parametrize("flags", RATES)
-def test_the_rate_follows_its_schedule(data, tmp_path, flags):
+def test_the_learning_rate_follows_its_schedule(data, tmp_path, flags):
     train(data, tmp_path, f"--lr 0.008 --max-update 8 --disable-validation --lr-scheduler {flags}")
     assert [1000 * rate for rate in curve(tmp_path, "lr")] == pytest.approx(RATES[flags])
 

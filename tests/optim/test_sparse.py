@@ -15,46 +15,51 @@ LAZY_OPTIMIZERS = {name: flags for name, flags in OPTIMIZERS.items() if name != 
 )
 def test_lazy_and_dense_adam(flag, rows, traced):
     adam = "--optimizer adam --lr 0.1 --adam-betas (0.9,0.98)"
-    rig = Rig(f"{adam} {flag}", traced=traced, table=[[1], [1]])
-    rig.step(table=[(0, [1])])
-    rig.step(table=[(1, [1])])
-    assert_near(rig["table"].flatten(), rows)
+    rig = Rig(f"{adam} {flag}", traced=traced, embedding=[[1], [1]])
+    rig.step(embedding=[(0, [1])])
+    rig.step(embedding=[(1, [1])])
+    assert_near(rig["embedding"].flatten(), rows)
 
 
 @pytest.mark.parametrize("optimizer", LAZY_OPTIMIZERS.values(), ids=LAZY_OPTIMIZERS)
 def test_sparse_equals_masked_and_leaves_other_rows_alone(optimizer):
     generator = torch.Generator().manual_seed(0)
     start = torch.randn(8, 3, generator=generator)
-    rigs = [Rig(f"{optimizer} --sparse-embed-grad", traced=t, table=start) for t in (False, True)]
+    rigs = [
+        Rig(f"{optimizer} --sparse-embed-grad", traced=t, embedding=start) for t in (False, True)
+    ]
     for batches in ([[0, 1, 1], [1, 5]], [[2]], [], [[0, 7], [7], [2]]):
         others = [row for row in range(8) if not any(row in ids for ids in batches)]
         rows = [[(i, torch.randn(3, generator=generator).tolist()) for i in ids] for ids in batches]
         for rig in rigs:
 
             def of_others(rig=rig, others=others):
-                return [t[others] for t in (rig["table"], *rig.states()["table.weight"].values())]
+                return [
+                    t[others]
+                    for t in (rig["embedding"], *rig.states()["embedding.weight"].values())
+                ]
 
             before = of_others()
             for batch in rows:
-                rig.backward(table=batch)
+                rig.backward(embedding=batch)
             rig.step()
             assert_identical(of_others(), before)
-        assert_near(rigs[0]["table"], rigs[1]["table"])
+        assert_near(rigs[0]["embedding"], rigs[1]["embedding"])
         torch.testing.assert_close(rigs[0].states(), rigs[1].states())
-    assert (rigs[0]["table"] != start).any(1).nonzero().flatten().tolist() == [0, 1, 2, 5, 7]
+    assert (rigs[0]["embedding"] != start).any(1).nonzero().flatten().tolist() == [0, 1, 2, 5, 7]
 
 
 def test_a_lookup_touches_its_row_even_with_a_zero_gradient_but_padding_does_not(traced):
-    rig = Rig(f"{SGD} --weight-decay 0.5 --sparse-embed-grad", traced=traced, table=[[1]] * 3)
-    rows = rig.model.table(torch.tensor([0, 1]), torch.tensor([True, False]))
+    rig = Rig(f"{SGD} --weight-decay 0.5 --sparse-embed-grad", traced=traced, embedding=[[1]] * 3)
+    rows = rig.model.embedding(torch.tensor([0, 1]), torch.tensor([True, False]))
     rig.params.backward(rows.sum() * 0, is_last=True)
     rig.step()
-    assert rig["table"].flatten().tolist() == [0.5, 1, 1]
+    assert rig["embedding"].flatten().tolist() == [0.5, 1, 1]
 
 
 def test_the_gradient_holds_only_the_rows_looked_up():
-    rig = Rig(f"{SGD} --sparse-embed-grad", table=torch.zeros(1000, 2))
-    rig.backward(table=[(7, [1, 2]), (900, [3, 4]), (7, [1, 1])])
+    rig = Rig(f"{SGD} --sparse-embed-grad", embedding=torch.zeros(1000, 2))
+    rig.backward(embedding=[(7, [1, 2]), (900, [3, 4]), (7, [1, 1])])
     rig.params.all_reduce()
     assert rig.params.trained[0].grad.tolist() == [[2, 3], [3, 4]]
 

@@ -58,8 +58,10 @@ def steady_update(flags):
     with tempfile.TemporaryDirectory() as scratch:
         cfg = grouped(parse_train_settings([f"{scratch}/data", *flags, "--disable-validation"]))
         sizes, rows = cfg.batch, [rows for rows, _ in cfg.batch.buckets]
-        slots = max(rows * length for rows, length in sizes.buckets) if rows else sizes.max_tokens
-        pairs = sizes.batch_size or (slots or 0) // LENGTH
+        padded_tokens = (
+            max(rows * length for rows, length in sizes.buckets) if rows else sizes.max_tokens
+        )
+        pairs = sizes.batch_size or (padded_tokens or 0) // LENGTH
         pairs = 3 * max(pairs, 1) * cfg.optim.batches_per_update(1)
         generate_data(Path(scratch), np.full((2, pairs), LENGTH), TYPES)
         # Without values, initial weights would be wasted, and no kernel could pass its check.

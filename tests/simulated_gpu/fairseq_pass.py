@@ -55,7 +55,7 @@ def main(model_settings, smoothing, dtype, types, rows, length):
     criterion = LabelSmoothedCrossEntropyCriterion(task, False, smoothing)
     inputs = {"src_tokens": tokens, "src_lengths": lengths, "prev_output_tokens": tokens}
     F.scaled_dot_product_attention = memory_efficient_sdpa
-    for _ in range(2):  # the first pass makes the tables of positions and the causal mask
+    for _ in range(2):  # the first pass makes the position embeddings and the causal mask
         model.zero_grad()
         with Pricing() as pricing:
             criterion(model, {"net_input": inputs, "target": tokens, "ntokens": 1})[0].backward()
