@@ -2,9 +2,11 @@
 
 import gc
 import pickle
+import pkgutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 
 @contextmanager
@@ -30,3 +32,8 @@ def call_pickled(function: bytes) -> None:
     with importing("torch"):
         loaded = pickle.loads(function)
     loaded()
+
+
+def modules_in(package: str) -> list[str]:
+    """List the modules in one of our packages, such as "data/tasks", without importing them."""
+    return [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent / package)])]

@@ -107,7 +107,7 @@ def _open(data: str, width: int, layers: int, sizes: BatchOptions) -> tuple[Plai
     torch.backends.cuda.enable_cudnn_sdp(False)  # its plan for each shape would be unfair to it
     torch._dynamo.config.recompile_limit = 64
     directory, limits = DataDirectory(DataOptions(data=data)), PositionLimits()
-    pairs, vocabulary = directory.subset("train", _POSITIONS), directory.vocabulary
+    pairs, vocabulary = directory.subset("train"), directory.vocabulary
     sampler = BatchSampler(
         pairs, vocabulary, sizes, limits, seed=1, training=True, static_shapes=False
     )

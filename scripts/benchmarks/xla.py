@@ -45,14 +45,14 @@ def _measure(way: str, flags: list[str]) -> None:
     from unittest import mock
 
     from seqtrain.cli.train import parse_args
-    from seqtrain.config.resolve import given_values
+    from seqtrain.config.sources import given_values
     from seqtrain.launch.start import single_backend
-    from seqtrain.train.configure import configure
+    from seqtrain.plan.job import plan_job
     from seqtrain.train.job import train
     from seqtrain.train.trainer import Trainer
 
-    cfg = configure(given_values(parse_args(flags)))
-    backend, train_step = single_backend(cfg.distributed), Trainer.train_step
+    plan = plan_job(given_values(parse_args(flags)))
+    backend, train_step = single_backend(plan.config.distributed), Trainer.train_step
     from torch_xla.debug import metrics
 
     readings = []
@@ -68,7 +68,7 @@ def _measure(way: str, flags: list[str]) -> None:
         mock.patch.object(backend, "capture", capture),
         mock.patch.object(Trainer, "train_step", measured_step),
     ):
-        train(cfg, backend)
+        train(plan, backend)
     milliseconds, calls = (
         statistics.median(after - before for before, after in pairwise(column))
         for column in zip(*readings[_FIRST_STEADY_UPDATE - 1 :], strict=True)

@@ -136,10 +136,10 @@ def open_device(device: torch.device) -> None:
 
 def _wants_graphs(cfg: TrainConfig) -> bool:
     """By default, use CUDA graphs if shapes are fixed and a step needs nothing from the host."""
-    if "cuda_graphs" in cfg.explicit:
+    if "cuda_graphs" in cfg.speed.given:
         return cfg.speed.cuda_graphs
     has_fixed_shapes = cfg.batch.pack or bool(cfg.batch.input_shapes)
-    needs_host = cfg.flat["sparse_embed_grad"] or cfg.distributed.fully_sharded
+    needs_host = cfg.parameters.sparse_embed_grad or cfg.distributed.fully_sharded
     return has_fixed_shapes and not (needs_host or cfg.speed.compile)
 
 

@@ -16,8 +16,8 @@ from seqtrain.checkpoint.files import (
     numbered,
     write_checkpoint,
 )
-from seqtrain.checkpoint.identity import architecture_changes
 from seqtrain.config.checkpoint import AverageSettings
+from seqtrain.config.model import ModelOptions
 from seqtrain.errors import InputError
 from seqtrain.finetune.lora import without_adapters
 from seqtrain.io import files, outputs
@@ -103,10 +103,15 @@ def _require_same_model(other: Checkpoint, url: str, first: Checkpoint, first_ur
     remedy = "Only checkpoints of one model can be averaged."
     if differing := _shapes(first.model).items() ^ _shapes(other.model).items():
         raise InputError(f"it differs from {first_url} in {min(differing)[0]}.", remedy, url)
-    if changes := architecture_changes(first.settings, other.settings):
-        raise InputError(f"it differs from {first_url} in {', '.join(changes)}.", remedy, url)
+    options = ModelOptions.from_dict(other.settings)
+    if changes := options.architecture_changes(options.diff(first.settings)):
+        raise InputError(f"it differs from {first_url} in {changes}.", remedy, url)
     expected, found = first.vocabulary, other.vocabulary
     if expected and found and not expected.has_dictionaries_of(found):
         raise InputError(f"it has other dictionaries than {first_url}.", remedy, url)
-    if expected and found and expected.source_lang == found.target_lang != found.source_lang:
+    if (
+        expected
+        and found
+        and expected.default_direction == found.default_direction[::-1] != found.default_direction
+    ):
         raise InputError(f"it translates in another direction than {first_url}.", remedy, url)

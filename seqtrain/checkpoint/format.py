@@ -5,28 +5,19 @@ import time
 from dataclasses import asdict
 from typing import Any
 
-from seqtrain.config.model import ModelOptions
-from seqtrain.errors import InputError
+from seqtrain.migrations import current_version, migrate
 from seqtrain.model.checkpoint import Checkpoint, OptimizerState, Progress, stored_once
 from seqtrain.text.vocabulary import Vocabulary
 
 _FORMAT = "seqtrain"
-_VERSION = 2
-"""The newest that can be read. A file carries the oldest version that reads it right."""
+_KIND = "checkpoint"
 
 
 def to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
     vocabulary, optimizer = checkpoint.vocabulary, checkpoint.optimizer
-    # A reader of version 1 would translate without the tokens and options that came later.
-    is_plain = vocabulary is None or (
-        vocabulary.follows_fairseq and not (vocabulary.languages or vocabulary.tags)
-    )
-    model = ModelOptions.from_dict(checkpoint.settings)
-    is_plain &= model.sinusoid_layout == "fairseq" and not model.output_bias
-    is_plain &= not checkpoint.settings.get("lora_rank")
     plain = {
         "format": _FORMAT,
-        "version": 1 if is_plain else 2,
+        "version": current_version(_KIND),
         "saved_at": time.time(),
         "run_id": checkpoint.run_id,
         "settings": checkpoint.settings,
@@ -51,13 +42,7 @@ def is_from_seqtrain(payload: Any) -> bool:
 
 
 def from_payload(payload: dict[str, Any], url: str) -> Checkpoint:
-    if payload["version"] > _VERSION:
-        raise InputError(
-            f"this checkpoint has format version {payload['version']}, and this seqtrain reads "
-            f"up to version {_VERSION}.",
-            "Upgrade seqtrain.",
-            url,
-        )
+    payload = migrate(_KIND, payload, payload["version"], url)
     # People drop the optimizer state by hand, to get a smaller file.
     vocabulary, optimizer = payload["vocabulary"], payload.get("optimizer")
     return Checkpoint(

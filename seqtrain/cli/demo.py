@@ -10,7 +10,7 @@ from pathlib import Path
 
 from seqtrain.cli.demo_corpus import write_corpus
 from seqtrain.cli.main import dispatch
-from seqtrain.config.options import flag_of
+from seqtrain.config.conditions import flag_of
 from seqtrain.config.train import DemoSettings
 from seqtrain.errors import GateError, InputError
 from seqtrain.io.outputs import temporary_directory

@@ -1,21 +1,25 @@
 """`seqtrain train`, and the same as functions."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from seqtrain.cli.main import exit_status_of
-from seqtrain.config.resolve import given_values, parse_train_settings
-from seqtrain.config.train import TrainConfig, TrainSettings
+from seqtrain.config.options import with_home
+from seqtrain.config.sources import given_values, parse_train_settings
+from seqtrain.config.train import TrainSettings
+from seqtrain.errors import explaining_system_errors
 from seqtrain.imports import importing
+from seqtrain.metrics.log import logging_to
 
 if TYPE_CHECKING:
     from seqtrain.backends.base import Backend
+    from seqtrain.plan.job import JobPlan
 
 
 def parse_args(argv: Sequence[str] | None = None) -> TrainSettings:
-    """Checked settings from these words, or from sys.argv. Raises InputError."""
+    """Read and check these words, or sys.argv. Raises InputError."""
     return parse_train_settings(sys.argv[1:] if argv is None else argv)
 
 
@@ -23,30 +27,34 @@ def main_gpu(args: TrainSettings) -> None:
     """Train on every visible GPU, or on the CPU. Raises a SeqtrainError unless all went well."""
     with importing("torch"):
         from seqtrain.launch.start import run_native
-        from seqtrain.train.configure import configure
 
-    cfg = configure(given_values(args) | ({"use_gpu": True} if args.wants_xla else {}))
-    run_native(partial(run_worker, cfg), cfg.distributed)
+    plan = _plan(given_values(args) | ({"use_gpu": True} if args.wants_xla else {}))
+    run_native(partial(run_worker, plan), plan.config.distributed)
 
 
 def main_tpu(args: TrainSettings) -> None:
     """Train on XLA devices, through xmp.spawn. Raises a SeqtrainError unless all went well."""
     with importing("torch"):
         from seqtrain.launch.start import run_xla
-        from seqtrain.train.configure import configure
 
-    cfg = configure(
-        given_values(args) | ({} if args.wants_xla else {"tpu": True, "use_gpu": False})
-    )
-    run_xla(partial(run_worker, cfg), cfg.distributed)
+    plan = _plan(given_values(args) | ({} if args.wants_xla else {"tpu": True, "use_gpu": False}))
+    run_xla(partial(run_worker, plan), plan.config.distributed)
 
 
-def run_worker(cfg: TrainConfig, backend: "Backend") -> None:
+def _plan(flags: Mapping[str, Any]) -> "JobPlan":
+    with importing("torch"):
+        from seqtrain.plan.job import plan_job
+
+    with explaining_system_errors(), logging_to(sys.stdout, with_home(flags.get("log_file"))):
+        return plan_job(flags)
+
+
+def run_worker(plan: "JobPlan", backend: "Backend") -> None:
     from seqtrain.parity.probe import LayerProbe
     from seqtrain.train.job import train
 
-    update = cfg.probe.probe_layers
-    train(cfg, backend, callbacks=[] if update is None else [LayerProbe(update)])
+    update = plan.settings.probe_layers
+    train(plan, backend, callbacks=[] if update is None else [LayerProbe(update)])
 
 
 def main(argv: Sequence[str]) -> None:

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from seqtrain.config.conditions import any_of, choice, flag_of
 from seqtrain.config.data import LanguageOptions, TokenizerOptions
-from seqtrain.config.options import REQUIRED, Options, flag_of, option
+from seqtrain.config.declarations import REQUIRED, option
+from seqtrain.config.effects import Effect
+from seqtrain.config.options import Options
 from seqtrain.errors import InputError
 
 LAST = "checkpoint_last.pt"
@@ -12,15 +15,21 @@ RESETS = ("reset_optimizer", "reset_lr_scheduler", "reset_meters", "reset_datalo
 
 
 @dataclass(kw_only=True)
-class CheckpointOptions(Options):
-    """Checkpoints."""
+class StartOptions(Options):
+    """Where a job starts."""
 
-    save_dir: str = option("checkpoints", "directory or URL for checkpoints", metavar="DIR")
+    affects = Effect.IDENTITY
+
     restore_file: str = option(
-        LAST, "checkpoint to go on from; the default is the one in --save-dir", metavar="FILE"
+        LAST, "checkpoint to resume from; the default is the one in --save-dir", path="FILE"
     )
     finetune_from_model: str | None = option(
-        None, "start from these weights, unless --save-dir holds a checkpoint", metavar="FILE"
+        None,
+        "start from these weights, unless --save-dir holds a checkpoint",
+        path="FILE",
+        excludes=("restore_file", *RESETS),
+        advice="--finetune-from-model resets everything but the weights. To reset less, use "
+        "--restore-file with the --reset-* flags.",
     )
     reset_optimizer: bool = option(
         False, "drop the restored optimiser state, update count, schedule and best score"
@@ -28,6 +37,30 @@ class CheckpointOptions(Options):
     reset_lr_scheduler: bool = option(False, "drop the restored schedule state")
     reset_meters: bool = option(False, "drop the restored meters and best score")
     reset_dataloader: bool = option(False, "start at epoch 1, not at the restored position")
+
+
+@dataclass(kw_only=True)
+class BestCheckpointOptions(Options):
+    """The best checkpoint."""
+
+    affects = Effect.NONE
+
+    best_checkpoint_metric: str = option(
+        "loss", "validation metric that picks the best checkpoint", metavar="NAME"
+    )
+    maximize_best_checkpoint_metric: bool = option(False, "a larger value is a better one")
+    keep_best_checkpoints: int = option(
+        -1, "keep the N best as checkpoint.best_METRIC_X.pt", at_least=-1
+    )
+
+
+@dataclass(kw_only=True)
+class CheckpointOptions(StartOptions, BestCheckpointOptions):
+    """Checkpoints."""
+
+    affects = Effect.NONE
+
+    save_dir: str = option("checkpoints", "directory or URL for checkpoints", path="DIR")
     save_interval: int = option(1, "save every N epochs", at_least=1)
     save_interval_updates: int = option(0, "also validate and save every N updates", at_least=0)
     save_interval_minutes: float = option(
@@ -42,27 +75,10 @@ class CheckpointOptions(Options):
     keep_interval_updates_pattern: int = option(
         -1, "spare every checkpoint_E_U.pt whose U is a multiple of N", at_least=-1
     )
-    keep_best_checkpoints: int = option(
-        -1, "keep the N best as checkpoint.best_METRIC_X.pt", at_least=-1
-    )
-    best_checkpoint_metric: str = option(
-        "loss", "validation metric that picks the best checkpoint", metavar="NAME"
-    )
-    maximize_best_checkpoint_metric: bool = option(False, "a larger value is a better one")
 
     def check(self) -> None:
         if not self.save_dir:
             raise InputError("--save-dir is empty.", "Name a directory, or pass --no-save.")
-        if self.finetune_from_model is None:
-            return
-        clashes = [flag_of(name) for name in RESETS if getattr(self, name)]
-        clashes += ["--restore-file"] if self.restore_file != LAST else []
-        if clashes:
-            raise InputError(
-                f"--finetune-from-model cannot go with {clashes[0]}.",
-                "It resets everything but the weights. To reset less, use --restore-file with "
-                "the --reset-* flags.",
-            )
 
 
 @dataclass(kw_only=True)
@@ -73,70 +89,69 @@ class AverageSettings(Options):
     """
 
     inputs: list[str] = option(
-        REQUIRED, "checkpoints; one save directory with --num-*-checkpoints", metavar="FILE"
+        REQUIRED, "checkpoints; one save directory with --num-*-checkpoints", path="FILE"
     )
-    output: str = option(REQUIRED, "where the average goes", metavar="FILE")
+    output: str = option(REQUIRED, "where the average goes", path="FILE")
     ema: bool = option(False, "take the inputs' moving averages, which --store-ema keeps")
-    num_epoch_checkpoints: int | None = option(None, "take the last N checkpointE.pt", at_least=1)
+    num_epoch_checkpoints: int | None = option(
+        None,
+        "take the last N checkpointE.pt",
+        at_least=1,
+        excludes=("num_update_checkpoints", "num_best_checkpoints"),
+    )
     num_update_checkpoints: int | None = option(
-        None, "take the last N checkpoint_E_U.pt", at_least=1
+        None, "take the last N checkpoint_E_U.pt", at_least=1, excludes="num_best_checkpoints"
     )
     num_best_checkpoints: int | None = option(
         None, "take the N best checkpoint.best_METRIC_X.pt", at_least=1
     )
     checkpoint_upper_bound: int | None = option(
-        None, "take none beyond this epoch or update", at_least=1
+        None,
+        "take none beyond this epoch or update",
+        at_least=1,
+        needs=any_of("num_epoch_checkpoints", "num_update_checkpoints"),
     )
 
     def check(self) -> None:
-        numbered = (self.num_epoch_checkpoints, self.num_update_checkpoints)
-        counts = sum(count is not None for count in (*numbered, self.num_best_checkpoints))
-        if counts > 1:
-            raise InputError("only one of the --num-*-checkpoints flags can be given.")
-        if counts and len(self.inputs) > 1:
+        counts = self.num_epoch_checkpoints, self.num_update_checkpoints, self.num_best_checkpoints
+        if any(counts) and len(self.inputs) > 1:
             raise InputError("with --num-*-checkpoints, --inputs is one save directory.")
-        if self.checkpoint_upper_bound is not None and not any(numbered):
-            raise InputError(
-                "--checkpoint-upper-bound needs --num-epoch-checkpoints or "
-                "--num-update-checkpoints."
-            )
 
 
 @dataclass(kw_only=True)
 class ExportSettings(LanguageOptions, TokenizerOptions):
     """Hand a model to another runtime."""
 
-    path: str = option(REQUIRED, "checkpoint to export", metavar="FILE")
+    path: str = option(REQUIRED, "checkpoint to export", path="FILE")
     format: Literal["fairseq", "ctranslate2", "hf"] = option(
         REQUIRED, "a checkpoint for fairseq, or a folder for CTranslate2 or for transformers"
     )
-    output: str = option(REQUIRED, "file or folder to write", aliases=["-o"], metavar="PATH")
+    output: str = option(REQUIRED, "file or folder to write", aliases=["-o"], path="PATH")
     quantization: Literal["float32", "float16", "int8"] = option(
-        "float32", "how CTranslate2's weights are stored"
+        "float32", "how CTranslate2's weights are stored", needs=choice("format", "ctranslate2")
     )
     data: str | None = option(
-        None, "data directory; only a checkpoint from fairseq needs it", metavar="DIR"
+        None, "data directory; only a checkpoint from fairseq needs it", path="DIR"
     )
     fixed_dictionary: str | None = option(
-        None, "with --data, the dictionary of all languages", metavar="FILE"
+        None, "with --data, the dictionary of all languages", path="FILE", needs="data"
     )
     lang_dict: str | None = option(
-        None, "with --data, a multilingual checkpoint's list of languages", metavar="FILE"
+        None,
+        "with --data, a multilingual checkpoint's list of languages",
+        path="FILE",
+        needs="data",
     )
     task: Literal["translation"] | None = option(
-        None, "take a checkpoint from a task of fairseq's that seqtrain lacks as one from this"
+        None, "export a checkpoint from one of fairseq's other tasks as if it came from this task"
     )
     overwrite: bool = option(False, "replace an earlier export", aliases=["--force"])
 
     def check(self) -> None:
         if not self.output:
             raise InputError("--output is empty.", "Name the file or folder to write.")
-        if self.quantization != "float32" and self.format != "ctranslate2":
-            raise InputError(f"--quantization {self.quantization} needs --format ctranslate2.")
         if (self.source_lang or self.target_lang) and not self.data:
             raise InputError("--source-lang and --target-lang choose the direction of --data.")
-        if (self.fixed_dictionary or self.lang_dict) and not self.data:
-            raise InputError("--fixed-dictionary and --lang-dict need --data.")
         for name in sorted(self.given & {"data", *TokenizerOptions().to_dict()}):
             if self.format == "fairseq":
                 raise InputError(f"a fairseq checkpoint has no place for {flag_of(name)}.")

@@ -7,15 +7,18 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
+from seqtrain.config.conditions import choice, flag_of
+from seqtrain.config.declarations import no_op, option
+from seqtrain.config.effects import Effect
 from seqtrain.config.multilingual import MultilingualOptions
-from seqtrain.config.options import Options, flag_of, option
+from seqtrain.config.options import Options
 from seqtrain.errors import InputError
 
 DatasetFormat = Literal["mmap", "lazy", "cached", "raw"]
 
 
 def _codec_name(word: str) -> str:
-    """Python's own spelling, so that two names of one encoding are one setting."""
+    """Return Python's name for an encoding, so that two spellings are one setting."""
     try:
         b"a".decode(word, "ignore")  # also fails for codecs that give no text, such as base64
     except (LookupError, ValueError):
@@ -29,10 +32,12 @@ def _codec_name(word: str) -> str:
 class EncodingOptions(Options):
     """Text encoding."""
 
+    affects = Effect.PREPARATION
+
     encoding: str | None = option(
         None,
-        "encoding of the sentences that are read, such as windows-1252, shift_jis or gb18030 "
-        "(default: UTF-8, UTF-16 or UTF-32, detected for each file)",
+        "encoding of the text, such as windows-1252, shift_jis or gb18030 (default: UTF-8, or "
+        "what a byte order mark says)",
         parse=_codec_name,
         metavar="NAME",
     )
@@ -48,6 +53,8 @@ class EncodingOptions(Options):
 @dataclass(kw_only=True)
 class LanguageOptions(Options):
     """Languages."""
+
+    affects = Effect.PREPARATION | Effect.IDENTITY
 
     source_lang: str | None = option(None, "source language", aliases=["-s"], metavar="LANG")
     target_lang: str | None = option(None, "target language", aliases=["-t"], metavar="LANG")
@@ -65,20 +72,29 @@ class LanguageOptions(Options):
 class DataOptions(LanguageOptions, MultilingualOptions):
     """Data directory."""
 
+    affects = Effect.NONE  # the data is compared by its content, not by its path
+
     data: str | None = option(
         None,
         "data directory or its URL; with DIR1:DIR2, epochs train on each in turn",
         positional=True,
+        path="DATA",
+        replaces=["trainpref"],
     )
     dataset_impl: DatasetFormat | None = option(
         None, "raw reads tokenized text; the binary formats are recognised by their content"
     )
     upsample_primary: int = option(
         1,
-        "times an epoch repeats the first training corpus, beside the others; -1 means 1",
+        "how often an epoch repeats the first training corpus; -1 means 1",
         at_most=100_000,
+        affects=Effect.BATCH_ORDER,
+        excludes=("corpus_weights", "corpus_tags"),
+        advice="Give it as the first of --corpus-weights.",
     )
-    truncate_source: bool = option(False, "cut sources to --max-source-positions")
+    truncate_source: bool = option(
+        False, "cut sources to --max-source-positions", affects=Effect.LEARNING | Effect.BATCH_ORDER
+    )
 
     def check(self) -> None:
         if self.upsample_primary < 1 and self.upsample_primary != -1:
@@ -91,30 +107,49 @@ class DataOptions(LanguageOptions, MultilingualOptions):
 class TokenizerOptions(Options):
     """Tokenization."""
 
+    affects = Effect.PREPARATION
+
     tokenizer: Literal["moses", "space"] | None = option(
         None, "word tokenizer, applied before subwords"
     )
-    moses_no_dash_splits: bool = option(False, "keep hyphenated words whole")
-    moses_no_escape: bool = option(False, "leave quotes, & and brackets unescaped")
+    moses_no_dash_splits: bool = option(
+        False, "keep hyphenated words whole", needs=choice("tokenizer", "moses")
+    )
+    moses_no_escape: bool = option(
+        False, "leave quotes, & and brackets unescaped", needs=choice("tokenizer", "moses")
+    )
     bpe: Literal["sentencepiece", "subword_nmt", "fastbpe", "gpt2", "gpt2_pieces"] | None = option(
         None,
         "kind of subwords; implied by the file given for them. gpt2 is byte-level BPE whose tokens "
         "are numbers, as in fairseq's BART; gpt2_pieces spells them out",
     )
-    sentencepiece_model: str | None = option(None, "SentencePiece model to apply", metavar="FILE")
+    sentencepiece_model: str | None = option(
+        None, "SentencePiece model to apply", path="FILE", excludes="bpe_codes"
+    )
     target_sentencepiece_model: str | None = option(
-        None, "the target's SentencePiece model, if it is not the source's", metavar="FILE"
+        None,
+        "the target's SentencePiece model, if it is not the source's",
+        path="FILE",
+        needs="sentencepiece_model",
     )
-    bpe_codes: str | None = option(None, "subword-nmt or fastBPE codes to apply", metavar="FILE")
+    bpe_codes: str | None = option(None, "subword-nmt or fastBPE codes to apply", path="FILE")
     target_bpe_codes: str | None = option(
-        None, "the target's codes, if they are not the source's", metavar="FILE"
+        None, "the target's codes, if they are not the source's", path="FILE", needs="bpe_codes"
     )
-    bpe_separator: str = option("@@", "the mark of an unfinished word under --bpe-codes")
+    bpe_separator: str = option(
+        "@@", "the mark of an unfinished word under --bpe-codes", needs="bpe_codes"
+    )
     gpt2_vocab_bpe: str | None = option(
-        None, "merges of --bpe gpt2 (default: GPT-2's, from the Hugging Face Hub)", metavar="FILE"
+        None,
+        "merges of --bpe gpt2 (default: GPT-2's, from the Hugging Face Hub)",
+        path="FILE",
+        needs=choice("bpe", "gpt2", "gpt2_pieces"),
     )
     gpt2_encoder_json: str | None = option(
-        None, "the numbers of their pieces (default: in order, as GPT-2's are)", metavar="FILE"
+        None,
+        "the ids of GPT-2's pieces (default: in the order of the merges, as GPT-2's are)",
+        path="FILE",
+        needs=choice("bpe", "gpt2"),
     )
 
     def for_target(self) -> "TokenizerOptions":
@@ -125,35 +160,18 @@ class TokenizerOptions(Options):
         )
 
     def check(self) -> None:
-        if self.sentencepiece_model and self.bpe_codes:
-            raise InputError("--sentencepiece-model and --bpe-codes exclude each other.")
-        for flag, of_source, of_target, kinds in (
-            (
-                "sentencepiece-model",
-                self.sentencepiece_model,
-                self.target_sentencepiece_model,
-                ["sentencepiece"],
-            ),
-            ("bpe-codes", self.bpe_codes, self.target_bpe_codes, ["subword_nmt", "fastbpe"]),
-        ):
-            if of_target and not of_source:
-                raise InputError(f"--target-{flag} needs --{flag}, for the source.")
-            if of_source and self.bpe not in (None, *kinds):
-                raise InputError(f"--{flag} does not go with --bpe {self.bpe}.", "Leave --bpe out.")
-        if self.gpt2_encoder_json and self.bpe != "gpt2":
-            raise InputError("--gpt2-encoder-json needs --bpe gpt2.")
-        if self.gpt2_vocab_bpe and self.bpe not in ("gpt2", "gpt2_pieces"):
-            raise InputError("--gpt2-vocab-bpe needs --bpe gpt2 or gpt2_pieces.")
-        if "bpe_separator" in self.given and not self.bpe_codes:
-            raise InputError("--bpe-separator needs --bpe-codes.")
-        for name in ("moses_no_dash_splits", "moses_no_escape"):
-            if getattr(self, name) and self.tokenizer != "moses":
-                raise InputError(f"{flag_of(name)} needs --tokenizer moses.")
+        kinds = {"sentencepiece_model": ["sentencepiece"], "bpe_codes": ["subword_nmt", "fastbpe"]}
+        for name, fitting in kinds.items():
+            if getattr(self, name) and self.bpe not in (None, *fitting):
+                problem = f"{flag_of(name)} does not go with --bpe {self.bpe}."
+                raise InputError(problem, "Leave --bpe out.")
 
 
 @dataclass(kw_only=True)
 class SubwordSamplingOptions(Options):
     """Subword sampling."""
+
+    affects = Effect.LEARNING | Effect.BATCH_ORDER
 
     sentencepiece_enable_sampling: bool = option(
         False, "split the training text into subwords anew each epoch", aliases=["--spm-sampling"]
@@ -182,8 +200,10 @@ def rows_by_length(word: str) -> list[int]:
 class BatchOptions(Options):
     """Batches."""
 
+    affects = Effect.DEVICE_FIT | Effect.BATCH_ORDER
+
     max_tokens: int | None = option(
-        None, "most slots on either side of one worker's batch, padding included", at_least=1
+        None, "most tokens on either side of one worker's batch, padding included", at_least=1
     )
     batch_size: int | None = option(
         None, "most pairs in one worker's batch", aliases=["--max-sentences"], at_least=1
@@ -197,27 +217,45 @@ class BatchOptions(Options):
         parse=rows_by_length,
         nargs="+",
         metavar="BxL",
+        excludes=("max_tokens", "batch_size"),
+        advice="Both set the size of a batch, so keep one of them.",
     )
     pack: bool = option(
-        False, "put several pairs in a row, in a shape from --max-tokens or --input-shapes"
+        False,
+        "put several pairs in a row, in a shape from --max-tokens or --input-shapes",
+        excludes="batch_size",
+        advice="A packed row holds any number of pairs. Give --max-tokens or --input-shapes.",
     )
     one_packed_shape: bool = option(
-        False, "with --pack, size all rows for the longest pair, however rare such pairs are"
+        False,
+        "size all packed rows for the longest pair, as runs of format version 1 did",
+        needs="pack",
+        internal=True,
     )
     max_shapes: int = option(
         4,
         "most shapes that dynamic batches are padded to on a device that compiles each shape",
         at_least=1,
+        affects=Effect.DEVICE_FIT,
     )
     left_pad_source: bool = option(
-        True, "pad sources on the left; without a value it means False, as in fairseq", bare=False
+        True,
+        "pad sources on the left; without a value it means False, as in fairseq",
+        bare=False,
+        affects=Effect.DEVICE_FIT,
     )
-    left_pad_target: bool = option(False, "pad targets on the left", bare=True)
+    left_pad_target: bool = option(
+        False, "pad targets on the left", bare=True, affects=Effect.DEVICE_FIT
+    )
     skip_invalid_size_inputs_valid_test: bool = option(
-        False, "leave over-long pairs out of validation and test sets instead of stopping"
+        False,
+        "leave over-long pairs out of validation and test sets instead of stopping",
+        affects=Effect.DEVICE_FIT,
     )
-    data_buffer_size: int = option(10, "updates whose batches are prepared ahead", at_least=0)
-    num_workers: int = option(1, "no effect: one thread prepares the batches", at_least=0)
+    data_buffer_size: int = option(
+        10, "how many updates' batches are prepared ahead", at_least=0, affects=Effect.NONE
+    )
+    num_workers: int = no_op(1, "one thread prepares the batches", at_least=0)
 
     @property
     def sizes_batches(self) -> bool:
@@ -226,27 +264,10 @@ class BatchOptions(Options):
 
     @property
     def buckets(self) -> list[tuple[int, int]]:
-        """--input-shapes as (rows, length), shortest first."""
+        """The shapes of --input-shapes as (rows, length), the shortest first."""
         return sorted(((rows, length) for rows, length in self.input_shapes), key=lambda s: s[1])
 
-    def unused(self) -> dict[str, InputError]:
-        return (
-            {}
-            if self.pack
-            else {"one_packed_shape": InputError("--one-packed-shape needs --pack.")}
-        )
-
     def check(self) -> None:
-        if self.input_shapes and (self.max_tokens or self.batch_size):
-            other = "--max-tokens" if self.max_tokens else "--batch-size"
-            raise InputError(
-                f"--input-shapes and {other} both set the size of a batch.", "Keep one of them."
-            )
-        if self.pack and self.batch_size:
-            raise InputError(
-                "--pack fills rows with any number of pairs, so it cannot keep to --batch-size.",
-                "Give --max-tokens or --input-shapes instead.",
-            )
         if self.pack and len(self.input_shapes) > 1:
             raise InputError(
                 f"--pack uses one shape, but --input-shapes lists {len(self.input_shapes)}.",
@@ -265,13 +286,15 @@ class BatchOptions(Options):
 class ValidBatchOptions(Options):
     """Validation batches."""
 
+    affects = Effect.NONE
+
     max_tokens_valid: int | None = option(None, "--max-tokens for validation", at_least=1)
     batch_size_valid: int | None = option(
         None, "--batch-size for validation", aliases=["--max-sentences-valid"], at_least=1
     )
 
     def validation_batches(self, training: BatchOptions) -> BatchOptions:
-        """How to batch validation sets, given how training is batched."""
+        """Return the batch options for validation, given those for training."""
         if not (self.max_tokens_valid or self.batch_size_valid):
             return training
         return dataclasses.replace(

@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
 from seqtrain.config.data import BatchOptions, DataOptions, EncodingOptions, TokenizerOptions
+from seqtrain.config.declarations import REQUIRED, no_op, option
 from seqtrain.config.devices import DeviceOptions, environment_asks_for_bf16
 from seqtrain.config.fairseq import InferenceNoOpOptions
 from seqtrain.config.model import UserDirOptions
-from seqtrain.config.options import REQUIRED, Options, option
+from seqtrain.config.options import Options
 from seqtrain.config.parser import mapping
 from seqtrain.config.search import BleuOptions, SearchOptions
 from seqtrain.errors import InputError
@@ -22,18 +23,20 @@ _TOKENS_PER_SOURCE_TOKEN = 2.0
 class PathOptions(UserDirOptions, Options):
     """Model."""
 
-    path: str = option(REQUIRED, "checkpoint; with A:B, an ensemble", metavar="FILE")
+    path: str = option(REQUIRED, "checkpoint; with A:B, an ensemble", path="FILE")
     model_overrides: dict[str, Any] = option(
         {},
         """settings to replace in the checkpoint, such as '{"max_source_positions": 2048}'""",
         parse=mapping,
         metavar="JSON",
     )
-    fp16: bool = option(False, "run the model in fp16", aliases=["--memory-efficient-fp16"])
+    fp16: bool = option(
+        False, "run the model in fp16", aliases=["--memory-efficient-fp16"], excludes="bf16"
+    )
     bf16: bool = option(False, "run the model in bf16", aliases=["--memory-efficient-bf16"])
 
     def format(self, *, on_xla: bool) -> str:
-        """The model's. Ask before the backend starts, as that hides XLA_USE_BF16 from torch_xla."""
+        """Return the model's format. Ask before the backend starts, which hides XLA_USE_BF16."""
         if self.fp16:
             return "fp16"
         return "bf16" if self.bf16 or (on_xla and environment_asks_for_bf16()) else "fp32"
@@ -44,8 +47,6 @@ class PathOptions(UserDirOptions, Options):
         return re.split(r":(?!//|[0-9]+/)", self.path)
 
     def check(self) -> None:
-        if self.fp16 and self.bf16:
-            raise InputError("--fp16 and --bf16 exclude each other.")
         if not all(self.paths):
             raise InputError(f"--path {self.path!r} has an empty part.", "Write FILE or FILE:FILE.")
 
@@ -69,15 +70,15 @@ class InputOptions(Options):
         None, "longest source, end marker included, if below the model's own limit", at_least=1
     )
     max_target_positions: int | None = option(
-        None, "the same for references; --max-len-b is what limits translations", at_least=1
+        None, "longest reference; --max-len-b is what limits translations", at_least=1
     )
     skip_invalid_size_inputs_valid_test: bool = option(
         False, "leave over-long sentences untranslated instead of stopping"
     )
-    left_pad_source: bool = option(True, "no effect: padding changes no result", bare=False)
-    left_pad_target: bool = option(False, "no effect: padding changes no result", bare=True)
-    num_workers: int = option(1, "no effect: decoding needs no loader", at_least=0)
-    data_buffer_size: int = option(10, "no effect: decoding needs no loader", at_least=0)
+    left_pad_source: bool = no_op(True, "padding changes no result", bare=False)
+    left_pad_target: bool = no_op(False, "padding changes no result", bare=True)
+    num_workers: int = no_op(1, "decoding needs no loader", at_least=0)
+    data_buffer_size: int = no_op(10, "decoding needs no loader", at_least=0)
 
     @property
     def batch_tokens(self) -> int | None:
@@ -107,7 +108,7 @@ class OutputOptions(Options):
         None, "anything but tqdm means --no-progress-bar"
     )
     log_interval: int = option(100, "no effect outside training", at_least=1)
-    log_file: str | None = option(None, "also append the log to this file", metavar="FILE")
+    log_file: str | None = option(None, "also append the log to this file", path="FILE")
 
     @property
     def hides_progress(self) -> bool:
@@ -130,7 +131,10 @@ class RetainDropoutOptions(Options):
 
     retain_dropout: bool = option(False, "keep the model's dropout on; its masks follow --seed")
     retain_dropout_modules: list[str] = option(
-        [], f"keep it only in some of {', '.join(_DROPOUT_MODULES[1:])}", metavar="NAME"
+        [],
+        f"keep it only in some of {', '.join(_DROPOUT_MODULES[1:])}",
+        metavar="NAME",
+        needs="retain_dropout",
     )
 
     @property
@@ -140,8 +144,6 @@ class RetainDropoutOptions(Options):
         return [name.removesuffix("Base") for name in names] or list(_DROPOUT_MODULES)
 
     def check(self) -> None:
-        if self.retain_dropout_modules and not self.retain_dropout:
-            raise InputError("--retain-dropout-modules needs --retain-dropout.")
         for name in sorted({*self.modules_with_dropout} - {*_DROPOUT_MODULES}):
             raise InputError(
                 f"--retain-dropout-modules names {name}, which the model lacks.",
@@ -164,7 +166,7 @@ class AlignmentOptions(Options):
         "write the aligned source word for <unk>, or its translation if this file of word pairs "
         "has one",
         bare="",
-        metavar="FILE",
+        path="FILE",
     )
 
 
@@ -181,7 +183,7 @@ class DecodingOptions(
     DeviceOptions,
     InferenceNoOpOptions,
 ):
-    """What all three commands take."""
+    """The options that all three commands take."""
 
 
 @dataclass(kw_only=True)
@@ -194,13 +196,13 @@ class GenSubsetOptions(Options):
     prefix_size: int = option(0, "start with this many tokens of the reference", at_least=0)
     score_reference: bool = option(False, "score the references in place of translating")
     quiet: bool = option(False, "print the scores only")
-    results_path: str | None = option(None, "write to DIR/generate-SUBSET.txt", metavar="DIR")
+    results_path: str | None = option(None, "write to DIR/generate-SUBSET.txt", path="DIR")
     scoring: Literal["bleu", "sacrebleu", "chrf"] | None = option(
         None,
         "the score on the last line (default: sacrebleu if the model knows its subwords, "
         "else fairseq's bleu on tokens)",
     )
-    sacrebleu: bool = option(False, "no effect: sacreBLEU is always printed")
+    sacrebleu: bool = no_op(False, "sacreBLEU is always printed")
 
     def check(self) -> None:
         if self.shard_id >= self.num_shards:
@@ -220,8 +222,8 @@ class GenerateSettings(DecodingOptions, GenSubsetOptions, BleuOptions):
                 "this command needs DATA, a data directory.",
                 "To translate a text file, use `seqtrain translate`.",
             )
-        if self.score_reference and (self.sampling or self.prefix_size):
-            raise InputError("--score-reference goes with neither --sampling nor --prefix-size.")
+        if self.score_reference and self.prefix_size:
+            raise InputError("--score-reference does not go with --prefix-size.")
         if self.score_reference and self.strategy_flags:
             raise InputError(f"--score-reference does not go with {min(self.strategy_flags)}.")
         if self.constraints:
@@ -240,7 +242,7 @@ class GenerateSettings(DecodingOptions, GenSubsetOptions, BleuOptions):
 class InteractiveSettings(DecodingOptions, EncodingOptions, GenSubsetOptions):
     """Translate lines as they come, in fairseq's S, W, H, D and P lines."""
 
-    input: str = option("-", "text to translate; - is standard input", metavar="FILE")
+    input: str = option("-", "text to translate; - is standard input", path="FILE")
     buffer_size: int = option(0, "lines to read before translating; 0 means 1", at_least=0)
 
     def check(self) -> None:
@@ -267,7 +269,7 @@ class TranslatorOptions(DecodingOptions):
         None,
         "terms and their translations, as a table or a TMX file. A translation "
         "holds those of its sentence's terms, in any order unless --constraints says otherwise",
-        metavar="FILE",
+        path="FILE",
     )
 
     def check(self) -> None:
@@ -292,12 +294,8 @@ class TranslatorOptions(DecodingOptions):
 class TranslateSettings(TranslatorOptions, EncodingOptions):
     """Translate plain text, line for line. Only a checkpoint from fairseq needs DATA."""
 
-    input: str = option(
-        "-", "text to translate; - is standard input", aliases=["-i"], metavar="FILE"
-    )
-    output: str = option(
-        "-", "where to write; - is standard output", aliases=["-o"], metavar="FILE"
-    )
+    input: str = option("-", "text to translate; - is standard input", aliases=["-i"], path="FILE")
+    output: str = option("-", "where to write; - is standard output", aliases=["-o"], path="FILE")
     output_format: Literal["text", "jsonl"] | None = option(
         None, "jsonl gives the n best with their scores (default: jsonl if --nbest is above 1)"
     )

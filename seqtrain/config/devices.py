@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from seqtrain.config.options import Options, flag_of, option
+from seqtrain.config.conditions import Condition, any_of, choice
+from seqtrain.config.declarations import no_op, option
+from seqtrain.config.effects import Effect
+from seqtrain.config.options import Options
 from seqtrain.errors import InputError
 
 # In torch_xla each turns every fp32 tensor into a half one, master weights and sums too.
@@ -21,35 +24,27 @@ def environment_asks_for_bf16() -> bool:
     return any(is_on(variable, os.environ) for variable in BF16_VARIABLES)
 
 
-@dataclass(kw_only=True)
-class XlaOptions(Options):
-    """XLA and TPUs."""
-
-    compilation_cache: str | None = option(
-        None,
-        "keep XLA's compiled graphs in this local directory for a restarted job"
-        " (torch_xla 2.9.0 fails to load them, and compiles again); no effect on other devices",
-        metavar="DIR",
-    )
-
-
-# The XLA runtime numbers its own workers and exchanges its own gradients.
-_NATIVE_ONLY = (
-    "distributed_rank",
-    "distributed_init_method",
-    "distributed_backend",
-    "distributed_no_spawn",
-    "device_id",
-    "nprocs_per_node",
-)
+XLA = Condition("XLA", ("tpu", "num_cores", "use_gpu"), lambda settings: settings.wants_xla)
+FULLY_SHARDED = choice("ddp_backend", "fully_sharded")
+USE_ZERO_SHARDING = "Use --zero-sharding os instead, which works with every option."
+_XLA_PLACES_WORKERS = "XLA's runtime numbers its own workers, so leave the flag out."
+_XLA_COMPILES = "XLA compiles every step itself, so leave the flag out."
 
 
 @dataclass(kw_only=True)
 class DeviceOptions(Options):
     """Devices."""
 
-    cpu: bool = option(False, "use the CPU even where there is a GPU")
-    tpu: bool = option(False, "use TPUs, through XLA")
+    affects = Effect.NONE
+
+    cpu: bool = option(
+        False,
+        "use the CPU even where there is a GPU",
+        excludes=XLA,
+        replaces=["tpu", "num_cores"],
+        advice="Leave one out. To run XLA on the CPU, set PJRT_DEVICE=CPU and leave out --cpu.",
+    )
+    tpu: bool = option(False, "use TPUs, through XLA", replaces=["cpu"])
     use_gpu: bool = option(False, "use GPUs, or else the CPU, despite --tpu and --num-cores")
     num_cores: int | None = option(
         None,
@@ -57,6 +52,7 @@ class DeviceOptions(Options):
         " (or that many replicas, with PJRT_DEVICE=CPU)",
         at_least=1,
         at_most=100_000,
+        replaces=["cpu"],
     )
     matmul_precision: Literal["highest", "high", "medium"] = option(
         "highest",
@@ -69,24 +65,22 @@ class DeviceOptions(Options):
         "--checkpoint-activations implies it",
     )
     no_c_kernels: bool = option(
-        False, "on the CPU, use only torch's operations, and not our faster ones that gcc builds"
+        False,
+        "on the CPU, use torch's operations in place of our C kernels",
+        excludes=XLA,
+        advice=_XLA_COMPILES,
     )
 
     @property
     def wants_xla(self) -> bool:
         return (self.tpu or self.num_cores is not None) and not self.use_gpu
 
-    def check(self) -> None:
-        if self.cpu and self.wants_xla:
-            raise InputError(
-                f"--cpu and {'--tpu' if self.tpu else '--num-cores'} ask for different devices.",
-                "Leave one out. To run XLA on the CPU, set PJRT_DEVICE=CPU and leave out --cpu.",
-            )
-
 
 @dataclass(kw_only=True)
-class DistributedOptions(DeviceOptions, XlaOptions):
+class DistributedOptions(DeviceOptions):
     """Many workers."""
+
+    affects = Effect.NONE
 
     distributed_world_size: int | None = option(
         None,
@@ -96,10 +90,18 @@ class DistributedOptions(DeviceOptions, XlaOptions):
         at_most=100_000,
     )
     distributed_init_method: str | None = option(
-        None, "where the hosts meet; the host of worker 0 listens there", metavar="tcp://HOST:PORT"
+        None,
+        "where the hosts meet; the host of worker 0 listens there",
+        metavar="tcp://HOST:PORT",
+        excludes=XLA,
+        advice=_XLA_PLACES_WORKERS,
     )
     distributed_rank: int = option(
-        0, "with --distributed-init-method, the rank of this host's first worker", at_least=0
+        0,
+        "with --distributed-init-method, the rank of this host's first worker",
+        at_least=0,
+        excludes=XLA,
+        advice=_XLA_PLACES_WORKERS,
     )
     distributed_port: int | None = option(
         None, "the port where workers meet (default: a free one; under SLURM, one from the job id)"
@@ -111,13 +113,28 @@ class DistributedOptions(DeviceOptions, XlaOptions):
         aliases=["--distributed-num-procs"],
         at_least=1,
         at_most=1024,
+        excludes=XLA,
+        advice=_XLA_PLACES_WORKERS,
     )
-    distributed_no_spawn: bool = option(False, "be one worker, on --device-id, and start no others")
+    distributed_no_spawn: bool = option(
+        False,
+        "be one worker, on --device-id, and start no others",
+        excludes=XLA,
+        advice=_XLA_PLACES_WORKERS,
+    )
     device_id: int | None = option(
-        None, "the GPU of a command that is one worker", aliases=["--local-rank"], at_least=0
+        None,
+        "the GPU of a command that is one worker",
+        aliases=["--local-rank"],
+        at_least=0,
+        excludes=XLA,
+        advice=_XLA_PLACES_WORKERS,
     )
     distributed_backend: Literal["nccl", "gloo"] | None = option(
-        None, "what carries the gradients (default: nccl on GPUs, gloo on the CPU)"
+        None,
+        "the library that exchanges gradients (default: nccl on GPUs, gloo on the CPU)",
+        excludes=XLA,
+        advice=_XLA_PLACES_WORKERS,
     )
     distributed_timeout: float = option(
         300.0,
@@ -138,70 +155,70 @@ class DistributedOptions(DeviceOptions, XlaOptions):
         " the others all mean plain data parallelism",
     )
     zero_sharding: Literal["none", "os"] = option(
-        "none", "os spreads the optimiser's state over the workers"
+        "none",
+        "os shards the optimiser's state over the workers",
+        excludes=[XLA, FULLY_SHARDED],
+        advice="Leave it out. On XLA, --spmd shards the state, and fully_sharded does so itself.",
     )
     no_reshard_after_forward: bool = option(
         False,
         "with fully_sharded, trade memory for traffic: keep a layer's weights until its backward"
         " pass, and its gradient until the update",
+        needs=FULLY_SHARDED,
     )
-    bucket_cap_mb: float = option(25.0, "megabytes of gradients that travel together", above=0)
+    bucket_cap_mb: float = option(25.0, "megabytes of gradients in one all-reduce", above=0)
     bf16_gradient_exchange: bool = option(
-        False, "send gradients between CPU or GPU workers in bf16: half the bytes, for slow links"
+        False,
+        "send gradients between CPU or GPU workers in bf16: half the bytes, for slow links",
+        excludes=XLA,
     )
     spmd: bool = option(
         False, "on XLA, run one program over all devices, with sharded optimiser state"
     )
-    find_unused_parameters: bool = option(False, "no effect: unused parameters are always allowed")
-    gradient_as_bucket_view: bool = option(False, "no effect: gradients always lie in buckets")
-    fp32_reduce_scatter: bool = option(False, "no effect: gradients are summed in fp32 by default")
-    broadcast_buffers: bool = option(False, "no effect: no buffer changes in training")
-    fast_stat_sync: bool = option(False, "no effect: statistics always travel as one tensor")
-    all_gather_list_size: int = option(16384, "no effect: messages between workers have no limit")
+    find_unused_parameters: bool = no_op(False, "unused parameters are always allowed")
+    gradient_as_bucket_view: bool = no_op(False, "gradients always lie in buckets")
+    fp32_reduce_scatter: bool = no_op(False, "gradients are summed in fp32 by default")
+    broadcast_buffers: bool = no_op(False, "no buffer changes in training")
+    fast_stat_sync: bool = no_op(False, "statistics always travel as one tensor")
+    all_gather_list_size: int = no_op(16384, "messages between workers have no limit")
 
     @property
     def fully_sharded(self) -> bool:
         return self.ddp_backend == "fully_sharded"
 
     def check(self) -> None:
-        if self.fully_sharded and self.zero_sharding == "os":
-            raise InputError(
-                "--ddp-backend fully_sharded already shards the optimiser's state.",
-                "Leave out --zero-sharding os.",
-            )
-        if self.no_reshard_after_forward and not self.fully_sharded:
-            raise InputError("--no-reshard-after-forward needs --ddp-backend fully_sharded.")
         if self.distributed_port is not None and not -1 <= self.distributed_port < 2**16:
             raise InputError(f"--distributed-port is {self.distributed_port}, which is no port.")
-        if self.wants_xla:
-            self._check_xla()
-
-    def _check_xla(self) -> None:
-        if self.fully_sharded or self.zero_sharding == "os":
-            flag = "--ddp-backend fully_sharded" if self.fully_sharded else "--zero-sharding os"
-            raise InputError(f"{flag} does not work on XLA.", "Use --spmd to shard there.")
-        if self.bf16_gradient_exchange:
-            raise InputError("--bf16-gradient-exchange does not work on XLA.", "Leave it out.")
-        for name in _NATIVE_ONLY:
-            if name in self.given:
-                raise InputError(
-                    f"{flag_of(name)} does not work on XLA, whose runtime places the workers.",
-                    "Leave the flag out.",
-                )
+        if self.fully_sharded and self.wants_xla:
+            problem = "--ddp-backend fully_sharded does not work with XLA."
+            raise InputError(problem, "Use --spmd to shard there.")
 
 
 @dataclass(kw_only=True)
 class SpeedOptions(Options):
     """Speed."""
 
-    compile: bool = option(False, "train the layers and the loss through torch.compile")
+    affects = Effect.NONE
+
+    compile: bool = option(
+        False,
+        "train the layers and the loss through torch.compile",
+        excludes=XLA,
+        advice=_XLA_COMPILES,
+    )
     no_gpu_kernels: bool = option(
         False, "on a GPU, use neither our Triton kernels nor variable-length attention"
     )
     cuda_graphs: bool = option(
         False,
-        "replay CUDA graphs even with --compile, and on several workers, which then exchange"
-        " gradients after a pass. Fixed shapes are replayed by default, unless --no-cuda-graphs",
+        "replay CUDA graphs even with --compile or several workers, whose all-reduce then runs "
+        "after the backward pass. Fixed shapes are replayed by default, unless --no-cuda-graphs",
+        needs=Condition(
+            "fixed shapes, from --pack or --input-shapes",
+            ("pack", "input_shapes"),
+            lambda settings: settings.pack or settings.input_shapes,
+        ),
+        excludes=[XLA, FULLY_SHARDED, any_of("sparse_embed_grad"), any_of("probe_layers")],
     )
     profile: bool = option(
         False, "time ten updates; write profile.txt and trace.json to the save directory"

@@ -1,15 +1,12 @@
 """fairseq's flags that do nothing here, and those that are refused, with what to do instead."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
-from seqtrain.config.options import Options, option
+from seqtrain.config.declarations import no_op
+from seqtrain.config.options import Options
 
 _ONE_PROCESS = "this command is one process"
-
-
-def no_op(default: Any, reason: str, **spec: Any) -> Any:
-    return option(default, f"no effect: {reason}", **spec)
 
 
 @dataclass(kw_only=True)
@@ -21,7 +18,7 @@ class _EveryCommand(Options):
     on_cpu_convert_precision: bool = no_op(False, "where weights are cast changes no result")
     reset_logging: bool = no_op(False, "there is no Hydra to take the log back from")
     use_plasma_view: bool = no_op(False, "data files are mapped into memory")
-    plasma_path: str | None = no_op(None, "data files are mapped into memory", metavar="PATH")
+    plasma_path: str | None = no_op(None, "data files are mapped into memory", path="PATH")
 
 
 @dataclass(kw_only=True)
@@ -193,7 +190,7 @@ _IGNORED = {
 }
 _WORD_COUNTS: dict[str, int | str] = {"=": 1, "?": "?"}
 
-# Given to a command that neither reads nor ignores it, such a flag gets the name of its own.
+# A command that neither reads nor ignores one of these flags says which command it belongs to.
 _OF_ANOTHER_COMMAND = {
     "train": """
         tensorboard-logdir wandb-project fp16-init-scale fp16-scale-window fp16-scale-tolerance
@@ -233,7 +230,7 @@ HOME_COMMANDS = _by_flag({names: command for command, names in _OF_ANOTHER_COMMA
 
 
 def ignored_flags(command: str) -> dict[str, int | str]:
-    """Each with argparse's nargs."""
+    """Return the flags that this command accepts and ignores, each with argparse's nargs."""
     return {
         f"--{word.rstrip('=?')}": _WORD_COUNTS.get(word[-1], 0)
         for commands, words in _IGNORED.items()

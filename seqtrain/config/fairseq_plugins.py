@@ -12,8 +12,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
 
+from seqtrain.config.conditions import flag_of
+from seqtrain.config.declarations import declarations
 from seqtrain.config.model import ARCHITECTURES, Architecture, ModelOptions, PositionLimits
-from seqtrain.config.options import declarations, flag_of
 from seqtrain.errors import InputError
 
 ArchitectureFunction = Callable[[Namespace], object]

@@ -8,23 +8,25 @@ from typing import Any
 
 import tomli_w
 
-from seqtrain.config.options import Declaration, Options, declarations, flag_of
-from seqtrain.config.parser import is_switch, opposite, unknown_flag, word_count, word_reader
-from seqtrain.config.preprocess import SPM_OPTIONS_OF_VERSION_1
+from seqtrain.config.conditions import flag_of
+from seqtrain.config.declarations import Declaration, declarations
+from seqtrain.config.options import Options
+from seqtrain.config.parser import opposite, unknown_flag, word_count, word_reader
 from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
+from seqtrain.migrations import current_version, migrate
 
 if sys.version_info >= (3, 11):
     import tomllib
 else:
     import tomli as tomllib
 
-FORMAT_VERSION = 1
+_KIND = "configuration file"
 _VERSION_KEY = "config_version"
 
 
 def read_config(settings: type[Options], path: str, command: str) -> dict[str, Any]:
-    """The file's options by name, checked as flags are."""
+    """Return the file's options by name, checked as flags are."""
     lines = list(read_lines(path))
     try:
         table = tomllib.loads("\n".join(lines))
@@ -37,14 +39,8 @@ def read_config(settings: type[Options], path: str, command: str) -> dict[str, A
             path,
             number,
         ) from None
-    # `train` writes the version, and since there has been a choice, also the normalisation.
-    if table.keys() >= {_VERSION_KEY, "spm_vocab_size"} and "spm_normalization" not in table:
-        implied = SPM_OPTIONS_OF_VERSION_1
-    else:
-        implied = {}
-    if (version := table.pop(_VERSION_KEY, FORMAT_VERSION)) != FORMAT_VERSION:
-        problem = f"{_VERSION_KEY} is {version!r}, and this seqtrain reads {FORMAT_VERSION}."
-        raise InputError(problem, "Upgrade seqtrain, or correct the line.", path)
+    # A file without a version is the user's own, and is read as the flags of this release are.
+    table = migrate(_KIND, table, table.pop(_VERSION_KEY, current_version(_KIND)), path)
 
     given: dict[str, Any] = {}
     for key, value in table.items():
@@ -58,11 +54,11 @@ def read_config(settings: type[Options], path: str, command: str) -> dict[str, A
             raise InputError(error.problem, error.remedy, path, line) from None
         if setting is not None:
             given[name] = setting
-    return {**implied, **given}
+    return given
 
 
 def _setting(settings: type[Options], key: str, value: Any, command: str) -> tuple[str, Any]:
-    """The name and value of the option that one line sets. An empty list sets None."""
+    """Return the name and value of the option that one line sets. An empty list sets None."""
     name = key.lstrip("-").replace("-", "_")
     if name in ("config", "help"):
         raise InputError(f"{flag_of(name)} cannot stand in a configuration file.")
@@ -72,13 +68,13 @@ def _setting(settings: type[Options], key: str, value: Any, command: str) -> tup
             "Give it on the command line.",
         )
     by_name = _by_name(settings)
-    negated = {opposite(d.name): d for d in declarations(settings) if is_switch(d)}
+    negated = {opposite(d.name): d for d in declarations(settings) if d.is_switch}
     declaration = by_name.get(name) or negated.get(name)
     if declaration is None:
         if isinstance(value, dict):
             raise InputError(f"[{key}] is a table.", "Put all settings at the top level.")
         raise unknown_flag(settings, flag_of(name), command)
-    if is_switch(declaration):
+    if declaration.is_switch:
         if not isinstance(value, bool):
             raise InputError(f"{key} is {value!r}, but must be true or false.")
         return declaration.name, value if name in by_name else not value
@@ -101,8 +97,8 @@ def _by_name(settings: type[Options]) -> dict[str, Declaration]:
 
 def _check_kind(declaration: Declaration, key: str, value: Any) -> None:
     """Any value can be spelled as text, so an option that takes text must look at its type."""
-    joins_names = "," in str(declaration.spec.metavar)
-    items = value if isinstance(value, list) and (declaration.is_list or joins_names) else [value]
+    takes_array = declaration.is_list or declaration.spec.comma_separated
+    items = value if isinstance(value, list) and takes_array else [value]
     for item in items:
         is_text = declaration.item_type is str and not declaration.choices
         if is_text and isinstance(item, bool | list):
@@ -140,4 +136,4 @@ def _as_word(item: Any) -> str:
 def config_text(values: Mapping[str, Any]) -> str:
     # A mapping may hold None, which TOML lacks, so it is written as the JSON that its flag takes.
     table = {name: json.dumps(v) if isinstance(v, dict) else v for name, v in values.items()}
-    return tomli_w.dumps({_VERSION_KEY: FORMAT_VERSION, **table})
+    return tomli_w.dumps({_VERSION_KEY: current_version(_KIND), **table})

@@ -1,15 +1,26 @@
-"""What fine-tuning may change of a model, besides its values: its vocabulary, and adapters."""
+"""Options for fine-tuning: changes to a trained model's vocabulary, and LoRA."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from seqtrain.config.options import Options, flag_of, option
+from seqtrain.config.conditions import Condition, any_of
+from seqtrain.config.declarations import option
+from seqtrain.config.effects import Effect
+from seqtrain.config.options import Options
 from seqtrain.errors import InputError
+
+STARTS_FROM_A_MODEL = Condition(
+    "--finetune-from-model or --restore-file",
+    ("finetune_from_model", "restore_file"),
+    lambda settings: settings.finetune_from_model or "restore_file" in settings.given,
+)
 
 
 @dataclass(kw_only=True)
 class VocabularyOptions(Options):
     """Growing and trimming a trained model's vocabulary."""
+
+    affects = Effect.PREPARATION
 
     grow_vocabulary: bool = option(
         False, "add the characters and tokens of the training text that the vocabulary lacks"
@@ -20,11 +31,18 @@ class VocabularyOptions(Options):
         "those that are new to it)",
         metavar="LANG",
     )
-    max_new_pieces: int = option(4000, "the most such pieces for a SentencePiece model", at_least=0)
+    max_new_pieces: int = option(
+        4000,
+        "the most new pieces for one SentencePiece model",
+        at_least=0,
+        needs=any_of("grow_vocabulary", "new_pieces_for"),
+    )
     trim_vocabulary: bool = option(
         False, "keep only the pieces, scripts and languages of the training text"
     )
-    trim_keep: list[str] = option([], "keep the pieces of this plain text too", metavar="FILE")
+    trim_keep: list[str] = option(
+        [], "keep the pieces of this plain text too", path="FILE", needs="trim_vocabulary"
+    )
 
     @property
     def grows_vocabulary(self) -> bool:
@@ -34,26 +52,23 @@ class VocabularyOptions(Options):
     def adapts_vocabulary(self) -> bool:
         return self.grows_vocabulary or self.trim_vocabulary
 
-    def check(self) -> None:
-        if self.trim_keep and not self.trim_vocabulary:
-            raise InputError("--trim-keep needs --trim-vocabulary.")
-
-    def check_resolved(self) -> None:
-        if "max_new_pieces" in self.given and not self.grows_vocabulary:
-            raise InputError("--max-new-pieces needs --grow-vocabulary or --new-pieces-for.")
-
 
 @dataclass(kw_only=True)
 class NewTokenOptions(Options):
-    """How tokens start that a trained model lacks."""
+    """Embeddings of the tokens that a trained model lacks."""
+
+    affects = Effect.NONE  # they matter only at a run's first start
 
     init_new_tokens: Literal["mean", "random"] | None = option(
         None,
-        "mean: as the mean of the pieces that spelled them before (default: mean when the "
-        "vocabulary grows, else random)",
+        "mean starts a new token as the mean of the pieces that spelled it before (default: mean "
+        "when the vocabulary grows, else random)",
     )
     related_langs: list[str] = option(
-        [], "start the token of a new language as that of a known one", metavar="NEW=KNOWN"
+        [],
+        "start a new language's token as a copy of a known language's",
+        metavar="NEW=KNOWN",
+        needs=STARTS_FROM_A_MODEL,
     )
 
     @property
@@ -70,26 +85,28 @@ class NewTokenOptions(Options):
 class LoraOptions(Options):
     """LoRA."""
 
+    affects = Effect.ADAPTERS | Effect.LEARNING
+
     lora_rank: int = option(
         0,
-        "freeze the model, and train a change of this rank to each target; 0: train all of it",
+        "freeze the model, and train a low-rank update of this rank for each target matrix; 0 "
+        "trains the whole model",
         at_least=0,
         at_most=10_000,
     )
     lora_alpha: float | None = option(
-        None, "the change is scaled by this over the rank (default: twice the rank)", above=0
+        None,
+        "scale the update by this over the rank (default: twice the rank)",
+        above=0,
+        needs="lora_rank",
     )
     lora_targets: list[str] = option(
         ["*"],
         "the layers' matrices that get an adapter, such as q_proj or 'decoder.*'",
         metavar="GLOB",
+        needs="lora_rank",
     )
 
     @property
     def lora_scale(self) -> float:
         return 2.0 if self.lora_alpha is None else self.lora_alpha / self.lora_rank
-
-    def check(self) -> None:
-        for name in ("lora_alpha", "lora_targets"):
-            if name in self.given and not self.lora_rank:
-                raise InputError(f"{flag_of(name)} needs --lora-rank.")

@@ -1,9 +1,12 @@
-"""Options for log lines, the record, trackers, reports and gates."""
+"""Options for log lines, the metrics file, trackers, reports and gates."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from seqtrain.config.options import Options, declarations, flag_of, option
+from seqtrain.config.conditions import flag_of
+from seqtrain.config.declarations import option
+from seqtrain.config.effects import Effect
+from seqtrain.config.options import Options
 from seqtrain.config.parser import number
 from seqtrain.errors import InputError
 
@@ -12,7 +15,7 @@ class ValidationMetric(NamedTuple):
     title: str
     higher_is_better: bool
     digits: int
-    """In the log. Checkpoints are ranked by these too, as in fairseq."""
+    """The digits that the log shows. Checkpoints are ranked by these alone, as in fairseq."""
 
 
 SCORES = {
@@ -65,6 +68,8 @@ class MetricTarget(NamedTuple):
 class BasicLogOptions(Options):
     """Logs."""
 
+    affects = Effect.NONE
+
     log_format: Literal["tqdm", "simple", "json", "none"] | None = option(
         None, "how metrics are printed; by default tqdm on a terminal and simple off it"
     )
@@ -72,11 +77,12 @@ class BasicLogOptions(Options):
         100, "updates between two log lines; no effect outside training", at_least=1
     )
     no_progress_bar: bool = option(False, "print plain lines on a terminal too")
-    log_file: str | None = option(None, "also append the log to this file", metavar="FILE")
+    log_file: str | None = option(None, "also append the log to this file", path="FILE")
     metrics_file: str | None = option(
         None,
-        "the record: one JSON object a line (training's default: SAVE_DIR/metrics.jsonl)",
-        metavar="FILE",
+        "write the metrics here, one JSON object a line (training's default: "
+        "SAVE_DIR/metrics.jsonl)",
+        path="FILE",
     )
 
 
@@ -84,23 +90,28 @@ class BasicLogOptions(Options):
 class ReportOptions(Options):
     """Reports for CI."""
 
-    junit_xml: str | None = option(None, "write the verdicts as JUnit XML", metavar="FILE")
-    json: str | None = option(None, "write the verdicts and metrics as JSON", metavar="FILE")
-    markdown: str | None = option(None, "write a summary for a pull request", metavar="FILE")
+    affects = Effect.NONE
+
+    junit_xml: str | None = option(None, "write the verdicts as JUnit XML", path="FILE")
+    json: str | None = option(None, "write the verdicts and metrics as JSON", path="FILE")
+    markdown: str | None = option(None, "write a summary for a pull request", path="FILE")
 
 
 @dataclass(kw_only=True)
 class LogOptions(BasicLogOptions, ReportOptions):
     """Training logs and trackers."""
 
+    affects = Effect.NONE
+
     log_steps: int | None = option(
         None, "log at every Nth step of each epoch, in place of --log-interval", at_least=1
     )
     suppress_loss_report: bool = option(
-        False, "leave loss, nll_loss, ppl and gnorm out of mid-epoch lines; the record keeps them"
+        False,
+        "leave loss, nll_loss, ppl and gnorm out of mid-epoch lines; the metrics file keeps them",
     )
     metrics_debug: bool = option(False, "print the device runtime's metrics after each epoch")
-    tensorboard_logdir: str | None = option(None, "write TensorBoard events here", metavar="DIR")
+    tensorboard_logdir: str | None = option(None, "write TensorBoard events here", path="DIR")
     wandb_project: str | None = option(
         None, "send metrics to this Weights & Biases project", metavar="NAME"
     )
@@ -126,21 +137,31 @@ class LogOptions(BasicLogOptions, ReportOptions):
 class ToleranceOptions(Options):
     """How far two curves may differ (the defaults depend on the precision)."""
 
-    loss_tolerance: float | None = option(None, "in bits per token", at_least=0)
-    gnorm_tolerance: float | None = option(None, "as a share of the gradient norm", at_least=0)
-    lr_tolerance: float | None = option(None, "as a share of the learning rate", at_least=0)
+    affects = Effect.NONE
+
+    loss_tolerance: float | None = option(None, "in bits per token", at_least=0, needs="golden")
+    gnorm_tolerance: float | None = option(
+        None, "as a share of the gradient norm", at_least=0, needs="golden"
+    )
+    lr_tolerance: float | None = option(
+        None, "as a share of the learning rate", at_least=0, needs="golden"
+    )
 
 
 @dataclass(kw_only=True)
 class GateOptions(ToleranceOptions):
     """Gates: the run exits 3 unless all pass."""
 
+    affects = Effect.NONE
+
     target_train_loss: float | None = option(None, "the last epoch's loss must be below this")
     target_valid_loss: float | None = option(
         None, "the last validation loss on the first subset must be below this"
     )
     target_bleu: float | None = option(
-        None, "the last validation BLEU on the first subset must reach this; needs --eval-bleu"
+        None,
+        "the last validation BLEU on the first subset must reach this; needs --eval-bleu",
+        needs="eval_bleu",
     )
     target_at_least: list[str] = option(
         [],
@@ -149,16 +170,18 @@ class GateOptions(ToleranceOptions):
         metavar="NAME=X",
     )
     target_at_most: list[str] = option(
-        [], "the same for metrics that must not exceed X, as in ter=50 ppl=8", metavar="NAME=X"
+        [], "these validation metrics must not exceed X, as in ter=50 ppl=8", metavar="NAME=X"
     )
     target_wps: float | None = option(
         None, "the last epoch must reach this many real target tokens a second", at_least=0
     )
     max_compiles: int | None = option(
-        None, "at most this many graphs may be compiled; fails where none ever is", at_least=0
+        None,
+        "at most this many graphs may be compiled; fails on a device that compiles none",
+        at_least=0,
     )
     golden: str | None = option(
-        None, "stop at the first update that leaves this stored curve", metavar="RECORD"
+        None, "stop at the first update that leaves the curve in this metrics file", path="FILE"
     )
 
     @property
@@ -176,6 +199,3 @@ class GateOptions(ToleranceOptions):
                     f"{flag_of(target.option)} would pass the worse {known.title}.",
                     f"Use --target-at-{'least' if known.higher_is_better else 'most'}.",
                 )
-        for tolerance in declarations(ToleranceOptions):
-            if self.golden is None and getattr(self, tolerance.name) is not None:
-                raise InputError(f"{tolerance.flag} has no curve to apply to.", "Add --golden.")

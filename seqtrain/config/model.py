@@ -5,16 +5,24 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from seqtrain.config.conditions import choice
+from seqtrain.config.declarations import option
+from seqtrain.config.devices import FULLY_SHARDED
+from seqtrain.config.effects import Changes, Effect
 from seqtrain.config.fairseq_families import family_of_choice
-from seqtrain.config.options import Options, flag_of, option
+from seqtrain.config.options import Options
 from seqtrain.config.parser import integers, mapping
 from seqtrain.config.search import search_from_json
 from seqtrain.errors import InputError
+
+_SHAPE = Effect.ARCHITECTURE | Effect.LEARNING
 
 
 @dataclass(kw_only=True)
 class NgramOptions(Options):
     """Character n-gram source embeddings."""
+
+    affects = _SHAPE
 
     encoder_char_ngrams: list[int] | None = option(
         None,
@@ -23,20 +31,30 @@ class NgramOptions(Options):
         metavar=("MIN", "MAX"),
         at_least=1,
         at_most=1000,
+        excludes=["share_all_embeddings", FULLY_SHARDED],
+        advice="Use --share-decoder-input-output-embed to share embeddings, and "
+        "--zero-sharding os to shard.",
     )
     char_ngram_buckets: int = option(
-        50_000, "rows that n-grams are hashed into", at_least=1, at_most=1_000_000_000
+        50_000,
+        "rows that n-grams are hashed into",
+        at_least=1,
+        at_most=1_000_000_000,
+        needs="encoder_char_ngrams",
     )
     char_ngram_max_per_token: int = option(
-        32, "n-grams kept of a token, shortest first", at_least=1, at_most=10_000
+        32,
+        "the most n-grams of one token, the shortest first",
+        at_least=1,
+        at_most=10_000,
+        needs="encoder_char_ngrams",
     )
-    char_ngram_dtype: Literal["fp16", "bf16", "fp32"] = option("fp16", "format of their table")
+    char_ngram_dtype: Literal["fp16", "bf16", "fp32"] = option(
+        "fp16", "format of the n-grams' embedding matrix", needs="encoder_char_ngrams"
+    )
 
     def check(self) -> None:
-        if self.encoder_char_ngrams is None:
-            for name in sorted(name for name in self.given if name.startswith("char_ngram_")):
-                raise InputError(f"{flag_of(name)} needs --encoder-char-ngrams MIN MAX.")
-        elif self.encoder_char_ngrams[0] > self.encoder_char_ngrams[1]:
+        if self.encoder_char_ngrams and self.encoder_char_ngrams[0] > self.encoder_char_ngrams[1]:
             raise InputError("--encoder-char-ngrams takes the shorter length first.")
 
 
@@ -44,14 +62,18 @@ class NgramOptions(Options):
 class UserDirOptions(Options):
     """Plug-ins."""
 
+    affects = Effect.NONE
+
     user_dir: str | None = option(
-        None, "Python package or file that registers architectures and criterions", metavar="DIR"
+        None, "Python package or file that registers architectures and criterions", path="DIR"
     )
 
 
 @dataclass(kw_only=True)
 class LayerSelection(Options):
     """Pruning."""
+
+    affects = Effect.LEARNING
 
     encoder_layers_to_keep: list[int] | None = option(
         None,
@@ -61,18 +83,18 @@ class LayerSelection(Options):
         at_least=0,
     )
     decoder_layers_to_keep: list[int] | None = option(
-        None, "the same for the decoder", parse=integers, metavar="N[,N...]", at_least=0
+        None, "take only these decoder layers", parse=integers, metavar="N[,N...]", at_least=0
     )
 
     @property
     def kept_layers(self) -> dict[str, list[int]]:
-        """Of each side that is pruned."""
+        """The layers to keep, for each side that is pruned."""
         sides = {"encoder": self.encoder_layers_to_keep, "decoder": self.decoder_layers_to_keep}
         return {side: layers for side, layers in sides.items() if layers}
 
     @property
     def layer_counts(self) -> dict[str, int]:
-        """The model options that follow."""
+        """The values of --encoder-layers and --decoder-layers that follow from the pruning."""
         return {f"{side}_layers": len(layers) for side, layers in self.kept_layers.items()}
 
     def check(self) -> None:
@@ -85,23 +107,35 @@ class LayerSelection(Options):
 class ParameterOptions(LayerSelection):
     """Pretrained, frozen and sparse parameters."""
 
+    affects = Effect.LEARNING
+
     encoder_embed_path: str | None = option(
-        None, "word2vec, GloVe or fastText text file that starts the source table", metavar="FILE"
+        None,
+        "word2vec, GloVe or fastText text file that initialises the source embeddings",
+        path="FILE",
     )
-    decoder_embed_path: str | None = option(None, "the same for the target table", metavar="FILE")
+    decoder_embed_path: str | None = option(
+        None, "such a file for the target embeddings", path="FILE"
+    )
     lexical_init: bool = option(
         False,
         "start a new model as a rough word-for-word translator, from the tokens that occur "
         "together in the training pairs; no effect on a model from a checkpoint",
+        excludes=("encoder_embed_path", "decoder_embed_path"),
     )
-    encoder_freeze_embed: bool = option(False, "do not train the source table")
-    decoder_freeze_embed: bool = option(False, "do not train the target table")
+    encoder_freeze_embed: bool = option(False, "do not train the source embeddings")
+    decoder_freeze_embed: bool = option(False, "do not train the target embeddings")
     freeze: list[str] = option(
         [], "do not train the parameters that match, such as 'encoder.layers.*'", metavar="GLOB"
     )
-    sparse_embed_grad: bool = option(False, "update only the rows that the batches looked up")
+    sparse_embed_grad: bool = option(
+        False,
+        "update only the embedding rows that the batches looked up",
+        excludes=[FULLY_SHARDED, choice("optimizer", "adafactor")],
+        advice="To shard, use --zero-sharding os. Any other --optimizer takes sparse gradients.",
+    )
     sparse_embed_side: Literal["both", "encoder", "decoder"] = option(
-        "both", "whose tables --sparse-embed-grad applies to"
+        "both", "the embeddings that --sparse-embed-grad applies to", needs="sparse_embed_grad"
     )
 
     @property
@@ -110,14 +144,6 @@ class ParameterOptions(LayerSelection):
             return ()
         side = self.sparse_embed_side
         return ("encoder", "decoder") if side == "both" else (side,)
-
-    def check(self) -> None:
-        if "sparse_embed_side" in self.given and not self.sparse_embed_grad:
-            raise InputError("--sparse-embed-side needs --sparse-embed-grad.")
-        if self.lexical_init and (self.encoder_embed_path or self.decoder_embed_path):
-            raise InputError(
-                "--lexical-init and pretrained vectors both start the embeddings.", "Choose one."
-            )
 
 
 Activation = Literal[
@@ -132,7 +158,7 @@ class Architecture(NamedTuple):
     decoder_follows_encoder: bool = False
     """Whether the encoder's widths, where they are chosen, are the decoder's defaults."""
     derive: Callable[[Mapping[str, Any]], dict[str, Any]] | None = None
-    """A fairseq plug-in's function, from the options that are chosen to the others."""
+    """A fairseq plug-in's function, which derives the other options from the chosen ones."""
 
     def implied_by(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         defaults = dict(self.defaults)
@@ -205,7 +231,7 @@ _DECODER_WIDTHS = {
 
 
 def architecture_defaults(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """What --arch implies for the model options, given those that are already chosen."""
+    """Return the model options that --arch implies, given those that are already chosen."""
     name = chosen.get("arch", "transformer")
     if name not in ARCHITECTURES:
         family = family_of_choice("arch", name)
@@ -234,6 +260,8 @@ class StackOptions(NamedTuple):
 class PositionLimits(Options):
     """Length limits."""
 
+    affects = Effect.LEARNING | Effect.BATCH_ORDER
+
     max_source_positions: int = option(
         1024, "longest source, end marker included", at_least=1, at_most=10_000_000
     )
@@ -242,7 +270,7 @@ class PositionLimits(Options):
     )
 
     def lowered(self, source: int | None, target: int | None) -> "PositionLimits":
-        """These limits, or the given ones where they are lower."""
+        """Return these limits, or the given ones where they are lower."""
         return PositionLimits(
             max_source_positions=min(self.max_source_positions, source or sys.maxsize),
             max_target_positions=min(self.max_target_positions, target or sys.maxsize),
@@ -256,11 +284,14 @@ class ModelOptions(PositionLimits, NgramOptions):
     The defaults are those of `--arch transformer`.
     """
 
+    affects = _SHAPE
+
     arch: str = option(
         "transformer",
         "named defaults for the model's flags: " + ", ".join(ARCHITECTURES),
         aliases=["-a"],
         metavar="NAME",
+        affects=Effect.IDENTITY,
     )
     encoder_embed_dim: int = option(512, "encoder width", at_least=1, at_most=100_000)
     encoder_ffn_embed_dim: int = option(
@@ -279,36 +310,60 @@ class ModelOptions(PositionLimits, NgramOptions):
     decoder_normalize_before: bool = option(False, "pre-norm in the decoder")
     decoder_learned_pos: bool = option(False, "learned target positions in place of sinusoids")
     activation_fn: Activation = option("relu", "feed-forward activation")
-    dropout: float = option(0.1, "dropout on embeddings and sublayers", at_least=0, below=1)
-    attention_dropout: float = option(0.0, "dropout on attention weights", at_least=0, below=1)
+    dropout: float = option(
+        0.1,
+        "dropout on embeddings and sublayers",
+        at_least=0,
+        below=1,
+        affects=Effect.LEARNING | Effect.IDENTITY,
+    )
+    attention_dropout: float = option(
+        0.0, "dropout on attention weights", at_least=0, below=1, affects=Effect.LEARNING
+    )
     activation_dropout: float = option(
-        0.0, "dropout after the activation", aliases=["--relu-dropout"], at_least=0, below=1
+        0.0,
+        "dropout after the activation",
+        aliases=["--relu-dropout"],
+        at_least=0,
+        below=1,
+        affects=Effect.LEARNING,
     )
     encoder_layerdrop: float = option(
-        0.0, "chance that a sentence skips an encoder layer in training", at_least=0, below=1
+        0.0,
+        "chance that a sentence skips an encoder layer in training",
+        at_least=0,
+        below=1,
+        affects=Effect.LEARNING,
     )
-    decoder_layerdrop: float = option(0.0, "the same for the decoder", at_least=0, below=1)
+    decoder_layerdrop: float = option(
+        0.0,
+        "chance that a sentence skips a decoder layer in training",
+        at_least=0,
+        below=1,
+        affects=Effect.LEARNING,
+    )
     share_decoder_input_output_embed: bool = option(
         False, "tie the output projection to the target embeddings"
     )
     share_all_embeddings: bool = option(
-        False, "one table for source, target and output; needs a joined dictionary"
+        False, "one embedding matrix for source, target and output; needs a joined dictionary"
     )
     layernorm_embedding: bool = option(False, "normalise the embeddings")
     no_scale_embedding: bool = option(False, "do not multiply embeddings by the root of the width")
     no_token_positional_embeddings: bool = option(False, "add no position embeddings")
     sinusoid_layout: SinusoidLayout = option(
-        "fairseq", "whose rates and first position the position sinusoids have"
+        "fairseq", "the toolkit whose frequencies and first position the sinusoids follow"
     )
     output_bias: bool = option(False, "add a trained bias to the logits, as Marian does")
     checkpoint_activations: bool = option(
-        False, "recompute each layer in the backward pass, to save memory"
+        False, "recompute each layer in the backward pass, to save memory", affects=Effect.NONE
     )
     search_defaults: dict[str, Any] = option(
         {},
         """search flags that decoding takes from the checkpoint, such as '{"beam": 4}'""",
         parse=mapping,
         metavar="JSON",
+        affects=Effect.NONE,
     )
 
     @property
@@ -341,7 +396,14 @@ class ModelOptions(PositionLimits, NgramOptions):
     def has_dropout(self) -> bool:
         return bool(self.dropout or self.attention_dropout or self.activation_dropout)
 
-    def check_resolved(self) -> None:
+    def architecture_changes(self, changes: Changes) -> Changes:
+        """Keep the changes after which the same weights compute something else."""
+        implied = "share_decoder_input_output_embed" if self.share_all_embeddings else None
+        changes = changes.affecting(Effect.ARCHITECTURE)
+        return Changes(tuple(change for change in changes if change.name != implied))
+
+    def check(self) -> None:
+        search_from_json(self.search_defaults, "--search-defaults")
         for side, stack in (("encoder", self.encoder), ("decoder", self.decoder)):
             if stack.width % stack.heads:
                 raise InputError(
@@ -353,15 +415,4 @@ class ModelOptions(PositionLimits, NgramOptions):
                 "--share-all-embeddings needs one width, but the encoder has "
                 f"{self.encoder_embed_dim} and the decoder {self.decoder_embed_dim}.",
                 "Set --encoder-embed-dim and --decoder-embed-dim alike.",
-            )
-
-    def check(self) -> None:
-        search_from_json(self.search_defaults, "--search-defaults")
-        if "arch" in self.given:  # no recipe changes its sizes
-            ModelOptions.check_resolved(self)
-        if self.share_all_embeddings and self.encoder_char_ngrams:
-            raise InputError(
-                "--encoder-char-ngrams cannot work with --share-all-embeddings: the decoder would "
-                "get source rows without their n-grams.",
-                "Use --share-decoder-input-output-embed.",
             )

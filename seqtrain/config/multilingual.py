@@ -6,17 +6,43 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from seqtrain.config.options import Options, flag_of, names_in, option, unused_under, with_home
+from seqtrain.config.conditions import Condition, choice, flag_of
+from seqtrain.config.declarations import names_in, no_op, option
+from seqtrain.config.effects import Effect
+from seqtrain.config.options import Options, with_home
 from seqtrain.config.parser import mapping
 from seqtrain.errors import InputError
+from seqtrain.imports import modules_in
 from seqtrain.io.text import read_lines
 
 MULTILINGUAL_TASK = "translation_multi_simple_epoch"
 MBART_TASK = "translation_from_pretrained_bart"
+FAIRSEQ_TASKS = ("translation", MULTILINGUAL_TASK, MBART_TASK)
+TASKS = list(dict.fromkeys([*FAIRSEQ_TASKS, *modules_in("data/tasks")]))
+"""The choices of --task. Each module of data/tasks is one, and `translation` runs fairseq's."""
 NO_TAG = "-"
 
 Direction = tuple[str, str]
 """Source language and target language."""
+
+
+# Only `train` has --train-subset. The other commands accept the sampling flags and ignore them.
+_BY_TEMPERATURE = Condition(
+    "--sampling-method temperature",
+    ("sampling_method", "train_subset"),
+    lambda settings: settings.method_of_sampling == "temperature",
+)
+
+
+_RESAMPLED = Condition(
+    "sampling weights, or --sampling-method temperature or uniform",
+    ("sampling_method", "train_subset"),
+    lambda settings: (
+        settings.method_of_sampling in ("temperature", "uniform")
+        or settings.sampling_weights
+        or settings.sampling_weights_from_file
+    ),
+)
 
 
 def _names(word: str) -> list[str]:
@@ -34,6 +60,8 @@ def _pairs(word: str) -> list[str]:
 @dataclass(kw_only=True)
 class LanguagePairOptions(Options):
     """Several directions."""
+
+    affects = Effect.PREPARATION
 
     lang_pairs: list[str] = option(
         [],
@@ -61,64 +89,82 @@ class LanguagePairOptions(Options):
 class LanguageTokenOptions(Options):
     """Language tokens."""
 
+    affects = Effect.LEARNING
+
     langs: list[str] = option(
         [],
         "languages that get a token, in the order of their ids (default: those of --lang-pairs)",
         parse=_names,
         metavar="LANG[,LANG...]",
+        excludes="lang_dict",
     )
-    lang_dict: str | None = option(None, "--langs as a file, one on each line", metavar="FILE")
+    lang_dict: str | None = option(
+        None, "--langs as a file, one on each line", path="FILE", affects=Effect.NONE
+    )
     encoder_langtok: Literal["src", "tgt"] | None = option(
         None,
         "start each source with the token of its own language, or of the target's (default: tgt, "
         "unless --decoder-langtok or fairseq's --task is given)",
+        excludes=choice("task", MBART_TASK),
     )
-    decoder_langtok: bool = option(False, "start each target with its language's token")
+    decoder_langtok: bool = option(
+        False, "start each target with its language's token", excludes=choice("task", MBART_TASK)
+    )
     lang_tok_style: Literal["multilingual", "mbart"] = option(
-        "multilingual", "spell a token __en__, or as mBART does, [en]"
+        "multilingual",
+        "spell a language's token as __en__, or as [en] as mBART does",
+        excludes=choice("task", MBART_TASK),
     )
     lang_tok_replacing_bos_eos: bool = option(
-        False, "the tokens replace the source's end marker and the decoder's first input"
+        False,
+        "the tokens replace the source's end marker and the decoder's first input",
+        excludes=choice("task", MBART_TASK),
     )
-
-    def check(self) -> None:
-        if self.langs and self.lang_dict:
-            raise InputError("--langs and --lang-dict exclude each other.")
 
 
 @dataclass(kw_only=True)
 class DirectionSamplingOptions(Options):
     """Sampling of directions (no effect outside training)."""
 
+    affects = Effect.LEARNING | Effect.BATCH_ORDER
+
     sampling_method: Literal["concat", "temperature", "uniform", "RoundRobin"] | None = option(
         None,
-        "a direction's share of an epoch: its size's (concat, RoundRobin), that flattened by "
-        "--sampling-temperature, or equal (default: temperature; concat under fairseq's --task)",
+        "each direction's share of an epoch: in proportion to its size (concat, RoundRobin), "
+        "flattened by --sampling-temperature, or equal (default: temperature; concat under "
+        "fairseq's --task)",
+        excludes=("sampling_weights", "sampling_weights_from_file"),
     )
     sampling_temperature: float = option(
         1.5,
-        "shares go with size ** (1 / T), so a higher one favours small directions",
+        "shares are proportional to size ** (1 / T), so a higher value favours small directions",
         at_least=0.1,
+        excludes=("sampling_weights", "sampling_weights_from_file"),
+        needs=_BY_TEMPERATURE,
     )
     sampling_weights: dict[str, Any] = option(
         {},
         """each direction's share, in place of a method, as in '{"en-de": 2, "en-fr": 1}'""",
         parse=mapping,
         metavar="JSON",
+        excludes="sampling_weights_from_file",
     )
-    sampling_weights_from_file: str | None = option(None, "the same from a file", metavar="FILE")
+    sampling_weights_from_file: str | None = option(
+        None, "read --sampling-weights from this file", path="FILE"
+    )
     virtual_data_size: int | None = option(
         None,
-        "pairs that are drawn at a time (default: so that the largest direction is seen once, but "
-        "at most 1.5 times all pairs)",
+        "how many pairs are drawn at a time (default: enough to see the largest direction once, "
+        "but at most 1.5 times all pairs)",
         at_least=1,
+        needs=_RESAMPLED,
     )
     virtual_epoch_size: int | None = option(
-        None, "cut what is drawn into epochs of this many pairs", at_least=1
+        None, "cut the drawn pairs into epochs of this many", at_least=1
     )
-    enable_lang_ids: bool = option(False, "no effect: the Transformer reads no language ids")
-    enable_reservsed_directions_shared_datasets: bool = option(
-        False, "no effect: a reversed pair always maps the same files"
+    enable_lang_ids: bool = no_op(False, "the Transformer reads no language ids")
+    enable_reservsed_directions_shared_datasets: bool = no_op(
+        False, "a reversed pair always maps the same files"
     )
 
 
@@ -126,24 +172,35 @@ class DirectionSamplingOptions(Options):
 class MultilingualOptions(LanguagePairOptions, LanguageTokenOptions, DirectionSamplingOptions):
     """Task and dictionaries."""
 
-    task: Literal[
-        "translation", "translation_multi_simple_epoch", "translation_from_pretrained_bart"
-    ] = option(
+    affects = Effect.NONE
+
+    task: str = option(
         "translation",
-        "the second gives --lang-pairs fairseq's defaults, draws and validation loss; the third "
-        "places the tokens of --langs as mBART does",
+        f"{MULTILINGUAL_TASK} gives --lang-pairs fairseq's defaults, sampling and validation "
+        f"loss; {MBART_TASK} places the tokens of --langs as mBART does",
+        choices=TASKS,
+        affects=Effect.LEARNING | Effect.BATCH_ORDER,
     )
-    prepend_bos: bool = option(False, "under mBART's task, start sources and targets with <s>")
+    prepend_bos: bool = option(
+        False,
+        "under mBART's task, start sources and targets with <s>",
+        needs=choice("task", MBART_TASK),
+        affects=Effect.LEARNING,
+    )
     fixed_dictionary: str | None = option(
-        None, "dictionary of all languages, in place of dict.LANG.txt", metavar="FILE"
+        None,
+        "dictionary of all languages, in place of dict.LANG.txt",
+        path="FILE",
+        excludes=("source_dict", "target_dict"),
     )
-    source_dict: str | None = option(None, "the same for all sources", metavar="FILE")
-    target_dict: str | None = option(None, "the same for all targets", metavar="FILE")
+    source_dict: str | None = option(None, "dictionary of all source languages", path="FILE")
+    target_dict: str | None = option(None, "dictionary of all target languages", path="FILE")
     source_tag: str | None = option(
         None,
-        "one of the model's --corpus-tags, to start each source with; in training, those of "
-        "validation",
+        "start each source with this one of the model's --corpus-tags; in training, it marks the "
+        "validation sources",
         metavar="TAG",
+        affects=Effect.VALIDATION,
     )
 
     @property
@@ -155,20 +212,12 @@ class MultilingualOptions(LanguagePairOptions, LanguageTokenOptions, DirectionSa
     def method_of_sampling(self) -> str:
         return self.sampling_method or ("concat" if self.as_fairseq else "temperature")
 
-    def check(self) -> None:
-        if self.fixed_dictionary and (self.source_dict or self.target_dict):
-            raise InputError("--fixed-dictionary excludes --source-dict and --target-dict.")
-        if self.prepend_bos and self.task != MBART_TASK:
-            raise InputError(f"--prepend-bos needs --task {MBART_TASK}.")
-        placing = self.given & (names_in(LanguageTokenOptions) - {"langs", "lang_dict"})
-        if placing and self.task == MBART_TASK:
-            problem = f"--task {MBART_TASK} settles what {flag_of(min(placing))} would choose."
-            raise InputError(problem, "Leave out one of them.")
-
 
 @dataclass(kw_only=True)
 class MixingOptions(MultilingualOptions):
     """Several corpora."""
+
+    affects = Effect.NONE  # they are part of the data's fingerprint
 
     corpus_weights: list[float] = option(
         [],
@@ -185,23 +234,6 @@ class MixingOptions(MultilingualOptions):
     @property
     def mixes_corpora(self) -> bool:
         return bool(self.corpus_weights or self.corpus_tags)
-
-    def unused(self) -> dict[str, InputError]:
-        by_method = {
-            "sampling_temperature": ["temperature"],
-            "virtual_data_size": ["temperature", "uniform"],
-        }
-        if not (self.sampling_weights or self.sampling_weights_from_file):
-            return unused_under("--sampling-method", self.method_of_sampling, by_method)
-        names = ["sampling_method", "sampling_temperature"]
-        names += ["sampling_weights"] if self.sampling_weights_from_file else []
-        return {
-            name: InputError(
-                f"{flag_of(name)} means nothing, as weights are given for the directions.",
-                "Leave out one of them.",
-            )
-            for name in names
-        }
 
     def check(self) -> None:
         weights, tags = self.corpus_weights, self.corpus_tags
@@ -227,7 +259,7 @@ class MixingOptions(MultilingualOptions):
 
 
 def sampling_weights(options: MultilingualOptions, pairs: list[str]) -> list[float] | None:
-    """One for each of `pairs`, if the flags give any. fairseq names a pair main:en-de."""
+    """Return the weight of each of `pairs`, if the flags give any. fairseq writes main:en-de."""
     path, listed = options.sampling_weights_from_file, options.sampling_weights
     if path:
         try:

@@ -1,36 +1,50 @@
 """The loss, the optimiser and its schedule, precision and clipping."""
 
 import math
-import pkgutil
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from seqtrain.config.options import Options, flag_of, option, unused_under
+from seqtrain.config.conditions import Condition, any_of, choice
+from seqtrain.config.declarations import no_op, option
+from seqtrain.config.devices import FULLY_SHARDED, USE_ZERO_SHARDING
+from seqtrain.config.effects import Effect
+from seqtrain.config.options import Options
 from seqtrain.config.parser import integers, mapping, number_pair, numbers
 from seqtrain.errors import InputError
+from seqtrain.imports import modules_in
 
 CROSS_ENTROPIES = ("cross_entropy", "label_smoothed_cross_entropy")
 
 
-def _built_in_criterions() -> list[str]:
-    """Each module of train/criterions is one. They need torch, so they are only listed here."""
-    modules = pkgutil.iter_modules([str(Path(__file__).parents[1] / "train" / "criterions")])
-    return sorted({*CROSS_ENTROPIES, *(module.name for module in modules)})
+CRITERIONS = sorted({*CROSS_ENTROPIES, *modules_in("train/criterions")})
+"""The choices of --criterion. `register_criterion` adds to them."""
+
+_IDENTIFYING = Effect.LEARNING | Effect.IDENTITY
 
 
-CRITERIONS = _built_in_criterions()
-"""What --criterion chooses from. `register_criterion` adds to it."""
+def _optimizer(*names: str) -> Condition:
+    return choice("optimizer", *names)
+
+
+def _scheduler(*names: str) -> Condition:
+    return choice("lr_scheduler", *names)
 
 
 @dataclass(kw_only=True)
 class CriterionOptions(Options):
     """Loss."""
 
-    criterion: str = option("cross_entropy", "the loss", choices=CRITERIONS)
+    affects = Effect.LEARNING
+
+    criterion: str = option("cross_entropy", "the loss", choices=CRITERIONS, affects=_IDENTIFYING)
     label_smoothing: float = option(
-        0.0, "share of the label's probability spread over the other tokens", at_least=0, below=1
+        0.0,
+        "share of the label's probability spread over the other tokens",
+        at_least=0,
+        below=1,
+        affects=_IDENTIFYING,
+        needs=choice("criterion", "label_smoothed_cross_entropy"),
     )
     sentence_avg: bool = option(False, "divide the loss by sentences instead of tokens")
     rdrop_alpha: float = option(
@@ -38,100 +52,129 @@ class CriterionOptions(Options):
         "run each batch twice under different dropout, and pull the two predictions together "
         "with this weight (R-Drop); 0: one pass",
         at_least=0,
+        needs=choice("criterion", *CROSS_ENTROPIES),
     )
     report_accuracy: bool = option(
-        False, "also report the percentage of target tokens that the model ranks first"
+        False,
+        "also report the percentage of target tokens that the model ranks first",
+        needs=choice("criterion", *CROSS_ENTROPIES),
     )
     ignore_prefix_size: int = option(
-        0, "leave each target's first N tokens out of the loss and the accuracy", at_least=0
+        0,
+        "leave each target's first N tokens out of the loss and the accuracy",
+        at_least=0,
+        needs=choice("criterion", *CROSS_ENTROPIES),
     )
 
     @property
     def smoothing(self) -> float:
-        """A value that a recipe or a stored run left behind counts only under its criterion."""
-        counts = self.criterion == "label_smoothed_cross_entropy" or "label_smoothing" in self.given
-        return self.label_smoothing if counts else 0.0
-
-    def unused(self) -> dict[str, InputError]:
-        users: dict[str, tuple[str, ...]] = {}
-        if self.label_smoothing:
-            users["label_smoothing"] = ("label_smoothed_cross_entropy",)
-        for name in ("rdrop_alpha", "report_accuracy", "ignore_prefix_size"):
-            if getattr(self, name):
-                users[name] = CROSS_ENTROPIES
-        return unused_under("--criterion", self.criterion, users)
+        """The label smoothing in effect. A recipe may set one beside another criterion."""
+        return self.label_smoothing if self.is_used("label_smoothing") else 0.0
 
 
 @dataclass(kw_only=True)
 class OptimizerOptions(Options):
     """Optimiser."""
 
+    affects = Effect.LEARNING
+
     optimizer: Literal["adam", "sgd", "nag", "adagrad", "adafactor", "muon"] = option(
-        "adam", "muon takes the layers' matrices and leaves the rest to adam"
+        "adam",
+        "the optimiser; muon updates the layers' matrices, and leaves the other parameters to adam",
+        affects=_IDENTIFYING,
     )
     lr: list[float] = option(
         [0.25],
-        "learning rate; with --lr-scheduler fixed, a list gives one an epoch",
+        "learning rate; with --lr-scheduler fixed, a list gives one for each epoch",
         aliases=["--learning-rate"],
         parse=numbers,
         metavar="X[,X...]",
         at_least=0,
+        affects=_IDENTIFYING,
+        needs=Condition(
+            "a learning rate that Adafactor does not set itself",
+            ("relative_step",),
+            lambda settings: not settings.relative_step,
+        ),
+        advice="Leave out --lr or --relative-step.",
     )
     update_freq: list[int] = option(
         [1],
-        "batches that each worker adds up for an update; a list gives one an epoch",
+        "batches that each worker accumulates for an update; a list gives one for each epoch",
         parse=integers,
         metavar="N[,N...]",
         at_least=1,
         at_most=1_000_000,
+        affects=Effect.DEVICE_FIT,
     )
-    weight_decay: float = option(0.0, "weight decay", aliases=["--wd"], at_least=0)
+    weight_decay: float = option(
+        0.0, "weight decay", aliases=["--wd"], at_least=0, affects=_IDENTIFYING
+    )
     adam_betas: list[float] = option(
-        [0.9, 0.999], "Adam's betas", parse=number_pair, metavar="PAIR", at_least=0, below=1
+        [0.9, 0.999],
+        "Adam's betas",
+        parse=number_pair,
+        metavar="PAIR",
+        at_least=0,
+        below=1,
+        needs=_optimizer("adam", "muon"),
     )
-    adam_eps: float = option(1e-8, "Adam's epsilon", above=0)
+    adam_eps: float = option(1e-8, "Adam's epsilon", above=0, needs=_optimizer("adam", "muon"))
     momentum: float | None = option(
-        None, "momentum (default: 0 for sgd, 0.99 for nag, 0.95 for muon)", at_least=0, below=1
+        None,
+        "momentum (default: 0 for sgd, 0.99 for nag, 0.95 for muon)",
+        at_least=0,
+        below=1,
+        needs=_optimizer("sgd", "nag", "muon"),
     )
-    muon_lr: float = option(0.01, "Muon's rate when the schedule is at --lr", at_least=0)
+    muon_lr: float = option(
+        0.01,
+        "Muon's learning rate when the schedule is at --lr",
+        at_least=0,
+        needs=_optimizer("muon"),
+    )
     muon_steps: int = option(
-        5, "Newton-Schulz steps of Muon: Jordan's 5, or 3 steeper ones that cost less"
+        5,
+        "Newton-Schulz steps of Muon: Jordan's 5, or 3 steeper ones that cost less",
+        needs=_optimizer("muon"),
     )
     adafactor_eps: list[float] = option(
         [1e-30, 1e-3],
         "Adafactor's floors for the squared gradient and the parameter's scale",
         parse=number_pair,
         metavar="PAIR",
+        needs=_optimizer("adafactor"),
     )
-    clip_threshold: float = option(1.0, "Adafactor's limit on an update's RMS", above=0)
-    decay_rate: float = option(-0.8, "exponent of Adafactor's second-moment decay", at_most=0)
-    beta1: float | None = option(None, "gives Adafactor a first moment", at_least=0, below=1)
-    scale_parameter: bool = option(False, "Adafactor scales the rate by the parameter's RMS")
-    relative_step: bool = option(False, "Adafactor sets its own rate from the step count")
-    warmup_init: bool = option(False, "that rate begins with a warm-up")
+    clip_threshold: float = option(
+        1.0, "Adafactor's limit on an update's RMS", above=0, needs=_optimizer("adafactor")
+    )
+    decay_rate: float = option(
+        -0.8,
+        "exponent of Adafactor's second-moment decay",
+        at_most=0,
+        needs=_optimizer("adafactor"),
+    )
+    beta1: float | None = option(
+        None, "gives Adafactor a first moment", at_least=0, below=1, needs=_optimizer("adafactor")
+    )
+    scale_parameter: bool = option(
+        False,
+        "Adafactor scales the learning rate by the parameter's RMS",
+        needs=_optimizer("adafactor"),
+    )
+    relative_step: bool = option(
+        False,
+        "Adafactor sets its own learning rate from the step count",
+        needs=_optimizer("adafactor"),
+    )
+    warmup_init: bool = option(
+        False, "Adafactor's own learning rate begins with a warm-up", needs="relative_step"
+    )
 
     def batches_per_update(self, epoch: int) -> int:
         return self.update_freq[min(epoch, len(self.update_freq)) - 1]
 
-    def unused(self) -> dict[str, InputError]:
-        adafactor = ("adafactor_eps", "clip_threshold", "decay_rate", "beta1", "scale_parameter")
-        users: dict[str, tuple[str, ...]] = {
-            "adam_betas": ("adam", "muon"),
-            "adam_eps": ("adam", "muon"),
-            "momentum": ("sgd", "nag", "muon"),
-            **dict.fromkeys(("muon_lr", "muon_steps"), ("muon",)),
-            **dict.fromkeys((*adafactor, "relative_step", "warmup_init"), ("adafactor",)),
-        }
-        unused = unused_under("--optimizer", self.optimizer, users)
-        if self.relative_step:
-            unused["lr"] = InputError(
-                "--relative-step sets the learning rate itself.", "Leave out --lr."
-            )
-        return unused
-
     def check(self) -> None:
-        if self.warmup_init and not self.relative_step:
-            raise InputError("--warmup-init needs --relative-step.")
         if self.muon_steps not in (3, 5):
             raise InputError(f"--muon-steps is {self.muon_steps}, but must be 3 or 5.")
         if self.optimizer == "muon" and not self.lr[0]:
@@ -142,28 +185,54 @@ class OptimizerOptions(Options):
 class EmaOptions(Options):
     """Moving average of the weights."""
 
-    store_ema: bool = option(
-        False, "keep one in the checkpoints; `seqtrain average --ema` makes a model of it"
-    )
-    ema_decay: float = option(0.9999, "the share of it that an update keeps", at_least=0, below=1)
-    ema_start_update: int = option(0, "before this update it equals the weights", at_least=0)
-    ema_update_freq: int = option(1, "move it only at every Nth update", at_least=1)
-    ema_fp32: bool = option(False, "no effect: it is always fp32")
+    affects = Effect.NONE
 
-    def check(self) -> None:
-        for name in ("ema_decay", "ema_start_update", "ema_update_freq"):
-            if name in self.given and not self.store_ema:
-                raise InputError(f"{flag_of(name)} needs --store-ema.")
+    store_ema: bool = option(
+        False,
+        "keep a moving average in the checkpoints; `seqtrain average --ema` makes a model of it",
+    )
+    ema_decay: float = option(
+        0.9999,
+        "the share of the average that each update keeps",
+        at_least=0,
+        below=1,
+        needs="store_ema",
+    )
+    ema_start_update: int = option(
+        0, "the average equals the weights before this update", at_least=0, needs="store_ema"
+    )
+    ema_update_freq: int = option(
+        1, "update the average only every N updates", at_least=1, needs="store_ema"
+    )
+    ema_fp32: bool = no_op(False, "the average is always fp32")
 
 
 @dataclass(kw_only=True)
 class StopOptions(Options):
     """When to stop."""
 
-    max_epoch: int = option(0, "stop after this epoch; 0: never", aliases=["--me"], at_least=0)
-    max_update: int = option(0, "stop after this update; 0: never", aliases=["--mu"], at_least=0)
+    affects = Effect.NONE
+
+    max_epoch: int = option(
+        0,
+        "stop after this epoch; 0: never",
+        aliases=["--me"],
+        at_least=0,
+        replaces=["max_update"],
+        affects=Effect.LENGTH,
+    )
+    max_update: int = option(
+        0,
+        "stop after this update; 0: never",
+        aliases=["--mu"],
+        at_least=0,
+        replaces=["max_epoch"],
+        affects=Effect.LENGTH,
+    )
     stop_time_hours: float = option(0.0, "stop after this long in all; 0: never", at_least=0)
-    stop_min_lr: float = option(-1.0, "stop before an epoch once the rate has fallen this low")
+    stop_min_lr: float = option(
+        -1.0, "stop before an epoch once the learning rate has fallen this low"
+    )
     patience: int = option(-1, "stop after this many validations without gain; -1: never")
 
 
@@ -180,7 +249,15 @@ SchedulerName = Literal[
     "manual",
 ]
 _WITH_MIN_LR = ("cosine", "step")
-_WITHOUT_WARMUP_UPDATES = ("tri_stage", "triangular", "manual")
+_WITH_WARMUP_UPDATES = (
+    "fixed",
+    "inverse_sqrt",
+    "cosine",
+    "polynomial_decay",
+    "reduce_lr_on_plateau",
+    "hold_decay",
+    "step",
+)
 _TRI_STAGE_LENGTHS = ("warmup_steps", "hold_steps", "decay_steps")
 
 
@@ -210,68 +287,164 @@ def rate_spans(rates: dict[str, Any]) -> list[RateSpan]:
 class ScheduleOptions(OptimizerOptions, StopOptions):
     """Learning rate schedule."""
 
+    affects = Effect.LEARNING
+
     lr_scheduler: SchedulerName = option(
-        "fixed", "hold_decay warms up, holds, and falls linearly to the run's end"
+        "fixed",
+        "the learning rate schedule; hold_decay warms up, holds, and falls linearly to the run's "
+        "end",
+        affects=_IDENTIFYING,
     )
     warmup_updates: int | None = option(
-        None, "updates of warm-up (default: 4000 for inverse_sqrt, else 0)", at_least=0
+        None,
+        "updates of warm-up (default: 4000 for inverse_sqrt, else 0)",
+        at_least=0,
+        affects=_IDENTIFYING,
+        needs=_scheduler(*_WITH_WARMUP_UPDATES),
+        advice="Leave it out. tri_stage has --warmup-steps.",
     )
-    warmup_init_lr: float = option(-1.0, "the rate at which warm-up starts; below 0: the lowest")
-    lr_shrink: float = option(0.1, "factor of each annealing step, cycle or plateau")
-    force_anneal: int | None = option(None, "fixed: shrink from this epoch on", aliases=["--fa"])
+    warmup_init_lr: float = option(
+        -1.0,
+        "the learning rate at which the warm-up starts; below 0 means the schedule's lowest",
+        needs=_scheduler("inverse_sqrt", "cosine", "reduce_lr_on_plateau", "step"),
+    )
+    lr_shrink: float = option(
+        0.1,
+        "factor of each annealing step, cycle or plateau",
+        needs=_scheduler("fixed", "cosine", "reduce_lr_on_plateau", "triangular"),
+    )
+    force_anneal: int | None = option(
+        None, "fixed: shrink from this epoch on", aliases=["--fa"], needs=_scheduler("fixed")
+    )
     min_lr: float | None = option(
-        None, "cosine, step: the lowest rate (default: 0); otherwise the same as --stop-min-lr"
+        None,
+        "cosine, step: the lowest learning rate (default: 0); otherwise the same as --stop-min-lr",
     )
     lr_period_updates: float = option(
-        -1.0, "cosine, triangular: first cycle's length; below 0: to --max-update, or 5000"
+        -1.0,
+        "cosine, triangular: first cycle's length; below 0: to --max-update, or 5000",
+        needs=_scheduler("cosine", "triangular"),
     )
-    t_mult: float = option(1.0, "cosine: each cycle's length over the last one's", at_least=1)
-    total_num_update: float | None = option(None, "polynomial_decay: where the decay ends", above=0)
-    end_learning_rate: float = option(0.0, "polynomial_decay, hold_decay: last rate", at_least=0)
-    power: float = option(1.0, "polynomial_decay: the exponent")
-    lr_patience: int = option(0, "reduce_lr_on_plateau: epochs without gain to bear", at_least=0)
-    lr_threshold: float = option(1e-4, "reduce_lr_on_plateau: relative gain that counts")
+    t_mult: float = option(
+        1.0,
+        "cosine: each cycle's length over the last one's",
+        at_least=1,
+        needs=_scheduler("cosine"),
+    )
+    total_num_update: float | None = option(
+        None,
+        "polynomial_decay: where the decay ends",
+        above=0,
+        needs=_scheduler("polynomial_decay"),
+        affects=Effect.LEARNING | Effect.LENGTH,
+    )
+    end_learning_rate: float = option(
+        0.0,
+        "polynomial_decay, hold_decay: the final learning rate",
+        at_least=0,
+        needs=_scheduler("polynomial_decay", "hold_decay"),
+    )
+    power: float = option(
+        1.0, "polynomial_decay: the exponent", needs=_scheduler("polynomial_decay")
+    )
+    lr_patience: int = option(
+        0,
+        "reduce_lr_on_plateau: how many epochs without a gain to wait",
+        at_least=0,
+        needs=_scheduler("reduce_lr_on_plateau"),
+    )
+    lr_threshold: float = option(
+        1e-4,
+        "reduce_lr_on_plateau: the smallest relative gain that counts",
+        needs=_scheduler("reduce_lr_on_plateau"),
+    )
     lr_decay_fraction: float = option(
-        0.6, "hold_decay: the share of the run over which the rate falls", above=0, at_most=1
+        0.6,
+        "hold_decay: the share of the run over which the learning rate falls",
+        above=0,
+        at_most=1,
+        needs=_scheduler("hold_decay"),
     )
-    warmup_steps: int = option(0, "tri_stage: updates in which the rate rises", at_least=0)
-    hold_steps: int = option(0, "tri_stage: updates in which it stays at --lr", at_least=0)
-    decay_steps: int = option(0, "tri_stage: updates in which it falls exponentially", at_least=0)
+    warmup_steps: int = option(
+        0,
+        "tri_stage: updates in which the learning rate rises",
+        at_least=0,
+        needs=_scheduler("tri_stage"),
+    )
+    hold_steps: int = option(
+        0, "tri_stage: updates in which it stays at --lr", at_least=0, needs=_scheduler("tri_stage")
+    )
+    decay_steps: int = option(
+        0,
+        "tri_stage: updates in which it falls exponentially",
+        at_least=0,
+        needs=_scheduler("tri_stage"),
+    )
     phase_ratio: list[float] | None = option(
         None,
-        "tri_stage: those three as shares of --max-update",
+        "tri_stage: the three stages as shares of --max-update",
         parse=numbers,
         metavar="X,X,X",
         at_least=0,
+        excludes=_TRI_STAGE_LENGTHS,
+        needs=_scheduler("tri_stage"),
     )
-    init_lr_scale: float = option(0.01, "tri_stage: the first rate over --lr", at_least=0)
-    final_lr_scale: float = option(0.01, "tri_stage: the last rate over --lr", above=0)
-    max_lr: float | None = option(None, "triangular: the first peak; --lr is the lowest rate")
-    shrink_min: bool = option(False, "triangular: --lr-shrink also lowers the lowest rate")
+    init_lr_scale: float = option(
+        0.01,
+        "tri_stage: the first learning rate as a share of --lr",
+        at_least=0,
+        needs=_scheduler("tri_stage"),
+    )
+    final_lr_scale: float = option(
+        0.01,
+        "tri_stage: the last learning rate as a share of --lr",
+        above=0,
+        needs=_scheduler("tri_stage"),
+    )
+    max_lr: float | None = option(
+        None,
+        "triangular: the first peak; --lr is the lowest learning rate",
+        advice="cosine falls from --lr to --min-lr, so give the highest rate as --lr.",
+        needs=_scheduler("triangular"),
+    )
+    shrink_min: bool = option(
+        False, "triangular: --lr-shrink also lowers the lowest rate", needs=_scheduler("triangular")
+    )
     lr_decay_period: int = option(
-        25_000, "step: updates between two decays", aliases=["--lr-deacy-period"], at_least=1
+        25_000,
+        "step: updates between two decays",
+        aliases=["--lr-deacy-period"],
+        at_least=1,
+        needs=_scheduler("step"),
     )
-    lr_decay: float = option(0.5, "step: the factor of each decay", at_least=0, at_most=1)
+    lr_decay: float = option(
+        0.5, "step: the factor of each decay", at_least=0, at_most=1, needs=_scheduler("step")
+    )
     epoch2lr: dict[str, Any] = option(
         {},
         """manual: rates from these epochs on, such as '{"1": 0.001, "10": 0.0005}'""",
         parse=mapping,
         metavar="JSON",
+        needs=_scheduler("manual"),
     )
     update2lr: dict[str, Any] = option(
-        {}, "manual: the same by finished updates, which wins", parse=mapping, metavar="JSON"
+        {},
+        "manual: learning rates from these updates on; it overrides --epoch2lr",
+        parse=mapping,
+        metavar="JSON",
+        needs=_scheduler("manual"),
     )
 
     @property
     def stage_lengths(self) -> list[int]:
-        """Of tri_stage's warm-up, hold and decay."""
+        """The updates in tri_stage's warm-up, hold and decay."""
         if self.phase_ratio is None:
             return [self.warmup_steps, self.hold_steps, self.decay_steps]
         return [int(self.max_update * share) for share in self.phase_ratio]
 
     @property
     def warmup(self) -> int:
-        if self.lr_scheduler in _WITHOUT_WARMUP_UPDATES:
+        if self.lr_scheduler not in _WITH_WARMUP_UPDATES:
             return self.stage_lengths[0] if self.lr_scheduler == "tri_stage" else 0
         if self.warmup_updates is None:
             return 4000 if self.lr_scheduler == "inverse_sqrt" else 0
@@ -282,36 +455,6 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
         if self.min_lr is None or self.lr_scheduler in _WITH_MIN_LR:
             return self.stop_min_lr
         return self.min_lr
-
-    def unused(self) -> dict[str, InputError]:
-        users: dict[str, tuple[str, ...]] = {
-            "warmup_init_lr": ("inverse_sqrt", "cosine", "reduce_lr_on_plateau", "step"),
-            "lr_shrink": ("fixed", "cosine", "reduce_lr_on_plateau", "triangular"),
-            "force_anneal": ("fixed",),
-            "end_learning_rate": ("polynomial_decay", "hold_decay"),
-            "lr_decay_fraction": ("hold_decay",),
-            "lr_period_updates": ("cosine", "triangular"),
-            "t_mult": ("cosine",),
-            **dict.fromkeys((*_TRI_STAGE_LENGTHS, "phase_ratio"), ("tri_stage",)),
-            **dict.fromkeys(("init_lr_scale", "final_lr_scale"), ("tri_stage",)),
-            **dict.fromkeys(("max_lr", "shrink_min"), ("triangular",)),
-            **dict.fromkeys(("lr_decay_period", "lr_decay"), ("step",)),
-            **dict.fromkeys(("epoch2lr", "update2lr"), ("manual",)),
-            **dict.fromkeys(("total_num_update", "power"), ("polynomial_decay",)),
-            **dict.fromkeys(("lr_patience", "lr_threshold"), ("reduce_lr_on_plateau",)),
-        }
-        unused = unused_under("--lr-scheduler", self.lr_scheduler, users)
-        if self.lr_scheduler == "cosine":  # as fairseq had it until 0.10
-            unused["max_lr"] = InputError(
-                "--max-lr means nothing with --lr-scheduler cosine.",
-                "That falls from --lr to --min-lr. Give the highest rate as --lr.",
-            )
-        if self.lr_scheduler in _WITHOUT_WARMUP_UPDATES:
-            unused["warmup_updates"] = InputError(
-                f"--warmup-updates means nothing with --lr-scheduler {self.lr_scheduler}.",
-                "Leave it out. tri_stage has --warmup-steps.",
-            )
-        return unused
 
     def check(self) -> None:
         kind = self.lr_scheduler
@@ -338,11 +481,9 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
             raise InputError("--lr-scheduler manual needs --epoch2lr or --update2lr.")
 
     def _check_stages(self) -> None:
-        if (shares := self.phase_ratio) is not None:
-            if len(shares) != 3 or not math.isclose(sum(shares), 1):
-                raise InputError("--phase-ratio takes three shares that add up to 1.")
-            if any(getattr(self, name) for name in _TRI_STAGE_LENGTHS):
-                raise InputError("--phase-ratio replaces --warmup-steps and the other two lengths.")
+        shares = self.phase_ratio
+        if shares is not None and (len(shares) != 3 or not math.isclose(sum(shares), 1)):
+            raise InputError("--phase-ratio takes three shares that add up to 1.")
         if not any(self.stage_lengths):
             raise InputError(
                 "--lr-scheduler tri_stage does not know how long its stages are.",
@@ -359,13 +500,11 @@ PRECISION_SWITCHES = {
     "bf16": "bf16",
     "memory_efficient_bf16": "bf16",
 }
-_DIFFERENT_FORMATS = ("the precision flags ask for different formats.", "Give only one of them.")
-_LOSS_SCALE_OPTIONS = (
-    "fp16_init_scale",
-    "fp16_scale_window",
-    "fp16_scale_tolerance",
-    "min_loss_scale",
-    "threshold_loss_scale",
+_PRECISION_FLAGS = ("precision", *PRECISION_SWITCHES)
+_HAS_LOSS_SCALE = Condition(
+    "--fp16, as the other formats have no loss scale",
+    _PRECISION_FLAGS,
+    lambda settings: settings.requested_format in ("fp16", "auto"),
 )
 
 
@@ -373,32 +512,71 @@ _LOSS_SCALE_OPTIONS = (
 class PrecisionOptions(Options):
     """Precision."""
 
+    affects = Effect.DEVICE_FIT
+
     precision: Literal["fp32", "bf16", "fp16", "auto"] = option(
-        "fp32", "the model's format; auto takes the fastest that is safe on the hardware"
+        "fp32",
+        "the model's format; auto takes the fastest that is safe on the hardware",
+        replaces=_PRECISION_FLAGS,
     )
-    bf16: bool = option(False, "a bf16 model with fp32 master weights")
-    fp16: bool = option(False, "an fp16 model with fp32 master weights and a dynamic loss scale")
-    memory_efficient_bf16: bool = option(False, "--bf16 without masters, rounding stochastically")
-    memory_efficient_fp16: bool = option(False, "--fp16 without masters")
-    amp: bool = option(False, "an fp32 model under autocast: to fp16, or with --bf16 to bf16")
+    bf16: bool = option(False, "a bf16 model with fp32 master weights", replaces=_PRECISION_FLAGS)
+    fp16: bool = option(
+        False,
+        "an fp16 model with fp32 master weights and a dynamic loss scale",
+        replaces=_PRECISION_FLAGS,
+    )
+    memory_efficient_bf16: bool = option(
+        False,
+        "--bf16 without master weights, with stochastic rounding",
+        replaces=_PRECISION_FLAGS,
+        excludes=FULLY_SHARDED,
+        advice=USE_ZERO_SHARDING,
+    )
+    memory_efficient_fp16: bool = option(
+        False,
+        "--fp16 without master weights",
+        replaces=_PRECISION_FLAGS,
+        excludes=FULLY_SHARDED,
+        advice=USE_ZERO_SHARDING,
+    )
+    amp: bool = option(
+        False,
+        "an fp32 model under autocast: to fp16, or with --bf16 to bf16",
+        replaces=_PRECISION_FLAGS,
+        excludes=("memory_efficient_bf16", "memory_efficient_fp16"),
+    )
     fp16_init_scale: float = option(
-        128.0, "the first loss scale", aliases=["--amp-init-scale"], above=0, at_most=1e30
+        128.0,
+        "the first loss scale",
+        aliases=["--amp-init-scale"],
+        above=0,
+        at_most=1e30,
+        needs=_HAS_LOSS_SCALE,
     )
     fp16_scale_window: int | None = option(
         None,
         "clean updates before the scale doubles (default: 16384 over the batches of an update)",
         aliases=["--amp-scale-window"],
         at_least=1,
+        needs=_HAS_LOSS_SCALE,
     )
     fp16_scale_tolerance: float = option(
-        0.0, "share of steps that may overflow before the scale halves", at_least=0, at_most=1
+        0.0,
+        "share of steps that may overflow before the scale halves",
+        at_least=0,
+        at_most=1,
+        needs=_HAS_LOSS_SCALE,
     )
-    min_loss_scale: float = option(1e-4, "give up when the scale falls this low", at_least=0)
-    threshold_loss_scale: float | None = option(None, "never halve the scale below this", above=0)
+    min_loss_scale: float = option(
+        1e-4, "give up when the scale falls this low", at_least=0, needs=_HAS_LOSS_SCALE
+    )
+    threshold_loss_scale: float | None = option(
+        None, "never halve the scale below this", above=0, needs=_HAS_LOSS_SCALE
+    )
 
     @property
     def requested_format(self) -> str:
-        """fp32, bf16, fp16 or auto."""
+        """The format that the flags ask for: fp32, bf16, fp16 or auto."""
         formats = self._switched_formats()
         if formats:
             return min(formats)
@@ -414,49 +592,58 @@ class PrecisionOptions(Options):
             {self.precision} if "precision" in self.given else set()
         )
         if len(formats) > 1 or (self.amp and "fp32" in formats):
-            raise InputError(*_DIFFERENT_FORMATS)
-        if self.amp and (self.memory_efficient_bf16 or self.memory_efficient_fp16):
-            raise InputError(
-                "--amp keeps fp32 weights, which --memory-efficient-* does without.", "Choose one."
-            )
-
-    def unused(self) -> dict[str, InputError]:
-        chosen, unused = self.requested_format, {}
-        if self._switched_formats() - {self.precision}:
-            unused["precision"] = InputError(*_DIFFERENT_FORMATS)
-        for name in _LOSS_SCALE_OPTIONS if chosen in ("fp32", "bf16") else ():
-            unused[name] = InputError(
-                f"{flag_of(name)} means nothing in {chosen}, which has no loss scale.",
-                "Leave it out, or use --fp16.",
-            )
-        return unused
+            problem = "the precision flags ask for different formats."
+            raise InputError(problem, "Give only one of them.")
 
 
 @dataclass(kw_only=True)
 class ClipOptions(Options):
     """Gradient clipping."""
 
+    affects = Effect.LEARNING
+
     clip_norm: float = option(0.0, "limit on the whole gradient's L2 norm; 0: none", at_least=0)
-    clip_tensor_norm: float | None = option(None, "limit on each tensor's gradient norm", above=0)
-    clip_tensor_norm_type: Literal["l1", "l2"] = option("l2", "that norm")
-    clip_tensor_relative: bool = option(False, "multiply that limit by the parameter's own norm")
-    clip_tensor_floor: float = option(1e-3, "the least that a parameter's norm counts as", above=0)
+    clip_tensor_norm: float | None = option(
+        None,
+        "limit on each tensor's gradient norm",
+        above=0,
+        excludes="clip_tensor_value",
+        advice="They are two ways to clip a tensor. Choose one; --clip-norm goes with both.",
+    )
+    clip_tensor_norm_type: Literal["l1", "l2"] = option(
+        "l2", "the norm of --clip-tensor-norm", needs=any_of("clip_tensor_norm", "log_norm_ratio")
+    )
+    clip_tensor_relative: bool = option(
+        False, "multiply --clip-tensor-norm by the parameter's own norm", needs="clip_tensor_norm"
+    )
+    clip_tensor_floor: float = option(
+        1e-3,
+        "the least that a parameter's norm counts as",
+        above=0,
+        needs=any_of("clip_tensor_relative", "log_norm_ratio"),
+    )
     clip_tensor_value: list[float] | None = option(
         None, "clamp each element of the gradient", nargs=2, metavar=("MIN", "MAX")
     )
-    clip_tensor_include: list[str] = option([], "clip only these tensors", metavar="GLOB")
-    clip_tensor_exclude: list[str] = option([], "never clip these tensors", metavar="GLOB")
+    clip_tensor_include: list[str] = option(
+        [],
+        "clip only these tensors",
+        metavar="GLOB",
+        needs=any_of("clip_tensor_norm", "clip_tensor_value", "log_norm_ratio"),
+    )
+    clip_tensor_exclude: list[str] = option(
+        [],
+        "never clip these tensors",
+        metavar="GLOB",
+        needs=any_of("clip_tensor_norm", "clip_tensor_value", "log_norm_ratio"),
+    )
     log_norm_ratio: bool = option(
-        False, "record each tensor's gradient norm over its parameter norm, before clipping"
+        False,
+        "record each tensor's gradient norm over its parameter norm, before clipping",
+        affects=Effect.NONE,
     )
 
     def check(self) -> None:
-        by_norm, by_value = self.clip_tensor_norm is not None, self.clip_tensor_value is not None
-        if by_norm and by_value:
-            raise InputError(
-                "--clip-tensor-norm and --clip-tensor-value are two ways to clip a tensor.",
-                "Choose one; either composes with --clip-norm.",
-            )
         if self.clip_tensor_value is not None:
             low, high = self.clip_tensor_value
             if not low <= 0 <= high or low == high:
@@ -464,16 +651,6 @@ class ClipOptions(Options):
                     f"--clip-tensor-value {low:g} {high:g} is not a range around 0.",
                     "Give MIN <= 0 <= MAX, so that a zero gradient stays zero.",
                 )
-        ratios = self.log_norm_ratio
-        for name, is_used, needed in (
-            ("clip_tensor_relative", by_norm, "--clip-tensor-norm"),
-            ("clip_tensor_norm_type", by_norm or ratios, "--clip-tensor-norm"),
-            ("clip_tensor_floor", self.clip_tensor_relative or ratios, "--clip-tensor-relative"),
-            ("clip_tensor_include", by_norm or by_value or ratios, "--clip-tensor-norm or -value"),
-            ("clip_tensor_exclude", by_norm or by_value or ratios, "--clip-tensor-norm or -value"),
-        ):
-            if name in self.given and getattr(self, name) and not is_used:
-                raise InputError(f"{flag_of(name)} needs {needed}.")
 
 
 @dataclass(kw_only=True)

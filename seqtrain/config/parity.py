@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from seqtrain.config.declarations import REQUIRED, declarations, option
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.metrics import ReportOptions, ToleranceOptions
-from seqtrain.config.options import REQUIRED, Options, declarations, option
+from seqtrain.config.options import Options
 from seqtrain.errors import InputError
 
 PICTURE_FORMATS = ("png", "svg", "html")
@@ -18,9 +19,12 @@ class CompareSettings(ToleranceOptions, ReportOptions):
     """Compare two runs, or two checkpoints; exit 3 if they differ."""
 
     a: str = option(
-        REQUIRED, "a save directory, a record, a fairseq JSON log or a checkpoint", positional=True
+        REQUIRED,
+        "a save directory, a metrics file, a fairseq JSON log or a checkpoint",
+        positional=True,
+        path="A",
     )
-    b: str = option(REQUIRED, "the other", positional=True)
+    b: str = option(REQUIRED, "the run or checkpoint to compare it with", positional=True, path="B")
     first_update: int | None = option(None, "leave out the updates before this one", at_least=1)
     last_update: int | None = option(
         None, "leave out the updates after this one, which both runs must reach", at_least=1
@@ -39,9 +43,12 @@ class PlotSettings(Options):
     """Draw the curves of runs."""
 
     runs: list[str] = option(
-        REQUIRED, "save directories, records or fairseq JSON logs", positional=True, metavar="RUN"
+        REQUIRED,
+        "save directories, metrics files or fairseq JSON logs",
+        positional=True,
+        path="RUN",
     )
-    output: str = option(REQUIRED, "a .png, .svg or .html file", metavar="FILE", aliases=("-o",))
+    output: str = option(REQUIRED, "a .png, .svg or .html file", path="FILE", aliases=("-o",))
     metric: list[str] = option(
         [],
         "the panels: lr, gnorm, wps, difference, or a validation metric such as loss or chrf, "
@@ -93,10 +100,10 @@ class CheckSettings(ToleranceOptions, ReportOptions):
     --max-update or --max-epoch.
     """
 
-    data: str | None = option(None, "data directory", positional=True)
+    data: str | None = option(None, "data directory", positional=True, path="DATA")
     across: str = option(REQUIRED, f"the set-ups. {SYNTAX}", metavar="SETUP,SETUP,...")
     save_dir: str | None = option(
-        None, "keep each set-up's log and record in a new folder here", metavar="DIR"
+        None, "keep each set-up's log and metrics file in a new folder here", path="DIR"
     )
 
     @property

@@ -13,17 +13,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
+from seqtrain.config.conditions import flag_of
+from seqtrain.config.declarations import REQUIRED, Declaration, by_name, declarations, names_in
 from seqtrain.config.fairseq import advice_for, ignored_flags
 from seqtrain.config.fairseq_families import FAMILY_OF_FLAG, SCOPE
-from seqtrain.config.options import (
-    REQUIRED,
-    Declaration,
-    GroupT,
-    Options,
-    declarations,
-    flag_of,
-    names_in,
-)
+from seqtrain.config.options import GroupT, Options
 from seqtrain.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -55,7 +49,7 @@ def number(word: str) -> float:
 
 
 def _items(word: str) -> list[str]:
-    """The parts of `1,2`, `(1, 2)` or `[1, 2]`."""
+    """Split `1,2`, `(1, 2)` or `[1, 2]` into its items."""
     return word.strip().strip("()[]").rstrip(", ").split(",")
 
 
@@ -75,7 +69,7 @@ def number_pair(word: str) -> list[float]:
 
 
 def mapping(word: str) -> dict[str, Any]:
-    """A JSON object, or the Python literal that fairseq's --model-overrides takes."""
+    """Read a JSON object, or the Python literal that fairseq's --model-overrides takes."""
     try:
         value = json.loads(word)
     except ValueError:
@@ -93,6 +87,7 @@ READERS: dict[Any, Callable[[str], Any]] = {
     int: integer,
     float: number,
 }
+_NEGATIVE_NUMBER = re.compile(r"-\.?\d")
 _DASHES = "-–—"  # word processors turn two hyphens into one of the others
 
 
@@ -107,12 +102,12 @@ class _Ignore(argparse.Action):
 
 
 def parse(settings: type[GroupT], argv: Sequence[str], command: str) -> GroupT:
-    """Checked settings from the words after `seqtrain COMMAND`."""
+    """Read and check the words after `seqtrain COMMAND`."""
     return build(settings, parse_given(settings, argv, command))
 
 
 def build(settings: type[GroupT], given: Mapping[str, Any]) -> GroupT:
-    """Checked settings: what the user gave, over the declared defaults."""
+    """Return checked settings, with the user's values in place of the declared defaults."""
     required = (d for d in declarations(settings) if d.default is REQUIRED)
     if missing := [declaration.flag for declaration in required if declaration.name not in given]:
         raise InputError(f"this command needs {' and '.join(missing)}.", "See its --help.")
@@ -122,10 +117,12 @@ def build(settings: type[GroupT], given: Mapping[str, Any]) -> GroupT:
 
 
 def parse_given(settings: type, argv: Sequence[str], command: str) -> dict[str, Any]:
-    """Just the options that the command line holds, by name."""
+    """Return only the options that the command line sets, by name."""
     parser = make_parser(settings, command)
     words = _with_dashes(argv)
     _refuse_unknown_flags(settings, words, command)
+    # argparse takes -1e-3 for a flag. With a space before it, it is a value.
+    words = [f" {word}" if _NEGATIVE_NUMBER.match(word) else word for word in words]
     given = vars(parser.parse_intermixed_args(words))
     return {name: value for name, value in given.items() if value is not None and value != []}
 
@@ -140,29 +137,46 @@ def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParse
         epilog="Every long flag takes dashes or underscores. --no-X and --X undo each other.",
         allow_abbrev=False,
     )
-    parser._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is a value
     groups: dict[str, Any] = {}
-    names = names_in(settings)
-    for declaration in declarations(settings):
+    for declaration in with_flags(settings):
         if declaration.group not in groups:
             groups[declaration.group] = parser.add_argument_group(declaration.group)
-        group = groups[declaration.group]
-        _add(group, declaration)
-        if is_switch(declaration) and opposite(declaration.name) not in names:
-            off = {"action": "store_false", "default": None, "help": argparse.SUPPRESS}
-            group.add_argument(flag_of(opposite(declaration.name)), dest=declaration.name, **off)
+        _add(groups[declaration.group], declaration)
     hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+    for flag, name in _off_switches(settings).items():
+        parser.add_argument(flag, dest=name, action="store_false", **hidden)
+    own = {*_listed_flags(settings), *_off_switches(settings)}
     for flag, count in ignored_flags(command).items():
-        if flag not in parser._option_string_actions:
+        if flag not in own:
             parser.add_argument(flag, action=_Ignore, nargs=count, **hidden)
     return parser
+
+
+def with_flags(settings: type) -> list[Declaration]:
+    """Return the options that a user can set on the command line."""
+    return [declaration for declaration in declarations(settings) if not declaration.spec.internal]
+
+
+def _spellings(declaration: Declaration) -> list[str]:
+    return [declaration.flag, *(alias.replace("_", "-") for alias in declaration.spec.aliases)]
+
+
+def _listed_flags(settings: type) -> list[str]:
+    flagged = (d for d in with_flags(settings) if not d.spec.positional)
+    return ["--help", *(flag for declaration in flagged for flag in _spellings(declaration))]
+
+
+def _off_switches(settings: type) -> dict[str, str]:
+    """Map each flag that turns a switch off to the name of that switch."""
+    switches = (d.name for d in with_flags(settings) if d.is_switch)
+    names = names_in(settings)
+    return {flag_of(opposite(name)): name for name in switches if opposite(name) not in names}
 
 
 def _description(settings: type[Options]) -> str:
     parts = [inspect.cleandoc(settings.__doc__ or ""), settings.examples]
     if settings.common_flags:
-        by_name = {declaration.name: declaration for declaration in declarations(settings)}
-        rows = (_summary(by_name[name]) for name in settings.common_flags)
+        rows = (_summary(by_name(settings)[name]) for name in settings.common_flags)
         parts.append("\n".join(["common flags (all are listed below):", *rows]))
     return "\n\n".join(filter(None, parts))
 
@@ -179,16 +193,12 @@ def _summary(declaration: Declaration) -> str:
 
 
 def opposite(switch: str) -> str:
-    """The name that turns a switch off, after a file or a recipe has turned it on."""
+    """Return the name that turns a switch off, after a file or a recipe has turned it on."""
     return switch.removeprefix("no_") if switch.startswith("no_") else f"no_{switch}"
 
 
-def is_switch(declaration: Declaration) -> bool:
-    return declaration.type is bool and declaration.spec.bare is None
-
-
 def word_count(declaration: Declaration) -> int | str | None:
-    """argparse's nargs. A list takes many words, unless its reader makes it from one."""
+    """Return argparse's nargs. A list takes many words, unless its reader splits one word."""
     spec = declaration.spec
     if spec.nargs is not None:
         return spec.nargs
@@ -202,8 +212,8 @@ def word_reader(declaration: Declaration) -> Callable[[str], Any]:
 
 
 def metavar_of(declaration: Declaration) -> str | tuple[str, ...]:
-    if declaration.spec.metavar:
-        return declaration.spec.metavar
+    if metavar := declaration.spec.metavar or declaration.spec.path:
+        return metavar
     if declaration.spec.positional:
         return declaration.flag
     if declaration.choices:
@@ -213,7 +223,7 @@ def metavar_of(declaration: Declaration) -> str | tuple[str, ...]:
 
 def shown_default(declaration: Declaration) -> str:
     default = declaration.default
-    if default is REQUIRED or default is None or is_switch(declaration) or default in ([], {}, ""):
+    if default is REQUIRED or default is None or declaration.is_switch or default in ([], {}, ""):
         return ""
     return ",".join(map(str, default)) if isinstance(default, list) else str(default)
 
@@ -221,8 +231,8 @@ def shown_default(declaration: Declaration) -> str:
 def _add(group: Any, declaration: Declaration) -> None:
     spec, default = declaration.spec, shown_default(declaration)
     help_text = (f"{spec.help} (default: {default})" if default else spec.help).replace("%", "%%")
-    flags = [declaration.flag, *(alias.replace("_", "-") for alias in spec.aliases)]
-    if is_switch(declaration):
+    flags = _spellings(declaration)
+    if declaration.is_switch:
         group.add_argument(
             *flags, dest=declaration.name, action="store_true", default=None, help=help_text
         )
@@ -242,6 +252,7 @@ def _add(group: Any, declaration: Declaration) -> None:
 
 def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
     def read_or_explain(word: str) -> Any:
+        word = word[1:] if word[:1] == " " and _NEGATIVE_NUMBER.match(word, 1) else word
         try:
             return read(word)
         except ValueError as error:
@@ -267,7 +278,7 @@ def _with_dashes(argv: Sequence[str]) -> list[str]:
 
 
 def _refuse_unknown_flags(settings: type, words: list[str], command: str) -> None:
-    known = make_parser(settings, command)._option_string_actions
+    known = {*_listed_flags(settings), *_off_switches(settings), *ignored_flags(command)}
     for word in words:  # argparse would read -seed as -s eed
         meant = "--" + word.partition("=")[0].lstrip(_DASHES).replace("_", "-")
         if word.startswith(tuple(_DASHES)) and not word.startswith("--") and meant in known:
@@ -285,13 +296,12 @@ def unknown_flag(
         return InputError(f"{flag} is a fairseq flag that `seqtrain {command}` lacks.", advice)
     if command in _FAIRSEQ_COMMANDS and (family := FAMILY_OF_FLAG.get(flag)):
         return InputError(f"{flag} is a fairseq flag for {family}, which seqtrain lacks.", SCOPE)
-    known = make_parser(settings, command)._option_string_actions
-    if with_plugin and "--user-dir" in known:
+    listed = _listed_flags(settings)
+    if with_plugin and "--user-dir" in [*listed, *ignored_flags(command)]:
         remedy = (
             f"A plug-in cannot add flags here. For the others, see `seqtrain {command} --help`."
         )
         return InputError(f"`seqtrain {command}` has no flag {flag}.", remedy)
-    listed = [name for name, action in known.items() if action.help != argparse.SUPPRESS]
     # fairseq takes the start of a flag for the flag.
     nearest = [name for name in listed if name.startswith(flag)]
     if len(nearest) != 1:

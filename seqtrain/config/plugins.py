@@ -12,9 +12,9 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from typing import Any
 
+from seqtrain.config.declarations import declarations
 from seqtrain.config.fairseq_plugins import fairseq_stand_in
 from seqtrain.config.model import ARCHITECTURES, Architecture, ModelOptions, architecture_defaults
-from seqtrain.config.options import declarations
 from seqtrain.errors import InputError
 
 # fairseq imports the modules in these folders, whether or not the package does.

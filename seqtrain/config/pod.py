@@ -5,19 +5,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-from seqtrain.config.options import REQUIRED, Options, flag_of, option
+from seqtrain.config.conditions import Condition
+from seqtrain.config.declarations import REQUIRED, option
+from seqtrain.config.options import Options
 from seqtrain.config.parser import build, parse_given
 from seqtrain.errors import InputError
 
 ACTIONS = ("status", "logs", "stop")
-_FOR_A_NEW_JOB = (
-    "install",
-    "install_command",
-    "env",
-    "recreate_command",
-    "max_restarts",
-    "dry_run",
-    "grace",
+_A_NEW_JOB = Condition(
+    "a command to run; it means nothing with status, logs or stop",
+    ("target",),
+    lambda settings: not settings.action,
 )
 
 
@@ -39,29 +37,49 @@ class PodSettings(Options):
     )
     zone: str | None = option(None, "the pod's zone (default: gcloud's)")
     project: str | None = option(None, "the pod's project (default: gcloud's)")
-    internal_ip: bool = option(False, "connect to the hosts' internal addresses")
+    internal_ip: bool = option(
+        False, "connect to the hosts' internal addresses", excludes="tunnel_through_iap"
+    )
     tunnel_through_iap: bool = option(
         False, "connect through Identity-Aware Proxy, with gcloud's alpha commands"
     )
-    install: bool = option(False, "first install this copy of seqtrain on every host")
+    install: bool = option(
+        False, "first install this copy of seqtrain on every host", needs=_A_NEW_JOB
+    )
     install_command: str | None = option(
-        None, "--install, by running this in the copied source tree", metavar="SHELL"
+        None,
+        "--install, by running this in the copied source tree",
+        metavar="SHELL",
+        needs=_A_NEW_JOB,
     )
     env: list[str] = option(
-        [], "an environment variable for the hosts; repeat for more", metavar="NAME=VALUE", nargs=1
+        [],
+        "an environment variable for the hosts; repeat for more",
+        metavar="NAME=VALUE",
+        nargs=1,
+        needs=_A_NEW_JOB,
     )
     recreate_command: str | None = option(
-        None, "run this here when the pod is gone, and start again", metavar="SHELL"
+        None,
+        "run this here when the pod is gone, and start again",
+        metavar="SHELL",
+        needs=_A_NEW_JOB,
     )
-    max_restarts: int = option(5, "how often to start again", at_least=0)
+    max_restarts: int = option(5, "how often to start again", at_least=0, needs=_A_NEW_JOB)
     attach: str | None = option(
         None,
         "follow this job instead of starting one; for status, logs and stop, the job that is meant",
         aliases=["--job"],
         metavar="JOB",
     )
-    follow: bool = option(False, "with logs, go on until the job ends")
-    dry_run: bool = option(False, "print the commands and run none")
+    follow: bool = option(
+        False,
+        "with logs, go on until the job ends",
+        needs=Condition(
+            "`seqtrain pod logs`", ("target",), lambda settings: settings.action == "logs"
+        ),
+    )
+    dry_run: bool = option(False, "print the commands and run none", needs=_A_NEW_JOB)
     timeout: float = option(
         1800.0,
         "longest wait for a pod to be ready or a host to be within reach;"
@@ -74,6 +92,7 @@ class PodSettings(Options):
         "time for hosts to end after one has failed, and again after SIGTERM",
         metavar="SECONDS",
         at_least=0,
+        needs=_A_NEW_JOB,
     )
     poll_interval: float = option(10.0, "pause between tries", metavar="SECONDS", at_least=0)
     command: list[str] = field(default_factory=list)
@@ -99,8 +118,6 @@ class PodSettings(Options):
             raise InputError(f"`seqtrain pod {self.tpu}` needs the pod's name.")
         if not (self.action or self.command):
             raise InputError("there is nothing to run.", "Give the command after --.")
-        if self.internal_ip and self.tunnel_through_iap:
-            raise InputError("--internal-ip and --tunnel-through-iap exclude each other.")
         for word in self.env:
             if not re.match(r"[A-Za-z_]\w*=", word, re.ASCII):
                 raise InputError(f"--env is {word!r}, but must be NAME=VALUE.")
@@ -109,15 +126,6 @@ class PodSettings(Options):
                 f"--attach is {self.attach!r}, which is no job's name.",
                 f"`seqtrain pod status {self.tpu}` prints it.",
             )
-
-    def unused(self) -> dict[str, InputError]:
-        errors = {
-            name: InputError(f"{flag_of(name)} means nothing with {self.action}.", "Leave it out.")
-            for name in (_FOR_A_NEW_JOB if self.action else ())
-        }
-        if self.action != "logs":
-            errors["follow"] = InputError("--follow works only with `seqtrain pod logs`.")
-        return errors
 
 
 def parse_pod_settings(argv: Sequence[str]) -> PodSettings:

@@ -1,14 +1,18 @@
 """From text to a data directory."""
 
+import math
 import re
 from dataclasses import dataclass
 from typing import Literal
 
+from seqtrain.config.conditions import flag_of
 from seqtrain.config.data import DatasetFormat, EncodingOptions, LanguageOptions, TokenizerOptions
+from seqtrain.config.declarations import no_op, option
+from seqtrain.config.effects import Effect
 from seqtrain.config.fairseq import PreprocessNoOpOptions
 from seqtrain.config.finetune import VocabularyOptions
 from seqtrain.config.multilingual import LanguagePairOptions
-from seqtrain.config.options import Options, flag_of, option
+from seqtrain.config.options import Options
 from seqtrain.errors import InputError
 
 CorpusFormat = Literal[
@@ -16,8 +20,6 @@ CorpusFormat = Literal[
 ]
 Flaw = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap", "malformed"]
 UNSET_VARIABLE = "Check for a shell variable that is not set."
-SPM_OPTIONS_OF_VERSION_1 = {"spm_normalization": "nmt_nfkc", "no_spm_byte_fallback": True}
-"""How a model was learned where a stored run or configuration has none of these options."""
 
 _FOR_ONE_PAIR = (
     "source_lang",
@@ -40,20 +42,40 @@ def _as_utf8(word: str) -> str:
 class CorpusOptions(EncodingOptions):
     """Parallel text."""
 
+    affects = Effect.PREPARATION
+
+    # The text is compared by its content, not by these paths.
     trainpref: list[str] = option(
         [],
         "training text: a prefix P of the files P.SRC and P.TGT, or a TSV, CSV, JSON Lines, "
         "Parquet, xlsx, TMX, XLIFF, WMT or zip file, by path or URL. Several are joined",
-        metavar="P",
+        path="P",
+        affects=Effect.NONE,
+        replaces=["data"],
     )
     validpref: list[str] = option(
-        [], "validation text; several, or P1,P2, give valid, valid1, ...", metavar="P"
+        [],
+        "validation text; several, or P1,P2, give valid, valid1, ...",
+        path="P",
+        affects=Effect.NONE,
     )
     testpref: list[str] = option(
-        [], "test text; several, or P1,P2, give test, test1, ...", metavar="P"
+        [], "test text; several, or P1,P2, give test, test1, ...", path="P", affects=Effect.NONE
     )
-    valid_size: int = option(0, "hold out this many training pairs for validation", at_least=0)
-    test_size: int = option(0, "hold out this many training pairs for testing", at_least=0)
+    valid_size: int = option(
+        0,
+        "hold out this many training pairs for validation",
+        at_least=0,
+        needs="trainpref",
+        excludes="validpref",
+    )
+    test_size: int = option(
+        0,
+        "hold out this many training pairs for testing",
+        at_least=0,
+        needs="trainpref",
+        excludes="testpref",
+    )
     corpus_format: CorpusFormat | None = option(None, "format, where a name does not tell it")
     columns: list[str] = option(
         [],
@@ -68,7 +90,9 @@ class CorpusOptions(EncodingOptions):
     quoting: bool | None = option(
         None, "whether quotes around a TSV field are a spreadsheet's, or else text", bare=True
     )
-    workers: int = option(1, "processes that tokenize a large corpus", at_least=1)
+    workers: int = option(
+        1, "processes that tokenize a large corpus", at_least=1, affects=Effect.NONE
+    )
 
     @property
     def text_by_split(self) -> dict[str, list[str]]:
@@ -79,37 +103,52 @@ class CorpusOptions(EncodingOptions):
         for name in ("trainpref", "validpref", "testpref"):
             if not all(word.strip(",") for word in getattr(self, name)):
                 raise InputError(f"--{name} has an empty name.", UNSET_VARIABLE)
-        for split, size, text in (
-            ("valid", self.valid_size, self.validpref),
-            ("test", self.test_size, self.testpref),
-        ):
-            if size and text:
-                raise InputError(f"--{split}-size and --{split}pref exclude each other.")
-            if size and not self.trainpref:
-                raise InputError(f"--{split}-size takes pairs from --trainpref, which is missing.")
 
 
 @dataclass(kw_only=True)
 class DictionaryOptions(Options):
     """Dictionaries."""
 
+    affects = Effect.PREPARATION
+
     spm_vocab_size: int | None = option(
         None,
         "learn a SentencePiece model with this many pieces, besides its 256 bytes",
         above=4,
         at_most=10_000_000,
+        excludes=(
+            "sentencepiece_model",
+            "bpe_codes",
+            "gpt2_vocab_bpe",
+            "srcdict",
+            "tgtdict",
+            "grow_vocabulary",
+            "new_pieces_for",
+            "trim_vocabulary",
+        ),
+        advice="--spm-vocab-size learns new subwords and builds their dictionary. To keep existing "
+        "ones, leave it out, and name their --sentencepiece-model.",
     )
-    spm_model_type: Literal["bpe", "unigram"] = option("bpe", "kind of model to learn")
+    spm_model_type: Literal["bpe", "unigram"] = option(
+        "bpe", "kind of model to learn", needs="spm_vocab_size"
+    )
     spm_sample_size: int = option(
-        1_000_000, "most sentences to learn it from, drawn evenly", at_least=2
+        1_000_000,
+        "most sentences to learn the model from, drawn evenly",
+        at_least=2,
+        needs="spm_vocab_size",
     )
     spm_normalization: Literal["nfc", "identity", "nmt_nfkc", "nmt_nfkc_cf"] = option(
         "nfc",
-        "what it changes besides white space: nfc composes accents, identity changes nothing, "
-        "nmt_nfkc also rewrites forms such as full-width ones, and nmt_nfkc_cf also lowers case",
+        "how the model normalises text besides white space: nfc composes accents, identity "
+        "changes nothing, nmt_nfkc also rewrites forms such as full-width ones, and nmt_nfkc_cf "
+        "also lowers case",
+        needs="spm_vocab_size",
     )
     no_spm_byte_fallback: bool = option(
-        False, "a character without a piece is unknown, instead of being spelled in bytes"
+        False,
+        "a character without a piece is unknown, instead of being spelled in bytes",
+        needs="spm_vocab_size",
     )
     spm_symbols: list[str] = option(
         [],
@@ -118,11 +157,14 @@ class DictionaryOptions(Options):
         nargs="+",
         parse=_as_utf8,
         metavar="SYMBOL",
+        needs="spm_vocab_size",
     )
-    spm_per_language: bool = option(False, "learn a model for each language, not a joint one")
+    spm_per_language: bool = option(
+        False, "learn a model for each language, not a joint one", needs="spm_vocab_size"
+    )
     joined_dictionary: bool = option(False, "one dictionary for both languages")
-    srcdict: str | None = option(None, "source dictionary to reuse", metavar="FILE")
-    tgtdict: str | None = option(None, "target dictionary to reuse", metavar="FILE")
+    srcdict: str | None = option(None, "source dictionary to reuse", path="FILE")
+    tgtdict: str | None = option(None, "target dictionary to reuse", path="FILE")
     thresholdsrc: int = option(0, "source tokens rarer than this are unknown")
     thresholdtgt: int = option(0, "target tokens rarer than this are unknown")
     nwordssrc: int = option(-1, "most entries of the source dictionary; -1 for no limit")
@@ -136,15 +178,6 @@ class DictionaryOptions(Options):
         learns_joint_model = self.spm_vocab_size is not None and not self.spm_per_language
         return self.joined_dictionary or learns_joint_model
 
-    def unused(self) -> dict[str, InputError]:
-        if self.spm_vocab_size is not None:
-            return {}
-        names = "spm_model_type", "spm_sample_size", "spm_symbols", "spm_per_language"
-        return {
-            name: InputError(f"{flag_of(name)} needs --spm-vocab-size.")
-            for name in (*names, *SPM_OPTIONS_OF_VERSION_1)
-        }
-
     def check(self) -> None:
         for symbol in self.spm_symbols:
             if not re.fullmatch(r"[^\s\u2581\ufeff]+", symbol):
@@ -156,11 +189,6 @@ class DictionaryOptions(Options):
             if _RESERVED_SYMBOL.fullmatch(symbol) or self.spm_symbols.count(symbol) > 1:
                 problem = f"--spm-symbols has {symbol!r}, which is a piece already."
                 raise InputError(problem, "Leave it out.")
-        if self.spm_vocab_size and (self.srcdict or self.tgtdict):
-            raise InputError(
-                "a SentencePiece model learned now would not fit a dictionary made before.",
-                "Replace --spm-vocab-size by the --sentencepiece-model of that dictionary.",
-            )
         if self.joined_dictionary and self.srcdict and self.tgtdict:
             raise InputError("--joined-dictionary takes one of --srcdict and --tgtdict, not both.")
 
@@ -169,12 +197,15 @@ class DictionaryOptions(Options):
 class FilterOptions(Options):
     """Filters for the training text."""
 
+    affects = Effect.PREPARATION
+
     remove: list[Literal[Flaw, "all"]] = option(
-        [], "kinds of flawed pairs to leave out; they are written to removed.tsv"
+        [], "kinds of faulty pairs to leave out; they are written to removed.tsv", needs="trainpref"
     )
     max_length_ratio: float = option(
         3.0,
-        "a pair's ratio of lengths is extreme when it is this many times off the corpus's median",
+        "a pair's length ratio counts as extreme when it is this many times above or below the "
+        "corpus's median",
         above=1,
     )
 
@@ -186,31 +217,25 @@ class FilterOptions(Options):
 class PreparationOptions(
     CorpusOptions, DictionaryOptions, VocabularyOptions, FilterOptions, TokenizerOptions
 ):
-    """All that shapes a data directory, besides its languages."""
+    """Everything that shapes a data directory, besides its languages."""
 
     def check(self) -> None:
-        applies_codes = self.bpe_codes or self.bpe not in (None, "sentencepiece")
-        if self.spm_vocab_size and (self.sentencepiece_model or applies_codes):
-            raise InputError(
-                "--spm-vocab-size learns subwords, so no other subword model can be applied.",
-                "Leave one of the two out.",
-            )
-        if self.spm_vocab_size and self.adapts_vocabulary:
-            raise InputError(
-                "--spm-vocab-size learns new subwords, so there are none to grow or trim.",
-                "Leave it out to keep the model's.",
-            )
+        if self.spm_vocab_size and self.bpe not in (None, "sentencepiece"):
+            problem = f"--spm-vocab-size learns subwords, so --bpe {self.bpe} cannot be applied."
+            raise InputError(problem, "Leave out one of them.")
 
 
 @dataclass(kw_only=True)
 class CacheOptions(Options):
     """Cache of prepared text."""
 
+    affects = Effect.NONE
+
     data_cache: str | None = option(
         None,
         "where data prepared from --trainpref is kept "
         "(default: $SEQTRAIN_DATA_CACHE or ~/.cache/seqtrain/data)",
-        metavar="DIR",
+        path="DIR",
     )
 
 
@@ -218,14 +243,14 @@ class CacheOptions(Options):
 class DestinationOptions(Options):
     """Output."""
 
-    destdir: str = option("data-bin", "data directory to write", metavar="DIR")
+    destdir: str = option("data-bin", "data directory to write", path="DIR")
     dataset_impl: DatasetFormat = option("mmap", "format of the data files")
     only_source: bool = option(False, "there is no target text")
     dict_only: bool = option(False, "write just the dictionaries")
-    seed: int = option(1, "decides which pairs are held out", at_least=0)
+    seed: int = option(1, "decides which pairs are held out", at_least=0, at_most=math.inf)
     no_progress_bar: bool = option(False, "show no progress bar on a terminal")
-    task: Literal["translation"] = option("translation", "no effect: all tasks read the same files")
-    cpu: bool = option(False, "no effect: preprocessing always runs on the CPU")
+    task: Literal["translation"] = no_op("translation", "all tasks read the same files")
+    cpu: bool = no_op(False, "preprocessing always runs on the CPU")
 
 
 @dataclass(kw_only=True)
@@ -244,7 +269,7 @@ class PreprocessSettings(
 
     @property
     def languages(self) -> list[str | None]:
-        """Those of the sides that are written."""
+        """The languages whose files are written."""
         return [self.source_lang] if self.only_source else [self.source_lang, self.target_lang]
 
     def check(self) -> None:
@@ -270,5 +295,3 @@ class PreprocessSettings(
             raise InputError("--columns names one column twice.", "Name source, then target.")
         if self.adapts_vocabulary and not self.trainpref:
             raise InputError("a vocabulary grows or is trimmed for --trainpref, which is missing.")
-        if self.remove and not self.trainpref:
-            raise InputError("--remove filters --trainpref, which is missing.")

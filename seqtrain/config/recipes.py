@@ -1,8 +1,9 @@
-"""Built-in settings for `train`: fixed ones, and those that the data or a model completes."""
+"""The recipes of `train`. `plan/recipe.py` adds the values that follow from the data."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
+from seqtrain.config.declarations import names_in
 from seqtrain.config.model import ModelOptions
 
 RecipeName = Literal["auto", "small-fast", "small-best", "base", "big", "finetune"]
@@ -31,10 +32,15 @@ _SMALL = {
 }
 _LARGE = {**_COMMON, "optimizer": "adam", "warmup_updates": 4000, "spm_vocab_size": 32000}
 
-_RATE_AT_WIDTH_512 = 1e-4
 
 RECIPES: dict[str, dict[str, Any]] = {
-    AUTO: {**_COMMON, "lr_decay_fraction": 0.8, "momentum": 0.9, "muon_steps": 3},
+    AUTO: {
+        **_COMMON,
+        "lr_decay_fraction": 0.8,
+        "momentum": 0.9,
+        "muon_steps": 3,
+        "spm_vocab_size": 8000,
+    },
     "small-fast": {
         **_SMALL,
         "encoder_layers": 3,
@@ -78,7 +84,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "label_smoothing": 0.1,
         "optimizer": "adam",
         "adam_betas": [0.9, 0.98],
-        "lr": [_RATE_AT_WIDTH_512],
+        "lr": [1e-4],
         "lr_scheduler": "reduce_lr_on_plateau",
         "lr_shrink": 0.3,
         "warmup_updates": 50,
@@ -94,82 +100,55 @@ RECIPES: dict[str, dict[str, Any]] = {
         "init_new_tokens": "mean",
     },
 }
-FINETUNE_UNVALIDATED = {
-    "lr_scheduler": "hold_decay",
-    "max_epoch": 3,
-    "patience": -1,
-    "validate_at_start": False,
-}
-"""What that recipe has instead under --disable-validation."""
+_FINETUNE_WITHOUT_VALIDATION = {"lr_scheduler": "hold_decay", "max_epoch": 3}
+RECIPE_OPTIONS = frozenset(
+    {
+        *(name for values in RECIPES.values() for name in values),
+        *(
+            "max_update",
+            "max_tokens_valid",
+            "validate_interval",
+            "sampling_temperature",
+            "lexical_init",
+        ),
+        *names_in(ModelOptions),
+    }
+)
+"""The options that a recipe may set, directly or through --arch."""
 
-# A user's choice on the left makes the recipe's values on the right moot, or clash with it.
-_DISPLACES = {
+# Given the flag on the left, a recipe leaves the options on the right at their defaults. This is
+# besides what the flag's declaration replaces and excludes.
+_YIELDS = {
     "arch": ("encoder_layers", "decoder_layers"),
-    # Whoever counts epochs expects each to be validated.
-    "max_update": ("max_epoch", "validate_interval"),
-    "max_epoch": ("max_update", "validate_interval"),
-    "patience": ("validate_interval",),
-    "max_tokens": ("max_tokens_valid",),
-    "batch_size": ("max_tokens", "max_tokens_valid", "pack"),
-    "input_shapes": ("max_tokens", "max_tokens_valid"),
-    "amp": ("precision",),
+    # A user who counts epochs expects each to be validated.
+    **dict.fromkeys(("max_update", "max_epoch", "patience"), ("validate_interval",)),
+    **dict.fromkeys(("max_tokens", "input_shapes"), ("max_tokens_valid",)),
+    "batch_size": ("max_tokens", "max_tokens_valid"),
     "keep_last_epochs": ("no_epoch_checkpoints",),
-    "encoder_embed_path": ("share_all_embeddings", "lexical_init"),
-    "decoder_embed_path": ("share_all_embeddings", "lexical_init"),
-    "encoder_freeze_embed": ("share_all_embeddings",),
-    "decoder_freeze_embed": ("share_all_embeddings",),
-    "encoder_char_ngrams": ("share_all_embeddings",),
-    "sparse_embed_grad": ("share_all_embeddings",),
-    "share_decoder_input_output_embed": ("share_all_embeddings",),
     **dict.fromkeys(
-        ("sentencepiece_model", "bpe_codes", "gpt2_vocab_bpe", "srcdict", "tgtdict"),
-        ("spm_vocab_size",),
+        (
+            *(
+                "encoder_embed_path",
+                "decoder_embed_path",
+                "encoder_freeze_embed",
+                "decoder_freeze_embed",
+            ),
+            *("sparse_embed_grad", "share_decoder_input_output_embed"),
+        ),
+        ("share_all_embeddings",),
     ),
     "data": ("spm_vocab_size", "grow_vocabulary"),
-    **dict.fromkeys(
-        ("keep_vocabulary", "spm_vocab_size", "fixed_dictionary", "source_dict", "target_dict"),
-        ("grow_vocabulary",),
-    ),
-    "validate_after_updates": ("validate_at_start",),
+    **dict.fromkeys(("fixed_dictionary", "source_dict", "target_dict"), ("grow_vocabulary",)),
 }
-OPTIMISER_CHOICES = ("optimizer", "lr", "lr_scheduler")
 
 
-def recipe_values(
-    name: str | None, given: Collection[str], sized: Mapping[str, Any] | None = None
+def beside_flags(
+    recipe: str | None, values: Mapping[str, Any], chosen: Mapping[str, Any], flags: Collection[str]
 ) -> dict[str, Any]:
-    """What the recipe sets beside the options that the user gave. An unknown one sets nothing.
-
-    `sized` is the part of `auto` that follows from the corpus.
-    """
-    displaced = {other for chosen in given for other in _DISPLACES.get(chosen, ())}
-    values = {**(sized or {}), **RECIPES.get(name or "", {})}
-    return {key: value for key, value in values.items() if key not in displaced}
-
-
-def leaves_recipe_open(given: Collection[str]) -> bool:
-    return not any(name in given for name in ("recipe", *OPTIMISER_CHOICES))
-
-
-def finetune_training(
-    model: ModelOptions, pairs: int, *, new_language: bool, lora: bool
-) -> dict[str, Any]:
-    """A wider model bears a lower rate, and adapters need a higher one than whole matrices."""
-    width, values = model.decoder.width, dict[str, Any]()
-    rate = _RATE_AT_WIDTH_512 * (512 / width) ** 2
-    if lora:
-        rate *= 10
-    elif new_language and pairs < 10_000 and width < 512:
-        # It has far to go, and would learn so few pairs by heart.
-        rate, values = 2.5 * rate, {"dropout": max(model.dropout, 0.2), "rdrop_alpha": 2.0}
-    return {"lr": [float(f"{min(rate, 0.005):.2g}")], **values}
-
-
-def finetune_tokens(pairs: int) -> int:
-    """A small corpus needs many updates, and a large one a busy device."""
-    return 1024 if pairs < 100_000 else 4096
-
-
-def recipe_for(pairs: int) -> str:
-    """The choice of version 0.1, for a run whose checkpoint names no recipe."""
-    return "small-fast" if pairs < 300_000 else "base" if pairs < 10_000_000 else "big"
+    """Adapt a recipe's values to the `chosen` ones. `flags` names those that the user gave."""
+    if recipe == FINETUNE and chosen.get("disable_validation"):
+        values = {**values, **_FINETUNE_WITHOUT_VALIDATION}
+    dropped = {name for flag in flags for name in _YIELDS.get(flag, ())}
+    if chosen.get("dropout") == 0:
+        dropped.add("rdrop_alpha")  # its two passes would be the same
+    return {name: value for name, value in values.items() if name not in dropped}

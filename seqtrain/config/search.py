@@ -1,12 +1,15 @@
 """How translations are searched for and scored."""
 
+import math
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
 from seqtrain.config.data import EncodingOptions
-from seqtrain.config.options import REQUIRED, Options, declarations, flag_of, option
+from seqtrain.config.declarations import REQUIRED, declarations, no_op, option
+from seqtrain.config.effects import Effect
+from seqtrain.config.options import Options
 from seqtrain.config.parser import build, mapping, word_reader
 from seqtrain.errors import InputError
 
@@ -18,9 +21,9 @@ class SearchOptions(Options):
     """Search."""
 
     waits_for_likelier: ClassVar[bool] = False
-    """Whether a search goes on, after `beam` hypotheses have ended, while a far better one has not.
+    """Whether the search waits for a far better live hypothesis once `beam` others have ended.
 
-    fairseq's does not, and so can lose the end of a translation that the model is sure of.
+    fairseq's does not wait, and so can lose the end of a translation that the model is sure of.
     """
 
     beam: int = option(5, "hypotheses kept at each step; 1 is greedy", at_least=1, at_most=10_000)
@@ -69,8 +72,10 @@ class SearchOptions(Options):
         "interactive reads them after tabs on each line, and translate from --glossary",
         bare="ordered",
     )
-    seed: int = option(1, "seed of the sampling, and of --retain-dropout", at_least=0)
-    no_beamable_mm: bool = option(False, "no effect: it changes no result in fairseq either")
+    seed: int = option(
+        1, "seed of the sampling, and of --retain-dropout", at_least=0, at_most=math.inf
+    )
+    no_beamable_mm: bool = no_op(False, "it changes no result in fairseq either")
     no_early_stop: bool = option(False, "no effect, as in fairseq")
 
     def check(self) -> None:
@@ -91,7 +96,7 @@ class SearchOptions(Options):
 
     @property
     def strategy_flags(self) -> set[str]:
-        """Those that are on, of the flags that replace the plain beam search."""
+        """The flags that are on, among those that replace the plain beam search."""
         strategies = {
             "--sampling": self.sampling,
             "--diverse-beam-groups": self.diverse_beam_groups > 0,
@@ -117,12 +122,12 @@ class SearchOptions(Options):
         return 0.0 if self.unnormalized else self.lenpen
 
     def longest_translation(self, source_length: int, max_target_positions: int) -> int:
-        """In tokens, without the end marker."""
+        """Return the most tokens that a translation may have, without its end marker."""
         return min(int(self.max_len_a * source_length + self.max_len_b), max_target_positions - 1)
 
 
 def search_from_json(values: Mapping[str, Any], flag: str) -> SearchOptions:
-    """`values` are those of `flag`, which takes search flags as a JSON object."""
+    """Read the search flags that `flag` has given as a JSON object."""
     readers = {d.name: word_reader(d) for d in declarations(SearchOptions)}
     del readers["constraints"]  # they come with a command's input
     given = {}
@@ -140,7 +145,7 @@ def search_from_json(values: Mapping[str, Any], flag: str) -> SearchOptions:
 
 
 def with_search_defaults(flags: SearchT, values: Mapping[str, Any]) -> SearchT:
-    """A model's --search-defaults, where the flags neither name nor contradict them."""
+    """Apply a model's --search-defaults, where the flags neither name nor contradict them."""
     defaults, limit = search_from_json(values, "--search-defaults"), {"max_len_a", "max_len_b"}
     # The two parts of the limit go together.
     groups = [limit] if defaults.given & limit else []
@@ -170,40 +175,55 @@ BleuTokenizer = Literal[
 class BleuOptions(Options):
     """Scores."""
 
-    add_metrics: list[Literal["chrf++", "ter"]] = option([], "scores to add to BLEU and chrF")
+    affects = Effect.VALIDATION
+
+    add_metrics: list[Literal["chrf++", "ter"]] = option(
+        [], "scores to add to BLEU and chrF", affects=Effect.NONE, needs="eval_bleu"
+    )
     sacrebleu_tokenizer: BleuTokenizer | None = option(
         None,
         "how sacreBLEU splits words for BLEU; by default chosen by the target language. The last "
         "three give spBLEU, with a model that sacreBLEU downloads",
         aliases=["--tokenize"],
+        needs="eval_bleu",
     )
-    sacrebleu_lowercase: bool = option(False, "ignore case in BLEU", aliases=["--ignore-case"])
+    sacrebleu_lowercase: bool = option(
+        False, "ignore case in BLEU", aliases=["--ignore-case"], needs="eval_bleu"
+    )
     spbleu_model: str | None = option(
-        None, "compute BLEU on the pieces of this SentencePiece model (spBLEU)", metavar="FILE"
+        None,
+        "compute BLEU on the pieces of this SentencePiece model (spBLEU)",
+        path="FILE",
+        needs="eval_bleu",
+        excludes=("sacrebleu_tokenizer", "eval_tokenized_bleu"),
     )
-
-    def check(self) -> None:
-        if self.spbleu_model and self.sacrebleu_tokenizer:
-            raise InputError("--spbleu-model and --sacrebleu-tokenizer exclude each other.")
 
 
 @dataclass(kw_only=True)
 class EvalBleuOptions(BleuOptions):
     """BLEU during training."""
 
-    eval_bleu: bool = option(False, "translate the validation set and report its BLEU and chrF")
+    affects = Effect.VALIDATION
+
+    eval_bleu: bool = option(
+        False, "translate the validation set and report its BLEU and chrF", affects=Effect.NONE
+    )
     eval_bleu_args: dict[str, Any] = option(
         {},
         """search flags for --eval-bleu, such as '{"beam": 4, "lenpen": 0.6}'""",
         parse=mapping,
         metavar="JSON",
+        needs="eval_bleu",
     )
-    eval_bleu_detok: Literal["space", "moses"] = option("space", "detokenize before scoring")
+    eval_bleu_detok: Literal["space", "moses"] = option(
+        "space", "detokenize before scoring", needs="eval_bleu"
+    )
     eval_bleu_detok_args: dict[str, Any] = option(
         {},
         """settings of the detokenizer, such as '{"target_lang": "de"}'""",
         parse=mapping,
         metavar="JSON",
+        needs="eval_bleu",
     )
     eval_bleu_remove_bpe: str | None = option(
         None,
@@ -211,9 +231,14 @@ class EvalBleuOptions(BleuOptions):
         "data with a SentencePiece model needs no flag",
         bare="@@ ",
         metavar="SYMBOL",
+        needs="eval_bleu",
     )
-    eval_tokenized_bleu: bool = option(False, "the same as --sacrebleu-tokenizer none")
-    eval_bleu_print_samples: bool = option(False, "log a few translations at each validation")
+    eval_tokenized_bleu: bool = option(
+        False, "the same as --sacrebleu-tokenizer none", needs="eval_bleu"
+    )
+    eval_bleu_print_samples: bool = option(
+        False, "log a few translations at each validation", affects=Effect.NONE, needs="eval_bleu"
+    )
 
     def check(self) -> None:
         self.eval_bleu_search()
@@ -221,14 +246,6 @@ class EvalBleuOptions(BleuOptions):
             raise InputError(
                 "--eval-tokenized-bleu and --sacrebleu-tokenizer contradict each other."
             )
-        if self.eval_tokenized_bleu and self.spbleu_model:
-            raise InputError("--eval-tokenized-bleu and --spbleu-model exclude each other.")
-        for declaration in declarations(EvalBleuOptions):
-            name = declaration.name
-            chosen = name in self.given and getattr(self, name) != declaration.default
-            # --no-eval-bleu may switch off what a configuration file has set up.
-            if chosen and not self.eval_bleu and "eval_bleu" not in self.given:
-                raise InputError(f"{flag_of(name)} does nothing without --eval-bleu.")
 
     def eval_bleu_search(self) -> SearchOptions:
         return search_from_json(self.eval_bleu_args, "--eval-bleu-args")
@@ -243,10 +260,10 @@ class ScoreSettings(BleuOptions, EncodingOptions):
         "translations, one a line; - is standard input. "
         "Each further file is tested for significance against the first",
         aliases=["-s"],
-        metavar="FILE",
+        path="FILE",
     )
     ref: list[str] = option(
-        REQUIRED, "references, one a line; one file or several", aliases=["-r"], metavar="FILE"
+        REQUIRED, "references, one a line; one file or several", aliases=["-r"], path="FILE"
     )
     target_lang: str | None = option(
         None,
@@ -255,17 +272,17 @@ class ScoreSettings(BleuOptions, EncodingOptions):
         metavar="LANG",
     )
     order: int = option(4, "longest n-gram of BLEU", aliases=["-o"], at_least=1, at_most=20)
-    sentence_bleu: bool = option(False, "print each line's BLEU in place of the corpus's scores")
+    sentence_bleu: bool = option(
+        False, "print each line's BLEU in place of the corpus's scores", excludes="add_metrics"
+    )
     resamples: int = option(
         1000, "bootstrap samples of the significance test", at_least=100, at_most=1e6
     )
     json: bool = option(False, "print the scores as JSON Lines")
-    sacrebleu: bool = option(False, "no effect: scoring is always sacreBLEU's")
+    sacrebleu: bool = no_op(False, "scoring is always sacreBLEU's")
 
     def check(self) -> None:
         if [*self.sys, *self.ref].count("-") > 1:
             raise InputError("standard input can serve only one of --sys and --ref.")
         if self.sentence_bleu and len(self.sys) > 1:
             raise InputError("--sentence-bleu takes one --sys file.")
-        if self.sentence_bleu and self.add_metrics:
-            raise InputError("--sentence-bleu prints BLEU alone.", "Leave out --add-metrics.")

@@ -97,7 +97,7 @@ def collate(
     if target is None:
         return Batch(sources, _blank_side(size, pad), _blank(size, pad))
     if decoder_start is None:
-        decoder_start = np.tile([vocabulary.start_id, *vocabulary.forced_ids], (len(rows), 1))
+        decoder_start = np.tile(vocabulary.in_default_direction().decoder_start, (len(rows), 1))
     target = target.with_prefixes(decoder_start[:, 1:])
     if vocabulary.placement.after_target:
         target = target.with_suffix(decoder_start[:, 0])

@@ -153,7 +153,7 @@ class Dataset:
     direction: Direction | None = None
     """Where it is one of several."""
     decoder_start: np.ndarray | None = None
-    """[N, any]. Where directions are mixed, each pair's own `Vocabulary.decoder_start`."""
+    """[N, any]. Each pair's first decoder tokens, where those depend on its direction."""
     drawn_from: "Dataset | None" = None
     """All the pairs of which these are a part. Its lengths choose the shape of packed batches."""
 

@@ -16,8 +16,8 @@ from seqtrain.text.tokenizer import SENTENCEPIECE_MODEL, SentencePiece, Tokenize
 _TOKENIZERS = "codecs.json"
 REPORT = "report.txt"
 REMOVED = "removed.tsv"
-_JSON_VERSION = 2
-"""The newest that can be read. A file carries the oldest version that reads it right."""
+_TOKENIZERS_VERSION = 2
+"""The version of codecs.json, and the highest of any file here. The others have version 1."""
 
 
 def numbered(split: str, shard: int) -> str:
@@ -77,8 +77,7 @@ def save_tokenizers(folder: Path, tokenizers: Mapping[str, Tokenizer], earlier: 
         if state := tokenizer.to_state():
             states[language] = state
     if states or per_language:
-        # Version 2 may have a model for each language, which a reader of version 1 would miss.
-        write_json(folder / _TOKENIZERS, {"languages": states}, 2 if per_language else 1)
+        write_json(folder / _TOKENIZERS, {"languages": states}, _TOKENIZERS_VERSION)
 
 
 def sentencepiece_path(folder: Path, language: str) -> Path:
@@ -145,7 +144,7 @@ def write_json(path: Path, content: Mapping[str, Any], version: int = 1) -> None
 def read_json(path: Path, key: str, kind: type) -> Any:
     try:
         content = json.loads(path.read_bytes())
-        newer = content["version"] > _JSON_VERSION
+        newer = content["version"] > _TOKENIZERS_VERSION
         if not newer and not isinstance(content[key], kind):
             raise ValueError(f"{key} is no {kind.__name__}")
     except (OSError, ValueError, KeyError, TypeError) as error:

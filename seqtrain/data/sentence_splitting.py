@@ -46,5 +46,5 @@ def multi_sentence_share(dataset: Dataset, vocabulary: Vocabulary) -> float:
     # Words may stay tokenized: that moves no boundary, and training then needs no Moses.
     subwords = Tokenizer(subwords=vocabulary.source_tokenizer.subwords)
     lines = (subwords.decode(vocabulary.source.decode(source[index])) for index in sample)
-    several = sum(len(split_sentences(line, vocabulary.source_lang)) > 1 for line in lines)
+    several = sum(len(split_sentences(line, vocabulary.default_direction[0])) > 1 for line in lines)
     return several / max(len(sample), 1)

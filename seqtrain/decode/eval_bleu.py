@@ -20,7 +20,7 @@ from seqtrain.errors import InputError
 from seqtrain.metrics.log import muted
 from seqtrain.model.transformer import Transformer
 from seqtrain.text.tokenizer import Tokenizer
-from seqtrain.text.vocabulary import Vocabulary
+from seqtrain.text.vocabulary import DirectedVocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ _DETOKENIZER_SETTINGS = ("source_lang", "target_lang", "moses_no_dash_splits", "
 
 class BleuValidator:
     def __init__(
-        self, options: EvalBleuOptions, vocabulary: Vocabulary, needed: Sequence[str] = ()
+        self, options: EvalBleuOptions, vocabulary: DirectedVocabulary, needed: Sequence[str] = ()
     ) -> None:
         """`needed` names scores that are to be measured, whatever --add-metrics says."""
         self._search, self._vocabulary = options.eval_bleu_search(), vocabulary
@@ -107,7 +107,7 @@ class BleuValidator:
         with muted():  # The pass for the loss has reported the over-long pairs.
             sampler = BatchSampler(
                 dataset,
-                self._vocabulary,
+                self._vocabulary.shared,
                 sizes,
                 model.options,
                 seed=search.seed,
@@ -136,7 +136,7 @@ def _dynamic(options: BatchOptions) -> BatchOptions:
     )
 
 
-def _target_tokenizer(options: EvalBleuOptions, vocabulary: Vocabulary) -> Tokenizer:
+def _target_tokenizer(options: EvalBleuOptions, vocabulary: DirectedVocabulary) -> Tokenizer:
     settings = options.eval_bleu_detok_args
     for key in settings:
         if key not in _DETOKENIZER_SETTINGS:

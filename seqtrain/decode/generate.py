@@ -6,22 +6,23 @@ import math
 import time
 from collections.abc import Iterable, Iterator
 
+from seqtrain.config.declarations import declarations
 from seqtrain.config.decode import (
     DecodingOptions,
     GenerateSettings,
     GenSubsetOptions,
     InteractiveSettings,
 )
-from seqtrain.config.options import declarations
 from seqtrain.config.search import SearchOptions
 from seqtrain.corpus.sides import read_sources
 from seqtrain.data.dataset import Dataset
+from seqtrain.data.model_input import ModelInput
 from seqtrain.data.references import References
 from seqtrain.data.sampler import BatchSampler
 from seqtrain.decode.alignment import alignment_text
 from seqtrain.decode.glossary import phrase_ids
 from seqtrain.decode.output import Write, lines_to, progress_bar
-from seqtrain.decode.pipeline import Pipeline, load_pipeline
+from seqtrain.decode.pipeline import Ensemble, Pipeline
 from seqtrain.decode.references import ReferenceTexts
 from seqtrain.decode.scoring import Scorer, fairseq_bleu
 from seqtrain.decode.search import Hypothesis
@@ -60,8 +61,8 @@ def generate(settings: GenerateSettings) -> None:
 
 def _load_as_fairseq(settings: DecodingOptions) -> Pipeline:
     """fairseq's --min-len counts a language token that the decoder is given."""
-    pipeline = load_pipeline(settings).in_direction()
-    if pipeline.vocabulary.languages is None:
+    pipeline = Ensemble(settings).pipeline()
+    if pipeline.vocabulary.shared.languages is None:
         return pipeline
     options = pipeline.generator.options
     min_len = max(0, options.min_len - len(pipeline.vocabulary.forced_ids))
@@ -72,7 +73,7 @@ def _load_as_fairseq(settings: DecodingOptions) -> Pipeline:
 
 def _read_subset(pipeline: Pipeline, settings: GenerateSettings) -> Dataset:
     """In the model's ids, whatever the data's dictionaries are."""
-    directory, model = pipeline.directory, pipeline.vocabulary
+    directory, model = pipeline.directory, pipeline.vocabulary.shared
     assert directory is not None
     data = directory.vocabulary
     tokenizer = data.source_tokenizer
@@ -82,14 +83,14 @@ def _read_subset(pipeline: Pipeline, settings: GenerateSettings) -> Dataset:
             "Give the raw text to `seqtrain translate`, or preprocess it as the model's was.",
             settings.data,
         )
-    directory = directory.remapped_to(model)
-    dataset = directory.subset(settings.gen_subset, pipeline.limits.max_source_positions)
+    model_input = ModelInput(directory, model, pipeline.limits.max_source_positions)
+    dataset = model_input.subset(settings.gen_subset, directory.directions[0])
     if dataset.target is None and (settings.score_reference or settings.prefix_size):
         flag = "--score-reference" if settings.score_reference else "--prefix-size"
         raise InputError(f"{flag} needs references, but {dataset.name} has no target side.")
     if settings.replace_unk is not None and dataset.target is not None:
         # A copied word can match only a reference that still has it.
-        lines = directory.raw_lines(settings.gen_subset, data.target_lang)
+        lines = directory.raw_lines(settings.gen_subset, directory.directions[0][1])
         references = References(lines, words_were_split=False, subwords_were_split=False)
         return dataclasses.replace(dataset, references=lambda: references)
     return dataset
@@ -101,7 +102,7 @@ def _with_words(
     """The sources with their words as they were written, for --replace-unk."""
     directory, replacer = pipeline.directory, pipeline.generator.unk_replacer
     assert directory is not None and replacer is not None
-    lines = directory.raw_lines(settings.gen_subset, directory.vocabulary.source_lang)
+    lines = directory.raw_lines(settings.gen_subset, directory.directions[0][0])
 
     def with_words(source: Source) -> Source:
         tags = pipeline.vocabulary.source.decode(source.ids[: replacer.before])
@@ -116,7 +117,7 @@ def _translate(
 ) -> _Best:
     epoch = BatchSampler(
         dataset,
-        pipeline.vocabulary,
+        pipeline.vocabulary.shared,
         settings.batch_options(),
         pipeline.limits,
         seed=settings.seed,
@@ -127,7 +128,9 @@ def _translate(
         epoch.pair_indices(i) for i in range(settings.shard_id, len(epoch), settings.num_shards)
     ]
     generator, prefix_size = pipeline.generator, settings.prefix_size
-    if pipeline.vocabulary.languages is not None:  # fairseq's count includes the language token
+    if (
+        pipeline.vocabulary.shared.languages is not None
+    ):  # fairseq's count includes the language token
         prefix_size = max(0, prefix_size - len(pipeline.vocabulary.forced_ids))
     if settings.score_reference:
         # A reference is scored as the one translation that has all of it as its prefix.

@@ -31,7 +31,7 @@ from seqtrain.model.layers import DropoutRates
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.cpu.hardware import use_threads
 from seqtrain.ops.dropout import scramble, step_key
-from seqtrain.text.vocabulary import Vocabulary
+from seqtrain.text.vocabulary import DirectedVocabulary
 
 _SHORTEST_FIXED_SOURCE = 16
 # Larger batches are no faster, and their attention keys no longer fit the processor's cache.
@@ -85,8 +85,8 @@ class SequenceGenerator:
     backend: Backend
     max_tokens: int | None
     batch_size: int | None
-    vocabulary: Vocabulary | None = None
-    """The models' vocabulary, set to the direction to translate in."""
+    vocabulary: DirectedVocabulary | None = None
+    """The direction to translate in, if it is not the models' default."""
     dropout_seed: int | None = None
     """If this is set, the models decode with dropout."""
     aligns: bool = False
@@ -226,8 +226,11 @@ class SequenceGenerator:
         self, sources: Sequence[Source], encoded: EncoderInput, found: list[list[Hypothesis]]
     ) -> list[list[Hypothesis]]:
         """Add attention weights, in one pass for the best hypotheses, one for the next, etc."""
-        backend, vocabulary = self.backend, self.vocabulary or self.models[0].vocabulary
-        start = [vocabulary.start_id, *vocabulary.forced_ids]
+        backend, vocabulary = (
+            self.backend,
+            self.vocabulary or self.models[0].vocabulary.in_default_direction(),
+        )
+        start = list(vocabulary.decoder_start)
         memories = encoded.encoded_by(self.models)
         aligned: list[list[Hypothesis]] = [[] for _ in found]
         for hypotheses in zip_longest(*found):
@@ -291,11 +294,14 @@ class Ensemble:
         most_steps: int,
         options: SearchOptions,
         backend: Backend,
-        vocabulary: Vocabulary | None = None,
+        vocabulary: DirectedVocabulary | None = None,
     ) -> None:
         self._models, self._projections, self._backend = models, projections, backend
         self._beam, self._temperature = options.beam, options.temperature
-        self.vocabulary, self.most_steps = vocabulary or models[0].vocabulary, most_steps
+        self.vocabulary, self.most_steps = (
+            vocabulary or models[0].vocabulary.in_default_direction(),
+            most_steps,
+        )
 
     def start(self, source: EncoderInput) -> None:
         side, fixed_steps = source.side, self.most_steps if self._backend.traces else None

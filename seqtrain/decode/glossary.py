@@ -9,7 +9,7 @@ from typing import NamedTuple
 from seqtrain.corpus.sides import read_terms
 from seqtrain.errors import InputError
 from seqtrain.io.text import composed, name_of
-from seqtrain.text.vocabulary import Vocabulary
+from seqtrain.text.vocabulary import DirectedVocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Glossary:
             raise InputError(problem, path=self._name)
         self._longest = max(map(len, self._entries))
 
-    def constraints(self, sentence: str, vocabulary: Vocabulary) -> list[list[int]]:
+    def constraints(self, sentence: str, vocabulary: DirectedVocabulary) -> list[list[int]]:
         """The translations of its terms, in their order.
 
         Of overlapping terms the first counts, and of those the longest. A term without capitals
@@ -76,7 +76,7 @@ class Glossary:
             raise InputError(problem, "Keep one of them.", self._name, number)
 
 
-def phrase_ids(phrase: str, vocabulary: Vocabulary) -> list[int]:
+def phrase_ids(phrase: str, vocabulary: DirectedVocabulary) -> list[int]:
     """A piece of target text, without an end marker."""
     tokens = vocabulary.target_tokenizer.encode(phrase)
     if tokens[:1] == [_WORD_START] and _is_unspaced(phrase.lstrip()[:1] or " "):

@@ -8,10 +8,10 @@ from typing import Any
 
 from seqtrain.backends.base import Backend
 from seqtrain.checkpoint.restore import LoadedModel, load_model
-from seqtrain.config.data import DataOptions, LanguageOptions
+from seqtrain.config.conditions import flag_of
+from seqtrain.config.data import DataOptions
 from seqtrain.config.decode import DecodingOptions
 from seqtrain.config.model import PositionLimits
-from seqtrain.config.options import flag_of
 from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.search import SearchOptions, with_search_defaults
 from seqtrain.data.directory import DataDirectory
@@ -23,7 +23,7 @@ from seqtrain.launch.start import single_backend
 from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
 from seqtrain.text.tokenizer import Tokenizer
-from seqtrain.text.vocabulary import Vocabulary
+from seqtrain.text.vocabulary import DirectedVocabulary, Vocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -32,68 +32,54 @@ _FEW_WITH_SEVERAL_SENTENCES = 0.1  # corpora of sentences have some such lines t
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Text to ids, the search, and ids to text."""
+    """Translates in one direction: from text to ids, through the search, and back to text."""
 
     generator: SequenceGenerator
     limits: PositionLimits
     reader: SourceReader
     source: Detokenizer
     target: Detokenizer
-    vocabulary: Vocabulary
-    """As stored with the model or its data, before any flag."""
+    vocabulary: DirectedVocabulary
+    """The vocabulary as it is stored with the model or its data, before any flag."""
     directory: DataDirectory | None
-    trained_on_single_sentences: bool | None
-    """Whether the training sources were single sentences. None if a checkpoint does not tell."""
-    asked: tuple[str | None, str | None]
-    """The languages that the flags or the data name."""
 
-    def in_direction(self, source: str | None = None, target: str | None = None) -> "Pipeline":
-        """A multilingual model needs this before it translates. None stands for what was asked."""
-        if (languages := self.vocabulary.languages) is None:
-            if source or target:
-                _check_direction(
-                    self.vocabulary, None, LanguageOptions(source_lang=source, target_lang=target)
-                )
-            return self
-        direction = languages.direction(source or self.asked[0], target or self.asked[1])
-        if not languages.was_trained(direction):
-            logger.warning("the model was not trained on {} to {}".format(*direction))
-        flagged = self.reader.vocabulary.in_direction(*direction)
-        return dataclasses.replace(
-            self,
-            generator=dataclasses.replace(self.generator, vocabulary=flagged),
-            reader=dataclasses.replace(self.reader, vocabulary=flagged),
-            source=dataclasses.replace(self.source, tokenizer=flagged.source_tokenizer),
-            target=dataclasses.replace(self.target, tokenizer=flagged.target_tokenizer),
-            vocabulary=self.vocabulary.in_direction(*direction),
+
+class Ensemble:
+    """The models that a command's flags name, loaded and placed on its device."""
+
+    def __init__(self, settings: DecodingOptions) -> None:
+        load_user_dir(settings.user_dir)  # to refuse a plug-in that changes what the model computes
+        dtype = DTYPES[settings.format(on_xla=settings.wants_xla)]
+        backend = single_backend(settings)
+        directory = None if settings.data is None else DataDirectory(settings)
+        loaded = _load_models(settings, directory)
+        models, vocabulary = [member.model for member in loaded], loaded[0].vocabulary
+        self.asked = settings.source_lang, settings.target_lang
+        """The languages that the flags or the data name."""
+        if vocabulary.languages is None:
+            if directory is not None and not any(self.asked):
+                directory = _in_direction_of(vocabulary, directory, settings)
+            _check_direction(vocabulary, directory, self.asked)
+        elif directory is not None and len(directory.directions) == 1:
+            self.asked = directory.directions[0]
+        elif _was_tuned_on_one_direction(loaded[0]):
+            source, target = vocabulary.default_direction
+            self.asked = self.asked[0] or source, self.asked[1] or target
+        if directory is not None:
+            vocabulary = _with_tokenizers_of(directory.vocabulary, vocabulary)
+        self.vocabulary, self._flagged = vocabulary, vocabulary.with_tokenizer_flags(settings)
+        self.trained_on_single_sentences = _trained_on_single_sentences(loaded)
+        """None if a checkpoint does not tell."""
+
+        default = vocabulary.in_default_direction()
+        default.source_prefix(settings.source_tag)  # refuses a tag that the model lacks
+        placed = [model.for_inference(backend.device, dtype) for model in models]
+        self._settings, self._directory, self._limits = (
+            settings,
+            directory,
+            _limits(settings, models),
         )
-
-
-def load_pipeline(settings: DecodingOptions) -> Pipeline:
-    load_user_dir(settings.user_dir)  # to refuse a plug-in that changes what the model computes
-    dtype = DTYPES[settings.format(on_xla=settings.wants_xla)]
-    backend = single_backend(settings)
-    directory = None if settings.data is None else DataDirectory(settings)
-    loaded = _load_models(settings, directory)
-    models, vocabulary = [member.model for member in loaded], loaded[0].vocabulary
-    asked = settings.source_lang, settings.target_lang
-    if vocabulary.languages is None:
-        if directory is not None and not any(asked):
-            directory = _in_direction_of(vocabulary, directory, settings)
-        _check_direction(vocabulary, directory, settings)
-    elif directory is not None and len(directory.each_direction()) == 1:
-        asked = directory.direction
-    elif _was_tuned_on_one_direction(loaded[0]):
-        asked = asked[0] or vocabulary.source_lang, asked[1] or vocabulary.target_lang
-    vocabulary.source_prefix(settings.source_tag)  # refuses a tag that the model lacks
-    if directory is not None:
-        vocabulary = _with_tokenizers_of(directory.vocabulary, vocabulary)
-
-    placed = [model.for_inference(backend.device, dtype) for model in models]
-    limits = _limits(settings, models)
-    flagged = vocabulary.with_tokenizer_flags(settings)
-    return Pipeline(
-        SequenceGenerator(
+        self._generator = SequenceGenerator(
             placed,
             _search_options(settings, models[0].options.search_defaults),
             backend,
@@ -101,23 +87,34 @@ def load_pipeline(settings: DecodingOptions) -> Pipeline:
             settings.batch_size,
             dropout_seed=_retain_dropout(placed, backend, settings),
             aligns=_aligns(loaded, settings),
-            unk_replacer=_unk_replacer(vocabulary, settings),
-        ),
-        limits,
-        SourceReader(
-            flagged,
-            limits.max_source_positions,
-            truncate=settings.truncate_source,
-            skip=settings.skip_invalid_size_inputs_valid_test,
-            tag=settings.source_tag,
-        ),
-        Detokenizer(flagged.source, flagged.source_tokenizer, settings.post_process),
-        Detokenizer(flagged.target, flagged.target_tokenizer, settings.post_process),
-        vocabulary,
-        directory,
-        _trained_on_single_sentences(loaded),
-        asked,
-    )
+            unk_replacer=_unk_replacer(default, settings),
+        )
+
+    def pipeline(self, source: str | None = None, target: str | None = None) -> Pipeline:
+        """A language that is None is the one that was `asked` for, or else the model's only one."""
+        settings, direction = self._settings, self.vocabulary.default_direction
+        if (languages := self.vocabulary.languages) is None:
+            _check_direction(self.vocabulary, None, (source, target))
+        else:
+            direction = languages.direction(source or self.asked[0], target or self.asked[1])
+            if not languages.was_trained(direction):
+                logger.warning("the model was not trained on {} to {}".format(*direction))
+        flagged = self._flagged.in_direction(*direction)
+        return Pipeline(
+            dataclasses.replace(self._generator, vocabulary=flagged),
+            self._limits,
+            SourceReader(
+                flagged,
+                self._limits.max_source_positions,
+                truncate=settings.truncate_source,
+                skip=settings.skip_invalid_size_inputs_valid_test,
+                tag=settings.source_tag,
+            ),
+            Detokenizer(flagged.source, flagged.source_tokenizer, settings.post_process),
+            Detokenizer(flagged.target, flagged.target_tokenizer, settings.post_process),
+            self.vocabulary.in_direction(*direction),
+            self._directory,
+        )
 
 
 def _load_models(settings: DecodingOptions, directory: DataDirectory | None) -> list[LoadedModel]:
@@ -128,14 +125,15 @@ def _load_models(settings: DecodingOptions, directory: DataDirectory | None) -> 
         for path in settings.paths
     ]
     first = loaded[0].vocabulary
+
+    def markers(vocabulary: Vocabulary) -> list[tuple[int, ...]]:
+        directed = vocabulary.in_direction(*first.default_direction)
+        return [directed.source_prefix(), directed.source_suffix, directed.decoder_start]
+
     for path, member in zip(settings.paths, loaded, strict=True):
-        own = member.vocabulary.in_direction(first.source_lang, first.target_lang)
-        same_marks = (own.source_prefix(), own.source_suffix) == (
-            first.source_prefix(),
-            first.source_suffix,
-        )
-        same_start = (own.start_id, own.forced_ids) == (first.start_id, first.forced_ids)
-        if not (own.has_dictionaries_of(first) and same_start and same_marks):
+        if not member.vocabulary.has_dictionaries_of(first) or markers(
+            member.vocabulary
+        ) != markers(first):
             raise InputError(
                 f"its dictionaries are not those of {settings.paths[0]}.",
                 "The models of an ensemble must share their dictionaries and language tokens.",
@@ -185,7 +183,7 @@ def _aligns(loaded: list[LoadedModel], settings: DecodingOptions) -> bool:
     return True
 
 
-def _unk_replacer(vocabulary: Vocabulary, settings: DecodingOptions) -> UnkReplacer | None:
+def _unk_replacer(vocabulary: DirectedVocabulary, settings: DecodingOptions) -> UnkReplacer | None:
     if settings.replace_unk is None:
         return None
     return UnkReplacer(
@@ -204,20 +202,18 @@ def _trained_on_single_sentences(loaded: list[LoadedModel]) -> bool | None:
 def _in_direction_of(
     model: Vocabulary, directory: DataDirectory, options: DataOptions
 ) -> DataDirectory:
-    data = directory.vocabulary
-    if (data.target_lang, data.source_lang) != (model.source_lang, model.target_lang):
+    """Read the data backwards, if the model translates its reverse direction."""
+    source, target = model.default_direction
+    if directory.directions[0] != (target, source):
         return directory
-    languages = {"source_lang": model.source_lang, "target_lang": model.target_lang}
-    return DataDirectory(DataOptions.from_dict({**vars(options), **languages}))
+    return DataDirectory(dataclasses.replace(options, source_lang=source, target_lang=target))
 
 
 def _check_direction(
-    model: Vocabulary, directory: DataDirectory | None, flags: LanguageOptions
+    model: Vocabulary, directory: DataDirectory | None, flags: tuple[str | None, str | None]
 ) -> None:
-    own = model.source_lang, model.target_lang
-    asked = flags.source_lang or own[0], flags.target_lang or own[1]
-    if directory is not None:
-        asked = directory.vocabulary.source_lang, directory.vocabulary.target_lang
+    own = model.default_direction
+    asked = directory.directions[0] if directory else (flags[0] or own[0], flags[1] or own[1])
     if asked == own:
         return
     problem = f"the model was trained on {own[0]} to {own[1]}, not {asked[0]} to {asked[1]}"

@@ -23,7 +23,7 @@ from seqtrain.decode.constrained import Constrained
 from seqtrain.decode.diverse import DiverseGroups, DiverseSiblings
 from seqtrain.decode.sampling import Sampling
 from seqtrain.decode.strategy import Request, Strategy, count_to
-from seqtrain.text.vocabulary import Vocabulary
+from seqtrain.text.vocabulary import DirectedVocabulary
 
 _ANY_TOKEN = -1
 """In place of a forced token, where the choice is free."""
@@ -53,7 +53,7 @@ class Hypothesis:
 class StepFunction(Protocol):
     """A model that decodes B sentences. `start` and `step` are as `Backend.capture` needs them."""
 
-    vocabulary: Vocabulary
+    vocabulary: DirectedVocabulary
     most_steps: int
 
     def start(self, source: Any) -> None:
@@ -196,7 +196,9 @@ class _Beams:
         self._fixed, self._steps_noted = backend.traces, steps_noted
         self._target = model.vocabulary.target
         # The decoder has never read one, so a model that gives one may repeat it up to the limit.
-        markers = torch.tensor(model.vocabulary.source_markers, dtype=backend.ops.index_dtype)
+        markers = torch.tensor(
+            model.vocabulary.shared.source_markers, dtype=backend.ops.index_dtype
+        )
         self._markers = send(markers, backend.device) if len(markers) else None
 
     def start(self, source: Any, first_tokens: Tensor) -> None:
@@ -306,7 +308,7 @@ class _Batch:
     """The host's part: what each sentence asks for, and the choices read so far."""
 
     def __init__(
-        self, requests: Sequence[Request], vocabulary: Vocabulary, options: SearchOptions
+        self, requests: Sequence[Request], vocabulary: DirectedVocabulary, options: SearchOptions
     ) -> None:
         self._options, self._eos = options, vocabulary.target.eos
         self._text_start = len(vocabulary.forced_ids)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from seqtrain.decode.search import Hypothesis
 from seqtrain.decode.text import Source
-from seqtrain.text.vocabulary import Vocabulary
+from seqtrain.text.vocabulary import DirectedVocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Tally:
 class DecodingTally:
     """Source tokens that the model does not know, and translations that the limit ended."""
 
-    def __init__(self, vocabulary: Vocabulary, locate: Callable[[int], str]) -> None:
+    def __init__(self, vocabulary: DirectedVocabulary, locate: Callable[[int], str]) -> None:
         self._unk = vocabulary.source.unk
         self._unknown = Tally(
             "{count} source token(s) are unknown to the model, and may be missing from the "

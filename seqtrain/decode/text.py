@@ -11,7 +11,7 @@ from seqtrain.errors import InputError
 from seqtrain.io.text import composed, has_loose_accents
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.tokenizer import Tokenizer, post_process
-from seqtrain.text.vocabulary import Vocabulary
+from seqtrain.text.vocabulary import DirectedVocabulary
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +51,7 @@ def sources_of(dataset: Dataset, indices: np.ndarray, prefix_size: int = 0) -> l
 class SourceReader:
     """Tokenizes and encodes lines of input."""
 
-    vocabulary: Vocabulary
+    vocabulary: DirectedVocabulary
     limit: int
     """The longest source, end marker included."""
     truncate: bool
@@ -60,7 +60,7 @@ class SourceReader:
 
     def read(self, line: str, number: int, input_name: str, part: int = 0) -> Source | None:
         """None for a line that is skipped as too long."""
-        if has_loose_accents(line) and self.vocabulary.composes_source:
+        if has_loose_accents(line) and self.vocabulary.shared.composes_source:
             line = composed(line)
         dictionary = self.vocabulary.source
         prefix, suffix = self.vocabulary.source_prefix(self.tag), self.vocabulary.source_suffix

@@ -13,15 +13,15 @@ from functools import cache, partial
 from itertools import product
 from typing import Any
 
+from seqtrain.config.declarations import declarations
 from seqtrain.config.decode import DEFAULT_BUFFER_LINES, TranslateSettings, TranslatorOptions
-from seqtrain.config.options import declarations
 from seqtrain.config.parser import build, word_reader
 from seqtrain.corpus.inputs import locate
 from seqtrain.corpus.sides import read_sources
 from seqtrain.data.sentence_splitting import join_sentences, split_sentences
 from seqtrain.decode.glossary import Glossary
 from seqtrain.decode.output import lines_to, progress_bar
-from seqtrain.decode.pipeline import Pipeline, load_pipeline
+from seqtrain.decode.pipeline import Ensemble, Pipeline
 from seqtrain.decode.tally import DecodingTally, Tally
 from seqtrain.decode.text import Source, buffers
 from seqtrain.errors import InputError
@@ -56,10 +56,8 @@ class Translator:
     """
 
     def __init__(self, settings: TranslatorOptions) -> None:
-        loaded = load_pipeline(
-            settings.with_room_for_the_source().with_constraints_for_the_glossary()
-        )
-        self._pipeline = cache(loaded.in_direction)
+        loaded = Ensemble(settings.with_room_for_the_source().with_constraints_for_the_glossary())
+        self._pipeline = cache(loaded.pipeline)
         self._sampling = settings.sampling
         self._glossary = cache(partial(Glossary, settings.glossary)) if settings.glossary else None
         # None where neither the user nor the checkpoint tells.
@@ -91,10 +89,10 @@ class Translator:
         """Each line's n best translations, in order. It reads a few thousand lines ahead."""
         if isinstance(lines, str | bytes):
             raise InputError("expected a list of lines, not one string.", "Write [line].")
-        found = self.in_buffers(lines, source_lang=source_lang, target_lang=target_lang)
+        found = self._in_buffers(lines, source_lang=source_lang, target_lang=target_lang)
         return (best for buffer in found for best in buffer)
 
-    def in_buffers(
+    def _in_buffers(
         self,
         lines: Iterable[str],
         size: int = DEFAULT_BUFFER_LINES,
@@ -103,7 +101,7 @@ class Translator:
         source_lang: str | None = None,
         target_lang: str | None = None,
     ) -> Iterator[list[list[Translation]]]:
-        """`nbest` for `size` lines at a time, for a caller that streams."""
+        """Yield the n best translations of `size` lines at a time."""
 
         def locate(number: int) -> str:
             return f"{input_name}, line {number + 1}"
@@ -216,7 +214,7 @@ def translate_text(settings: TranslateSettings) -> None:
         progress_bar(None, settings.hides_progress or settings.quiet or is_typed) as bar,
     ):
         lines = read_sources(settings.input, *languages, settings.encoding)
-        for buffer in translator.in_buffers(lines, size, name_of(settings.input), bar.update):
+        for buffer in translator._in_buffers(lines, size, name_of(settings.input), bar.update):
             numbered = enumerate(buffer, count + 1)
             write(_json_line(n, best) if as_json else best[0].text for n, best in numbered)
             count += len(buffer)

@@ -92,10 +92,14 @@ def _fill_vocabulary(spec: Any, vocabulary: Vocabulary, folder: Path) -> None:
     adds_eos, adds_start = after_source == ("eos",), start[:1] != ("tgt",)
     spec.config.add_source_eos = adds_eos
     spec.config.add_source_bos = vocabulary.source_bos and "bos" not in placement
-    spec.config.decoder_start_token = targets[vocabulary.start_id] if adds_start else None
+    spec.config.decoder_start_token = (
+        targets[vocabulary.in_default_direction().start_id] if adds_start else None
+    )
     rest = TokenPlacement(placement.before_source, after_source[adds_eos:], start[adds_start:])
     write_languages(vocabulary, rest, languages.spelling if languages else "", folder)
-    if not start and (forced := [targets[index] for index in vocabulary.forced_ids]):
+    if not start and (
+        forced := [targets[index] for index in vocabulary.in_default_direction().forced_ids]
+    ):
         logger.warning("CTranslate2 needs %s as the target_prefix of each sentence", forced)
 
 

@@ -28,14 +28,6 @@ def unsupported(runtime: str, setting: str, remedy: str = "") -> InputError:
     return InputError(f"{runtime} cannot express this model's {setting}.", remedy)
 
 
-def default_direction(vocabulary: Vocabulary) -> tuple[str, str]:
-    """Return the source and target language that an export uses unless it is told otherwise.
-
-    The two are equal for a published multilingual model that has not been fine-tuned.
-    """
-    return vocabulary.source_lang, vocabulary.target_lang
-
-
 def position_embeddings(stack: Stack, length: int) -> Tensor:
     """Return the embeddings [length, D] of the first positions, or zeros if the stack has none."""
     if stack.embed_positions is None:

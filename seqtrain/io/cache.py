@@ -32,10 +32,10 @@ def cache_root() -> Path:
 
 def built_folder(folder: Path, build: Callable[[Path], object]) -> Path:
     """Return `folder`. Unless it is intact, `build` first writes its files into an empty folder."""
-    if _is_intact(folder):
+    if is_intact(folder):
         return folder
     with lock_output(str(folder), wait=True):
-        if not _is_intact(folder):  # Another process may have built it while this one waited.
+        if not is_intact(folder):  # Another process may have built it while this one waited.
             if (folder / _CHECKSUMS).exists():
                 logger.warning("the cache %s is damaged; building it again", folder)
             with files.writing(folder), files.replacing(folder) as new:
@@ -102,7 +102,7 @@ def _mirror(key: str, base: str, listing: Mapping[str, Mapping[str, Any]]) -> Pa
     return folder
 
 
-def _is_intact(folder: Path) -> bool:
+def is_intact(folder: Path) -> bool:
     checksums = _read_index(folder / _CHECKSUMS)
     return bool(checksums) and all(_checksum(folder / n) == c for n, c in checksums.items())
 

@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from seqtrain.config.conditions import flag_of
 from seqtrain.config.metrics import VALIDATION_METRICS
-from seqtrain.config.options import flag_of
 
 BUILT_IN_KEYS = re.compile(
     "|".join(map(re.escape, VALIDATION_METRICS))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from seqtrain.config.options import flag_of
+from seqtrain.config.conditions import flag_of
 from seqtrain.config.parity import CheckSettings, Setup
 from seqtrain.errors import GateError, InputError
 from seqtrain.io.outputs import temporary_directory

@@ -3,8 +3,9 @@
 import os
 from collections.abc import Sequence
 
+from seqtrain.config.conditions import flag_of
+from seqtrain.config.declarations import declarations
 from seqtrain.config.metrics import ToleranceOptions
-from seqtrain.config.options import declarations, flag_of
 from seqtrain.config.parity import CompareSettings
 from seqtrain.errors import GateError, InputError
 from seqtrain.metrics.ci_report import Case, Report, check_destinations, conclude

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from seqtrain.config.conditions import flag_of
+from seqtrain.config.declarations import names_in
 from seqtrain.config.metrics import GateOptions, LogOptions, ToleranceOptions
-from seqtrain.config.options import flag_of, names_in
 from seqtrain.errors import RunError, SeqtrainError
 from seqtrain.metrics.curves import Curve
 from seqtrain.metrics.points import QUANTITIES, Point, merged

@@ -6,13 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from seqtrain.config.conditions import flag_of
 from seqtrain.config.data import BatchOptions, DataOptions, ValidBatchOptions
+from seqtrain.config.declarations import declarations, names_in
 from seqtrain.config.metrics import GateOptions
-from seqtrain.config.model import ModelOptions
+from seqtrain.config.model import ARCHITECTURES, ModelOptions
 from seqtrain.config.optim import PRECISION_SWITCHES, ClipOptions, CriterionOptions, ScheduleOptions
-from seqtrain.config.options import declarations, flag_of, names_in
 from seqtrain.config.parity import Setup
-from seqtrain.config.resolve import parse_train_settings
+from seqtrain.config.recipes import RECIPES
+from seqtrain.config.sources import Sources, given_values, parse_train_settings
 from seqtrain.config.train import ProbeOptions, TrainSettings, ValidationOptions
 from seqtrain.errors import InputError
 
@@ -70,7 +72,12 @@ class Job:
 
     @property
     def settings(self) -> TrainSettings:
-        return parse_train_settings(self.args)
+        """The flags, with the values of a recipe that they name."""
+        flags = given_values(parse_train_settings(self.args))
+        recipe, arch = flags.get("recipe"), flags.get("arch")
+        if arch not in ARCHITECTURES:  # only the checkpoint can tell its sizes
+            flags.pop("arch", None)
+        return Sources(flags, recipe, RECIPES.get(recipe or "", {})).merged()
 
     def with_flags(self, *args: str) -> "Job":
         return dataclasses.replace(self, args=(*self.args, *args))

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from seqtrain.train.trainer import Trainer
 
 
-class LayerProbe(Callback):
+class LayerProbe(Callback["Trainer"]):
     """Hooks the model for one update. Outside it, the model has no hook."""
 
     def __init__(self, update: int) -> None:

@@ -18,8 +18,7 @@ from seqtrain import __version__
 from seqtrain.backends.base import Backend
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.parity import SelftestSettings
-from seqtrain.config.resolve import grouped, parse_train_settings
-from seqtrain.data.task import build_task
+from seqtrain.config.sources import given_values, parse_train_settings
 from seqtrain.errors import GateError
 from seqtrain.io.outputs import temporary_directory
 from seqtrain.launch.start import single_backend
@@ -29,6 +28,7 @@ from seqtrain.ops import check
 from seqtrain.ops.cpu.hardware import description
 from seqtrain.ops.fused_kernels import Mismatch, fault_of
 from seqtrain.parity.generated import generate_data, wmt_like_lengths
+from seqtrain.plan.job import plan_job
 from seqtrain.train.job import build_trainer
 from seqtrain.train.metrics import StepMetrics, bits
 from seqtrain.train.trainer import Trainer
@@ -133,8 +133,8 @@ def _trainer(workload: _Workload, data: Path, backend: Backend, precision: str) 
     flags = f"{_TRAINING} --arch {workload.arch} {workload.flags} --precision {precision}".split()
     if precision == "fp16":  # so that no step of the short run overflows
         flags += ["--fp16-init-scale", "1"]
-    cfg = grouped(parse_train_settings([str(data), *flags, "--save-dir", f"{data}-unused"]))
-    return build_trainer(cfg, backend, build_task(cfg))[0]
+    settings = parse_train_settings([str(data), *flags, "--save-dir", f"{data}-unused"])
+    return build_trainer(plan_job(given_values(settings)), backend)
 
 
 def _check_operations(trainer: Trainer) -> Iterator[tuple[str, str | None]]:

@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import marshal
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +16,32 @@ from seqtrain.corpus.rows import EXAMPLES, Occurrences, ReadContext
 from seqtrain.data.layout import Origins
 from seqtrain.errors import InputError
 
+_ALPHABET_SAMPLE_BYTES = 20_000_000
 # The hashes are Python's: they differ between processes, so only their equality may matter.
 _MEASURES = np.dtype([("file", "i4"), ("line", "i8"), ("hash", "i8", 2), ("characters", "i4", 2)])
+
+
+class TextSize(NamedTuple):
+    """The size of a training text, before it has tokens."""
+
+    pairs: int
+    bytes: int
+    """The bytes of the longer side."""
+    alphabet: int
+    """The number of different characters."""
+
+    @classmethod
+    def of(cls, corpora: Iterable["Corpus"]) -> "TextSize":
+        """Measure all that was read, with the pairs that were held out or removed."""
+        pairs, size, alphabet = 0, 0, set[str]()
+        for corpus in corpora:
+            for block in dataclasses.replace(corpus, kept=np.ones_like(corpus.kept)).blocks():
+                sides = ["\n".join(side) for side in block]
+                pairs += len(block[0])
+                if size < _ALPHABET_SAMPLE_BYTES:
+                    alphabet.update(*sides)
+                size += max(len(side.encode()) for side in sides)
+        return cls(pairs, size, len(alphabet))
 
 
 @dataclass(frozen=True)

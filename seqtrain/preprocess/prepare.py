@@ -1,48 +1,41 @@
-"""From parallel text to a data directory, where the user says or in a cache."""
+"""Turns parallel text into a data directory."""
 
 import contextlib
 import dataclasses
-import errno
 import filecmp
-import functools
-import hashlib
-import json
 import logging
 import os
 import re
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from seqtrain import __version__
-from seqtrain.config.data import LanguageOptions
-from seqtrain.config.finetune import VocabularyOptions
-from seqtrain.config.multilingual import LanguagePairOptions
-from seqtrain.config.options import Options, names_in
 from seqtrain.config.preprocess import (
-    SPM_OPTIONS_OF_VERSION_1,
-    PreparationOptions,
     PreprocessSettings,
 )
 from seqtrain.data import indexed, layout
 from seqtrain.data.references import References
-from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
-from seqtrain.io.cache import built_folder, cache_root, local_file
+from seqtrain.errors import InputError, RunError
 from seqtrain.io.outputs import add_to_directory
 from seqtrain.preprocess.adapting import adapted
-from seqtrain.preprocess.corpus import Corpus, ProgressBars
+from seqtrain.preprocess.corpus import Corpus, ProgressBars, TextSize
 from seqtrain.preprocess.directions import find_pairs
 from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
 from seqtrain.preprocess.subsets import PairInputs, Subset, keep_held_out_apart, read_subsets
 from seqtrain.preprocess.subwords import learn_multilingual, learn_sentencepiece
 from seqtrain.preprocess.tokens import END, Tokens, tokenize
-from seqtrain.preprocess.vocabulary import build_dictionaries, given_dictionaries
+from seqtrain.preprocess.vocabulary import (
+    ModelVocabulary,
+    build_dictionaries,
+    given_dictionaries,
+    given_tokenizers,
+)
 from seqtrain.text.coverage import Coverage
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.tokenizer import Tokenizer
@@ -50,14 +43,6 @@ from seqtrain.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _REMEDY = "Choose another --destdir, or delete what is there."
-_TOKENIZER_FILES = (
-    "sentencepiece_model",
-    "target_sentencepiece_model",
-    "bpe_codes",
-    "target_bpe_codes",
-    "gpt2_vocab_bpe",
-    "gpt2_encoder_json",
-)
 
 
 def preprocess(settings: PreprocessSettings) -> None:
@@ -66,38 +51,17 @@ def preprocess(settings: PreprocessSettings) -> None:
     logger.info("wrote %s", settings.destdir)
 
 
-def cached_directory(settings: Options) -> Path:
-    """The data directory for the text that `settings` names, prepared unless it is in the cache.
+def build_directory(
+    settings: PreprocessSettings,
+    model: ModelVocabulary | None = None,
+    choose_size: Callable[[TextSize], int] | None = None,
+) -> int | None:
+    """Write the data directory and log its report. After a failure, nothing has changed.
 
-    `settings` has the languages, PreparationOptions and CacheOptions. Its other options, the seed
-    among them, play no part: runs that differ in those hold out the same pairs.
+    `choose_size` replaces --spm-vocab-size once the text is read. Return the size that was used.
     """
-    names = names_in(LanguageOptions, LanguagePairOptions, PreparationOptions)
-    chosen = {name: value for name, value in settings.to_dict().items() if name in names}
-    preparation = PreprocessSettings(given=settings.given & names, **chosen)
-    preparation.validate()
-    root = Path(getattr(settings, "data_cache", None) or cache_root())
-    folder = root / _cache_key(preparation)
-    try:
-        built_folder(
-            folder, lambda new: build_directory(dataclasses.replace(preparation, destdir=str(new)))
-        )
-    except RunError as error:
-        cause = error.__cause__
-        if not isinstance(cause, OSError) or not (
-            isinstance(cause, USER_ERRORS) or cause.errno == errno.EROFS
-        ):
-            raise
-        problem = f"the cache cannot be written: {cause_of(cause)}."
-        raise InputError(problem, "Choose a folder with --data-cache.", root) from None
-    logger.info("the prepared data and its report are in %s", folder)
-    return folder
-
-
-def build_directory(settings: PreprocessSettings) -> None:
-    """Write the data directory and log its report. After a failure, nothing has changed."""
     destination = Path(settings.destdir)
-    given = given_dictionaries(settings)
+    given = given_dictionaries(settings, model)
     with contextlib.ExitStack() as stack:
         try:
             output = stack.enter_context(add_to_directory(destination, _is_dictionary))
@@ -105,12 +69,30 @@ def build_directory(settings: PreprocessSettings) -> None:
             problem = f"the data directory {error.problem}"
             raise InputError(problem, "Choose another folder.", destination) from None
         pairs = find_pairs(settings)
-        tokenizers = _given_tokenizers(settings, pairs)
+        source, target = given_tokenizers(settings, model)
+        tokenizers = [
+            [
+                source.for_language(pair.settings.source_lang or "en"),
+                target.for_language(pair.settings.target_lang or "en"),
+            ]
+            for pair in pairs
+        ]
         for pair, own in zip(pairs, tokenizers, strict=True):
             _refuse_to_overwrite(pair, given, own)
         with tempfile.TemporaryDirectory(dir=output) as scratch:
+            progress = ProgressBars(sys.stderr.isatty() and not settings.no_progress_bar)
+            subsets = [
+                read_subsets(pair, Path(tempfile.mkdtemp(dir=scratch)), output, progress)
+                for pair in pairs
+            ]
+            keep_held_out_apart(subsets)
+            if choose_size is not None:
+                size = choose_size(TextSize.of(_training_corpora(settings, pairs, subsets)))
+                settings = dataclasses.replace(settings, spm_vocab_size=size)
             report = list(
-                _write_directory(settings, pairs, given, tokenizers, output, Path(scratch))
+                _write_directory(
+                    settings, pairs, subsets, given, tokenizers, output, Path(scratch), progress
+                )
             )
         _refuse_to_replace_subsets(output, destination)
         if (destination / layout.REPORT).exists():
@@ -119,6 +101,19 @@ def build_directory(settings: PreprocessSettings) -> None:
             file.writelines(f"{line}\n" for line in report)
     for line in report:
         logger.info("%s", line)
+    return settings.spm_vocab_size
+
+
+def _training_corpora(
+    settings: PreprocessSettings, pairs: list[PairInputs], subsets: list[list[Subset]]
+) -> Iterator[Corpus]:
+    """Yield each pair's training text, twice if it is trained in both directions."""
+    for pair, (training, *_) in zip(pairs, subsets, strict=True):
+        is_reversed_too = (
+            pair.settings.target_lang,
+            pair.settings.source_lang,
+        ) in settings.directions
+        yield from [training.corpus] * (1 + is_reversed_too)
 
 
 def _is_dictionary(name: str) -> bool:
@@ -129,19 +124,15 @@ def _is_dictionary(name: str) -> bool:
 def _write_directory(
     settings: PreprocessSettings,
     pairs: list[PairInputs],
+    subsets: list[list[Subset]],
     given: list[Dictionary | None],
     tokenizers: list[list[Tokenizer]],
     output: Path,
     scratch: Path,
+    progress: ProgressBars,
 ) -> Iterator[str]:
     """Yields the report as it goes. `tokenizers` are those of each pair's sides."""
-    progress = ProgressBars(sys.stderr.isatty() and not settings.no_progress_bar)
     folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in pairs]
-    subsets = [
-        read_subsets(pair, folder, output, progress)
-        for pair, folder in zip(pairs, folders, strict=True)
-    ]
-    keep_held_out_apart(subsets)
     if settings.spm_vocab_size:
         tokenizers = _with_learned_model(
             settings, pairs, [each[0].corpus for each in subsets], tokenizers
@@ -243,19 +234,6 @@ def _write_coverage(
             layout.save_coverage(output / name, Coverage.of(path, tokens.counts(), dictionary))
 
 
-def _given_tokenizers(
-    settings: PreprocessSettings, pairs: list[PairInputs]
-) -> list[list[Tokenizer]]:
-    # A model that is about to be learned satisfies --bpe sentencepiece.
-    options = dataclasses.replace(settings, bpe=None) if settings.spm_vocab_size else settings
-    source = Tokenizer.from_options(options, "en", Tokenizer())
-    target = Tokenizer.from_options(options.for_target(), "en", Tokenizer())
-    return [
-        [source.for_language(own.source_lang or "en"), target.for_language(own.target_lang or "en")]
-        for own in (pair.settings for pair in pairs)
-    ]
-
-
 def _index_side(language: str | None, tokens: Tokens, dictionary: Dictionary) -> IndexedSide:
     ids = np.array(dictionary.indices(tokens.symbols), np.int32)
     ids[END] = dictionary.eos
@@ -355,56 +333,3 @@ def _stale_targets(pair: PairInputs) -> Iterator[Path]:
             )
             paths = (Path(settings.destdir, stem + suffix) for suffix in (".idx", ""))
             yield from filter(Path.exists, paths)
-
-
-def _cache_key(preparation: PreprocessSettings) -> str:
-    """Of the settings and of the files' content; their paths do not matter."""
-    key = {**preparation.to_dict(), "version": __version__, "workers": None}
-    key.update(trainpref=None, validpref=None, testpref=None)
-    for name in ("srcdict", "tgtdict", *_TOKENIZER_FILES):
-        key[name] = key[name] and _digest(getattr(preparation, name))
-    key["trim_keep"] = list(map(_digest, preparation.trim_keep))
-    # An option that version 0.1 lacked counts only if it changes the data, so its keys stay.
-    as_before = {
-        **dict.fromkeys(["encoding", "target_sentencepiece_model", "target_bpe_codes"]),
-        **dict.fromkeys(["gpt2_vocab_bpe", "gpt2_encoder_json"]),
-        "spm_symbols": [],
-        "lang_pairs": [],
-        "spm_per_language": False,
-        **SPM_OPTIONS_OF_VERSION_1,
-        **VocabularyOptions().to_dict(),
-    }
-    for name, value in as_before.items():
-        if key[name] == value or name in preparation.unused_in_any_group():
-            del key[name]
-    digest = functools.cache(_digest)  # An archive may hold many inputs.
-    pairs = find_pairs(preparation)
-    texts = [
-        {
-            subset: [
-                [source.format, *(digest(file.path) + file.fragment for file in source.documents)]
-                + ["reversed"] * source.is_reversed
-                for source in inputs
-            ]
-            for subset, inputs in pair.inputs.items()
-        }
-        for pair in pairs
-    ]
-    key["text"] = texts if preparation.lang_pairs else texts[0]
-    if len(pairs[0].corpora) > 1:
-        key["corpora"] = [pair.corpora for pair in pairs]
-    return hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:20]
-
-
-def _digest(path: str) -> str:
-    if os.path.exists(path) and not os.path.isfile(path):
-        remedy = "Save the text to a file, or run `seqtrain preprocess` on it."
-        raise InputError("only regular files can be cached.", remedy, path)
-    digest = hashlib.sha256()
-    try:
-        with open(local_file(path), "rb") as file:
-            while chunk := file.read(1 << 20):
-                digest.update(chunk)
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}.", "Check the path.", path) from None
-    return digest.hexdigest()

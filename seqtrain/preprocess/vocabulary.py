@@ -3,24 +3,53 @@
 import logging
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from seqtrain.config.options import flag_of
+from seqtrain.config.conditions import flag_of
 from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.errors import InputError
 from seqtrain.preprocess.tokens import Tokens
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.languages import SPELLINGS
 from seqtrain.text.tokenizer import SentencePiece, Tokenizer
+from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
 
-def given_dictionaries(settings: PreprocessSettings) -> list[Dictionary | None]:
-    """For each side that is written, its dictionary, or None if that has to be built."""
+class ModelVocabulary(NamedTuple):
+    """A trained model, whose tokenizers take the place of the flags that would name their files."""
+
+    vocabulary: Vocabulary
+    with_dictionaries: bool
+
+
+def given_tokenizers(
+    settings: PreprocessSettings, model: ModelVocabulary | None
+) -> list[Tokenizer]:
+    """Return the source's and the target's tokenizer, without subwords that are to be learned."""
+    if model is not None:
+        return [model.vocabulary.source_tokenizer, model.vocabulary.target_tokenizer]
+    # A model that is about to be learned satisfies --bpe sentencepiece.
+    options = replace(settings, bpe=None) if settings.spm_vocab_size else settings
+    return [
+        Tokenizer.from_options(side, "en", Tokenizer()) for side in (options, options.for_target())
+    ]
+
+
+def given_dictionaries(
+    settings: PreprocessSettings, model: ModelVocabulary | None
+) -> list[Dictionary | None]:
+    """Return each written side's dictionary, or None where it has to be built."""
     paths = [settings.srcdict, settings.tgtdict]
     if settings.joined_dictionary or (settings.lang_pairs and not all(paths)):
         paths = [settings.srcdict or settings.tgtdict] * 2
     given = [Dictionary.load(path) if path else None for path in paths[: len(settings.languages)]]
+    if model is not None and model.with_dictionaries:  # a data directory has fairseq's special ids
+        given = [
+            Dictionary(side.entries) for side in (model.vocabulary.source, model.vocabulary.target)
+        ]
     for path, dictionary in zip(paths, given, strict=False):
         if dictionary == Dictionary():
             raise InputError("this dictionary is empty.", "Check the file.", path)

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from typing import Any, Literal
 
+from seqtrain.config.conditions import flag_of
 from seqtrain.config.multilingual import MBART_TASK, Direction, MultilingualOptions
-from seqtrain.config.options import flag_of
 from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
 from seqtrain.text.language_names import match_language

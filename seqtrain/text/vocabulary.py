@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from seqtrain.config.data import TokenizerOptions
-from seqtrain.config.options import names_in
+from seqtrain.config.declarations import names_in
+from seqtrain.config.multilingual import Direction
 from seqtrain.errors import InputError
 from seqtrain.io.text import has_loose_accents
 from seqtrain.text.byte_bpe import ByteBpe
@@ -24,30 +25,41 @@ _MOST_FOREIGN = 0.1
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """That of a multilingual model is set to one direction at a time, by `in_direction`."""
+    """All of a model's directions share it. `in_direction` gives what depends on the direction."""
 
-    source_lang: str
-    target_lang: str
+    default_direction: Direction
+    """The direction that it was last trained on, or the first of several.
+
+    A published multilingual model has none, and names one language twice.
+    """
     source: Dictionary
     target: Dictionary
     source_tokenizer: Tokenizer = field(default_factory=Tokenizer)
     target_tokenizer: Tokenizer = field(default_factory=Tokenizer)
     decoder_start: tuple[int, ...] = ()
-    """Target ids that the decoder reads before a sentence. By default, the end marker."""
+    """Target ids that the decoder reads before every sentence, if not just the end marker.
+
+    This is empty where a language token is among them, as `languages` then says what they are.
+    """
     languages: Languages | None = None
-    """Of a multilingual model. Set them with `with_languages`."""
+    """The languages of a multilingual model. Set them with `with_languages`."""
     tags: tuple[str, ...] = ()
     """Source symbols that mark a corpus. Set them with `with_tags`."""
     source_bos: bool = False
     """Whether each source starts with <s>, as BART's do."""
 
+    def in_direction(self, source_lang: str, target_lang: str) -> "DirectedVocabulary":
+        return DirectedVocabulary(self, source_lang, target_lang)
+
+    def in_default_direction(self) -> "DirectedVocabulary":
+        return self.in_direction(*self.default_direction)
+
     def with_markers_of(self, model: "Vocabulary") -> "Vocabulary":
-        """A data directory has fairseq's special ids and no first tokens. A model keeps its own."""
+        """Give a data directory's vocabulary a model's special ids and first decoder tokens."""
         source = self.source.with_special_ids_of(model.source)
         target = source if self.source == self.target else self.target
         target = target.with_special_ids_of(model.target)
-        start = [] if model.placement.decoder_start else model.decoder_start
-        symbols = [model.target.symbols[index] for index in start]
+        symbols = [model.target.symbols[index] for index in model.decoder_start]
         target = target.extended(symbols)
         return replace(
             self,
@@ -59,14 +71,13 @@ class Vocabulary:
 
     def with_languages(self, languages: Languages) -> "Vocabulary":
         """Tokens that the dictionaries lack go to their ends, as in fairseq."""
-        extended = replace(
+        return replace(
             self,
             source=self.source.extended(languages.symbols),
             target=self.target.extended(languages.symbols),
-            decoder_start=() if self.placement.decoder_start else self.decoder_start,
+            decoder_start=() if languages.placement.decoder_start else self.decoder_start,
             languages=languages,
         )
-        return extended.in_direction(self.source_lang, self.target_lang)
 
     def with_tags(self, tags: Iterable[str]) -> "Vocabulary":
         tags = tuple(dict.fromkeys([*self.tags, *tags]))
@@ -74,53 +85,9 @@ class Vocabulary:
         target = source if self.source == self.target else self.target
         return replace(self, source=source, target=target, tags=tags)
 
-    def in_direction(self, source_lang: str, target_lang: str) -> "Vocabulary":
-        directed = replace(self, source_lang=source_lang, target_lang=target_lang)
-        if self.languages is None:
-            return directed
-        start = directed._ids(self.placement.decoder_start, self.target)
-        return replace(
-            directed,
-            source_tokenizer=self.source_tokenizer.for_language(source_lang),
-            target_tokenizer=self.target_tokenizer.for_language(target_lang),
-            decoder_start=start or self.decoder_start,
-        )
-
-    def source_prefix(self, tag: str | None = None) -> tuple[int, ...]:
-        """Source ids that come before a sentence."""
-        if tag is not None and tag not in self.tags:
-            known = f"Its tags are: {' '.join(self.tags)}" if self.tags else "It has no tags."
-            raise InputError(f"this model has no tag {tag!r}.", known)
-        of_tag = () if tag is None else (self.source.index(tag),)
-        bos = (self.source.bos,) if self.source_bos and "bos" not in self.placement else ()
-        return bos + self._ids(self.placement.before_source, self.source) + of_tag
-
-    @property
-    def source_suffix(self) -> tuple[int, ...]:
-        """Source ids that come after a sentence: by default, the end marker."""
-        return self._ids(self.placement.after_source, self.source)
-
     @property
     def placement(self) -> TokenPlacement:
         return TokenPlacement() if self.languages is None else self.languages.placement
-
-    def _ids(self, slots: Sequence[Slot], dictionary: Dictionary) -> tuple[int, ...]:
-        if self.languages is None:
-            return (dictionary.eos,) * len(slots)
-        of_source, of_target = map(self.languages.token, (self.source_lang, self.target_lang))
-        ids = {"src": dictionary.index(of_source), "tgt": dictionary.index(of_target)}
-        ids |= {"bos": dictionary.bos, "eos": dictionary.eos}
-        return tuple(ids[slot] for slot in slots)
-
-    @property
-    def start_id(self) -> int:
-        """The decoder's first input."""
-        return self.decoder_start[0] if self.decoder_start else self.target.eos
-
-    @property
-    def forced_ids(self) -> tuple[int, ...]:
-        """The decoder's first outputs, such as a language token. They are no part of the text."""
-        return self.decoder_start[1:]
 
     @property
     def source_markers(self) -> list[int]:
@@ -136,22 +103,18 @@ class Vocabulary:
 
     @property
     def added_to_target(self) -> int:
-        """How many more tokens than a sentence and its end marker the decoder learns to give."""
-        return len(self.forced_ids) + len(self.placement.after_target)
+        """The number of tokens that the decoder learns besides a sentence and its end marker."""
+        return len(self.in_default_direction().forced_ids) + len(self.placement.after_target)
 
     @property
     def follows_fairseq(self) -> bool:
-        """Whether the special ids and the decoder's first tokens are fairseq's."""
+        """Whether the special ids and the first tokens are fairseq's, language tokens apart."""
         same_ids = self.source.special_ids == self.target.special_ids == FAIRSEQ_IDS
-        return (
-            same_ids
-            and self.start_id == self.target.eos
-            and not (self.forced_ids or self.source_bos)
-        )
+        return same_ids and self.decoder_start in ((), (self.target.eos,)) and not self.source_bos
 
     @cached_property
     def composes_source(self) -> bool:
-        """Whether loose accents in a source are composed first, as the model knows no others."""
+        """Whether a source is normalised to NFC first, as the model knows no combining accents."""
         if self.source_tokenizer.covers_all_text:
             return False  # it follows its own --spm-normalization
         if isinstance(self.source_tokenizer.subwords, ByteBpe):
@@ -162,25 +125,25 @@ class Vocabulary:
         return other is not None and (self.source, self.target) == (other.source, other.target)
 
     def extends(self, other: "Vocabulary") -> bool:
-        """Whether it has the other's dictionaries, but for symbols at their ends."""
+        """Return whether it has the other's dictionaries, apart from symbols at their ends."""
         return self.source.extends(other.source) and self.target.extends(other.target)
 
     def language_with_other_tokens(self) -> str | None:
-        """A language whose dictionary holds other tokens than its tokenizer gives, if any."""
+        """Return a language whose dictionary does not hold its tokenizer's tokens, if any."""
         added = {*self.tags, *(self.languages.symbols if self.languages else ())}
         of_source = self.source_tokenizer.foreign(self.source.words) - added
         of_target = self.target_tokenizer.foreign(self.target.words) - added
         if self.source == self.target:  # it holds the tokens of both
             of_source = of_target = of_source & of_target
         if len(of_source) > _MOST_FOREIGN * len(self.source.words):
-            return self.source_lang
-        return self.target_lang if len(of_target) > _MOST_FOREIGN * len(self.target.words) else None
+            return self.default_direction[0]
+        is_foreign = len(of_target) > _MOST_FOREIGN * len(self.target.words)
+        return self.default_direction[1] if is_foreign else None
 
     def with_tokenizer_flags(self, options: TokenizerOptions) -> "Vocabulary":
-        source = Tokenizer.from_options(options, self.source_lang, self.source_tokenizer)
-        target = Tokenizer.from_options(
-            options.for_target(), self.target_lang, self.target_tokenizer
-        )
+        source_lang, target_lang = self.default_direction
+        source = Tokenizer.from_options(options, source_lang, self.source_tokenizer)
+        target = Tokenizer.from_options(options.for_target(), target_lang, self.target_tokenizer)
         flagged = replace(self, source_tokenizer=source, target_tokenizer=target)
         changes = (self.source_tokenizer, source), (self.target_tokenizer, target)
         replaced = [own.subwords for own, new in changes if own.subwords != new.subwords]
@@ -203,39 +166,97 @@ class Vocabulary:
         return source.save(folder, "source.") | {name: of_target[name] for name in names}
 
     def to_state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {
-            "source_lang": self.source_lang,
-            "target_lang": self.target_lang,
+        return {
+            "source_lang": self.default_direction[0],
+            "target_lang": self.default_direction[1],
             "source": self.source.to_text(),
             "target": self.target.to_text(),
+            "source_special_ids": list(self.source.special_ids),
+            "target_special_ids": list(self.target.special_ids),
             "source_codec": self.source_tokenizer.to_state(),
             "target_codec": self.target_tokenizer.to_state(),
+            "decoder_start": list(self.decoder_start),
+            "languages": self.languages and self.languages.to_state(),
+            "tags": list(self.tags),
+            "source_bos": self.source_bos,
         }
-        if not self.follows_fairseq:
-            state["source_special_ids"] = list(self.source.special_ids)
-            state["target_special_ids"] = list(self.target.special_ids)
-            state["decoder_start"] = list(self.decoder_start)
-        if self.languages is not None:
-            state["languages"] = self.languages.to_state()
-        if self.source_bos:
-            state["source_bos"] = True
-        if self.tags:
-            state["tags"] = list(self.tags)
-        return state
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Vocabulary":
-        source_ids = SpecialIds(*state.get("source_special_ids", FAIRSEQ_IDS))
-        target_ids = SpecialIds(*state.get("target_special_ids", FAIRSEQ_IDS))
         return cls(
-            state["source_lang"],
-            state["target_lang"],
-            Dictionary.from_text(state["source"], source_ids),
-            Dictionary.from_text(state["target"], target_ids),
+            (state["source_lang"], state["target_lang"]),
+            Dictionary.from_text(state["source"], SpecialIds(*state["source_special_ids"])),
+            Dictionary.from_text(state["target"], SpecialIds(*state["target_special_ids"])),
             Tokenizer.from_state(state["source_codec"]),
             Tokenizer.from_state(state["target_codec"]),
-            tuple(state.get("decoder_start", ())),
-            Languages.from_state(state["languages"]) if "languages" in state else None,
-            tuple(state.get("tags", ())),
-            state.get("source_bos", False),
+            tuple(state["decoder_start"]),
+            state["languages"] and Languages.from_state(state["languages"]),
+            tuple(state["tags"]),
+            state["source_bos"],
         )
+
+
+@dataclass(frozen=True)
+class DirectedVocabulary:
+    """A vocabulary as one direction uses it, with its tokenizers and language tokens."""
+
+    shared: Vocabulary
+    source_lang: str
+    target_lang: str
+
+    @property
+    def source(self) -> Dictionary:
+        return self.shared.source
+
+    @property
+    def target(self) -> Dictionary:
+        return self.shared.target
+
+    @cached_property
+    def source_tokenizer(self) -> Tokenizer:
+        return self._for_language(self.shared.source_tokenizer, self.source_lang)
+
+    @cached_property
+    def target_tokenizer(self) -> Tokenizer:
+        return self._for_language(self.shared.target_tokenizer, self.target_lang)
+
+    def source_prefix(self, tag: str | None = None) -> tuple[int, ...]:
+        """Return the source ids that come before a sentence."""
+        shared = self.shared
+        if tag is not None and tag not in shared.tags:
+            known = f"Its tags are: {' '.join(shared.tags)}" if shared.tags else "It has no tags."
+            raise InputError(f"this model has no tag {tag!r}.", known)
+        bos = (self.source.bos,) if shared.source_bos and "bos" not in shared.placement else ()
+        tag_ids = () if tag is None else (self.source.index(tag),)
+        return bos + self._ids(shared.placement.before_source, self.source) + tag_ids
+
+    @cached_property
+    def source_suffix(self) -> tuple[int, ...]:
+        """The source ids that come after a sentence: by default, the end marker."""
+        return self._ids(self.shared.placement.after_source, self.source)
+
+    @cached_property
+    def decoder_start(self) -> tuple[int, ...]:
+        """The target ids that the decoder reads before a sentence: by default, the end marker."""
+        placed = self._ids(self.shared.placement.decoder_start, self.target)
+        return placed or self.shared.decoder_start or (self.target.eos,)
+
+    @property
+    def start_id(self) -> int:
+        """The decoder's first input."""
+        return self.decoder_start[0]
+
+    @property
+    def forced_ids(self) -> tuple[int, ...]:
+        """The decoder's first outputs, such as a language token. They are no part of the text."""
+        return self.decoder_start[1:]
+
+    def _for_language(self, tokenizer: Tokenizer, language: str) -> Tokenizer:
+        return tokenizer.for_language(language) if self.shared.languages else tokenizer
+
+    def _ids(self, slots: Sequence[Slot], dictionary: Dictionary) -> tuple[int, ...]:
+        ids = {"bos": dictionary.bos, "eos": dictionary.eos}
+        if languages := self.shared.languages:
+            ids["src"] = dictionary.index(languages.token(self.source_lang))
+            ids["tgt"] = dictionary.index(languages.token(self.target_lang))
+        return tuple(ids[slot] for slot in slots)

@@ -1,117 +1,48 @@
 """Callbacks, which observe a run and change nothing in it."""
 
-import logging
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Generic, TypeVar
 
-import torch
-
-from seqtrain.io import files
-from seqtrain.io.outputs import temporary_directory
 from seqtrain.train.state import Due
 
-if TYPE_CHECKING:
-    from seqtrain.train.trainer import Trainer
-
-logger = logging.getLogger(__name__)
-
-PHASES = TRANSFER, FORWARD, BACKWARD, UPDATE = "transfer", "forward and loss", "backward", "update"
-_UNTIMED_STEPS, _TIMED_STEPS, _OPERATIONS_LISTED = 3, 10, 15
+TrainerT = TypeVar("TrainerT")
+"""The Trainer. It imports this module, so a subclass names it: `Callback[Trainer]`."""
 
 
-class Callback:
+class Callback(Generic[TrainerT]):
     """Override what you need. The order of a trainer's callbacks does not matter."""
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerT) -> None:
         pass
 
-    def on_gradients(self, trainer: "Trainer") -> None:
+    def on_gradients(self, trainer: TrainerT) -> None:
         """The gradients are summed over the workers, and not yet divided or clipped."""
 
-    def on_step_end(self, trainer: "Trainer", due: Due) -> None:
-        """Before anything that is `due` has happened."""
+    def on_step_end(self, trainer: TrainerT, due: Due) -> None:
+        """Called before anything that is `due` has happened."""
 
-    def on_epoch_end(self, trainer: "Trainer") -> None:
-        """After its validation and its save. The last epoch of a run may be cut short."""
+    def on_epoch_end(self, trainer: TrainerT) -> None:
+        """Called after the epoch's validation and save. A run's last epoch may be cut short."""
 
 
-class Callbacks(Callback):
-    """Several as one."""
+class Callbacks(Callback[TrainerT]):
+    """Calls several callbacks in turn."""
 
-    def __init__(self, callbacks: Iterable[Callback]) -> None:
+    def __init__(self, callbacks: Iterable[Callback[TrainerT]]) -> None:
         self._callbacks = list(callbacks)
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerT) -> None:
         for callback in self._callbacks:
             callback.on_train_start(trainer)
 
-    def on_gradients(self, trainer: "Trainer") -> None:
+    def on_gradients(self, trainer: TrainerT) -> None:
         for callback in self._callbacks:
             callback.on_gradients(trainer)
 
-    def on_step_end(self, trainer: "Trainer", due: Due) -> None:
+    def on_step_end(self, trainer: TrainerT, due: Due) -> None:
         for callback in self._callbacks:
             callback.on_step_end(trainer, due)
 
-    def on_epoch_end(self, trainer: "Trainer") -> None:
+    def on_epoch_end(self, trainer: TrainerT) -> None:
         for callback in self._callbacks:
             callback.on_epoch_end(trainer)
-
-
-class RuntimeMetrics(Callback):
-    """--metrics-debug."""
-
-    def on_epoch_end(self, trainer: "Trainer") -> None:
-        logger.info("runtime metrics:\n%s", trainer.backend.debug_report())
-
-
-class Profiler(Callback):
-    """--profile: times some updates in a row, with no validation or save between them."""
-
-    def __init__(self) -> None:
-        self._steps = self._timed = 0
-        self._profiler: torch.profiler.profile | None = None
-
-    def on_step_end(self, trainer: "Trainer", due: Due) -> None:
-        self._steps += 1
-        stops = due.stop or due.pause or due.signal
-        pauses = stops or due.validate or due.save or trainer.state.position == 0
-        if self._profiler is not None:
-            self._timed += 1
-            if pauses or self._timed == _TIMED_STEPS:
-                self._profiler.stop()
-                self._report(self._profiler, trainer.cfg.checkpoint.save_dir)
-                self._profiler = None
-        elif self._timed:
-            return
-        elif stops:
-            logger.warning(
-                "--profile timed nothing: it needs %d updates in a row", _UNTIMED_STEPS + 1
-            )
-        elif self._steps >= _UNTIMED_STEPS and not pauses:
-            self._profiler = torch.profiler.profile()
-            self._profiler.start()
-
-    def _report(self, profiler: torch.profiler.profile, save_dir: str) -> None:
-        table = "\n".join(_table(profiler.key_averages(), self._timed))
-        files.write_bytes(files.join(save_dir, "profile.txt"), f"{table}\n".encode())
-        with temporary_directory() as folder:
-            trace = folder / "trace.json"
-            profiler.export_chrome_trace(str(trace))
-            files.write_bytes(files.join(save_dir, trace.name), trace.read_bytes())
-        logger.info("wrote profile.txt and trace.json to %s\n%s", save_dir, table)
-
-
-def _table(events: Any, steps: int) -> Iterable[str]:
-    """Phases are timed on the host; operations on the GPU, where there is one."""
-    on_host = [e for e in events if e.device_type == torch.autograd.DeviceType.CPU]
-    phases = {e.key: e.cpu_time_total for e in on_host if e.key in PHASES}
-    operations = [e for e in on_host if e.key not in PHASES]
-    on_gpu = {e.key: e.self_device_time_total for e in operations if e.self_device_time_total}
-    own = on_gpu or {e.key: e.self_cpu_time_total for e in operations}
-    yield f"mean of {steps} update(s)"
-    for title, times in (("phase", phases), ("operation", own)):
-        yield f"\n{title:<44}{'ms':>9}{'share':>8}"
-        for name in sorted(times, key=times.__getitem__, reverse=True)[:_OPERATIONS_LISTED]:
-            share = times[name] / sum(times.values())
-            yield f"{name[-43:]:<44}{times[name] / steps / 1000:>9.2f}{share:>8.1%}"

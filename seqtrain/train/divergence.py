@@ -73,11 +73,9 @@ class DivergenceCheck:
                 raise self._diverged(update, f"{name} has left the range of fp16")
 
     def _diverged(self, update: int, fault: str) -> RunError:
-        optim, recipe = self._cfg.optim, self._cfg.job.recipe
+        optim = self._cfg.optim
         rates = "--lr and --muon-lr" if optim.optimizer == "muon" else "--lr"
         remedies = [f"a lower {rates}", "more --warmup-updates"]
-        if recipe:  # --lr alone would turn off a recipe that was not named
-            remedies[0] = f"--recipe {recipe} with {remedies[0]}"
         if not optim.clip_norm:
             remedies.append("--clip-norm 1")
         if self._precision.scales_loss:

@@ -7,22 +7,21 @@ import sys
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
-from dataclasses import asdict
 from importlib import metadata
 
 from seqtrain import __version__
 from seqtrain.backends.base import Backend, ProcessGroup
 from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.checkpoint.restore import with_vocabulary
-from seqtrain.checkpoint.start import Start, find_start
 from seqtrain.config.file import config_text
 from seqtrain.config.plugins import load_user_dir
+from seqtrain.config.sources import explicit_values
 from seqtrain.config.train import TrainConfig
-from seqtrain.data.task import Task, build_task
+from seqtrain.data.directory import DataDirectory
+from seqtrain.data.model_input import ModelInput
+from seqtrain.data.tasks import build_task
 from seqtrain.errors import GateError, InputError, SeqtrainError, explaining_system_errors
-from seqtrain.finetune.lora import without_adapters
-from seqtrain.finetune.prune import pruned
+from seqtrain.interop.fairseq.vocabulary import with_vocabulary
 from seqtrain.io import files
 from seqtrain.metrics import metrics_file
 from seqtrain.metrics.entries import Reporter, ResultEntry, RunEntry
@@ -30,10 +29,13 @@ from seqtrain.metrics.gates import require
 from seqtrain.metrics.log import logging_to, muted
 from seqtrain.metrics.reporters import Reporters, open_reporters, open_verdict_reporters
 from seqtrain.model.checkpoint import Checkpoint
-from seqtrain.train import changes
-from seqtrain.train.callbacks import Callback, Profiler, RuntimeMetrics
-from seqtrain.train.checkpointing import restore
-from seqtrain.train.initial_model import initial_model, model_vocabulary, vocabulary_before_adapting
+from seqtrain.plan.changes import as_started_from
+from seqtrain.plan.job import JobPlan
+from seqtrain.plan.vocabulary import checkpoint_vocabulary
+from seqtrain.train import resume
+from seqtrain.train.callbacks import Callback
+from seqtrain.train.diagnostics import Profiler, RuntimeMetrics
+from seqtrain.train.initial_model import initial_model
 from seqtrain.train.memory import explaining_memory_errors
 from seqtrain.train.state import TrainState
 from seqtrain.train.trainer import Trainer
@@ -43,29 +45,30 @@ logger = logging.getLogger(__name__)
 _REPORTED_PACKAGES = ("torch", "torch_xla", "numpy", "sentencepiece")
 
 
-def train(cfg: TrainConfig, backend: Backend, callbacks: Sequence[Callback] = ()) -> None:
+def train(plan: JobPlan, backend: Backend, callbacks: Sequence[Callback[Trainer]] = ()) -> None:
     rank = backend.group.rank
     with explaining_system_errors(), ExitStack() as stack:
-        stack.enter_context(logging_to(sys.stdout, None if rank else cfg.log.log_file))
+        stack.enter_context(logging_to(sys.stdout, None if rank else plan.settings.log_file))
         if rank:
             stack.enter_context(muted())
-        if cfg.for_workers is not None:
-            cfg = cfg.for_workers(backend.world_size)
+        load_user_dir(plan.settings.user_dir)
+        plan = plan.for_workers(backend.world_size)
+        cfg = plan.config
+        if cfg.job.recipe:
+            logger.info("recipe %s: %s", cfg.job.recipe, plan.sources.recipe_as_flags())
         stack.enter_context(explaining_memory_errors(cfg.batch, rank))
-        load_user_dir(cfg.job.user_dir)
-        task, directory = build_task(cfg), None
+        directory = None
         if rank == 0:
             directory = SaveDirectory(cfg.checkpoint, holds_record=not cfg.log.metrics_file)
             stack.enter_context(directory)
         callbacks = [*_built_in_callbacks(cfg, rank), *callbacks]
-        trainer, start = build_trainer(cfg, backend, task, directory, callbacks)
+        trainer = build_trainer(plan, backend, directory, callbacks)
 
         # Bad input has been refused by now, so files may change.
         if directory is not None:
-            resumes = start is not None and start.resumes
-            if start is not None and resumes:
-                directory.finish_first_save(start.url, trainer.state)
-            outputs = _open_outputs(trainer, resumes=resumes)
+            if plan.start.resumes:
+                directory.finish_first_save(plan.start.url, trainer.state)
+            outputs = _open_outputs(trainer)
             trainer.reporter = Reporters(stack.enter_context(closing(outputs)), trainer.gates)
         try:
             with explaining_system_errors(), explaining_memory_errors(cfg.batch, rank):
@@ -73,53 +76,36 @@ def train(cfg: TrainConfig, backend: Backend, callbacks: Sequence[Callback] = ()
                 trainer.fit()
             require(trainer.gates.verdicts())
         except SeqtrainError as error:
-            with suppress(
-                SeqtrainError, OSError
-            ):  # a full disk must not hide what went wrong first
+            # A full disk must not hide what went wrong first.
+            with suppress(SeqtrainError, OSError):
                 _report_result(trainer, error)
             raise
         _report_result(trainer, None)
 
 
 def build_trainer(
-    cfg: TrainConfig,
+    plan: JobPlan,
     backend: Backend,
-    task: Task,
     directory: SaveDirectory | None = None,
-    callbacks: Sequence[Callback] = (),
-) -> tuple[Trainer, Start | None]:
-    """Afresh, or from the checkpoint that the result names."""
-    state = TrainState(world_size=backend.world_size, data_fingerprint=task.fingerprint())
-    if not cfg.validation.disable_validation:
-        state.validation_fingerprint = task.validation_sets()[0].fingerprint()
+    callbacks: Sequence[Callback[Trainer]] = (),
+) -> Trainer:
+    cfg, start = plan.config, plan.start
     backend.configure(cfg)
-    start, state.run_id = _agree_on_start(cfg, backend.group, state.data_fingerprint)
-    checkpoint = None
-    if start is not None:
-        checkpoint = load_checkpoint(start.url)
-        if checkpoint.vocabulary is None:
-            own = vocabulary_before_adapting(cfg.data, task.vocabulary)
-            checkpoint = with_vocabulary(checkpoint, own, start.url, cfg.data)
-        if start.reset_optimizer:
-            checkpoint = without_adapters(checkpoint)
-        else:
-            changes.require_same_adapters(cfg.lora, checkpoint, start.url)
-        checkpoint = pruned(checkpoint, cfg.parameters, start.url)
-        if start.resumes and checkpoint.run_id:
-            state.run_id = checkpoint.run_id
-        changes.require_same_languages(checkpoint, start, state, task.vocabulary)
-    _require_same_inputs(backend.group, state.data_fingerprint, checkpoint)
-
-    task.use_vocabulary(model_vocabulary(cfg, task, checkpoint, start))
-    model = initial_model(cfg, task, checkpoint, start.url if start else "")
-    trainer = Trainer(cfg, backend, task, model, state, directory, callbacks)
-    if checkpoint is not None and start is not None:
-        changes.check_architecture(trainer, checkpoint, start)
-        restore(trainer, checkpoint, start)
+    checkpoint = _load_start(plan)
+    run_id = _agree_on_inputs(backend.group, plan, checkpoint)
+    state = TrainState(
+        world_size=backend.world_size, data_fingerprint=plan.data.fingerprint, run_id=run_id
+    )
+    data = ModelInput(DataDirectory(cfg.data), plan.vocabulary, cfg.model.max_source_positions)
+    task = build_task(cfg, data)
+    model = initial_model(cfg, task, checkpoint, start.url)
+    trainer = Trainer(plan, backend, task, model, state, directory, callbacks)
+    if checkpoint is not None:
+        resume.restore(trainer, checkpoint)
         if trainer.triggers.reason_finished_before():
-            changes.require_same_finished_job(trainer, checkpoint, start.url)
-        elif not start.reset_optimizer:
-            had_finished = changes.warn_of_a_jump_in_the_rate(trainer, checkpoint)
+            resume.require_same_finished_job(trainer, checkpoint)
+        elif not start.fine_tunes:
+            had_finished = resume.warn_of_learning_rate_jump(trainer, checkpoint)
             if had_finished and start.resumes and directory is not None:
                 directory.keep_finished(start.url, state.num_updates)
     logger.info(
@@ -130,7 +116,23 @@ def build_trainer(
     if state.position >= trainer.loader.batches_in(state.epoch):
         state.start_next_epoch()
     _warn_of_an_end_in_warmup(trainer)
-    return trainer, start
+    return trainer
+
+
+def _load_start(plan: JobPlan) -> Checkpoint | None:
+    """Load the tensors of the checkpoint whose header the plan has read."""
+    start, planned = plan.start, plan.start.checkpoint
+    if planned is None:
+        return None
+    checkpoint = load_checkpoint(start.url)
+    if (checkpoint.run_id, checkpoint.settings) != (planned.run_id, planned.settings):
+        problem = "another job replaced this checkpoint while this one was starting."
+        raise InputError(problem, "Run the command again once the other job has ended.", start.url)
+    if checkpoint.vocabulary is None and (
+        vocabulary := checkpoint_vocabulary(plan.settings, start, plan.data)
+    ):
+        checkpoint = with_vocabulary(checkpoint, vocabulary, start.url)
+    return as_started_from(checkpoint, plan.settings, start)
 
 
 def _warn_of_an_end_in_warmup(trainer: Trainer) -> None:
@@ -152,8 +154,8 @@ def _warn_of_an_end_in_warmup(trainer: Trainer) -> None:
         )
 
 
-def _built_in_callbacks(cfg: TrainConfig, rank: int) -> list[Callback]:
-    callbacks: list[Callback] = []
+def _built_in_callbacks(cfg: TrainConfig, rank: int) -> list[Callback[Trainer]]:
+    callbacks: list[Callback[Trainer]] = []
     if cfg.speed.profile and rank == 0:
         callbacks.append(Profiler())
     if cfg.log.metrics_debug:
@@ -161,33 +163,23 @@ def _built_in_callbacks(cfg: TrainConfig, rank: int) -> list[Callback]:
     return callbacks
 
 
-def _agree_on_start(
-    cfg: TrainConfig, group: ProcessGroup, fingerprint: str
-) -> tuple[Start | None, str]:
-    """Rank 0 looks, so that all begin at one checkpoint. Also returns a fresh run id."""
-    proposal = None
-    if group.rank == 0:
-        found = find_start(cfg.checkpoint, cfg.flat, fingerprint)
-        proposal = [found and asdict(found), uuid.uuid4().hex]
-    start, run_id = group.gather(proposal)[0]
-    return start and Start(**start), run_id
+def _agree_on_inputs(group: ProcessGroup, plan: JobPlan, checkpoint: Checkpoint | None) -> str:
+    """Each host has planned by itself, so check that all found the same. Return the run's id."""
+    inputs = {
+        "training data": plan.data.fingerprint,
+        "checkpoint": checkpoint and [checkpoint.run_id, checkpoint.progress.steps],
+    }
+    views = group.gather([inputs, uuid.uuid4().hex])
+    for rank, (view, _) in enumerate(views):
+        for what in (what for what in inputs if view[what] != views[0][0][what]):
+            raise InputError(
+                f"the worker of rank {rank} has another {what} than that of rank 0.",
+                "Give all hosts the same files, on a shared disk or in a bucket.",
+            )
+    return (checkpoint.run_id if checkpoint and plan.start.resumes else "") or views[0][1]
 
 
-def _require_same_inputs(
-    group: ProcessGroup, fingerprint: str, checkpoint: Checkpoint | None
-) -> None:
-    identity = checkpoint and [checkpoint.run_id, checkpoint.progress.steps]
-    views = group.gather({"training data": fingerprint, "checkpoint": identity})
-    for rank, view in enumerate(views):
-        for what, value in view.items():
-            if value != views[0][what]:
-                raise InputError(
-                    f"the worker of rank {rank} has another {what} than that of rank 0.",
-                    "Give all hosts the same files, on a shared disk or in a bucket.",
-                )
-
-
-def _open_outputs(trainer: Trainer, *, resumes: bool) -> Reporter:
+def _open_outputs(trainer: Trainer) -> Reporter:
     cfg, state = trainer.cfg, trainer.state
     save_dir, saves = cfg.checkpoint.save_dir, not cfg.checkpoint.no_save
     metrics_path = cfg.log.metrics_file or files.join(save_dir, metrics_file.FILE_NAME)
@@ -198,13 +190,13 @@ def _open_outputs(trainer: Trainer, *, resumes: bool) -> Reporter:
         outputs = open_reporters(
             cfg.log,
             metrics_path=metrics_path,
-            resumed_at=state.num_updates if resumes else None,
+            resumed_at=state.num_updates if trainer.plan.start.resumes else None,
             run_id=state.run_id,
             held_directory=save_dir if saves or not cfg.log.metrics_file else None,
         )
         on_failure.callback(outputs.close)
         if saves and trains:
-            text = config_text(cfg.explicit)
+            text = config_text(explicit_values(trainer.plan.settings))
             files.write_bytes(files.join(save_dir, "config.toml"), text.encode(errors="replace"))
         on_failure.pop_all()
     return outputs
@@ -214,7 +206,7 @@ def _lacks_its_result(metrics_path: str, trainer: Trainer) -> bool:
     """Whether a finished job's record is a new file, or was cut off after the last save."""
     if (last := metrics_file.last_start(metrics_path)) is None:
         return True
-    if changes.is_past_its_end(trainer.cfg.optim, trainer.state):
+    if resume.is_past_its_end(trainer.cfg.optim, trainer.state):
         return False
     return last.run_id == trainer.state.run_id and last.status not in (0, GateError.exit_status)
 
@@ -224,7 +216,7 @@ def _run_entry(trainer: Trainer) -> RunEntry:
     versions = {name: str(getattr(module, "__version__", "")) for name, module in loaded.items()}
     versions["sacrebleu"] = metadata.version("sacrebleu")  # only --eval-bleu loads it
     return RunEntry(
-        settings=trainer.cfg.flat,
+        settings=trainer.plan.settings.to_dict(),
         versions={"seqtrain": __version__, "python": platform.python_version(), **versions},
         backend=trainer.backend.name,
         world_size=trainer.backend.world_size,

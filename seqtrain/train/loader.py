@@ -12,7 +12,7 @@ from seqtrain.data.batch import Batch, Shape
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.sampler import BatchSampler, EpochBatches, load_steps
 from seqtrain.data.sentence_splitting import multi_sentence_share
-from seqtrain.data.task import Task
+from seqtrain.data.tasks import Task
 
 logger = logging.getLogger(__name__)
 

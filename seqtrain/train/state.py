@@ -33,8 +33,6 @@ class TrainState(Progress):
     """
 
     run_id: str = ""
-    validation_fingerprint: str = ""
-    """Of the subset that decides the best checkpoint."""
     first_score: float | None = None
     """Of the untouched model, under --validate-at-start."""
     unconfirmed: int = 0

@@ -14,13 +14,14 @@ from torch.profiler import record_function
 from seqtrain.backends.base import Backend
 from seqtrain.checkpoint.directory import SaveDirectory, SaveReason
 from seqtrain.checkpoint.files import BEST
-from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch, Shape, filler
-from seqtrain.data.task import Task
+from seqtrain.data.tasks import Task
 from seqtrain.errors import Interrupted
 from seqtrain.io import files
 from seqtrain.metrics.entries import Reporter, SaveEntry, StepEntry
 from seqtrain.metrics.gates import Gates
+from seqtrain.model.checkpoint import Checkpoint, OptimizerState
+from seqtrain.model.state import checkpoint_state
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.dropout import step_key
 from seqtrain.optim.clipping import Clipper
@@ -30,8 +31,8 @@ from seqtrain.optim.optimizers import OPTIMIZERS
 from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import DynamicLossScaler, LossScaler, Precision
 from seqtrain.optim.schedules import Scheduler
-from seqtrain.train import checkpointing
-from seqtrain.train.callbacks import BACKWARD, FORWARD, TRANSFER, UPDATE, Callback, Callbacks
+from seqtrain.plan.job import JobPlan
+from seqtrain.train.callbacks import Callback, Callbacks
 from seqtrain.train.criterions import build_criterion
 from seqtrain.train.divergence import DivergenceCheck
 from seqtrain.train.loader import TrainBatches, TrainLoader
@@ -42,20 +43,23 @@ from seqtrain.train.validation import Validator
 
 logger = logging.getLogger(__name__)
 
+PHASES = TRANSFER, FORWARD, BACKWARD, UPDATE = "transfer", "forward and loss", "backward", "update"
+
 
 class Trainer:
     def __init__(
         self,
-        cfg: TrainConfig,
+        plan: JobPlan,
         backend: Backend,
         task: Task,
         model: Transformer,
         state: TrainState,
         directory: SaveDirectory | None = None,
-        callbacks: Sequence[Callback] = (),
+        callbacks: Sequence[Callback["Trainer"]] = (),
     ) -> None:
         """`model` is fp32, on the CPU. Only rank 0 has the `directory`."""
-        self.cfg, self.backend, self.model, self.state = cfg, backend, model, state
+        self.plan, self.backend, self.model, self.state = plan, backend, model, state
+        self.cfg = cfg = plan.config
         self.directory, self.callbacks = directory, Callbacks(callbacks)
         self.precision = Precision.chosen(cfg.optim, backend.fastest_precision())
         self.criterion = build_criterion(cfg.criterion)
@@ -223,7 +227,7 @@ class Trainer:
         if self.directory is not None:
             self.directory.wait()  # so that only one copy is in memory
         with self._may_wait():
-            checkpoint = checkpointing.snapshot(self)
+            checkpoint = self._snapshot()
         if self.directory is not None:
             self.divergence.check_weights(checkpoint.model, self.state.num_updates)
             self.directory.save(checkpoint, reason)
@@ -234,7 +238,37 @@ class Trainer:
         """False where a GPU's fused attention draws its own dropout."""
         return self.backend.ops.portable_attention_dropout or not self.cfg.model.attention_dropout
 
-    # The parts of those
+    # Helpers
+
+    def _snapshot(self) -> Checkpoint:
+        """Copy all that a resume needs to the CPU. Every worker must call this together."""
+        state, model = self.state, self.model
+        parts = {
+            **self.plan.stored_parts,
+            "schedule": self.scheduler.state_dict(),
+            "gates": self.gates.state(),
+            "meters": {**self.meters.state_dict(), "skipped": state.skipped},
+            "data": {"multi_sentence_share": self.loader.multi_sentence_share},
+            "validation": {
+                "fingerprint": self.plan.data.validation_fingerprint,
+                "first": state.first_score,
+            },
+        }
+        if isinstance(self.scaler, DynamicLossScaler):
+            parts["loss_scale"] = self.scaler.state_dict()
+        values, optimizer = self.params.gather_values(), self.optimizer.state_dict()
+        average = self.ema and self.ema.state_dict()
+        is_rank_0 = self.backend.group.rank == 0
+        return Checkpoint(
+            model=checkpoint_state(model, values) if is_rank_0 else {},
+            ema=checkpoint_state(model, average) if is_rank_0 and average else None,
+            settings=self.plan.settings.to_dict(),
+            vocabulary=model.vocabulary,
+            progress=state.progress(),
+            optimizer=OptimizerState(self.cfg.optim.optimizer, state.optimizer_steps, optimizer),
+            parts=parts,
+            run_id=state.run_id,
+        )
 
     def _has_nothing_to_do(self) -> bool:
         if reason := self.triggers.reason_finished_before():

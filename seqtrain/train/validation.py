@@ -25,8 +25,9 @@ from seqtrain.config.train import TrainConfig, ValidateSettings, metrics_by_flag
 from seqtrain.data.batch import Batch
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.directory import DataDirectory
+from seqtrain.data.model_input import ModelInput
 from seqtrain.data.sampler import BatchSampler, EpochBatches, load_steps
-from seqtrain.data.task import Task
+from seqtrain.data.tasks import Task
 from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
 from seqtrain.metrics.entries import Reporter, ValidEntry, logged_name
@@ -210,8 +211,8 @@ class Validator:
 
             scores = [name for _, name in needed if name in SCORES]
             for direction in dict.fromkeys(dataset.direction for dataset in datasets):
-                vocabulary = (
-                    task.vocabulary.in_direction(*direction) if direction else task.vocabulary
+                vocabulary = task.vocabulary.in_direction(
+                    *(direction or task.vocabulary.default_direction)
                 )
                 self._bleu[direction] = BleuValidator(options, vocabulary, scores)
         build = partial(
@@ -257,20 +258,20 @@ class Validator:
 def validate(settings: ValidateSettings) -> None:
     """The `validate` command."""
     load_user_dir(settings.user_dir)
-    data = DataDirectory(settings)
+    directory = DataDirectory(settings)
     loaded = load_model(
         settings.path,
-        vocabulary=data.vocabulary,
+        vocabulary=directory.vocabulary,
         overrides=settings.model_overrides,
         flags=settings,
     )
-    data = data.remapped_to(loaded.vocabulary)
     dtype = DTYPES[settings.format(on_xla=settings.wants_xla)]
     backend = single_backend(settings)
     model = loaded.model.for_inference(backend.device, dtype).bind(backend.ops)
     criterion = build_criterion(CriterionOptions.from_dict(loaded.settings))
 
     limits = model.options.lowered(settings.max_source_positions, settings.max_target_positions)
+    data = ModelInput(directory, loaded.vocabulary, limits.max_source_positions)
     sizes = settings.validation_batches(settings.group(BatchOptions))
     if not sizes.sizes_batches:
         sizes = replace(sizes, max_tokens=_DEFAULT_MAX_TOKENS)
@@ -283,7 +284,7 @@ def validate(settings: ValidateSettings) -> None:
         backend=backend,
         criterion=criterion,
     )
-    subsets = _by_subset(data.validation_subsets(settings, limits.max_source_positions), build)
+    subsets = _by_subset(data.validation_sets(settings), build)
     progress = loaded.progress
     epoch = max(1, progress.epoch - (progress.position == 0))
     with closing(open_validation_reporters(settings)) as reporter:

@@ -22,7 +22,7 @@ def run(tmp_path_factory):
     write_checkpoint(tiny_checkpoint(**tied, activation_fn="gelu"), folder / "gelu.pt")
     write_checkpoint(tiny_checkpoint(**tied, dropout=0.5), folder / "checkpoint2-dropout.pt")
     reverse = tiny_checkpoint(**tied)
-    reverse.vocabulary = replace(reverse.vocabulary, source_lang="tgt", target_lang="src")
+    reverse.vocabulary = replace(reverse.vocabulary, default_direction=("tgt", "src"))
     write_checkpoint(reverse, folder / "reverse.pt")
     return folder
 

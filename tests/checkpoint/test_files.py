@@ -32,7 +32,7 @@ def test_a_checkpoint_comes_back_as_it_was_and_plain_torch_reads_it(tmp_path):
     write_checkpoint(checkpoint, tmp_path / "model.pt")
     assert_same(load_checkpoint(tmp_path / "model.pt"), checkpoint)
     payload = torch.load(tmp_path / "model.pt", weights_only=True)
-    assert payload["version"] == 1 and payload["model"].keys() == checkpoint.model.keys()
+    assert payload["version"] == 3 and payload["model"].keys() == checkpoint.model.keys()
 
 
 def test_a_tied_table_is_stored_once_and_a_view_without_its_buffer(tmp_path):

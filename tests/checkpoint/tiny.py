@@ -16,7 +16,7 @@ def tiny_checkpoint(updates=1, words="a b c", settings=(), **model_options):
     sizes = {f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in SIZES.items()}
     options = ModelOptions(**{**sizes, **model_options})
     dictionary = Dictionary.from_text("".join(f"{word} 1\n" for word in words.split()))
-    vocabulary = Vocabulary("src", "tgt", dictionary, dictionary)
+    vocabulary = Vocabulary(("src", "tgt"), dictionary, dictionary)
     model = Transformer(options, vocabulary, seed=updates)
     moments = {
         name: {"exp_avg": weight.detach() * 0.1, "exp_avg_sq": weight.detach() ** 2}

@@ -81,7 +81,9 @@ def test_which_way_each_script_goes(words, monkeypatch, script, flags, expected)
 def test_main_tpu_heeds_xla_use_bf16_without_a_tpu_flag(words, monkeypatch):
     started = []
     monkeypatch.setenv("XLA_USE_BF16", "1")
-    monkeypatch.setattr(start, "run_xla", lambda work, _: started.append(work.args[0].optim.bf16))
+    monkeypatch.setattr(
+        start, "run_xla", lambda work, _: started.append(work.args[0].settings.bf16)
+    )
     train.main_tpu(train.parse_args(words))
     assert started == [True]
 

@@ -49,7 +49,7 @@ def test_tokenizer_flags_shape_the_tokens_and_the_text_comes_back(work, flags, t
     work.write("codes", "#version: 0.2\nt h\n")
     work.run(work.paired(["the-ox & they"], ["x"]), *flags.split())
     directory = work.open()
-    ids = directory.subset("train", 99).source[0]
+    ids = directory.subset("train").source[0]
     assert directory.vocabulary.source.decode(ids) == tokens.split()
     assert work.pairs() == [("the-ox & they", "x")]
 
@@ -205,10 +205,12 @@ def test_the_least_sampling_topp_is_greedy_search():
 
 
 def test_generate_cuts_batches_to_the_required_multiple():
-    real = SequenceGenerator._under_one_limit
+    real = SequenceGenerator._with_shared_length_limit
     for multiple, rows in ((1, 7), (3, 6)):
         flags = "--batch-size", 7, "--required-batch-size-multiple", multiple, "--max-len-b", 1
-        with mock.patch.object(SequenceGenerator, "_under_one_limit", autospec=True) as batches:
+        with mock.patch.object(
+            SequenceGenerator, "_with_shared_length_limit", autospec=True
+        ) as batches:
             batches.side_effect = real
             seqtrain("generate", STORED / "data", *MODEL, *flags)
         assert len(batches.call_args_list[0].args[1]) == rows

@@ -3,8 +3,7 @@
 import pytest
 
 from seqtrain.cli.commands import COMMANDS
-from seqtrain.config.options import declarations
-from seqtrain.config.parser import is_switch
+from seqtrain.config.declarations import declarations
 from tests.stored.test_version_1 import CHECKPOINT, STORED
 from tests.support.commands import curve, record, seqtrain
 from tests.support.decoding import tagged
@@ -26,7 +25,7 @@ def no_ops(command):
 
 def with_another_value(flag):
     """Than its default."""
-    if is_switch(flag):
+    if flag.is_switch:
         return [flag.flag]
     if flag.choices:
         return [flag.flag, flag.choices[-1]]

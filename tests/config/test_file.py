@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from seqtrain import InputError, parse_args
 from seqtrain.config.file import config_text
 from seqtrain.config.recipes import RECIPES
-from seqtrain.config.resolve import explicit_values, resolve
+from seqtrain.config.sources import Sources, explicit_values, given_values
 
 TEXT = """# Größer
 data = "bin"
@@ -30,6 +30,10 @@ FLAGS = """bin --optimizer adam --lr 0.001 --adam-betas 0.9,0.98 --input-shapes 
 def loaded(folder, text, flags="", encoding="utf-8"):
     (folder / "run.toml").write_bytes(text.encode(encoding))
     return parse_args(["--config", str(folder / "run.toml"), *flags.split()])
+
+
+def with_recipe(args):
+    return Sources(given_values(args), args.recipe, RECIPES.get(args.recipe, {})).merged()
 
 
 def values(settings):
@@ -74,14 +78,14 @@ def test_a_missing_or_newer_file_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"absent\.toml"):
         parse_args(["--config", str(tmp_path / "absent.toml")])
     with pytest.raises(InputError, match="Upgrade"):
-        loaded(tmp_path, "config_version = 2")
+        loaded(tmp_path, "config_version = 3")
 
 
 def test_flags_override_the_file_which_overrides_the_recipe(tmp_path, monkeypatch):
     recipe = {"dropout": 0.4, "seed": 4, "max_epoch": 4, "no_save": True, "pack": True}
     monkeypatch.setitem(RECIPES, "base", recipe)
     text = 'recipe = "base"\nseed = 5\nmax_epoch = 5\nno_save = false\nno_pack = true\nbf16 = true'
-    settings = loaded(tmp_path, text, "bin --max-epoch 6 --no-bf16")
+    settings = with_recipe(loaded(tmp_path, text, "bin --max-epoch 6 --no-bf16"))
     assert (settings.dropout, settings.seed, settings.max_epoch) == (0.4, 5, 6)
     assert not (settings.no_save or settings.pack or settings.bf16)
 
@@ -117,22 +121,24 @@ CHOICES = [
 
 
 @given(
-    recipe=st.sampled_from(list(RECIPES)),
+    recipe=st.sampled_from([name for name in RECIPES if name != "auto"]),
     choices=st.lists(st.sampled_from(CHOICES), unique=True, max_size=5),
     name=st.text(st.characters(min_codepoint=32, codec="utf-8"), min_size=1),
 )
 def test_a_written_file_gives_the_same_settings(tmp_path_factory, recipe, choices, name):
     words = ["bin", "--recipe", recipe, f"--save-dir=./{name}", *" ".join(choices).split()]
-    settings = parse_args(words)
+    settings = with_recipe(parse_args(words))
     again = loaded(tmp_path_factory.mktemp("config"), config_text(explicit_values(settings)))
     before, after = values(settings), values(again)
     changed = [key for key in before if before[key] != after[key]]
     for key in changed:  # only what the choices left without meaning may be dropped
         with pytest.raises(InputError, match=r"means nothing|different formats"):
-            resolve({**explicit_values(again), key: getattr(settings, key)})
+            Sources({**explicit_values(again), key: getattr(settings, key)}).checked()
 
 
 def test_inherited_sizes_are_written_out():
     inherited = {"arch": "transformer_tiny", "encoder_embed_dim": 32, "decoder_embed_dim": 64}
-    again = resolve(explicit_values(resolve({"data": "bin"}, inherited)))
+    again = Sources(
+        explicit_values(Sources({"data": "bin"}, inherited=inherited).checked())
+    ).checked()
     assert (again.encoder_embed_dim, again.decoder_embed_dim) == (32, 64)

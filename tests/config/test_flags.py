@@ -7,8 +7,9 @@ import pytest
 
 from seqtrain import InputError, parse_args
 from seqtrain.cli.commands import COMMANDS
-from seqtrain.config.options import declarations
+from seqtrain.config.parser import with_flags
 from tests.support.commands import ROOT, TINY, child_environment, seqtrain
+from tests.support.plans import plan_of
 
 
 def parsed(line):
@@ -18,7 +19,7 @@ def parsed(line):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_lists_every_flag_under_its_group(command):
     text = seqtrain(command, "--help").out
-    for declaration in declarations(COMMANDS[command].settings):
+    for declaration in with_flags(COMMANDS[command].settings):
         assert f"\n{declaration.group}:\n" in text
         assert declaration.spec.positional or f" {declaration.flag}" in text
 
@@ -101,22 +102,22 @@ def test_a_mistyped_or_missing_command_is_explained():
     assert "needs --path" in seqtrain("validate", "data", status=2).err
 
 
-def test_flags_may_lean_on_the_recipe_that_the_data_will_choose():
-    assert parse_args(["data", "--label-smoothing", "0.2"]).smoothing == 0.2
+def test_flags_may_lean_on_the_recipe_that_the_data_will_choose(data):
+    assert plan_of(data, "--label-smoothing", 0.2).settings.smoothing == 0.2
     with pytest.raises(InputError, match="--label-smoothing means nothing"):
         parsed("--label-smoothing 0.2")
 
 
 @pytest.mark.parametrize("recipe", ["small-fast", "small-best", "base", "big"])
-def test_a_named_architecture_keeps_its_size_under_a_recipe(recipe):
-    settings = parse_args(["data", "--recipe", recipe, "--arch", "transformer_iwslt_de_en"])
+def test_a_named_architecture_keeps_its_size_under_a_recipe(data, recipe):
+    settings = plan_of(data, "--recipe", recipe, "--arch", "transformer_iwslt_de_en").settings
     sizes = settings.encoder_layers, settings.decoder_layers, settings.encoder_ffn_embed_dim
     assert sizes == (6, 6, 1024)
 
 
-def test_a_clash_with_a_recipe_names_the_recipe():
+def test_a_clash_with_a_recipe_names_the_recipe(data):
     with pytest.raises(InputError, match="The recipe base sets --lr-scheduler"):
-        parse_args(["data", "--recipe", "base", "--power", "2"])
+        plan_of(data, "--recipe", "base", "--power", 2)
 
 
 @pytest.mark.parametrize(

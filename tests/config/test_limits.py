@@ -1,13 +1,9 @@
 """Sizes have limits, and paths may start with ~."""
 
-import re
-
 import pytest
 
 import seqtrain as api
-from seqtrain.cli.commands import COMMANDS
-from seqtrain.config.options import declarations
-from tests.support.commands import ROOT, seqtrain
+from tests.support.commands import seqtrain
 
 
 @pytest.mark.parametrize(
@@ -21,22 +17,6 @@ from tests.support.commands import ROOT, seqtrain
 )
 def test_a_size_beyond_its_limit_is_refused_before_any_file_is_read(command, message):
     assert message in seqtrain(*command.split(), status=2).err
-
-
-def test_the_manual_states_every_limit():
-    declared = {
-        declaration.flag: declaration.spec.at_most
-        for command in COMMANDS.values()
-        for declaration in declarations(command.settings)
-        if declaration.item_type is int and declaration.spec.at_most
-    }
-    rows = re.findall(r"^\| (`--.*) \| ([\d,]+) \|$", (ROOT / "docs/files.md").read_text(), re.M)
-    stated = {
-        flag: int(limit.replace(",", ""))
-        for flags, limit in rows
-        for flag in re.findall("`(.*?)`", flags)
-    }
-    assert stated == declared
 
 
 @pytest.fixture
@@ -56,6 +36,6 @@ def test_a_tilde_is_the_home_folder_wherever_no_shell_has_seen_it(home):
         api.load("~/model.pt")
 
 
-def test_a_run_that_lies_in_a_folder_named_tilde_is_still_found(home):
+def test_a_run_that_lies_in_a_folder_named_tilde_is_found_by_a_relative_path(home):
     (home.parent / "~/x").mkdir(parents=True)
-    assert api.parse_args(["data", "--save-dir=~/x"]).save_dir == "~/x"
+    assert api.parse_args(["data", "--save-dir=./~/x"]).save_dir == "./~/x"

@@ -1,6 +1,7 @@
 import pytest
 
-from seqtrain.config.resolve import parse_train_settings
+from seqtrain.config.recipes import RECIPES
+from seqtrain.config.sources import Sources
 from seqtrain.model.transformer import Transformer
 from tests.model.pairs import VOCABULARY
 from tests.support.commands import TINY_MODEL, curve, record, seqtrain
@@ -27,7 +28,7 @@ def test_each_recipe_teaches_a_tiny_model_and_ends_at_a_rate_of_zero(data, tmp_p
     ],
 )
 def test_each_recipe_builds_its_own_model(recipe, width, ffn, layers):
-    options = parse_train_settings(["data", "--recipe", recipe])
+    options = Sources({"data": "data"}, recipe, RECIPES[recipe]).checked()
     model = Transformer(options, VOCABULARY, None)  # Without a seed, no memory is touched.
     attention, feed_forward = 4 * width * (width + 1), 2 * width * ffn + ffn + width
     norm, shared_embedding = 2 * width, len(VOCABULARY.source) * width
@@ -48,4 +49,4 @@ def test_a_recipe_keeps_the_epochs_that_are_asked_for(data, tmp_path):
 
 def test_a_recipe_that_diverges_names_the_flags_that_help(data, tmp_path):
     failed = small_fast(data, tmp_path, "--lr", 1e30, status=4)
-    assert "--recipe small-fast with a lower --lr and --muon-lr" in failed.err
+    assert "a lower --lr and --muon-lr" in failed.err

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from seqtrain.cli.commands import COMMANDS
+from seqtrain.config.declarations import declarations
 from seqtrain.config.fairseq import ignored_flags
-from seqtrain.config.options import declarations
 from seqtrain.config.parser import parse_given
 from seqtrain.model.state import checkpoint_state
 from tests.support.commands import seqtrain

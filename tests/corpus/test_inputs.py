@@ -124,7 +124,7 @@ def test_several_inputs_are_joined_and_keep_their_origins(work):
     assert "malformed rows: 1, left out (t.tsv.gz, line 3)" in said
     assert "malformed\tt.tsv.gz\t3\tbroken" in (work.last / "removed.tsv").read_text()
     assert work.pairs() == [("a", "x"), ("b", "y"), ("c", "z")]
-    places = list(map(work.open().subset("train", 9).locate, range(3)))
+    places = list(map(work.open().subset("train").locate, range(3)))
     assert places == ["p.en.gz, line 1", "t.tsv.gz, line 2", "t.tsv.gz, line 4"]
 
 

@@ -12,9 +12,11 @@ from seqtrain.config.train import ValidSubsetOptions
 from seqtrain.data import indexed, layout
 from seqtrain.data.dataset import InMemorySentences, JoinedSentences, TruncatedSentences
 from seqtrain.data.directory import DataDirectory, _locations
+from seqtrain.data.model_input import ModelInput
 from seqtrain.errors import InputError
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.vocabulary import Vocabulary
+from tests.support.plans import task_of
 
 SENTENCES = st.lists(
     st.lists(st.integers(3, 99), max_size=6).map(lambda ids: [*ids, 2]), max_size=6
@@ -85,7 +87,7 @@ def test_views_gather_what_plain_lists_would(parts, limit, data):
 @given(st.lists(st.text(min_size=1).map(lambda s: "".join(s.split())).filter(len)))
 def test_any_dictionary_survives_a_checkpoint(symbols):
     dictionary = Dictionary((symbol, 1) for symbol in [*symbols, "<unk>"])
-    vocabulary = Vocabulary("a", "b", dictionary, Dictionary())
+    vocabulary = Vocabulary(("a", "b"), dictionary, Dictionary())
     assert Vocabulary.from_state(vocabulary.to_state()) == vocabulary
 
 
@@ -121,17 +123,18 @@ def sharded(work):
 
 
 def test_shards_are_joined_with_the_first_upsampled(sharded):
-    directory = sharded.open(upsample_primary=2, truncate_source=True)
-    dataset = directory.training("train", 1, 3)
-    assert sharded.texts(dataset, directory.vocabulary) == [("a a", "A"), ("a a", "A"), ("b", "B")]
+    flags = "--upsample-primary", 2, "--truncate-source", "--max-source-positions", 3
+    _, task = task_of(sharded.last, *flags, "--disable-validation")
+    dataset = task.training_set(1)
+    assert sharded.texts(dataset, task.vocabulary) == [("a a", "A"), ("a a", "A"), ("b", "B")]
     assert dataset.locate(2) == "b.en, line 1"
-    assert directory.training("train", 2, 3) is dataset
+    assert task.training_set(2) is dataset
 
 
 def test_an_unused_validation_subset_is_refused_unless_settled(sharded):
     def subsets(listed, limit, **options):
         chosen = ValidSubsetOptions(valid_subset=listed, **options)
-        return sharded.open().validation_subsets(chosen, limit)
+        return ModelInput(sharded.open(), None, limit).validation_sets(chosen)
 
     with pytest.raises(InputError, match="valid1 would not be used"):
         subsets("valid", 9)
@@ -142,26 +145,26 @@ def test_an_unused_validation_subset_is_refused_unless_settled(sharded):
 
 def test_directories_take_turns_and_must_share_dictionaries(sharded):
     shutil.copytree(sharded.last, "other", ignore=shutil.ignore_patterns("train1*"))
-    directory = sharded.open(f"{sharded.last}:other")
-    assert [len(directory.training("train", epoch, 9)) for epoch in (1, 2, 3)] == [2, 1, 2]
+    _, task = task_of(f"{sharded.last}:other", "--disable-validation")
+    assert [len(task.training_set(epoch)) for epoch in (1, 2, 3)] == [2, 1, 2]
     sharded.write("other/dict.en.txt", "q 1\n")
     with pytest.raises(InputError, match="dictionary differs"):
-        directory.training("train", 4, 9)
+        task.training_set(4)
     assert _locations("s3://b/x:gs://b/y:z") == ["s3://b/x", "gs://b/y", "z"]
 
 
 def test_the_reverse_direction_and_source_only_sets(sharded):
     backwards = sharded.open(source_lang="de")
-    assert sharded.texts(backwards.subset("valid", 9), backwards.vocabulary) == [("C", "c")]
+    assert sharded.texts(backwards.subset("valid"), backwards.vocabulary) == [("C", "c")]
     flags = ["--only-source", "--srcdict", "dict", "--testpref", "d"]
     sharded.run(None, *flags, into=sharded.last)
-    dataset = sharded.open().subset("test", 9)
+    dataset = sharded.open().subset("test")
     assert (listed(dataset.source), dataset.target) == ([[7, 2]], None)
 
 
 def test_what_is_missing_is_named(sharded):
     with pytest.raises(InputError, match="subsets are: train, train1, valid, valid1"):
-        sharded.open().subset("test", 9)
+        sharded.open().subset("test")
     with pytest.raises(InputError, match="no data directory was given"):
         DataDirectory(DataOptions())
     with pytest.raises(InputError, match="no binarised data"):
@@ -189,7 +192,12 @@ def test_ids_are_translated_by_symbol_or_the_data_is_refused(work):
     work.run(work.paired("a b c\n", "x\n"))
     directory = work.open()
     other = replace(directory.vocabulary, source=Dictionary([("c", 1), ("q", 1), ("a", 1)]))
-    assert directory.remapped_to(other).subset("train", 9).source[0].tolist() == [6, 3, 4, 2]
-    assert directory.subset("train", 9).source[0].tolist() == [4, 5, 6, 2]
+    assert ModelInput(directory, other, 9).subset("train", ("en", "de")).source[0].tolist() == [
+        6,
+        3,
+        4,
+        2,
+    ]
+    assert directory.subset("train").source[0].tolist() == [4, 5, 6, 2]
     with pytest.raises(InputError, match="mostly unknown"):
-        directory.remapped_to(replace(other, source=other.target))
+        ModelInput(directory, replace(other, source=other.target), 9)

@@ -4,13 +4,12 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.data.grouping import Packed
 from seqtrain.data.packing import packed_shapes
-from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.parity.generated import generate_data
 from tests.support.commands import TINY, curve, seqtrain
 
@@ -53,18 +52,14 @@ def test_a_new_run_gives_it_a_row_of_its_own(data, tmp_path):
     assert train(data, tmp_path, "--max-update", 2) == "64x8 1x256"
 
 
-def test_a_run_from_before_there_were_two_shapes_goes_on_in_one(data, tmp_path, monkeypatch):
-    assert train(data, tmp_path / "whole", "--max-update", 4, "--one-packed-shape") == "2x256"
-    with monkeypatch.context() as patch:
-        start = Checkpoint.__init__
-
-        def without_the_setting(checkpoint, *args, **kwargs):
-            start(checkpoint, *args, **kwargs)
-            checkpoint.settings.pop("one_packed_shape", None)
-
-        patch.setattr(Checkpoint, "__init__", without_the_setting)
-        train(data, tmp_path / "split", "--max-update", 2, "--one-packed-shape")
-    assert "one_packed_shape" not in load_checkpoint(str(tmp_path / "split")).settings
+def test_a_run_of_format_version_1_resumes_in_one_shape(data, tmp_path):
+    (tmp_path / "one.toml").write_text("one_packed_shape = true")
+    one_shape, split = ("--config", tmp_path / "one.toml"), tmp_path / "split"
+    assert train(data, tmp_path / "whole", "--max-update", 4, *one_shape) == "2x256"
+    train(data, split, "--max-update", 2, *one_shape)
+    payload = torch.load(split / "checkpoint_last.pt")
+    del payload["settings"]["one_packed_shape"]
+    torch.save({**payload, "version": 1}, split / "checkpoint_last.pt")
     for updates in (3, 4):
-        assert train(data, tmp_path / "split", "--max-update", updates) == "2x256"
-    assert curve(tmp_path / "split") == curve(tmp_path / "whole")
+        assert train(data, split, "--max-update", updates) == "2x256"
+    assert curve(split) == curve(tmp_path / "whole")

@@ -9,14 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from seqtrain.cli.train import parse_args
-from seqtrain.config.resolve import given_values
 from seqtrain.data.mixing import even_draw
-from seqtrain.data.task import build_task
-from seqtrain.train.configure import configure
-from seqtrain.train.initial_model import model_vocabulary
 from tests.support.commands import TINY, seqtrain
 from tests.support.multilingual import PAIRS, sentence, write_text
+from tests.support.plans import task_of
 
 # A pair's first word tells its corpus, and no two pairs are the same.
 REAL = [[0, n // 4, n % 4] for n in range(12)]
@@ -38,9 +34,8 @@ def job(flags):
 
 def epochs(flags, count=1):
     """For each, how often it holds each source, as tokens."""
-    cfg = configure(given_values(parse_args(job(flags))))
-    task = build_task(cfg)
-    task.use_vocabulary(vocabulary := model_vocabulary(cfg, task, None, None))
+    _, task = task_of(*job(flags))
+    vocabulary = task.vocabulary
     datasets = map(task.training_set, range(1, count + 1))
     return [
         Counter(" ".join(vocabulary.source.decode(dataset.source[i])) for i in range(len(dataset)))
@@ -199,7 +194,7 @@ def test_what_cannot_be_mixed_is_refused(flags, message):
     [
         ("--sampling-method uniform --sampling-temperature 5", "use --sampling-method temp"),
         ("--sampling-method concat --virtual-data-size 9", "temperature or uniform"),
-        ("--sampling-weights-from-file w --sampling-method uniform", "as weights are given"),
+        ("--sampling-weights-from-file w --sampling-method uniform", "exclude each other"),
         ("""--sampling-weights '{"en-de": 1}'""", "weight of en-fr is missing"),
         ("""--sampling-weights '{"en-de": "1"}'""", "weight of en-de is '1'"),
         ("--sampling-weights-from-file real.en", "real.en: this is no JSON object"),

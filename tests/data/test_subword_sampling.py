@@ -24,7 +24,7 @@ def directory(request, work, prose):
 
 
 def sample(directory, seed=1, epoch=1, options=ON):
-    dataset = directory.subset("train", 1024)
+    dataset = directory.subset("train")
     return sampling.resampled(dataset, directory.vocabulary, options, seed, epoch)
 
 
@@ -33,7 +33,7 @@ def ids(dataset):
 
 
 def test_splits_differ_by_epoch_repeat_for_a_seed_and_spell_the_same(work, directory, monkeypatch):
-    usual, first = directory.subset("train", 1024), sample(directory)
+    usual, first = directory.subset("train"), sample(directory)
     others = [usual, sample(directory, epoch=2), sample(directory, seed=2)]
     assert all(ids(other) != ids(first) for other in others)
     assert work.texts(first, directory.vocabulary) == work.pairs()
@@ -47,7 +47,7 @@ def test_another_process_draws_the_same(work, directory):
 from seqtrain.data.directory import DataDirectory, DataOptions
 from seqtrain.data.subword_sampling import SubwordSamplingOptions, resampled
 d = DataDirectory(DataOptions(data="{work.last}"))
-pairs = resampled(d.subset("train", 1024), d.vocabulary, {ON!r}, 1, 1)
+pairs = resampled(d.subset("train"), d.vocabulary, {ON!r}, 1, 1)
 print(pairs.target.gather(range(len(pairs))).tolist())
 """
     printed = subprocess.check_output([sys.executable, "-c", code], env=child_environment())
@@ -88,7 +88,7 @@ def test_a_foreign_model_keeps_tags_bytes_and_the_dictionary(work, prose):
     work.run(corpus, "--sentencepiece-model", work.write("m", model.getvalue()))
     directory = work.open()
     never_skip = SubwordSamplingOptions(sentencepiece_alpha=0)
-    assert ids(sample(directory, options=never_skip)) == ids(directory.subset("train", 1024))
+    assert ids(sample(directory, options=never_skip)) == ids(directory.subset("train"))
     dataset = sample(directory, options=SubwordSamplingOptions(sentencepiece_alpha=0.5))
     assert [source for source, _ in work.texts(dataset, directory.vocabulary)] == sources
     assert ids(dataset)[0].count(directory.vocabulary.source.index("<2de>")) == 20

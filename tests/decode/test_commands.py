@@ -255,7 +255,7 @@ def test_unknown_words_are_embedded_from_their_spelling(tmp_path):
 @pytest.mark.parametrize("known", ["für", "fu\u0308r"])
 def test_accents_are_composed_unless_the_model_knows_them_apart(tmp_path, known):
     words = Dictionary([(known, 1)])
-    checkpoint = lively_checkpoint(tmp_path / "model.pt", Vocabulary("de", "en", words, words))
+    checkpoint = lively_checkpoint(tmp_path / "model.pt", Vocabulary(("de", "en"), words, words))
     translator = package.load(checkpoint, cpu=True, max_len_b=3, batch_size=1)
     given, expected, unknown = translator.nbest(["fu\u0308r", known, "other"])
     assert given == expected != unknown

@@ -147,7 +147,7 @@ class Threads(SingleProcess):
     ("name", "batch_size", "idle"), [("cpu", 4, 0), ("cpu", 16, 1), ("spmd", 4, 0)]
 )
 def test_workers_send_a_few_numbers_and_no_text(pieces, trained, name, batch_size, idle):
-    dataset = DataDirectory(DataOptions(data=str(pieces))).subset("valid", 1024)
+    dataset = DataDirectory(DataOptions(data=str(pieces))).subset("valid")
     options = EvalBleuOptions(eval_bleu=True, eval_bleu_args=json.loads(EVAL_BLEU[-1]))
     models = [load_model(trained[0] / "checkpoint_last.pt").model for _ in range(3)]
     sent, barrier = [None] * 3, Barrier(3)
@@ -155,7 +155,7 @@ def test_workers_send_a_few_numbers_and_no_text(pieces, trained, name, batch_siz
     def score(rank):
         backend = native_backend(torch.device("cpu"), SingleProcess(), DistributedOptions())
         backend.name, backend.group = name, Threads(rank, sent, barrier)
-        validator = BleuValidator(options, models[rank].vocabulary)
+        validator = BleuValidator(options, models[rank].vocabulary.in_default_direction())
         return validator.score(models[rank], backend, dataset, BatchOptions(batch_size=batch_size))
 
     alone = record(trained[0], "valid")[-1]
@@ -184,8 +184,8 @@ def test_fairseqs_flags_join_subwords_and_detokenize(tmp_path):
         (["--eval-bleu", "--eval-bleu-args", json.dumps({"baem": 2})], "baem"),
         (["--eval-bleu", "--eval-bleu-args", json.dumps({"beam": "wide"})], "whole number"),
         (["--eval-bleu", "--eval-bleu-detok-args", json.dumps({"lang": "de"})], "'lang'"),
-        (["--eval-bleu-remove-bpe"], "without --eval-bleu"),
-        (["--add-metrics", "ter"], "without --eval-bleu"),
+        (["--eval-bleu-remove-bpe"], "needs --eval-bleu"),
+        (["--add-metrics", "ter"], "needs --eval-bleu"),
         (["--target-at-least", "chrf=50"], "--target-at-least chrf needs --eval-bleu"),
         (["--target-at-least", "comet=1"], "Choose among loss"),
         (["--target-at-least", "chrf"], "NAME=X"),

@@ -25,7 +25,7 @@ def bleu_of(output):
 
 def references(work, subset="valid", *, remove_bpe=None, tokenizer=None, **options):
     directory = work.open(**options)
-    vocabulary, dataset = directory.vocabulary, directory.subset(subset, 1024, combine=True)
+    vocabulary, dataset = directory.vocabulary, directory.subset(subset, combine=True)
     target = Detokenizer(vocabulary.target, tokenizer or vocabulary.target_tokenizer, remove_bpe)
     found = ReferenceTexts(dataset, target)
     return [found[number] for number in range(len(dataset))]

@@ -259,7 +259,7 @@ def test_a_cancelled_search_ends_at_once(model):
 class SureOfOneTranslation:
     """It gives token 4 a chance of 0.9 for 100 steps, and then the end. An early end has 0.05."""
 
-    vocabulary, most_steps = VOCABULARY, 121
+    vocabulary, most_steps = VOCABULARY.in_default_direction(), 121
 
     def start(self, source):
         self.steps = 0

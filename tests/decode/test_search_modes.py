@@ -220,7 +220,7 @@ def test_retained_dropout_is_that_of_a_training_pass(path):
     ):
         labels = VOCABULARY.target.encode(text.split())
         source = side(VOCABULARY.source.encode(LINES[number].split()), number)
-        target = side([VOCABULARY.start_id, *labels[:-1]], number)
+        target = side([VOCABULARY.target.eos, *labels[:-1]], number)
         hidden = model.decoder(target, model.encoder(source, key), source, key)
         bits = (
             model.logits(hidden)[0].log_softmax(-1)[range(len(labels)), labels]

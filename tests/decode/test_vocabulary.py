@@ -143,8 +143,3 @@ def test_a_checkpoint_keeps_other_special_ids_and_generates_from_fairseqs_data(t
         flags = ["--cpu", "--max-len-b", 6, "--truncate-source", "--max-source-positions", 4]
         outputs.append(seqtrain("generate", data, "--path", path, *flags).out)
     assert_same_lines(*outputs)
-
-
-def test_fairseqs_conventions_add_no_key_to_the_stored_state():
-    keys = "source_lang target_lang source target source_codec target_codec"
-    assert list(word_vocabulary().to_state()) == keys.split()

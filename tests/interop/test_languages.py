@@ -34,7 +34,7 @@ def offline(monkeypatch):
 
 
 def multilingual(name, vocabulary=None):
-    vocabulary = replace(vocabulary or word_vocabulary(), source_lang="en", target_lang="de")
+    vocabulary = replace(vocabulary or word_vocabulary(), default_direction=("en", "de"))
     return vocabulary.with_languages(
         Languages(("de", "en", "fr"), "__{}__", PLACEMENTS[name], DIRECTIONS)
     )
@@ -83,7 +83,7 @@ def test_ctranslate2_gives_our_greedy_output_with_a_tag(name, tmp_path):
             min_decoding_length=0,
             max_decoding_length=LONGEST,
         )
-        forced = len(vocabulary.forced_ids)
+        forced = len(vocabulary.in_default_direction().forced_ids)
         assert [first_words(each.hypotheses[0][forced:]) for each in results] == expected
 
 

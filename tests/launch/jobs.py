@@ -19,12 +19,12 @@ from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.cli.main import exit_status_of
 from seqtrain.cli.train import main as train
 from seqtrain.cli.train import parse_args, run_worker
-from seqtrain.config.resolve import grouped
 from seqtrain.errors import Interrupted
 from seqtrain.launch.start import run_native
 from seqtrain.optim.master import SparseParameter
 from seqtrain.train.trainer import Trainer
 from tests.launch.processes import wait_for
+from tests.support.plans import plan_of
 
 
 @dataclass
@@ -96,7 +96,7 @@ def train_each(trainings, backend):
         observed, stop = Observed(backend, settings, training.fault), None
         with mock.patch.object(dist, "all_reduce", partial(observed.all_reduce, dist.all_reduce)):
             try:
-                run_worker(grouped(settings), observed)
+                run_worker(plan_of(*training.flags), observed)
             except Interrupted as error:
                 stop = error
         file = Path(settings.save_dir, f"notes{backend.group.rank}.json")

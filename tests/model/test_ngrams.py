@@ -150,7 +150,7 @@ def test_a_checkpoint_carries_the_hashing_and_spells_unknown_words(data, tmp_pat
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--encoder-char-ngrams 3 4 --share-all-embeddings", "cannot work with --share-all"),
+        ("--encoder-char-ngrams 3 4 --share-all-embeddings", "and --share-all-embeddings exclude"),
         ("--encoder-char-ngrams 4 3", "shorter length first"),
         ("--encoder-char-ngrams 0 3", "at least 1"),
         ("--char-ngram-buckets 10", "needs --encoder-char-ngrams"),

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from seqtrain.config.model import ARCHITECTURES, Architecture, ModelOptions
-from seqtrain.config.resolve import parse_train_settings
+from seqtrain.config.sources import Sources, given_values, parse_train_settings
 from seqtrain.errors import InputError
 from seqtrain.model.base import initialize
 from seqtrain.model.layers import Linear, TransformerLayer
@@ -258,4 +258,4 @@ def test_initial_weights_have_fairseqs_spreads():
 )
 def test_impossible_shapes_are_refused(flags, message):
     with pytest.raises(InputError, match=message):
-        named("transformer_tiny", *flags)
+        Sources(given_values(named("transformer_tiny", *flags))).checked()

@@ -7,7 +7,8 @@ from torch import nn
 
 from seqtrain.backends.base import SingleProcess
 from seqtrain.backends.cpu import CpuBackend
-from seqtrain.config.resolve import grouped, parse_train_settings
+from seqtrain.config.sources import parse_train_settings
+from seqtrain.config.train import TrainConfig
 from seqtrain.model.base import UsesOps
 from seqtrain.model.embeddings import Embedding
 from seqtrain.optim.master import MaskedParameter
@@ -89,7 +90,8 @@ class Rig:
             self.names[name] = "embedding.weight" if name == "embedding" else f"stack.layers.{name}"
         backend = BareBackend(self.device, self.settings, traced)
         task = SimpleNamespace(vocabulary=None)
-        self.trainer = Trainer(grouped(self.settings), backend, task, self.model, TrainState())
+        plan = SimpleNamespace(config=TrainConfig.of(self.settings, "data"), settings=self.settings)
+        self.trainer = Trainer(plan, backend, task, self.model, TrainState())
         self.params = self.trainer.params
 
     def backward(self, **gradients):

@@ -177,7 +177,7 @@ def test_a_run_that_diverges_explains_itself_and_replaces_no_checkpoint(
         ("--precision auto --fp16", "different formats"),
         ("--precision fp32 --amp", "different formats"),
         ("--memory-efficient-fp16 --bf16", "different formats"),
-        ("--amp --memory-efficient-fp16", "Choose one"),
+        ("--amp --memory-efficient-fp16", "exclude each other"),
         ("--bf16 --fp16-init-scale 4", "no loss scale"),
         ("--min-loss-scale 1", "no loss scale"),
         ("--fp16 --fp16-init-scale 1e39", "at most"),

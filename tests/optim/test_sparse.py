@@ -94,7 +94,7 @@ def test_through_train_only_the_chosen_sides_rows_escape_weight_decay(data, tmp_
         ("--share-decoder-input-output-embed", "--sparse-embed-side encoder"),
         ("--encoder-freeze-embed", "encoder's table: it is frozen"),
         ("--freeze decoder.embed*", "decoder's table: it is frozen"),
-        ("--optimizer adafactor", "statistics span all rows"),
+        ("--optimizer adafactor", "does not work with --optimizer adafactor"),
     ],
 )
 def test_what_cannot_be_sparse_is_refused_before_training(data, tmp_path, flags, message):

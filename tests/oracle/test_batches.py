@@ -100,7 +100,7 @@ def test_batches_are_fairseqs(corpus, answers, case, subset):
     seed, limit, flags = case
     directory = DataDirectory(parse(DataOptions, [str(corpus)], "train"))
     sampler = BatchSampler(
-        directory.subset(subset, limit),
+        directory.subset(subset),
         directory.vocabulary,
         parse(BatchOptions, flags.split(), "train"),
         PositionLimits(max_source_positions=limit, max_target_positions=limit),

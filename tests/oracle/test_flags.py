@@ -8,11 +8,11 @@ import pytest
 
 from seqtrain.cli import commands
 from seqtrain.config import parser
+from seqtrain.config.declarations import declarations
 from seqtrain.config.fairseq import HOME_COMMANDS, LACKING, ignored_flags
 from seqtrain.config.fairseq_families import FAMILY_OF_FLAG, family_of_choice
 from seqtrain.config.model import ARCHITECTURES, ModelOptions
-from seqtrain.config.options import declarations
-from seqtrain.config.resolve import parse_train_settings
+from seqtrain.config.sources import parse_train_settings
 from seqtrain.errors import InputError
 from tests.support.fairseq import fairseq_python, needs_fairseq
 

@@ -6,17 +6,13 @@ import re
 
 import pytest
 
-from seqtrain.cli.train import parse_args
-from seqtrain.config.resolve import given_values
 from seqtrain.data.sampler import BatchSampler
-from seqtrain.data.task import build_task
-from seqtrain.train.configure import configure
-from seqtrain.train.initial_model import model_vocabulary
 from tests.oracle.test_training import COMMON, PRE_NORM, SMOOTHED, UPDATES, last_digit, logged
 from tests.support.commands import seqtrain
 from tests.support.decoding import assert_same_lines
 from tests.support.fairseq import fairseq_commands, fairseq_python, needs_fairseq
 from tests.support.multilingual import PAIRS, make_fairseq_data
+from tests.support.plans import task_of
 
 pytestmark = [needs_fairseq, pytest.mark.slow]
 
@@ -125,9 +121,8 @@ def sorted_rows(batch):
 
 @pytest.mark.parametrize("name", SAMPLED)
 def test_dictionaries_epochs_and_batches_are_fairseq_s(corpus, answers, name):
-    cfg = configure(given_values(parse_args(job(corpus, name))))
-    task = build_task(cfg)
-    task.use_vocabulary(vocabulary := model_vocabulary(cfg, task, None, None))
+    cfg, task = task_of(*job(corpus, name))
+    vocabulary = task.vocabulary
     source, target, epochs = answers[name]
     assert [list(vocabulary.source.symbols), list(vocabulary.target.symbols)] == [source, target]
     if name == "two directories, in virtual epochs":

@@ -165,7 +165,7 @@ def test_the_files_are_byte_identical(folder, found, case):
 @pytest.mark.parametrize("case", ["plain", "lazy", "cached", "raw"])
 def test_what_fairseq_wrote_is_read_as_fairseq_reads_it(found, case):
     options = DataOptions(data=f"theirs/{case}", dataset_impl="raw" if case == "raw" else None)
-    source = DataDirectory(options).subset("valid", 1024).source
+    source = DataDirectory(options).subset("valid").source
     assert [source[i].tolist() for i in range(len(source))] == found["ids"][case]
 
 

@@ -28,7 +28,7 @@ def expected(pair):
 def stored(pair, subset="train"):
     source, target = pair.split("-")
     directory = DataDirectory(DataOptions(data="data-bin", source_lang=source, target_lang=target))
-    dataset, vocabulary = directory.subset(subset, 100), directory.vocabulary
+    dataset, vocabulary = directory.subset(subset), directory.vocabulary
     return [
         tuple(
             vocabulary.source_tokenizer.decode(vocabulary.source.decode(side[index]))

@@ -13,8 +13,8 @@ from seqtrain.config.preprocess import CacheOptions, PreparationOptions
 from seqtrain.corpus import inputs
 from seqtrain.data import indexed
 from seqtrain.io import lock
+from seqtrain.preprocess import cache, tokens
 from seqtrain.preprocess import prepare as preprocessing
-from seqtrain.preprocess import tokens
 from tests.support.commands import child_environment
 
 
@@ -37,7 +37,7 @@ def test_a_blank_line_keeps_the_alignment_and_is_reported(work):
     assert work.pairs() == [("a", "x"), ("", "y"), ("c", "z")]
     assert "blank pairs: 1 (c.en, line 2), removed" in work.run(corpus, "--remove", "blank")
     assert work.pairs() == [("a", "x"), ("c", "z")]
-    assert work.open().subset("train", 9).locate(1) == "c.en, line 3"
+    assert work.open().subset("train").locate(1) == "c.en, line 3"
 
 
 def test_unequal_line_counts_stop_with_both_names(work):
@@ -78,7 +78,7 @@ def test_a_repeated_symbol_stops_unless_it_overwrites(work):
     work.run(corpus, "--srcdict", work.write("d", "a 5\nb 3\na 1 #fairseq:overwrite\n"))
     reloaded = work.open().vocabulary.source
     assert (len(reloaded), reloaded.index("a"), reloaded.index("b")) == (7, 6, 5)
-    assert work.open().subset("train", 9).source[0].tolist() == [6, 5, 2]
+    assert work.open().subset("train").source[0].tolist() == [6, 5, 2]
 
 
 @pytest.mark.parametrize(
@@ -225,18 +225,21 @@ def test_of_two_commands_that_share_a_destdir_one_is_refused(work, monkeypatch):
     assert not work.files(".*")
 
 
+def cached(settings):
+    return Path(cache.cached_directory(settings)[0])
+
+
 def test_damaged_data_in_the_cache_is_prepared_again(work):
     corpus = work.paired("a b\n", "x y\n")
     settings = FromText(source_lang="en", target_lang="de", trainpref=[corpus], data_cache="cache")
-    (preprocessing.cached_directory(settings) / "dict.en.txt").write_text("b 1\na 1\n")
-    work.last = preprocessing.cached_directory(settings)
+    (cached(settings) / "dict.en.txt").write_text("b 1\na 1\n")
+    work.last = cached(settings)
     assert work.pairs() == [("a b", "x y")]
 
 
 def test_the_cache_prepares_once_for_each_content_and_setting(work, monkeypatch):
     runs, real = [], preprocessing.build_directory
-    monkeypatch.setattr(preprocessing, "build_directory", lambda s: runs.append(s) or real(s))
-    cached = preprocessing.cached_directory
+    monkeypatch.setattr(cache, "build_directory", lambda *args: runs.append(args) or real(*args))
     languages = {"source_lang": "en", "target_lang": "de"}
     settings = FromText(**languages, trainpref=[work.paired("a\n", "x\n")], data_cache="cache")
     with ThreadPoolExecutor(4) as pool:
@@ -253,7 +256,6 @@ def test_the_cache_key_holds_the_encoding(work):
     corpus = work.paired("a\n", "x\n")
     settings = FromText(source_lang="en", target_lang="de", trainpref=[corpus], data_cache="cache")
     keys = [
-        preprocessing.cached_directory(replace(settings, encoding=encoding)).name
-        for encoding in (None, "cp1252", "cp1251")
+        cached(replace(settings, encoding=encoding)).name for encoding in (None, "cp1252", "cp1251")
     ]
     assert len(set(keys)) == 3

@@ -95,7 +95,7 @@ def test_sampled_splits_spell_the_same_text_and_keep_symbols_whole(work, kind, m
     flags = ["--spm-vocab-size", 250, "--spm-model-type", kind, "--spm-sample-size", 16, *more]
     work.run(work.paired(sources, SENTENCES[::-1] * 4), *flags, "--spm-symbols", "<2de>", "{name}")
     directory = work.open()
-    usual, vocabulary = directory.subset("train", 1024), directory.vocabulary
+    usual, vocabulary = directory.subset("train"), directory.vocabulary
     sampled = resampled(usual, vocabulary, SubwordSamplingOptions(sentencepiece_alpha=0.3), 1, 1)
     assert sampled.target.lengths.sum() != usual.target.lengths.sum()
     for dataset in (usual, sampled):
@@ -149,7 +149,7 @@ def test_each_language_gets_its_own_model_learned_or_given(work, prose):
 
     def first_pair():
         directory = work.open()
-        dataset, vocabulary = directory.subset("train", 1024), directory.vocabulary
+        dataset, vocabulary = directory.subset("train"), directory.vocabulary
         return vocabulary.source.decode(dataset.source[0]), vocabulary.target.decode(
             dataset.target[0]
         )
@@ -198,7 +198,7 @@ def test_fastbpe_codes_split_the_text(work, flags):
         ("--bpe subword_nmt --bpe-codes fast", "fast, line 1: expected two symbols to merge, f"),
         ("--bpe fastbpe --bpe-codes mixed", "mixed, line 3: expected two symbols to merge and a"),
         ("--bpe fastbpe", "Name the file with --bpe-codes"),
-        ("--bpe fastbpe --spm-vocab-size 30", "no other subword model"),
+        ("--bpe fastbpe --spm-vocab-size 30", "--bpe fastbpe cannot be applied"),
         ("--bpe fastbpe --sentencepiece-model m", "does not go with --bpe fastbpe"),
         ("--target-sentencepiece-model m", "needs --sentencepiece-model"),
         ("--target-bpe-codes fast", "needs --bpe-codes"),

@@ -15,8 +15,8 @@ from unittest import mock
 
 import numpy as np
 
-from seqtrain.config.resolve import grouped, parse_train_settings
-from seqtrain.data.task import build_task
+from seqtrain.config.sources import parse_train_settings
+from seqtrain.config.train import TrainConfig
 from seqtrain.errors import SeqtrainError
 from seqtrain.launch.start import single_backend
 from seqtrain.ops.cuda import kernels
@@ -27,6 +27,7 @@ from tests.simulated_gpu.cost_model import Cost, moving, price, size_of
 from tests.simulated_gpu.device import GPU
 from tests.simulated_gpu.graphs import Graph
 from tests.simulated_gpu.triton_kernels import REAL_TILE
+from tests.support.plans import plan_of
 
 LENGTH, TYPES = 29, 32_768
 _WARM_UP_UPDATES = 3
@@ -56,7 +57,8 @@ class Counter:
 def steady_update(flags):
     """The trainer, and the batches of its fullest update."""
     with tempfile.TemporaryDirectory() as scratch:
-        cfg = grouped(parse_train_settings([f"{scratch}/data", *flags, "--disable-validation"]))
+        words = [f"{scratch}/data", *flags, "--disable-validation", "--save-dir", scratch]
+        cfg = TrainConfig.of(parse_train_settings(words), words[0])
         sizes, rows = cfg.batch, [rows for rows, _ in cfg.batch.buckets]
         padded_tokens = (
             max(rows * length for rows, length in sizes.buckets) if rows else sizes.max_tokens
@@ -69,7 +71,7 @@ def steady_update(flags):
             mock.patch("seqtrain.model.transformer.initialize"),
             mock.patch("seqtrain.ops.fused_kernels.fault_of", return_value=None),
         ):
-            trainer, _ = build_trainer(cfg, single_backend(cfg.distributed), build_task(cfg))
+            trainer = build_trainer(plan_of(*words), single_backend(cfg.distributed))
         return trainer, max(islice(trainer.loader.rest_of_epoch(1, 0), 4), key=tokens_in)
 
 

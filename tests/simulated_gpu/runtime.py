@@ -119,7 +119,7 @@ def _watch_steps():
 
     @wraps(train_step)
     def watched(trainer, batches):
-        cfg = trainer.cfg.flat
+        cfg = vars(trainer.plan.settings)
         exchanges_rows = cfg["sparse_embed_grad"] and trainer.backend.world_size > 1
         may_wait = exchanges_rows or cfg["probe_layers"] is not None or not GPU.has_values
         with GPU.without_waits(None if may_wait else "a training step"):

@@ -15,12 +15,15 @@ import pytest
 import seqtrain
 import train
 from seqtrain.cli.commands import COMMANDS
-from seqtrain.config.options import REQUIRED, declarations
+from seqtrain.config.declarations import REQUIRED, declarations
 from seqtrain.config.parser import parse_given
 from tests.stored.test_version_1 import CHECKPOINT, EXPECTED, STORED
 from tests.support.commands import curve
 
-FLAGS = [json.loads(line) for line in (STORED / "flags.jsonl").read_text().splitlines()]
+REMOVED = {"compilation_cache"}
+"""CHANGELOG.md has the upgrade step for each."""
+ROWS = map(json.loads, (STORED / "flags.jsonl").read_text().splitlines())
+FLAGS = [row for row in ROWS if row["name"] not in REMOVED]
 
 
 @pytest.mark.parametrize("command", sorted({name for row in FLAGS for name in row["commands"]}))
@@ -50,10 +53,9 @@ def test_parse_args_returns_one_flat_object_with_the_defaults():
     assert copy.deepcopy(args) == pickle.loads(pickle.dumps(args)) == args
 
 
-def test_parse_args_shows_what_a_recipe_and_an_architecture_set():
-    args = seqtrain.parse_args(argv=["bin", "--recipe", "big", "--num_cores", "8"])
-    assert (args.encoder_embed_dim, args.update_freq, args.max_epoch) == (1024, [2], 20)
-    assert args.wants_xla
+def test_parse_args_shows_what_an_architecture_sets():
+    args = seqtrain.parse_args(argv=["bin", "--arch", "transformer_tiny", "--num_cores", "8"])
+    assert args.encoder_embed_dim == 64 and args.wants_xla
 
 
 def test_a_program_trains_with_attributes_that_it_sets(tmp_path):
@@ -71,11 +73,6 @@ def test_a_program_translates():
     assert translator.translate(lines=sources) == targets
     best, second = next(translator.nbest(lines=sources))
     assert best.text == targets[0] and 0 > best.score >= second.score
-    sentences = []
-    buffers = translator.in_buffers(
-        lines=sources, size=5, input_name="mine", on_sentence=lambda: sentences.append(1)
-    )
-    assert [len(buffer) for buffer in buffers] == [5, 3] and len(sentences) == 8
 
 
 def test_the_functions_keep_their_parameters():

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.metrics.curves import read_curve
 from tests.support.commands import curve, record, seqtrain
 
@@ -74,7 +75,7 @@ def from_text(tmp_path, monkeypatch):
 
 
 def vocabulary_in(run):
-    return torch.load(Path(run, "checkpoint_last.pt"), weights_only=True)["vocabulary"]
+    return load_checkpoint(Path(run, "checkpoint_last.pt")).vocabulary.to_state()
 
 
 @pytest.mark.parametrize("way", ["command", "config"])

@@ -25,7 +25,7 @@ def word_vocabulary(words=12, target_words=None):
     """w0, w1, ... on both sides, unless the target has words of its own."""
     source = Dictionary((f"w{n}", 1) for n in range(words))
     target = source if target_words is None else Dictionary((w, 1) for w in target_words)
-    return Vocabulary("src", "tgt", source, target)
+    return Vocabulary(("src", "tgt"), source, target)
 
 
 def lively_model(vocabulary, seed=1, **options):

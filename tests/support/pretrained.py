@@ -3,6 +3,7 @@
 import io
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import sentencepiece
@@ -228,7 +229,10 @@ class Ours:
     def __init__(self, path, source_lang=None, target_lang=None):
         self.model = load_model(path).model
         stored = self.model.vocabulary
-        self.direction = source_lang or stored.source_lang, target_lang or stored.target_lang
+        self.direction = (
+            source_lang or stored.default_direction[0],
+            target_lang or stored.default_direction[1],
+        )
         self.path, self.vocabulary = path, stored.in_direction(*self.direction)
 
     def source_ids(self, line):
@@ -240,8 +244,9 @@ class Ours:
         vocabulary, first = self.vocabulary, torch.zeros(1, dtype=torch.long).numpy()
         ids = vocabulary.target.encode(vocabulary.target_tokenizer.encode(target))
         sides = JoinedIds.of([self.source_ids(source)]), JoinedIds.of([ids])
-        length = len(ids) + vocabulary.added_to_target
-        return collate(*sides, first, first, Shape(1, sides[0].longest, length), vocabulary)
+        shared = replace(vocabulary.shared, default_direction=self.direction)
+        length = len(ids) + shared.added_to_target
+        return collate(*sides, first, first, Shape(1, sides[0].longest, length), shared)
 
     @torch.no_grad()
     def logits(self, batch):

@@ -38,7 +38,7 @@ class Workspace:
 
     def pairs(self, subset="train"):
         directory = self.open()
-        return self.texts(directory.subset(subset, 1024), directory.vocabulary)
+        return self.texts(directory.subset(subset), directory.vocabulary)
 
     @staticmethod
     def texts(dataset, vocabulary):

@@ -21,7 +21,7 @@ def test_loss_and_accuracy_leave_out_the_prefix(data, tmp_path):
     for source_line, target_line in zip(*sides, strict=True):
         labels = words.target.encode(target_line.split())
         source = source_side([words.source.encode(source_line.split())], pad=1)
-        target = source_side([[words.start_id, *labels[:-1]]], pad=1)
+        target = source_side([[words.target.eos, *labels[:-1]]], pad=1)
         logits = model.logits(model.decoder(target, model.encoder(source), source))[0, 2:]
         counted = torch.tensor(labels)[2:]
         right += (logits.argmax(1) == counted).tolist()

@@ -32,7 +32,7 @@ def fine_tune(base, save_dir, *words, status=0):
     return seqtrain("train", *words, *start, "--save-dir", save_dir, status=status)
 
 
-STILL = ("--lr", 0, "--max-tokens", 999)
+STILL = ("--optimizer", "adam", "--lr", 0, "--max-tokens", 999)
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_a_dictionary_of_the_same_size_in_another_order_is_never_misread(tmp_pat
 
 
 def test_freeze_holds_just_the_matching_parameters(data, base, tmp_path):
-    flags = ("--lr", 0.01, "--weight-decay", 0.1, "--max-tokens", 999)
+    flags = ("--optimizer", "adam", "--lr", 0.01, "--weight-decay", 0.1, "--max-tokens", 999)
     fine_tune(base, tmp_path, data, *flags, "--freeze", "encoder.*", "*.fc1.weight")
     before, after = weights(base), weights(tmp_path)
     for name in (name for name in before if name.endswith("weight")):

@@ -7,7 +7,7 @@ import torch
 
 from seqtrain.io import archive
 from seqtrain.metrics import ci_report
-from tests.support.commands import TINY_MODEL, curve, record, seqtrain
+from tests.support.commands import record, seqtrain
 from tests.support.corpora import make_data
 from tests.train.jobs import checkpoint, contents, train
 
@@ -97,17 +97,6 @@ def test_every_directory_counts_as_the_data(data, other, tmp_path):
     train(f"{data}:{data}", tmp_path, "--max-update 1")
     assert "its training data" in train(f"{data}:{other}", tmp_path, "--max-update 1", 2).err
     assert "must be ready" in train(f"{data}:{tmp_path}/later", tmp_path, "--max-update 2").out
-
-
-def test_a_rate_alone_never_drops_the_recipe_silently(data, tmp_path):
-    job = "train", data, *TINY_MODEL, "--max-tokens", 256, "--no-epoch-checkpoints", "--save-dir"
-    fresh = seqtrain(*job, tmp_path / "fresh", "--max-update", 1, "--lr", 0.005).out
-    assert "WARNING | seqtrain.train.configure | with --lr, no recipe" in fresh
-    assert "WARNING" not in seqtrain(*job, tmp_path / "run", "--max-update", 1).out
-    longer = *job, tmp_path / "run", "--max-update", 2, "--lr", 0.005
-    assert "Add --recipe auto" in seqtrain(*longer, status=2).err
-    seqtrain(*longer, "--recipe", "auto")
-    assert curve(tmp_path / "run", "num_updates") == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -79,7 +79,7 @@ def test_a_sample_of_long_pairs_is_bounded(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "problem"),
-    [("--decoder-embed-dim 16", "one width"), ("--encoder-embed-path v.txt", "pretrained")],
+    [("--decoder-embed-dim 16", "one width"), ("--encoder-embed-path v.txt", "exclude each other")],
 )
 def test_what_it_cannot_start_is_refused(data, tmp_path, flags, problem):
     refused = seqtrain(*job(data, tmp_path, "--lexical-init", *flags.split()), status=2)

@@ -52,7 +52,6 @@ def test_it_starts_as_the_model_and_trains_only_the_adapters(base, tuned):
     adapters = after.keys() - before.keys()
     assert len(adapters) == 2 * (6 + 10)  # the matrices of an encoder and a decoder layer
     assert checkpoint(tuned)["optimizer"]["tensors"].keys() == adapters
-    assert (checkpoint(base)["version"], checkpoint(tuned)["version"]) == (1, 2)
 
 
 def test_an_export_has_the_sum_that_the_paper_gives_and_the_loss_of_the_run(data, tuned, tmp_path):

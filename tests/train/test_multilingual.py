@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 import seqtrain as api
 from seqtrain.checkpoint.files import load_checkpoint
@@ -67,10 +66,6 @@ def test_a_missing_or_unknown_language_lists_the_known_ones(models):
     assert "not trained on de to fr" in seqtrain("translate", *flags, stdin=b"de1").err
     refusal = seqtrain("translate", *flags, "--decoder-langtok", status=2).err
     assert "trained without --decoder-langtok" in refusal
-
-
-def test_a_reader_of_version_1_would_refuse_the_checkpoint(models):
-    assert torch.load(models[0] / "checkpoint_last.pt", weights_only=True)["version"] == 2
 
 
 def test_validation_reports_the_mean_and_then_each_direction(corpus, models):

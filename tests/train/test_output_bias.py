@@ -14,4 +14,3 @@ def test_the_bias_is_trained_and_the_sinusoids_start_at_zero(data, tmp_path):
     target = model.vocabulary.target
     assert model.output_bias[target.eos] > 0 > model.output_bias[target.bos]
     assert model.decoder.embed_positions(torch.tensor([0]))[0].tolist() == [0] * 16 + [1] * 16
-    assert torch.load(tmp_path / "checkpoint_last.pt")["version"] == 2

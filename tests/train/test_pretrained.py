@@ -1,6 +1,7 @@
 """Fine-tuning the models that transformers made."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,7 @@ def test_updates_are_those_of_transformers_and_the_ids_stay(family, pretrained, 
         losses.append(loss.item() / math.log(2))
     assert curve(tmp_path / "run") == pytest.approx(losses, abs=1e-4)
 
-    before = load_checkpoint(base).vocabulary.in_direction(*DIRECTIONS[family])
+    before = replace(load_checkpoint(base).vocabulary, default_direction=DIRECTIONS[family])
     assert load_checkpoint(tmp_path / "run").vocabulary == before
 
 

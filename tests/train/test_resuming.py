@@ -128,7 +128,7 @@ def test_changed_data_is_named_and_moved_data_is_not(data, run, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--optimizer muon", "--reset-optimizer"), ("--encoder-layers 2", "encoder.layers.1")],
+    [("--optimizer muon", "--reset-optimizer"), ("--encoder-layers 2", "--encoder-layers 1 -> 2")],
 )
 def test_what_cannot_go_on_is_refused_and_changes_nothing(data, run, flags, message):
     before = {file.name: file.read_bytes() for file in run.glob("[!.]*")}

@@ -7,14 +7,12 @@ import shutil
 import pytest
 import torch
 
-from seqtrain import parse_args
 from seqtrain.backends.base import SingleProcess
 from seqtrain.backends.native import native_backend
-from seqtrain.config.resolve import grouped
-from seqtrain.data.task import TranslationTask
 from seqtrain.train.callbacks import Callback
 from seqtrain.train.job import build_trainer
 from tests.support.commands import ROOT, TINY, curve, record, seqtrain, seqtrain_process
+from tests.support.plans import plan_of
 
 EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1]
 
@@ -42,18 +40,14 @@ def test_a_criterion_is_one_new_file(data, tmp_path, monkeypatch):
     assert "--label-smoothing means nothing" in seqtrain_process(*job, *smoothed, status=2).err
 
 
-def trainer_for(data, folder, *flags, task=TranslationTask, callbacks=()):
+def trainer_for(data, folder, *flags, callbacks=()):
     words = data, *TINY, "--no-save", "--save-dir", folder, "--batch-size", 40, *flags
-    cfg = grouped(parse_args([str(word) for word in words]))
-    backend = native_backend(torch.device("cpu"), SingleProcess(), cfg.distributed)
-    return build_trainer(cfg, backend, task(cfg), callbacks=callbacks)[0]
+    plan = plan_of(*words)
+    backend = native_backend(torch.device("cpu"), SingleProcess(), plan.config.distributed)
+    return build_trainer(plan, backend, callbacks=callbacks)
 
 
-def test_a_task_chooses_each_epochs_pairs_and_a_callback_sees_every_step(data, tmp_path):
-    class ValidationEveryOtherEpoch(TranslationTask):
-        def training_set(self, epoch):
-            return super().training_set(epoch) if epoch % 2 else self.validation_sets()[0]
-
+def test_a_callback_sees_every_step_and_epoch(data, tmp_path):
     class Counts(Callback):
         def on_step_end(self, trainer, due):
             steps.append(trainer.state.steps)
@@ -63,9 +57,9 @@ def test_a_task_chooses_each_epochs_pairs_and_a_callback_sees_every_step(data, t
 
     steps, epochs = [], []
     flags = "--max-epoch", 3, "--required-batch-size-multiple", 1
-    trainer_for(data, tmp_path, *flags, task=ValidationEveryOtherEpoch, callbacks=[Counts()]).fit()
-    assert [state.num_updates for state in epochs] == [5, 6, 11]  # 200 pairs, then 20, then 200
-    assert steps == list(range(1, 12))
+    trainer_for(data, tmp_path, *flags, callbacks=[Counts()]).fit()
+    assert [state.num_updates for state in epochs] == [5, 10, 15]
+    assert steps == list(range(1, 16))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])

@@ -65,7 +65,7 @@ def test_a_new_language_gets_characters_pieces_and_a_token(family, pretrained, t
                 new_rows[word], mean(processor.encode(word[1:], out_type=str))
             )
         torch.testing.assert_close(new_rows["ж"], mean(old_rows))
-        if old.languages:
+        if old.shared.languages:
             token = new.languages.token(target)
             torch.testing.assert_close(new_rows[token], mean(old.languages.symbols))
 
@@ -113,7 +113,7 @@ def test_a_trimmed_model_gives_the_logits_of_the_whole_one(family, pretrained, t
         expected, found = (m.logits(m.batch(SOURCES[n], TARGETS[n])) for m in (whole, trimmed))
         torch.testing.assert_close(found, expected[..., ids], atol=1e-5, rtol=0)
     assert has_no_unknown(new, TARGETS) and encoded(new, TARGETS) != encoded(old, TARGETS)
-    if old.languages:
+    if old.shared.languages:
         with pytest.raises(package.InputError, match="no target language 'fr'"):
             package.load(tmp_path / "run", cpu=True).translate(["a"], target_lang="fr")
 
@@ -216,8 +216,8 @@ def test_whole_words_join_their_dictionary(data, tmp_path):
         ("marian", "--trim-keep text", "needs --trim-vocabulary"),
         ("marian", "--trim-vocabulary --trim-keep missing", "missing: cannot be read"),
         ("marian", "--max-new-pieces 5", "needs --grow-vocabulary"),
-        ("marian", "--grow-vocabulary --keep-vocabulary", "excludes"),
-        ("marian", "--grow-vocabulary --spm-vocab-size 50", "none to grow"),
+        ("marian", "--grow-vocabulary --keep-vocabulary", "exclude each other"),
+        ("marian", "--grow-vocabulary --spm-vocab-size 50", "and --grow-vocabulary exclude"),
     ],
 )
 def test_what_cannot_work_is_refused(family, flags, message, pretrained, tmp_path):

@@ -12,12 +12,11 @@ from unittest import mock
 import torch
 
 from seqtrain.cli.main import exit_status_of
-from seqtrain.cli.train import parse_args
-from seqtrain.config.resolve import grouped
 from seqtrain.errors import Interrupted, RunError
 from seqtrain.launch.xla import run_replicas
 from seqtrain.train.job import train
 from tests.launch.processes import wait_for
+from tests.support.plans import plan_of
 
 
 def train_out_of_memory(settings, backend):
@@ -47,7 +46,7 @@ def replace_handler_as_libtpu_does():
     ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_DFL))
 
 
-def train_until_the_group_is_signalled(cfg, group_id, backend):
+def train_until_the_group_is_signalled(plan, group_id, backend):
     """The runtime replaces the handler, and also starts a thread that takes signals."""
     replace_handler_as_libtpu_does()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
@@ -55,7 +54,7 @@ def train_until_the_group_is_signalled(cfg, group_id, backend):
     backend.group.gather(None)
     if backend.group.rank == 1:
         os.killpg(group_id, signal.SIGTERM)
-    train(cfg, backend)
+    train(plan, backend)
 
 
 def signal_own_process(backend):
@@ -102,8 +101,10 @@ def _die_with_no_poll():
 
 
 def signalled_job():
-    cfg = grouped(parse_args())
-    run_replicas(partial(train_until_the_group_is_signalled, cfg, os.getpgrp()), cfg.distributed)
+    plan = plan_of(*sys.argv[1:])
+    run_replicas(
+        partial(train_until_the_group_is_signalled, plan, os.getpgrp()), plan.config.distributed
+    )
 
 
 if __name__ == "__main__":

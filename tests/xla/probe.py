@@ -14,12 +14,10 @@ from unittest import mock
 
 import torch
 
-from seqtrain.cli.train import parse_args
-from seqtrain.config.resolve import given_values
 from seqtrain.launch.xla import run_replicas
-from seqtrain.train.configure import configure
 from seqtrain.train.job import train
 from tests.support.commands import TINY, curve, record, seqtrain
+from tests.support.plans import plan_of
 
 QUIET = ["--log-interval", "1000", "--no-epoch-checkpoints"]
 NO_DROPOUT = ["--dropout", "0"]
@@ -68,22 +66,19 @@ class Job:
 def on_xla(jobs, *device_flags):
     """One launch trains them in turn, since starting torch_xla takes seconds."""
     waiting = [job for job in jobs.values() if not job.notes]
-    settings = [
-        configure(given_values(parse_args([*job.flags, *map(str, device_flags)])))
-        for job in waiting
-    ]
-    if settings:
-        run_replicas(partial(_train_each, settings), settings[0].distributed)
+    plans = [plan_of(*job.flags, *device_flags) for job in waiting]
+    if plans:
+        run_replicas(partial(_train_each, plans), plans[0].config.distributed)
     return jobs
 
 
 def _train_each(jobs, backend):
-    for settings in jobs:
+    for plan in jobs:
         spy = Spy(backend)
         backend.group.gather(None)
         known, compiled = counters("aten::"), backend.compilations()
         backend.group.gather(None)
-        train(settings, spy)
+        train(plan, spy)
         backend.group.gather(None)
         notes = spy.notes()
         notes["fallbacks"] = [
@@ -94,7 +89,7 @@ def _train_each(jobs, backend):
             notes["tpu_sum"] = spy.sum_as_on_a_tpu()
         if backend.name == "spmd":
             notes["host_sum"] = backend._mesh.sum_over_hosts(torch.tensor([3.0, 4.0])).tolist()
-        Path(settings.checkpoint.save_dir, f"notes-{backend.group.rank}.json").write_text(
+        Path(plan.settings.save_dir, f"notes-{backend.group.rank}.json").write_text(
             json.dumps(notes)
         )
         del spy

@@ -6,13 +6,12 @@ from functools import partial
 import pytest
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.cli.train import parse_args
 from seqtrain.config.devices import DistributedOptions
-from seqtrain.config.resolve import grouped
 from seqtrain.errors import Interrupted, RunError
 from seqtrain.launch.xla import run_replicas
 from tests.launch.processes import free_port, is_running, output_of, started, wait_for
 from tests.support.commands import TINY, curve
+from tests.support.plans import plan_of
 from tests.xla import faults
 
 pytestmark = pytest.mark.slow
@@ -20,9 +19,9 @@ pytestmark = pytest.mark.slow
 
 def test_a_replica_out_of_memory_ends_those_that_wait_and_those_that_are_stuck(data, tmp_path):
     flags = "--input_shapes", "8x16", "--max-update", 5, "--num_cores", 3, "--save-dir", tmp_path
-    cfg = grouped(parse_args([str(word) for word in (data, *TINY, *flags)]))
+    plan = plan_of(data, *TINY, *flags)
     with pytest.raises(RunError, match=r"(?s)rank 2 ran out of memory.*--input-shapes 4x16"):
-        run_replicas(partial(faults.train_out_of_memory, cfg), cfg.distributed)
+        run_replicas(partial(faults.train_out_of_memory, plan), plan.config.distributed)
     assert not list(tmp_path.glob("*.pt"))
 
 

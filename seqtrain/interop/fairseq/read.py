@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
+from seqtrain.config.conditions import flag_of
 from seqtrain.config.model import ARCHITECTURES, ModelOptions, architecture_defaults
-from seqtrain.config.options import flag_of
 from seqtrain.config.parser import boolean, integers, numbers
 from seqtrain.errors import InputError
 from seqtrain.io.archive import Inert

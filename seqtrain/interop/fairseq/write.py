@@ -1,17 +1,17 @@
 """Writes a checkpoint that fairseq 0.12.2 can decode with and fine-tune."""
 
 import argparse
-import dataclasses
 import logging
 from collections.abc import Mapping
 from itertools import takewhile
 from typing import Any
 
+from seqtrain.config.conditions import flag_of
+from seqtrain.config.declarations import names_in
 from seqtrain.config.model import ModelOptions, NgramOptions
 from seqtrain.config.multilingual import MBART_TASK, MULTILINGUAL_TASK, LanguageTokenOptions
-from seqtrain.config.options import flag_of, names_in
 from seqtrain.errors import InputError
-from seqtrain.interop.exporting import default_direction, unsupported
+from seqtrain.interop.exporting import unsupported
 from seqtrain.io.archive import write_archive
 from seqtrain.model.checkpoint import Checkpoint, stored_once
 from seqtrain.model.state import is_marker, markers
@@ -67,8 +67,7 @@ def _stored_task_arguments(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _task_arguments(vocabulary: Vocabulary) -> dict[str, Any]:
     # Language tokens may start the decoder, because the task's arguments can express them.
-    start = () if vocabulary.placement.decoder_start else vocabulary.decoder_start
-    if not dataclasses.replace(vocabulary, decoder_start=start).follows_fairseq:
+    if not vocabulary.follows_fairseq:
         raise unsupported("fairseq", "special tokens")
     if vocabulary.target_tokenizer.covers_all_text:
         logger.warning(
@@ -76,7 +75,7 @@ def _task_arguments(vocabulary: Vocabulary) -> dict[str, Any]:
             "join the pieces with spm_decode"
         )
     _warn_of_added_symbols(vocabulary)
-    direction, languages = default_direction(vocabulary), vocabulary.languages
+    direction, languages = vocabulary.default_direction, vocabulary.languages
     task = _multilingual_arguments(languages, direction) if languages else {"task": "translation"}
     return {"source_lang": direction[0], "target_lang": direction[1], **task}
 

@@ -8,7 +8,7 @@ from typing import Any, get_args
 from seqtrain.config.model import Activation, ModelOptions
 from seqtrain.config.search import search_from_json
 from seqtrain.errors import InputError, cause_of
-from seqtrain.interop.exporting import TRY_CTRANSLATE2, default_direction, unsupported
+from seqtrain.interop.exporting import TRY_CTRANSLATE2, unsupported
 from seqtrain.interop.huggingface.families import MODEL_CLASSES, SUPPORTED, ModelClass
 from seqtrain.text.dictionary import FAIRSEQ_IDS
 from seqtrain.text.vocabulary import Vocabulary
@@ -64,7 +64,7 @@ def class_for_export(options: ModelOptions, vocabulary: Vocabulary) -> ModelClas
     """Return the first model class that computes what this model does."""
     if options.encoder_char_ngrams:
         raise unsupported("transformers", "--encoder-char-ngrams")
-    if len(vocabulary.forced_ids) > 1:
+    if len(vocabulary.in_default_direction().forced_ids) > 1:
         raise unsupported("transformers", "several forced tokens", TRY_CTRANSLATE2)
     for flag, in_encoder, in_decoder in (
         ("embed-dim", options.encoder_embed_dim, options.decoder_embed_dim),
@@ -161,9 +161,11 @@ def generation_from_options(options: ModelOptions, vocabulary: Vocabulary) -> di
         "begin_suppress_tokens": [vocabulary.target.eos],
     }
     if search.min_len > 1:
-        generation["min_length"] = 1 + len(vocabulary.forced_ids) + search.min_len
-    if vocabulary.forced_ids and not _start_left_to_user(vocabulary):
-        generation["forced_bos_token_id"] = vocabulary.forced_ids[0]
+        generation["min_length"] = (
+            1 + len(vocabulary.in_default_direction().forced_ids) + search.min_len
+        )
+    if vocabulary.in_default_direction().forced_ids and not _start_left_to_user(vocabulary):
+        generation["forced_bos_token_id"] = vocabulary.in_default_direction().forced_ids[0]
     return generation
 
 
@@ -171,11 +173,11 @@ def _special_ids(vocabulary: Vocabulary) -> dict[str, int]:
     target = vocabulary.target
     ids = {"bos_token_id": target.bos, "pad_token_id": target.pad, "eos_token_id": target.eos}
     if _start_left_to_user(vocabulary) != ("tgt",):
-        ids["decoder_start_token_id"] = vocabulary.start_id
+        ids["decoder_start_token_id"] = vocabulary.in_default_direction().start_id
     return ids
 
 
 def _start_left_to_user(vocabulary: Vocabulary) -> tuple[str, ...]:
     """Return the slots of the decoder's first tokens, if no default direction fills them."""
-    source_lang, target_lang = default_direction(vocabulary)
+    source_lang, target_lang = vocabulary.default_direction
     return vocabulary.placement.decoder_start if source_lang == target_lang else ()

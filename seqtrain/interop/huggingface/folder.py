@@ -43,7 +43,9 @@ def from_huggingface(location: str, *, with_weights: bool) -> Checkpoint:
         settings |= import_positions(weights, model_class, settings)
         sizes = len(weights[SOURCE_TABLE]), len(weights[TARGET_TABLE])
         vocabulary = read_vocabulary(folder, model_class, generation, sizes)
-        search = configs.search_from_generation(generation, len(vocabulary.forced_ids))
+        search = configs.search_from_generation(
+            generation, len(vocabulary.in_default_direction().forced_ids)
+        )
         options = ModelOptions.from_dict(settings | {"search_defaults": search})
         options.validate()
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:

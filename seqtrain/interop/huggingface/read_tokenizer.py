@@ -173,7 +173,9 @@ class _Reader:
         source_lang, target_lang = map(self._language_setting, ("source", "target"))
         tokenizer = Tokenizer(subwords=subwords)
         start_ids = (start,) if forced is None else (start, forced)
-        return Vocabulary(source_lang, target_lang, source, target, tokenizer, tokenizer, start_ids)
+        return Vocabulary(
+            (source_lang, target_lang), source, target, tokenizer, tokenizer, start_ids
+        )
 
     def _multilingual(
         self, ids: Mapping[str, int], stage: SentencePiece, names: Iterable[str], spelling: str
@@ -258,7 +260,10 @@ def _with_languages(
     vocabulary: Vocabulary, languages: Languages, default_direction: tuple[str, str]
 ) -> Vocabulary:
     """Unlike `Vocabulary.with_languages`, this appends no symbols to the dictionaries."""
-    return replace(vocabulary, languages=languages).in_direction(*default_direction)
+    start = () if languages.placement.decoder_start else vocabulary.decoder_start
+    return replace(
+        vocabulary, languages=languages, default_direction=default_direction, decoder_start=start
+    )
 
 
 def _languages_in(symbols: Iterable[str], spelling: str) -> tuple[str, ...]:

@@ -89,7 +89,7 @@ def _write_multilingual(
         "tokenizer_class": class_name,
         "additional_special_tokens": list(tokens.values()),
     }
-    source, target = map(languages.own_name, exporting.default_direction(vocabulary))
+    source, target = map(languages.own_name, vocabulary.default_direction)
     if tokenizer_class.layout is Layout.M2M100:
         write_json(folder / "vocab.json", _ids(symbols[: symbols.index(languages.symbols[0])]))
         (folder / families.SENTENCEPIECE_FILE).write_bytes(stage.model)
@@ -117,7 +117,7 @@ def _write_bilingual(vocabulary: Vocabulary, symbols: list[str], folder: Path) -
         setting = "language token after the source"
         raise exporting.unsupported("transformers", setting, exporting.TRY_CTRANSLATE2)
     languages, stage = vocabulary.languages, vocabulary.source_tokenizer.subwords
-    source_lang, target_lang = exporting.default_direction(vocabulary)
+    source_lang, target_lang = vocabulary.default_direction
     settings: dict[str, Any] = {"source_lang": source_lang, "target_lang": target_lang}
     language_tokens = []
     if languages is not None:

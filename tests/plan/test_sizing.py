@@ -2,6 +2,7 @@
 
 import math
 import re
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,9 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.config import sizing
-from seqtrain.config.resolve import resolve
-from seqtrain.config.sizing import CorpusSize, Sizing
+from seqtrain.config.recipes import RECIPES
+from seqtrain.config.sources import Sources
+from seqtrain.plan import sizing
+from seqtrain.plan.recipe import fit_recipe
+from seqtrain.plan.sizing import CorpusSize, vocabulary_size
+from seqtrain.plan.start import Start, StartKind
+from seqtrain.preprocess.corpus import TextSize
 from tests.support.commands import TINY, TINY_MODEL, curve, record, seqtrain, seqtrain_process
 from tests.support.corpora import make_data
 from tests.support.multilingual import PAIRS, make_fairseq_data
@@ -21,8 +26,14 @@ corpora = st.builds(lambda n, length: CorpusSize(n, n * length, 90), pairs, st.i
 devices = st.sampled_from([1, 2, 3, 8, 32, 256, 2048])
 
 
+def fitted(corpus, workers=1, **flags):
+    data = SimpleNamespace(size=corpus, text=None, vocabulary=SimpleNamespace(source=0, target=0))
+    sources = Sources({"data": "d", **flags}, "auto", RECIPES["auto"])
+    return fit_recipe(sources, Start(StartKind.FRESH), data, workers)
+
+
 def sized(corpus, workers=1, **flags):
-    return resolve({"data": "d", **flags}, {"recipe": "auto"}, Sizing(corpus, workers=workers))
+    return fitted(corpus, workers, **flags).checked()
 
 
 def batch_of(settings, workers):
@@ -73,7 +84,9 @@ def test_wmt_gets_about_the_published_settings():
 
 def test_a_large_alphabet_gets_room_for_subwords():
     assert (
-        Sizing.of_text(1000, 60_000, 3000).pieces >= 6000 > Sizing.of_text(1000, 60_000, 90).pieces
+        vocabulary_size(TextSize(1000, 60_000, 3000))
+        >= 6000
+        > vocabulary_size(TextSize(1000, 60_000, 90))
     )
 
 
@@ -106,7 +119,7 @@ def sized_for_directions(*sizes):
 @pytest.mark.parametrize("sizes", [(29_000, 29_000), (29_000, 8_000), (1_000_000, 50_000)])
 def test_directions_that_are_alike_or_all_large_are_sized_as_one_corpus(sizes):
     joint, as_one = sized_for_directions(*sizes)
-    assert joint.sized == {**as_one.sized, "sampling_temperature": 1.5}
+    assert joint.to_dict() == {**as_one.to_dict(), "lang_pairs": joint.lang_pairs}
 
 
 def test_a_low_resource_direction_gets_a_larger_share_of_a_longer_run_with_dropout():
@@ -153,13 +166,6 @@ def test_a_trial_run_goes_on_to_the_recipes_end(data, tmp_path):
     seqtrain(*job, "--max-update", 2)
     seqtrain(*job, "--stop-at-update", 3)
     assert len(curve(tmp_path)) == 3 < settings_of(tmp_path)["max_update"]
-
-
-def test_a_requeued_job_keeps_its_batch_on_fewer_devices():
-    corpus = CorpusSize(29_000, 450_000)
-    first = sized(corpus, 8)
-    again = resolve({"data": "d"}, {"recipe": "auto"}, Sizing(corpus, None, 2, first.sized, 8))
-    assert again.to_dict() == {**first.to_dict(), "update_freq": [4]}
 
 
 def test_a_run_keeps_a_named_recipe(data, tmp_path):

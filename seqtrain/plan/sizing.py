@@ -5,34 +5,33 @@ docs/recipes.md says which sizes have been measured.
 
 import math
 from bisect import bisect
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from seqtrain.config.multilingual import DirectionSamplingOptions
 from seqtrain.config.train import TrainSettings
+from seqtrain.preprocess.corpus import TextSize
 
 
 class CorpusSize(NamedTuple):
-    """Of all directions together."""
+    """The size of the training data, summed over all directions."""
 
     pairs: int
     tokens: int
-    """On the longer side."""
+    """The tokens of the longer side."""
     longest: int = 0
-    epochs_a_pass: float = 1.0
-    """Above 1 where an epoch takes only a part."""
+    epochs_per_pass: float = 1.0
+    """More than 1 if an epoch covers only a part of the data."""
     directions: tuple[int, ...] = ()
-    """The pairs of each."""
+    """The number of pairs in each direction."""
 
     @property
     def imbalance(self) -> float:
-        """How many times the smallest direction's pairs the largest has."""
+        """The size of the largest direction, divided by that of the smallest."""
         return max(self.directions, default=1) / max(1, min(self.directions, default=1))
 
     @property
     def has_low_resource_direction(self) -> bool:
-        """One with few tokens, which can learn from a much larger one."""
+        """Whether a direction has few tokens, and a much larger one to learn from."""
         if self.imbalance < _LEAST_IMBALANCE:
             return False
         return self.tokens * min(self.directions) / self.pairs < _FEW_TOKENS
@@ -43,9 +42,9 @@ class _Plan(NamedTuple):
     pieces: float
     dropout: float
     batch: float
-    """Tokens an update."""
+    """The tokens in one update."""
     passes: float
-    """Over the corpus."""
+    """How often the run covers the corpus."""
     warmup: float
 
 
@@ -63,12 +62,12 @@ _PLANS = [
     _Plan(3_000_000_000, 32_000, 0.1, 131_072, 4, 4_000),
 ]
 _FEW_TOKENS = 150_000
-"""A model learns fewer by heart, unless it is held back by more than dropout."""
+"""A model overfits a smaller corpus, unless more than dropout regularises it."""
 _LEAST_IMBALANCE = 4
 # A low-resource direction is drawn many times, so the run needs more dropout, and is longer.
 _LOW_RESOURCE_DROPOUT, _LOW_RESOURCE_PASSES = 0.1, 5.6
 _MOST_REPEATS = 48
-"""Of a low-resource direction, in a run that has the planned passes over the largest one."""
+"""How often a run may repeat the pairs of a low-resource direction."""
 _HIGHEST_TEMPERATURE = 5.0
 # From this many tokens on: the architecture, and its layers on each side.
 _MODELS = {
@@ -78,98 +77,85 @@ _MODELS = {
     20_000_000: ("transformer", 6),
     300_000_000: ("transformer_wmt_en_de_big_t2t", 6),
 }
-_BYTES_A_TOKEN = 4.7
-_FEWEST_SLOTS, _MOST_SLOTS = 512, 16_384
-"""Of one worker's batch."""
-_FEWEST_SLOTS_TO_ACCUMULATE = 4_096
+_BYTES_PER_TOKEN = 4.7
+_SMALLEST_BATCH, _LARGEST_BATCH = 512, 16_384
+"""The range of --max-tokens."""
+_FEWEST_TOKENS_TO_ACCUMULATE = 4_096
 _ROOM_FOR_TAGS = 8
-_VALIDATION_SLOTS = 1_024
+_VALIDATION_BATCH = 1_024
 _TOKENS_BETWEEN_VALIDATIONS = 250_000
 _MOST_WARMUP = 0.1
-"""Its share of a run."""
+"""The largest share of a run that the warm-up may take."""
 
 
-@dataclass(frozen=True)
-class Sizing:
-    """What the recipe goes by. Its methods give values by option name."""
-
-    corpus: CorpusSize
-    pieces: int | None = None
-    workers: int = 1
-    kept: Mapping[str, Any] = field(default_factory=dict)
-    """What it gave the run that this job goes on with, which had `kept_workers`."""
-    kept_workers: int = 1
-
-    @classmethod
-    def of_text(cls, pairs: int, text_bytes: int, alphabet: int) -> "Sizing":
-        """Before there are tokens to count. At least half of the pieces are several characters."""
-        corpus = CorpusSize(pairs, max(1, round(text_bytes / _BYTES_A_TOKEN)))
-        return cls(corpus, int(_rounded(max(_plan(corpus).pieces, 2 * alphabet))))
-
-    def model_values(self) -> dict[str, Any]:
-        arch, layers = _MODELS[max(least for least in _MODELS if least <= self.corpus.tokens)]
-        return {
-            "spm_vocab_size": self.pieces,
-            "arch": arch,
-            "encoder_layers": layers,
-            "decoder_layers": layers,
-            "dropout": round(_plan(self.corpus).dropout, 2),
-        }
-
-    def values(self, settings: TrainSettings) -> dict[str, Any]:
-        """`settings` has the user's flags, and the model that results from them."""
-        values = {**self.model_values(), **_training_values(self.corpus, settings, self.workers)}
-        if self.kept:
-            batches = self.kept["update_freq"][0] * self.kept_workers
-            values |= {**self.kept, "update_freq": [max(1, round(batches / self.workers))]}
-        return values
+def vocabulary_size(text: TextSize) -> int:
+    """Choose the number of pieces, of which at least half are longer than one character."""
+    corpus = CorpusSize(text.pairs, max(1, round(text.bytes / _BYTES_PER_TOKEN)))
+    return int(_rounded(max(_plan(corpus).pieces, 2 * text.alphabet)))
 
 
-def _training_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -> dict[str, Any]:
-    """They depend on a given --update-freq and on `workers` only through their product."""
+def model_values(corpus: CorpusSize) -> dict[str, Any]:
+    arch, layers = _MODELS[max(least for least in _MODELS if least <= corpus.tokens)]
+    dropout = round(_plan(corpus).dropout, 2)
+    return {"arch": arch, "encoder_layers": layers, "decoder_layers": layers, "dropout": dropout}
+
+
+def training_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -> dict[str, Any]:
+    """Choose the batch, the length and the optimiser. `settings` has the flags and the model.
+
+    The values depend on a given --update-freq and on `workers` only through their product.
+    """
     plan, values = _plan(corpus), _batch_values(corpus, settings, workers)
-    slots = _given_slots(corpus, settings) or values["max_tokens"]
-    batch = min(slots * workers * values["update_freq"][0], corpus.tokens)
+    max_tokens = _given_batch_tokens(corpus, settings) or values["max_tokens"]
+    batch = min(max_tokens * workers * values["update_freq"][0], corpus.tokens)
     # A batch r times the planned one needs (1 + r) / 2 times the tokens (McCandlish et al., 2018).
     # So however many devices there are, a run keeps half of its updates.
     ratio = batch / min(plan.batch, corpus.tokens)
     updates = plan.passes * corpus.tokens * max(1, (1 + ratio) / 2) / batch
     values["max_update"] = updates = max(1, int(_rounded(updates)))
 
-    updates_an_epoch = math.ceil(corpus.tokens / corpus.epochs_a_pass / batch)
-    ends = {"max_update": settings.max_update, "max_epoch": settings.max_epoch * updates_an_epoch}
+    updates_per_epoch = math.ceil(corpus.tokens / corpus.epochs_per_pass / batch)
+    ends = {"max_update": settings.max_update, "max_epoch": settings.max_epoch * updates_per_epoch}
     updates = min((n for name, n in ends.items() if n and name in settings.given), default=updates)
     values["warmup_updates"] = int(min(_rounded(plan.warmup), _MOST_WARMUP * updates))
-    values["validate_interval"] = max(1, _TOKENS_BETWEEN_VALIDATIONS // (updates_an_epoch * batch))
+    values["validate_interval"] = max(1, _TOKENS_BETWEEN_VALIDATIONS // (updates_per_epoch * batch))
     # It needs one width, and a large model has the time to find a lexicon by itself.
     values["lexical_init"] = settings.encoder_embed_dim == settings.decoder_embed_dim < 512
     if settings.lang_pairs:
         values["sampling_temperature"] = _temperature(corpus, plan.passes)
-    is_few = corpus.tokens < _FEW_TOKENS
-    values["rdrop_alpha"] = 2.0 if is_few else 0.0
-    return values | _optimizer_values(settings, math.sqrt(2 * ratio / (1 + ratio)), is_few=is_few)
+    is_small = corpus.tokens < _FEW_TOKENS
+    values["rdrop_alpha"] = 2.0 if is_small else 0.0
+    return values | _optimizer_values(
+        settings, math.sqrt(2 * ratio / (1 + ratio)), is_small=is_small
+    )
 
 
 def _batch_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -> dict[str, Any]:
-    """The planned batch, shared among the workers."""
+    """Share the planned batch among the workers."""
     share = _plan(corpus).batch / workers
     if "update_freq" in settings.given:
         update_freq = settings.update_freq[0]
-    elif slots := _given_slots(corpus, settings):
-        update_freq = max(1, int(share / max(slots, _FEWEST_SLOTS_TO_ACCUMULATE)))
+    elif max_tokens := _given_batch_tokens(corpus, settings):
+        update_freq = max(1, int(share / max(max_tokens, _FEWEST_TOKENS_TO_ACCUMULATE)))
     else:
-        update_freq = max(1, round(share / _MOST_SLOTS))
-    slots = 2 ** round(math.log2(min(max(share / update_freq, _FEWEST_SLOTS), _MOST_SLOTS)))
+        update_freq = max(1, round(share / _LARGEST_BATCH))
+    max_tokens = 2 ** round(
+        math.log2(min(max(share / update_freq, _SMALLEST_BATCH), _LARGEST_BATCH))
+    )
     # A pair that no batch holds would be left out.
     limit = max(settings.max_source_positions, settings.max_target_positions)
-    while slots < min(corpus.longest + _ROOM_FOR_TAGS, limit):
-        slots *= 2
-    valid_slots = _VALIDATION_SLOTS if slots < _VALIDATION_SLOTS else None
-    return {"max_tokens": slots, "update_freq": [update_freq], "max_tokens_valid": valid_slots}
+    while max_tokens < min(corpus.longest + _ROOM_FOR_TAGS, limit):
+        max_tokens *= 2
+    valid_tokens = _VALIDATION_BATCH if max_tokens < _VALIDATION_BATCH else None
+    return {
+        "max_tokens": max_tokens,
+        "update_freq": [update_freq],
+        "max_tokens_valid": valid_tokens,
+    }
 
 
-def _given_slots(corpus: CorpusSize, settings: TrainSettings) -> int | None:
-    """About how many tokens a batch has, if flags size it."""
+def _given_batch_tokens(corpus: CorpusSize, settings: TrainSettings) -> int | None:
+    """Estimate the tokens in a batch, if the flags set its size."""
     if settings.input_shapes:
         return max(rows * length for rows, length in settings.buckets)
     limits = [settings.max_tokens] if "max_tokens" in settings.given and settings.max_tokens else []
@@ -178,8 +164,8 @@ def _given_slots(corpus: CorpusSize, settings: TrainSettings) -> int | None:
     return min(limits, default=None)
 
 
-def _optimizer_values(settings: TrainSettings, gain: float, *, is_few: bool) -> dict[str, Any]:
-    """Muon for the small models, where it is measured. `gain` is the batch's share in the rate."""
+def _optimizer_values(settings: TrainSettings, gain: float, *, is_small: bool) -> dict[str, Any]:
+    """Small models get Muon. `gain` scales the learning rates for the size of the batch."""
     width = settings.decoder_embed_dim
     if "optimizer" in settings.given:
         uses_muon = settings.optimizer == "muon"
@@ -192,9 +178,9 @@ def _optimizer_values(settings: TrainSettings, gain: float, *, is_few: bool) -> 
     gain *= min(1, math.sqrt(128 / width))
     return {
         "optimizer": "muon",
-        "lr": [_rounded((0.006 if is_few else 0.01) * gain)],
+        "lr": [_rounded((0.006 if is_small else 0.01) * gain)],
         "muon_lr": _rounded(0.014 * gain),
-        "weight_decay": 0.2 if is_few else 0.1,
+        "weight_decay": 0.2 if is_small else 0.1,
     }
 
 

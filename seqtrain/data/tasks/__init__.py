@@ -1,0 +1,41 @@
+"""Tasks, which choose the pairs to train and validate on. `--task NAME` takes the module NAME's."""
+
+from abc import ABC, abstractmethod
+from importlib import import_module
+
+from seqtrain.config.multilingual import FAIRSEQ_TASKS
+from seqtrain.config.train import TrainConfig
+from seqtrain.data.dataset import Dataset
+from seqtrain.data.model_input import ModelInput
+
+_BY_MODULE: dict[str, type["Task"]] = {}
+
+
+class Task(ABC):
+    def __init_subclass__(cls) -> None:
+        _BY_MODULE[cls.__module__] = cls
+
+    def __init__(self, cfg: TrainConfig, data: ModelInput) -> None:
+        self.cfg, self.data = cfg, data
+        self.vocabulary = data.vocabulary
+        """The vocabulary that the datasets' token ids refer to."""
+
+    @abstractmethod
+    def training_set(self, epoch: int) -> Dataset:
+        """Return the pairs of an epoch (from 1), as a pure function of the seed and the epoch.
+
+        Return the same object while the pairs are the same, so that they are batched only once.
+        """
+
+    @abstractmethod
+    def validation_sets(self) -> list[Dataset]:
+        """The first decides the best checkpoint. With several directions, their mean does."""
+
+    @abstractmethod
+    def fingerprint(self) -> str:
+        """Return a hash that changes when the training data does."""
+
+
+def build_task(cfg: TrainConfig, data: ModelInput) -> Task:
+    name = "translation" if cfg.data.task in FAIRSEQ_TASKS else cfg.data.task
+    return _BY_MODULE[import_module(f"{__name__}.{name}").__name__](cfg, data)

@@ -1,0 +1,113 @@
+"""Brings the files that earlier releases stored up to the current version of their format.
+
+A reader migrates once, as it loads, so no other code knows an old version. Each step takes a file's
+plain content from one version to the next. A step is never changed after its release.
+
+    format           versions
+    checkpoint       1, 2, 3
+    config.toml      1, 2
+    codecs.json      1, 2 (which only adds a SentencePiece model for each language)
+    all others       1
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from seqtrain.errors import InputError
+
+Content = dict[str, Any]
+
+_SPM_OPTIONS_OF_VERSION_1 = {"spm_normalization": "nmt_nfkc", "no_spm_byte_fallback": True}
+_SET_BY_RECIPES_UNTIL_VERSION_2 = """
+    spm_vocab_size arch encoder_layers decoder_layers dropout share_all_embeddings
+    share_decoder_input_output_embed encoder_normalize_before decoder_normalize_before lexical_init
+    criterion label_smoothing rdrop_alpha optimizer lr muon_lr muon_steps momentum adam_betas
+    weight_decay clip_norm lr_scheduler warmup_updates lr_decay_fraction lr_shrink max_tokens
+    max_tokens_valid update_freq pack precision max_epoch max_update patience validate_interval
+    validate_at_start no_epoch_checkpoints sampling_temperature grow_vocabulary init_new_tokens
+""".split()  # noqa: SIM905
+_MODEL_OPTIONS_OF_VERSION_2 = """
+    arch encoder_embed_dim encoder_ffn_embed_dim encoder_layers encoder_attention_heads
+    encoder_normalize_before encoder_learned_pos decoder_embed_dim decoder_ffn_embed_dim
+    decoder_layers decoder_attention_heads decoder_normalize_before decoder_learned_pos
+    activation_fn dropout attention_dropout activation_dropout encoder_layerdrop decoder_layerdrop
+    share_decoder_input_output_embed share_all_embeddings layernorm_embedding no_scale_embedding
+    no_token_positional_embeddings sinusoid_layout output_bias checkpoint_activations
+    search_defaults max_source_positions max_target_positions encoder_char_ngrams char_ngram_buckets
+    char_ngram_max_per_token char_ngram_dtype
+""".split()  # noqa: SIM905
+
+
+def _checkpoint_1_to_2(payload: Content) -> Content:
+    """Fill in what version 1 implied. Its last writer stored these keys, and keeps its values."""
+    settings = payload["settings"]
+    implied: Content = {"one_packed_shape": bool(settings.get("pack")), "lora_rank": 0}
+    if settings.get("spm_vocab_size"):
+        implied |= _SPM_OPTIONS_OF_VERSION_1
+    return {**payload, "settings": {**implied, **settings}}
+
+
+def _checkpoint_2_to_3(payload: Content) -> Content:
+    """Store all of the vocabulary's keys, and what the run took from its recipe and its model."""
+    settings, vocabulary = dict(payload["settings"]), payload["vocabulary"]
+    if vocabulary is not None:
+        fairseq_ids = [0, 1, 2, 3]
+        implied: Content = {"source_special_ids": fairseq_ids, "target_special_ids": fairseq_ids}
+        implied |= {"decoder_start": [], "tags": []}
+        vocabulary = {**implied, "languages": None, "source_bos": False, **vocabulary}
+        if vocabulary["languages"] and vocabulary["languages"]["placement"]["decoder_start"]:
+            vocabulary["decoder_start"] = []  # it held the token of one direction
+
+    switches = ("bf16", "fp16", "memory_efficient_bf16", "memory_efficient_fp16")
+    if settings.get("precision") == "auto" and any(map(settings.get, switches)):
+        settings["precision"] = "fp32"  # the default, as a switch now replaces a recipe's value
+
+    def stored(names: Sequence[str]) -> Content:
+        return {name: settings[name] for name in names if name in settings}
+
+    recipe, inherited = {}, {}
+    if settings.get("recipe"):
+        recipe = stored(_SET_BY_RECIPES_UNTIL_VERSION_2)
+    if sized := payload["parts"].get("recipe"):  # `auto` stored these as they were before the flags
+        recipe |= {"max_epoch": 0, **{name: v for name, v in sized.items() if v is not None}}
+    restored = settings.get("restore_file", "checkpoint_last.pt") != "checkpoint_last.pt"
+    if restored or settings.get("finetune_from_model"):
+        inherited = stored(_MODEL_OPTIONS_OF_VERSION_2)
+        if settings.get("trainpref"):
+            inherited |= stored(
+                ["source_lang", "target_lang", "lang_pairs", "new_pieces_for", "spm_vocab_size"]
+            )
+    parts = {**payload["parts"], "recipe": recipe, "inherited": inherited, "text": {}}
+    return {**payload, "settings": settings, "vocabulary": vocabulary, "parts": parts}
+
+
+def _config_1_to_2(table: Content) -> Content:
+    """A file that names no normalisation was written before there was a choice."""
+    table = {key: value for key, value in table.items() if key != "compilation_cache"}
+    if "spm_vocab_size" in table and "spm_normalization" not in table:
+        return {**_SPM_OPTIONS_OF_VERSION_1, **table}
+    return table
+
+
+_STEPS: dict[str, list[Callable[[Content], Content]]] = {
+    "checkpoint": [_checkpoint_1_to_2, _checkpoint_2_to_3],
+    "configuration file": [_config_1_to_2],
+}
+
+
+def current_version(kind: str) -> int:
+    return len(_STEPS[kind]) + 1
+
+
+def migrate(kind: str, content: Content, version: object, path: str) -> Content:
+    """Return a file's content as the current version of its format would hold it."""
+    newest = current_version(kind)
+    if not (isinstance(version, int) and 1 <= version <= newest):
+        problem = (
+            f"this {kind} has format version {version!r}, and this seqtrain reads up to "
+            f"version {newest}."
+        )
+        raise InputError(problem, "Upgrade seqtrain.", path)
+    for step in _STEPS[kind][version - 1 :]:
+        content = step(content)
+    return content

@@ -1,0 +1,147 @@
+"""Gathers the sources of a job's settings: its flags, its recipe and its checkpoint."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from seqtrain.config.data import TokenizerOptions
+from seqtrain.config.declarations import names_in
+from seqtrain.config.fairseq_families import family_of_choice
+from seqtrain.config.model import ARCHITECTURES, ModelOptions
+from seqtrain.config.plugins import load_user_dir
+from seqtrain.config.recipes import AUTO, FINETUNE, RECIPES
+from seqtrain.config.sources import Sources
+from seqtrain.config.train import TrainSettings
+from seqtrain.errors import InputError
+from seqtrain.model.checkpoint import Checkpoint
+from seqtrain.plan.start import Start
+from seqtrain.text.language_names import is_language, is_named
+from seqtrain.text.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+
+def gather_sources(flags: Mapping[str, Any], start: Start) -> Sources:
+    """A resumed run takes what it stored, and needs neither its base model nor today's recipe."""
+    load_user_dir(flags.get("user_dir"))
+    recipe, run = _choose_recipe(flags, start), start.continued_run
+    keeps_recipe = run is not None and run.settings.get("recipe") == recipe
+    values = run.parts.get("recipe", {}) if run and keeps_recipe else RECIPES.get(recipe or "", {})
+    sources = Sources(flags, recipe, values, is_fitted=keeps_recipe)
+    if recipe == FINETUNE and not (start.checkpoint and (keeps_recipe or not start.resumes)):
+        raise InputError(f"--recipe {FINETUNE} needs a model.", "Add --finetune-from-model.")
+    if (checkpoint := start.checkpoint) is None:
+        return sources
+
+    if _has_unknown_architecture(flags):
+        logger.info(
+            f"there is no architecture {flags['arch']!r} here, so the checkpoint gives the sizes"
+        )
+        sources = replace(sources, flags={**flags, "arch": "transformer"})
+    inherited = (
+        checkpoint.parts.get("inherited", {}) if start.resumes else _from_model(sources, start)
+    )
+    if _has_unknown_architecture(flags):
+        inherited = {**inherited, **_model_options(checkpoint)}
+    elif flags.get("arch", inherited.get("arch")) != inherited.get("arch"):
+        inherited = {name: inherited[name] for name in inherited.keys() - names_in(ModelOptions)}
+    return replace(sources, inherited={**inherited, **_kept_settings(checkpoint, flags, start)})
+
+
+def _choose_recipe(flags: Mapping[str, Any], start: Start) -> str | None:
+    """fairseq's commands always have --optimizer, and get no recipe. A run keeps the one it has."""
+    if "recipe" in flags:
+        return flags["recipe"]
+    if "optimizer" in flags and not start.resumes:
+        return None
+    if run := start.continued_run:
+        return run.settings.get("recipe")
+    return FINETUNE if start.fine_tunes else AUTO
+
+
+def _has_unknown_architecture(flags: Mapping[str, Any]) -> bool:
+    """Whether --arch is a plug-in's name for a set of sizes, which the checkpoint spells out."""
+    arch = flags.get("arch", "transformer")
+    return arch not in ARCHITECTURES and not family_of_choice("arch", arch)
+
+
+def _model_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    options = ModelOptions.from_dict(checkpoint.settings).to_dict()
+    return options if options["arch"] in ARCHITECTURES else {**options, "arch": "transformer"}
+
+
+def _from_model(sources: Sources, start: Start) -> dict[str, Any]:
+    """Return the settings that a new run inherits from the model that it starts from."""
+    flags, base = sources.flags, start.checkpoint
+    assert base is not None
+    # An --arch alone does not tell what the model's own recipe added to it, such as pre-norm.
+    inherited = _model_options(base) if "arch" not in flags or sources.recipe == FINETUNE else {}
+    if not flags.get("trainpref") or base.vocabulary is None:
+        return inherited
+    inherited |= _missing_languages(flags, base.vocabulary)
+    if not chooses_tokenizer(flags):
+        inherited["spm_vocab_size"] = None  # the model's subwords take the place of a recipe's
+    if sources.recipe == FINETUNE and not start.fine_tunes:
+        inherited["grow_vocabulary"] = False  # the optimiser's state is tied to the old rows
+    settings = replace(sources, inherited=inherited).merged()
+    if settings.grow_vocabulary:
+        inherited["new_pieces_for"] = new_languages(base.vocabulary, settings)
+    return inherited
+
+
+def _kept_settings(
+    checkpoint: Checkpoint, flags: Mapping[str, Any], start: Start
+) -> dict[str, Any]:
+    """Return the settings that must stay as they were, whatever a new run's defaults are."""
+    stored, names = checkpoint.settings, []
+    if stored.get("spm_vocab_size") and (start.continued_run or flags.get("keep_vocabulary")):
+        names += ["spm_normalization", "no_spm_byte_fallback"]
+    if start.continued_run and stored.get("one_packed_shape"):
+        names += ["one_packed_shape"]  # its position in the epoch counts batches of that shape
+    return {name: stored[name] for name in names}
+
+
+def chooses_tokenizer(flags: Mapping[str, Any]) -> bool:
+    return not flags.keys().isdisjoint({*names_in(TokenizerOptions), "spm_vocab_size"})
+
+
+def _missing_languages(flags: Mapping[str, Any], model: Vocabulary) -> dict[str, Any]:
+    """Return the model's languages, for any that the flags do not name."""
+    source, target = flags.get("source_lang"), flags.get("target_lang")
+    if flags.get("lang_pairs"):
+        return {}
+    if model.languages is None:
+        source, target = source or model.default_direction[0], target or model.default_direction[1]
+    elif len(model.languages.directions) > 1 and not (source or target):
+        return {"lang_pairs": ["-".join(direction) for direction in model.languages.directions]}
+    elif not (source and target):
+        source, target = model.languages.direction(source, target)
+    return {"source_lang": source, "target_lang": target}
+
+
+def new_languages(model: Vocabulary, settings: TrainSettings) -> list[str]:
+    """List the job's languages that the model's SentencePiece subwords were not made for."""
+    if not (
+        model.source_tokenizer.sentencepiece_model and model.target_tokenizer.sentencepiece_model
+    ):
+        return []
+    one_direction = str(settings.source_lang), str(settings.target_lang)
+    new = []
+    for direction in settings.directions or [one_direction]:
+        for side, language in enumerate(direction):
+            known = list(model.default_direction)
+            if model.source_tokenizer.subwords != model.target_tokenizer.subwords:
+                known = [known[side]]
+            elif model.languages is not None:
+                known += model.languages.names
+            is_known = any(is_named(name, language) or is_named(language, name) for name in known)
+            if not is_known and _is_a_language(language) and _is_a_language(known[0]):
+                new.append(language)
+    return list(dict.fromkeys(new))
+
+
+def _is_a_language(name: str) -> bool:
+    """A name such as `src` says nothing about the text."""
+    return name != "mul" and is_language(re.split("[-_]", name)[0])

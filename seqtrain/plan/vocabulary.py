@@ -1,0 +1,171 @@
+"""Decides the vocabulary of the model that a job trains: the data's, or its checkpoint's."""
+
+import logging
+from collections import Counter
+from dataclasses import replace
+from itertools import chain
+
+from seqtrain.config.declarations import names_in
+from seqtrain.config.multilingual import MBART_TASK, NO_TAG, Direction, LanguageTokenOptions
+from seqtrain.config.train import TrainSettings
+from seqtrain.data.directory import DataDirectory
+from seqtrain.errors import InputError
+from seqtrain.finetune.new_rows import related_tokens
+from seqtrain.interop.fairseq.vocabulary import with_language_tokens
+from seqtrain.plan.data import JobData
+from seqtrain.plan.start import Start
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.languages import Languages
+from seqtrain.text.tokenizer import Tokenizer
+from seqtrain.text.vocabulary import Vocabulary
+
+logger = logging.getLogger(__name__)
+
+_MOST_UNKNOWN = 0.05
+_MOST_IN_BYTES = 0.2
+
+
+def plan_vocabulary(settings: TrainSettings, start: Start, data: JobData) -> Vocabulary:
+    stored = checkpoint_vocabulary(settings, start, data)
+    # Optimiser state is tied to the embedding rows, so only a new optimiser can take others.
+    keeps_rows = stored is not None and (settings.keep_vocabulary or not start.fine_tunes)
+    if stored is None:
+        vocabulary = data.vocabulary
+    elif keeps_rows:
+        vocabulary = _with_tokenizers_if_none(stored, data.vocabulary)
+        vocabulary = replace(vocabulary, default_direction=data.directions[0])
+    else:
+        vocabulary = _with_tokenizers_if_none(data.vocabulary.with_markers_of(stored), stored)
+    vocabulary = _with_languages_and_tags(vocabulary, stored, settings, data.directions)
+    has_new_rows = stored is not None and not vocabulary.has_dictionaries_of(stored)
+    if stored is not None and keeps_rows and has_new_rows:
+        new_symbols = vocabulary.source.symbols[len(stored.source) :]
+        raise InputError(
+            f"this model has no row for {' '.join(new_symbols)}.",
+            "To add languages or tags, start from it with --finetune-from-model, in another "
+            "--save-dir and without --keep-vocabulary.",
+            start.url,
+        )
+
+    # Beside a data directory, a tokenizer's flags say how the directory's text was split.
+    flagged = vocabulary if settings.trainpref else vocabulary.with_tokenizer_flags(settings)
+    if start.resumes:
+        return flagged
+    if stored is not None:
+        related_tokens(settings, stored, flagged)  # refuses a wrong flag even if no row is new
+        _check_coverage(settings, data, flagged)
+    if (has_new_rows or flagged != vocabulary) and (
+        language := flagged.language_with_other_tokens()
+    ):
+        raise InputError(
+            f"the {language} dictionary does not hold the subwords of the tokenizer, so the model "
+            "could not translate raw text.",
+            "Leave out the flags that name subwords or dictionaries, or have `seqtrain preprocess` "
+            "split the text and build its dictionaries.",
+        )
+    return flagged
+
+
+def checkpoint_vocabulary(
+    settings: TrainSettings, start: Start, data: JobData
+) -> Vocabulary | None:
+    """Return the vocabulary that the rows of the checkpoint's embeddings stand for.
+
+    fairseq stores none. Its model has the data's, as that was before it grew or was trimmed.
+    """
+    if start.checkpoint is None:
+        return None
+    if start.checkpoint.vocabulary is not None:
+        return start.checkpoint.vocabulary
+    vocabulary = data.vocabulary
+    if settings.adapts_vocabulary and settings.srcdict:
+        source, target = map(
+            Dictionary.load, (settings.srcdict, settings.tgtdict or settings.srcdict)
+        )
+        vocabulary = Vocabulary(data.directions[0], source, target).with_tokenizer_flags(settings)
+    return with_language_tokens(vocabulary, start.checkpoint, settings, start.url)
+
+
+def _with_languages_and_tags(
+    vocabulary: Vocabulary,
+    stored: Vocabulary | None,
+    settings: TrainSettings,
+    directions: list[Direction],
+) -> Vocabulary:
+    if languages := _languages(settings, directions, stored.languages if stored else None):
+        if settings.trim_vocabulary:
+            languages = languages.narrowed(directions)
+        vocabulary = vocabulary.with_languages(languages)
+    tags = [*(stored.tags if stored else ()), *settings.corpus_tags]
+    return vocabulary.with_tags(tag for tag in tags if tag != NO_TAG)
+
+
+def _languages(
+    settings: TrainSettings, directions: list[Direction], stored: Languages | None
+) -> Languages | None:
+    """A model keeps its language tokens, and their places unless flags name others."""
+    if settings.task == MBART_TASK:
+        asked = replace(Languages.from_options(settings), directions=tuple(directions))
+        stored = replace(stored, placement=asked.placement) if stored else asked
+    if not settings.lang_pairs:
+        return stored and stored.extended(chain.from_iterable(directions), directions)
+    asked = replace(Languages.from_options(settings), directions=tuple(directions))
+    languages = stored or asked
+    if settings.given & (names_in(LanguageTokenOptions) - {"langs", "lang_dict"}):
+        spelling = (asked if "lang_tok_style" in settings.given else languages).spelling
+        languages = replace(languages, spelling=spelling, placement=asked.placement)
+    source, count = Counter(source for source, _ in directions).most_common(1)[0]
+    if count > 1 and "tgt" not in languages.placement:
+        logger.warning(
+            f"no token tells the model which of {count} languages to translate {source} into: "
+            "add --encoder-langtok tgt or --decoder-langtok"
+        )
+    return languages.extended([*asked.names, *chain.from_iterable(directions)], directions)
+
+
+def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocabulary:
+    """Give a vocabulary without tokenizers those of `other`, unless its dictionaries do not fit."""
+    if (vocabulary.source_tokenizer, vocabulary.target_tokenizer) != (Tokenizer(), Tokenizer()):
+        return vocabulary
+    source, target = other.source_tokenizer, other.target_tokenizer
+    borrowed = replace(vocabulary, source_tokenizer=source, target_tokenizer=target)
+    if vocabulary.extends(other) or other.extends(vocabulary):
+        return borrowed
+    if (language := borrowed.language_with_other_tokens()) is None:
+        return borrowed
+    logger.warning(
+        f"the {language} dictionary does not hold the subwords of {source.describe()}, so the new "
+        "model will take and give its tokens as they are. To keep the subwords, train on the raw "
+        "text with --trainpref"
+    )
+    return replace(
+        vocabulary,
+        source_tokenizer=Tokenizer(source.words),
+        target_tokenizer=Tokenizer(target.words),
+    )
+
+
+def _check_coverage(settings: TrainSettings, data: JobData, vocabulary: Vocabulary) -> None:
+    """Refuse text that the model's vocabulary cannot spell, as that in a new script."""
+    if settings.trainpref:
+        how = "add --grow-vocabulary; or --spm-vocab-size 8000, without --srcdict and --tgtdict"
+    else:
+        how = "preprocess it with --spm-vocab-size 8000, and without --srcdict and --tgtdict"
+    if settings.keep_vocabulary:
+        how += ", and drop --keep-vocabulary"
+    remedy = f"To learn subwords for this text, {how}. Tokens that the model has keep their rows."
+    directory = DataDirectory(replace(settings, data=data.location))
+    for language, coverage in directory.coverage(settings.train_subset, vocabulary):
+        if coverage.unknown:
+            problem = (
+                f"{coverage.unknown:.1%} of the {language} text is in characters that the model "
+                f"lacks, such as {coverage.examples}, so it would learn <unk> for them."
+            )
+            if coverage.unknown > _MOST_UNKNOWN:
+                raise InputError(problem, remedy, coverage.path)
+            logger.warning(f"{coverage.path}: {problem}")
+        if coverage.in_bytes > _MOST_IN_BYTES:
+            logger.warning(
+                f"{coverage.path}: {coverage.in_bytes:.0%} of the {language} tokens are single "
+                f"bytes, which makes sentences long and slow to learn. {remedy}"
+            )

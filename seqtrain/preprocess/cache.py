@@ -1,0 +1,163 @@
+"""The cache of the data directories that `train` prepares from --trainpref."""
+
+import errno
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from seqtrain import __version__
+from seqtrain.config.data import LanguageOptions
+from seqtrain.config.declarations import declarations, names_in
+from seqtrain.config.effects import Effect
+from seqtrain.config.multilingual import LanguagePairOptions
+from seqtrain.config.options import Options
+from seqtrain.config.preprocess import PreparationOptions, PreprocessSettings
+from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
+from seqtrain.io.cache import built_folder, cache_root, is_intact, local_file
+from seqtrain.preprocess.corpus import TextSize
+from seqtrain.preprocess.directions import find_pairs
+from seqtrain.preprocess.prepare import build_directory
+from seqtrain.preprocess.vocabulary import ModelVocabulary
+
+logger = logging.getLogger(__name__)
+
+_CHOSEN_SIZE = "spm_vocab_size.txt"
+
+
+class CachedText(NamedTuple):
+    digest: str
+    """A hash of the text files' content."""
+    key: str
+    """The name of the directory in the cache."""
+    pieces: int | None
+    """The --spm-vocab-size that it was prepared with."""
+
+
+def cached_directory(
+    settings: Options,
+    model: ModelVocabulary | None = None,
+    *,
+    choose_size: Callable[[TextSize], int] | None = None,
+    earlier: CachedText | None = None,
+) -> tuple[str, CachedText]:
+    """Return the data directory for the text that `settings` names, prepared unless it is cached.
+
+    Only the languages and PreparationOptions count. The seed does not, so runs that differ in it
+    hold out the same pairs. `choose_size` replaces --spm-vocab-size once the text has been read.
+    `earlier` is what a resumed run was trained on, which serves while the text is the same.
+    """
+    names = names_in(LanguageOptions, LanguagePairOptions, PreparationOptions)
+    chosen = {name: value for name, value in settings.to_dict().items() if name in names}
+    preparation = PreprocessSettings(given=settings.given & names, **chosen)
+    preparation.validate()
+    root = Path(getattr(settings, "data_cache", None) or cache_root())
+    digest = _text_digest(preparation)
+    if earlier and earlier.digest == digest and is_intact(root / Path(earlier.key).name):
+        text = earlier
+    else:
+        if choose_size is not None:
+            size = _chosen_size(root, preparation, digest, choose_size)
+            preparation = replace(preparation, spm_vocab_size=size)
+        text = CachedText(digest, _key(preparation, digest, model), preparation.spm_vocab_size)
+        _build(
+            root / text.key,
+            lambda new: build_directory(replace(preparation, destdir=str(new)), model),
+        )
+    folder = root / Path(text.key).name
+    logger.info("the prepared data and its report are in %s", folder)
+    return str(folder), text
+
+
+def _chosen_size(
+    root: Path, preparation: PreprocessSettings, digest: str, choose_size: Callable[[TextSize], int]
+) -> int:
+    """Look up the size for this text. The pass that finds it out also prepares the directory."""
+
+    def prepare(note: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=note) as built:
+            size = build_directory(replace(preparation, destdir=built), choose_size=choose_size)
+            key = _key(replace(preparation, spm_vocab_size=size), digest, None)
+            _build(
+                root / key,
+                partial(shutil.copytree, built, copy_function=shutil.move, dirs_exist_ok=True),
+            )
+        (note / _CHOSEN_SIZE).write_text(str(size))
+
+    note = _build(root / f"size-{_key(preparation, digest, None)}", prepare)
+    return int((note / _CHOSEN_SIZE).read_text())
+
+
+def _build(folder: Path, build: Callable[[Path], object]) -> Path:
+    try:
+        return built_folder(folder, build)
+    except RunError as error:
+        cause = error.__cause__
+        if isinstance(cause, OSError) and (
+            isinstance(cause, USER_ERRORS) or cause.errno == errno.EROFS
+        ):
+            problem = f"the cache cannot be written: {cause_of(cause)}."
+            raise InputError(problem, "Choose a folder with --data-cache.", folder.parent) from None
+        raise
+
+
+def _key(preparation: PreprocessSettings, digest: str, model: ModelVocabulary | None) -> str:
+    """Hash all that shapes the directory. A file counts by its content, and not by its path."""
+    key: dict[str, Any] = {"version": __version__, "text": digest}
+    for option in declarations(PreprocessSettings):
+        if option.effect & Effect.PREPARATION and preparation.is_used(option.name):
+            value = getattr(preparation, option.name)
+            if option.spec.path and value:
+                value = [_file_digest(path) for path in (value if option.is_list else [value])]
+            key[option.name] = value
+    if model is not None:
+        key["model"] = [model.vocabulary.to_state(), model.with_dictionaries]
+    return _hash(key)
+
+
+def _text_digest(preparation: PreprocessSettings) -> str:
+    digest = cache(_file_digest)  # an archive may hold many inputs
+    return _hash(
+        [
+            [
+                pair.corpora,
+                {
+                    subset: [
+                        [
+                            source.format,
+                            source.is_reversed,
+                            *(digest(file.path) + file.fragment for file in source.documents),
+                        ]
+                        for source in inputs
+                    ]
+                    for subset, inputs in pair.inputs.items()
+                },
+            ]
+            for pair in find_pairs(preparation)
+        ]
+    )
+
+
+def _hash(content: Any) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def _file_digest(path: str) -> str:
+    if os.path.exists(path) and not os.path.isfile(path):
+        remedy = "Save the text to a file, or run `seqtrain preprocess` on it."
+        raise InputError("only regular files can be cached.", remedy, path)
+    digest = hashlib.sha256()
+    try:
+        with open(local_file(path), "rb") as file:
+            while chunk := file.read(1 << 20):
+                digest.update(chunk)
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}.", "Check the path.", path) from None
+    return digest.hexdigest()

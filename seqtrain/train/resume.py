@@ -1,0 +1,163 @@
+"""Gives a Trainer the state of the run that it continues."""
+
+import logging
+
+from seqtrain.config.conditions import flag_of
+from seqtrain.config.effects import Effect
+from seqtrain.config.optim import ScheduleOptions, StopOptions
+from seqtrain.errors import InputError
+from seqtrain.model.checkpoint import Checkpoint, Progress
+from seqtrain.optim.precision import DynamicLossScaler
+from seqtrain.optim.schedules import Scheduler
+from seqtrain.train.metrics import Meter
+from seqtrain.train.trainer import Trainer
+
+logger = logging.getLogger(__name__)
+
+_DECAYING = ("hold_decay", "cosine", "polynomial_decay")
+_NOTABLE_JUMP = 1.5
+
+
+def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """Restore everything but the weights, except what the --reset-* flags drop."""
+    start, differences = trainer.plan.start, trainer.plan.differences
+    state, stored, parts = trainer.state, checkpoint.progress, checkpoint.parts
+    # fairseq has other defaults, and stores no metrics that other settings would make invalid.
+    is_same_job = not differences.describe(Effect.LEARNING if checkpoint.run_id else Effect.NONE)
+    if not start.fine_tunes:
+        state.num_updates, state.steps = stored.num_updates, stored.steps
+        _restore_optimizer(trainer, checkpoint)
+        if not start.reset_lr_scheduler:
+            trainer.scheduler.load_state_dict(parts.get("schedule", {}))
+    if not (start.fine_tunes or start.reset_meters):
+        state.training_seconds = stored.training_seconds
+        if is_same_job:
+            trainer.gates.restore(parts.get("gates", {}))
+        if not _validation_still_counts(trainer, checkpoint):
+            trainer.gates.forget_validation()
+        if not (differences.validation_data or "best_checkpoint_metric" in differences.settings):
+            state.best = stored.best
+            state.first_score = parts.get("validation", {}).get("first")
+            state.validations_without_gain = stored.validations_without_gain
+    if not start.reset_dataloader:
+        state.epoch, state.position = stored.epoch, stored.position
+        if is_same_job and not start.reset_meters:
+            trainer.meters.load_state_dict(parts.get("meters", {}))
+        _log_changes(trainer, stored)
+        _restart_reordered_epoch(trainer)
+    logger.info(
+        f"loaded checkpoint {start.url} (epoch {state.epoch} @ {state.num_updates} updates)"
+    )
+
+
+def _validation_still_counts(trainer: Trainer, checkpoint: Checkpoint) -> bool:
+    """A stored score is void if its text or scoring differs, or if the job may never renew it."""
+    options, differences = trainer.cfg.validation, trainer.plan.differences
+    before = checkpoint.settings.get("valid_subset", options.valid_subset)
+    return (
+        before.split(",")[0] == options.valid_subset.split(",")[0]
+        and not differences.validation_data
+        and not differences.settings.affecting(Effect.VALIDATION)
+        and not options.disable_validation
+        and options.validate_after_updates <= checkpoint.progress.num_updates
+    )
+
+
+def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    scale, stored, url = (
+        checkpoint.parts.get("loss_scale"),
+        checkpoint.optimizer,
+        trainer.plan.start.url,
+    )
+    if scale and isinstance(trainer.scaler, DynamicLossScaler):
+        trainer.scaler.load_state_dict(scale)
+        trainer.state.skipped = round(scale.get("skipped", 0))
+    if trainer.ema is not None:
+        trainer.ema.load_state_dict(checkpoint.ema or checkpoint.model)
+    if stored is None:
+        logger.warning("%s holds no optimiser state; the optimiser starts afresh", url)
+        return
+    if stored.name != (chosen := trainer.cfg.optim.optimizer):
+        raise InputError(
+            f"it was trained with {stored.name}, but --optimizer is {chosen}.",
+            "Add --reset-optimizer, or choose a new --save-dir.",
+            url,
+        )
+    trainer.optimizer.load_state_dict(stored.tensors, url)
+    trainer.state.optimizer_steps = stored.steps
+
+
+def _log_changes(trainer: Trainer, stored: Progress) -> None:
+    differences, workers = trainer.plan.differences, trainer.backend.world_size
+    if differences.settings:
+        logger.info("settings changed since the checkpoint: %s", differences.settings)
+    if stored.world_size != workers or "update_freq" in differences.settings:
+        batches = workers * trainer.cfg.optim.batches_per_update(trainer.state.epoch)
+        logger.info(
+            f"effective batch size: {batches} batches an update on {workers} workers; "
+            f"it was {stored.world_size * stored.update_freq} on {stored.world_size}"
+        )
+    if differences.training_data:
+        logger.warning(
+            "the training data has changed since the checkpoint, and the run continues on the new "
+            "data. To start over on it, choose another --save-dir"
+        )
+    if differences.validation_data:
+        logger.warning("the validation data has changed, so the best score so far is dropped")
+
+
+def _restart_reordered_epoch(trainer: Trainer) -> None:
+    state, differences = trainer.state, trainer.plan.differences
+    causes = [flag_of(change.name) for change in differences.settings.affecting(Effect.BATCH_ORDER)]
+    causes += ["the data"] if differences.training_data else []
+    if causes and state.position:
+        logger.warning(
+            f"epoch {state.epoch} starts over, so that no pair is missed: "
+            f"a change in {', '.join(causes)} reorders its batches"
+        )
+        state.position, trainer.meters.epoch = 0, Meter()
+
+
+def is_past_its_end(options: StopOptions, state: Progress) -> bool:
+    epochs_begun = state.epoch - (state.position == 0)
+    return 0 < options.max_update < state.num_updates or 0 < options.max_epoch < epochs_begun
+
+
+def require_same_finished_job(trainer: Trainer, checkpoint: Checkpoint) -> None:
+    """A job with nothing left to train ends well only if the checkpoint is its own result."""
+    state, differences, url = trainer.state, trainer.plan.differences, trainer.plan.start.url
+    if not checkpoint.run_id or (state.steps == 0 and state.epoch == 1):
+        return
+    found = [differences.describe(Effect.LEARNING | Effect.DEVICE_FIT)]
+    if is_past_its_end(trainer.cfg.optim, state):
+        # A script that trains in stages runs the earlier ones again when it is requeued.
+        if not (differences.training_data or trainer.gates.verdicts()):
+            logger.warning("%s was trained beyond this command's end, by another command", url)
+            return
+        found.append("its length")
+    if any(found):
+        raise InputError(
+            "this job would train nothing, as another has reached its end here. "
+            f"That one differs in {', '.join(filter(None, found))}.",
+            "Choose another --save-dir, or raise --max-epoch or --max-update to train on.",
+            url,
+        )
+
+
+def warn_of_learning_rate_jump(trainer: Trainer, checkpoint: Checkpoint) -> bool:
+    """A decay that now ends later is higher at this update. Return whether the run had finished."""
+    state, moved = trainer.state, trainer.plan.differences.settings.affecting(Effect.LENGTH)
+    if not (moved and checkpoint.run_id and checkpoint.settings.get("lr_scheduler") in _DECAYING):
+        return False
+    old = ScheduleOptions.from_dict(checkpoint.settings)
+    # Compare at the last update that was made, as cosine starts a new cycle after it.
+    share = state.position / trainer.loader.batches_in(state.epoch)
+    at = max(0, state.num_updates - 1), state.epoch, share
+    before, now = Scheduler(old).learning_rate(*at), trainer.scheduler.learning_rate(*at)
+    if now <= _NOTABLE_JUMP * before:
+        return False
+    logger.warning(
+        f"the learning rate jumps from {before:.3g} to {now:.3g}, because {moved} "
+        "moves the end of its decay. The model may get worse until it has decayed again"
+    )
+    return 0 < old.max_update <= state.num_updates or 0 < old.max_epoch < state.epoch
