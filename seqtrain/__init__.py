@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from seqtrain.errors import GateError, InputError, Interrupted, RunError, SeqtrainError
+from seqtrain.version import __version__
 
 if TYPE_CHECKING:
     from seqtrain.cli.train import cli_main, main_gpu, main_tpu, parse_args
@@ -11,7 +12,6 @@ if TYPE_CHECKING:
     from seqtrain.decode.translate import Translator, load
     from seqtrain.train.criterions import Criterion, register_criterion
 
-__version__ = "0.2.0"
 __all__ = [
     "Criterion",
     "GateError",
@@ -20,6 +20,7 @@ __all__ = [
     "RunError",
     "SeqtrainError",
     "Translator",
+    "__version__",
     "cli_main",
     "load",
     "main_gpu",

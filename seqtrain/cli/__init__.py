@@ -1,1 +1,1 @@
-"""The command line: flags in, one call down, errors to exit statuses."""
+"""The command line. It parses the flags, runs a command, and turns errors into exit statuses."""

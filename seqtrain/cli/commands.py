@@ -1,8 +1,8 @@
-"""The commands. Each reads its flags before it imports anything slow, and makes one call down."""
+"""The table of commands. Each imports its code only when it runs, so that --help stays fast."""
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from seqtrain.config.checkpoint import AverageSettings, ExportSettings
 from seqtrain.config.decode import GenerateSettings, InteractiveSettings, TranslateSettings
@@ -22,36 +22,44 @@ from seqtrain.config.train import DemoSettings, TrainSettings, ValidateSettings
 from seqtrain.imports import importing
 from seqtrain.metrics.log import logging_to, muted
 
-Run = Callable[[Sequence[str]], None]
+Run = Callable[[Any], None]
 
 
 class Command(NamedTuple):
     summary: str
     settings: type[Options]
     run: Run
+    parses_own_flags: bool
+    """If true, `run` gets the command line's words. Otherwise it gets the parsed settings."""
 
 
 COMMANDS: dict[str, Command] = {}
 
 
-def command(name: str, settings: type[Options], summary: str) -> Callable[[Run], Run]:
+def run_command(name: str, argv: Sequence[str]) -> None:
+    command = COMMANDS[name]
+    command.run(argv if command.parses_own_flags else parse(command.settings, argv, name))
+
+
+def command(
+    name: str, settings: type[Options], summary: str, *, parses_own_flags: bool = False
+) -> Callable[[Run], Run]:
     def register(run: Run) -> Run:
-        COMMANDS[name] = Command(summary, settings, run)
+        COMMANDS[name] = Command(summary, settings, run, parses_own_flags)
         return run
 
     return register
 
 
 @command("demo", DemoSettings, "run the whole workflow on a built-in synthetic corpus")
-def _demo(argv: Sequence[str]) -> None:
+def _demo(settings: DemoSettings) -> None:
     from seqtrain.cli.demo import demo
 
-    demo(parse(DemoSettings, argv, "demo"))
+    demo(settings, run_command)
 
 
 @command("selftest", SelftestSettings, "check and time this machine's device")
-def _selftest(argv: Sequence[str]) -> None:
-    settings = parse(SelftestSettings, argv, "selftest")
+def _selftest(settings: SelftestSettings) -> None:
     with importing("torch"):
         from seqtrain.decode.output import lines_to
         from seqtrain.parity.selftest import selftest
@@ -61,15 +69,14 @@ def _selftest(argv: Sequence[str]) -> None:
 
 
 @command("preprocess", PreprocessSettings, "turn parallel text into a data directory")
-def _preprocess(argv: Sequence[str]) -> None:
-    settings = parse(PreprocessSettings, argv, "preprocess")
+def _preprocess(settings: PreprocessSettings) -> None:
     from seqtrain.preprocess.prepare import preprocess
 
     with logging_to(sys.stdout):
         preprocess(settings)
 
 
-@command("train", TrainSettings, "train a model")
+@command("train", TrainSettings, "train a model", parses_own_flags=True)
 def _train(argv: Sequence[str]) -> None:
     from seqtrain.cli.train import main
 
@@ -77,8 +84,7 @@ def _train(argv: Sequence[str]) -> None:
 
 
 @command("validate", ValidateSettings, "measure a checkpoint's loss on a subset")
-def _validate(argv: Sequence[str]) -> None:
-    settings = parse(ValidateSettings, argv, "validate")
+def _validate(settings: ValidateSettings) -> None:
     with importing("torch"):
         from seqtrain.train.validation import validate
 
@@ -87,8 +93,7 @@ def _validate(argv: Sequence[str]) -> None:
 
 
 @command("generate", GenerateSettings, "decode a subset and score it")
-def _generate(argv: Sequence[str]) -> None:
-    settings = parse(GenerateSettings, argv, "generate")
+def _generate(settings: GenerateSettings) -> None:
     with importing("torch"):
         from seqtrain.decode.generate import generate
 
@@ -97,8 +102,7 @@ def _generate(argv: Sequence[str]) -> None:
 
 
 @command("interactive", InteractiveSettings, "decode standard input, in fairseq's format")
-def _interactive(argv: Sequence[str]) -> None:
-    settings = parse(InteractiveSettings, argv, "interactive")
+def _interactive(settings: InteractiveSettings) -> None:
     with importing("torch"):
         from seqtrain.decode.generate import interact
 
@@ -106,9 +110,8 @@ def _interactive(argv: Sequence[str]) -> None:
         interact(settings)
 
 
-@command("translate", TranslateSettings, "plain text in, plain text out, line for line")
-def _translate(argv: Sequence[str]) -> None:
-    settings = parse(TranslateSettings, argv, "translate")
+@command("translate", TranslateSettings, "translate plain text, line by line")
+def _translate(settings: TranslateSettings) -> None:
     with importing("torch"):
         from seqtrain.decode.translate import translate_text
 
@@ -116,9 +119,8 @@ def _translate(argv: Sequence[str]) -> None:
         translate_text(settings)
 
 
-@command("score", ScoreSettings, "BLEU, chrF and TER of a translation")
-def _score(argv: Sequence[str]) -> None:
-    settings = parse(ScoreSettings, argv, "score")
+@command("score", ScoreSettings, "compute the BLEU, chrF and TER of a translation")
+def _score(settings: ScoreSettings) -> None:
     from seqtrain.decode.output import lines_to
     from seqtrain.decode.score import score_files
 
@@ -127,8 +129,7 @@ def _score(argv: Sequence[str]) -> None:
 
 
 @command("average", AverageSettings, "average checkpoints")
-def _average(argv: Sequence[str]) -> None:
-    settings = parse(AverageSettings, argv, "average")
+def _average(settings: AverageSettings) -> None:
     with importing("torch"):
         from seqtrain.checkpoint.average import average
 
@@ -136,9 +137,8 @@ def _average(argv: Sequence[str]) -> None:
         average(settings)
 
 
-@command("export", ExportSettings, "hand a model to another runtime")
-def _export(argv: Sequence[str]) -> None:
-    settings = parse(ExportSettings, argv, "export")
+@command("export", ExportSettings, "convert a model for another runtime")
+def _export(settings: ExportSettings) -> None:
     with importing("torch"):
         from seqtrain.checkpoint.export import export
 
@@ -147,31 +147,29 @@ def _export(argv: Sequence[str]) -> None:
 
 
 @command("compare", CompareSettings, "compare two runs, or two checkpoints")
-def _compare(argv: Sequence[str]) -> None:
-    settings = parse(CompareSettings, argv, "compare")
+def _compare(settings: CompareSettings) -> None:
     from seqtrain.parity.compare import compare
 
     compare(settings)
 
 
-@command("check", CheckSettings, "run one job under several set-ups and compare them")
+@command("check", CheckSettings, "compare one job across several set-ups", parses_own_flags=True)
 def _check(argv: Sequence[str]) -> None:
-    own, training = split_flags(argv)
-    settings = parse(CheckSettings, own, "check")
+    check_args, train_args = split_flags(argv)
+    settings = parse(CheckSettings, check_args, "check")
     from seqtrain.parity.check import check
 
-    check(settings, training)
+    check(settings, train_args)
 
 
 @command("plot", PlotSettings, "draw the curves of runs")
-def _plot(argv: Sequence[str]) -> None:
-    settings = parse(PlotSettings, argv, "plot")
+def _plot(settings: PlotSettings) -> None:
     from seqtrain.parity.plot import plot
 
     plot(settings)
 
 
-@command("pod", PodSettings, "run a command on every host of a TPU pod; its status, logs and stop")
+@command("pod", PodSettings, "start, watch or stop a job on a TPU pod", parses_own_flags=True)
 def _pod(argv: Sequence[str]) -> None:
     settings = parse_pod_settings(argv)
     from seqtrain.pod.run import run_pod

@@ -1,15 +1,14 @@
-"""`seqtrain demo`: the real commands, one after another, on a generated corpus."""
+"""`seqtrain demo` preprocesses, trains on and translates a generated corpus."""
 
 import contextlib
 import io
 import shlex
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from seqtrain.cli.demo_corpus import write_corpus
-from seqtrain.cli.main import dispatch
 from seqtrain.config.conditions import flag_of
 from seqtrain.config.train import DemoSettings
 from seqtrain.errors import GateError, InputError
@@ -17,7 +16,7 @@ from seqtrain.io.outputs import temporary_directory
 from seqtrain.io.text import read_lines
 
 _SIZES = {"test": 200, "valid": 200, "train": 20_000}
-_SHOWN = 8
+_EXAMPLES_SHOWN = 8
 _TRAINING = """
     --cpu --arch transformer_small --encoder-layers 2 --decoder-layers 2 --share-all-embeddings
     --dropout 0 --optimizer adam --adam-betas 0.9,0.98 --lr 0.003 --clip-norm 1
@@ -25,40 +24,47 @@ _TRAINING = """
 """
 
 
-def demo(settings: DemoSettings) -> None:
+def demo(settings: DemoSettings, run_command: Callable[[str, Sequence[str]], None]) -> None:
+    def show_and_run(command: str, **flags: object) -> None:
+        argv = shlex.split(command)
+        for name, value in flags.items():
+            argv += [flag_of(name), str(value)]
+        print(f"\n$ seqtrain {shlex.join(argv)}", flush=True)
+        run_command(argv[0], argv[1:])
+
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # umlauts, in an ASCII locale
-    with _folder(settings.output) as folder:
+        sys.stdout.reconfigure(errors="backslashreplace")  # An ASCII locale has no umlauts.
+    with _working_folder(settings.output) as folder:
         write_corpus(folder, _SIZES, settings.seed)
         print(
             f"The corpus is synthetic: {_SIZES['train']:,} English-German pairs from a small "
             "grammar, with German's agreement and word order."
         )
         data, run, output = folder / "data", folder / "run", folder / "test.out"
-        _run(
+        show_and_run(
             "preprocess -s en -t de --spm-vocab-size 600",
             trainpref=folder / "train",
             validpref=folder / "valid",
             destdir=data,
         )
-        _run(
+        show_and_run(
             f"train {shlex.quote(str(data))} {_TRAINING}",
             max_update=settings.max_update,
             seed=settings.seed,
             save_dir=run,
         )
-        _run(
+        show_and_run(
             "translate --cpu",
             path=run / "checkpoint_last.pt",
             max_len_b=40,
             input=folder / "test.en",
             output=output,
         )
-        _judge([folder / "test.en", folder / "test.de", output], settings.target_correct)
+        _score([folder / "test.en", folder / "test.de", output], settings.target_correct)
 
 
 @contextlib.contextmanager
-def _folder(output: str | None) -> Iterator[Path]:
+def _working_folder(output: str | None) -> Iterator[Path]:
     if output is None:
         with temporary_directory() as temporary:
             yield temporary
@@ -67,31 +73,23 @@ def _folder(output: str | None) -> Iterator[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         if any(folder.iterdir()):
-            raise InputError("this folder holds files already.", remedy, folder)
+            raise InputError("this folder is not empty.", remedy, folder)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"cannot write here: {error.strerror}.", remedy, folder) from None
     yield folder
 
 
-def _run(command: str, **flags: object) -> None:
-    argv = shlex.split(command)
-    for name, value in flags.items():
-        argv += [flag_of(name), str(value)]
-    print(f"\n$ seqtrain {shlex.join(argv)}", flush=True)
-    dispatch(argv)
-
-
-def _judge(files: list[Path], target: float) -> None:
+def _score(files: list[Path], target: float) -> None:
     rows = list(zip(*(read_lines(str(file)) for file in files), strict=True))
-    print(f"\nThe first {_SHOWN} test sentences, none of which the model has seen:\n")
-    for english, german, translation in rows[:_SHOWN]:
+    print(f"\nThe first {_EXAMPLES_SHOWN} test sentences, none of which the model has seen:\n")
+    for english, german, translation in rows[:_EXAMPLES_SHOWN]:
         verdict = "right" if translation == german else f"wrong: {german}"
         print(f"  {english}\n  {translation}  [{verdict}]\n")
     correct = sum(german == translation for _, german, translation in rows)
     print(f"{correct} of {len(rows)} unseen synthetic sentences are translated exactly right.")
     if correct < target * len(rows):
         raise GateError(
-            f"{correct / len(rows):.1%} of the translations are right, short of {target:.1%}.",
+            f"{correct / len(rows):.1%} of the translations are right, less than {target:.1%}.",
             "Train for longer with --max-update.",
         )

@@ -73,7 +73,7 @@ THING_VERBS = [
 
 
 class Auxiliary(NamedTuple):
-    """Singular and plural."""
+    """Each language's forms are the singular and the plural."""
 
     english: tuple[str, str]
     german: tuple[str, str]
@@ -89,7 +89,7 @@ ADVERBS = {"today": "heute", "now": "jetzt", "perhaps": "vielleicht", "unfortuna
 CONJUNCTIONS = {"because": "weil", "although": "obwohl", "if": "wenn"}
 
 
-# Masculine, feminine, neuter, plural.
+# The columns are masculine, feminine, neuter and plural.
 _DEFINITE = {
     "nominative": ("der", "die", "das", "die"),
     "accusative": ("den", "die", "das", "die"),
@@ -109,7 +109,7 @@ _EIN_WORDS = {"a": "ein", "my": "mein", "our": "unser"}
 DETERMINERS = ("the", *_EIN_WORDS)
 
 Word = tuple[str, str]
-"""English, German."""
+"""An English word and its German translation."""
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Phrase:
             article = _DEFINITE[case][column]
         else:
             article = _EIN_WORDS[self.determiner] + _EIN_ENDINGS[case][column]
-            if not _EIN_ENDINGS[case][column]:  # a bare article leaves the gender to the adjective
+            if not _EIN_ENDINGS[case][column]:  # Then the adjective has to show the gender.
                 ending = "er" if self.noun.gender == "m" else "es"
         noun = self.noun.german_plural if self.plural else self.noun.german
         if self.plural and case == "dative" and not noun.endswith(("n", "s")):
@@ -166,7 +166,7 @@ class Clause:
         return self.subject.german("nominative"), finite, self.object.german(self.verb.case), rest
 
     def _verbs(self, forms: tuple[str, str, str], auxiliary: tuple[str, str] | None) -> list[str]:
-        """The finite verb first."""
+        """Return the clause's verbs, starting with the finite one."""
         infinitive, singular, participle = forms
         if auxiliary is None:
             return [infinitive if self.subject.plural else singular]
@@ -183,21 +183,21 @@ def sentence(
         conjunction, clause = subordinate
         english += f" {conjunction[0]} {clause.english()}"
         german += f", {conjunction[1]} {clause.german_subordinate()}"
-    return _written(english), _written(german)
+    return _punctuate(english), _punctuate(german)
 
 
-def _written(text: str) -> str:
+def _punctuate(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
 
 
 def write_corpus(folder: Path, sizes: Mapping[str, int], seed: int) -> None:
-    """SPLIT.en and SPLIT.de for each split. No sentence occurs twice, in one split or in two."""
+    """Write SPLIT.en and SPLIT.de for each split. No sentence occurs twice in the corpus."""
     random = Random(seed)
     seen: set[str] = set()
     for split, size in sizes.items():
         pairs: list[tuple[str, str]] = []
         while len(pairs) < size:
-            english, german = _sentence(random)
+            english, german = _random_sentence(random)
             if english not in seen:
                 seen.add(english)
                 pairs.append((english, german))
@@ -206,29 +206,29 @@ def write_corpus(folder: Path, sizes: Mapping[str, int], seed: int) -> None:
             (folder / f"{split}.{language}").write_text(text, encoding="utf-8")
 
 
-def _sentence(random: Random) -> tuple[str, str]:
-    adverb = _word(random, ADVERBS) if random.random() < 0.4 else None
-    subordinate = (_word(random, CONJUNCTIONS), _clause(random))
-    return sentence(_clause(random), adverb, subordinate if random.random() < 0.35 else None)
+def _random_sentence(random: Random) -> tuple[str, str]:
+    adverb = _random_word(random, ADVERBS) if random.random() < 0.4 else None
+    subordinate = (_random_word(random, CONJUNCTIONS), _random_clause(random))
+    return sentence(_random_clause(random), adverb, subordinate if random.random() < 0.35 else None)
 
 
-def _clause(random: Random) -> Clause:
+def _random_clause(random: Random) -> Clause:
     verb = random.choice(BEING_VERBS + THING_VERBS)
     auxiliary = random.choice([None, PERFECT, random.choice(MODALS)])
-    subject, object_ = _phrase(random, True), _phrase(random, verb in BEING_VERBS)
+    subject, object_ = _random_phrase(random, True), _random_phrase(random, verb in BEING_VERBS)
     return Clause(subject, verb, object_, auxiliary)
 
 
-def _phrase(random: Random, is_being: bool) -> Phrase:
+def _random_phrase(random: Random, is_being: bool) -> Phrase:
     determiner = random.choice(DETERMINERS)
     adjectives = BEING_ADJECTIVES if is_being else THING_ADJECTIVES
     return Phrase(
         determiner,
         random.choice(BEINGS if is_being else THINGS),
         plural=determiner != "a" and random.random() < 0.4,
-        adjective=_word(random, adjectives) if random.random() < 0.5 else None,
+        adjective=_random_word(random, adjectives) if random.random() < 0.5 else None,
     )
 
 
-def _word(random: Random, translations: Mapping[str, str]) -> Word:
+def _random_word(random: Random, translations: Mapping[str, str]) -> Word:
     return random.choice(list(translations.items()))

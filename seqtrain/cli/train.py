@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from seqtrain.cli.main import exit_status_of
+from seqtrain.cli.exit_status import exit_status_of
 from seqtrain.config.options import with_home
 from seqtrain.config.sources import given_values, parse_train_settings
 from seqtrain.config.train import TrainSettings

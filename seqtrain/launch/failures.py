@@ -1,4 +1,4 @@
-"""The error that ends a job: how it names workers, how it is sent, and which of several counts."""
+"""Describes a worker's failure as an error that can be sent to the job's other processes."""
 
 import json
 import signal
@@ -8,20 +8,20 @@ from typing import Any
 
 from seqtrain.errors import GateError, InputError, Interrupted, RunError, SeqtrainError
 
-RESUME = "Start the job again: it resumes from its last checkpoint."
+RESUME_ADVICE = "Start the job again: it resumes from its last checkpoint."
 _MAX_RANKS_NAMED = 16
-_ERROR_OF_STATUS = {kind.exit_status: kind for kind in (InputError, GateError, RunError)}
+_ERROR_BY_STATUS = {kind.exit_status: kind for kind in (InputError, GateError, RunError)}
 
 
 class WorkersLost(RunError):
-    """Workers that are missing, dead or stuck. Nothing waits for them."""
+    """Some workers are missing, dead or stuck. The job ends without waiting for them."""
 
-    def __init__(self, ranks: Sequence[int], what: str, remedy: str = RESUME) -> None:
-        super().__init__(f"{name_workers(ranks)} {what}.", remedy)
-        self.ranks, self.what = list(ranks), what
+    def __init__(self, ranks: Sequence[int], symptom: str, remedy: str = RESUME_ADVICE) -> None:
+        super().__init__(f"{name_workers(ranks)} {symptom}.", remedy)
+        self.ranks, self.symptom = list(ranks), symptom
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.ranks, self.what, self.remedy)
+        return type(self), (self.ranks, self.symptom, self.remedy)
 
 
 def name_workers(ranks: Sequence[int]) -> str:
@@ -34,19 +34,19 @@ def name_workers(ranks: Sequence[int]) -> str:
     return f"the workers of ranks {named}" + (f" and {others} more" if others > 0 else "")
 
 
-def error_of_exception(error: BaseException, rank: int | None) -> SeqtrainError:
-    """What the rest of the job raises for one worker's exception."""
+def error_from_exception(error: BaseException, rank: int | None) -> SeqtrainError:
+    """Return the error that the other workers raise when one worker has an exception."""
     if isinstance(error, SeqtrainError):
         return error
     worker = name_workers([] if rank is None else [rank])
     if isinstance(error, BrokenPipeError):
-        return RunError(f"the reader of the output of {worker} has gone.")
+        return RunError(f"the output of {worker} goes to a pipe that was closed.")
     return SeqtrainError(f"{worker} failed with {type(error).__name__}: {error}")
 
 
-def error_of_exit(exit_code: int, ranks: Sequence[int]) -> SeqtrainError:
-    """How the process of these workers died. A negative code is the signal that killed it."""
-    if exit_code == 128 + signal.SIGINT:  # its status after a second SIGINT
+def error_from_exit_code(exit_code: int, ranks: Sequence[int]) -> SeqtrainError:
+    """Describe how these workers' process died. A negative code is the signal that killed it."""
+    if exit_code == 128 + signal.SIGINT:  # A second SIGINT ends a worker with this status.
         return Interrupted(signal.SIGINT)
     if exit_code > 0:
         return WorkersLost(ranks, f"ended with status {exit_code}")
@@ -54,11 +54,11 @@ def error_of_exit(exit_code: int, ranks: Sequence[int]) -> SeqtrainError:
     name = signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
     hint = "The system may have run out of memory. " if number == signal.SIGKILL else ""
     verb = "were" if len(ranks) > 1 else "was"
-    return WorkersLost(ranks, f"{verb} killed by {name}", hint + RESUME)
+    return WorkersLost(ranks, f"{verb} killed by {name}", hint + RESUME_ADVICE)
 
 
 def root_cause(errors: Iterable[SeqtrainError]) -> SeqtrainError:
-    """The earliest, except that a failed save comes before the signal that asked for it."""
+    """Return the first error, but prefer a failed save to the signal that asked for the save."""
     return min(errors, key=lambda error: isinstance(error, Interrupted))
 
 
@@ -68,7 +68,7 @@ def lost_ranks(errors: Iterable[SeqtrainError]) -> set[int]:
 
 @dataclass(frozen=True)
 class Failure:
-    """An error as processes exchange it: in JSON, since a pickle would let a peer run code."""
+    """An error that processes exchange. It is sent as JSON, since a pickle could run code."""
 
     error: SeqtrainError
     reporter: int | None = None
@@ -78,7 +78,7 @@ class Failure:
         error = self.error
         fields = {"reporter": self.reporter, "status": error.exit_status, "remedy": error.remedy}
         if isinstance(error, WorkersLost):
-            return json.dumps({**fields, "ranks": error.ranks, "what": error.what})
+            return json.dumps({**fields, "ranks": error.ranks, "symptom": error.symptom})
         path = None if error.path is None else str(error.path)
         return json.dumps({**fields, "problem": error.problem, "path": path, "line": error.line})
 
@@ -88,10 +88,10 @@ class Failure:
         status, remedy = fields["status"], fields["remedy"]
         error: SeqtrainError
         if "ranks" in fields:
-            error = WorkersLost(fields["ranks"], fields["what"], remedy)
+            error = WorkersLost(fields["ranks"], fields["symptom"], remedy)
         elif status > 128:
             error = Interrupted(status - 128, remedy)
         else:
-            kind = _ERROR_OF_STATUS.get(status, SeqtrainError)
+            kind = _ERROR_BY_STATUS.get(status, SeqtrainError)
             error = kind(fields["problem"], remedy, fields["path"], fields["line"])
         return cls(error, fields["reporter"])

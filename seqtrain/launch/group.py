@@ -1,7 +1,7 @@
-"""The workers of a job as a process group on the host: all-gather, requests, and a common exit.
+"""The process group through which workers gather values, send requests and exit together.
 
 The all-gather uses the store, not gloo. Nothing can cancel a gloo collective that waits for a
-frozen worker, so the others could only be killed, and would not finish the record.
+frozen worker, so the others could only be killed, and would not finish the metrics file.
 """
 
 import json
@@ -12,10 +12,19 @@ from typing import Any
 
 from torch.distributed import DistError, Store
 
+from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import Interrupted, RunError, SeqtrainError
-from seqtrain.launch.failures import Failure, error_of_exception, lost_ranks, name_workers
+from seqtrain.launch.failures import Failure, error_from_exception, lost_ranks, name_workers
 from seqtrain.launch.heartbeat import Heartbeat
-from seqtrain.launch.rendezvous import FAILURE_KEY, FOREVER, append, clone, rendezvous
+from seqtrain.launch.rendezvous import (
+    FOREVER,
+    Address,
+    append,
+    clone,
+    connect,
+    read_failure,
+    rendezvous,
+)
 from seqtrain.launch.requests import RequestChannel
 from seqtrain.launch.signals import exit_at_once
 from seqtrain.launch.stalls import StallMonitor
@@ -24,12 +33,11 @@ _CANCELLED = "cancelled"
 
 
 class StoreGroup:
-    """One worker's process group. Building it waits for all workers; do the work inside `with`.
+    """One worker's process group. The constructor waits for all workers to join.
 
-    An exception that leaves the block ends every worker with the same error. If the job has failed
-    and this worker stays blocked, another thread calls `abort`, which must get its process ended.
-    `stall_timeout`, if positive, limits how long a live worker may keep the others waiting, and
-    `collective_timeout` how long all may wait at once.
+    An exception that leaves the `with` block ends every worker with the same error. If the job has
+    failed and this worker stays blocked, another thread calls `abort`, which must end its process.
+    `StallMonitor` explains the two optional timeouts.
     """
 
     def __init__(
@@ -39,7 +47,7 @@ class StoreGroup:
         size: int,
         timeout: float,
         *,
-        stall_timeout: float = -1,
+        straggler_timeout: float = -1,
         collective_timeout: float = -1,
         received_signal: Callable[[], int] = lambda: 0,
         abort: Callable[[SeqtrainError], object] = exit_at_once,
@@ -50,9 +58,8 @@ class StoreGroup:
         self.store = rendezvous(clone(store), rank, size, timeout, received_signal)
         self._round = 0
         self._requests = RequestChannel(self.store, size)
-        self._stalls = StallMonitor(rank, size, collective_timeout, stall_timeout)
+        self._stalls = StallMonitor(rank, size, collective_timeout, straggler_timeout)
         self._heartbeat = Heartbeat(clone(self.store), rank, size, timeout, self._on_tick, abort)
-        self._heartbeat.start()
 
     @property
     def failure(self) -> Failure | None:
@@ -64,7 +71,7 @@ class StoreGroup:
     def gather(self, value: Any) -> list[Any]:
         values = self._exchange([value])
         if finished := [rank for rank in range(self.size) if not values[rank]]:
-            error = RunError(f"{name_workers(finished)} ended while the others went on.")
+            error = RunError(f"{name_workers(finished)} ended before the other workers.")
             raise self._heartbeat.report(self.store, error).error
         return [values[rank][0] for rank in range(self.size)]
 
@@ -85,39 +92,38 @@ class StoreGroup:
     def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
         try:
             if error is None or (isinstance(error, Interrupted) and not self.failure):
-                self._exchange([])  # rank 0 may still be saving, and that can fail
+                self._exchange([])  # Rank 0 may still be saving, and the save can fail.
             else:
                 self._fail(error)
         finally:
             self._leave()
 
-    def _exchange(self, own: list[Any]) -> dict[int, list[Any]]:
-        """A barrier that returns each rank's list: one value, or none if the worker has finished.
+    def _exchange(self, values: list[Any]) -> dict[int, list[Any]]:
+        """Wait for all workers and return each rank's list, which is empty if it has finished.
 
-        A worker makes the same few requests whatever the size of the group.
+        A worker makes the same number of calls to the store, whatever the size of the group.
         """
         if self.failure:
             raise self.failure.error
         store, current = self.store, self._round
         try:
-            append(store, f"{current}/values", json.dumps([self.rank, own]) + "\n")
+            append(store, f"{current}/values", json.dumps([self.rank, values]) + "\n")
             if store.add(f"{current}/arrived", 1) == self.size:
                 store.set(f"{current}/state", "complete")
-                for key in ("values", "arrived", "state"):  # every worker has read them by now
+                for key in ("values", "arrived", "state"):  # Every worker has read these by now.
                     store.delete_key(f"{current - 1}/{key}")
-            with self.may_wait():  # the heartbeat cancels this when the job fails
+            with self.may_wait():  # The heartbeat cancels this wait if the job fails.
                 store.wait([f"{current}/state"], FOREVER)
             state, lines = store.multi_get([f"{current}/state", f"{current}/values"])
             if state.decode() == _CANCELLED:
-                cause = Failure.decode(store.get(FAILURE_KEY)).error
-                raise self._heartbeat.report(store, cause).error
+                raise self._heartbeat.report(store, read_failure(store).error).error
         except DistError:
             raise self._heartbeat.report_lost_store().error from None
         self._round += 1
         return dict(map(json.loads, lines.splitlines()))
 
     def _on_tick(self, store: Store) -> None:
-        """Runs on the heartbeat's thread."""
+        """The heartbeat's thread calls this."""
         if self.failure:
             self._cancel_barrier(store)
         elif stall := self._stalls.check(store, self._heartbeat.tick):
@@ -129,15 +135,15 @@ class StoreGroup:
         store.compare_set(f"{self._round}/state", "", _CANCELLED)
 
     def _fail(self, error: BaseException) -> None:
-        """Tell the others, and raise the job's first failure if this one only follows from it."""
+        """Report an error to the other workers, and raise the job's first failure."""
         if _is_broken_connection(error):
             self._heartbeat.wait_for_failure()
             worker = name_workers([self.rank])
             error = RunError(f"{worker} lost its connection to the others: {error}")
-        failure = self._heartbeat.report(self.store, error_of_exception(error, self.rank))
+        failure = self._heartbeat.report(self.store, error_from_exception(error, self.rank))
         with suppress(DistError):
             self._cancel_barrier(self.store)
-        if isinstance(error, SeqtrainError):  # a bug keeps its own traceback
+        if isinstance(error, SeqtrainError):  # A bug keeps its own traceback.
             raise failure.error from None
 
     def _leave(self) -> None:
@@ -153,6 +159,26 @@ class StoreGroup:
                     time.sleep(0.01)
                     left = self.store.add("left", 0)
         self._heartbeat.stop()
+
+
+def join_group(
+    address: Address,
+    rank: int,
+    size: int,
+    options: DistributedOptions,
+    received_signal: Callable[[], int],
+    abort: Callable[[SeqtrainError], object],
+) -> StoreGroup:
+    return StoreGroup(
+        connect(address, options.distributed_timeout, received_signal),
+        rank,
+        size,
+        options.distributed_timeout,
+        straggler_timeout=options.heartbeat_timeout,
+        collective_timeout=options.collective_timeout,
+        received_signal=received_signal,
+        abort=abort,
+    )
 
 
 def _is_broken_connection(error: BaseException) -> bool:

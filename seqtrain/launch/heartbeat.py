@@ -1,7 +1,7 @@
 """Finds dead and frozen workers on any host, and gives all workers the same failure.
 
-torch's `monitored_barrier` cannot replace it: that takes a slow worker for a dead one, names it
-only to rank 0, and checks nothing while a worker is inside a collective.
+torch's `monitored_barrier` cannot replace this. It mistakes a slow worker for a dead one, tells
+only rank 0 which worker that is, and checks nothing while a worker is inside a collective.
 """
 
 import logging
@@ -14,16 +14,16 @@ from torch.distributed import DistError, Store
 
 from seqtrain.errors import SeqtrainError
 from seqtrain.launch.failures import Failure, WorkersLost, name_workers
-from seqtrain.launch.rendezvous import FAILURE_KEY
+from seqtrain.launch.rendezvous import FAILURE_KEY, read_failure
 
 logger = logging.getLogger(__name__)
 
-_SILENT_SHARE = 0.8
-"""The part of the timeout for which a worker may be silent. The others exit in the rest."""
+_SILENT_FRACTION = 0.8
+"""A worker may be silent for this fraction of the timeout. The rest is for the others to exit."""
 
 
 class Heartbeat:
-    """One thread sends and checks beats. Another keeps time, as a lost store blocks the first.
+    """One thread sends and checks beats. A second one notices when a lost store blocks it.
 
     Each worker checks only the next rank, so the store's load per worker is constant. Silence is
     counted in ticks, not by the clock, so that a job survives being suspended as a whole.
@@ -45,15 +45,13 @@ class Heartbeat:
         self._store, self._rank, self._size, self._timeout = store, rank, size, timeout
         self._on_tick, self._abort = on_tick, abort
         self._next_rank = (rank + 1) % size
-        self._max_silence = _SILENT_SHARE * timeout
+        self._max_silence = _SILENT_FRACTION * timeout
         self._store_silence = 0.0
         self._beats_at_warning: list[int] | None = None
         self._failed, self._stopped = threading.Event(), threading.Event()
         self._threads = [
             threading.Thread(target=loop, daemon=True) for loop in (self._beat, self._keep_time)
         ]
-
-    def start(self) -> None:
         for thread in self._threads:
             thread.start()
 
@@ -68,7 +66,7 @@ class Heartbeat:
         self._failed.wait(15 * self.tick)
 
     def report(self, store: Store, error: SeqtrainError) -> Failure:
-        """Returns the job's failure, which is the first that any worker wrote to the store."""
+        """Report an error, and return the first failure that any worker wrote to the store."""
         failure = Failure(error, self._rank)
         if self.failure is None:
             with suppress(DistError):
@@ -93,7 +91,7 @@ class Heartbeat:
                 beats = self._beats_of(self._next_rank)
                 self._store_silence = 0.0
                 if store.check([FAILURE_KEY]):
-                    self._set_failure(Failure.decode(store.get(FAILURE_KEY)))
+                    self._set_failure(read_failure(store))
                 elif beats != last_beats:
                     last_beats, silence = beats, 0.0
                     self._beats_at_warning = None
@@ -105,7 +103,7 @@ class Heartbeat:
             self.report_lost_store()
 
     def _check_silence(self, silence: float) -> None:
-        """Comparing all ranks' beats at half the limit and at the limit finds a whole lost host."""
+        """Compare all ranks' beats at half the limit and at the limit, to name every lost rank."""
         before, ranks = self._beats_at_warning, range(self._size)
         if before is None and silence >= self._max_silence / 2:
             self._beats_at_warning = [self._beats_of(rank) for rank in ranks]
@@ -125,7 +123,7 @@ class Heartbeat:
             if self._stopped.wait(self.tick):
                 return
             self._store_silence += self.tick
-            if self._store_silence > _SILENT_SHARE * self._timeout:
+            if self._store_silence > _SILENT_FRACTION * self._timeout:
                 self.report_lost_store()
         error = self.failure.error
         deadline = time.monotonic() + self._grace_period(error)
@@ -135,8 +133,8 @@ class Heartbeat:
                 return
 
     def _grace_period(self, error: SeqtrainError) -> float:
-        """Seconds in which to exit. Rank 0 gets the most, as it may be writing a checkpoint."""
-        rest = (1 - _SILENT_SHARE) * self._timeout - 2 * self.tick
+        """Return the seconds allowed for exiting. Rank 0 gets more, as it may be saving."""
+        rest = (1 - _SILENT_FRACTION) * self._timeout - 2 * self.tick
         if self._rank != 0:
             return min(rest, 5.0)
         return rest if isinstance(error, WorkersLost) else self._timeout

@@ -16,7 +16,7 @@ from seqtrain.backends.native import native_backend
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import InputError, SeqtrainError
 from seqtrain.launch.failures import Failure
-from seqtrain.launch.group import StoreGroup
+from seqtrain.launch.group import StoreGroup, join_group
 from seqtrain.launch.placement import (
     Placement,
     choose_device,
@@ -24,7 +24,7 @@ from seqtrain.launch.placement import (
     place,
     usable_cores,
     warn_of_unused_gpus,
-    with_counts,
+    with_worker_counts,
 )
 from seqtrain.launch.rendezvous import Address, clone, connect, serve
 from seqtrain.launch.signals import StopSignals, exit_at_once, flush_streams
@@ -38,7 +38,7 @@ _TORCH_TIMEOUT = timedelta(hours=24)
 
 def run_workers(work: Callable[[Backend], None], options: DistributedOptions) -> None:
     gpus = count_gpus(options)
-    _check(options, gpus)
+    _check_device_flags(options, gpus)
     placement = place(options, os.environ, gpus)
     if placement.size == 1:
         if options.device_id is None:
@@ -47,7 +47,7 @@ def run_workers(work: Callable[[Backend], None], options: DistributedOptions) ->
             device = choose_device(options, options.device_id or 0)
             work(native_backend(device, SingleProcess(signals.received), options))
         return
-    server = serve(placement.address) if placement.serves else None
+    server = serve(placement.address) if placement.opens_store else None
     if server is not None:
         placement = replace(placement, address=Address(server.host, server.port))
     if placement.num_commands > 1:
@@ -63,7 +63,7 @@ def run_workers(work: Callable[[Backend], None], options: DistributedOptions) ->
 
 
 def count_workers(placement: Placement, gpus: int, options: DistributedOptions) -> Placement:
-    """Hosts may have unlike numbers of GPUs, so their commands meet before they start workers."""
+    """Hosts may have different numbers of GPUs, so they exchange their counts before starting."""
     timeout, index = options.distributed_timeout, placement.command_index
     store = dist.PrefixStore("commands", connect(placement.address, timeout))
     with StoreGroup(store, index, placement.num_commands, timeout) as commands:
@@ -73,10 +73,10 @@ def count_workers(placement: Placement, gpus: int, options: DistributedOptions) 
             f"task {all_gpus.index(0)} of the job sees no GPU, but others do.",
             "Ask for GPUs on every node, as with --gpus-per-node.",
         )
-    return with_counts(placement, counts, options)
+    return with_worker_counts(placement, counts, options)
 
 
-def _check(options: DistributedOptions, gpus: int) -> None:
+def _check_device_flags(options: DistributedOptions, gpus: int) -> None:
     if options.spmd:
         raise InputError(
             "--spmd works only on XLA.",
@@ -96,14 +96,15 @@ class _Worker:
     placement: Placement
 
     def run_supervised(self, rank: int, supervisor: SupervisorClient) -> None:
-        group = self._join(rank, supervisor.received_signal, abort=partial(supervisor.abort, rank))
-        self._work_in(group)
+        address, size = self.placement.address, self.placement.size
+        signal, abort = supervisor.received_signal, partial(supervisor.abort, rank)
+        self._work_in(join_group(address, rank, size, self.options, signal, abort))
 
     def run_in_this_process(self) -> None:
-        """As one of the processes that torchrun, srun or the user started."""
-        rank = self.placement.ranks.start
+        """Run the one worker of a process that torchrun, srun or the user started."""
+        address, rank, size = self.placement.address, self.placement.ranks[0], self.placement.size
         with StopSignals() as signals:
-            group = self._join(rank, signals.received, abort=exit_at_once)
+            group = join_group(address, rank, size, self.options, signals.received, exit_at_once)
             try:
                 self._work_in(group)
             except SeqtrainError as error:
@@ -115,36 +116,18 @@ class _Worker:
                 raise SystemExit(error.exit_status) from None
 
     def _prints_error(self, rank: int, failure: Failure | None) -> bool:
-        """A host's workers share a log, so one prints: the reporter, or else the host's first."""
-        first = rank - self.placement.first_local
+        """A host's workers share a log, so only the reporter or the host's first rank prints."""
+        first = rank - self.placement.first_local_rank
         reporter = failure.reporter if failure else None
         if reporter not in range(first, first + self.placement.local_size):
             return rank == first
-        # Nothing says which workers share a log if the user started each of them.
+        # If the user started each worker by hand, they may not share a log.
         started_by_hand = self.options.distributed_init_method not in (None, "env://")
         return rank == reporter or (started_by_hand and rank == first)
 
-    def _join(
-        self,
-        rank: int,
-        received_signal: Callable[[], int],
-        abort: Callable[[SeqtrainError], object],
-    ) -> StoreGroup:
-        timeout = self.options.distributed_timeout
-        return StoreGroup(
-            connect(self.placement.address, timeout, received_signal),
-            rank,
-            self.placement.size,
-            timeout,
-            stall_timeout=self.options.heartbeat_timeout,
-            collective_timeout=self.options.collective_timeout,
-            received_signal=received_signal,
-            abort=abort,
-        )
-
     def _work_in(self, group: StoreGroup) -> None:
         with group:
-            self._share_cores()
+            self._divide_cores()
             workers = group.gather([socket.gethostname(), count_gpus(self.options)])
             if group.rank == 0:
                 warn_of_unused_gpus(workers, self.options)
@@ -152,24 +135,24 @@ class _Worker:
             with group.may_wait():
                 self._init_torch_distributed(group, device)
             self.work(native_backend(device, group, self.options))
-        # Not after a failure: closing would wait for collectives that never end.
+        # A failure skips this call, which would wait for collectives that never end.
         dist.destroy_process_group()
 
-    def _share_cores(self) -> None:
+    def _divide_cores(self) -> None:
         if "OMP_NUM_THREADS" in os.environ:
             return
         keep_to_cpu_limit()
-        # A launcher that binds each task to its own cores has shared them out already.
-        bound = len(self.placement.ranks) == 1 and usable_cores() < (os.cpu_count() or 1)
-        sharers = 1 if bound and "SLURM_PROCID" in os.environ else self.placement.local_size
-        torch.set_num_threads(max(1, torch.get_num_threads() // sharers))
+        # A launcher that binds each task to its own cores has already divided them.
+        is_bound = len(self.placement.ranks) == 1 and usable_cores() < (os.cpu_count() or 1)
+        workers = 1 if is_bound and "SLURM_PROCID" in os.environ else self.placement.local_size
+        torch.set_num_threads(max(1, torch.get_num_threads() // workers))
 
     def _choose_device(self, rank: int) -> torch.device:
         placement, index = self.placement, self.options.device_id
         if index is None or len(placement.ranks) > 1:
-            index = placement.first_local + rank - placement.ranks.start
+            index = placement.first_local_rank + rank - placement.ranks.start
             if "SLURM_PROCID" in os.environ and count_gpus(self.options) == 1:
-                index = 0  # --gpus-per-task shows each task only its own
+                index = 0  # With --gpus-per-task, each task sees only its own GPU.
         return choose_device(self.options, index)
 
     def _init_torch_distributed(self, group: StoreGroup, device: torch.device) -> None:

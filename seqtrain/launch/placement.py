@@ -1,4 +1,4 @@
-"""Which workers of a job this command runs, on which devices, and where the job's store is."""
+"""Decides which workers this command runs, on which devices, and where the job's store is."""
 
 import logging
 import math
@@ -18,8 +18,7 @@ from seqtrain.launch.rendezvous import LOOPBACK, Address
 
 logger = logging.getLogger(__name__)
 
-_MAX_LOCAL_WORKERS = 1024  # as for --nprocs-per-node
-
+_MAX_LOCAL_WORKERS = 1024  # --nprocs-per-node has the same limit.
 _FLAGS_THAT_LIMIT_WORKERS = {"distributed_world_size", "nprocs_per_node", "distributed_no_spawn"}
 
 
@@ -30,15 +29,14 @@ class Placement:
     ranks: range
     """The workers that this command runs."""
     address: Address = field(default_factory=Address)
-    serves: bool = True
-    """Whether this command opens the store."""
-    first_local: int = 0
-    """The number, among the workers of this host, of the first of `ranks`."""
+    opens_store: bool = True
+    first_local_rank: int = 0
+    """The index of this command's first worker among all workers on this host."""
     local_size: int = 1
-    """The workers on this host, whoever started them."""
+    """The number of workers on this host, including those of other commands."""
     num_commands: int = 1
-    """If more than 1, each of that many commands chooses its own number of workers. `size` and
-    `ranks` then assume that all choose alike, until `with_counts` corrects them."""
+    """How many commands each choose their own number of workers. If there are several, `size`
+    and `ranks` assume equal numbers until `with_worker_counts` corrects them."""
 
     @property
     def command_index(self) -> int:
@@ -68,39 +66,39 @@ def usable_cores() -> int:
 
 
 def requested_port(options: DistributedOptions) -> int:
-    """--distributed-port, or 0 for none."""
-    return max(options.distributed_port or 0, 0)  # fairseq writes "none" as -1
+    """Return --distributed-port, or 0 if it is not set."""
+    return max(options.distributed_port or 0, 0)  # In fairseq, -1 means that it is not set.
 
 
 def place(options: DistributedOptions, environment: Mapping[str, str], gpus: int) -> Placement:
-    """An address on the command line comes first, then torchrun's variables, then SLURM's."""
+    """Use the address in the flags if there is one, or else torchrun's or SLURM's variables."""
     method = options.distributed_init_method
     if method not in (None, "env://"):
-        placement = _by_flags(options, gpus)
+        placement = _from_flags(options, gpus)
     elif method or _is_torchrun_job(environment):
-        placement = _by_torchrun(environment)
+        placement = _from_torchrun(environment)
     elif _is_slurm_job(options, environment):
-        placement = _by_slurm(options, environment, gpus)
+        placement = _from_slurm(options, environment, gpus)
     else:
         placement = _on_one_host(options, gpus)
     if placement.num_commands == 1:
-        _check(placement, options)
+        _check_flags_agree(placement, options)
     return placement
 
 
-def with_counts(
+def with_worker_counts(
     placement: Placement, counts: Sequence[int], options: DistributedOptions
 ) -> Placement:
-    """Given how many workers each command starts."""
+    """Correct the size and the ranks, given how many workers each command starts."""
     first = sum(counts[: placement.command_index])
     ranks = range(first, first + len(placement.ranks))
     placement = replace(placement, size=sum(counts), ranks=ranks, num_commands=1)
-    _check(placement, options)
+    _check_flags_agree(placement, options)
     return placement
 
 
 def warn_of_unused_gpus(workers: Sequence[tuple[str, int]], options: DistributedOptions) -> None:
-    """Each worker gives its host and the GPUs that it sees. Flags that ask for fewer are heeded."""
+    """`workers` holds each worker's host name and the number of GPUs that it sees."""
     if options.given & _FLAGS_THAT_LIMIT_WORKERS:
         return
     used, visible = Counter(host for host, _ in workers), dict(sorted(workers))
@@ -112,7 +110,7 @@ def warn_of_unused_gpus(workers: Sequence[tuple[str, int]], options: Distributed
         )
 
 
-def _check(placement: Placement, options: DistributedOptions) -> None:
+def _check_flags_agree(placement: Placement, options: DistributedOptions) -> None:
     ranks, size = placement.ranks, placement.size
     if options.distributed_world_size not in (None, size):
         raise InputError(
@@ -149,7 +147,7 @@ def _on_one_host(options: DistributedOptions, gpus: int) -> Placement:
     size = options.distributed_world_size or default
     if size > 1 and options.distributed_no_spawn:
         raise InputError(
-            "--distributed-no-spawn leaves nobody to start the other workers.",
+            "with --distributed-no-spawn, nothing starts the other workers.",
             "Add --distributed-init-method, or start the job with torchrun or srun.",
         )
     if 0 < gpus < size:
@@ -166,13 +164,13 @@ def _on_one_host(options: DistributedOptions, gpus: int) -> Placement:
     return Placement(size, range(size), Address(port=requested_port(options)), local_size=size)
 
 
-def _by_flags(options: DistributedOptions, gpus: int) -> Placement:
+def _from_flags(options: DistributedOptions, gpus: int) -> Placement:
     address = _tcp_address(options.distributed_init_method or "")
     size, first = options.distributed_world_size or gpus or 1, options.distributed_rank
     count = 1 if options.distributed_no_spawn else options.nprocs_per_node or min(gpus, size) or 1
     local_size = size if address.is_loopback else count
     return Placement(
-        size, range(first, first + count), address, serves=first == 0, local_size=local_size
+        size, range(first, first + count), address, opens_store=first == 0, local_size=local_size
     )
 
 
@@ -190,66 +188,71 @@ def _tcp_address(method: str) -> Address:
 
 
 def _is_torchrun_job(environment: Mapping[str, str]) -> bool:
-    """enroot and sites' wrappers copy srun's numbers into torchrun's variables, also for a task
-    that is meant to use all GPUs of its host. Such a job is SLURM's."""
-    own = environment.get("RANK"), environment.get("WORLD_SIZE")
-    of_slurm = environment.get("SLURM_PROCID"), environment.get("SLURM_STEP_NUM_TASKS")
-    return None not in own and (own != of_slurm or "TORCHELASTIC_RUN_ID" in environment)
+    """enroot and other wrappers copy srun's rank and size into torchrun's variables, even for a
+    task that should use all GPUs of its host. Such a job counts as a SLURM job."""
+    given = environment.get("RANK"), environment.get("WORLD_SIZE")
+    from_slurm = environment.get("SLURM_PROCID"), environment.get("SLURM_STEP_NUM_TASKS")
+    return None not in given and (given != from_slurm or "TORCHELASTIC_RUN_ID" in environment)
 
 
-def _by_torchrun(environment: Mapping[str, str]) -> Placement:
-    size, rank = _number(environment, "WORLD_SIZE"), _number(environment, "RANK")
+def _from_torchrun(environment: Mapping[str, str]) -> Placement:
+    size, rank = _read_int(environment, "WORLD_SIZE"), _read_int(environment, "RANK")
     if size == 1:
         return Placement(1, range(rank, rank + 1))
-    address = Address(_text(environment, "MASTER_ADDR"), _number(environment, "MASTER_PORT"))
-    serves = rank == 0 and environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    address = Address(_read_text(environment, "MASTER_ADDR"), _read_int(environment, "MASTER_PORT"))
+    opens_store = rank == 0 and environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     return Placement(
         size,
         range(rank, rank + 1),
         address,
-        serves=serves,
-        first_local=_number(environment, "LOCAL_RANK", default=0),
-        local_size=_number(environment, "LOCAL_WORLD_SIZE", default=1),
+        opens_store=opens_store,
+        first_local_rank=_read_int(environment, "LOCAL_RANK", default=0),
+        local_size=_read_int(environment, "LOCAL_WORLD_SIZE", default=1),
     )
 
 
 def _is_slurm_job(options: DistributedOptions, environment: Mapping[str, str]) -> bool:
-    """Several tasks of one srun. A batch script has SLURM_NTASKS too, but is a single process."""
-    several = _number(environment, "SLURM_STEP_NUM_TASKS", 1) > 1
+    """Look for several tasks of one srun. A batch script has SLURM_NTASKS, but is one process."""
+    several = _read_int(environment, "SLURM_STEP_NUM_TASKS", 1) > 1
     return several and options.distributed_world_size != 1
 
 
-def _by_slurm(options: DistributedOptions, environment: Mapping[str, str], gpus: int) -> Placement:
+def _from_slurm(
+    options: DistributedOptions, environment: Mapping[str, str], gpus: int
+) -> Placement:
     """A task is one worker, unless it is alone on its host: then it starts one for each GPU."""
-    tasks, task = _number(environment, "SLURM_STEP_NUM_TASKS"), _number(environment, "SLURM_PROCID")
-    hosts = _number(environment, "SLURM_STEP_NUM_NODES")
-    first = LOOPBACK if hosts == 1 else first_host(_text(environment, "SLURM_STEP_NODELIST"))
+    tasks, task = (
+        _read_int(environment, "SLURM_STEP_NUM_TASKS"),
+        _read_int(environment, "SLURM_PROCID"),
+    )
+    hosts = _read_int(environment, "SLURM_STEP_NUM_NODES")
+    first = LOOPBACK if hosts == 1 else first_host(_read_text(environment, "SLURM_STEP_NODELIST"))
     # The default lies below the ports that Linux hands out, and differs between jobs and steps.
-    job = _number(environment, "SLURM_JOB_ID") * 16 + _number(environment, "SLURM_STEP_ID", 0)
-    port = requested_port(options) or _number(environment, "MASTER_PORT", 15000 + job % 15000)
+    job = _read_int(environment, "SLURM_JOB_ID") * 16 + _read_int(environment, "SLURM_STEP_ID", 0)
+    port = requested_port(options) or _read_int(environment, "MASTER_PORT", 15000 + job % 15000)
     address = Address(environment.get("MASTER_ADDR", first), port)
     if tasks > hosts or options.distributed_no_spawn or options.distributed_world_size == tasks:
         return Placement(
             tasks,
             range(task, task + 1),
             address,
-            serves=task == 0,
-            first_local=_number(environment, "SLURM_LOCALID"),
+            opens_store=task == 0,
+            first_local_rank=_read_int(environment, "SLURM_LOCALID"),
             local_size=math.ceil(tasks / hosts),
         )
     count = options.nprocs_per_node or gpus or 1
     ranks = range(task * count, (task + 1) * count)
     return Placement(
-        tasks * count, ranks, address, serves=task == 0, local_size=count, num_commands=tasks
+        tasks * count, ranks, address, opens_store=task == 0, local_size=count, num_commands=tasks
     )
 
 
 def first_host(node_list: str) -> str:
-    """The first name in SLURM's notation: gpu07 for `gpu[07-09,12],big1`."""
+    """Return the first host of a SLURM node list, such as gpu07 for `gpu[07-09,12],big1`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0]
 
 
-def _text(environment: Mapping[str, str], name: str) -> str:
+def _read_text(environment: Mapping[str, str], name: str) -> str:
     if not environment.get(name):
         raise InputError(
             f"the environment describes a job of several workers, but lacks {name}.",
@@ -258,10 +261,10 @@ def _text(environment: Mapping[str, str], name: str) -> str:
     return environment[name]
 
 
-def _number(environment: Mapping[str, str], name: str, default: int | None = None) -> int:
+def _read_int(environment: Mapping[str, str], name: str, default: int | None = None) -> int:
     if default is not None and not environment.get(name):
         return default
-    text = _text(environment, name)
+    text = _read_text(environment, name)
     if not (text.isascii() and text.isdigit()):
         raise InputError(f"the environment variable {name} is {text!r}, not a whole number.")
     return int(text)

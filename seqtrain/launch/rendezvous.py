@@ -1,4 +1,4 @@
-"""How the workers of a job find each other: a TCPStore, and a wait until all have joined it."""
+"""Opens the job's TCPStore, connects to it, and waits until all workers have joined."""
 
 import ipaddress
 import logging
@@ -22,14 +22,14 @@ FOREVER = timedelta(days=20)
 FAILURE_KEY = "seqtrain/failure"
 _TICKETS_KEY = "seqtrain/tickets"
 _ATTEMPT_KEY = "seqtrain/attempt"
-"""Holds the number of tickets drawn so far, and the id of the job's current attempt."""
+"""This key holds the number of tickets drawn so far, and the id of the job's current attempt."""
 
 
 @dataclass(frozen=True)
 class Address:
     host: str = LOOPBACK
     port: int = 0
-    """0 takes any free port."""
+    """Port 0 means any free port."""
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
@@ -43,7 +43,7 @@ class Address:
 
 
 def serve(address: Address) -> TCPStore:
-    """Open a store, which lasts as long as the result is referenced."""
+    """Open a store. It closes when the caller drops the result."""
     try:
         if not address.is_loopback:
             return TCPStore(address.host, address.port, is_master=True, wait_for_workers=False)
@@ -64,7 +64,7 @@ def serve(address: Address) -> TCPStore:
 def connect(
     address: Address, timeout: float, received_signal: Callable[[], int] = lambda: 0
 ) -> Store:
-    """A client of the store, once the host of rank 0 has opened it."""
+    """Wait until the host of rank 0 has opened the store, and return a client."""
     timer = _JoinTimer(timeout, received_signal)
     while True:
         try:
@@ -87,7 +87,7 @@ def rendezvous(
     missing = [other for other in range(size) if other != rank]
     try:
         attempt = uuid.uuid4().hex if rank == 0 else _wait_for_attempt(store, timer)
-        attempt_store = _store_of_attempt(store, attempt)
+        attempt_store = _attempt_store(store, attempt)
         append(attempt_store, "joined", f"{rank} ")
         while True:
             if rank == 0:
@@ -99,7 +99,7 @@ def rendezvous(
             if not missing:
                 return attempt_store
             timer.wait_for(missing)
-    except DistError as error:  # rank 0 timed out first, and its store closed
+    except DistError as error:  # Rank 0 timed out first, and its store has closed.
         raise timer.error(missing) from error
 
 
@@ -108,10 +108,14 @@ def announce_failure(address: Address, error: SeqtrainError) -> None:
     failure = Failure(error).encode()
     with suppress(WorkersLost, DistError):
         store = connect(address, timeout=1)
-        store.compare_set(FAILURE_KEY, "", failure)  # for workers that are still joining
+        store.compare_set(FAILURE_KEY, "", failure)  # Workers that are still joining read this key.
         if store.check([_ATTEMPT_KEY]):
             _, attempt = store.get(_ATTEMPT_KEY).decode().split()
-            _store_of_attempt(store, attempt).compare_set(FAILURE_KEY, "", failure)
+            _attempt_store(store, attempt).compare_set(FAILURE_KEY, "", failure)
+
+
+def read_failure(store: Store) -> Failure:
+    return Failure.decode(store.get(FAILURE_KEY))
 
 
 # torch's type stubs lack these two methods.
@@ -124,7 +128,7 @@ def append(store: Store, key: str, text: str) -> None:
 
 
 class _JoinTimer:
-    """Paces a polling loop, logs whom it waits for, and raises at the timeout or a signal."""
+    """Paces a polling loop, logs the missing ranks, and raises at the timeout or on a signal."""
 
     def __init__(self, timeout: float, received_signal: Callable[[], int]) -> None:
         self._timeout, self._received_signal = timeout, received_signal
@@ -153,7 +157,7 @@ class _JoinTimer:
         )
 
 
-def _store_of_attempt(store: Store, attempt: str) -> Store:
+def _attempt_store(store: Store, attempt: str) -> Store:
     return PrefixStore(f"seqtrain/{attempt}", store)
 
 
@@ -170,7 +174,7 @@ def _wait_for_attempt(store: Store, timer: _JoinTimer) -> str:
 
 def _raise_if_failed(store: Store) -> None:
     if store.check([FAILURE_KEY]):
-        raise Failure.decode(store.get(FAILURE_KEY)).error
+        raise read_failure(store).error
 
 
 def _check_ranks(joined: list[int], size: int) -> None:

@@ -1,15 +1,15 @@
-"""Brings one worker's request, such as to stop, to all workers at the same step, with no barrier.
+"""Delivers a worker's request, such as to stop, to all workers at the same step.
 
-Hosts run ahead of their devices, each by its own number of steps. A worker that waited here for
-another could keep that one in a collective for ever, so none does:
+Each host runs ahead of its device by some steps. If one worker waited here for another, it could
+leave the other stuck in a collective for ever. So the protocol has no barrier:
 
 1. While nobody has a request, a step does not use the store.
 2. A worker that has one, or whose heartbeat thread has seen one, posts the number of each step
-   that it ends, and trains on.
-3. Once all have posted, the step after the highest one posted is chosen.
+   that it finishes, and keeps training.
+3. Once all workers have posted, they choose the step after the highest one posted.
 
-No worker can pass that step. It goes on without a decision only if somebody had yet to post after
-its own post, which the decision therefore includes.
+No worker can miss that step. A worker continues without a decision only while another has not yet
+posted, so the decision takes its latest post into account.
 """
 
 import json
@@ -21,7 +21,7 @@ from seqtrain.launch.rendezvous import append
 
 
 class RequestChannel:
-    """One worker's end. Requests are decided in rounds, which all workers count alike."""
+    """One worker's side of the protocol. Each decision ends a round on all workers."""
 
     def __init__(self, store: Store, size: int) -> None:
         self._store, self._size = store, size
@@ -41,13 +41,13 @@ class RequestChannel:
         return requests
 
     def look_for_requests(self, store: Store) -> None:
-        """Runs on another thread, with that thread's client."""
+        """The heartbeat's thread calls this, with its own client of the store."""
         current = self._round
         if store.check([_key(current, "posts")]):
             self._round_seen = current
 
     def _post(self, request: Any) -> tuple[int, list[Any]] | None:
-        """Returns the chosen step and its requests, once all workers have posted."""
+        """Post this step. Once all workers have posted, return the chosen step and its requests."""
         store, current = self._store, self._round
         is_first, self._round_posted = self._round_posted < current, current
         append(store, _key(current, "posts"), json.dumps([self._step, request]) + "\n")
@@ -57,7 +57,7 @@ class RequestChannel:
         distinct = {json.dumps(value): value for _, value in posts if value is not None}
         proposal = json.dumps([max(step for step, _ in posts) + 1, list(distinct.values())])
         step, requests = json.loads(store.compare_set(_key(current, "decision"), "", proposal))
-        if is_first:  # as all have posted in this round, all have left the last
+        if is_first:  # All workers have posted in this round, so none needs the previous one.
             for name in ("posts", "workers", "decision"):
                 store.delete_key(_key(current - 1, name))
         return step, requests

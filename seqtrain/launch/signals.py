@@ -1,4 +1,4 @@
-"""The signals that ask a job to save and stop, and ending a process that cannot stop by itself."""
+"""Handles the signals that ask a job to save and stop, and ends a process that is blocked."""
 
 import os
 import signal
@@ -46,49 +46,46 @@ class StopSignals:
             self._forward(self._first)
 
     def _count_interrupts(self) -> None:
-        """A handler waits until a blocked collective returns; the wake-up pipe does not."""
+        """Use the wake-up pipe, since a handler would not run while a collective blocks."""
         reader, writer = os.pipe()
         os.set_blocking(writer, False)
         self._undo.callback(os.close, writer)
         self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer))
-        threading.Thread(target=_exit_at_second_interrupt, args=(reader,), daemon=True).start()
+        _watch_signals(_read_signals(reader), forward=lambda number: None)
 
 
-def _exit_at_second_interrupt(reader: int) -> None:
-    interrupts = 0
-    with open(reader, "rb", buffering=0) as numbers:
+def _read_signals(pipe: int) -> Iterator[int]:
+    with open(pipe, "rb", buffering=0) as numbers:
         while arrived := numbers.read(64):
-            interrupts += arrived.count(signal.SIGINT)
+            yield from arrived
+
+
+def _watch_signals(numbers: Iterator[int], forward: Callable[[int], None]) -> None:
+    """Start a thread that forwards each signal, but ends the process at the second SIGINT."""
+
+    def watch() -> None:
+        interrupts = 0
+        for number in numbers:
+            interrupts += number == signal.SIGINT
             if interrupts > 1:
-                _exit_without_saving()
+                exit_at_once(Interrupted(number, "A second SIGINT ended the job without saving."))
+            forward(int(number))
 
-
-def _exit_without_saving() -> NoReturn:
-    exit_at_once(Interrupted(signal.SIGINT, "The second one ended it without saving."))
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def forward_blocked_signals(forward: Callable[[int], None]) -> None:
-    """In place of StopSignals, for a process whose threads all have the stop signals blocked.
+    """Do the work of StopSignals in a process whose threads all block the stop signals.
 
     No handler runs there, so it does not matter which ones a library installs, or when.
     """
-
-    def receive() -> None:
-        interrupts = 0
-        while True:
-            number = int(signal.sigwait(STOP_SIGNALS))
-            interrupts += number == signal.SIGINT
-            if interrupts > 1:
-                _exit_without_saving()
-            forward(number)
-
-    threading.Thread(target=receive, daemon=True).start()
+    _watch_signals(iter(lambda: signal.sigwait(STOP_SIGNALS), 0), forward)
 
 
 @contextmanager
 def stop_signals_blocked() -> Iterator[None]:
-    """A process started inside inherits the mask, so no signal reaches it unprepared."""
-    resource_tracker.ensure_running()  # starting it later would unblock them
+    """A process started in this block gets no stop signal until it is ready and unblocks them."""
+    resource_tracker.ensure_running()  # Starting it later would unblock the signals.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
@@ -105,7 +102,7 @@ def exit_at_once(error: SeqtrainError) -> NoReturn:
 
 
 def flush_streams() -> None:
-    """`os._exit` and SIGKILL do not."""
+    """Call this before `os._exit` or SIGKILL, which would lose buffered output."""
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()

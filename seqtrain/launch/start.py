@@ -1,4 +1,4 @@
-"""Starts a job's workers, each with its backend. Imports wait until the device is known."""
+"""Starts a job's workers, each with its backend. It imports only the chosen device's code."""
 
 from collections.abc import Callable
 
@@ -9,7 +9,7 @@ Work = Callable[[Backend], None]
 
 
 def run_native(work: Work, options: DistributedOptions) -> None:
-    """Run `work` on the CPU or on GPUs: here, in new processes, or in a job that others began."""
+    """Run `work` on each of this command's CPU or GPU workers."""
     from seqtrain.launch.native import run_workers
 
     run_workers(work, options)
@@ -22,7 +22,7 @@ def run_xla(work: Work, options: DistributedOptions) -> None:
 
 
 def single_backend(options: DeviceOptions) -> Backend:
-    """One device in this process, with no signal handlers: for decoding and validation."""
+    """Open one device in this process, for decoding or validation. It sets no signal handlers."""
     if options.wants_xla:
         from seqtrain.launch.xla import single_backend
 

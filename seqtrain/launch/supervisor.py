@@ -1,7 +1,7 @@
 """Runs the workers of one host in child processes, and ends them together.
 
-A worker is a child process, or on XLA a thread in a fork of one. So all reach their supervisor
-by an address: that of a store on loopback, which holds their events and the stop signal.
+A worker is a child process or, on XLA, a thread in a fork of one. Both kinds reach the supervisor
+through a store on the loopback interface, which holds their events and the stop signal.
 
 torch's elastic launcher cannot replace this: at the first failure it ends the other workers,
 including a rank 0 that is saving, and it ends all of them at SIGTERM or SIGINT.
@@ -30,8 +30,8 @@ from seqtrain.errors import Interrupted, RunError, SeqtrainError
 from seqtrain.imports import call_pickled
 from seqtrain.launch.failures import (
     Failure,
-    error_of_exception,
-    error_of_exit,
+    error_from_exception,
+    error_from_exit_code,
     lost_ranks,
     root_cause,
 )
@@ -68,7 +68,7 @@ class Supervisor:
         self._timeout = timeout
         self._cleanup = ExitStack()
         self._children: list[BaseProcess] = []
-        self._running: dict[int, int | None] = {}  # each unfinished worker's process id, by rank
+        self._running: dict[int, int | None] = {}  # Each running worker's process id, by rank.
         self._errors: list[SeqtrainError] = []
         self._num_events = 0
         self._deadline = math.inf
@@ -108,7 +108,7 @@ class Supervisor:
         alive, announced = list(self._children), False
         while alive and not self._has_failed_and_ended() and time.monotonic() < self._deadline:
             time.sleep(POLL_SECONDS)
-            # Before the events, so that none from a process that has exited is missed.
+            # Look for exits first, so that the events of those processes are all in the store.
             exited = [child for child in alive if not child.is_alive()]
             self._read_events()
             for child in exited:
@@ -147,8 +147,8 @@ class Supervisor:
         for rank in ranks:
             del self._running[rank]
         if exit_code:
-            error = error_of_exit(exit_code, ranks)
-            if isinstance(error, Interrupted):  # a second SIGINT waits for no worker
+            error = error_from_exit_code(exit_code, ranks)
+            if isinstance(error, Interrupted):  # After a second SIGINT, wait for no worker.
                 raise error
             self._on_error(error)
 
@@ -175,9 +175,9 @@ class SupervisorClient:
         self._signal = 0
 
     def received_signal(self) -> int:
-        """The first stop signal that reached the supervisor or any of its processes, or 0.
+        """Return the first stop signal that reached the supervisor or any of its processes, or 0.
 
-        Every step asks, so this does not use the store, which a frozen supervisor would block.
+        Every step calls this, so it avoids the store, which blocks if the supervisor is frozen.
         """
         return self._signal
 
@@ -197,7 +197,7 @@ class SupervisorClient:
         except BaseException as exception:
             if not isinstance(exception, SeqtrainError | BrokenPipeError):
                 traceback.print_exc()
-            error = error_of_exception(exception, rank)
+            error = error_from_exception(exception, rank)
         flush_streams()
         self.report_end(rank, error)
 
@@ -209,10 +209,10 @@ class SupervisorClient:
         # A frozen supervisor would block the report.
         threading.Timer(_REPORT_SECONDS, os._exit, [RunError.exit_status]).start()
         self.report_end(rank, error)
-        os._exit(0)  # the supervisor takes any other status for a further error
+        os._exit(0)  # The supervisor would count any other status as a second error.
 
     def report_exit(self, fork: BaseProcess) -> None:
-        """Only a process's parent can read its exit code."""
+        """Pass on a fork's exit code, which only the fork's parent can read."""
         self._send(["exited", fork.pid, fork.exitcode])
 
     def set_deadline(self, error: SeqtrainError) -> None:
@@ -223,18 +223,18 @@ class SupervisorClient:
         self._send(["deadline", None])
 
     def _wait_for_signal(self, store: Store) -> None:
-        with suppress(DistError):  # the supervisor has died, and this process follows
+        with suppress(DistError):  # The supervisor has died, so this process is about to exit.
             store.wait([_SIGNAL_KEY], FOREVER)
             first = int(store.get(_SIGNAL_KEY).split()[0])
             self._signal = self._signal or first
 
     def _send(self, event: list[Any]) -> None:
         append(self._store, _EVENTS_KEY, json.dumps(event) + "\n")
-        self._store.check([_EVENTS_KEY])  # `append` does not wait until the store has it
+        self._store.check([_EVENTS_KEY])  # `append` returns before the store has the event.
 
 
 def _post_signal(store: Store, number: int) -> None:
-    """A signal is passed on through the store: sent again, one Ctrl-C would count as two."""
+    """Pass a signal on through the store. Sending it again would make one Ctrl-C count as two."""
     append(store, _SIGNAL_KEY, f"{number} ")
 
 
@@ -247,7 +247,7 @@ def _child_main(task: bytes, rank: int | None, address: Address, timeout: float)
         if rank is not None:
             signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
         supervisor.run(partial(_run_pickled, task), rank)
-        os._exit(0)  # with the handlers still set, so that a late signal cannot kill it
+        os._exit(0)  # Exit with the handlers still set, so that a late signal cannot kill it.
 
 
 def _run_pickled(task: bytes, supervisor: SupervisorClient) -> None:

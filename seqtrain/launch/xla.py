@@ -24,7 +24,7 @@ from seqtrain.backends.base import Backend, SingleProcess
 from seqtrain.backends.xla.environment import load_torch_xla, require_torch_xla
 from seqtrain.config.devices import DeviceOptions, DistributedOptions
 from seqtrain.errors import RunError
-from seqtrain.launch.failures import RESUME
+from seqtrain.launch.failures import RESUME_ADVICE
 from seqtrain.launch.rendezvous import Address
 from seqtrain.launch.signals import forward_blocked_signals
 from seqtrain.launch.supervisor import POLL_SECONDS, Supervisor, SupervisorClient
@@ -56,7 +56,7 @@ def _spawn_replicas(
     prepare_process = partial(_prepare_process, supervisor.address, options.distributed_timeout)
     prepare_process()
     devices = options.num_cores or options.distributed_world_size
-    if options.spmd:  # or each compilation warns that XLA's partitioner has a successor
+    if options.spmd:  # Otherwise each compilation warns that XLA's partitioner is deprecated.
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     load_torch_xla(devices)
     import torch_xla.distributed.xla_multiprocessing as xmp
@@ -67,7 +67,7 @@ def _spawn_replicas(
     # The runtime waits for the other hosts without a limit, before there is any heartbeat.
     supervisor.set_deadline(
         RunError(
-            f"the XLA devices did not come up within {options.distributed_timeout:g} s.",
+            f"the XLA devices did not start within {options.distributed_timeout:g} s.",
             "Check that every host of the pod runs the command, that none has failed and"
             " that no other process holds the TPU, or raise --distributed-timeout.",
         )
@@ -76,13 +76,13 @@ def _spawn_replicas(
         if options.spmd:
             replica.run_spmd()
         else:
-            # The runtime has not started, so a fork is safe, and spares each chip the imports.
+            # The runtime has not started, so it is safe to fork, which avoids importing again.
             os.register_at_fork(after_in_child=prepare_process)
             with _reporting_exits(supervisor):
                 xmp.spawn(replica.run, nprocs=1 if devices == 1 else None, start_method="fork")
     except BrokenExecutor as error:
-        raise RunError("a process of XLA replicas died.", RESUME) from error
-    except (RuntimeError, OSError) as error:  # a replica reports its own, so these come earlier
+        raise RunError("a process of XLA replicas died.", RESUME_ADVICE) from error
+    except (RuntimeError, OSError) as error:  # A replica reports its own errors itself.
         raise RunError(
             f"the XLA runtime did not start: {error}", "Check that no other process holds the TPU."
         ) from error
@@ -98,7 +98,7 @@ def _prepare_process(supervisor: Address, timeout: float) -> None:
 
 @contextmanager
 def _reporting_exits(supervisor: SupervisorClient) -> Iterator[None]:
-    """The supervisor gets the exit codes of the processes forked inside."""
+    """Send the supervisor the exit codes of the processes that are forked in this block."""
     forks: list[ForkProcess] = []
 
     def make_fork(*args: Any, **kwargs: Any) -> ForkProcess:

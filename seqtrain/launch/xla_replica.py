@@ -1,7 +1,7 @@
-"""One worker on XLA: finds its rank, joins the process group, and runs the work.
+"""Runs one worker on XLA, which finds its rank, joins the process group and does the work.
 
-The runtime connects the devices but tells nobody where rank 0 runs, which may be on any host. So
-rank 0 opens a store, and its address travels once over the devices, as a sum with zeros.
+The runtime connects the devices, but does not say which host runs rank 0. So rank 0 opens a store
+and broadcasts its address in one all-reduce, to which the other workers contribute zeros.
 """
 
 import os
@@ -24,12 +24,12 @@ from seqtrain.backends.xla.runtime import CpuDeviceAllReduce, all_reduce
 from seqtrain.backends.xla.spmd import Mesh, SpmdBackend
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import InputError
-from seqtrain.launch.group import StoreGroup
+from seqtrain.launch.group import join_group
 from seqtrain.launch.placement import requested_port
-from seqtrain.launch.rendezvous import LOOPBACK, Address, connect, serve
+from seqtrain.launch.rendezvous import LOOPBACK, Address, serve
 from seqtrain.launch.supervisor import SupervisorClient
 
-_MAX_ADDRESS_LENGTH = 320  # a host name has at most 253 characters
+_MAX_ADDRESS_LENGTH = 320  # A host name has at most 253 characters.
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Replica:
     supervisor_address: Address
 
     def run(self, rank: int) -> None:
-        """On a thread of `xmp.spawn`, as the replica of one device."""
+        """Run the replica of one device. `xmp.spawn` calls this on a thread."""
         size = xr.world_size()
         topology = _Topology(
             rank=rank,
@@ -64,7 +64,7 @@ class Replica:
         self._run_supervised(topology)
 
     def run_spmd(self) -> None:
-        """As this host's part of an SPMD program."""
+        """Run this host's part of an SPMD program."""
         if self.options.num_cores == 1:
             runtime.take_one_device()
         xr.use_spmd()
@@ -91,7 +91,7 @@ class Replica:
             address, _server = agree_on_store(
                 topology.rank, port, topology.sum_over_workers, spans_hosts=topology.spans_hosts
             )
-        supervisor.clear_deadline()  # from here on, the process group notices a lost host
+        supervisor.clear_deadline()  # From here on, the process group notices a lost host.
         with self._join(topology, address, supervisor) as group:
             self.work(topology.make_backend(group))
 
@@ -112,27 +112,19 @@ class Replica:
     ) -> AbstractContextManager[ProcessGroup]:
         if topology.workers == 1:
             return nullcontext(SingleProcess(supervisor.received_signal))
-        timeout = self.options.distributed_timeout
-        return StoreGroup(
-            connect(address, timeout, supervisor.received_signal),
-            topology.rank,
-            topology.workers,
-            timeout,
-            stall_timeout=self.options.heartbeat_timeout,
-            collective_timeout=self.options.collective_timeout,
-            received_signal=supervisor.received_signal,
-            # Rank 0 may be saving in the same process, so the supervisor decides when that ends.
-            abort=partial(supervisor.report_end, topology.rank),
-        )
+        rank, size = topology.rank, topology.workers
+        # Rank 0 may be saving in the same process, so only the supervisor may end the process.
+        abort = partial(supervisor.report_end, rank)
+        return join_group(address, rank, size, self.options, supervisor.received_signal, abort)
 
 
 def agree_on_store(
     rank: int, port: int, sum_over_workers: Callable[[Tensor], Tensor], *, spans_hosts: bool
 ) -> tuple[Address, TCPStore | None]:
-    """The store's address and, for rank 0, the server, which lasts while it is referenced."""
+    """Return the store's address and, on rank 0, its server, which the caller must keep alive."""
     server, text = None, b""
     if rank == 0:
-        server = serve(Address(own_address() if spans_hosts else LOOPBACK, port))
+        server = serve(Address(host_address() if spans_hosts else LOOPBACK, port))
         text = f"{server.host} {server.port}".encode()
     characters = torch.tensor(list(text.ljust(_MAX_ADDRESS_LENGTH, b"\0")), dtype=torch.float32)
     received = bytes(sum_over_workers(characters).int().tolist())
@@ -140,8 +132,8 @@ def agree_on_store(
     return Address(host, int(number)), server
 
 
-def own_address() -> str:
-    """How the other hosts reach this one."""
+def host_address() -> str:
+    """Return the address at which the other hosts can reach this one."""
     if chosen := os.environ.get("SEQTRAIN_HOST_ADDRESS"):
         return chosen
     name = socket.gethostname()

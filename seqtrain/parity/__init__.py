@@ -1,1 +1,1 @@
-"""Whether two runs are one computation: `compare`, `check`, the layer probe, and `plot`."""
+"""Tools that show whether two runs agree: `check`, `compare`, `plot` and `selftest`."""

@@ -1,4 +1,4 @@
-"""The `check` command: one job under several set-ups, each compared with the first."""
+"""`seqtrain check` runs one job under several set-ups, and compares each with the first."""
 
 import itertools
 import logging
@@ -22,15 +22,7 @@ from seqtrain.parity import layers
 from seqtrain.parity.comparison import Comparison, compare_curves
 from seqtrain.parity.job import Job
 from seqtrain.parity.layers import LayerGap
-from seqtrain.parity.runs import (
-    CannotRun,
-    Crashed,
-    FairseqRun,
-    Refused,
-    Run,
-    SeqtrainRun,
-    require_tools,
-)
+from seqtrain.parity.runs import CannotRun, Crashed, FairseqRun, Refused, SeqtrainRun, require_tools
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +55,7 @@ def check(settings: CheckSettings, train_args: Sequence[str]) -> None:
 
 @contextmanager
 def _empty_folder(save_dir: str | None) -> Iterator[Path]:
-    """Never one used before: a set-up must not resume what an earlier check left."""
+    """Make a new folder, so that no set-up resumes from an earlier check's checkpoints."""
     if save_dir is None:
         with temporary_directory() as temporary:
             yield temporary
@@ -119,9 +111,9 @@ class _Checker:
             require_tools(setup)
             self._run(result, folder)
         except CannotRun as error:
-            is_plain = setup.device in ("cpu", "cuda") and not setup.optional
-            if isinstance(error, Refused) and number == 1 and is_plain:
-                raise InputError(error.problem) from None  # the job itself is at fault
+            is_required_native = setup.device in ("cpu", "cuda") and not setup.optional
+            if isinstance(error, Refused) and number == 1 and is_required_native:
+                raise InputError(error.problem) from None  # The job itself is wrong.
             result.verdict, result.reason = "cannot run", error.problem
         except Crashed as error:
             result.verdict, result.reason = "crashed", error.problem
@@ -140,11 +132,11 @@ class _Checker:
             return
         result.updates = run.curve().end
         self._reference = run
-        if not setup.resume:  # else the others stop where it did
+        if not setup.resume:  # Otherwise the others must stop at the same update as this one.
             self._midway = max(result.updates // 2, 1)
 
     def _reference_without_dropout(self) -> SeqtrainRun:
-        """fairseq draws other dropout masks, so it gets a reference of its own."""
+        """fairseq draws different dropout masks, so it is compared with a run without dropout."""
         reference = self._reference
         if reference is None:
             raise CannotRun("no set-up before it ran, so there are no weights to start from")
@@ -153,14 +145,16 @@ class _Checker:
         job = self._job.with_flags(*(f"{flag_of(name)}=0" for name in _DROPOUTS))
         return SeqtrainRun(job, reference.setup, reference.folder / "without-dropout", self._midway)
 
-    def _compare(self, result: _SetupResult, reference: Run, run: Run) -> None:
+    def _compare(
+        self, result: _SetupResult, reference: SeqtrainRun, run: SeqtrainRun | FairseqRun
+    ) -> None:
         curve = run.curve()
         comparison = result.comparison = compare_curves(reference.curve(), curve, self._settings)
         result.updates = curve.end
         result.verdict = "agrees" if comparison.passed else "differs"
         result.reason = comparison.summary
-        first = next(iter(comparison.first_beyond), None)
-        if first is None or first.quantity not in QUANTITIES:  # a validation has no probe
+        first = next(iter(comparison.first_failures), None)
+        if first is None or first.quantity not in QUANTITIES:  # Validation cannot be probed.
             return
         logger.info("%s differs; running update %d again", result.setup.name, first.update)
         try:
@@ -171,9 +165,6 @@ class _Checker:
         tolerance = comparison.tolerances.layers
         result.layer = layers.first_layer(ours, theirs, tolerance)
         result.diagnosis = f"in update {first.update}, {layers.explain(ours, theirs, tolerance)}"
-
-
-# The report.
 
 
 def _report(results: Sequence[_SetupResult], job: Job, folder: Path | None) -> Report:
@@ -191,11 +182,11 @@ def _report(results: Sequence[_SetupResult], job: Job, folder: Path | None) -> R
         summary = f"{len(ran)} set-ups agree."
     notes = [f"{r.setup.name}: {r.message}." for r in results if r.outcome != "passed"]
     if job.workers > 1:
-        notes.append(f"Each update takes {job.workers} times the batches that one worker's would.")
+        notes.append(f"Every set-up takes the batches of {job.workers} workers in each update.")
     if any(r.setup.device == "fairseq" and r.comparison for r in results):
         notes.append("fairseq and its reference ran without dropout.")
     if folder is not None:
-        notes.append(f"Logs and records are in {folder}.")
+        notes.append(f"The logs and metrics files are in {folder}.")
     return Report(
         command="check",
         status=GateError.exit_status if failed or not ran else 0,
@@ -210,7 +201,7 @@ def _report(results: Sequence[_SetupResult], job: Job, folder: Path | None) -> R
 def _row(result: _SetupResult) -> tuple[str, ...]:
     comparison, layer = result.comparison, result.layer
     gaps = [comparison.largest(quantity) if comparison else None for quantity in ("loss", "gnorm")]
-    first = comparison.first_beyond if comparison else []
+    first = comparison.first_failures if comparison else []
     return (
         result.setup.name,
         "skipped" if result.outcome == "skipped" else result.verdict,

@@ -1,4 +1,4 @@
-"""The `compare` command: of two runs, or of two checkpoints."""
+"""`seqtrain compare` compares two runs or two checkpoints."""
 
 import os
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ from seqtrain.metrics.metrics_file import FILE_NAME
 from seqtrain.metrics.tolerances import COUNTS, RELATIVE, Gap
 from seqtrain.parity.comparison import Comparison, compare_curves
 
-# How torch.save starts a file: as a zip archive, or in old versions as a pickle.
-_CHECKPOINT_STARTS = (b"PK\x03\x04", b"\x80\x02")
+# torch.save writes a zip archive, and old versions of it wrote a pickle.
+_CHECKPOINT_SIGNATURES = (b"PK\x03\x04", b"\x80\x02")
 _HEADING = ("quantity", "verdict", "first difference", "largest gap", "at", "tolerance")
 
 
@@ -29,7 +29,7 @@ def compare(settings: CompareSettings) -> None:
     if checkpoints:
         for_runs = [tolerance.name for tolerance in declarations(ToleranceOptions)]
         _refuse_flags(settings, [*for_runs, "first_update", "last_update"], "checkpoints")
-        from seqtrain.parity.weights import compare_checkpoints  # imports torch
+        from seqtrain.parity.weights import compare_checkpoints  # This imports torch.
 
         report = compare_checkpoints(settings.a, settings.b, settings.weight_tolerance)
     else:
@@ -46,7 +46,7 @@ def _is_checkpoint(name: str) -> bool:
     if not (os.path.isfile(name) and os.access(name, os.R_OK)):
         return False
     with open(name, "rb") as file:
-        return file.read(4).startswith(_CHECKPOINT_STARTS)
+        return file.read(4).startswith(_CHECKPOINT_SIGNATURES)
 
 
 def _refuse_flags(settings: CompareSettings, names: Sequence[str], inputs: str) -> None:
@@ -61,8 +61,8 @@ def _report(comparison: Comparison) -> Report:
     cases = [Case("updates", "failed" if problems else "passed", coverage)]
     rows = []
     for largest in comparison.largest_gaps():
-        beyond = (g for g in comparison.gaps if g.quantity == largest.quantity and not g.is_within)
-        first = next(beyond, None)
+        gaps = (gap for gap in comparison.gaps if gap.quantity == largest.quantity)
+        first = next((gap for gap in gaps if not gap.is_within), None)
         message = f"first: {first}\nlargest: {largest}" if first else f"largest gap: {largest}"
         cases.append(Case(largest.quantity, "failed" if first else "passed", message))
         rows.append(_row(first, largest))

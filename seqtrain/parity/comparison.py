@@ -1,4 +1,4 @@
-"""Compares two runs: where their curves differ, and which of their settings do."""
+"""Finds where the curves of two runs differ, and which of their settings differ."""
 
 import dataclasses
 import itertools
@@ -13,12 +13,7 @@ from seqtrain.config.metrics import GateOptions, LogOptions, ToleranceOptions
 from seqtrain.errors import RunError, SeqtrainError
 from seqtrain.metrics.curves import Curve
 from seqtrain.metrics.points import QUANTITIES, Point, merged
-from seqtrain.metrics.tolerances import (
-    Gap,
-    Tolerances,
-    gaps_between,
-    tolerances_for,
-)
+from seqtrain.metrics.tolerances import Gap, Tolerances, gaps_between, tolerances_for
 
 _RUN_KEYS = ("data_fingerprint", "backend", "world_size", "precision", "updates made")
 _CRASH_STATUSES = (SeqtrainError.exit_status, RunError.exit_status)
@@ -43,17 +38,17 @@ class Comparison:
     b: Curve
     tolerances: Tolerances
     updates: int
-    """How many were compared."""
+    """The number of updates that were compared."""
     gaps: list[Gap]
-    """Each quantity's largest, and its first beyond the tolerance, in the order of the updates."""
+    """Each quantity's largest gap and its first gap beyond the tolerance, ordered by update."""
     problems: list[str]
-    """Reasons to fail other than a gap."""
+    """Other reasons why the comparison fails, such as missing updates."""
     remarks: list[str]
     differences: list[Difference]
 
     @property
-    def first_beyond(self) -> list[Gap]:
-        """The gaps beyond their tolerance at the first place that has one."""
+    def first_failures(self) -> list[Gap]:
+        """Return the gaps that exceed their tolerance, at the first update where any does."""
         beyond = [gap for gap in self.gaps if not gap.is_within]
         return [gap for gap in beyond if gap.place == beyond[0].place]
 
@@ -65,7 +60,7 @@ class Comparison:
     def summary(self) -> str:
         if self.passed:
             return f"the runs agree over {self.updates} updates"
-        return "; ".join([*map(str, self.first_beyond), *self.problems])
+        return "; ".join([*map(str, self.first_failures), *self.problems])
 
     def largest(self, quantity: str) -> Gap | None:
         gaps = (gap for gap in self.gaps if gap.quantity == quantity)
@@ -76,8 +71,8 @@ class Comparison:
         return [gap for quantity in quantities if (gap := self.largest(quantity))]
 
     def details(self) -> dict[str, Any]:
-        """For the JSON report."""
-        first = self.first_beyond
+        """Return the comparison's part of the JSON report."""
+        first = self.first_failures
         return {
             "updates": self.updates,
             "first_differing_update": first[0].update if first else None,
@@ -89,21 +84,21 @@ class Comparison:
 
 
 class _NotableGaps:
-    """What a report needs of the gaps, by quantity. Each quantity's must come in order."""
+    """Keeps each quantity's largest gap and first failure. Add gaps in the order of the updates."""
 
     def __init__(self) -> None:
         self.largest: dict[str, Gap] = {}
-        self._first_beyond: dict[str, Gap] = {}
+        self._first_failure: dict[str, Gap] = {}
 
     def add(self, gap: Gap) -> None:
         if gap.size > self.largest.setdefault(gap.quantity, gap).size:
             self.largest[gap.quantity] = gap
         if not gap.is_within:
-            self._first_beyond.setdefault(gap.quantity, gap)
+            self._first_failure.setdefault(gap.quantity, gap)
 
     def in_order(self) -> list[Gap]:
         quantities = list(dict.fromkeys([*QUANTITIES, *self.largest]))
-        gaps = {*self.largest.values(), *self._first_beyond.values()}
+        gaps = {*self.largest.values(), *self._first_failure.values()}
         return sorted(gaps, key=lambda gap: (gap.update, quantities.index(gap.quantity)))
 
 
@@ -115,12 +110,12 @@ def compare_curves(
     first: int | None = None,
     last: int | None = None,
 ) -> Comparison:
-    """Over the updates from `first` to `last`, or by default all that either run made."""
+    """Compare the updates from `first` to `last`, or by default all that either run made."""
     tolerances = tolerances_for([a.precision, b.precision], options)
     start = first or min((curve.points[0].first for curve in (a, b) if curve.points), default=1)
     end = last or max(a.end, b.end)
     gaps, updates = _NotableGaps(), 0
-    for x, y in aligned(a, b):
+    for x, y in align(a, b):
         if start <= x.first and x.last <= end:
             updates += x.updates
             for gap in gaps_between(x, y, tolerances):
@@ -139,12 +134,12 @@ def compare_curves(
         if start <= gap.update <= end:
             gaps.add(gap)
     remarks = [
-        f"{curve.name} left attention dropout to a fused kernel, whose masks no other run shares."
+        f"{curve.name} used a fused kernel for attention dropout, so its masks are its own."
         for curve in (a, b)
         if curve.run.get("portable_randomness") is False
     ]
     if not problems and (unseen := end - start + 1 - updates):
-        remarks.append(f"{unseen} updates lie outside the logs' common intervals: not compared.")
+        remarks.append(f"{unseen} updates lie outside the intervals that both runs logged.")
     return Comparison(
         a=a,
         b=b,
@@ -157,11 +152,11 @@ def compare_curves(
     )
 
 
-def aligned(a: Curve, b: Curve) -> Iterator[tuple[Point, Point]]:
-    """Pairs of points over the same updates; the finer curve is averaged to the coarser one."""
+def align(a: Curve, b: Curve) -> Iterator[tuple[Point, Point]]:
+    """Yield pairs of points that cover the same updates, averaging the finer curve as needed."""
     sentence_avg = any(curve.settings.get("sentence_avg") for curve in (a, b))
     streams = iter(a.points), iter(b.points)
-    spans: tuple[list[Point], list[Point]] = [], []  # consecutive points, from one update on
+    spans: tuple[list[Point], list[Point]] = [], []  # Each holds consecutive points of a curve.
     while True:
         ours, theirs = spans
         if ours and theirs and ours[0].first != theirs[0].first:
@@ -181,8 +176,9 @@ def aligned(a: Curve, b: Curve) -> Iterator[tuple[Point, Point]]:
 
 
 def _missing_updates(curve: Curve, start: int, end: int) -> list[str]:
-    """The first span between `start` and `end` that a run has no metrics for, as a message."""
-    after_last_line = (curve.points[-1].last + 1 if curve.points else 1, curve.end)  # of a log
+    """Describe the first updates between `start` and `end` that a run has no metrics for."""
+    # A log may end some updates after its last line.
+    after_last_line = (curve.points[-1].last + 1 if curve.points else 1, curve.end)
     spans = itertools.chain(((p.first, p.last) for p in curve.points), [after_last_line])
     expected = start
     for first, last in spans:
@@ -202,7 +198,7 @@ def _validation_gaps(a: Curve, b: Curve, tolerances: Tolerances) -> Iterator[Gap
 
 
 def differences_between(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Difference]:
-    """Of two `run` lines. What only one of them has, as with a fairseq log, is left out."""
+    """Compare two `run` lines of metrics files. An entry that only one of them has is ignored."""
     ours, theirs = _labelled(a), _labelled(b)
     return [
         Difference(name, value, theirs[name])
@@ -212,7 +208,7 @@ def differences_between(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[Diff
 
 
 def _labelled(run: Mapping[str, Any]) -> dict[str, Any]:
-    """What may change a curve, under the names that a message gives it."""
+    """Return the entries that may change a curve, under the names that messages use for them."""
     outputs = names_in(LogOptions, GateOptions) | {"save_dir"}
     settings = {k: v for k, v in run.get("settings", {}).items() if k not in outputs}
     return {

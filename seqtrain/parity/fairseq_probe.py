@@ -1,4 +1,4 @@
-"""fairseq-train with a probe like --probe-layers. It runs in fairseq's interpreter:
+"""Runs fairseq-train with the equivalent of --probe-layers, in fairseq's interpreter:
 
 python -m seqtrain.parity.fairseq_probe UPDATE OUTPUT FAIRSEQ_FLAGS...
 """
@@ -22,7 +22,7 @@ class _FairseqProbe:
         self._batch: dict[str, Tensor] = {}
         self._sentences = Tensor()
         trainer.criterion.register_forward_pre_hook(self._capture_batch)
-        trainer.clip_grad_norm = self._write_and_exit  # called with the update's final gradients
+        trainer.clip_grad_norm = self._write_and_exit  # By then the gradients are final.
         for side, stack in (("encoder", self._model.encoder), ("decoder", self._model.decoder)):
             capture = partial(self._capture_states, side)
             stack.layers[0].register_forward_pre_hook(partial(capture, "embeddings"))
@@ -39,9 +39,9 @@ class _FairseqProbe:
         self._add("batch", "source", "encoder", source[..., None])
         self._add("batch", "labels", "decoder", labels[..., None])
 
-    def _capture_states(self, side: str, name: str, *passed: Any) -> None:
-        """The last of `passed` is a layer's arguments or its results; states come first in both."""
-        states = passed[-1][0] if isinstance(passed[-1], tuple) else passed[-1]
+    def _capture_states(self, side: str, name: str, *hook_args: Any) -> None:
+        """A hook's last argument is the layer's inputs or outputs. Both start with the states."""
+        states = hook_args[-1][0] if isinstance(hook_args[-1], tuple) else hook_args[-1]
         self._add("output", f"{side}.{name}", side, states.transpose(0, 1))  # from [L, B, D]
 
     def _add(self, kind: str, name: str, side: str, values: Tensor) -> None:

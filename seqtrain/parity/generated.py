@@ -1,4 +1,4 @@
-"""A data directory of generated pairs, for measuring a machine that has no data."""
+"""Generates a data directory of random pairs, to measure a machine that has no corpus."""
 
 from pathlib import Path
 
@@ -12,9 +12,9 @@ from seqtrain.preprocess.prepare import preprocess
 _SPECIAL_SYMBOLS = 4
 
 
-def generate_data(folder: Path, lengths: np.ndarray, types: int) -> Path:
-    """`lengths` [2, N] count the end marker. Words follow Zipf's law, so that a loss soon falls."""
-    words = np.array([f"w{number}" for number in range(types - _SPECIAL_SYMBOLS)], dtype=object)
+def generate_data(folder: Path, lengths: np.ndarray, vocab_size: int) -> Path:
+    """`lengths` [2, N] include the end-of-sentence token. Word frequencies follow Zipf's law."""
+    words = np.array([f"w{n}" for n in range(vocab_size - _SPECIAL_SYMBOLS)], dtype=object)
     (folder / "dict.txt").write_text("".join(f"{word} 1\n" for word in words))
     generator = np.random.default_rng(0)
     for language, sizes in zip(("src", "tgt"), lengths - 1, strict=True):
@@ -29,7 +29,7 @@ def generate_data(folder: Path, lengths: np.ndarray, types: int) -> Path:
 
 
 def wmt_like_lengths(pairs: int, longest: int = 250) -> np.ndarray:
-    """[2, N]: log-normal, with a mean of about 29, and targets that follow their sources."""
+    """Draw [2, N] log-normal lengths with a mean near 29. A target's is close to its source's."""
     generator = np.random.default_rng(0)
     source = generator.lognormal(3.2, 0.55, pairs)
     both = np.stack([source, source * generator.lognormal(0.0, 0.15, pairs)])

@@ -1,4 +1,4 @@
-"""The job of a check, and the flags that run it under each set-up, in seqtrain or in fairseq."""
+"""Builds the flags that run a check's job under each set-up, in seqtrain or in fairseq."""
 
 import dataclasses
 import math
@@ -32,7 +32,7 @@ _DEVICE_FLAGS = (
 )
 _OUTPUT_FLAGS = ("metrics_file", "log_file", "tensorboard_logdir", "wandb_project")
 
-# fairseq gets the options that decide the curve. It refuses by name those that it lacks.
+# fairseq gets the options that affect the curve, and reports any that it does not know.
 _FAIRSEQ_GROUPS = (
     DataOptions,
     BatchOptions,
@@ -43,7 +43,7 @@ _FAIRSEQ_GROUPS = (
     ValidationOptions,
     ValidBatchOptions,
 )
-# Our defaults are fairseq's, except that it has none for the first.
+# Other options are passed only if they are not at their defaults, which are also fairseq's.
 _FAIRSEQ_ALWAYS = ("optimizer", "seed", "train_subset")
 _FAIRSEQ_NEVER = ("data", "arch", "update_freq", "max_shapes", "log_norm_ratio")
 
@@ -53,7 +53,7 @@ class Job:
     args: tuple[str, ...]
     """The flags of `seqtrain train` that all set-ups share."""
     workers: int
-    """How many workers' batches make an update, before the job's own --update-freq."""
+    """Each update takes the batches of this many workers, times the job's own --update-freq."""
 
     @classmethod
     def across(cls, setups: Sequence[Setup], args: Sequence[str]) -> "Job":
@@ -62,11 +62,12 @@ class Job:
         if not (job.settings.max_update or job.settings.max_epoch):
             job = job.with_flags("--max-update", str(_DEFAULT_UPDATES))
         for setup in setups:
-            job._check_own_flags(setup)
+            job._check_setup_flags(setup)
         return job
 
-    def _check_own_flags(self, setup: Setup) -> None:
-        """A mistyped flag must not skip an optional set-up. Other code has other flags."""
+    def _check_setup_flags(self, setup: Setup) -> None:
+        """Refuse a mistyped flag now, or it would only cause an optional set-up to be skipped."""
+        # fairseq and other checkouts have flags that this parser does not know.
         if setup.flags and setup.device != "fairseq" and not setup.checkout:
             parse_train_settings(self.args_for(setup))
 
@@ -83,7 +84,7 @@ class Job:
         return dataclasses.replace(self, args=(*self.args, *args))
 
     def update_freq(self, setup: Setup) -> str:
-        """Fewer workers add up more batches each, so that every update has the same batches."""
+        """Fewer workers each accumulate more batches, so that all set-ups make the same updates."""
         return ",".join(str(n * self.workers // setup.workers) for n in self.settings.update_freq)
 
     def args_for(self, setup: Setup) -> list[str]:
@@ -105,11 +106,11 @@ def _device_args(setup: Setup) -> list[str]:
 
 
 def _refuse_reserved_flags(settings: TrainSettings, setups: Sequence[Setup]) -> None:
-    """Those that `check` sets itself, or that make sense for a single run only."""
+    """Refuse the flags that `check` sets itself, or that make sense only for a single run."""
     gates = names_in(GateOptions, ProbeOptions)
     reasons = {
         **dict.fromkeys(_DEVICE_FLAGS, "Name devices and workers in --across."),
-        **dict.fromkeys(_OUTPUT_FLAGS, "--save-dir keeps each set-up's log and record."),
+        **dict.fromkeys(_OUTPUT_FLAGS, "--save-dir keeps each set-up's log and metrics file."),
         **dict.fromkeys(gates, "It belongs to a single run: give it to `seqtrain train`."),
     }
     if any(setup.device == "cuda" for setup in setups):
@@ -122,7 +123,7 @@ def _refuse_reserved_flags(settings: TrainSettings, setups: Sequence[Setup]) -> 
 
 
 def fairseq_args(settings: TrainSettings) -> list[str]:
-    """For fairseq-train. The model's sizes are spelt out, as it lacks some of our architectures."""
+    """Return fairseq-train's flags. They give every size, as it lacks some architectures."""
     names = {
         d.name
         for group in _FAIRSEQ_GROUPS
@@ -139,7 +140,7 @@ def _fairseq_flag(name: str, settings: TrainSettings) -> Iterator[str]:
     value: Any = getattr(settings, name)
     if name == "min_lr" and settings.lr_scheduler != "cosine":
         name = "stop_min_lr"
-    if name == "left_pad_source":  # fairseq's switch turns it off
+    if name == "left_pad_source":  # In fairseq, giving this flag turns left padding off.
         value = not value
     if name == "total_num_update":
         value = int(value)

@@ -1,4 +1,4 @@
-"""The file that --probe-layers writes, and the first layer at which two of them differ."""
+"""Reads and writes the file of --probe-layers, and finds the first layer where two files differ."""
 
 import json
 import math
@@ -14,10 +14,10 @@ _FORMAT = 1
 FILE_NAME = "layers.json"
 # Softmax ignores a shift of all keys, so this bias has no effect and its gradient is rounding
 # noise. Adam scales that noise up, and equal runs end with unequal values.
-WITHOUT_EFFECT = "k_proj.bias"
+KEY_BIAS = "k_proj.bias"
 
 Summaries = Mapping[str, Mapping[str, list[float]]]
-"""By kind (batch, weight, output, gradient), then by name in the order of computation.
+"""Summaries are keyed by kind (batch, weight, output, gradient), then by name in computation order.
 
 A summary is a tensor's sum of squares, then its sums under several fixed patterns of signs.
 """
@@ -55,13 +55,13 @@ class LayerGap:
 
 
 def first_layer(a: Summaries, b: Summaries, tolerance: float) -> LayerGap | None:
-    """Outputs in the order of the forward pass, then gradients in that of the backward pass."""
+    """Search the outputs in forward order, and then the gradients in backward order."""
     layers = [*_gaps(a, b, "output"), *_gaps(a, b, "gradient")]
     return next((layer for layer in layers if layer.distance > tolerance), None)
 
 
 def explain(a: Summaries, b: Summaries, tolerance: float) -> str:
-    """The first layer that differs, and whether the batches or the weights already did."""
+    """Name the first layer that differs, and say if the batches or the weights already differed."""
     layer = first_layer(a, b, tolerance)
     if layer is None:
         return f"no layer's output or gradient differs by more than {tolerance:g} of its norm"
@@ -78,16 +78,16 @@ def _gaps(a: Summaries, b: Summaries, kind: str) -> list[LayerGap]:
     return [
         LayerGap(kind, name, distance(a[kind].get(name), b[kind].get(name)))
         for name in {**a[kind], **b[kind]}
-        if not name.endswith(WITHOUT_EFFECT)
+        if not name.endswith(KEY_BIAS)
     ]
 
 
 def distance(a: list[float] | None, b: list[float] | None) -> float:
-    """An estimate of the norm of two tensors' difference, over the larger of their norms.
+    """Estimate the norm of two tensors' difference, divided by the larger of their norms.
 
     A sum under random signs has the tensor's squared norm as its variance, and is linear.
     """
     if a is None or b is None or not all(map(math.isfinite, [*a, *b])):
         return math.inf
-    apart = math.dist(a[1:], b[1:]) / math.sqrt(len(a) - 1)
-    return apart and apart / math.sqrt(max(a[0], b[0]))
+    difference = math.dist(a[1:], b[1:]) / math.sqrt(len(a) - 1)
+    return difference and difference / math.sqrt(max(a[0], b[0]))

@@ -1,4 +1,4 @@
-"""The `plot` command: the curves of runs as a picture, or as one self-contained HTML page."""
+"""`seqtrain plot` draws the curves of runs as a picture or as a self-contained HTML page."""
 
 import io
 import math
@@ -17,12 +17,12 @@ from seqtrain.metrics.ci_report import check_destination, printable
 from seqtrain.metrics.curves import Curve, read_curve
 from seqtrain.metrics.entries import perplexity
 from seqtrain.metrics.points import Point
-from seqtrain.parity.comparison import aligned, compare_curves
+from seqtrain.parity.comparison import align, compare_curves
 
 Series = list[tuple[float, float]]
 
 MAX_POINTS = 1500
-"""In one line. A longer run is thinned."""
+"""A line with more points than this is downsampled."""
 _LOSS_TITLES = {
     "loss": "Loss, bits per token",
     "nll_loss": "Negative log-likelihood, bits per token",
@@ -33,18 +33,24 @@ _TRAINING_TITLES = {
     "gnorm": "Gradient norm",
     "wps": "Target tokens a second",
 }
-_AGAINST_TIME = "-time"
-_OPENING_SHARE = 0.1
-"""Of a run's updates. The loss falls so far in these that they must not set the scale."""
+_TIME_SUFFIX = "-time"
+_EARLY_FRACTION = 0.1
+"""The loss falls so steeply in this fraction of a run that the y axis ignores it."""
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
 # Equal runs lie on top of each other; dashes let the lower one show.
 _DASHES = ("solid", "dashed", "dashdot", "dotted")
-# Training and validation, where a panel has both.
-_FAINT = {"linewidth": 0.9, "alpha": 0.4}
-_BOLD = {"linewidth": 2.0, "marker": "o", "markersize": 6, "markeredgecolor": "white", "zorder": 3}
-_MOST_MARKERS = 40
+# These styles tell training from validation in a panel that shows both.
+_TRAINING_STYLE = {"linewidth": 0.9, "alpha": 0.4}
+_VALIDATION_STYLE = {
+    "linewidth": 2.0,
+    "marker": "o",
+    "markersize": 6,
+    "markeredgecolor": "white",
+    "zorder": 3,
+}
+_MAX_MARKERS = 40
 _PANEL_INCHES = (5.6, 3.3)
 _STYLE = {
     "axes.grid": True,
@@ -75,7 +81,7 @@ def plot(settings: PlotSettings) -> None:
     curves = [read_curve(run) for run in settings.runs]
     for curve, label in zip(curves, settings.labels or settings.runs, strict=True):
         if not curve.points and not curve.validations:
-            raise InputError("this record holds no metrics yet.", path=curve.name)
+            raise InputError("this run has no metrics yet.", path=curve.name)
         curve.name = printable(label)
     panels = _panels(settings.metric, curves)
     if settings.picture_format == "html":
@@ -96,69 +102,67 @@ class Panel:
     title: str
     x_label: str
     lines: list[Series]
-    """For each run, its training updates."""
+    """Each run's values at its training updates."""
     dots: list[Series]
-    """For each run, its validations on the first subset."""
+    """Each run's values on its first validation subset."""
 
     @property
     def is_empty(self) -> bool:
         return not any(self.lines) and not any(self.dots)
 
 
-def _panels(asked: Sequence[str], curves: Sequence[Curve]) -> dict[str, Panel]:
+def _panels(requested: Sequence[str], curves: Sequence[Curve]) -> dict[str, Panel]:
     points = (point for curve in curves for subset in curve.extra.values() for point in subset)
     extra = sorted({name for point in points for name in point.values} - {"wall"})
-    usual = ["loss", "difference", *_TRAINING_TITLES, *SCORES, *extra, "bleu-time"]
-    panels = {metric: panel_of(metric, curves) for metric in asked or usual}
+    defaults = ["loss", "difference", *_TRAINING_TITLES, *SCORES, *extra, "bleu-time"]
+    panels = {metric: make_panel(metric, curves) for metric in requested or defaults}
     drawn = {metric: panel for metric, panel in panels.items() if not panel.is_empty}
-    for metric in asked or ["loss"]:
+    for metric in requested or ["loss"]:
         if metric not in drawn:
             raise InputError(f"no run has values for --metric {metric}.", _remedy(metric, extra))
     return drawn
 
 
 def _remedy(metric: str, extra: Sequence[str]) -> str:
-    name = metric.removesuffix(_AGAINST_TIME)
+    name = metric.removesuffix(_TIME_SUFFIX)
     if name == "difference":
         return "Name two runs or more that have updates in common."
     if name in SCORES:
-        return "Train with --eval-bleu" + (
-            "." if name in ("bleu", "chrf") else f" --add-metrics {name}."
-        )
+        added = "" if name in ("bleu", "chrf") else f" --add-metrics {name}"
+        return f"Train with --eval-bleu{added}."
     names = [*VALIDATION_METRICS, *extra, *_TRAINING_TITLES, "difference"]
     return "" if metric in names else f"Choose among {', '.join(names)}."
 
 
-def panel_of(metric: str, curves: Sequence[Curve]) -> Panel:
-    nothing: list[Series] = [[] for _ in curves]
+def make_panel(metric: str, curves: Sequence[Curve]) -> Panel:
+    empty: list[Series] = [[] for _ in curves]
     if metric == "difference":
-        gaps = [_thinned(_loss_gaps(curves[0], curve), max) for curve in curves[1:]]
-        return Panel(f"Distance in loss from {curves[0].name}", "update", [[], *gaps], nothing)
-    name = metric.removesuffix(_AGAINST_TIME)
+        gaps = [_downsample(_loss_gaps(curves[0], curve), max) for curve in curves[1:]]
+        return Panel(f"Distance in loss from {curves[0].name}", "update", [[], *gaps], empty)
+    name = metric.removesuffix(_TIME_SUFFIX)
     if name != metric:
-        timed = [_by_minute(curve.validated(_stored_as(name)), name) for curve in curves]
-        return Panel(f"Validation {title_of(name)} against time", "minutes", nothing, timed)
+        timed = [_by_minute(curve.validated(_stored_key(name)), name) for curve in curves]
+        return Panel(f"Validation {title_of(name)} against time", "minutes", empty, timed)
+    lines = [_downsample(_series(curve.points, metric), fmean) for curve in curves]
     if metric in _TRAINING_TITLES:
-        lines = [_thinned(_series(curve.points, metric), fmean) for curve in curves]
-        return Panel(_TRAINING_TITLES[metric], "update", lines, nothing)
-    dots = [_series(curve.validated(_stored_as(metric)), metric) for curve in curves]
+        return Panel(_TRAINING_TITLES[metric], "update", lines, empty)
+    dots = [_series(curve.validated(_stored_key(metric)), metric) for curve in curves]
     if metric in _LOSS_TITLES:
-        lines = [_thinned(_series(curve.points, metric), fmean) for curve in curves]
         return Panel(_LOSS_TITLES[metric], "update", lines, dots)
-    return Panel(f"Validation {title_of(metric)}", "update", nothing, dots)
+    return Panel(f"Validation {title_of(metric)}", "update", empty, dots)
 
 
-def _stored_as(metric: str) -> str:
+def _stored_key(metric: str) -> str:
     return "nll_loss" if metric == "ppl" else metric
 
 
 def _value(point: Point, metric: str) -> float:
-    value = point.values[_stored_as(metric)]
+    value = point.values[_stored_key(metric)]
     return perplexity(value) if metric == "ppl" else value
 
 
 def _series(points: Sequence[Point], metric: str) -> Series:
-    key = _stored_as(metric)
+    key = _stored_key(metric)
     return [(point.last, _value(point, metric)) for point in points if key in point.values]
 
 
@@ -167,27 +171,27 @@ def _by_minute(points: Sequence[Point], metric: str) -> Series:
 
 
 def _loss_gaps(a: Curve, b: Curve) -> Series:
-    pairs = ((x.last, x.values.get("loss"), y.values.get("loss")) for x, y in aligned(a, b))
+    pairs = ((x.last, x.values.get("loss"), y.values.get("loss")) for x, y in align(a, b))
     return [(update, abs(x - y)) for update, x, y in pairs if x is not None and y is not None]
 
 
-def _thinned(series: Series, combine: Callable[[list[float]], float]) -> Series:
-    """At most MAX_POINTS points. A value that is not finite is never averaged away."""
+def _downsample(series: Series, combine: Callable[[list[float]], float]) -> Series:
+    """Reduce a series to at most MAX_POINTS points, without hiding any NaN or infinity."""
     count = min(len(series), MAX_POINTS)
-    thinned = []
-    for place in range(count):
-        group = series[place * len(series) // count : (place + 1) * len(series) // count]
+    kept = []
+    for index in range(count):
+        group = series[index * len(series) // count : (index + 1) * len(series) // count]
         values = [value for _, value in group]
         is_finite = all(map(math.isfinite, values))
-        thinned.append((group[-1][0], combine(values) if is_finite else math.nan))
-    return thinned
+        kept.append((group[-1][0], combine(values) if is_finite else math.nan))
+    return kept
 
 
 # Drawing, with matplotlib.
 
 
 def _draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: str) -> bytes:
-    """The panels, by metric, in two columns, under a legend of the runs' names if one is given."""
+    """Draw the panels in two columns. `legend` holds the runs' names, and may be empty."""
     matplotlib = import_extra("matplotlib", "`seqtrain plot`")
     figures = import_extra("matplotlib.figure", "`seqtrain plot`")
     columns = min(len(panels), 2)
@@ -196,11 +200,11 @@ def _draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: st
         warnings.filterwarnings("ignore", "Glyph .* missing")
         size = (_PANEL_INCHES[0] * columns, _PANEL_INCHES[1] * rows + 0.25 * len(legend))
         figure = figures.Figure(figsize=size, layout="constrained")
-        for place, (metric, panel) in enumerate(panels.items(), start=1):
-            _draw_panel(figure.add_subplot(rows, columns, place), metric, panel)
+        for index, (metric, panel) in enumerate(panels.items(), start=1):
+            _draw_panel(figure.add_subplot(rows, columns, index), metric, panel)
         if legend:
             handles = [
-                figure.axes[0].plot([], [], **_style_of(run))[0] for run in range(len(legend))
+                figure.axes[0].plot([], [], **_line_style(run))[0] for run in range(len(legend))
             ]
             box = figure.legend(handles, legend, loc="outside upper left", frameon=False)
             for text in box.get_texts():
@@ -214,13 +218,13 @@ def _draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: st
 
 def _draw_panel(axes: Any, metric: str, panel: Panel) -> None:
     for run, (line, dots) in enumerate(zip(panel.lines, panel.dots, strict=True)):
-        name, style = f"run{run}-{metric}", _style_of(run)
-        training = _FAINT if len(dots) > 1 else {"linewidth": 1.3}  # one dot is no line
+        name, style = f"run{run}-{metric}", _line_style(run)
+        training = _TRAINING_STYLE if len(dots) > 1 else {"linewidth": 1.3}
         _draw_line(axes, line, name, {**style, **training, "marker": "." * (len(line) == 1)})
-        marks = {"markevery": math.ceil(len(dots) / _MOST_MARKERS) or 1}
-        _draw_line(axes, dots, f"{name}-dots", {**style, **_BOLD, **marks})
+        marks = {"markevery": math.ceil(len(dots) / _MAX_MARKERS) or 1}
+        _draw_line(axes, dots, f"{name}-dots", {**style, **_VALIDATION_STYLE, **marks})
     if any(panel.lines) and any(panel.dots):
-        for label, look in (("training", _FAINT), ("validation", _BOLD)):
+        for label, look in (("training", _TRAINING_STYLE), ("validation", _VALIDATION_STYLE)):
             axes.plot([], [], color="#444444", label=label, **look)
         axes.legend(loc="upper right", framealpha=0.9, edgecolor="none")
         _scale_to_later_updates(axes, panel)
@@ -248,23 +252,23 @@ def _draw_line(axes: Any, series: Series, name: str, style: Mapping[str, Any]) -
 
 
 def _scale_to_later_updates(axes: Any, panel: Panel) -> None:
-    """So that the gap between training and validation is more than a few pixels."""
+    """Zoom in, so that the gap between training and validation is more than a few pixels."""
     later = [
         y
         for series in (*panel.lines, *panel.dots)
         for x, y in series
-        if x >= _OPENING_SHARE * series[-1][0] and math.isfinite(y)
+        if x >= _EARLY_FRACTION * series[-1][0] and math.isfinite(y)
     ]
     if later and max(later) > min(later):
         bottom, top = axes.dataLim.intervaly[0], max(later)
         axes.set_ylim(bottom - 0.05 * (top - bottom), top + 0.15 * (top - bottom))
 
 
-def _style_of(run: int) -> dict[str, Any]:
-    return {"color": _colour_of(run), "linestyle": _DASHES[run % len(_DASHES)]}
+def _line_style(run: int) -> dict[str, Any]:
+    return {"color": _colour(run), "linestyle": _DASHES[run % len(_DASHES)]}
 
 
-def _colour_of(run: int) -> str:
+def _colour(run: int) -> str:
     return _COLOURS[run % len(_COLOURS)]
 
 
@@ -301,7 +305,7 @@ def _page(panels: Mapping[str, Panel], curves: Sequence[Curve]) -> str:
 
 
 def _row(run: int, curve: Curve) -> str:
-    style = f'style="accent-color: {_colour_of(run)}"'
+    style = f'style="accent-color: {_colour(run)}"'
     checkbox = f'<input type="checkbox" id="show{run}" checked {style}>'
     name = f"<label>{checkbox} {escape(curve.name)}</label>"
     losses = [

@@ -1,7 +1,7 @@
-"""--probe-layers: summaries of one update's batch, weights, layer outputs and gradients."""
+"""--probe-layers summarises one update's batch, weights, layer outputs and gradients."""
 
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
@@ -11,13 +11,11 @@ from seqtrain.parity import layers
 from seqtrain.parity.summaries import Summarizer
 from seqtrain.train.callbacks import Callback
 from seqtrain.train.state import Due
-
-if TYPE_CHECKING:
-    from seqtrain.train.trainer import Trainer
+from seqtrain.train.trainer import Trainer
 
 
-class LayerProbe(Callback["Trainer"]):
-    """Hooks the model for one update. Outside it, the model has no hook."""
+class LayerProbe(Callback[Trainer]):
+    """Adds hooks to the model for one update, and removes them afterwards."""
 
     def __init__(self, update: int) -> None:
         self._update = update
@@ -25,15 +23,15 @@ class LayerProbe(Callback["Trainer"]):
         self._batch: Batch | None = None
         """The batch of the forward pass in progress."""
         self._captured: list[tuple[str, str, Side, Tensor]] = []
-        """The kind, name, side of the batch and values of what the hooks were given."""
+        """Each tensor that a hook captured, after its kind, its name and its side of the batch."""
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: Trainer) -> None:
         self._hook_if_next(trainer)
 
-    def on_step_end(self, trainer: "Trainer", due: Due) -> None:
+    def on_step_end(self, trainer: Trainer, due: Due) -> None:
         self._hook_if_next(trainer)
 
-    def _hook_if_next(self, trainer: "Trainer") -> None:
+    def _hook_if_next(self, trainer: Trainer) -> None:
         if trainer.state.num_updates != self._update - 1:
             return
         model = trainer.model
@@ -51,8 +49,8 @@ class LayerProbe(Callback["Trainer"]):
                 hook = partial(self._capture_states, f"{name}.layer_norm")
                 self._handles.append(stack.register_forward_hook(hook))
 
-    def on_gradients(self, trainer: "Trainer") -> None:
-        """Every worker gets here, with the update's summed gradients and the weights before it."""
+    def on_gradients(self, trainer: Trainer) -> None:
+        """Every worker calls this after the gradients are summed and before the weights change."""
         if not self._handles:
             return
         while self._handles:
@@ -60,8 +58,8 @@ class LayerProbe(Callback["Trainer"]):
         params, group = trainer.params, trainer.backend.group
         trainer.backend.mark_step()
         summarizer = Summarizer()
-        for share in group.gather(self._summarize_captured()):
-            summarizer.add_lists(share)
+        for summaries in group.gather(self._summarize_captured()):
+            summarizer.merge(summaries)
         values = params.gather_values()
         summed = params.gather({p.name: {"grad": p.dense_grad} for p in params.owned})
         factor = float(trainer.gradient_factor())
@@ -80,12 +78,12 @@ class LayerProbe(Callback["Trainer"]):
             self._captured.append(("batch", "labels", batch.target, batch.labels[..., None]))
 
     def _end_forward(self, *_: Any) -> None:
-        self._batch = None  # --checkpoint-activations runs the layers again, which must not count
+        self._batch = None  # Ignore the layers that --checkpoint-activations runs again.
 
     def _capture_states(self, name: str, _: Any, inputs: Any, output: Any = None) -> None:
         if self._batch is not None:
             side = self._batch.source if name.startswith("encoder") else self._batch.target
-            # A copy, as a later kernel may work in place.
+            # Copy the states, since a later kernel may change them in place.
             states = (inputs[0] if output is None else output).detach().clone()
             self._captured.append(("output", name, side, states))
 

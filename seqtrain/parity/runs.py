@@ -2,19 +2,16 @@
 
 import os
 import shlex
-import signal
 import subprocess
 import sys
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
 
 from seqtrain.config.parity import Setup
 from seqtrain.config.train import TrainSettings
 from seqtrain.errors import InputError, Interrupted, SeqtrainError
 from seqtrain.io.outputs import temporary_directory
+from seqtrain.launch.signals import StopSignals
 from seqtrain.metrics.curves import Curve, read_curve
 from seqtrain.metrics.metrics_file import FILE_NAME
 from seqtrain.parity import layers
@@ -36,33 +33,26 @@ _RUN_MODULE = (
 
 
 class CannotRun(InputError):
-    """A set-up lacks something here. That says nothing about its results."""
+    """This machine lacks something that a set-up needs."""
 
 
 class Refused(CannotRun):
-    """Its command refused its flags or its input."""
+    """A set-up's command refused its flags or its input."""
 
 
 class Crashed(SeqtrainError):
     """A set-up began, and did not finish."""
 
 
-class Run(Protocol):
-    def curve(self) -> Curve:
-        """Run the job, once."""
-
-    def summaries(self, update: int) -> layers.Summaries:
-        """Run it again up to this update, with the layer probe."""
-
-
 class SeqtrainRun:
-    """`seqtrain train`. A set-up with `resume` stops at update `midway`, and starts again."""
+    """Runs `seqtrain train`. A set-up with `resume` stops at update `midway`, and then resumes."""
 
     def __init__(self, job: Job, setup: Setup, folder: Path, midway: int) -> None:
         self.job, self.setup, self.folder = job, setup, folder
         self._midway = midway
 
     def curve(self) -> Curve:
+        """Run the job unless it has run already, and return its curve."""
         if not self.folder.exists():
             self._train(self.folder, stop=None)
         curve = read_curve(str(self.folder))
@@ -71,17 +61,18 @@ class SeqtrainRun:
         if found != (self.setup.device, self.setup.workers):
             raise CannotRun(f"this machine ran it as {found[0]}:{found[1]}")
         if self.setup.resume and not 0 < curve.run.get("num_updates", 0) < curve.end:
-            raise Crashed(f"it did not go on from update {self._midway}")
+            raise Crashed(f"it did not resume from update {self._midway}")
         return curve
 
     def summaries(self, update: int) -> layers.Summaries:
+        """Run the job again up to this update, with the layer probe."""
         folder = self.folder / f"update-{update}"
         if not folder.exists():
             self._train(folder, update, "--probe-layers", str(update))
         return layers.read_summaries(folder / layers.FILE_NAME)
 
     def export_initial_weights(self) -> Path:
-        """The weights before the first update, as a checkpoint for fairseq."""
+        """Write the weights before the first update as a fairseq checkpoint."""
         folder = self.folder / "start"
         exported = folder / "fairseq.pt"
         if not folder.exists():
@@ -106,7 +97,7 @@ class SeqtrainRun:
 
 
 class FairseqRun:
-    """fairseq-train, with the settings and the initial weights of the `reference`."""
+    """Runs fairseq-train with the settings and the initial weights of the `reference` run."""
 
     def __init__(self, reference: SeqtrainRun, setup: Setup, folder: Path) -> None:
         self._reference, self._setup, self._folder = reference, setup, folder
@@ -147,22 +138,17 @@ class FairseqRun:
         return [*args, *setup.flags]
 
 
-# A set-up's interpreter, and the processes that it runs.
-
-
 def require_tools(setup: Setup) -> None:
     """Raise CannotRun unless the set-up's checkout, interpreter and device are there."""
-    if not (_package_of(setup) / "__main__.py").is_file():
+    if not (_package_folder(setup) / "__main__.py").is_file():
         raise CannotRun(f"{setup.checkout} is not a checkout of seqtrain")
     package = _PACKAGES.get(setup.device, "torch")
-    if (
-        _query(setup, f"import importlib.util as u; print(int(bool(u.find_spec({package!r}))))")
-        != 1
-    ):
+    has_package = f"import importlib.util as u; print(int(bool(u.find_spec({package!r}))))"
+    if _query(setup, has_package) != 1:
         remedy = "name an interpreter that has it with python=PATH"
         if setup.device in _PYTHON_VARIABLES:
             remedy += f" or {_PYTHON_VARIABLES[setup.device]}"
-        raise CannotRun(f"{_python_of(setup)} lacks {package}; {remedy}")
+        raise CannotRun(f"{_interpreter(setup)} lacks {package}; {remedy}")
     if setup.device == "cuda":
         gpus = _query(setup, "import torch; print(torch.cuda.device_count())")
         if gpus < setup.workers:
@@ -173,64 +159,49 @@ def run_module(setup: Setup, module: str, args: Sequence[str], log: Path) -> Non
     """Run `python -m module args`, appending its output to `log`."""
     log.parent.mkdir(parents=True, exist_ok=True)
     with temporary_directory() as code, log.open("a", encoding="utf-8") as output:
-        # The package alone: its parent may be a site-packages, with another torch in it.
-        (code / "seqtrain").symlink_to(_package_of(setup), target_is_directory=True)
-        print("$", shlex.join([_python_of(setup), "-m", module, *args]), file=output, flush=True)
-        command = [_python_of(setup), "-c", _RUN_MODULE, str(code), module, *args]
+        # Link only the package. Its parent may be a site-packages folder with another torch.
+        (code / "seqtrain").symlink_to(_package_folder(setup), target_is_directory=True)
+        print("$", shlex.join([_interpreter(setup), "-m", module, *args]), file=output, flush=True)
+        command = [_interpreter(setup), "-c", _RUN_MODULE, str(code), module, *args]
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
-        with _terminating(child):
+        # A check that is cancelled must leave no job running.
+        with StopSignals(forward=lambda _: child.terminate()) as signals:
             status = child.wait()
+    if signals.received():
+        raise Interrupted(signals.received())
     if status == InputError.exit_status:
         raise Refused(_error_in(log))
     if status:
         raise Crashed(f"exit status {status}: {_error_in(log)}")
 
 
-def _python_of(setup: Setup) -> str:
+def _interpreter(setup: Setup) -> str:
     default = os.environ.get(_PYTHON_VARIABLES.get(setup.device, "")) or sys.executable
     return os.path.expanduser(setup.python or default)
 
 
-def _package_of(setup: Setup) -> Path:
+def _package_folder(setup: Setup) -> Path:
     return Path(setup.checkout or _OWN_CHECKOUT).expanduser().absolute() / "seqtrain"
 
 
 def _query(setup: Setup, program: str) -> int:
-    """The number that `program` prints in the set-up's interpreter."""
+    """Run `program` in the set-up's interpreter, and return the number that it prints."""
     try:
         done = subprocess.run(
-            [_python_of(setup), "-c", program], stdin=subprocess.DEVNULL, capture_output=True
+            [_interpreter(setup), "-c", program], stdin=subprocess.DEVNULL, capture_output=True
         )
         return int(done.stdout.split()[-1])
     except OSError as error:
-        raise CannotRun(f"{_python_of(setup)} does not start: {error.strerror}") from None
+        raise CannotRun(f"{_interpreter(setup)} does not start: {error.strerror}") from None
     except (IndexError, ValueError):
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise CannotRun(
-            f"{_python_of(setup)} is not a working Python. {last_line}".strip()
+            f"{_interpreter(setup)} is not a working Python. {last_line}".strip()
         ) from None
 
 
 def _error_in(log: Path) -> str:
-    """Our own message with its remedy, or else the last line, as of a traceback."""
+    """Return the log's error message with its remedy, or else its last line."""
     text = log.read_text(encoding="utf-8", errors="replace").strip()
     _, found, message = text.rpartition("\nerror: ")
     return " ".join(message.split("\n")[:4]) if found else text.rpartition("\n")[2]
-
-
-@contextmanager
-def _terminating(child: "subprocess.Popen[bytes]") -> Iterator[None]:
-    """End the child on leaving, so that a cancelled check leaves no job running."""
-
-    def stop(number: int, _: object) -> None:
-        raise Interrupted(number)
-
-    may_handle = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, stop) if may_handle else None
-    try:
-        yield
-    finally:
-        if may_handle:
-            signal.signal(signal.SIGTERM, before)
-        child.terminate()
-        child.wait()

@@ -1,4 +1,4 @@
-"""`seqtrain selftest`: whether this machine's device computes what the CPU does, and how fast."""
+"""`seqtrain selftest` checks this machine's device against the CPU, and measures its speed."""
 
 import math
 import os
@@ -14,7 +14,6 @@ from typing import NamedTuple
 
 import torch
 
-from seqtrain import __version__
 from seqtrain.backends.base import Backend
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.config.parity import SelftestSettings
@@ -32,6 +31,7 @@ from seqtrain.plan.job import plan_job
 from seqtrain.train.job import build_trainer
 from seqtrain.train.metrics import StepMetrics, bits
 from seqtrain.train.trainer import Trainer
+from seqtrain.version import __version__
 
 _TRAINING = """
     --share-all-embeddings --optimizer adam --lr 0.001 --dropout 0.1 --clip-norm 1 --pack
@@ -45,7 +45,7 @@ _FAST_DEVICE_FLOPS = 20e12
 class _Workload(NamedTuple):
     arch: str
     flags: str
-    types: int
+    vocab_size: int
     pairs: int
     longest: int
 
@@ -57,7 +57,7 @@ _LARGE = _Workload("transformer", "--max-tokens 16384", 32768, 20_000, 120)
 
 
 def selftest(settings: SelftestSettings, write: Callable[[str], object]) -> None:
-    """Raises GateError at the end if anything differs from the CPU."""
+    """Write the results line by line, and then raise GateError if any differs from the CPU."""
     backend = single_backend(settings)
     precision = backend.fastest_precision() if settings.precision == "auto" else settings.precision
     write(f"device      {_device_name(backend)}, in {precision}")
@@ -68,15 +68,15 @@ def selftest(settings: SelftestSettings, write: Callable[[str], object]) -> None
         faults = dict(_check_operations(trainer))
         for name, fault in faults.items():
             write(f"operation   {name}: {fault or 'agrees'}")
-        # A GPU has a reference form for whatever cannot be built. A wrong result is another matter.
+        # On a GPU, the reference implementation replaces a kernel that fails to build.
         differing = [
             name
             for name, fault in faults.items()
             if fault and (fault.startswith(Mismatch.__name__) or backend.device.type != "cuda")
         ]
 
-        plain = single_backend(DeviceOptions(cpu=True, no_c_kernels=True))
-        agrees, gaps = _compare_runs(trainer, _trainer(_SMALL, data, plain, "fp32"))
+        cpu = single_backend(DeviceOptions(cpu=True, no_c_kernels=True))
+        agrees, gaps = _compare_runs(trainer, _trainer(_SMALL, data, cpu, "fp32"))
         write(
             f"short run   {'agrees with' if agrees else 'DIFFERS from'} the CPU's in fp32: {gaps}"
         )
@@ -86,7 +86,7 @@ def selftest(settings: SelftestSettings, write: Callable[[str], object]) -> None
         if peak >= _FAST_DEVICE_FLOPS:
             workload, data = _LARGE, _generate(folder / "large", _LARGE)
             trainer = _trainer(_LARGE, data, single_backend(settings), precision)
-            _train(trainer, _COMPARED_UPDATES)  # compiles and captures
+            _train(trainer, _COMPARED_UPDATES)  # These updates compile and capture the step.
         tokens, flops = _speed(trainer)
     write(
         f"speed       {tokens:,.0f} tokens a second with --arch {workload.arch} {workload.flags}; "
@@ -126,24 +126,25 @@ def _versions() -> str:
 def _generate(folder: Path, workload: _Workload) -> Path:
     folder.mkdir()
     lengths = wmt_like_lengths(workload.pairs, workload.longest)
-    return generate_data(folder, lengths, workload.types)
+    return generate_data(folder, lengths, workload.vocab_size)
 
 
 def _trainer(workload: _Workload, data: Path, backend: Backend, precision: str) -> Trainer:
     flags = f"{_TRAINING} --arch {workload.arch} {workload.flags} --precision {precision}".split()
-    if precision == "fp16":  # so that no step of the short run overflows
+    if precision == "fp16":  # No step of the short run may overflow.
         flags += ["--fp16-init-scale", "1"]
     settings = parse_train_settings([str(data), *flags, "--save-dir", f"{data}-unused"])
     return build_trainer(plan_job(given_values(settings)), backend)
 
 
 def _check_operations(trainer: Trainer) -> Iterator[tuple[str, str | None]]:
-    """Each one's name and fault. A GPU has checked its fast forms already, as at every start."""
-    backend, forms = trainer.backend, trainer.backend.ops.fused_kernels
-    dtype, stacks = DTYPES[trainer.precision.name], check.sizes_of(trainer.cfg.model, _SMALL.types)
-    for name in dict.fromkeys([*check.OPERATIONS, *forms.outcomes]):
-        if name in forms.outcomes:
-            yield name, forms.faults.get(name)
+    """Yield each operation's name and problem. A GPU checked its fused kernels as it started."""
+    backend, kernels = trainer.backend, trainer.backend.ops.fused_kernels
+    dtype = DTYPES[trainer.precision.name]
+    stacks = check.sizes_of(trainer.cfg.model, _SMALL.vocab_size)
+    for name in dict.fromkeys([*check.OPERATIONS, *kernels.outcomes]):
+        if name in kernels.outcomes:
+            yield name, kernels.faults.get(name)
         else:
             yield (
                 name,
@@ -167,9 +168,9 @@ def _train(trainer: Trainer, updates: int) -> list[StepMetrics]:
 def _compare_runs(trainer: Trainer, reference: Trainer) -> tuple[bool, str]:
     found, expected = (
         torch.tensor(
-            [(bits(s.sums.loss, s.sums.tokens), s.gnorm) for s in _train(each, _COMPARED_UPDATES)]
+            [(bits(s.sums.loss, s.sums.tokens), s.gnorm) for s in _train(run, _COMPARED_UPDATES)]
         )
-        for each in (trainer, reference)
+        for run in (trainer, reference)
     )
     gaps, allowed = (found - expected).abs(), DEFAULTS[trainer.precision.name]
     loss, gnorm = float(gaps[:, 0].max()), float((gaps / expected)[:, 1].max())
@@ -180,7 +181,7 @@ def _compare_runs(trainer: Trainer, reference: Trainer) -> tuple[bool, str]:
 
 
 def _matmul_peak(backend: Backend, dtype: torch.dtype) -> float:
-    """In FLOP/s. Matrices grow until a product takes long enough to time."""
+    """Measure the peak FLOP/s. The matrices grow until a product takes long enough to time."""
     peak = 0.0
     for size in (512, 1024, 2048, 4096, 8192):
         matrix, quickest = torch.randn(size, size).to(dtype).to(backend.device), math.inf
@@ -199,7 +200,7 @@ def _matmul_peak(backend: Backend, dtype: torch.dtype) -> float:
 
 
 def _speed(trainer: Trainer) -> tuple[float, float]:
-    """Target tokens and model FLOP a second."""
+    """Measure the target tokens per second and the model's FLOP per second."""
     updates, seconds = 1, 0.0
     while seconds < _TIMED_SECONDS and updates < trainer.buffer.capacity // 2:
         updates, began = 2 * updates, time.perf_counter()

@@ -1,4 +1,4 @@
-"""Summaries of tensors, which add up over batches and workers and ignore padding and packing.
+"""Summarises tensors in a way that adds up over batches and workers, however they are packed.
 
 fairseq's interpreter runs this too, to summarise its own layers.
 """
@@ -11,7 +11,7 @@ from torch import Tensor
 from seqtrain.ops.dropout import scramble
 
 _PATTERNS = 24
-_ROWS_AT_ONCE = 4096
+_CHUNK_ROWS = 4096
 
 
 class Summarizer:
@@ -33,8 +33,8 @@ class Summarizer:
             rows = torch.arange(len(tensor), dtype=torch.int32)
             self._add(kind, name, _summary(tensor.reshape(len(tensor), -1), rows))
 
-    def add_lists(self, other: Mapping[str, Mapping[str, list[float]]]) -> None:
-        """Add what another worker's `as_lists` gave."""
+    def merge(self, other: Mapping[str, Mapping[str, list[float]]]) -> None:
+        """Add the result of another worker's `as_lists`."""
         for kind, named in other.items():
             for name, summary in named.items():
                 self._add(kind, name, torch.tensor(summary, dtype=torch.float64))
@@ -50,10 +50,10 @@ class Summarizer:
 
 
 def _summary(values: Tensor, row_ids: Tensor) -> Tensor:
-    """[N, D] and [N] int32, on the CPU -> [1 + _PATTERNS] float64"""
+    """Summarise `values` [N, D] on the CPU, given int32 `row_ids` [N], as [1 + _PATTERNS]."""
     column_signs = _signs(torch.arange(values.shape[1], dtype=torch.int32), salt=0x51ED27)
     summary = torch.zeros(1 + _PATTERNS, dtype=torch.float64)
-    for rows, ids in zip(values.split(_ROWS_AT_ONCE), row_ids.split(_ROWS_AT_ONCE), strict=True):
+    for rows, ids in zip(values.split(_CHUNK_ROWS), row_ids.split(_CHUNK_ROWS), strict=True):
         exact = rows.double()
         summary[0] += exact.square().sum()
         summary[1:] += (exact @ column_signs * _signs(ids, salt=0x2F6B1D)).sum(0)
@@ -61,6 +61,6 @@ def _summary(values: Tensor, row_ids: Tensor) -> Tensor:
 
 
 def _signs(ids: Tensor, salt: int) -> Tensor:
-    """[N] int32 -> [N, _PATTERNS] of 1 and -1"""
+    """Hash int32 `ids` [N] to pseudo-random signs [N, _PATTERNS]."""
     bits = scramble(ids ^ salt)[:, None] >> torch.arange(_PATTERNS, dtype=torch.int32)
     return (bits & 1).double() * 2 - 1

@@ -13,7 +13,7 @@ from seqtrain.metrics.tolerances import defaults_for
 from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.model.state import is_marker
 from seqtrain.parity.comparison import differences_between
-from seqtrain.parity.layers import WITHOUT_EFFECT
+from seqtrain.parity.layers import KEY_BIAS
 
 _ROWS_SHOWN = 15
 
@@ -22,7 +22,7 @@ _ROWS_SHOWN = 15
 class _TensorGap:
     name: str
     relative: float
-    """The norm of the difference over the larger norm; infinite where there is a problem."""
+    """The norm of the difference, divided by the larger norm. A problem makes it infinite."""
     largest: float
     problem: str = ""
 
@@ -34,18 +34,18 @@ def compare_checkpoints(path_a: str, path_b: str, tolerance: float | None) -> Re
     names = [name for name in a.model | b.model if not is_marker(name)]
     gaps = [_gap(name, a.model.get(name), b.model.get(name)) for name in names]
     gaps.sort(key=lambda gap: (not _can_fail(gap), -gap.relative))
-    beyond = [gap for gap in gaps if _can_fail(gap) and (gap.problem or gap.relative > tolerance)]
+    failures = [gap for gap in gaps if _can_fail(gap) and (gap.problem or gap.relative > tolerance)]
     summary = (
-        f"{len(beyond)} of {len(gaps)} tensors differ by more than {tolerance:g} of their norm"
+        f"{len(failures)} of {len(gaps)} tensors differ by more than {tolerance:g} of their norm"
     )
-    if beyond:
-        summary += f"; most of all {beyond[0].name}"
+    if failures:
+        summary += f"; most of all {failures[0].name}"
     rows = [
         (gap.name, f"{gap.relative:.2g}", f"{gap.largest:.2g}", _verdict(gap, tolerance))
         for gap in gaps[:_ROWS_SHOWN]
     ]
     differences = differences_between(_as_run_line(a), _as_run_line(b))
-    passed = bool(gaps) and not beyond
+    passed = bool(gaps) and not failures
     return Report(
         command="compare",
         status=0 if passed else GateError.exit_status,
@@ -77,7 +77,7 @@ def _gap(name: str, a: Tensor | None, b: Tensor | None) -> _TensorGap:
 
 
 def _can_fail(gap: _TensorGap) -> bool:
-    return bool(gap.problem) or not gap.name.endswith(WITHOUT_EFFECT)
+    return bool(gap.problem) or not gap.name.endswith(KEY_BIAS)
 
 
 def _verdict(gap: _TensorGap, tolerance: float) -> str:

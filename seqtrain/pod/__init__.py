@@ -1,1 +1,1 @@
-"""`seqtrain pod`. It runs on the standard library alone, as scripts/launch_tpu_pod must."""
+"""`seqtrain pod`. It imports only the standard library, so scripts/launch_tpu_pod can run it."""

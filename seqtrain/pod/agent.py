@@ -1,15 +1,15 @@
-"""Runs on a host, out of a bundle that the launcher copied there.
+"""The program that runs on each host, from the bundle that the launcher copied there.
 
-    python3 BUNDLE follow STAGE OFFSET      start the stage unless it was, and report its output
-    python3 BUNDLE stop                     end whichever stage runs
+    python3 BUNDLE follow STAGE OFFSET      start the stage if needed, and report its output
+    python3 BUNDLE stop                     end the stage that is running
     python3 AGENT jobs                      describe this host's jobs, in JSON
     python3 AGENT show JOB STAGE OFFSET     report a stage's output so far
-    python3 AGENT watch JOB STAGE OFFSET    the same, until the stage ends
+    python3 AGENT watch JOB STAGE OFFSET    report a stage's output until it ends
 
-AGENT is a link to the latest bundle, for a caller who knows no job's name.
+AGENT is a link to the latest bundle, for a caller that does not know a job's name.
 
-A stage runs apart from the ssh session. Asking twice is harmless, which matters because gcloud
-repeats a command whose connection dropped. This file must run on a host's Python, from 3.8 on.
+A stage is detached from the ssh session. Each command is safe to repeat, as gcloud does when a
+connection drops. This file must run on the host's own Python, which may be as old as 3.8.
 """
 
 from __future__ import annotations
@@ -57,32 +57,32 @@ class Stage:
 
     def follow(self, offset: int) -> None:
         while not self.log.exists():
-            self._start_unless_begun()
-        self._report_output(offset, waits=True)
+            self._start_once()
+        self._report_output(offset, until_end=True)
         result = b"%s %s." % (EXIT, self.status.read_bytes()) if self.status.exists() else LOST
         sys.stdout.buffer.write(result + b"\n")
 
-    def show(self, offset: int, *, waits: bool) -> None:
+    def show(self, offset: int, *, until_end: bool) -> None:
         if self.log.exists():
-            self._report_output(offset, waits=waits)
+            self._report_output(offset, until_end=until_end)
         sys.stdout.buffer.write(EXIT + b" 0.\n")
 
     def state(self) -> int | str:
-        """Of a stage that has begun: "running", its exit status, or "lost"."""
+        """Return "running", the exit status, or "lost". The stage must have started."""
         if self._is_running():
             return "running"
         return int(self.status.read_text()) if self.status.exists() else "lost"
 
-    def _report_output(self, offset: int, *, waits: bool) -> None:
-        sys.stdout.buffer.write(b"\n")  # ends a report that an earlier session left unfinished
+    def _report_output(self, offset: int, *, until_end: bool) -> None:
+        sys.stdout.buffer.write(b"\n")  # An earlier session may have left a report unfinished.
         with self.log.open("rb") as log:
             log.seek(offset)
             while self._is_running():
-                _report_lines(log, to_the_end=False)
-                if not waits:
+                _report_lines(log, include_partial=False)
+                if not until_end:
                     return
                 time.sleep(POLL_SECONDS)
-            _report_lines(log, to_the_end=True)
+            _report_lines(log, include_partial=True)
 
     def _is_running(self) -> bool:
         """The stage's supervisor holds the lock for as long as it lives. Readers share it."""
@@ -93,7 +93,7 @@ class Stage:
                 return True
             return False
 
-    def _start_unless_begun(self) -> None:
+    def _start_once(self) -> None:
         with self.lock.open("a") as lock, contextlib.suppress(BlockingIOError):
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if self.log.exists():
@@ -146,7 +146,7 @@ class Stage:
         shutil.rmtree(checkout, ignore_errors=True)
         with zipfile.ZipFile(self.bundle) as bundle:
             bundle.extractall(self.base, [name for name in bundle.namelist() if "/" in name])
-        for name in ENTRY_SCRIPTS:  # the command runs in the home folder
+        for name in ENTRY_SCRIPTS:  # The job's command runs in the home folder.
             with contextlib.suppress(FileExistsError):
                 (Path.home() / name).symlink_to(checkout / name)
         return checkout
@@ -163,9 +163,9 @@ def _read_job(bundle: Path) -> dict[str, Any]:
         return dict(json.loads(archive.read("job.json")))
 
 
-def _report_lines(log: BinaryIO, to_the_end: bool) -> None:
+def _report_lines(log: BinaryIO, include_partial: bool) -> None:
     for line in iter(log.readline, b""):
-        if not line.endswith(b"\n") and not to_the_end:
+        if not line.endswith(b"\n") and not include_partial:
             log.seek(-len(line), os.SEEK_CUR)
             break
         text = line.rstrip(b"\n")
@@ -174,7 +174,7 @@ def _report_lines(log: BinaryIO, to_the_end: bool) -> None:
 
 
 def _describe_jobs() -> dict[str, Any]:
-    """Oldest first. Of each job's stages, only those that have begun."""
+    """Describe the jobs, oldest first, each with the stages that have started."""
     jobs = {}
     for bundle in sorted(Path.home().glob(bundle_name("*")), key=os.path.getmtime):
         stages = [Stage(bundle, name) for name in STAGES]
@@ -192,10 +192,11 @@ def main(bundle: Path, action: str, *words: str) -> None:
     elif action == "stop":
         Stage(bundle, "run").stop_request.touch()
     elif action == "jobs":
-        print("\n" + json.dumps(_describe_jobs()))  # a login script may have printed too
+        print("\n" + json.dumps(_describe_jobs()))  # A login script may have printed first.
     elif action in ("show", "watch"):
         job_id, name, offset = words
-        Stage(Path.home() / bundle_name(job_id), name).show(int(offset), waits=action == "watch")
+        stage = Stage(Path.home() / bundle_name(job_id), name)
+        stage.show(int(offset), until_end=action == "watch")
     else:
         sys.exit(__doc__)
 

@@ -1,6 +1,6 @@
-"""The one file that goes to the hosts: the agent, the job, and seqtrain's source.
+"""Writes the zip file that is copied to the hosts, with the agent, the job and seqtrain's source.
 
-The job's commands are inside it as JSON, so no shell parses them.
+The job's commands are stored as JSON, so no shell parses them.
 """
 
 import json
@@ -14,7 +14,7 @@ from seqtrain.config.pod import PodSettings
 from seqtrain.pod import agent
 
 _ROOT = Path(__file__).resolve().parents[2]
-"""A checkout, or the folder that the package is installed in."""
+"""This is a checkout, or the folder that the package is installed in."""
 _PROJECT_FILES = (*agent.ENTRY_SCRIPTS, "setup.cfg", "pyproject.toml", "README.md", "LICENSE")
 
 # Ubuntu ships `venv` in a package of its own, which only root could install.
@@ -44,23 +44,22 @@ if __name__ == "__main__":
 @dataclass(frozen=True)
 class PodJob:
     stages: dict[str, list[str]]
-    """The commands that every host runs, in order: perhaps "install", then "run"."""
+    """The commands that every host runs, in order: "install" if it was asked for, then "run"."""
     env: dict[str, str]
     grace: float
-    """Seconds between SIGTERM and SIGKILL."""
+    """The number of seconds between SIGTERM and SIGKILL."""
 
     @classmethod
-    def of(cls, settings: PodSettings) -> "PodJob":
-        stages = {"run": settings.command}
+    def from_settings(cls, settings: PodSettings) -> "PodJob":
+        stages = {}
         if settings.install or settings.install_command:
-            stages = {
-                "install": ["sh", "-c", settings.install_command or _INSTALL_COMMAND]
-            } | stages
+            stages["install"] = ["sh", "-c", settings.install_command or _INSTALL_COMMAND]
+        stages["run"] = settings.command
         return cls(stages, dict(word.split("=", 1) for word in settings.env), settings.grace)
 
 
 def write_bundle(job: PodJob, path: Path) -> None:
-    path.touch(mode=0o600)  # --env may hold a secret
+    path.touch(mode=0o600)  # --env may hold a secret.
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as bundle:
         bundle.write(agent.__file__, "__main__.py")
         bundle.writestr("job.json", json.dumps(asdict(job)))
@@ -70,7 +69,7 @@ def write_bundle(job: PodJob, path: Path) -> None:
 
 
 def _source_tree() -> dict[str, bytes]:
-    """What pip needs to install this very copy. Data and keys beside it are not included."""
+    """Return only the files that pip needs to install this copy, and no data or keys near it."""
     paths = [
         path for path in _ROOT.glob("seqtrain/**/*") if path.is_file() and path.suffix != ".pyc"
     ]
@@ -84,8 +83,8 @@ def _source_tree() -> dict[str, bytes]:
 
 
 def _project_files_of_installed_copy() -> dict[str, bytes]:
-    """No registry has seqtrain, so the hosts build it anew from the installed files."""
-    import tomli_w  # an installed copy has its requirements
+    """seqtrain is not in a registry, so the hosts rebuild it from the installed files."""
+    import tomli_w  # An installed copy has its dependencies.
 
     installed = metadata.distribution("seqtrain")
     required: list[str] = []

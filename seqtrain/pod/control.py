@@ -1,4 +1,4 @@
-"""Status, logs and stop, for a job that any launcher began, from any machine."""
+"""`seqtrain pod status`, `logs` and `stop`. They work for a job started from any machine."""
 
 import json
 import shlex
@@ -8,11 +8,11 @@ from typing import Any
 from seqtrain.config.pod import PodSettings
 from seqtrain.errors import InputError, RunError
 from seqtrain.pod.agent import AGENT, STAGES
-from seqtrain.pod.gcloud import Gcloud, raise_if_lasting
+from seqtrain.pod.gcloud import Gcloud, raise_if_permanent
 from seqtrain.pod.hosts import AGENT_MISSING, HostReader, agent_command, following, log
 
 HostJobs = dict[str, dict[str, Any]]
-"""What a host's agent knows: by job, its "command" and the state of its "stages"."""
+"""A host's jobs by id, each with its "command" and the state of its "stages"."""
 
 
 class JobControl:
@@ -20,7 +20,7 @@ class JobControl:
         self._settings, self._gcloud = settings, Gcloud(settings)
         self._pod = self._gcloud.read_pod()
         self._jobs: dict[int, HostJobs] = {}
-        """Of the hosts that answered."""
+        """The jobs of each host that answered."""
 
     def print_status(self) -> None:
         pod = self._pod
@@ -47,9 +47,9 @@ class JobControl:
                 for host in hosts:
                     host.join()
             if any(host.result != 0 for host in hosts):
-                raise RunError("a host was lost before all of its output had come.")
+                raise RunError("a host was lost before all of its output had arrived.")
             if hosts and self._settings.follow and stage != STAGES[-1]:
-                time.sleep(self._settings.poll_interval)  # for the launcher to start the next
+                time.sleep(self._settings.poll_interval)  # The launcher may start the next stage.
                 self._read_jobs()
         self._require_all_hosts()
 
@@ -57,18 +57,16 @@ class JobControl:
         self._read_jobs()
         job_ids = self._require_jobs()
         for job_id in job_ids:
-            # Also where nothing runs: the launcher may be about to start the next stage.
+            # Include idle hosts, since the launcher may be about to start the next stage there.
             hosts = [index for index, jobs in self._jobs.items() if job_id in jobs]
             log(f"stopping {job_id}; Ctrl-C leaves without waiting for it")
             for answer in self._gcloud.run_on(hosts, agent_command(job_id, "stop")):
                 if answer.returncode:
-                    raise RunError(f"a host did not take the request:\n{answer.stderr.strip()}")
+                    raise RunError(f"a host did not accept the request:\n{answer.stderr.strip()}")
         deadline = time.monotonic() + self._settings.timeout
         while any(map(self._running_on, job_ids)):
             if time.monotonic() > deadline:
-                raise RunError(
-                    f"the job still runs after {self._settings.timeout:g} s (--timeout)."
-                )
+                raise RunError(f"the job did not stop in {self._settings.timeout:g} s (--timeout).")
             time.sleep(self._settings.poll_interval)
             self._read_jobs()
         self._print_jobs(job_ids)
@@ -83,14 +81,14 @@ class JobControl:
             if answer.returncode == 0:
                 self._jobs[index] = json.loads(answer.stdout.splitlines()[-1])
                 continue
-            raise_if_lasting(answer.stderr)
+            raise_if_permanent(answer.stderr)
             if answer.returncode in AGENT_MISSING:
                 self._jobs[index] = {}
             else:
                 log(f"no connection to host {index}:\n{answer.stderr.strip()}")
 
     def _chosen_jobs(self) -> list[str]:
-        """The one of --job, or else those that run, or else the latest."""
+        """Return the job that --job names, or else the running jobs, or else the latest job."""
         known = list({job_id: None for jobs in self._jobs.values() for job_id in jobs})
         wanted = self._settings.attach
         if wanted and wanted not in known:

@@ -1,4 +1,4 @@
-"""The gcloud commands that the launcher uses, and what their answers mean."""
+"""Builds the gcloud commands that the launcher needs, and interprets their output."""
 
 import json
 import math
@@ -15,18 +15,18 @@ from seqtrain.errors import InputError
 
 # Without these, a session to a machine that is gone would wait for hours.
 _KEEP_ALIVE = ("--ssh-flag=-oServerAliveInterval=15", "--ssh-flag=-oServerAliveCountMax=4")
-_MOST_SESSIONS = 32
+_MAX_SESSIONS = 32
 
 _LOST_STATES = {
     *("PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDING", "HIDDEN"),
-    "UNKNOWN",  # follows a repair that failed
+    "UNKNOWN",  # A failed repair leaves this state.
     "MISSING",
 }
 _QUEUED_STATES = {"CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING"}
-_PASSING_ERROR = re.compile(
+_TRANSIENT_ERROR = re.compile(
     r"UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|RESOURCE_EXHAUSTED|HTTPError (429|5)|Connection"
 )
-_REMEDY_OF_LASTING_ERROR = {
+_PERMANENT_ERROR_REMEDIES = {
     "not present in the SSH agent": "Run that ssh-add command, or unset SSH_AUTH_SOCK.",
     "PERMISSION_DENIED|Required '.*' permission": "Ask for that permission, or check --project.",
     "active account selected|Reauthentication": "Run `gcloud auth login`.",
@@ -57,7 +57,7 @@ class Pod:
 
     @property
     def is_gone(self) -> bool:
-        """Whether a job that ran on it has been lost."""
+        """Return whether any job that ran on this pod has been lost."""
         return self.needs_creating or self.is_queued
 
     def __str__(self) -> str:
@@ -80,15 +80,15 @@ class Gcloud:
         return self._command("tpu-vm", "ssh", self._settings.tpu, *flags)
 
     def run_on(self, hosts: Iterable[int], command: str) -> list[CompletedProcess[str]]:
-        """One gcloud for each host: given a list, it can lose the status of a host that failed."""
-        with ThreadPoolExecutor(_MOST_SESSIONS) as pool:
+        """Run gcloud once per host. Given several hosts, it can lose a failed host's status."""
+        with ThreadPoolExecutor(_MAX_SESSIONS) as pool:
             return list(pool.map(run, [self.ssh(host, command) for host in hosts]))
 
     def read_pod(self) -> Pod:
         pod = self._read_node()
         if pod.state != "MISSING":
             return pod
-        # The node may also have come out of the queue between the two questions.
+        # The node may leave the queue between these calls, so it is read a second time.
         return self._read_queue() or self._read_node()
 
     def _read_node(self) -> Pod:
@@ -103,11 +103,11 @@ class Gcloud:
         return Pod(node.get("state", "STATE_UNSPECIFIED"), hosts)
 
     def _read_queue(self) -> Pod | None:
-        """A request that waits has no node yet. Most have the node's name, but they need not."""
+        """Look for a queued request, which has no node yet. It usually has the node's name."""
         for words in (("describe", self._name), ("list",)):
             done = run(self._command("queued-resources", *words, "--format=json"))
             if done.returncode:
-                if _PASSING_ERROR.search(done.stderr):  # creating it anew would lose its place
+                if _TRANSIENT_ERROR.search(done.stderr):  # A new request would lose its place.
                     return Pod("UNREADABLE", detail=done.stderr.strip())
                 continue
             answer = json.loads(done.stdout)
@@ -132,7 +132,7 @@ class Gcloud:
 
 
 def run(command: list[str]) -> CompletedProcess[str]:
-    """In a session of its own, like every gcloud here: Ctrl-C is for the launcher to handle."""
+    """Run gcloud in a new session, so that Ctrl-C reaches only the launcher."""
     return subprocess.run(
         command,
         stdin=subprocess.DEVNULL,
@@ -143,8 +143,8 @@ def run(command: list[str]) -> CompletedProcess[str]:
     )
 
 
-def raise_if_lasting(stderr: str) -> None:
-    """For an error of gcloud's that another try would only repeat."""
-    for pattern, remedy in _REMEDY_OF_LASTING_ERROR.items():
+def raise_if_permanent(stderr: str) -> None:
+    """Raise InputError if gcloud reported an error that a retry would not fix."""
+    for pattern, remedy in _PERMANENT_ERROR_REMEDIES.items():
         if re.search(pattern, stderr):
             raise InputError(f"gcloud failed:\n{stderr.strip()}", remedy)

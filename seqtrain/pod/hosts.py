@@ -10,23 +10,23 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from enum import Enum, auto
+from enum import Enum
 
 from seqtrain.config.pod import PodSettings
 from seqtrain.pod import agent
 from seqtrain.pod.gcloud import Gcloud
 
 AGENT_MISSING = (2, 127)
-"""The exit statuses of a host when it lacks the bundle, or Python."""
+"""A host exits with one of these statuses if it lacks the bundle or Python."""
 
 
 class Disruption(Enum):
-    """How a stage can end without an exit status."""
+    """The ways in which a stage can end without an exit status."""
 
-    PREEMPTED = auto()
-    REBOOTED = auto()
-    UNREACHABLE = auto()
-    NO_SUCH_JOB = auto()
+    PREEMPTED = "the pod is gone"
+    REBOOTED = "a host lost the job"
+    UNREACHABLE = "a host stayed out of reach; a job that had started may still run"
+    NO_SUCH_JOB = "a host has no such job, or no python3"
 
 
 def log(message: str) -> None:
@@ -83,7 +83,7 @@ class HostReader(threading.Thread):
                 return Disruption.UNREACHABLE
 
     def _run_session(self) -> int | Disruption | None:
-        """One ssh session; None if it dropped."""
+        """Run one ssh session, and return the stage's result, or None if the connection dropped."""
         command = f"{self._command} {self._offset}"
         with self._lock:
             if self._disconnected.is_set():
@@ -113,7 +113,7 @@ class HostReader(threading.Thread):
         return results[-1] if results else None
 
     def _handle_report(self, report: bytes) -> int | Disruption | None:
-        """Ignores what a dropped connection cut short; the next session repeats it."""
+        """Ignore a report that a dropped connection cut short. The next session repeats it."""
         if line := re.fullmatch(agent.LINE + rb" (\d+) (\d+) (.*)\n", report):
             offset, length, text = int(line[1]), int(line[2]), line[3]
             # When gcloud reconnects by itself, it replays from where its command started.

@@ -14,14 +14,14 @@ from seqtrain.config.pod import PodSettings
 from seqtrain.errors import GateError, InputError, Interrupted, RunError, SeqtrainError
 from seqtrain.pod.agent import bundle_name
 from seqtrain.pod.bundle import PodJob, write_bundle
-from seqtrain.pod.gcloud import Gcloud, Pod, raise_if_lasting, run
+from seqtrain.pod.gcloud import Gcloud, Pod, raise_if_permanent, run
 from seqtrain.pod.hosts import Disruption, HostReader, agent_command, following, log
 
 _TICK_SECONDS = 0.05
 
 
 class CommandFailed(SeqtrainError):
-    """Passes on the exit status of the command on the hosts."""
+    """The command failed on the hosts. The launcher exits with the same status."""
 
     def __init__(self, status: int) -> None:
         super().__init__(f"the job ended with status {status}.")
@@ -30,12 +30,13 @@ class CommandFailed(SeqtrainError):
 
 class Launcher:
     def __init__(self, settings: PodSettings) -> None:
-        self._settings, self._gcloud, self._job = settings, Gcloud(settings), PodJob.of(settings)
+        self._settings, self._gcloud = settings, Gcloud(settings)
+        self._job = PodJob.from_settings(settings)
         self._signal = 0
-        """Set when the user asks the launcher to stop the job."""
+        """The signal with which the user asked to stop the job, or 0."""
 
     def print_commands(self) -> None:
-        """What `run` would do."""
+        """Print the commands that `run` would execute."""
         settings, gcloud = self._settings, self._gcloud
         print(shlex.join(gcloud.describe()))
         print(shlex.join(gcloud.copy_to_hosts(Path(bundle_name("JOB")))))
@@ -48,7 +49,7 @@ class Launcher:
             print(settings.recreate_command)
 
     def run(self) -> None:
-        """Raises, with the job's exit status, unless it succeeds on every host."""
+        """Run the job. Unless it succeeds on every host, raise an error with its exit status."""
         with ExitStack() as stack:
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, self._request_stop))
@@ -66,7 +67,7 @@ class Launcher:
     def _run_with_restarts(self) -> int | Disruption:
         settings, pod = self._settings, self._gcloud.read_pod()
         if pod.state == "UNREADABLE" or (pod.needs_creating and not settings.recreate_command):
-            raise_if_lasting(pod.detail)
+            raise_if_permanent(pod.detail)
             raise InputError(f"cannot use {settings.tpu}: it is {pod}.")
         result = Disruption.PREEMPTED if pod.needs_creating else self._attempt(settings.attach)
         for restart in range(1, settings.max_restarts + 1):
@@ -83,20 +84,20 @@ class Launcher:
 
     def _remedy(self, result: Disruption) -> str:
         if self._can_restart(result):
-            return f"All {self._settings.max_restarts} restarts (--max-restarts) are used."
+            return f"All {self._settings.max_restarts} restarts (--max-restarts) are used up."
         if result is Disruption.PREEMPTED:
             return "With --recreate-command, the launcher would start over."
         return f"See `seqtrain pod status {self._settings.tpu}`."
 
     def _recreate(self) -> bool:
         pod = self._gcloud.read_pod()
-        if pod.is_queued or pod.state == "UNREADABLE":  # a new request would lose its place
+        if pod.is_queued or pod.state == "UNREADABLE":  # A new request would lose its place.
             return True
         if status := subprocess.run(str(self._settings.recreate_command), shell=True).returncode:
             log(f"--recreate-command failed with exit status {status}")
             self._wait_until(lambda: False, self._settings.poll_interval)
             return False
-        # A pod that was only requested is missing, or still the old one, for a while.
+        # For a while after the request, gcloud may still show the old pod, or none.
         return self._wait_until(
             lambda: not self._gcloud.read_pod().needs_creating, self._settings.timeout
         )
@@ -116,13 +117,13 @@ class Launcher:
                 break
         if result in (0, InputError.exit_status, GateError.exit_status, Disruption.PREEMPTED):
             return result
-        # The hosts of a preempted pod can fail some time before its state says why.
+        # The hosts of a preempted pod can fail some time before its state changes.
         seconds = self._job.grace if self._settings.recreate_command else 0
         gone = self._wait_until(lambda: self._gcloud.read_pod().is_gone, seconds)
         return Disruption.PREEMPTED if gone else result
 
     def _prepare(self, bundle: Path | None) -> Pod | Disruption:
-        """The pod, once it is ready and has the bundle. New hosts take a while to accept ssh."""
+        """Wait until the pod is ready, and upload the bundle. New hosts are slow to accept ssh."""
         settings, logged = self._settings, None
         deadline = time.monotonic() + settings.timeout
         while not self._signal:
@@ -132,11 +133,11 @@ class Launcher:
                     return pod
             elif pod != logged:
                 logged = pod
-                raise_if_lasting(pod.detail)
+                raise_if_permanent(pod.detail)
                 log(f"{settings.tpu} is {pod}")
             if pod.needs_creating:
                 return Disruption.PREEMPTED
-            if pod.is_queued:  # that can take days
+            if pod.is_queued:  # The queue can take days, so it does not count.
                 deadline = time.monotonic() + settings.timeout
             elif time.monotonic() >= deadline:
                 break
@@ -146,13 +147,13 @@ class Launcher:
     def _upload(self, bundle: Path) -> bool:
         done = run(self._gcloud.copy_to_hosts(bundle))
         if done.returncode:
-            raise_if_lasting(done.stderr)
+            raise_if_permanent(done.stderr)
         return _succeeded(done)
 
     def _run_stage(self, job_id: str, stage: str, count: int) -> int | Disruption:
         command = agent_command(job_id, "follow", stage)
         hosts = [HostReader(self._settings, index, command) for index in range(count)]
-        results: dict[int, int | Disruption] = {}  # by host, the earliest first
+        results: dict[int, int | Disruption] = {}  # The hosts' results, in order of arrival.
         stop_at, stopped = float("inf"), False
         with following(hosts):
             while len(results) < count and Disruption.PREEMPTED not in results.values():
@@ -191,7 +192,7 @@ def _succeeded(done: subprocess.CompletedProcess[str]) -> bool:
 
 
 def _root_cause(results: Iterable[int | Disruption]) -> int | Disruption:
-    """The pod's result. When one host fails, the others fail as a consequence."""
+    """Choose the pod's result. When one host fails, the others usually fail because of it."""
     failures = [result for result in results if result != 0]
     causes: list[int | Disruption] = [
         GateError.exit_status,
@@ -204,11 +205,4 @@ def _root_cause(results: Iterable[int | Disruption]) -> int | Disruption:
 
 
 def _describe(result: int | Disruption) -> str:
-    if isinstance(result, int):
-        return f"exit status {result}"
-    return {
-        Disruption.PREEMPTED: "the pod is gone",
-        Disruption.REBOOTED: "a host lost the job",
-        Disruption.NO_SUCH_JOB: "a host has no such job, or no python3",
-        Disruption.UNREACHABLE: "a host stayed out of reach; a job that had started may still run",
-    }[result]
+    return f"exit status {result}" if isinstance(result, int) else result.value

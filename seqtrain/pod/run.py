@@ -1,4 +1,4 @@
-"""From the flags of `seqtrain pod` to a launch, or to one of the actions on a running job."""
+"""The entry point of `seqtrain pod`, which launches a job or acts on one that was launched."""
 
 import shutil
 

@@ -13,7 +13,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from seqtrain import __version__
 from seqtrain.config.data import LanguageOptions
 from seqtrain.config.declarations import declarations, names_in
 from seqtrain.config.effects import Effect
@@ -26,6 +25,7 @@ from seqtrain.preprocess.corpus import TextSize
 from seqtrain.preprocess.directions import find_pairs
 from seqtrain.preprocess.prepare import build_directory
 from seqtrain.preprocess.vocabulary import ModelVocabulary
+from seqtrain.version import __version__
 
 logger = logging.getLogger(__name__)
 

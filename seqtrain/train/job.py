@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from importlib import metadata
 
-from seqtrain import __version__
 from seqtrain.backends.base import Backend, ProcessGroup
 from seqtrain.checkpoint.directory import SaveDirectory
 from seqtrain.checkpoint.files import load_checkpoint
@@ -39,6 +38,7 @@ from seqtrain.train.initial_model import initial_model
 from seqtrain.train.memory import explaining_memory_errors
 from seqtrain.train.state import TrainState
 from seqtrain.train.trainer import Trainer
+from seqtrain.version import __version__
 
 logger = logging.getLogger(__name__)
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from seqtrain.cli import demo
 from seqtrain.cli import demo_corpus as words
 from seqtrain.cli.demo_corpus import Clause, Phrase, sentence, write_corpus
 from tests.support.commands import ROOT, record, seqtrain
@@ -76,7 +77,7 @@ def checkout(tmp_path):
 
 
 def installed(requirement, folder):
-    """The command in a new environment, which borrows this one's packages and has no compiler."""
+    """Install into a new environment that borrows this one's packages and has no compiler."""
     venv.create(folder, symlinks=True)
     packages = Path(sysconfig.get_path("purelib", vars={"base": str(folder)}))
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -93,6 +94,7 @@ def installed(requirement, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_from_a_wheel_and_without_a_compiler_the_demo_learns_german(checkout, tmp_path):
     run(sys.executable, "-m", "build", "--wheel", "--no-isolation", "-o", tmp_path, checkout)
     command = installed(next(tmp_path.glob("*.whl")), tmp_path / "environment")
@@ -109,14 +111,21 @@ def test_from_a_wheel_and_without_a_compiler_the_demo_learns_german(checkout, tm
 
 
 @pytest.mark.slow
-def test_from_a_git_url_the_demo_runs_and_admits_failure(checkout, tmp_path):
+@pytest.mark.extended
+def test_from_a_git_url_the_demo_runs(checkout, tmp_path):
     git = ("git", "-C", checkout, "-c", "user.name=test", "-c", "user.email=test@example.invalid")
     own = {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}
     for step in (["init"], ["add", "."], ["commit", "-m", "Start"]):
         run(*git, *step, env=own)
     command = installed(f"git+{checkout.as_uri()}", tmp_path / "environment")
+    assert "\n0 of 200 unseen" in command("demo", "--max-update", 1, "--seed", 5, status=3)
+
+
+@pytest.mark.slow
+def test_the_demo_follows_its_seed_and_admits_failure(tmp_path, monkeypatch):
+    monkeypatch.setitem(demo._SIZES, "train", 2000)
     kept = tmp_path / "kept"
-    out = command("demo", "--max-update", 1, "--seed", 5, "--output", kept, status=3)
+    out = seqtrain("demo", "--max-update", 1, "--seed", 5, "--output", kept, status=3).out
     assert "\n0 of 200 unseen" in out and "[wrong: " in out
     assert record(kept / "run", "run")[0]["settings"]["seed"] == 5
     write_corpus(tmp_path, {"test": 200}, seed=5)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from seqtrain.cli.main import exit_status_of
+from seqtrain.cli.exit_status import exit_status_of
 from tests.support.commands import child_environment, seqtrain
 
 

@@ -1,4 +1,4 @@
-"""Work for real workers. One launch can run many trainings."""
+"""Training runs with injected faults, for real workers. One launch can run many of them."""
 
 import json
 import os
@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from seqtrain.backends.native import native_backend
 from seqtrain.checkpoint.directory import SaveDirectory
-from seqtrain.cli.main import exit_status_of
+from seqtrain.cli.exit_status import exit_status_of
 from seqtrain.cli.train import main as train
 from seqtrain.cli.train import parse_args, run_worker
 from seqtrain.errors import Interrupted
@@ -31,7 +31,7 @@ from tests.support.plans import plan_of
 class Training:
     flags: list
     fault: object = None
-    """Called with the backend before each of its batches, from the first update on."""
+    """A function that is called with the backend and the batch, before each training batch."""
 
 
 class Observed:
@@ -112,12 +112,12 @@ def launch(trainings, placing_flags):
 
 
 def train_with_fault(fault, words):
-    """`seqtrain train WORDS`, with an injected fault."""
+    """Run `seqtrain train WORDS` with an injected fault."""
     launch([Training(words, fault)], [])
 
 
 def train_with_a_slow_disk(words):
-    """Rank 0 waits for its first save, at the start of its second, while the others train on."""
+    """Rank 0's second save has to wait for its first, while the other workers keep training."""
     delays, wait = iter([0, 2.5]), SaveDirectory.wait
 
     def slow_wait(directory):
@@ -156,7 +156,7 @@ def count_store_calls(words):
 
 
 def notes(save_dir):
-    """What each worker recorded, by rank."""
+    """Return what each worker recorded, by rank."""
     return [json.loads(file.read_text()) for file in sorted(Path(save_dir).glob("notes*.json"))]
 
 
@@ -189,7 +189,7 @@ def receive(number, backend, batch, rank=1):
 
 
 def signal_at_update_3(number, backend, batch):
-    """To rank 1. Update 4 lasts until the heartbeat of rank 0 has seen that, as a real one may."""
+    """Signal rank 1, and make update 4 last until rank 0's heartbeat has seen the request."""
     group = backend.group
     if (group.rank, backend.updates) == (1, 2) and not group.received_signal():
         os.kill(os.getpid(), number)

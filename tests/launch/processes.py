@@ -35,7 +35,7 @@ def is_running(pid):
 
 @contextlib.contextmanager
 def started(*words, **environment):
-    """`python WORDS`, as the first of a new process group, as a shell starts a job."""
+    """Run `python WORDS` as the leader of a new process group, as a shell starts a job."""
     with subprocess.Popen(
         [sys.executable, *map(str, words)],
         stdout=subprocess.PIPE,

@@ -1,18 +1,12 @@
-"""`python -m tests.launch.supervised_tasks TASK FOLDER` supervises two trivial workers."""
+"""Trivial tasks, and a supervisor that runs one of them on two workers."""
 
 import os
-import sys
 import time
 from functools import partial
-from pathlib import Path
 
-from seqtrain.cli.main import exit_status_of
 from seqtrain.errors import GateError, Interrupted, RunError
-from seqtrain.imports import importing
+from seqtrain.launch.supervisor import Supervisor
 from tests.launch.processes import wait_for
-
-with importing("torch"):
-    from seqtrain.launch.supervisor import Supervisor
 
 
 def write_pid(folder, rank):
@@ -27,7 +21,7 @@ def wait_for_signal(folder, rank, supervisor):
 
 def save_at_a_signal(folder, rank, supervisor):
     wait_for_signal(folder, rank, supervisor)
-    time.sleep(0.3)  # long enough for a signal that came twice to end the process
+    time.sleep(0.3)  # A signal that arrived twice would end the process in this time.
     (folder / f"{rank}.saved").touch()
     raise Interrupted(supervisor.received_signal())
 
@@ -70,12 +64,8 @@ def hit_a_bug(folder, rank, supervisor):
     raise KeyError("a bug")
 
 
-def supervise(task, folder):
+def supervise(task, folder, _words):
     with Supervisor(timeout=1.5) as supervisor:
         for rank in range(2):
             supervisor.start(partial(task, folder, rank), rank)
         supervisor.wait(supervisor.address)
-
-
-if __name__ == "__main__":
-    sys.exit(exit_status_of(partial(supervise, globals()[sys.argv[1]], Path(sys.argv[2]))))

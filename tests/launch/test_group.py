@@ -11,7 +11,7 @@ import pytest
 
 from seqtrain.backends.base import SingleProcess
 from seqtrain.errors import GateError, InputError, Interrupted, RunError, SeqtrainError
-from seqtrain.launch.failures import Failure, WorkersLost, error_of_exit
+from seqtrain.launch.failures import Failure, WorkersLost, error_from_exit_code
 from seqtrain.launch.group import StoreGroup
 from seqtrain.launch.rendezvous import Address, announce_failure, connect, serve
 
@@ -22,7 +22,7 @@ def store():
 
 
 def outcomes(store, size, work, *, ranks=None, timeout=30, **group_options):
-    """What each worker returned or raised."""
+    """Run `work` on each worker, and return what each one returned or raised."""
     group_options.setdefault("abort", lambda error: None)
 
     def worker(rank):
@@ -133,33 +133,43 @@ def test_all_workers_of_a_lost_host_are_named_also_to_one_that_is_blocked(store)
     assert aborted[0] == [2, 3]
 
 
-def slow_rank_0(group):
-    time.sleep(2.5 if group.rank == 0 else 0)
-    return group.gather(group.rank)
-
-
 def test_a_slow_rank_0_is_not_taken_for_dead(store):
-    assert outcomes(store, 2, slow_rank_0, timeout=1.5) == [[0, 1]] * 2
+    def work(group):
+        time.sleep(2.5 if group.rank == 0 else 0)
+        return group.gather(group.rank)
+
+    assert outcomes(store, 2, work, timeout=1.5) == [[0, 1]] * 2
 
 
 def test_heartbeat_timeout_limits_a_slow_worker_too(store):
-    for error in outcomes(store, 2, slow_rank_0, timeout=4, stall_timeout=0.5):
+    def work(group):
+        if group.rank == 0:
+            block_until_the_job_fails(group)
+        return group.gather(group.rank)
+
+    for error in outcomes(store, 2, work, timeout=4, straggler_timeout=0.5):
         assert "rank 0 made no progress" in str(error)
 
 
-def work_for(seconds):
-    deadline = time.monotonic() + seconds
+def block_until_the_job_fails(group):
+    group._heartbeat._failed.wait(60)
+
+
+def keep_working(_group):
+    deadline = time.monotonic() + 2.5
     while time.monotonic() < deadline:
         time.sleep(0.003)
         time.sleep(0.003)
 
 
-@pytest.mark.parametrize(("rank_0_does", "is_stuck"), [(time.sleep, True), (work_for, False)])
+@pytest.mark.parametrize(
+    ("rank_0_does", "is_stuck"), [(block_until_the_job_fails, True), (keep_working, False)]
+)
 def test_a_step_is_stuck_only_if_no_worker_moves(store, rank_0_does, is_stuck):
     def work(group):
         with group.may_wait():
             if group.rank == 0:
-                rank_0_does(2.5)
+                rank_0_does(group)
             return group.gather(0)
 
     for outcome in outcomes(store, 2, work, timeout=1.5, collective_timeout=1.2):
@@ -212,7 +222,7 @@ def test_a_last_save_that_fails_is_reported_in_place_of_the_signal(store):
 
 def test_a_worker_that_ends_early_does_not_leave_the_others_waiting(store):
     rank_0, _ = outcomes(store, 2, lambda group: group.rank or group.gather(0))
-    assert "rank 1 ended while the others went on" in str(rank_0)
+    assert "rank 1 ended before the other workers" in str(rank_0)
 
 
 @pytest.mark.parametrize(
@@ -235,5 +245,5 @@ def test_errors_survive_json_and_pickling(error):
     ],
 )
 def test_how_a_process_died_is_named(exit_code, ranks, status, message):
-    error = error_of_exit(exit_code, ranks)
+    error = error_from_exit_code(exit_code, ranks)
     assert error.exit_status == status and str(error).startswith(message)

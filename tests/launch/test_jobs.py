@@ -1,8 +1,8 @@
 """Whole jobs of two processes: how they start, and how they end when something goes wrong."""
 
 import json
-import os
 import signal
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -28,7 +28,7 @@ def usual(data, tmp_path):
 
 
 def alone(data, save_dir, updates):
-    """The losses that two workers must give."""
+    """Train on one worker, and return the losses that two workers must match."""
     seqtrain(
         "train", data, *JOB, "--update-freq", 2, "--max-update", updates, "--save-dir", save_dir
     )
@@ -42,9 +42,9 @@ def last_update(save_dir):
 def test_the_command_starts_its_workers_and_a_signal_to_it_saves(data, usual, tmp_path):
     words = [*usual, "--max-update", 10**6, "--distributed-world-size", 2]
     words += ["--distributed-timeout", 300]
-    with Fork(tmp_path / "out", train, words) as command:
+    with Fork(tmp_path / "out", train, words, spawn_workers=True) as command:
         wait_for(lambda: "num_updates 2" in command.log.read_text() or command.process.exitcode)
-        os.kill(command.process.pid, signal.SIGTERM)
+        command.send_signal(signal.SIGTERM)
         output = command.output(128 + signal.SIGTERM)
     assert output.count("training on 2 cpu") == output.count("stopped by SIGTERM") == 1
     assert "Warning" not in output
@@ -111,17 +111,32 @@ def test_a_worker_that_never_joins_is_logged_and_named(usual, tmp_path, present)
     assert f"rank {1 - present} did not join" in error
 
 
-@pytest.mark.parametrize(
-    ("fault", "lost_rank", "flags"),
-    [("die", 1, []), ("die", 0, ZERO), ("die", 1, FSDP), ("freeze", 1, []), ("freeze", 0, [])],
-)
-def test_a_worker_that_is_lost_at_update_5_is_named(usual, tmp_path, fault, lost_rank, flags):
-    words = [*usual, *flags, "--distributed-timeout", 6]
+@contextmanager
+def losing_a_worker(folder, words, fault, lost_rank):
+    """Start a job that loses a worker at update 5. Leaving the block checks how the job ends."""
+    folder.mkdir(exist_ok=True)
+    words = [*words, "--distributed-timeout", 6, "--save-dir", folder]
     command = partial(train_with_fault, partial(FAULTS[fault], rank=lost_rank))
-    with job(tmp_path, command, words, placed=by_variables, size=2) as forks:
+    with job(folder, command, words, placed=by_variables, size=2) as forks:
+        yield
         output = forks[1 - lost_rank].output(4)
     assert f"error: the worker of rank {lost_rank} " in output and "Traceback" not in output
-    assert len(curve(tmp_path)) == 4
+    assert len(curve(folder)) == 4
+
+
+@pytest.mark.parametrize(("lost_rank", "flags"), [(1, []), (0, ZERO), (1, FSDP)])
+def test_a_worker_that_dies_is_named(usual, tmp_path, lost_rank, flags):
+    with losing_a_worker(tmp_path, [*usual, *flags], "die", lost_rank):
+        pass
+
+
+def test_a_worker_that_freezes_is_named(usual, tmp_path):
+    """Most of the time goes into waiting for the timeout, so the two jobs wait together."""
+    with (
+        losing_a_worker(tmp_path / "first", usual, "freeze", lost_rank=0),
+        losing_a_worker(tmp_path / "second", usual, "freeze", lost_rank=1),
+    ):
+        pass
 
 
 def test_a_stuck_collective_ends_all_workers(usual, tmp_path):

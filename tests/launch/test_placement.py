@@ -51,8 +51,8 @@ def test_torchrun():
 
 def test_rank_0_opens_the_store_unless_torchrun_has():
     rank_0 = TORCHRUN | {"RANK": "0"}
-    assert placed("", rank_0).serves
-    assert not placed("", rank_0 | {"TORCHELASTIC_USE_AGENT_STORE": "True"}).serves
+    assert placed("", rank_0).opens_store
+    assert not placed("", rank_0 | {"TORCHELASTIC_USE_AGENT_STORE": "True"}).opens_store
 
 
 def test_slurm_with_a_task_for_each_gpu():
@@ -62,7 +62,7 @@ def test_slurm_with_a_task_for_each_gpu():
 
 def test_slurm_with_a_task_for_each_host():
     placement = placed("", SLURM | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"})
-    assert (placement.size, placement.ranks, placement.serves) == (8, range(4, 8), False)
+    assert (placement.size, placement.ranks, placement.opens_store) == (8, range(4, 8), False)
 
 
 def wrapped(tasks, task):
@@ -167,7 +167,7 @@ def test_first_host(nodes, first):
         ("--distributed-init-method first:1234", {}, "must be tcp://HOST:PORT"),
         ("--distributed-init-method tcp://first:port", {}, "must be tcp://HOST:PORT"),
         ("--distributed-init-method env://", {}, "lacks WORLD_SIZE"),
-        ("--distributed-world-size 2 --distributed-no-spawn", {}, "nobody to start"),
+        ("--distributed-world-size 2 --distributed-no-spawn", {}, "nothing starts the other"),
         ("--device-id 2", {}, "starts 4 workers"),
         ("--nprocs-per-node 2", TORCHRUN, "has 4 workers on this host"),
         ("", TORCHRUN | {"RANK": "five"}, "RANK is 'five'"),

@@ -1,16 +1,13 @@
-"""Faults that ports and rewrites tend to bring in, and copies of seqtrain that have one.
+"""Patches that plant the faults which ports and rewrites tend to introduce.
 
-None changes a setting, so only the computation can reveal it. Each is a patch.
+None of them changes a setting, so only the computation can reveal it.
 """
 
 import copy
-import shutil
-from pathlib import Path
 from unittest.mock import patch
 
 import torch.distributed as dist
 
-import seqtrain
 from seqtrain.backends.data_parallel import DataParallel
 from seqtrain.config.optim import CriterionOptions
 from seqtrain.ops.mask import AttentionMask
@@ -19,15 +16,6 @@ from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.schedules import Scheduler
 from seqtrain.train.loader import TrainLoader
 from seqtrain.train.metrics import SumLayout
-
-
-def checkout_with(fault, folder):
-    package = folder / fault / "seqtrain"
-    shutil.copytree(Path(seqtrain.__file__).parent, package)
-    shutil.copy(__file__, package / "faults.py")
-    with (package / "train" / "job.py").open("a") as job:  # every worker imports this
-        job.write(f"\nfrom seqtrain import faults\nfaults.{fault}().start()\n")
-    return package.parent
 
 
 def schedule_off_by_one():
@@ -84,7 +72,7 @@ def dropped_last_batch():
 
 
 def untied_embeddings():
-    """As after a move to a device: two tables with the same first values."""
+    """A move to a device can leave two embedding matrices with the same initial values."""
     init = Parameters.__init__
 
     def untied(self, model, *rest, **named):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from seqtrain.parity import layers
+from seqtrain.parity import layers, runs
 from tests.golden.jobs import JOBS, golden
 from tests.parity.jobs import PADDED, XLA_PYTHON, check, needs_xla
 from tests.support.commands import curve, record, seqtrain
@@ -17,17 +17,18 @@ QUICK_COMPILES = (
 )
 
 
-@pytest.mark.parametrize(
-    ("backend", "setup"),
-    [
-        ("cpu", "cpu:2+--probe-layers=3"),
-        pytest.param("xla", "xla:2+--probe-layers=3+--max-compiles=30", marks=needs_xla),
-        # No probe, as it compiles a graph for each tensor that it gathers.
-        pytest.param("spmd", "spmd:2+--max-compiles=30", marks=needs_xla),
-    ],
-)
-def test_100_updates_with_all_dropouts(backend, setup, data, tmp_path, monkeypatch):
+def test_two_cpu_workers(data, tmp_path):
+    assert_100_updates_agree("cpu", "cpu:2+--probe-layers=3", data, tmp_path)
+
+
+@needs_xla
+def test_two_xla_replicas(data, tmp_path, monkeypatch):
     monkeypatch.setenv("XLA_FLAGS", QUICK_COMPILES)
+    assert_100_updates_agree("xla", "xla:2+--probe-layers=3+--max-compiles=30", data, tmp_path)
+
+
+def assert_100_updates_agree(backend, setup, data, tmp_path):
+    """The job has all three dropouts. tests/xla/test_check.py runs it with SPMD."""
     stored = golden("packed")
     across = ["cpu+--probe-layers=3", f"{setup}+--golden={stored}"]
     checked = check(tmp_path, across, data, *JOBS["packed"])
@@ -57,7 +58,9 @@ def test_another_version_of_torch(data, tmp_path):
 
 
 @needs_fairseq
-def test_the_real_fairseq_agrees_unless_it_computes_something_else(data, tmp_path):
+def test_the_real_fairseq_agrees_unless_it_computes_something_else(data, tmp_path, monkeypatch):
+    # Without this, fairseq spends a third of its start in the garbage collector.
+    monkeypatch.setattr(runs, "_RUN_MODULE", f"import gc; gc.disable(); {runs._RUN_MODULE}")
     across = ["cpu", "fairseq", "fairseq+--activation-fn=tanh"]
     words = [*JOBS["padded"], "--encoder-layers=2"]
     checked = check(tmp_path, across, data, *words, status=3)

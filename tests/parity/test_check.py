@@ -12,7 +12,7 @@ import torch
 from seqtrain.config.parity import CheckSettings
 from seqtrain.parity.job import Job
 from tests.parity.jobs import PADDED, check
-from tests.support.commands import child_environment, curve, record, seqtrain
+from tests.support.commands import ROOT, child_environment, curve, record, seqtrain
 
 SHORT = [*PADDED, "--max-update=6"]
 
@@ -69,6 +69,34 @@ def test_cuda_is_reported_and_fails_the_check(data, tmp_path, quick_starts):
     checked = check(tmp_path, ["cuda", "cpu", "cpu+resume"], data, *SHORT, status=3)
     assert [setup["verdict"] for setup in checked.setups] == ["cannot run", "reference", "agrees"]
     assert "0 GPUs are visible" in checked.out
+
+
+@pytest.mark.parametrize(
+    ("device", "variable"),
+    [("xla", "XLA"), ("spmd:2", "XLA"), ("fairseq", "FAIRSEQ")],
+)
+def test_a_variable_names_the_interpreter(
+    data, tmp_path, monkeypatch, quick_starts, device, variable
+):
+    monkeypatch.setenv(f"SEQTRAIN_{variable}_PYTHON", str(tmp_path / "absent"))
+    checked = check(tmp_path, ["cpu", device], data, *SHORT, status=3)
+    assert f"{tmp_path}/absent does not start" in checked.setups[1]["message"]
+
+
+def test_a_checkout_and_its_workers_run_the_checkouts_code(data, tmp_path, monkeypatch):
+    """This holds even if the working directory and PYTHONPATH have another seqtrain."""
+    package = tmp_path / "other" / "seqtrain"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("def work(): print('a worker of the other checkout')")
+    (package / "__main__.py").write_text(
+        "import multiprocessing, seqtrain\n"
+        "worker = multiprocessing.get_context('spawn').Process(target=seqtrain.work)\n"
+        "worker.start(), worker.join(), exit(9)"
+    )
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    checked = check(tmp_path, [f"checkout={package.parent}"] * 2, data, *SHORT, status=3)
+    assert checked.setups[0]["message"] == "exit status 9: a worker of the other checkout"
 
 
 def test_skipping_is_never_called_agreement(data, tmp_path, quick_starts):

@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 
+from seqtrain.metrics.tolerances import DEFAULTS
 from tests.parity.jobs import PADDED
 from tests.support.commands import seqtrain
 
@@ -38,6 +39,14 @@ def test_tensors_are_ranked_by_their_relative_gap(saved, tmp_path):
     assert {tensor["relative"] for tensor in report["tensors"][2:]} == {0}
     assert report["summary"].startswith("2 of ")
     compared(saved, tmp_path, shrink, "--weight-tolerance=0.6", status=0)
+
+
+@pytest.mark.parametrize(("share", "status"), [(0.7, 0), (1.5, 3)])
+def test_a_tensor_may_differ_up_to_the_default_tolerance(saved, tmp_path, share, status):
+    def shrink(model):
+        model[FC1] = model[FC1] * (1 - share * DEFAULTS["fp32"].weights)
+
+    compared(saved, tmp_path, shrink, status=status)
 
 
 @pytest.mark.parametrize(

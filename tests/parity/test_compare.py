@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from seqtrain.config.metrics import ToleranceOptions
 from seqtrain.metrics.curves import Curve, read_curve
 from seqtrain.metrics.points import PackedPoints, Point
-from seqtrain.parity.comparison import aligned, compare_curves
+from seqtrain.metrics.tolerances import DEFAULTS
+from seqtrain.parity.comparison import align, compare_curves
 from tests.metrics.made_up import validation, write_run
 from tests.support.commands import seqtrain, seqtrain_process
 
@@ -22,7 +23,7 @@ def usual(tmp_path):
     return write_run(tmp_path / "usual")
 
 
-def test_a_directory_agrees_with_its_record(usual):
+def test_a_directory_agrees_with_its_metrics_file(usual):
     assert "agree over 10 updates" in seqtrain("compare", usual, usual / "metrics.jsonl").out
 
 
@@ -57,6 +58,20 @@ def test_reports_give_the_first_and_the_largest_gap_and_what_else_differs(tmp_pa
     failures = ElementTree.parse(paths["--junit-xml"]).findall(".//testcase[failure]")
     assert [case.get("name") for case in failures] == ["loss"]
     assert "| loss | differs | update 3 | 0.5 | update 7 |" in paths["--markdown"].read_text()
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "bf16"])
+@pytest.mark.parametrize("quantity", ["loss", "gnorm", "lr"])
+def test_a_gap_passes_up_to_its_default_tolerance(tmp_path, precision, quantity):
+    """The tolerance is absolute for the loss and relative for the others, which agree near 1."""
+
+    def run_with_gap(share):
+        value = 1 + share * getattr(DEFAULTS[precision], quantity)
+        return write_run(tmp_path / str(share), changes={4: {quantity: value}}, precision=precision)
+
+    reference = run_with_gap(0)
+    seqtrain("compare", reference, run_with_gap(0.7))
+    assert f"{quantity} is " in seqtrain("compare", reference, run_with_gap(1.5), status=3).err
 
 
 def test_tolerances_follow_the_coarser_precision_unless_given(tmp_path, usual):
@@ -139,7 +154,7 @@ def test_updates_after_a_logs_last_line_are_mentioned(tmp_path, usual):
     "save",
     [gzip.compress, lambda b: b"\xef\xbb\xbf" + b.replace(b"\n", b"\r\n"), lambda b: b[:-20]],
 )
-def test_a_record_as_people_keep_it(tmp_path, usual, save):
+def test_a_compressed_resaved_or_truncated_metrics_file_is_read(tmp_path, usual, save):
     (tmp_path / "kept").write_bytes(save((usual / "metrics.jsonl").read_bytes()))
     seqtrain("compare", usual, tmp_path / "kept")
 
@@ -172,7 +187,7 @@ def test_refusals(tmp_path, usual):
         assert message in seqtrain("compare", usual, *words, status=2).err
 
 
-def test_comparing_records_imports_no_torch(usual):
+def test_comparing_runs_imports_no_torch(usual):
     imports = seqtrain_process("compare", usual, usual, env={"PYTHONPROFILEIMPORTTIME": "1"}).err
     assert "seqtrain.parity.comparison" in imports
     assert " torch\n" not in imports
@@ -196,7 +211,7 @@ def test_aligned_points_are_the_shortest_spans_that_both_curves_cover(first, sec
         ends = (p.last for p in a.points if p.last >= start)
         if end := next((n for n in ends if covers(a, start, n) and covers(b, start, n)), None):
             expected += [(start, end)] * 2
-    assert [(p.first, p.last) for pair in aligned(a, b) for p in pair] == expected
+    assert [(p.first, p.last) for pair in align(a, b) for p in pair] == expected
 
 
 def test_memory_grows_by_under_150_bytes_for_an_update_of_a_run(tmp_path):

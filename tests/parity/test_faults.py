@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.parity.faults import checkout_with
 from tests.parity.jobs import PACKED, check
+from tests.parity.quick_starts import checkout_with
 from tests.support.commands import record, seqtrain
 
 pytestmark = pytest.mark.slow
@@ -37,7 +37,7 @@ def test_check_and_compare_catch_each_planted_fault(data, tmp_path, quick_starts
     def layer(fault):
         return found[fault]["first_layer"]["kind"], found[fault]["first_layer"]["name"]
 
-    # The rate is wrong at once, while all layers still agree.
+    # The learning rate is wrong at once, while all layers still agree.
     assert first["schedule_off_by_one"] == 1
     assert "lr is" in found["schedule_off_by_one"]["message"]
     assert found["schedule_off_by_one"]["first_layer"] is None

@@ -8,7 +8,7 @@ import pytest
 from seqtrain.metrics.curves import Curve, read_curve
 from seqtrain.metrics.entries import EpochEntry
 from seqtrain.metrics.points import Point
-from seqtrain.parity.plot import MAX_POINTS, _draw_panel, panel_of
+from seqtrain.parity.plot import MAX_POINTS, _draw_panel, make_panel
 from tests.metrics.made_up import metrics, report, start, update, validation, write_run
 from tests.support.commands import seqtrain
 
@@ -27,14 +27,14 @@ def runs(tmp_path_factory):
 
 def test_panels_have_the_runs_metrics(runs):
     curves = [read_curve(str(run)) for run in runs]
-    assert panel_of("lr", curves).lines[0] == [(n, n / 1e4) for n in range(1, 11)]
-    assert panel_of("difference", curves).lines[1][2:4] == [(3, 0), (4, pytest.approx(0.5))]
-    assert panel_of("bleu-time", curves).dots == [[], [(5 / 60, 12.5)]]
+    assert make_panel("lr", curves).lines[0] == [(n, n / 1e4) for n in range(1, 11)]
+    assert make_panel("difference", curves).lines[1][2:4] == [(3, 0), (4, pytest.approx(0.5))]
+    assert make_panel("bleu-time", curves).dots == [[], [(5 / 60, 12.5)]]
 
 
 def test_a_long_run_is_thinned_without_hiding_a_nan():
     points = [Point(n, n, {"loss": math.nan if n == 777 else 1.0}) for n in range(1, 10_001)]
-    (line,) = panel_of("loss", [Curve(name="long", points=points, end=10_000)]).lines
+    (line,) = make_panel("loss", [Curve(name="long", points=points, end=10_000)]).lines
     assert len(line) <= MAX_POINTS and line[-1] == (10_000, 1.0)
     assert sum(math.isnan(loss) for _, loss in line) == 1
 
@@ -47,8 +47,8 @@ def test_any_validation_metric_has_a_panel(tmp_path, source):
     (tmp_path / "log").write_text(printed)
     curves = [read_curve(str(tmp_path / source))]
     for name, y in {"chrf++": 41.5, "ter": 60.25, "hits": 0.5, "extra_lr": 7, "ppl": 4}.items():
-        assert panel_of(name, curves).dots == [[(4, y)]]
-        assert panel_of(f"{name}-time", curves).dots == [[(2, y)]]
+        assert make_panel(name, curves).dots == [[(4, y)]]
+        assert make_panel(f"{name}-time", curves).dots == [[(2, y)]]
     seqtrain("plot", tmp_path / source, "-o", tmp_path / "all.svg")
     texts = set(ElementTree.parse(tmp_path / "all.svg").getroot().itertext())
     assert {"Validation chrF++", "Validation TER", "Validation hits", "validation"} <= texts
@@ -61,7 +61,7 @@ def test_the_opening_updates_do_not_hide_the_gap_to_the_validation_loss():
     validations = [Point(n, n, {"loss": 3.2}) for n in (500, 1000)]
     curve = Curve(name="", points=points, end=1000, validations={"valid": validations})
     axes = Figure().add_subplot()
-    _draw_panel(axes, "loss", panel_of("loss", [curve]))
+    _draw_panel(axes, "loss", make_panel("loss", [curve]))
     bottom, top = axes.get_ylim()
     assert 2.9 < bottom < 3.01 and 3.2 < top < 3.3
     training, validated = axes.lines[:2]

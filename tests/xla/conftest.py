@@ -12,6 +12,6 @@ os.environ.setdefault(
 
 @pytest.fixture(scope="session")
 def common(tmp_path_factory):
-    """A folder that all of pytest's workers share, so that each launch happens once."""
+    """Return a folder that all of pytest's workers share, so that each launch happens once."""
     own = tmp_path_factory.getbasetemp()
     return own.parent if "PYTEST_XDIST_WORKER" in os.environ else own

@@ -1,17 +1,16 @@
-"""Work for replicas that goes wrong. A child process imports it by name."""
+"""Functions that make XLA replicas fail. A child process imports them by name."""
 
 import ctypes
 import os
 import signal
 import sys
 import threading
-from dataclasses import dataclass
 from functools import partial
 from unittest import mock
 
 import torch
 
-from seqtrain.cli.main import exit_status_of
+from seqtrain.cli.exit_status import exit_status_of
 from seqtrain.errors import Interrupted, RunError
 from seqtrain.launch.xla import run_replicas
 from seqtrain.train.job import train
@@ -42,7 +41,7 @@ def die(backend):
 
 
 def replace_handler_as_libtpu_does():
-    """By a fatal one, from C and on any thread."""
+    """Restore the default, fatal handler from C, which works on any thread."""
     ctypes.CDLL(None).signal(signal.SIGTERM, ctypes.c_void_p(signal.SIG_DFL))
 
 
@@ -58,7 +57,7 @@ def train_until_the_group_is_signalled(plan, group_id, backend):
 
 
 def signal_own_process(backend):
-    """As when a scheduler signals the process of one chip, and not the command."""
+    """A scheduler may signal the process of one chip, and not the command."""
     replace_handler_as_libtpu_does()
     backend.group.gather(None)
     if backend.group.rank == 1:
@@ -74,30 +73,16 @@ def record_pid_and_fail(folder, backend):
     threading.Event().wait()
 
 
-@dataclass
-class MissingHosts:
-    """In place of the work. Unpickling it makes the supervised process wait for other hosts."""
-
-    blocked_in: str
-
-    def __reduce__(self):
-        return _block, (self.blocked_in,)
+def run_with_missing_hosts(blocked_in, options):
+    """The named function blocks, as it does when the pod's other hosts never start."""
+    with mock.patch(blocked_in, lambda *_, **__: threading.Event().wait()):
+        run_replicas(None, options)
 
 
-def _block(function):
-    mock.patch(function, lambda *_, **__: threading.Event().wait()).start()
-
-
-class DieBetweenPolls:
-    """In place of `die`. Unpickling it stops the supervised process from polling its forks."""
-
-    def __reduce__(self):
-        return _die_with_no_poll, ()
-
-
-def _die_with_no_poll():
-    mock.patch("seqtrain.launch.xla.POLL_SECONDS", None).start()
-    return die
+def run_without_polling(work, options):
+    """The supervised process looks at its forks only once, after `xmp.spawn` has returned."""
+    with mock.patch("seqtrain.launch.xla.POLL_SECONDS", None):
+        run_replicas(work, options)
 
 
 def signalled_job():

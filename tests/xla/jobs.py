@@ -1,17 +1,19 @@
-"""The jobs that the training tests look at. Each runs once, whichever test first asks for it."""
+"""The jobs that the training tests inspect. Each runs once, when a test first asks for it."""
 
 import random
 import socket
+from contextlib import suppress
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from tests.golden.jobs import JOBS, golden
 from tests.support.commands import TINY_MODEL
 from tests.support.corpora import make_data
 from tests.xla.probe import DROPOUT, NO_DROPOUT, Job, on_xla
 
+LAUNCHES = {"one": 1, "two": 2, "eight": 8, "spmd": 8}
 PAIRS, VALID_PAIRS = 101, 3
-# An epoch is 26 batches: at 8 an update, three full updates and one that is mostly filler.
+# An epoch has 26 batches. With 8 in an update, the fourth update is mostly filler.
 PLAIN = [
     *(*NO_DROPOUT, "--share-all-embeddings", "--input_shapes", "4x16", "--clip-norm", 1),
     *("--lr-scheduler", "inverse_sqrt", "--warmup-updates", 6),
@@ -23,7 +25,7 @@ LENGTHS = [
     *("--encoder-layerdrop", 0.3, "--decoder-layerdrop", 0.3),
     *("--report-accuracy", "--ignore-prefix-size", 1),
 ]
-# The first scale overflows fp16, so the run starts with skips.
+# The first loss scale overflows fp16, so the run starts with skipped steps.
 NUMERICS = [
     *(*NO_DROPOUT, "--input_shapes", "8x16", "--max-update", 20, "--lr", 0.001),
     *("--lr-scheduler", "inverse_sqrt", "--warmup-updates", 6),
@@ -48,7 +50,7 @@ RECIPE = [
     *("--rdrop-alpha", 1, "--store-ema", "--ema-decay", 0.5),
     *("--eval-bleu", "--eval-bleu-args", '{"beam": 2, "max_len_b": 6}'),
 ]
-# Each is added to PLAIN. Those of one precision share the graph of a batch.
+# Each variant is added to PLAIN. Variants with the same precision share the graph of a batch.
 VARIANTS = {
     "sgd": ["--optimizer", "sgd", "--momentum", 0.9, "--weight-decay", 0.01],
     "nag": [
@@ -103,7 +105,7 @@ class Jobs:
         return Job.of(self.root / f"{launch}-{name}", self.data, *flags, model=TINY_MODEL)
 
     def _interrupted(self, launch, workers, updates=20):
-        """The plain job in two starts, the first of which ends in mid-epoch."""
+        """Split the plain job into a run that stops in mid-epoch and one that resumes it."""
         name = f"{launch}-interrupted"
         return {
             "stopped": self.plain(name, workers, "--stop-at-update", 6, updates=updates),
@@ -113,8 +115,8 @@ class Jobs:
     def _golden(self, name, workers):
         """Eight devices each take one of the eight rows of an update's two batches."""
         sizes = ("--input_shapes", "1x24") if workers == 8 else ("--update-freq", 2 // workers)
-        flags = *sizes, "--golden", golden("packed"), "--no-save"
-        return Job.of(self.root / name, self.golden_data, *JOBS["packed"], *flags, model=[])
+        flags = *JOBS["packed"], *sizes, "--golden", golden("packed"), "--no-save"
+        return Job.of(self.root / name, self.golden_data, *flags, model=[], counts_updates=False)
 
     def _lengths(self, name):
         return Job.of(self.root / name, self.long_data, *LENGTHS)
@@ -142,20 +144,26 @@ class Jobs:
             return job.on_cpu()
 
     def launch(self, name):
-        """The jobs of one launch, by name."""
+        """Return the jobs of one launch, by name.
+
+        If another of pytest's workers is running it, this one runs other launches meanwhile.
+        """
+        for candidate in (name, *LAUNCHES):
+            with suppress(Timeout), self._lock(candidate).acquire(blocking=False):
+                jobs = self._launch(candidate)
+                if candidate == name:
+                    return jobs
         with self._lock(name):
-            failed = self.root / f"{name}.failed"
-            assert not failed.exists(), "this launch failed in an earlier test"
-            failed.touch()
-            launches = {
-                "one": self._one,
-                "two": self._two,
-                "eight": self._eight,
-                "spmd": self._spmd,
-            }
-            jobs = launches[name]()
-            failed.unlink()
-            return jobs
+            return self._launch(name)
+
+    def _launch(self, name):
+        failed = self.root / f"{name}.failed"
+        assert not failed.exists(), f"the launch {name} failed in an earlier test"
+        failed.touch()
+        launches = {"one": self._one, "two": self._two, "eight": self._eight, "spmd": self._spmd}
+        jobs = launches[name]()
+        failed.unlink()
+        return jobs
 
     def _one(self):
         jobs = {
@@ -178,7 +186,6 @@ class Jobs:
             "numerics": self._numerics("two-numerics", 2),
             "recipe": self._recipe("two-recipe", 2),
             **self._interrupted("two", 2),
-            "golden": self._golden("two-golden", 2),
         }
         # With a port of their own, the replicas find each other as those of a pod do.
         with socket.create_server(("127.0.0.1", 0)) as listener:

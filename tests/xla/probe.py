@@ -16,13 +16,14 @@ import torch
 
 from seqtrain.launch.xla import run_replicas
 from seqtrain.train.job import train
+from tests.launch.forks import call_in_fork
 from tests.support.commands import TINY, curve, record, seqtrain
 from tests.support.plans import plan_of
 
 QUIET = ["--log-interval", "1000", "--no-epoch-checkpoints"]
 NO_DROPOUT = ["--dropout", "0"]
 DROPOUT = ["--dropout", "0.2", "--attention-dropout", "0.1", "--activation-dropout", "0.1"]
-OURS = ("done", "notes-*")
+TEST_FILES = ("done", "notes-*")
 COLLECTIVES = ("all-reduce(", "all-gather(", "reduce-scatter(", "all-to-all(")
 
 
@@ -30,10 +31,13 @@ COLLECTIVES = ("all-reduce(", "all-gather(", "reduce-scatter(", "all-to-all(")
 class Job:
     folder: Path
     flags: list
+    counts_updates: bool = True
+    """Whether Spy reads the counters after each update, which makes all replicas wait twice."""
 
     @classmethod
-    def of(cls, folder, data, *flags, model=TINY):
-        return cls(folder, [str(w) for w in (data, *model, *QUIET, *flags, "--save-dir", folder)])
+    def of(cls, folder, data, *flags, model=TINY, counts_updates=True):
+        words = data, *model, *QUIET, *flags, "--save-dir", folder
+        return cls(folder, list(map(str, words)), counts_updates)
 
     def on_cpu(self):
         if not (done := self.folder / "done").exists():
@@ -44,7 +48,7 @@ class Job:
     def after(self, earlier):
         """Start from a copy of another job's folder."""
         if not self.folder.exists():
-            shutil.copytree(earlier.folder, self.folder, ignore=shutil.ignore_patterns(*OURS))
+            shutil.copytree(earlier.folder, self.folder, ignore=shutil.ignore_patterns(*TEST_FILES))
         return self
 
     def curve(self, key="loss"):
@@ -59,22 +63,23 @@ class Job:
 
     @property
     def notes(self):
-        """What each worker's Spy saw, by rank."""
+        """Return the notes of each worker's Spy, by rank."""
         return [json.loads(path.read_text()) for path in sorted(self.folder.glob("notes-*.json"))]
 
 
 def on_xla(jobs, *device_flags):
-    """One launch trains them in turn, since starting torch_xla takes seconds."""
+    """Train the jobs one after another in a single launch, so that they share compiled graphs."""
     waiting = [job for job in jobs.values() if not job.notes]
     plans = [plan_of(*job.flags, *device_flags) for job in waiting]
     if plans:
-        run_replicas(partial(_train_each, plans), plans[0].config.distributed)
+        work = partial(_train_each, list(zip(waiting, plans, strict=True)))
+        call_in_fork(run_replicas, work, plans[0].config.distributed)
     return jobs
 
 
 def _train_each(jobs, backend):
-    for plan in jobs:
-        spy = Spy(backend)
+    for job, plan in jobs:
+        spy = Spy(backend, job.counts_updates)
         backend.group.gather(None)
         known, compiled = counters("aten::"), backend.compilations()
         backend.group.gather(None)
@@ -89,9 +94,7 @@ def _train_each(jobs, backend):
             notes["tpu_sum"] = spy.sum_as_on_a_tpu()
         if backend.name == "spmd":
             notes["host_sum"] = backend._mesh.sum_over_hosts(torch.tensor([3.0, 4.0])).tolist()
-        Path(plan.settings.save_dir, f"notes-{backend.group.rank}.json").write_text(
-            json.dumps(notes)
-        )
+        (job.folder / f"notes-{backend.group.rank}.json").write_text(json.dumps(notes))
         del spy
         gc.collect()  # a sum that still waits in an old job's tensors would join the next graph
 
@@ -100,7 +103,7 @@ _compiled, _patching = threading.local(), threading.Lock()
 
 
 def compiled_graphs():
-    """A new list, which gets the HLO of each step that this thread compiles for replay."""
+    """Return a new list that collects the HLO of each step that this thread compiles."""
     from torch_xla import _XLAC
 
     from seqtrain.backends.xla import runtime
@@ -123,9 +126,9 @@ def counters(prefix):
 
 
 def unfit_for_a_tpu(graph):
-    """The lines that make a 64-bit array, or gather single elements along an axis of a matrix.
+    """Find the lines that make a 64-bit array, or gather single elements of a matrix.
 
-    The second is what torch's `gather` becomes here. For a TPU it becomes a dense comparison.
+    torch's `gather` becomes the second kind here. For a TPU it becomes a dense comparison.
     """
     return re.findall(r".* = [suf]64\[\d.*|.* gather\(.*collapsed_slice_dims=\{0,1.*", graph)
 
@@ -147,9 +150,10 @@ class Compiled(Exception):
 class Spy:
     """A backend that passes every call on, and takes notes at each step that it marks."""
 
-    def __init__(self, backend):
+    def __init__(self, backend, counts_updates):
         import torch_xla.debug.metrics
 
+        self._counts_updates = counts_updates
         self._backend, self._metrics = backend, torch_xla.debug.metrics
         self._params = self._pending = None
         self._states, self._updates, self._graphs = [], [], {}
@@ -186,14 +190,14 @@ class Spy:
         if kind and kind not in self._graphs:
             self._graphs[kind] = {**describe(self._compiled[-1]), "first_after": len(self._updates)}
         self._backend.mark_step()
-        if kind == "update":
+        if kind == "update" and self._counts_updates:
             self.group.gather(None)  # the counters are the process's, so no replica may run ahead
             calls = sum(counters("xla::").values())
             self._updates.append({"reads": self._count("TransferFromDeviceTime"), "calls": calls})
             self.group.gather(None)
 
     def sum_as_on_a_tpu(self):
-        """Compiled and then dropped, as the CPU device cannot run it."""
+        """Compile the all-reduce that a TPU would use. The CPU device cannot run it."""
         from seqtrain.backends.xla import replay, runtime
 
         group = self._backend.group

@@ -6,6 +6,7 @@ import signal
 import pytest
 import torch
 
+from tests.launch.forks import seqtrain_fork
 from tests.launch.processes import output_of, started
 from tests.support.commands import ROOT, TINY, curve, record, seqtrain
 
@@ -37,8 +38,8 @@ def test_a_signalled_job_saves_resumes_and_fails_its_gate(data, tmp_path):
     assert "Warning" not in first and "Traceback" not in first
 
     end = "--max-update", stopped + 3
-    with started(*command, *end, "--target_train_loss", 0.01, "--target_valid_loss", 99) as process:
-        second = output_of(process, 3)
+    gates = "--target_train_loss", 0.01, "--target_valid_loss", 99
+    second = seqtrain_fork(tmp_path / "log", "train", *command[1:], *end, *gates, status=3)
     assert "0.01" in second and record(run, "result")[-1]["status"] == 3
 
     seqtrain("train", *job, *end, "--cpu", "--update-freq", 2, "--save-dir", tmp_path / "cpu")

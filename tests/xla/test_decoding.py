@@ -1,48 +1,16 @@
 """Decoding on the XLA device: the CPU's results, from few graphs, with no fallback to the host."""
 
 import json
-import subprocess
-import sys
+import os
 
 import pytest
+from filelock import FileLock
 
 import seqtrain
-from tests.support.commands import child_environment
+from tests.launch.forks import call_in_fork
 from tests.support.decoding import PRE_NORM, lively_checkpoint, random_lines, word_vocabulary
-
-# In a process of its own, because a process can set up XLA's devices only once.
-SCRIPT = """
-import json, sys
-import seqtrain
 from tests.xla.probe import compiled_graphs, counters, unfit_for_a_tpu
 
-path, cases, inputs = json.load(sys.stdin)
-for options in cases:
-    translator = seqtrain.load(path, tpu=True, **options)
-    import torch_xla.debug.metrics as metrics
-
-    def count(metric):
-        return (metrics.metric_data(metric) or [0])[0]
-
-    def compilations():
-        return count("CompileTime")
-
-    found, counts, graphs = [], [compilations()], compiled_graphs()
-    for lines in inputs:
-        found += [[t.text, t.score] for best in translator.nbest(lines) for t in best]
-        counts.append(compilations())
-    notes = {"found": found, "compilations": counts, "fallbacks": list(counters("aten::"))}
-    notes["unfit"] = [line for graph in graphs for line in unfit_for_a_tpu(graph)]
-
-    def work():
-        calls = sum(counters("xla::").values())
-        return count("ExecuteTime"), count("TransferFromDeviceTime"), calls
-
-    before = work()
-    list(translator.nbest(inputs[-1][2:]))  # three batches of the last shape
-    notes["work"] = [after - first for first, after in zip(before, work())]
-    print(json.dumps(notes))
-"""
 COMMON = {"batch_size": 4, "beam": 3, "nbest": 3, "max_len_b": 8}
 REPLAYED = {
     "beam": COMMON,
@@ -75,18 +43,42 @@ def checkpoint(tmp_path_factory):
     return lively_checkpoint(folder / "m.pt", word_vocabulary(300), **options)
 
 
+def decode_on_xla(checkpoint, options):
+    translator = seqtrain.load(checkpoint, tpu=True, **options)
+    from torch_xla.debug import metrics
+
+    def count(metric):
+        return (metrics.metric_data(metric) or [0])[0]
+
+    def work():
+        calls = sum(counters("xla::").values())
+        return count("ExecuteTime"), count("TransferFromDeviceTime"), calls
+
+    found, counts, graphs = [], [count("CompileTime")], compiled_graphs()
+    for lines in INPUTS:
+        found += [[t.text, t.score] for best in translator.nbest(lines) for t in best]
+        counts.append(count("CompileTime"))
+    notes = {"found": found, "compilations": counts, "fallbacks": list(counters("aten::"))}
+    notes["unfit"] = [line for graph in graphs for line in unfit_for_a_tpu(graph)]
+    before = work()
+    list(translator.nbest(INPUTS[-1][2:]))  # These are three batches of the last shape.
+    notes["work"] = [after - first for first, after in zip(before, work(), strict=True)]
+    return notes
+
+
+def decode_all_cases(checkpoint):
+    os.chdir(checkpoint.parent)
+    return {case: decode_on_xla(checkpoint, options) for case, options in CASES.items()}
+
+
 @pytest.fixture(scope="module")
-def on_xla(checkpoint):
-    done = subprocess.run(
-        [sys.executable, "-c", SCRIPT],
-        input=json.dumps([str(checkpoint), list(CASES.values()), INPUTS]),
-        env=child_environment(PJRT_DEVICE="CPU"),
-        cwd=checkpoint.parent,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return dict(zip(CASES, map(json.loads, done.stdout.splitlines()), strict=True))
+def on_xla(checkpoint, common):
+    """One process decodes for all of pytest's workers. It can set up XLA's devices only once."""
+    notes = common / "decoding.json"
+    with FileLock(common / "decoding.lock"):
+        if not notes.exists():
+            notes.write_text(json.dumps(call_in_fork(decode_all_cases, checkpoint)))
+    return json.loads(notes.read_text())
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case != "bf16"])

@@ -1,4 +1,4 @@
-"""What is settled before the runtime starts."""
+"""The checks and the environment variables that come before the XLA runtime starts."""
 
 import ctypes
 import socket
@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from seqtrain import load
 from seqtrain.backends.xla import environment
 from seqtrain.config.devices import environment_asks_for_bf16
 from seqtrain.errors import InputError
 from seqtrain.launch.rendezvous import connect
-from seqtrain.launch.xla_replica import agree_on_store, own_address
-from tests.launch.processes import output_of, started
+from seqtrain.launch.xla_replica import agree_on_store, host_address
+from tests.launch.forks import call_in_fork
 from tests.stored.test_version_1 import CHECKPOINT
 from tests.support.commands import TINY, seqtrain
 
@@ -122,15 +123,15 @@ def test_a_host_name_that_means_loopback_is_refused_on_a_pod(monkeypatch):
     monkeypatch.delenv("SEQTRAIN_HOST_ADDRESS", raising=False)
     monkeypatch.setattr(socket, "gethostbyname", lambda name: "127.0.1.1")
     with pytest.raises(InputError, match="SEQTRAIN_HOST_ADDRESS"):
-        own_address()
+        host_address()
+
+
+def decoding_dtype(fp16):
+    translator = load(CHECKPOINT, tpu=True, fp16=fp16)
+    return translator._pipeline(None, None).generator.models[0].output_weight.dtype
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fp16", "expected"), [(False, "torch.bfloat16"), (True, "torch.float16")])
+@pytest.mark.parametrize(("fp16", "expected"), [(False, torch.bfloat16), (True, torch.float16)])
 def test_decoding_reads_the_bf16_variable_unless_fp16_is_given(fp16, expected):
-    code = (
-        f"import seqtrain; translator = seqtrain.load({str(CHECKPOINT)!r}, tpu=True, fp16={fp16});"
-        "print(translator._pipeline(None, None).generator.models[0].output_weight.dtype)"
-    )
-    with started("-c", code, XLA_USE_BF16=1, PJRT_DEVICE="CPU") as process:
-        assert expected in output_of(process, 0).splitlines()
+    assert call_in_fork(decoding_dtype, fp16, XLA_USE_BF16=1) == expected

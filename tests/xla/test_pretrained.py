@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.support.commands import seqtrain, seqtrain_process
+from tests.launch.forks import call_in_fork
+from tests.support.commands import seqtrain
 from tests.support.decoding import assert_same_lines
 from tests.xla.probe import Job, on_xla
 
@@ -23,5 +24,5 @@ def test_training_and_decoding_follow_the_cpu(data, tmp_path):
     assert xla.notes[0]["fallbacks"] == xla.notes[0]["unfit"] == []
 
     search = "generate", data, "--path", xla.checkpoint, "--beam", 2, "--max-len-b", 5
-    found = seqtrain_process(*search, "--tpu").out
+    found = call_in_fork(seqtrain, *search, "--tpu").out
     assert_same_lines(found, seqtrain(*search, "--cpu").out, same_order=False)

@@ -1,10 +1,8 @@
 """A captured step on XLA, in the cases where a replay could go stale or must not happen."""
 
 import logging
-import multiprocessing
 import os
 import re
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -13,6 +11,7 @@ import torch
 
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.launch.start import single_backend
+from tests.launch.forks import forked_pool
 from tests.xla.probe import compiled_graphs, unfit_for_a_tpu
 
 pytestmark = pytest.mark.slow
@@ -88,7 +87,7 @@ def a_constant_is_not_taken_for_state_that_was_overwritten():
 
 
 def state_is_updated_without_a_copy():
-    """Read from what the compiler has made of the graph."""
+    """This reads the graph that the compiler dumps after its optimisations."""
     total = Total()
     from seqtrain.backends.xla.stacks import StackedParameter, StackMember
 
@@ -128,7 +127,7 @@ def a_step_that_reads_the_device_is_traced_each_time():
     assert "reads from the device" in warned(run)
 
 
-def so_is_one_with_state_out_of_reach():
+def a_step_with_unreachable_state_is_traced_each_time():
     def run():
         total = Total("add_from_elsewhere")
         for factor, expected in ((1, 2), (10, 22)):
@@ -138,7 +137,7 @@ def so_is_one_with_state_out_of_reach():
     assert "neither an argument" in warned(run)
 
 
-def so_is_any_where_torch_xla_lacks_a_call():
+def every_step_is_traced_if_torch_xla_lacks_a_call():
     def run():
         total = Total()
         assert total(1, 2, 3) == [2, 6, 12] and total.traces == 3
@@ -166,10 +165,7 @@ def the_check_of_graphs_finds_int64_and_gather():
 def xla_process(tmp_path_factory):
     """A process can set up XLA's devices only once."""
     flags = f"{os.environ['XLA_FLAGS']} --xla_dump_to={tmp_path_factory.mktemp('graphs')}"
-    with (
-        mock.patch.dict(os.environ, XLA_FLAGS=flags),
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-    ):
+    with forked_pool(XLA_FLAGS=flags) as pool:
         yield pool
 
 
@@ -183,8 +179,8 @@ def xla_process(tmp_path_factory):
         state_is_updated_without_a_copy,
         a_constant_is_not_taken_for_state_that_was_overwritten,
         a_step_that_reads_the_device_is_traced_each_time,
-        so_is_one_with_state_out_of_reach,
-        so_is_any_where_torch_xla_lacks_a_call,
+        a_step_with_unreachable_state_is_traced_each_time,
+        every_step_is_traced_if_torch_xla_lacks_a_call,
         the_check_of_graphs_finds_int64_and_gather,
     ],
 )

@@ -2,14 +2,13 @@
 
 import pytest
 
-from tests.launch.processes import output_of, started
+from tests.launch.forks import seqtrain_fork
 
 pytestmark = pytest.mark.slow
 
 
-def test_the_device_agrees_with_the_cpu():
-    with started("-m", "seqtrain", "selftest", "--tpu") as process:
-        output = output_of(process, 0)
+def test_the_device_agrees_with_the_cpu(tmp_path):
+    output = seqtrain_fork(tmp_path / "log", "selftest", "--tpu")
     lines = output.splitlines()
     topics = ["device", "versions", *["operation"] * 6, "short", "speed"]
     assert [line.split()[0] for line in lines] == topics, output

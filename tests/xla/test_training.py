@@ -11,12 +11,11 @@ import torch
 
 from seqtrain.checkpoint.files import load_checkpoint
 from tests.support.commands import child_environment
-from tests.xla.jobs import PAIRS, VALID_PAIRS, Jobs
+from tests.xla.jobs import LAUNCHES, PAIRS, VALID_PAIRS, Jobs
 from tests.xla.probe import Job
 
 pytestmark = pytest.mark.slow
 
-LAUNCHES = {"one": 1, "two": 2, "eight": 8, "spmd": 8}
 RUNS = [
     ("one", "plain"),
     ("one", "lengths"),
@@ -56,7 +55,7 @@ def test_the_curve_is_the_cpus(jobs, launch, name):
     job, reference = jobs.launch(launch)[name], jobs.cpu(name)
     assert len(job.curve()) == (8 if launch == "eight" else len(reference.curve()))
     assert_same_curve(job, reference, TOLERANCES.get(name, 1e-3))
-    (run,) = job.record("run")  # so one worker wrote
+    (run,) = job.record("run")  # Only one worker writes the metrics file.
     assert run["backend"] == ("spmd" if launch == "spmd" else "xla")
     assert run["world_size"] == LAUNCHES[launch]
 
@@ -90,7 +89,7 @@ def test_a_steady_update_traces_nothing(jobs, launch, name):
     """One trace of a single layer's batch takes over 500 calls, and `deep` has twelve layers."""
     for notes in jobs.launch(launch)[name].notes:
         updates = pairwise(zip(notes["reads"], notes["calls"], strict=True))
-        # Those that no validation or save came before. The counters are the process's.
+        # Skip the updates that follow a validation or a save. The counters are per process.
         calls = [after - before for (reads, before), (same, after) in updates if reads == same]
         assert len(calls) >= 3 and max(calls) <= 100
 
@@ -110,8 +109,9 @@ def test_a_resumed_run_is_the_uninterrupted_one_bit_for_bit(jobs, launch):
     torch.testing.assert_close(ours.optimizer.tensors, expected.optimizer.tensors, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("launch", LAUNCHES)
+@pytest.mark.parametrize("launch", ["one", "eight", "spmd"])
 def test_the_curve_is_the_golden_one(jobs, launch):
+    """tests/parity/test_backends.py runs this job, with the same gate, on two replicas."""
     job = jobs.launch(launch)["golden"]
     (gate,) = job.record("result")[0]["gates"]
     assert (gate["gate"], gate["passed"], len(job.curve())) == ("golden", True, 100)
@@ -127,7 +127,7 @@ def test_one_shape_takes_few_graphs_and_they_reuse_their_buffers(jobs):
 
 
 def test_a_deeper_model_adds_only_its_weights_to_what_an_update_hands_back(jobs):
-    """The host's time goes with that number."""
+    """The host's time per update grows with the number of outputs."""
     deep, plain = (jobs.launch("one")[name].notes[0] for name in ("deep", "plain"))
     assert deep["trained"] > 250 and deep["stacks"] == plain["stacks"]
     others = [sum(g["outputs"] for g in n["graphs"].values()) - n["trained"] for n in (deep, plain)]
@@ -178,7 +178,7 @@ def test_spmd_keeps_the_moving_average_of_its_sharded_masters(jobs):
     both = jobs.launch("spmd")["masters"], jobs.cpu("masters")
     ours, expected = (load_checkpoint(str(job.checkpoint)) for job in both)
     name = "decoder.layers.0.fc1.weight"
-    lag, expected_lag = (each.ema[name] - each.model[name] for each in (ours, expected))
+    lag, expected_lag = (saved.ema[name] - saved.model[name] for saved in (ours, expected))
     assert (lag - expected_lag).norm() < 0.2 * expected_lag.norm()
 
 

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from tests.launch.pod import AWAIT_GO, RECREATE, ROOT, lines_of
 from tests.launch.processes import wait_for
+from tests.pod.stand_in import AWAIT_GO, RECREATE, ROOT, lines_of
 
 pytestmark = pytest.mark.slow
 
@@ -227,4 +227,4 @@ def test_only_a_queue_that_may_hold_the_pod_prevents_creating_it(pod, error, sta
 )
 def test_bad_flags_are_refused(pod, flags):
     pod.run("true", *flags, status=2)
-    assert flags[0] in pod.err and not pod.lines("calls")
+    assert pod.err.startswith("error: ") and flags[0] in pod.err and not pod.lines("calls")

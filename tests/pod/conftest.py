@@ -1,6 +1,6 @@
 import pytest
 
-from tests.launch.pod import StandInPod
+from tests.pod.stand_in import StandInPod
 
 
 @pytest.fixture

@@ -4,14 +4,14 @@ import re
 
 import pytest
 
-from tests.launch.pod import AWAIT_GO, lines_of
+from tests.pod.stand_in import AWAIT_GO, lines_of
 from tests.support.commands import seqtrain
 
 SAVES = f"exec 2>&-; trap 'echo saved; exit 143' TERM; echo begun; {AWAIT_GO}; echo ended"
 
 
 def abandoned_job(pod, *flags, lines=2):
-    """The name of a job that runs on, although its launcher has died."""
+    """Start a job, kill its launcher, and return the job's name."""
     with pod.start(SAVES, *flags) as launcher:
         job = launcher.stderr.readline().split()[-1]
         assert all(launcher.stdout.readline() for _ in range(lines))

@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 LAUNCHER = [sys.executable, "-S", ROOT / "scripts" / "launch_tpu_pod"]  # -S: no site-packages
 RECREATE = 'rm -rf "$POD"/host*; echo x >> "$POD/recreated"; echo READY > "$POD/state"'
-# Bounded, so that a failing test leaves nothing running.
+# The loop is bounded, so that a failing test leaves nothing running.
 AWAIT_GO = 'for i in $(seq 600); do [ -e "$POD/go" ] && break; sleep 0.05; done'
 
 
@@ -62,7 +62,7 @@ class StandInPod:
         return self.output(self.begin(action, *flags), status)
 
     def set(self, name, text=""):
-        """One of the files that steer the stand-in."""
+        """Write one of the files that control the stand-in."""
         (self.folder / "new").write_text(str(text))
         (self.folder / "new").replace(self.folder / name)
 

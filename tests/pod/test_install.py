@@ -8,7 +8,7 @@ from importlib import metadata
 import pytest
 from packaging.requirements import Requirement
 
-from tests.launch.pod import ROOT, lines_of
+from tests.pod.stand_in import ROOT, lines_of
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +38,7 @@ def declared(folder):
     )
 
 
+@pytest.mark.extended
 def test_an_installed_copy_installs_itself_and_train_tpu_py_runs(pod):
     pod.set("hosts", 1)
     site, own = pod.folder / "host0/seqtrain-pod/site", pod.folder / "own"
