@@ -164,6 +164,7 @@ def test_each_reset_drops_its_own_part(data, run, flag, expected):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_short_soak():
     done = subprocess.run(
         [sys.executable, ROOT / "scripts/soak", "10"], capture_output=True, text=True

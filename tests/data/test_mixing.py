@@ -192,7 +192,7 @@ def test_what_cannot_be_mixed_is_refused(flags, message):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--sampling-method uniform --sampling-temperature 5", "use --sampling-method temp"),
+        ("--sampling-method uniform --sampling-temperature 5", "needs --sampling-method temp"),
         ("--sampling-method concat --virtual-data-size 9", "temperature or uniform"),
         ("--sampling-weights-from-file w --sampling-method uniform", "exclude each other"),
         ("""--sampling-weights '{"en-de": 1}'""", "weight of en-fr is missing"),

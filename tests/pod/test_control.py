@@ -88,8 +88,8 @@ def test_a_pod_without_a_job_or_a_node(pod, monkeypatch):
         ("pod status", "before the name"),
         ("pod ls -- -l", "before the name"),
         ("stop pod -- ls", "runs no command"),
-        ("stop pod --dry-run", "--dry-run means nothing with stop"),
-        ("status pod --follow", "only with `seqtrain pod logs`"),
+        ("stop pod --dry-run", "--dry-run needs a command to run"),
+        ("status pod --follow", "needs `seqtrain pod logs`"),
         ("pod --internal-ip --tunnel-through-iap -- ls", "exclude each other"),
     ],
 )

@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import shutil
+import statistics
 
 import pytest
 import torch
@@ -14,13 +15,15 @@ from seqtrain.train.job import build_trainer
 from tests.support.commands import ROOT, TINY, curve, record, seqtrain, seqtrain_process
 from tests.support.plans import plan_of
 
-EXAMPLE = re.search(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S)[1]
+_, TASK, CRITERION = re.findall(
+    r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.S
+)
 
 
 @pytest.mark.slow
 def test_a_criterion_is_one_new_file(data, tmp_path, monkeypatch):
     package = shutil.copytree(ROOT / "seqtrain", tmp_path / "seqtrain")
-    (package / "train/criterions/with_accuracy.py").write_text(EXAMPLE)
+    (package / "train/criterions/with_accuracy.py").write_text(CRITERION)
     job = "train", data, *TINY, "--cpu", "--max-tokens", 256, "--max-epoch", 2
     seqtrain(*job, "--save-dir", tmp_path / "built-in")
     monkeypatch.chdir(tmp_path)
@@ -38,6 +41,20 @@ def test_a_criterion_is_one_new_file(data, tmp_path, monkeypatch):
     assert "gate --target-at-least accuracy passed" in log
     smoothed = "--criterion", "with_accuracy", "--label-smoothing", 0.1
     assert "--label-smoothing means nothing" in seqtrain_process(*job, *smoothed, status=2).err
+
+
+@pytest.mark.slow
+def test_a_task_is_one_new_file_and_its_model_decodes(data, tmp_path, monkeypatch):
+    package = shutil.copytree(ROOT / "seqtrain", tmp_path / "seqtrain")
+    (package / "data/tasks/short_first.py").write_text(TASK)
+    monkeypatch.chdir(tmp_path)
+    job = "train", data, *TINY, "--cpu", "--max-tokens", 256, "--max-epoch", 2
+    seqtrain_process(*job, "--task", "short_first", "--save-dir", "run")
+    lengths = [len(line.split()) for line in (data.parent / "train.src").read_text().splitlines()]
+    short = sum(length <= statistics.median(lengths) for length in lengths)
+    assert [epoch["nsentences"] for epoch in record("run", "epoch")] == [short, 200]
+    translate = "translate", "--path", "run", "--cpu", "--max-len-b", 3
+    assert len(seqtrain_process(*translate, stdin=b"w1 w2\n").out.splitlines()) == 1
 
 
 def trainer_for(data, folder, *flags, callbacks=()):

@@ -65,7 +65,7 @@ def test_a_new_language_gets_characters_pieces_and_a_token(family, pretrained, t
                 new_rows[word], mean(processor.encode(word[1:], out_type=str))
             )
         torch.testing.assert_close(new_rows["ж"], mean(old_rows))
-        if old.shared.languages:
+        if old.languages:
             token = new.languages.token(target)
             torch.testing.assert_close(new_rows[token], mean(old.languages.symbols))
 
