@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 
+from seqtrain import parse_args
 from seqtrain.launch.xla import run_replicas
 from seqtrain.train.job import train
 from tests.launch.forks import call_in_fork
@@ -70,15 +71,15 @@ class Job:
 def on_xla(jobs, *device_flags):
     """Train the jobs one after another in a single launch, so that they share compiled graphs."""
     waiting = [job for job in jobs.values() if not job.notes]
-    plans = [plan_of(*job.flags, *device_flags) for job in waiting]
-    if plans:
-        work = partial(_train_each, list(zip(waiting, plans, strict=True)))
-        call_in_fork(run_replicas, work, plans[0].config.distributed)
+    if waiting:
+        options = parse_args([str(word) for word in (*waiting[0].flags, *device_flags)])
+        call_in_fork(run_replicas, partial(_train_each, waiting, device_flags), options)
     return jobs
 
 
-def _train_each(jobs, backend):
-    for job, plan in jobs:
+def _train_each(jobs, device_flags, backend):
+    for job in jobs:
+        plan = plan_of(*job.flags, *device_flags)  # only now, as it may resume the job before
         spy = Spy(backend, job.counts_updates)
         backend.group.gather(None)
         known, compiled = counters("aten::"), backend.compilations()
