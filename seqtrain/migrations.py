@@ -39,7 +39,7 @@ _MODEL_OPTIONS_OF_VERSION_2 = """
 
 
 def _checkpoint_1_to_2(payload: Content) -> Content:
-    """Fill in what version 1 implied. Its last writer stored these keys, and keeps its values."""
+    """Add the settings that version 1 implied, unless the file already stores them."""
     settings = payload["settings"]
     implied: Content = {"one_packed_shape": bool(settings.get("pack")), "lora_rank": 0}
     if settings.get("spm_vocab_size"):
@@ -56,11 +56,11 @@ def _checkpoint_2_to_3(payload: Content) -> Content:
         implied |= {"decoder_start": [], "tags": []}
         vocabulary = {**implied, "languages": None, "source_bos": False, **vocabulary}
         if vocabulary["languages"] and vocabulary["languages"]["placement"]["decoder_start"]:
-            vocabulary["decoder_start"] = []  # it held the token of one direction
+            vocabulary["decoder_start"] = []  # It held the token of one direction.
 
     switches = ("bf16", "fp16", "memory_efficient_bf16", "memory_efficient_fp16")
     if settings.get("precision") == "auto" and any(map(settings.get, switches)):
-        settings["precision"] = "fp32"  # the default, as a switch now replaces a recipe's value
+        settings["precision"] = "fp32"  # This is the default. A switch replaces a recipe's value.
 
     def stored(names: Sequence[str]) -> Content:
         return {name: settings[name] for name in names if name in settings}
@@ -68,7 +68,7 @@ def _checkpoint_2_to_3(payload: Content) -> Content:
     recipe, inherited = {}, {}
     if settings.get("recipe"):
         recipe = stored(_SET_BY_RECIPES_UNTIL_VERSION_2)
-    if sized := payload["parts"].get("recipe"):  # `auto` stored these as they were before the flags
+    if sized := payload["parts"].get("recipe"):  # `auto` stored its values before flags applied.
         recipe |= {"max_epoch": 0, **{name: v for name, v in sized.items() if v is not None}}
     restored = settings.get("restore_file", "checkpoint_last.pt") != "checkpoint_last.pt"
     if restored or settings.get("finetune_from_model"):
@@ -81,12 +81,12 @@ def _checkpoint_2_to_3(payload: Content) -> Content:
     return {**payload, "settings": settings, "vocabulary": vocabulary, "parts": parts}
 
 
-def _config_1_to_2(table: Content) -> Content:
+def _config_1_to_2(values: Content) -> Content:
     """A file that names no normalisation was written before there was a choice."""
-    table = {key: value for key, value in table.items() if key != "compilation_cache"}
-    if "spm_vocab_size" in table and "spm_normalization" not in table:
-        return {**_SPM_OPTIONS_OF_VERSION_1, **table}
-    return table
+    values = {key: value for key, value in values.items() if key != "compilation_cache"}
+    if "spm_vocab_size" in values and "spm_normalization" not in values:
+        return {**_SPM_OPTIONS_OF_VERSION_1, **values}
+    return values
 
 
 _STEPS: dict[str, list[Callable[[Content], Content]]] = {

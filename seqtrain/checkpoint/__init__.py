@@ -1,1 +1,1 @@
-"""Checkpoints: our format, fairseq's, and the save directory."""
+"""Reads, writes, averages and exports checkpoints, and manages the save directory."""

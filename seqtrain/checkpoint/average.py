@@ -102,16 +102,20 @@ def _shapes(weights: Mapping[str, Tensor]) -> dict[str, torch.Size]:
 def _require_same_model(other: Checkpoint, url: str, first: Checkpoint, first_url: str) -> None:
     remedy = "Only checkpoints of one model can be averaged."
     if differing := _shapes(first.model).items() ^ _shapes(other.model).items():
-        raise InputError(f"it differs from {first_url} in {min(differing)[0]}.", remedy, url)
+        raise InputError(
+            f"this checkpoint differs from {first_url} in {min(differing)[0]}.", remedy, url
+        )
     options = ModelOptions.from_dict(other.settings)
     if changes := options.architecture_changes(options.diff(first.settings)):
-        raise InputError(f"it differs from {first_url} in {changes}.", remedy, url)
+        raise InputError(f"this checkpoint differs from {first_url} in {changes}.", remedy, url)
     expected, found = first.vocabulary, other.vocabulary
     if expected and found and not expected.has_dictionaries_of(found):
-        raise InputError(f"it has other dictionaries than {first_url}.", remedy, url)
+        raise InputError(f"this checkpoint has other dictionaries than {first_url}.", remedy, url)
     if (
         expected
         and found
         and expected.default_direction == found.default_direction[::-1] != found.default_direction
     ):
-        raise InputError(f"it translates in another direction than {first_url}.", remedy, url)
+        raise InputError(
+            f"this checkpoint translates in another direction than {first_url}.", remedy, url
+        )

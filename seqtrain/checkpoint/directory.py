@@ -37,33 +37,34 @@ _OUR_TEMPORARIES = (
 
 @dataclass(frozen=True)
 class SaveReason:
-    """When a checkpoint was taken."""
+    """The point of training at which a checkpoint is saved, which decides its file names."""
 
     epoch: int
     num_updates: int
     end_of_epoch: bool
     metric: float | None = None
-    """--best-checkpoint-metric, if these weights were validated."""
+    """The value of --best-checkpoint-metric, if these weights were validated."""
     is_best: bool = False
     is_precaution: bool = False
-    """A signal or the clock asked for it, so that the job can resume."""
+    """Whether a signal or --save-interval-minutes asked for the save, so the job can resume."""
 
 
 class SaveDirectory:
-    """Held by the one worker that writes. Saves run in the background, one at a time."""
+    """Only the worker that writes holds this. Saves run in the background, one at a time."""
 
-    def __init__(self, options: CheckpointOptions, holds_record: bool = False) -> None:
-        self._options, self._holds_record = options, holds_record
+    def __init__(self, options: CheckpointOptions, holds_metrics_file: bool = False) -> None:
+        self._options, self._holds_metrics_file = options, holds_metrics_file
         self._lock: Lock | None = None
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
 
     def __enter__(self) -> "SaveDirectory":
-        if self._options.no_save and not self._holds_record:
+        if self._options.no_save and not self._holds_metrics_file:
             return self
         directory = self._options.save_dir
         try:
-            self._lock = lock_directory(directory)  # Its file also proves that we can write here.
+            # This also proves that the directory is writable.
+            self._lock = lock_directory(directory)
         except RunError as error:
             if not isinstance(error.__cause__, USER_ERRORS):
                 raise
@@ -71,7 +72,7 @@ class SaveDirectory:
             raise InputError(error.problem, remedy, directory) from error
         for name in files.list_names(directory):
             if name.startswith(_OUR_TEMPORARIES) and name.endswith(files.PARTIAL_SUFFIX):
-                files.remove(self._url(name))  # Left by a job that was killed in a write.
+                files.remove(self._url(name))  # A job that was killed while writing left this.
         return self
 
     def __exit__(
@@ -89,7 +90,7 @@ class SaveDirectory:
                 self._lock.release()
 
     def save(self, checkpoint: Checkpoint, reason: SaveReason) -> None:
-        """Start writing, once the save before is done. Nobody may change the tensors any more."""
+        """Start writing once the previous save is done. The tensors must not change afterwards."""
         if self._options.no_save:
             return
         self.wait()
@@ -98,9 +99,9 @@ class SaveDirectory:
         self._saving = self._writer.submit(self._write, checkpoint, reason)
 
     def finish_first_save(self, url: str, progress: Progress) -> None:
-        """Give the checkpoint that the job resumes from the names that a killed save did not write.
+        """If the job was killed during its first save, write the file names that are missing.
 
-        A later save that is cut off is done again, because checkpoint_last.pt is still the old one.
+        A later save that is cut off is repeated, because checkpoint_last.pt is still the old one.
         """
         options = self._options
         if options.no_save or options.no_last_checkpoints or files.exists(self._url(LAST)):
@@ -118,7 +119,7 @@ class SaveDirectory:
             logger.warning("the finished model is kept as %s", kept)
 
     def raise_failure(self) -> None:
-        """Raise the error of a save that has failed by now, without waiting."""
+        """Raise the error of a background save that has already failed, without waiting."""
         if self._saving is not None and self._saving.done():
             self.wait()
 
@@ -154,16 +155,17 @@ class SaveDirectory:
             try:
                 files.remove(self._url(name))
             except RunError as error:
-                logger.warning("%s stays, since removing it failed: %s", name, error.__cause__)
+                logger.warning(
+                    "%s was not deleted, since removing it failed: %s", name, error.__cause__
+                )
 
 
 def _names_to_write(
     options: CheckpointOptions, reason: SaveReason, present: list[str]
 ) -> list[str]:
-    """In the order of writing.
+    """Return the file names of this save, in the order to write them.
 
-    checkpoint_last.pt comes last: a job that is killed before then does this save again, so no
-    name is left out.
+    checkpoint_last.pt comes last, so a job that is killed before then repeats the whole save.
     """
     epoch, updates = reason.epoch, reason.num_updates
     due = []
@@ -171,13 +173,13 @@ def _names_to_write(
     if ends_interval and not options.no_epoch_checkpoints:
         due.append(f"checkpoint{epoch}.pt")
     every = options.save_interval_updates
-    lacks_a_name = reason.is_precaution and options.no_last_checkpoints and not due
-    if lacks_a_name or (every and updates and updates % every == 0):
+    needs_a_name = reason.is_precaution and options.no_last_checkpoints and not due
+    if needs_a_name or (every and updates and updates % every == 0):
         due.append(f"checkpoint_{epoch}_{updates}.pt")
     if reason.is_best:
         due.append(BEST)
     if reason.metric is not None and options.keep_best_checkpoints > 0:
-        # The update keeps equal scores apart, which fairseq's random digit does not always do.
+        # The update number keeps equal scores apart, which fairseq's random digit may fail to do.
         name = f"checkpoint.best_{options.best_checkpoint_metric}_{reason.metric:.3f}{updates}.pt"
         if name in _best_first(options, {*present, name})[: options.keep_best_checkpoints]:
             due.append(name)
@@ -189,10 +191,10 @@ def _names_to_write(
 def _names_to_remove(
     options: CheckpointOptions, reason: SaveReason, present: list[str]
 ) -> list[str]:
-    """The files that the --keep-* flags do not keep.
+    """Return the files that the --keep-* flags do not keep.
 
-    Numbers beyond this save's are left over from before a reset or a step back. They do not
-    count, or they would push out the checkpoint that was just written.
+    Files with numbers beyond this save's date from before a reset or a rollback. They are ignored,
+    or they would push out the checkpoint that was just written.
     """
     surplus = []
     if options.keep_last_epochs > 0:

@@ -1,4 +1,4 @@
-"""Checkpoint files: their names, reading and writing."""
+"""Names, reads and writes checkpoint files."""
 
 import dataclasses
 import logging
@@ -27,7 +27,7 @@ Tensors = Literal["all", "weights", "none"]
 _TRAINING_STATE = ("optimizer", "last_optimizer_state", "ema")
 _UNREAD = {"all": (), "weights": _TRAINING_STATE, "none": (*_TRAINING_STATE, "model")}
 
-# fairseq's names for the files of a save directory.
+# These are fairseq's names for the files of a save directory.
 BEST = "checkpoint_best.pt"
 BY_EPOCH = r"checkpoint(\d+)\.pt"
 BY_UPDATE = r"checkpoint_\d+_(\d+)\.pt"
@@ -44,18 +44,18 @@ def is_checkpoint(name: str) -> bool:
 
 
 def numbered(names: Iterable[str], pattern: str) -> list[tuple[float, str]]:
-    """The names that match, each with the number in it, the largest first."""
+    """Return (number, name) for each name that matches `pattern`, the largest number first."""
     matches = (re.fullmatch(pattern, name) for name in names)
     return sorted(((float(match[1]), match[0]) for match in matches if match), reverse=True)
 
 
 def may_exist(url: str) -> bool:
-    """For a name on the Hugging Face Hub, only loading it can tell."""
+    """A name on the Hugging Face Hub counts as existing, since only loading it can tell."""
     return hub.is_name(url) or files.exists(url)
 
 
 def checkpoint_at(url: files.Location, prefer: str = BEST) -> str:
-    """`url` itself; for a save directory, its file of the name `prefer`, or else its newest."""
+    """Return `url`, or for a save directory its file named `prefer`, or else its newest."""
     directory = str(url)
     if not files.is_directory(directory):
         if directory.rpartition("/")[2] in (CONFIG, SAFETENSORS):
@@ -78,10 +78,10 @@ def checkpoint_at(url: files.Location, prefer: str = BEST) -> str:
 
 
 def load_checkpoint(url: files.Location, tensors: Tensors = "all") -> Checkpoint:
-    """Ours or fairseq's, from a file or a save directory; or transformers', from a folder or a
-    name on the Hub. Only these `tensors` are read.
+    """Load a checkpoint, reading only these `tensors`.
 
-    The error for a damaged one names the newest good one beside it.
+    `url` is a file or a save directory of seqtrain or fairseq, or a transformers folder or a name
+    on the Hub. The error for a damaged file names the newest good checkpoint beside it.
     """
     url = checkpoint_at(url)
     if hub.is_name(url) or files.is_directory(url):
@@ -98,7 +98,7 @@ def load_checkpoint(url: files.Location, tensors: Tensors = "all") -> Checkpoint
         else:
             remedy = (
                 f"The newest good checkpoint there is {good[0]}, at update "
-                f"{good[1].progress.num_updates}. To go on from that one, copy it over {name}."
+                f"{good[1].progress.num_updates}. To resume from that one, copy it over {name}."
             )
         raise DamagedCheckpoint(error.problem, remedy, url) from error
 
@@ -106,9 +106,9 @@ def load_checkpoint(url: files.Location, tensors: Tensors = "all") -> Checkpoint
 def good_checkpoints(
     directory: str, without: str = "", tensors: Tensors = "all"
 ) -> Iterator[tuple[str, Checkpoint]]:
-    """The checkpoints of a save directory that load, each after its URL, the newest first."""
+    """Yield (URL, checkpoint) for each checkpoint of a save directory that loads, newest first."""
     found = [n for n in files.list_names(directory) if is_checkpoint(n) and n != without]
-    # Among copies of one save, a numbered name comes first: it says the most.
+    # Among copies of one save, a numbered name comes first, as it is the most informative.
     found.sort(key=lambda name: name in (BEST, LAST))
     for url in sorted((files.join(directory, name) for name in found), key=_recency, reverse=True):
         try:
@@ -118,14 +118,14 @@ def good_checkpoints(
 
 
 def write_checkpoint(checkpoint: Checkpoint, url: files.Location) -> None:
-    """Whole or not at all, and never with a number that is not finite."""
+    """Write a checkpoint atomically, and refuse one with a value that is not finite."""
     for name, tensor in _tensors_of(checkpoint):
         if tensor.is_floating_point() and not tensor.isfinite().all():
             raise RunError(
                 f"not written, because {name} is not finite at update "
                 f"{checkpoint.progress.num_updates}.",
-                "The earlier checkpoints are untouched. Go on from one with a lower rate, or "
-                "with --clip-norm.",
+                "The earlier checkpoints are untouched. Resume from one with a lower learning "
+                "rate, or with --clip-norm.",
                 url,
             )
     write_archive(to_payload(checkpoint), url)
@@ -157,7 +157,7 @@ def _load(url: str, tensors: Tensors) -> Checkpoint:
 
 
 def _recency(url: str) -> tuple[float, int]:
-    """Larger is newer. From inside the file, because copying a directory changes its dates."""
+    """Return a sort key, larger for newer. It is read from the file, as copying changes dates."""
     try:
         payload = read_archive(url, without=_UNREAD["none"])
         if is_from_fairseq(payload):

@@ -25,7 +25,8 @@ def to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
         "progress": asdict(checkpoint.progress),
         "parts": checkpoint.parts,
     }
-    # By way of JSON, so that nothing gets in that torch.load(weights_only=True) would refuse.
+    # The round trip through JSON keeps out anything that torch.load(weights_only=True) would
+    # refuse.
     payload = json.loads(json.dumps(plain))
     payload["model"] = stored_once(checkpoint.model)
     payload["ema"] = None if checkpoint.ema is None else stored_once(checkpoint.ema)

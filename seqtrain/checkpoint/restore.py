@@ -42,10 +42,10 @@ def load_model(
     overrides: dict[str, Any] | None = None,
     flags: MultilingualOptions | None = None,
 ) -> LoadedModel:
-    """`vocabulary` is the data directory's, and serves a checkpoint that has none."""
+    """Load a model. `vocabulary` is the data directory's, for a checkpoint that has none."""
     name = str(url)
     checkpoint, overrides = load_checkpoint(url, "weights"), dict(overrides or {})
-    if flags is None or "task" not in flags.given:  # as in fairseq, --task says how to decode
+    if flags is None or "task" not in flags.given:  # As in fairseq, --task says how to decode.
         require_known_task(checkpoint.settings.get("task"), name)
     checkpoint = pruned(checkpoint, _pop_layer_selection(overrides), name)
     if checkpoint.vocabulary is None:
@@ -79,11 +79,11 @@ def _require_agreement(languages: Languages | None, flags: MultilingualOptions, 
 
 
 def require_known_task(task: str | None, url: str) -> None:
-    """Another of fairseq's tasks may add tokens to a sentence, or search in its own way."""
+    """Refuse fairseq's other tasks, which may add tokens to a sentence or search differently."""
     if task not in (None, *TASKS):
         raise InputError(
             f"this model was trained for fairseq's task {task}, which seqtrain lacks, so it might "
-            "be decoded otherwise than there.",
+            "be decoded differently than in fairseq.",
             "If that task reads and decodes text as `translation` does, add --task translation.",
             url,
         )
@@ -113,7 +113,9 @@ def _overridden(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> di
                     f"It takes a value such as {model[name]!r}.",
                 )
         elif name in settings:
-            logger.warning("--model-overrides: %s is no part of the model; it has no effect", name)
+            logger.warning(
+                "--model-overrides: %s is not a setting of the model; it has no effect", name
+            )
         else:
             nearest = difflib.get_close_matches(name, model, n=1)
             raise InputError(

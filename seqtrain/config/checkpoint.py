@@ -48,7 +48,7 @@ class BestCheckpointOptions(Options):
     best_checkpoint_metric: str = option(
         "loss", "validation metric that picks the best checkpoint", metavar="NAME"
     )
-    maximize_best_checkpoint_metric: bool = option(False, "a larger value is a better one")
+    maximize_best_checkpoint_metric: bool = option(False, "a larger value of the metric is better")
     keep_best_checkpoints: int = option(
         -1, "keep the N best as checkpoint.best_METRIC_X.pt", at_least=-1
     )
@@ -73,7 +73,7 @@ class CheckpointOptions(StartOptions, BestCheckpointOptions):
     keep_last_epochs: int = option(-1, "keep only the last N checkpointE.pt", at_least=-1)
     keep_interval_updates: int = option(-1, "keep only the last N checkpoint_E_U.pt", at_least=-1)
     keep_interval_updates_pattern: int = option(
-        -1, "spare every checkpoint_E_U.pt whose U is a multiple of N", at_least=-1
+        -1, "always keep each checkpoint_E_U.pt whose U is a multiple of N", at_least=-1
     )
 
     def check(self) -> None:
@@ -89,10 +89,12 @@ class AverageSettings(Options):
     """
 
     inputs: list[str] = option(
-        REQUIRED, "checkpoints; one save directory with --num-*-checkpoints", path="FILE"
+        REQUIRED,
+        "checkpoints to average, or one save directory with --num-*-checkpoints",
+        path="FILE",
     )
-    output: str = option(REQUIRED, "where the average goes", path="FILE")
-    ema: bool = option(False, "take the inputs' moving averages, which --store-ema keeps")
+    output: str = option(REQUIRED, "file to write the average to", path="FILE")
+    ema: bool = option(False, "average the inputs' moving averages, which --store-ema keeps")
     num_epoch_checkpoints: int | None = option(
         None,
         "take the last N checkpointE.pt",
@@ -107,7 +109,7 @@ class AverageSettings(Options):
     )
     checkpoint_upper_bound: int | None = option(
         None,
-        "take none beyond this epoch or update",
+        "use no checkpoint beyond this epoch or update",
         at_least=1,
         needs=any_of("num_epoch_checkpoints", "num_update_checkpoints"),
     )
@@ -120,7 +122,7 @@ class AverageSettings(Options):
 
 @dataclass(kw_only=True)
 class ExportSettings(LanguageOptions, TokenizerOptions):
-    """Hand a model to another runtime."""
+    """Export a model for another runtime."""
 
     path: str = option(REQUIRED, "checkpoint to export", path="FILE")
     format: Literal["fairseq", "ctranslate2", "hf"] = option(

@@ -9,21 +9,21 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def listed(words: Iterable[str], conjunction: str = "or") -> str:
+def listed(words: Iterable[str]) -> str:
     """Join words as a sentence would: "a", "a or b", "a, b or c"."""
     *others, last = words
-    return f"{', '.join(others)} {conjunction} {last}" if others else last
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 @dataclass(frozen=True)
 class Condition:
     description: str
-    """It ends a sentence such as "--momentum needs ..."."""
+    """The end of a sentence such as "--momentum needs ..."."""
     names: tuple[str, ...]
-    """The options that decide it. It applies only to the commands that have them all."""
+    """The options that the condition reads. It applies only to commands that have them all."""
     holds: Callable[[Any], object]
     is_choice: bool = False
-    """Whether it asks one option for certain values."""
+    """Whether the condition is that one option has certain values."""
 
 
 def any_of(*names: str) -> Condition:

@@ -1,4 +1,4 @@
-"""Where the data is, how it is tokenized, and how it is batched."""
+"""Options for where the data is, how it is tokenized, and how it is batched."""
 
 import codecs
 import dataclasses
@@ -20,7 +20,7 @@ DatasetFormat = Literal["mmap", "lazy", "cached", "raw"]
 def _codec_name(word: str) -> str:
     """Return Python's name for an encoding, so that two spellings are one setting."""
     try:
-        b"a".decode(word, "ignore")  # also fails for codecs that give no text, such as base64
+        b"a".decode(word, "ignore")  # This also fails for non-text codecs, such as base64.
     except (LookupError, ValueError):
         raise ValueError(
             "expected an encoding such as windows-1252, shift_jis or gb18030"
@@ -72,7 +72,7 @@ class LanguageOptions(Options):
 class DataOptions(LanguageOptions, MultilingualOptions):
     """Data directory."""
 
-    affects = Effect.NONE  # the data is compared by its content, not by its path
+    affects = Effect.NONE  # The data is compared by its content, not by its path.
 
     data: str | None = option(
         None,
@@ -120,8 +120,8 @@ class TokenizerOptions(Options):
     )
     bpe: Literal["sentencepiece", "subword_nmt", "fastbpe", "gpt2", "gpt2_pieces"] | None = option(
         None,
-        "kind of subwords; implied by the file given for them. gpt2 is byte-level BPE whose tokens "
-        "are numbers, as in fairseq's BART; gpt2_pieces spells them out",
+        "kind of subwords; a model or codes file implies it. gpt2 is byte-level BPE whose tokens "
+        "are numbers, as in fairseq's BART; with gpt2_pieces, the tokens are the pieces",
     )
     sentencepiece_model: str | None = option(
         None, "SentencePiece model to apply", path="FILE", excludes="bpe_codes"
@@ -174,7 +174,9 @@ class SubwordSamplingOptions(Options):
     affects = Effect.LEARNING | Effect.BATCH_ORDER
 
     sentencepiece_enable_sampling: bool = option(
-        False, "split the training text into subwords anew each epoch", aliases=["--spm-sampling"]
+        False,
+        "split the training text into subwords again in each epoch",
+        aliases=["--spm-sampling"],
     )
     sentencepiece_alpha: float | None = option(
         None,
@@ -209,11 +211,13 @@ class BatchOptions(Options):
         None, "most pairs in one worker's batch", aliases=["--max-sentences"], at_least=1
     )
     required_batch_size_multiple: int = option(
-        8, "a dynamic batch with more rows than this has a multiple of it", at_least=1
+        8,
+        "round a dynamic batch's rows down to a multiple of this, if it has that many",
+        at_least=1,
     )
     input_shapes: list[list[int]] = option(
         [],
-        "fixed shapes of one worker's batches; a pair joins the shortest that holds it",
+        "fixed shapes of one worker's batches; each pair goes to the shortest that fits it",
         parse=rows_by_length,
         nargs="+",
         metavar="BxL",
@@ -258,7 +262,7 @@ class BatchOptions(Options):
     num_workers: int = no_op(1, "one thread prepares the batches", at_least=0)
 
     @property
-    def sizes_batches(self) -> bool:
+    def has_size_limit(self) -> bool:
         """Whether any flag says how large a batch is."""
         return bool(self.max_tokens or self.batch_size or self.input_shapes)
 

@@ -115,7 +115,7 @@ class Declaration:
         return [excludes] if isinstance(excludes, str | Condition) else excludes
 
     def is_set_by(self, value: Any) -> bool:
-        """Whether this value turns the option on, as neither its default, 0 nor False does."""
+        """Whether this value turns the option on. Its default, 0 and False do not."""
         return bool(value) and value != self.default
 
     def check_type(self, value: Any) -> None:
@@ -161,7 +161,7 @@ def declarations(settings: type) -> tuple[Declaration, ...]:
 
 
 def by_name(settings: type) -> dict[str, Declaration]:
-    return _by_name(settings)  # mypy takes a dataclass for unhashable, so the cache is hidden
+    return _by_name(settings)  # mypy takes a dataclass for unhashable, so this hides the cache.
 
 
 def names_in(*groups: type) -> frozenset[str]:

@@ -36,14 +36,14 @@ class PathOptions(UserDirOptions, Options):
     bf16: bool = option(False, "run the model in bf16", aliases=["--memory-efficient-bf16"])
 
     def format(self, *, on_xla: bool) -> str:
-        """Return the model's format. Ask before the backend starts, which hides XLA_USE_BF16."""
+        """Return the precision. Call this before the backend starts and hides XLA_USE_BF16."""
         if self.fp16:
             return "fp16"
         return "bf16" if self.bf16 or (on_xla and environment_asks_for_bf16()) else "fp32"
 
     @property
     def paths(self) -> list[str]:
-        # The colon of a URL's scheme or port separates nothing.
+        # The colon of a URL's scheme or port is not a separator.
         return re.split(r":(?!//|[0-9]+/)", self.path)
 
     def check(self) -> None:
@@ -64,7 +64,9 @@ class InputOptions(Options):
         None, "most sentences in a batch", aliases=["--max-sentences"], at_least=1
     )
     required_batch_size_multiple: int = option(
-        8, "a batch of generate with more rows than this has a multiple of it", at_least=1
+        8,
+        "round the rows of generate's batches down to a multiple of this, if they have that many",
+        at_least=1,
     )
     max_source_positions: int | None = option(
         None, "longest source, end marker included, if below the model's own limit", at_least=1
@@ -116,7 +118,7 @@ class OutputOptions(Options):
 
 
 _DROPOUT_MODULES = (
-    "TransformerModel",  # fairseq's examples name it, though it has no dropout of its own
+    "TransformerModel",  # fairseq's examples name it, though it has no dropout itself.
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "TransformerDecoder",
@@ -129,17 +131,17 @@ _DROPOUT_MODULES = (
 class RetainDropoutOptions(Options):
     """Dropout in decoding."""
 
-    retain_dropout: bool = option(False, "keep the model's dropout on; its masks follow --seed")
+    retain_dropout: bool = option(False, "keep the model's dropout on; its masks depend on --seed")
     retain_dropout_modules: list[str] = option(
         [],
-        f"keep it only in some of {', '.join(_DROPOUT_MODULES[1:])}",
+        f"keep dropout only in the named modules; choose among {', '.join(_DROPOUT_MODULES[1:])}",
         metavar="NAME",
         needs="retain_dropout",
     )
 
     @property
     def modules_with_dropout(self) -> list[str]:
-        """fairseq also takes them as one Python list, and 0.12.2 ends some names in Base."""
+        """Parse the names. fairseq also takes one Python list, and 0.12.2 ends some in Base."""
         names = re.findall(r"\w+", " ".join(self.retain_dropout_modules))
         return [name.removesuffix("Base") for name in names] or list(_DROPOUT_MODULES)
 
@@ -191,7 +193,7 @@ class GenSubsetOptions(Options):
     """Subset and scores (no effect in interactive)."""
 
     gen_subset: str = option("test", "subset to translate", metavar="NAME")
-    num_shards: int = option(1, "deal the batches into this many shards", at_least=1)
+    num_shards: int = option(1, "split the batches into this many shards", at_least=1)
     shard_id: int = option(0, "the shard to translate, from 0", at_least=0)
     prefix_size: int = option(0, "start with this many tokens of the reference", at_least=0)
     score_reference: bool = option(False, "score the references in place of translating")
@@ -267,8 +269,8 @@ class TranslatorOptions(DecodingOptions):
 
     glossary: str | None = option(
         None,
-        "terms and their translations, as a table or a TMX file. A translation "
-        "holds those of its sentence's terms, in any order unless --constraints says otherwise",
+        "terms and their translations, as a table or a TMX file. Each translation contains the "
+        "translations of its sentence's terms, in any order unless --constraints says otherwise",
         path="FILE",
     )
 
@@ -280,11 +282,11 @@ class TranslatorOptions(DecodingOptions):
         if self.glossary and (flags := self.strategy_flags - {"--constraints"}):
             raise InputError(f"--glossary and {min(flags)} exclude each other.")
 
-    def with_constraints_for_the_glossary(self) -> "TranslatorOptions":
+    def with_glossary_constraints(self) -> "TranslatorOptions":
         return replace(self, constraints=self.constraints or "unordered") if self.glossary else self
 
-    def with_room_for_the_source(self) -> "TranslatorOptions":
-        """Unless the user has set a length limit, it grows with the source."""
+    def with_default_length_limit(self) -> "TranslatorOptions":
+        """Make the length limit grow with the source, unless the user has set a limit."""
         if self.given & {"max_len_a", "max_len_b"}:
             return self
         return replace(self, max_len_a=_TOKENS_PER_SOURCE_TOKEN)

@@ -1,4 +1,4 @@
-"""Which devices a job runs on, how they are used, and how its workers find each other."""
+"""Options for a job's devices, how they are used, and how its workers find each other."""
 
 import os
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from seqtrain.config.effects import Effect
 from seqtrain.config.options import Options
 from seqtrain.errors import InputError
 
-# In torch_xla each turns every fp32 tensor into a half one, master weights and sums too.
+# In torch_xla, each of these makes every fp32 tensor half precision, even master weights and sums.
 BF16_VARIABLES = ("XLA_USE_BF16", "XLA_DOWNCAST_BF16")
 FP16_VARIABLES = ("XLA_USE_FP16", "XLA_DOWNCAST_FP16")
 
@@ -91,7 +91,7 @@ class DistributedOptions(DeviceOptions):
     )
     distributed_init_method: str | None = option(
         None,
-        "where the hosts meet; the host of worker 0 listens there",
+        "address where the workers rendezvous; the host of worker 0 listens there",
         metavar="tcp://HOST:PORT",
         excludes=XLA,
         advice=_XLA_PLACES_WORKERS,
@@ -118,13 +118,13 @@ class DistributedOptions(DeviceOptions):
     )
     distributed_no_spawn: bool = option(
         False,
-        "be one worker, on --device-id, and start no others",
+        "run as a single worker on --device-id, and start no others",
         excludes=XLA,
         advice=_XLA_PLACES_WORKERS,
     )
     device_id: int | None = option(
         None,
-        "the GPU of a command that is one worker",
+        "the GPU to use when the command is a single worker",
         aliases=["--local-rank"],
         at_least=0,
         excludes=XLA,
@@ -138,7 +138,8 @@ class DistributedOptions(DeviceOptions):
     )
     distributed_timeout: float = option(
         300.0,
-        "seconds within which a missing or dead worker ends the job; a slow one never does",
+        "end the job within this many seconds if a worker is missing or dead; a slow worker never "
+        "ends it",
         above=0,
     )
     heartbeat_timeout: float = option(
@@ -176,10 +177,10 @@ class DistributedOptions(DeviceOptions):
         False, "on XLA, run one program over all devices, with sharded optimiser state"
     )
     find_unused_parameters: bool = no_op(False, "unused parameters are always allowed")
-    gradient_as_bucket_view: bool = no_op(False, "gradients always lie in buckets")
+    gradient_as_bucket_view: bool = no_op(False, "gradients are always stored in buckets")
     fp32_reduce_scatter: bool = no_op(False, "gradients are summed in fp32 by default")
     broadcast_buffers: bool = no_op(False, "no buffer changes in training")
-    fast_stat_sync: bool = no_op(False, "statistics always travel as one tensor")
+    fast_stat_sync: bool = no_op(False, "statistics are always sent as one tensor")
     all_gather_list_size: int = no_op(16384, "messages between workers have no limit")
 
     @property
@@ -188,7 +189,9 @@ class DistributedOptions(DeviceOptions):
 
     def check(self) -> None:
         if self.distributed_port is not None and not -1 <= self.distributed_port < 2**16:
-            raise InputError(f"--distributed-port is {self.distributed_port}, which is no port.")
+            raise InputError(
+                f"--distributed-port is {self.distributed_port}, which is not a valid port."
+            )
         if self.fully_sharded and self.wants_xla:
             problem = "--ddp-backend fully_sharded does not work with XLA."
             raise InputError(problem, "Use --spmd to shard there.")

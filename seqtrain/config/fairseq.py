@@ -16,7 +16,7 @@ class _EveryCommand(Options):
     empty_cache_freq: int = no_op(0, "device memory is left to torch")
     fp16_no_flatten_grads: bool = no_op(False, "the layout of gradients changes no result")
     on_cpu_convert_precision: bool = no_op(False, "where weights are cast changes no result")
-    reset_logging: bool = no_op(False, "there is no Hydra to take the log back from")
+    reset_logging: bool = no_op(False, "there is no Hydra logging to reset")
     use_plasma_view: bool = no_op(False, "data files are mapped into memory")
     plasma_path: str | None = no_op(None, "data files are mapped into memory", path="PATH")
 
@@ -125,7 +125,7 @@ _LACKING = {
     ),
     # Checkpoints
     "continue-once": "Use --restore-file; a job that finds its own checkpoint resumes from that.",
-    "optimizer-overrides": "Pass the optimiser's own flags, which hold on a resume too.",
+    "optimizer-overrides": "Pass the optimiser's flags directly; they also apply on a resume.",
     "checkpoint-suffix": "Give each run a --save-dir of its own.",
     "checkpoint-shard-count use-sharded-state": f"A checkpoint is always one file. {_LEAVE_OUT}",
     # Decoding
@@ -221,8 +221,8 @@ _OF_ANOTHER_COMMAND = {
 }
 
 
-def _by_flag(table: dict[str, str]) -> dict[str, str]:
-    return {f"--{name}": text for names, text in table.items() for name in names.split()}
+def _by_flag(by_names: dict[str, str]) -> dict[str, str]:
+    return {f"--{name}": text for names, text in by_names.items() for name in names.split()}
 
 
 LACKING = _by_flag(_LACKING)

@@ -2,7 +2,7 @@
 
 SCOPE = "seqtrain has fairseq's encoder-decoder Transformer, for translation."
 
-# A flag that several families have stands under the first.
+# A flag that several families have is listed under the first.
 _FLAGS = {
     "language models": """
         sample-break-mode tokens-per-sample output-dictionary-size self-target future-target
@@ -125,7 +125,7 @@ _FLAGS = {
         guided-attention-loss-sigma infonce
     """,
 }
-# An architecture stands for all whose names begin with it.
+# An architecture here covers all architectures whose names begin with it.
 _CHOICES = {
     "language models": """
         task=language_modeling task=multilingual_language_modeling arch=transformer_lm arch=hf_gpt2
@@ -207,7 +207,7 @@ _FAMILY_OF_CHOICE = {word: family for family, words in _CHOICES.items() for word
 
 
 def family_of_choice(option: str, value: object) -> str | None:
-    """As "LSTM models" for the option `arch` and lstm_luong_wmt_en_de."""
+    """Return the family of a choice, such as "LSTM models" for arch=lstm_luong_wmt_en_de."""
     word = f"{option}={value}"
     while option == "arch" and word not in _FAMILY_OF_CHOICE and "_" in word:
         word = word.rpartition("_")[0]

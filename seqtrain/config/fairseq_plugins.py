@@ -1,6 +1,6 @@
-"""As much of the package `fairseq` as a plug-in needs to name sizes for its Transformer.
+"""A stand-in for the package `fairseq`, with which a plug-in can define Transformer sizes.
 
-Any other name can be imported, as plug-ins import more than they use. Using it is refused.
+Any other name can be imported, as plug-ins import more than they use, but using it is refused.
 """
 
 import sys
@@ -23,19 +23,19 @@ _REMEDY = (
     "A fairseq plug-in can only name sizes for the model `transformer` here. Write a loss as a "
     "seqtrain.Criterion. To use a checkpoint of the standard Transformer, leave out --user-dir."
 )
-# These count only beside another setting, which is refused itself.
+# These matter only together with another setting, which is itself refused.
 _DEPENDENT_SETTINGS = ("quant_noise_pq_block_size", "adaptive_softmax_factor", "min_params_to_wrap")
 _DECODER_WIDTHS = ("decoder_input_dim", "decoder_output_dim")
 
 
 class _Arguments(Namespace):
-    """An architecture function's `args`. What the user has chosen stays as it is."""
+    """The `args` of an architecture function. It ignores assignments to what the user chose."""
 
     __slots__ = ("_chosen",)
 
     def __init__(self, chosen: Mapping[str, Any]) -> None:
         object.__setattr__(self, "_chosen", chosen)
-        vars(self).update(PositionLimits().to_dict(), **chosen)  # fairseq's task sets the limits
+        vars(self).update(PositionLimits().to_dict(), **chosen)  # fairseq's task sets the limits.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self._chosen:
@@ -43,7 +43,7 @@ class _Arguments(Namespace):
 
 
 def _fill_in(architecture: Architecture, args: Namespace) -> None:
-    """What fairseq's function for this architecture does."""
+    """Set the defaults that fairseq's function for this architecture would set."""
     values = {**ModelOptions().to_dict(), **architecture.implied_by(vars(args)), **vars(args)}
     for name, value in (
         dict.fromkeys(_DECODER_WIDTHS, values["decoder_embed_dim"]) | values
@@ -62,7 +62,7 @@ def _options_set_by(
     except Exception as error:
         cause = error.problem if isinstance(error, InputError) else repr(error)
         raise InputError(f"the architecture {name} failed: {cause}", _REMEDY, *place) from None
-    _fill_in(_BASE, args)  # as fairseq does when it builds the model
+    _fill_in(_BASE, args)  # fairseq does this when it builds the model.
     values = vars(args)
     relu_dropout = values.pop("relu_dropout", 0.0)
     values["activation_dropout"] = values["activation_dropout"] or relu_dropout
@@ -105,7 +105,7 @@ _CONTENTS: dict[str, Mapping[str, Any]] = {
 
 
 class _StandIn(ModuleType):
-    """A module, class or function of fairseq."""
+    """Stands in for a module, class or function of fairseq."""
 
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -117,7 +117,7 @@ class _StandIn(ModuleType):
         return _StandIn(f"{self.__name__}.{name}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not (name.startswith("__") or isinstance(value, _StandIn)):  # an import sets those
+        if not (name.startswith("__") or isinstance(value, _StandIn)):  # Importing sets those.
             self._refuse(f"replaces {name} in")
         super().__setattr__(name, value)
 
@@ -140,7 +140,7 @@ class _StandInImporter:
         return _StandIn(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        """It has no code to run."""
+        """A stand-in has no code to run."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Settings as TOML: one `name = value` for each flag."""
+"""Reads and writes settings as TOML, with one `name = value` line for each flag."""
 
 import json
 import re
@@ -29,7 +29,7 @@ def read_config(settings: type[Options], path: str, command: str) -> dict[str, A
     """Return the file's options by name, checked as flags are."""
     lines = list(read_lines(path))
     try:
-        table = tomllib.loads("\n".join(lines))
+        content = tomllib.loads("\n".join(lines))
     except tomllib.TOMLDecodeError as error:
         place = re.search(r" \(at line (\d+).*\)", str(error))
         number = min(int(place[1]), len(lines)) if place else len(lines)
@@ -39,11 +39,11 @@ def read_config(settings: type[Options], path: str, command: str) -> dict[str, A
             path,
             number,
         ) from None
-    # A file without a version is the user's own, and is read as the flags of this release are.
-    table = migrate(_KIND, table, table.pop(_VERSION_KEY, current_version(_KIND)), path)
+    # A file without a version was written by the user, and is read as the current version.
+    content = migrate(_KIND, content, content.pop(_VERSION_KEY, current_version(_KIND)), path)
 
     given: dict[str, Any] = {}
-    for key, value in table.items():
+    for key, value in content.items():
         try:
             name, setting = _setting(settings, key, value, command)
             if name in given:
@@ -61,7 +61,7 @@ def _setting(settings: type[Options], key: str, value: Any, command: str) -> tup
     """Return the name and value of the option that one line sets. An empty list sets None."""
     name = key.lstrip("-").replace("-", "_")
     if name in ("config", "help"):
-        raise InputError(f"{flag_of(name)} cannot stand in a configuration file.")
+        raise InputError(f"{flag_of(name)} cannot be set in a configuration file.")
     if name == "user_dir":
         raise InputError(
             "--user-dir runs code, which a configuration file never does.",
@@ -96,7 +96,7 @@ def _by_name(settings: type[Options]) -> dict[str, Declaration]:
 
 
 def _check_kind(declaration: Declaration, key: str, value: Any) -> None:
-    """Any value can be spelled as text, so an option that takes text must look at its type."""
+    """Check the TOML type for a text option, whose reader would accept any value."""
     takes_array = declaration.is_list or declaration.spec.comma_separated
     items = value if isinstance(value, list) and takes_array else [value]
     for item in items:
@@ -113,7 +113,7 @@ def _check_kind(declaration: Declaration, key: str, value: Any) -> None:
 
 
 def _converted(declaration: Declaration, value: Any) -> Any:
-    """The option's own reader takes the value, so a file accepts every form that a flag does."""
+    """Parse the value with the option's reader, so that a file accepts every form of the flag."""
     read, count = word_reader(declaration), word_count(declaration)
     if isinstance(value, str) and declaration.spec.nargs:
         value = value.split()
@@ -135,5 +135,5 @@ def _as_word(item: Any) -> str:
 
 def config_text(values: Mapping[str, Any]) -> str:
     # A mapping may hold None, which TOML lacks, so it is written as the JSON that its flag takes.
-    table = {name: json.dumps(v) if isinstance(v, dict) else v for name, v in values.items()}
-    return tomli_w.dumps({_VERSION_KEY: current_version(_KIND), **table})
+    content = {name: json.dumps(v) if isinstance(v, dict) else v for name, v in values.items()}
+    return tomli_w.dumps({_VERSION_KEY: current_version(_KIND), **content})

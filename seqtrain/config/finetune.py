@@ -57,12 +57,12 @@ class VocabularyOptions(Options):
 class NewTokenOptions(Options):
     """Embeddings of the tokens that a trained model lacks."""
 
-    affects = Effect.NONE  # they matter only at a run's first start
+    affects = Effect.NONE  # They matter only when a run first starts.
 
     init_new_tokens: Literal["mean", "random"] | None = option(
         None,
-        "mean starts a new token as the mean of the pieces that spelled it before (default: mean "
-        "when the vocabulary grows, else random)",
+        "mean starts a new token's embedding as the mean of the pieces that it was split into "
+        "before (default: mean when the vocabulary grows, else random)",
     )
     related_langs: list[str] = option(
         [],
@@ -96,7 +96,7 @@ class LoraOptions(Options):
     )
     lora_alpha: float | None = option(
         None,
-        "scale the update by this over the rank (default: twice the rank)",
+        "scale the update by this divided by the rank (default: twice the rank)",
         above=0,
         needs="lora_rank",
     )

@@ -31,7 +31,7 @@ VALIDATION_METRICS = {
     "ppl": ValidationMetric("perplexity", higher_is_better=False, digits=2),
     **SCORES,
 }
-"""A criterion may add its own."""
+"""The built-in validation metrics. A criterion may add more."""
 ACCURACY = ValidationMetric("accuracy", higher_is_better=True, digits=3)
 
 
@@ -71,7 +71,7 @@ class BasicLogOptions(Options):
     affects = Effect.NONE
 
     log_format: Literal["tqdm", "simple", "json", "none"] | None = option(
-        None, "how metrics are printed; by default tqdm on a terminal and simple off it"
+        None, "how metrics are printed (default: tqdm on a terminal, else simple)"
     )
     log_interval: int = option(
         100, "updates between two log lines; no effect outside training", at_least=1
@@ -139,12 +139,20 @@ class ToleranceOptions(Options):
 
     affects = Effect.NONE
 
-    loss_tolerance: float | None = option(None, "in bits per token", at_least=0, needs="golden")
+    loss_tolerance: float | None = option(
+        None, "largest difference in the loss, in bits per token", at_least=0, needs="golden"
+    )
     gnorm_tolerance: float | None = option(
-        None, "as a share of the gradient norm", at_least=0, needs="golden"
+        None,
+        "largest difference in the gradient norm, as a share of it",
+        at_least=0,
+        needs="golden",
     )
     lr_tolerance: float | None = option(
-        None, "as a share of the learning rate", at_least=0, needs="golden"
+        None,
+        "largest difference in the learning rate, as a share of it",
+        at_least=0,
+        needs="golden",
     )
 
 
@@ -181,7 +189,9 @@ class GateOptions(ToleranceOptions):
         at_least=0,
     )
     golden: str | None = option(
-        None, "stop at the first update that leaves the curve in this metrics file", path="FILE"
+        None,
+        "stop at the first update that deviates from the curve in this metrics file",
+        path="FILE",
     )
 
     @property
@@ -196,6 +206,6 @@ class GateOptions(ToleranceOptions):
             known = VALIDATION_METRICS.get(target.metric)
             if known and known.higher_is_better != target.higher_is_better:
                 raise InputError(
-                    f"{flag_of(target.option)} would pass the worse {known.title}.",
+                    f"{flag_of(target.option)} would let a worse {known.title} pass.",
                     f"Use --target-at-{'least' if known.higher_is_better else 'most'}.",
                 )

@@ -1,4 +1,4 @@
-"""The shape of the model, and which of its parameters are trained."""
+"""Options for the model's shape, and for which of its parameters are trained."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -114,9 +114,7 @@ class ParameterOptions(LayerSelection):
         "word2vec, GloVe or fastText text file that initialises the source embeddings",
         path="FILE",
     )
-    decoder_embed_path: str | None = option(
-        None, "such a file for the target embeddings", path="FILE"
-    )
+    decoder_embed_path: str | None = option(None, "the same for the target embeddings", path="FILE")
     lexical_init: bool = option(
         False,
         "start a new model as a rough word-for-word translator, from the tokens that occur "
@@ -166,7 +164,9 @@ class Architecture(NamedTuple):
             return self.derive({**defaults, **chosen}) | defaults
         if self.decoder_follows_encoder:
             defaults |= {
-                own: chosen[other] for other, own in _DECODER_WIDTHS.items() if other in chosen
+                decoder: chosen[encoder]
+                for encoder, decoder in _DECODER_WIDTHS.items()
+                if encoder in chosen
             }
         return defaults
 
@@ -197,7 +197,7 @@ _MBART = {
 _MBART_BASE = {**_sizes(768, 3072, 12, 6), **_MBART}
 _MBART_LARGE = {**_sizes(1024, 4096, 16, 12), **_MBART}
 
-# What --arch chooses from. An entry here is all that a new name needs.
+# These are the choices of --arch. A new architecture needs only an entry here.
 ARCHITECTURES = {
     "transformer": Architecture({}, decoder_follows_encoder=True),
     "transformer_wmt_en_de": Architecture({}, decoder_follows_encoder=True),
@@ -217,7 +217,7 @@ ARCHITECTURES = {
     "bart_large": Architecture(
         {**_MBART_LARGE, "no_scale_embedding": True}, decoder_follows_encoder=True
     ),
-    # As in fairseq, mBART's pre-norm takes flags of its own.
+    # As in fairseq, mBART's pre-norm needs separate flags.
     "mbart_base": Architecture(_MBART_BASE, decoder_follows_encoder=True),
     "mbart_base_wmt20": Architecture(
         {**_MBART_BASE, "layernorm_embedding": False}, decoder_follows_encoder=True
@@ -397,7 +397,7 @@ class ModelOptions(PositionLimits, NgramOptions):
         return bool(self.dropout or self.attention_dropout or self.activation_dropout)
 
     def architecture_changes(self, changes: Changes) -> Changes:
-        """Keep the changes after which the same weights compute something else."""
+        """Return only the changes after which the same weights would compute something else."""
         implied = "share_decoder_input_output_embed" if self.share_all_embeddings else None
         changes = changes.affecting(Effect.ARCHITECTURE)
         return Changes(tuple(change for change in changes if change.name != implied))
@@ -414,5 +414,5 @@ class ModelOptions(PositionLimits, NgramOptions):
             raise InputError(
                 "--share-all-embeddings needs one width, but the encoder has "
                 f"{self.encoder_embed_dim} and the decoder {self.decoder_embed_dim}.",
-                "Set --encoder-embed-dim and --decoder-embed-dim alike.",
+                "Set --encoder-embed-dim and --decoder-embed-dim to the same value.",
             )

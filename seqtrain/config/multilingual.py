@@ -1,4 +1,4 @@
-"""Several directions in one model, and several corpora in one direction."""
+"""Options for several directions in one model, and for several corpora in one direction."""
 
 import math
 import os
@@ -79,7 +79,7 @@ class LanguagePairOptions(Options):
             if not re.fullmatch(r"[^-/\\]+-[^-/\\]+", pair):
                 raise InputError(
                     f"--lang-pairs has {pair!r}, which is neither SOURCE-TARGET nor a file.",
-                    "Write pairs such as en-de,en-pt_BR; a language's name holds no dash.",
+                    "Write pairs such as en-de,en-pt_BR; a language's name cannot contain a dash.",
                 )
             if self.lang_pairs.count(pair) > 1:
                 raise InputError(f"--lang-pairs lists {pair} twice.")
@@ -99,7 +99,7 @@ class LanguageTokenOptions(Options):
         excludes="lang_dict",
     )
     lang_dict: str | None = option(
-        None, "--langs as a file, one on each line", path="FILE", affects=Effect.NONE
+        None, "--langs as a file, with one language on each line", path="FILE", affects=Effect.NONE
     )
     encoder_langtok: Literal["src", "tgt"] | None = option(
         None,
@@ -117,7 +117,7 @@ class LanguageTokenOptions(Options):
     )
     lang_tok_replacing_bos_eos: bool = option(
         False,
-        "the tokens replace the source's end marker and the decoder's first input",
+        "language tokens replace the source's end marker and the decoder's first input",
         excludes=choice("task", MBART_TASK),
     )
 
@@ -217,7 +217,7 @@ class MultilingualOptions(LanguagePairOptions, LanguageTokenOptions, DirectionSa
 class MixingOptions(MultilingualOptions):
     """Several corpora."""
 
-    affects = Effect.NONE  # they are part of the data's fingerprint
+    affects = Effect.NONE  # They are part of the data's fingerprint.
 
     corpus_weights: list[float] = option(
         [],
@@ -245,7 +245,7 @@ class MixingOptions(MultilingualOptions):
         for tag in tags:
             if tag.split() != [tag] or tag in ("<s>", "</s>", "<pad>", "<unk>"):
                 raise InputError(
-                    f"--corpus-tags has {tag!r}, but a tag is one word, and no special symbol.",
+                    f"--corpus-tags has {tag!r}, but a tag is one word, and not a special symbol.",
                     "Use one such as '<bt>'.",
                 )
         if self.lang_pairs:
@@ -266,7 +266,7 @@ def sampling_weights(options: MultilingualOptions, pairs: list[str]) -> list[flo
             listed = mapping("\n".join(read_lines(path)))
         except ValueError:
             remedy = 'Write one such as {"en-de": 2, "en-fr": 1}.'
-            raise InputError("this is no JSON object.", remedy, path) from None
+            raise InputError("this is not a JSON object.", remedy, path) from None
     elif not listed:
         return None
     by_pair = {str(key).removeprefix("main:"): weight for key, weight in listed.items()}

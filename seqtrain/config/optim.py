@@ -1,4 +1,4 @@
-"""The loss, the optimiser and its schedule, precision and clipping."""
+"""Options for the loss, the optimiser and its schedule, precision and clipping."""
 
 import math
 import re
@@ -68,7 +68,7 @@ class CriterionOptions(Options):
 
     @property
     def smoothing(self) -> float:
-        """The label smoothing in effect. A recipe may set one beside another criterion."""
+        """The label smoothing in effect. A recipe may set a value that the criterion ignores."""
         return self.label_smoothing if self.is_used("label_smoothing") else 0.0
 
 
@@ -261,25 +261,25 @@ _WITH_WARMUP_UPDATES = (
 _TRI_STAGE_LENGTHS = ("warmup_steps", "hold_steps", "decay_steps")
 
 
-class RateSpan(NamedTuple):
+class LrSpan(NamedTuple):
     """An entry of --epoch2lr or --update2lr."""
 
     first: int
     last: int
-    rate: float
+    lr: float
 
 
-def rate_spans(rates: dict[str, Any]) -> list[RateSpan]:
+def lr_spans(entries: dict[str, Any]) -> list[LrSpan]:
     spans = []
-    for key, rate in rates.items():
+    for key, lr in entries.items():
         for part in str(key).split(","):
             match = re.fullmatch(r"([0-9]+)(?:-([0-9]+))?", part.replace(" ", ""))
-            if not match or not isinstance(rate, int | float) or not 0 <= rate < math.inf:
+            if not match or not isinstance(lr, int | float) or not 0 <= lr < math.inf:
                 raise InputError(
-                    f"--lr-scheduler manual cannot read the entry {key!r}: {rate!r}.",
-                    """Write the rates as in '{"1-3": 0.001, "4,5": 0.0005, "6": 0.0001}'.""",
+                    f"--lr-scheduler manual cannot read the entry {key!r}: {lr!r}.",
+                    """Write learning rates as in '{"1-3": 0.001, "4,5": 0.0005, "6": 0.0001}'.""",
                 )
-            spans.append(RateSpan(int(match[1]), int(match[2] or match[1]), rate))
+            spans.append(LrSpan(int(match[1]), int(match[2] or match[1]), lr))
     return spans
 
 
@@ -327,7 +327,7 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
     )
     t_mult: float = option(
         1.0,
-        "cosine: each cycle's length over the last one's",
+        "cosine: each cycle's length divided by the previous one's",
         at_least=1,
         needs=_scheduler("cosine"),
     )
@@ -372,11 +372,14 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
         needs=_scheduler("tri_stage"),
     )
     hold_steps: int = option(
-        0, "tri_stage: updates in which it stays at --lr", at_least=0, needs=_scheduler("tri_stage")
+        0,
+        "tri_stage: updates in which the learning rate stays at --lr",
+        at_least=0,
+        needs=_scheduler("tri_stage"),
     )
     decay_steps: int = option(
         0,
-        "tri_stage: updates in which it falls exponentially",
+        "tri_stage: updates in which the learning rate falls exponentially",
         at_least=0,
         needs=_scheduler("tri_stage"),
     )
@@ -404,11 +407,13 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
     max_lr: float | None = option(
         None,
         "triangular: the first peak; --lr is the lowest learning rate",
-        advice="cosine falls from --lr to --min-lr, so give the highest rate as --lr.",
+        advice="cosine falls from --lr to --min-lr, so give the highest learning rate as --lr.",
         needs=_scheduler("triangular"),
     )
     shrink_min: bool = option(
-        False, "triangular: --lr-shrink also lowers the lowest rate", needs=_scheduler("triangular")
+        False,
+        "triangular: --lr-shrink also lowers the lowest learning rate",
+        needs=_scheduler("triangular"),
     )
     lr_decay_period: int = option(
         25_000,
@@ -422,7 +427,7 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
     )
     epoch2lr: dict[str, Any] = option(
         {},
-        """manual: rates from these epochs on, such as '{"1": 0.001, "10": 0.0005}'""",
+        """manual: learning rates from these epochs on, such as '{"1": 0.001, "10": 0.0005}'""",
         parse=mapping,
         metavar="JSON",
         needs=_scheduler("manual"),
@@ -451,7 +456,7 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
         return self.warmup_updates
 
     @property
-    def stopping_rate(self) -> float:
+    def stopping_lr(self) -> float:
         if self.min_lr is None or self.lr_scheduler in _WITH_MIN_LR:
             return self.stop_min_lr
         return self.min_lr
@@ -477,7 +482,7 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
             raise InputError("--lr-scheduler triangular needs a --max-lr above --lr.")
         if kind == "triangular" and 0 <= self.lr_period_updates < 2:
             raise InputError("--lr-scheduler triangular needs --lr-period-updates of 2 or more.")
-        if kind == "manual" and not rate_spans(self.epoch2lr) + rate_spans(self.update2lr):
+        if kind == "manual" and not lr_spans(self.epoch2lr) + lr_spans(self.update2lr):
             raise InputError("--lr-scheduler manual needs --epoch2lr or --update2lr.")
 
     def _check_stages(self) -> None:
@@ -492,7 +497,7 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
             )
 
 
-# Each switch, and the format that it means.
+# The precision that each switch selects.
 PRECISION_SWITCHES = {
     "fp16": "fp16",
     "memory_efficient_fp16": "fp16",
@@ -555,23 +560,24 @@ class PrecisionOptions(Options):
     )
     fp16_scale_window: int | None = option(
         None,
-        "clean updates before the scale doubles (default: 16384 over the batches of an update)",
+        "updates without overflow before the loss scale doubles (default: 16384 divided by the "
+        "batches of an update)",
         aliases=["--amp-scale-window"],
         at_least=1,
         needs=_HAS_LOSS_SCALE,
     )
     fp16_scale_tolerance: float = option(
         0.0,
-        "share of steps that may overflow before the scale halves",
+        "share of steps that may overflow before the loss scale halves",
         at_least=0,
         at_most=1,
         needs=_HAS_LOSS_SCALE,
     )
     min_loss_scale: float = option(
-        1e-4, "give up when the scale falls this low", at_least=0, needs=_HAS_LOSS_SCALE
+        1e-4, "give up when the loss scale falls this low", at_least=0, needs=_HAS_LOSS_SCALE
     )
     threshold_loss_scale: float | None = option(
-        None, "never halve the scale below this", above=0, needs=_HAS_LOSS_SCALE
+        None, "never halve the loss scale below this", above=0, needs=_HAS_LOSS_SCALE
     )
 
     @property
@@ -618,7 +624,7 @@ class ClipOptions(Options):
     )
     clip_tensor_floor: float = option(
         1e-3,
-        "the least that a parameter's norm counts as",
+        "lower bound on the parameter's norm in these ratios",
         above=0,
         needs=any_of("clip_tensor_relative", "log_norm_ratio"),
     )
@@ -639,7 +645,7 @@ class ClipOptions(Options):
     )
     log_norm_ratio: bool = option(
         False,
-        "record each tensor's gradient norm over its parameter norm, before clipping",
+        "log each tensor's gradient norm divided by its parameter norm, before clipping",
         affects=Effect.NONE,
     )
 
@@ -655,4 +661,4 @@ class ClipOptions(Options):
 
 @dataclass(kw_only=True)
 class OptimOptions(ScheduleOptions, EmaOptions, PrecisionOptions, ClipOptions):
-    """All that turns gradients into new weights."""
+    """All the options that turn gradients into new weights."""

@@ -24,7 +24,7 @@ class Options:
     """
 
     affects: ClassVar[Effect]
-    """The effect of the options that this very class declares, unless they name their own."""
+    """The default effect of the options that this class declares. Subclasses do not inherit it."""
     examples: ClassVar[str] = ""
     common_flags: ClassVar[tuple[str, ...]] = ()
     """A command's --help opens with its examples and these flags."""
@@ -37,7 +37,7 @@ class Options:
             setattr(self, name, with_home(getattr(self, name)))
 
     def check(self) -> None:
-        """Refuse what the declarations cannot express. Every group's runs, so none calls super."""
+        """Refuse what the declarations cannot express. Do not call super: every group's is run."""
 
     def validate(self, undecided: Collection[str] = ()) -> None:
         """Raise InputError unless the values go together.
@@ -60,7 +60,7 @@ class Options:
         return needs is None or not self._has_all(needs.names) or bool(needs.holds(self))
 
     def diff(self, before: Mapping[str, Any]) -> Changes:
-        """Compare stored settings with these. An option that they lack never differs."""
+        """Compare stored settings with these. An option that was not stored never differs."""
         now = self.to_dict()
         return Changes(
             tuple(
@@ -107,7 +107,7 @@ class Options:
             return
         first, *others = needs.names
         if not others and first in self.given and getattr(self, first) is False:
-            return  # --no-eval-bleu may switch off all that a configuration file has set up
+            return  # --no-eval-bleu may switch off everything that a configuration file set up.
         if needs.is_choice:
             problem = (
                 f"{declaration.flag} means nothing with {flag_of(first)} {getattr(self, first)}."

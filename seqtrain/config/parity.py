@@ -70,7 +70,7 @@ class PlotSettings(Options):
 
 DEVICES = ("cpu", "cuda", "xla", "spmd")
 PRECISIONS = ("fp32", "bf16", "fp16")
-# Any comma but one in brackets, as in --adam-betas=(0.9,0.98).
+# This matches any comma outside brackets, so --adam-betas=(0.9,0.98) stays whole.
 BETWEEN_SETUPS = r",(?![^(]*\))"
 SYNTAX = (
     "A set-up is parts joined by +: cpu[:N], cuda[:N], xla[:N], spmd[:N] or fairseq;"
@@ -137,21 +137,22 @@ class SelftestSettings(SelftestOptions, DeviceOptions):
 
 
 def split_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:
-    """The words for CheckSettings, whose flags all take one value, and those for training."""
-    own_flags = {declaration.flag for declaration in declarations(CheckSettings)}
-    own: list[str] = []
+    """Split argv into the words of CheckSettings, whose flags take one value, and of training."""
+    check_flags = {declaration.flag for declaration in declarations(CheckSettings)}
+    check_words: list[str] = []
     training: list[str] = []
     awaits_value = False
     for word in argv:
         flag, equals, _ = word.partition("=")
-        is_own_flag = flag.startswith("--") and flag.replace("_", "-") in own_flags
-        (own if is_own_flag or awaits_value or word in ("-h", "--help") else training).append(word)
-        awaits_value = is_own_flag and not equals
-    return own, training
+        is_check_flag = flag.startswith("--") and flag.replace("_", "-") in check_flags
+        is_for_check = is_check_flag or awaits_value or word in ("-h", "--help")
+        (check_words if is_for_check else training).append(word)
+        awaits_value = is_check_flag and not equals
+    return check_words, training
 
 
 def _setup(name: str, first: Setup | None) -> Setup:
-    """One that names no device takes the first set-up's, and its interpreter."""
+    """Parse a set-up. If it names no device, it takes the first one's device and interpreter."""
     parts = name.split("+")
     fields: dict[str, Any] = {}
     for part in (part for part in parts if not part.startswith("--")):

@@ -1,4 +1,4 @@
-"""The command line, derived from the declarations."""
+"""Builds the command-line parser from the declarations."""
 
 import argparse
 import ast
@@ -88,7 +88,7 @@ READERS: dict[Any, Callable[[str], Any]] = {
     float: number,
 }
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
-_DASHES = "-–—"  # word processors turn two hyphens into one of the others
+_DASHES = "-–—"  # Word processors turn two hyphens into one of the others.
 
 
 class _Parser(argparse.ArgumentParser):
@@ -121,7 +121,7 @@ def parse_given(settings: type, argv: Sequence[str], command: str) -> dict[str, 
     parser = make_parser(settings, command)
     words = _with_dashes(argv)
     _refuse_unknown_flags(settings, words, command)
-    # argparse takes -1e-3 for a flag. With a space before it, it is a value.
+    # argparse takes -1e-3 for a flag, but with a space before it for a value.
     words = [f" {word}" if _NEGATIVE_NUMBER.match(word) else word for word in words]
     given = vars(parser.parse_intermixed_args(words))
     return {name: value for name, value in given.items() if value is not None and value != []}
@@ -145,9 +145,9 @@ def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParse
     hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
     for flag, name in _off_switches(settings).items():
         parser.add_argument(flag, dest=name, action="store_false", **hidden)
-    own = {*_listed_flags(settings), *_off_switches(settings)}
+    declared = {*_listed_flags(settings), *_off_switches(settings)}
     for flag, count in ignored_flags(command).items():
-        if flag not in own:
+        if flag not in declared:
             parser.add_argument(flag, action=_Ignore, nargs=count, **hidden)
     return parser
 
@@ -302,7 +302,7 @@ def unknown_flag(
             f"A plug-in cannot add flags here. For the others, see `seqtrain {command} --help`."
         )
         return InputError(f"`seqtrain {command}` has no flag {flag}.", remedy)
-    # fairseq takes the start of a flag for the flag.
+    # fairseq accepts a prefix of a flag as the flag.
     nearest = [name for name in listed if name.startswith(flag)]
     if len(nearest) != 1:
         nearest = difflib.get_close_matches(flag, listed, n=1)

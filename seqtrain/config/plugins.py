@@ -1,6 +1,6 @@
-"""--user-dir: a user's own package, which registers architectures and criterions.
+"""Loads --user-dir, a user's package that registers architectures and criterions.
 
-Only the command line or a program names one. A checkpoint or a configuration file never does.
+Only the command line or a program can name one. A checkpoint or a configuration file cannot.
 """
 
 import importlib.util
@@ -19,7 +19,7 @@ from seqtrain.errors import InputError
 
 # fairseq imports the modules in these folders, whether or not the package does.
 _SCANNED_FOLDERS = ("tasks", "models")
-_lock = threading.Lock()  # replicas may be threads of one process
+_lock = threading.Lock()  # Replicas may be threads of one process.
 
 
 def register_architecture(name: str, base: str = "transformer", **options: Any) -> None:
@@ -36,9 +36,9 @@ def register_architecture(name: str, base: str = "transformer", **options: Any) 
             )
         known[option].check_type(value)
         known[option].check_range(value)
-    architecture_defaults({"arch": base})  # refuses an unknown name
+    architecture_defaults({"arch": base})  # This refuses an unknown name.
     parent = ARCHITECTURES[base]
-    # A width that is named here is chosen, so a decoder that follows the encoder takes it.
+    # A width that is named here counts as chosen, so a decoder that follows the encoder takes it.
     sizes = parent.defaults if parent.derive else parent.implied_by(options)
     follows = parent.decoder_follows_encoder and not any(
         option in options for option in ("decoder_embed_dim", "decoder_ffn_embed_dim")
@@ -63,7 +63,7 @@ def load_user_dir(user_dir: str | None) -> None:
         except Exception as error:
             for name in [name for name in sys.modules if name.partition(".")[0] == spec.name]:
                 del sys.modules[name]
-            raise _at_its_line(error, path) from None
+            raise _located_in_plugin(error, path) from None
 
 
 def _module_spec(path: Path, user_dir: str) -> ModuleSpec:
@@ -96,13 +96,13 @@ def _import(spec: ModuleSpec, path: Path) -> None:
                 importlib.import_module(f"{spec.name}.{folder}.{found.name}")
 
 
-def _at_its_line(error: Exception, path: Path) -> InputError:
-    """The failure, at the last line of the user's code that it passed."""
+def _located_in_plugin(error: Exception, path: Path) -> InputError:
+    """Return the error, located at the last line of the user's code in its traceback."""
     places = [(frame.filename, frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError):
         places.append((error.filename or "", error.lineno))
-    own = [place for place in places if Path(place[0]).is_relative_to(path)]
-    file, line = own[-1] if own else (str(path), None)
+    in_plugin = [place for place in places if Path(place[0]).is_relative_to(path)]
+    file, line = in_plugin[-1] if in_plugin else (str(path), None)
     if isinstance(error, InputError):
         return InputError(error.problem, error.remedy, file, line)
     return InputError(f"--user-dir failed to load: {type(error).__name__}: {error}", "", file, line)

@@ -48,7 +48,7 @@ class PodSettings(Options):
     )
     install_command: str | None = option(
         None,
-        "--install, by running this in the copied source tree",
+        "like --install, but run this command in the copied source tree",
         metavar="SHELL",
         needs=_A_NEW_JOB,
     )
@@ -61,20 +61,20 @@ class PodSettings(Options):
     )
     recreate_command: str | None = option(
         None,
-        "run this here when the pod is gone, and start again",
+        "when the pod is gone, run this command locally and restart the job",
         metavar="SHELL",
         needs=_A_NEW_JOB,
     )
-    max_restarts: int = option(5, "how often to start again", at_least=0, needs=_A_NEW_JOB)
+    max_restarts: int = option(5, "how often to restart the job", at_least=0, needs=_A_NEW_JOB)
     attach: str | None = option(
         None,
-        "follow this job instead of starting one; for status, logs and stop, the job that is meant",
+        "follow this job instead of starting one; with status, logs or stop, the job to act on",
         aliases=["--job"],
         metavar="JOB",
     )
     follow: bool = option(
         False,
-        "with logs, go on until the job ends",
+        "with logs, keep printing until the job ends",
         needs=Condition(
             "`seqtrain pod logs`", ("target",), lambda settings: settings.action == "logs"
         ),
@@ -82,8 +82,8 @@ class PodSettings(Options):
     dry_run: bool = option(False, "print the commands and run none", needs=_A_NEW_JOB)
     timeout: float = option(
         1800.0,
-        "longest wait for a pod to be ready or a host to be within reach;"
-        " time in the queue of resources does not count",
+        "longest wait for a pod to be ready or a host to be reachable; time in the queue of "
+        "resources does not count",
         metavar="SECONDS",
         at_least=0,
     )
@@ -94,7 +94,7 @@ class PodSettings(Options):
         at_least=0,
         needs=_A_NEW_JOB,
     )
-    poll_interval: float = option(10.0, "pause between tries", metavar="SECONDS", at_least=0)
+    poll_interval: float = option(10.0, "pause between attempts", metavar="SECONDS", at_least=0)
     command: list[str] = field(default_factory=list)
     """The words after --."""
 
@@ -123,7 +123,7 @@ class PodSettings(Options):
                 raise InputError(f"--env is {word!r}, but must be NAME=VALUE.")
         if self.attach is not None and not re.fullmatch(r"[\w-]+", self.attach, re.ASCII):
             raise InputError(
-                f"--attach is {self.attach!r}, which is no job's name.",
+                f"--attach is {self.attach!r}, which is not a job's name.",
                 f"`seqtrain pod status {self.tpu}` prints it.",
             )
 

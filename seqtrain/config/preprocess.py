@@ -1,4 +1,4 @@
-"""From text to a data directory."""
+"""Options for turning text into a data directory."""
 
 import math
 import re
@@ -18,7 +18,7 @@ from seqtrain.errors import InputError
 CorpusFormat = Literal[
     "paired", "tsv", "csv", "jsonl", "parquet", "xlsx", "tmx", "xliff", "sgml", "wmt"
 ]
-Flaw = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap", "malformed"]
+Problem = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap", "malformed"]
 UNSET_VARIABLE = "Check for a shell variable that is not set."
 
 _FOR_ONE_PAIR = (
@@ -76,7 +76,9 @@ class CorpusOptions(EncodingOptions):
         needs="trainpref",
         excludes="testpref",
     )
-    corpus_format: CorpusFormat | None = option(None, "format, where a name does not tell it")
+    corpus_format: CorpusFormat | None = option(
+        None, "the corpus's format, if its file name does not show it"
+    )
     columns: list[str] = option(
         [],
         "source and target column (name, or number from 1), JSON keys or the file's languages",
@@ -88,7 +90,9 @@ class CorpusOptions(EncodingOptions):
         None, "whether tables start with a header row (default: if it names the columns)", bare=True
     )
     quoting: bool | None = option(
-        None, "whether quotes around a TSV field are a spreadsheet's, or else text", bare=True
+        None,
+        "whether quotes around a TSV field are quoting, as spreadsheets write, or part of the text",
+        bare=True,
     )
     workers: int = option(
         1, "processes that tokenize a large corpus", at_least=1, affects=Effect.NONE
@@ -199,8 +203,10 @@ class FilterOptions(Options):
 
     affects = Effect.PREPARATION
 
-    remove: list[Literal[Flaw, "all"]] = option(
-        [], "kinds of faulty pairs to leave out; they are written to removed.tsv", needs="trainpref"
+    remove: list[Literal[Problem, "all"]] = option(
+        [],
+        "leave out the pairs with these problems; they are written to removed.tsv",
+        needs="trainpref",
     )
     max_length_ratio: float = option(
         3.0,
@@ -209,8 +215,8 @@ class FilterOptions(Options):
         above=1,
     )
 
-    def removes(self, flaw: str) -> bool:
-        return flaw in self.remove or "all" in self.remove
+    def removes(self, problem: str) -> bool:
+        return problem in self.remove or "all" in self.remove
 
 
 @dataclass(kw_only=True)

@@ -116,9 +116,9 @@ RECIPE_OPTIONS = frozenset(
 )
 """The options that a recipe may set, directly or through --arch."""
 
-# Given the flag on the left, a recipe leaves the options on the right at their defaults. This is
-# besides what the flag's declaration replaces and excludes.
-_YIELDS = {
+# Given the flag on the left, a recipe leaves the options on the right at their defaults. This adds
+# to what the flag's declaration replaces and excludes.
+_DROPPED_BY_FLAG = {
     "arch": ("encoder_layers", "decoder_layers"),
     # A user who counts epochs expects each to be validated.
     **dict.fromkeys(("max_update", "max_epoch", "patience"), ("validate_interval",)),
@@ -142,13 +142,13 @@ _YIELDS = {
 }
 
 
-def beside_flags(
+def adapt_to_flags(
     recipe: str | None, values: Mapping[str, Any], chosen: Mapping[str, Any], flags: Collection[str]
 ) -> dict[str, Any]:
     """Adapt a recipe's values to the `chosen` ones. `flags` names those that the user gave."""
     if recipe == FINETUNE and chosen.get("disable_validation"):
         values = {**values, **_FINETUNE_WITHOUT_VALIDATION}
-    dropped = {name for flag in flags for name in _YIELDS.get(flag, ())}
+    dropped = {name for flag in flags for name in _DROPPED_BY_FLAG.get(flag, ())}
     if chosen.get("dropout") == 0:
-        dropped.add("rdrop_alpha")  # its two passes would be the same
+        dropped.add("rdrop_alpha")  # Its two passes would be the same.
     return {name: value for name, value in values.items() if name not in dropped}

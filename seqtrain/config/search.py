@@ -1,4 +1,4 @@
-"""How translations are searched for and scored."""
+"""Options for searching for translations, and for scoring them."""
 
 import math
 from collections.abc import Mapping
@@ -23,7 +23,8 @@ class SearchOptions(Options):
     waits_for_likelier: ClassVar[bool] = False
     """Whether the search waits for a far better live hypothesis once `beam` others have ended.
 
-    fairseq's does not wait, and so can lose the end of a translation that the model is sure of.
+    fairseq's search does not wait, so it can lose the end of a translation that the model is sure
+    of.
     """
 
     beam: int = option(5, "hypotheses kept at each step; 1 is greedy", at_least=1, at_most=10_000)
@@ -39,7 +40,8 @@ class SearchOptions(Options):
     min_len: int = option(1, "fewest tokens in a translation", at_least=0)
     lenpen: float = option(
         1.0,
-        "a score is the log-probability over the length to this power; higher favours longer",
+        "a score is the log-probability divided by the length to this power; higher values favour "
+        "longer translations",
         at_least=-50,
         at_most=50,
     )
@@ -59,12 +61,14 @@ class SearchOptions(Options):
     )
     diverse_beam_strength: float = option(
         0.5,
-        "what a token costs for each time that an earlier group chose it",
+        "penalty on a token for each time that an earlier group chose it",
         at_least=0,
         at_most=1e6,
     )
     diversity_rate: float = option(
-        -1.0, "a hypothesis's nth best continuation costs n times this; -1: nothing", at_most=1e6
+        -1.0,
+        "penalise a hypothesis's nth best continuation by n times this; -1: no penalty",
+        at_most=1e6,
     )
     constraints: Literal["ordered", "unordered"] | None = option(
         None,
@@ -129,7 +133,7 @@ class SearchOptions(Options):
 def search_from_json(values: Mapping[str, Any], flag: str) -> SearchOptions:
     """Read the search flags that `flag` has given as a JSON object."""
     readers = {d.name: word_reader(d) for d in declarations(SearchOptions)}
-    del readers["constraints"]  # they come with a command's input
+    del readers["constraints"]  # Constraints come with a command's input.
     given = {}
     for key, value in values.items():
         name = str(key).replace("-", "_")

@@ -1,4 +1,4 @@
-"""The sources of `train`'s settings, and the order in which they count."""
+"""The sources of `train`'s settings, and their order of precedence."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
@@ -16,14 +16,14 @@ from seqtrain.config.options import override, with_home
 from seqtrain.config.parser import parse_given
 from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
-from seqtrain.config.recipes import RECIPE_OPTIONS, beside_flags
+from seqtrain.config.recipes import RECIPE_OPTIONS, adapt_to_flags
 from seqtrain.config.train import TrainSettings
 from seqtrain.errors import InputError
 
 
 @dataclass(frozen=True)
 class Sources:
-    """Values by option name. From the strongest source to the weakest, these count:
+    """The sources of values by option name. From the strongest to the weakest, they are:
 
     1. `flags`
     2. `inherited`
@@ -60,7 +60,7 @@ class Sources:
         return settings
 
     def checked_before_fitting(self) -> TrainSettings:
-        """Check all that does not depend on the data, so that a mistake costs no preparation."""
+        """Check all that does not depend on the data, to refuse a mistake before preparing it."""
         return self.checked(RECIPE_OPTIONS if self.recipe and not self.is_fitted else ())
 
     def decides(self, name: str) -> bool:
@@ -82,7 +82,7 @@ class Sources:
         return " ".join(words)
 
     def _from_recipe(self) -> dict[str, Any]:
-        return beside_flags(
+        return adapt_to_flags(
             self.recipe, self.recipe_values, {**self.inherited, **self.flags}, self.flags
         )
 
@@ -90,12 +90,12 @@ class Sources:
 def parse_train_settings(argv: Sequence[str]) -> TrainSettings:
     """Read the flags and the --config file. A recipe and a checkpoint add their values later."""
     flags = parse_given(TrainSettings, argv, "train")
-    load_user_dir(flags.get("user_dir"))  # the file may name its criterion
+    load_user_dir(flags.get("user_dir"))  # The file may name a criterion that this registers.
     in_file = (
         read_config(TrainSettings, with_home(flags["config"]), "train") if "config" in flags else {}
     )
     if flags.get("data"):
-        # Beside a data directory, a tokenizer's options describe that directory's text.
+        # With a data directory, the tokenizer options describe that directory's text.
         kept = frozenset() if "trainpref" in in_file else names_in(TokenizerOptions)
         for name in names_in(PreparationOptions, CacheOptions) - kept:
             in_file.pop(name, None)
@@ -109,7 +109,7 @@ def parse_train_settings(argv: Sequence[str]) -> TrainSettings:
 
 
 def _checked_alone(flags: Mapping[str, Any]) -> TrainSettings:
-    """Check what holds whatever the recipe and the checkpoint turn out to be."""
+    """Check the rules that do not depend on the recipe or the checkpoint."""
     arch = flags.get("arch")
     undecided = set() if arch in ARCHITECTURES else set(names_in(ModelOptions))
     if "recipe" in flags or "optimizer" not in flags:
@@ -122,7 +122,7 @@ def _checked_alone(flags: Mapping[str, Any]) -> TrainSettings:
 
 
 def _with_origin(error: InputError, origin: str, names: Collection[str]) -> InputError:
-    """Say where the flags come from that an error names, but that the user did not type."""
+    """Add where a flag came from, if the error names one that the user did not type."""
     words = {word.strip(".,:") for word in error.problem.split()}
     named = sorted(flag_of(name) for name in names if flag_of(name) in words)
     if not named:

@@ -107,7 +107,7 @@ class ValidSubsetOptions(Options):
     combine_valid_subsets: bool = option(
         False, "validate on valid, valid1, ... as one subset", aliases=["--combine-val"]
     )
-    ignore_unused_valid_subsets: bool = option(False, "do not object to an unused valid1")
+    ignore_unused_valid_subsets: bool = option(False, "do not refuse an unused valid1")
 
 
 @dataclass(kw_only=True)
@@ -157,7 +157,7 @@ class TrainDataOptions(
         text_only = names_in(PreparationOptions, CacheOptions) - names_in(TokenizerOptions)
         if self.data and (given := self.given & text_only):
             raise InputError(
-                f"{flag_of(min(given))} shapes text that --trainpref names, but the data "
+                f"{flag_of(min(given))} applies to the text of --trainpref, but the data "
                 "directory is prepared already.",
                 "Give the flag to `seqtrain preprocess`.",
             )
@@ -235,7 +235,7 @@ class TrainSettings(
             if metric == "accuracy" and not self.report_accuracy:
                 raise InputError(f"{flag} accuracy needs --report-accuracy.")
             if metric not in ("accuracy", *VALIDATION_METRICS):
-                raise unmeasured(flag, metric, VALIDATION_METRICS)
+                raise unknown_metric_error(flag, metric, VALIDATION_METRICS)
         if self.report_accuracy and self.best_checkpoint_metric == "accuracy":
             self._require_ranking(higher_is_better=ACCURACY.higher_is_better)
         if self.rdrop_alpha and not self.has_dropout:
@@ -243,7 +243,8 @@ class TrainSettings(
         if self.lexical_init and self.encoder_embed_dim != self.decoder_embed_dim:
             raise InputError(
                 "--lexical-init needs one width for encoder and decoder.",
-                "Set --encoder-embed-dim and --decoder-embed-dim alike, or add --no-lexical-init.",
+                "Set --encoder-embed-dim and --decoder-embed-dim to the same value, or add "
+                "--no-lexical-init.",
             )
         if self.fully_sharded and self.optimizer in ("adafactor", "muon"):  # FSDP2 splits matrices
             raise InputError(
@@ -258,7 +259,7 @@ def metrics_by_flag(saving: BestCheckpointOptions, gates: GateOptions) -> list[t
     return [("--best-checkpoint-metric", saving.best_checkpoint_metric), *gated]
 
 
-def unmeasured(flag: str, metric: str, choices: Iterable[str]) -> InputError:
+def unknown_metric_error(flag: str, metric: str, choices: Iterable[str]) -> InputError:
     return InputError(
         f"{flag} is {metric!r}, which validation does not measure.",
         f"Choose among {', '.join(choices)}.",
@@ -271,7 +272,7 @@ class TrainConfig:
 
     job: JobOptions
     data: TrainDataOptions
-    """Its `data` names a directory, even if that was prepared from text."""
+    """The data options. Their `data` names a directory, even if that was prepared from text."""
     batch: BatchOptions
     valid_batch: BatchOptions
     model: ModelOptions

@@ -1,1 +1,1 @@
-"""Dictionaries, tokenizers, datasets and batches."""
+"""Data directories, datasets, tasks and batches."""

@@ -1,4 +1,4 @@
-"""The one kind of batch that every batching mode makes, and how sentences are laid out in it."""
+"""The Batch type that every batching mode produces, and how sentences are laid out in it."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -15,16 +15,16 @@ from seqtrain.text.vocabulary import Vocabulary
 class Side(NamedTuple):
     """The source or target side of a batch. Every tensor is [B, L] int32.
 
-    A sentence occupies neighbouring slots of one row.
+    A sentence occupies consecutive columns of one row.
     """
 
     tokens: Tensor
     positions: Tensor
-    """Counts from 0 within each sentence; 0 in padding."""
+    """Each token's position in its sentence, counted from 0. It is 0 in padding."""
     segments: Tensor
-    """Numbers the sentences of a row from 1, alike on both sides; 0 is padding."""
+    """Each token's sentence within its row, counted from 1 on both sides. It is 0 in padding."""
     sentences: Tensor
-    """Each token's sentence number in the corpus, from which dropout draws; 0 in padding."""
+    """Each token's sentence number in the corpus, which keys dropout. It is 0 in padding."""
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Side":
         return Side(*map(change, self))
@@ -33,9 +33,9 @@ class Side(NamedTuple):
 class Batch(NamedTuple):
     source: Side
     target: Side
-    """What the decoder reads: the vocabulary's first tokens, then the sentence."""
+    """The decoder's input: the vocabulary's start tokens, then the sentence."""
     labels: Tensor
-    """[B, T] int32. What it must predict: those tokens from the second on, then the end marker."""
+    """The tokens to predict, [B, T] int32: the input from its second token, then the end marker."""
 
     @property
     def shape(self) -> Shape:
@@ -47,10 +47,10 @@ class Batch(NamedTuple):
 
 
 class JoinedIds(NamedTuple):
-    """One side of some pairs."""
+    """The token ids of one side of several pairs."""
 
     ids: np.ndarray
-    """The sentences end to end."""
+    """The sentences, concatenated."""
     lengths: np.ndarray
 
     @classmethod
@@ -64,14 +64,14 @@ class JoinedIds(NamedTuple):
         return int(self.lengths.max(initial=1))
 
     def with_prefixes(self, prefixes: np.ndarray) -> "JoinedIds":
-        """Each sentence after its row of `prefixes`."""
+        """Prepend to each sentence its row of `prefixes`."""
         if not (count := prefixes.shape[1]):
             return self
-        places = np.repeat(starts_of(self.lengths), count)
-        return JoinedIds(np.insert(self.ids, places, prefixes.ravel()), self.lengths + count)
+        offsets = np.repeat(starts_of(self.lengths), count)
+        return JoinedIds(np.insert(self.ids, offsets, prefixes.ravel()), self.lengths + count)
 
     def with_suffix(self, suffix: np.ndarray) -> "JoinedIds":
-        """Each sentence before its id in `suffix`."""
+        """Append to each sentence its id in `suffix`."""
         return JoinedIds(np.insert(self.ids, self.lengths.cumsum(), suffix), self.lengths + 1)
 
 
@@ -87,9 +87,9 @@ def collate(
     left_pad_target: bool = False,
     decoder_start: np.ndarray | None = None,
 ) -> Batch:
-    """Pair k, which is number `numbers[k]` of the corpus, goes into row `rows[k]`; rows ascend.
+    """Build a batch. Pair k is number `numbers[k]` of the corpus, and goes into row `rows[k]`.
 
-    `decoder_start[k]` stands for the vocabulary's, where directions are mixed.
+    `rows` must ascend. If directions are mixed, `decoder_start[k]` replaces the vocabulary's.
     """
     size, pad = (shape.rows, shape.source_length), vocabulary.source.pad
     sources = _side(source, numbers, rows, size, pad, left_pad=left_pad_source)
@@ -111,7 +111,7 @@ def collate(
 
 
 def filler(shape: Shape, vocabulary: Vocabulary) -> Batch:
-    """All padding, so that it adds nothing to the loss or the gradients."""
+    """Return a batch of only padding, which adds nothing to the loss or the gradients."""
     source = _blank_side((shape.rows, shape.source_length), vocabulary.source.pad)
     size, pad = (shape.rows, shape.target_length), vocabulary.target.pad
     return Batch(source, _blank_side(size, pad), _blank(size, pad))
@@ -121,18 +121,17 @@ def source_side(
     sentences: Sequence[Sequence[int]],
     pad: int,
     *,
-    rows: int | None = None,
     length: int | None = None,
     left_pad: bool = True,
 ) -> Side:
-    """One sentence a row, padded up to `rows` and `length` where they are given."""
+    """Put one sentence in each row, padded up to `length` if that is given."""
     joined, numbers = JoinedIds.of(sentences), np.arange(len(sentences))
-    size = rows or len(sentences), length or joined.longest
+    size = len(sentences), length or joined.longest
     return _side(joined, numbers, numbers, size, pad, left_pad=left_pad)
 
 
 def concatenate(batches: Sequence[Batch]) -> Batch:
-    """The rows of all the batches, whose lengths must agree."""
+    """Stack the rows of several batches, whose lengths must agree."""
     sources, targets, labels = zip(*batches, strict=True)
     source, target = (
         Side(*map(torch.cat, zip(*sides, strict=True))) for sides in (sources, targets)
@@ -141,7 +140,7 @@ def concatenate(batches: Sequence[Batch]) -> Batch:
 
 
 def split_rows(batch: Batch) -> tuple[Batch, Batch]:
-    """The two halves of a batch; the first gets the odd row."""
+    """Return the two halves of a batch. The first gets the odd row."""
     half = (batch.shape.rows + 1) // 2
     return batch.map(lambda tensor: tensor[:half]), batch.map(lambda tensor: tensor[half:])
 
@@ -160,13 +159,13 @@ def _side(
     if len(used) > height or used.max(initial=0) > width:
         raise ValueError(f"{len(used)} rows of up to {used.max():.0f} do not fit {height}x{width}")
     columns = np.arange(width)
-    # [B, L] bool, True = a real token. In reading order, these slots take the ids as they are.
+    # [B, L] bool, True for a real token. In row-major order, these cells take the ids as they are.
     real = (columns[::-1] if left_pad else columns) < used[:, None]
 
     def spread(values: np.ndarray, padding: int = 0) -> torch.Tensor:
-        slots = np.full(size, padding, np.int32)
-        slots[real] = values
-        return torch.from_numpy(slots)
+        array = np.full(size, padding, np.int32)
+        array[real] = values
+        return torch.from_numpy(array)
 
     starts = starts_of(joined.lengths)
     segments = np.arange(1, len(rows) + 1) - np.searchsorted(rows, rows)

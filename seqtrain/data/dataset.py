@@ -1,4 +1,4 @@
-"""Datasets: sentences as ids, and views that join, select or change them without copying."""
+"""Datasets of token ids, and views that join, select or change them without copying."""
 
 import hashlib
 import itertools
@@ -17,12 +17,12 @@ _FINGERPRINT_SENTENCES = 50_000
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each run starts when runs of these lengths lie end to end."""
+    """Return each run's start offset, if runs of these lengths are concatenated."""
     return np.cumsum(lengths, dtype=np.int64) - lengths
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The ranges `start .. start + length`, end to end."""
+    """Concatenate the ranges from each start to start + length."""
     return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
 
 
@@ -32,7 +32,7 @@ class Sentences:
     lengths: np.ndarray  # [N] int64, end marker included
 
     def gather(self, indices: Indices) -> np.ndarray:
-        """The int64 ids of these sentences, end to end."""
+        """Return the int64 ids of these sentences, concatenated."""
         raise NotImplementedError
 
     def __len__(self) -> int:
@@ -43,7 +43,7 @@ class Sentences:
 
 
 class FlatSentences(Sentences):
-    """Sentences that lie end to end in one array."""
+    """Sentences that are concatenated in one array."""
 
     def __init__(self, ids: np.ndarray, lengths: np.ndarray) -> None:
         self.ids, self.lengths = ids, lengths.astype(np.int64)
@@ -75,7 +75,9 @@ class JoinedSentences(Sentences):
         order, lengths = np.argsort(owners, kind="stable"), self.lengths[indices]
         present, starts = np.unique(owners[order], return_index=True)
         local = np.split((indices - self._firsts[owners])[order], starts[1:])
-        by_owner = [self._parts[k].gather(own) for k, own in zip(present, local, strict=False)]
+        by_owner = [
+            self._parts[k].gather(positions) for k, positions in zip(present, local, strict=False)
+        ]
         ids = np.empty(lengths.sum(), np.int64)
         if by_owner:
             ids[spans(starts_of(lengths)[order], lengths[order])] = np.concatenate(by_owner)
@@ -83,7 +85,7 @@ class JoinedSentences(Sentences):
 
 
 class SelectedSentences(Sentences):
-    """The sentences at `indices`, in which one may come several times."""
+    """The sentences at `indices`, which may repeat a sentence."""
 
     def __init__(self, whole: Sentences, indices: np.ndarray) -> None:
         self._whole, self._indices, self.lengths = whole, indices, whole.lengths[indices]
@@ -93,7 +95,7 @@ class SelectedSentences(Sentences):
 
 
 class MarkedSentences(Sentences):
-    """Each sentence after `prefix`, and with `suffix` in place of its end marker."""
+    """Sentences with `prefix` prepended, and with `suffix` in place of the end marker."""
 
     def __init__(self, plain: Sentences, prefix: Sequence[int], suffix: Sequence[int]) -> None:
         self._plain, self._prefix, self._suffix = plain, prefix, suffix
@@ -107,15 +109,15 @@ class MarkedSentences(Sentences):
         added = len(self._prefix) + len(self._suffix) - 1
         shifts = len(self._prefix) + added * np.arange(len(indices))
         ids[np.arange(len(plain)) + shifts.repeat(lengths - added)] = plain
-        for place, token in enumerate(self._prefix):
-            ids[ends - lengths + place] = token
-        for place, token in enumerate(self._suffix, -len(self._suffix)):
-            ids[ends + place] = token
+        for offset, token in enumerate(self._prefix):
+            ids[ends - lengths + offset] = token
+        for offset, token in enumerate(self._suffix, -len(self._suffix)):
+            ids[ends + offset] = token
         return ids
 
 
 class TruncatedSentences(Sentences):
-    """At most `limit` ids of each sentence, the last of them the end marker."""
+    """Sentences cut to at most `limit` ids, the last of which is the end marker."""
 
     def __init__(self, whole: Sentences, limit: int) -> None:
         self._whole, self.lengths = whole, np.minimum(whole.lengths, limit)
@@ -123,19 +125,19 @@ class TruncatedSentences(Sentences):
     def gather(self, indices: Indices) -> np.ndarray:
         indices = np.asarray(indices, np.int64)
         whole, kept = self._whole.lengths[indices], self.lengths[indices]
-        places = spans(starts_of(whole), kept)
-        places[np.cumsum(kept) - 1] = np.cumsum(whole) - 1
-        return self._whole.gather(indices)[places]
+        positions = spans(starts_of(whole), kept)
+        positions[np.cumsum(kept) - 1] = np.cumsum(whole) - 1
+        return self._whole.gather(indices)[positions]
 
 
 class RemappedSentences(Sentences):
-    """Each id replaced by its entry in `table`."""
+    """Sentences in which each id is replaced by its entry in `id_map`."""
 
-    def __init__(self, original: Sentences, table: np.ndarray) -> None:
-        self._original, self._table, self.lengths = original, table, original.lengths
+    def __init__(self, original: Sentences, id_map: np.ndarray) -> None:
+        self._original, self._id_map, self.lengths = original, id_map, original.lengths
 
     def gather(self, indices: Indices) -> np.ndarray:
-        return self._table[self._original.gather(indices)]
+        return self._id_map[self._original.gather(indices)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,15 +149,15 @@ class Dataset:
     target: Sentences | None = None
     locator: Callable[[int], str] | None = None
     unsampled: "Dataset | None" = None
-    """Where subwords are sampled, the same pairs in their usual subwords."""
+    """If subwords are sampled, this is the same pairs with their usual subwords."""
     references: Callable[[], References | None] = lambda: None
-    """Reads the targets as they were given, if they were kept."""
+    """Reads the original text of the targets, if it was stored."""
     direction: Direction | None = None
-    """Where it is one of several."""
+    """The dataset's direction, if the run has several."""
     decoder_start: np.ndarray | None = None
-    """[N, any]. Each pair's first decoder tokens, where those depend on its direction."""
+    """Each pair's first decoder tokens, [N, any], if they depend on its direction."""
     drawn_from: "Dataset | None" = None
-    """All the pairs of which these are a part. Its lengths choose the shape of packed batches."""
+    """The dataset that this is a part of. Its lengths choose the shape of packed batches."""
 
     @classmethod
     def joined(cls, parts: Sequence["Dataset"]) -> "Dataset":
@@ -196,11 +198,11 @@ class Dataset:
         return len(self.source)
 
     def locate(self, index: int) -> str:
-        """Where a pair came from, as "FILE, line N"."""
+        """Return where a pair came from, as "FILE, line N"."""
         return self.locator(int(index)) if self.locator else f"{self.name}, line {index + 1}"
 
     def fingerprint(self, prefix: str = "") -> str:
-        """Of every length and an even sample of the ids, whatever the path and the format."""
+        """Hash every length and an even sample of the ids. The path and format do not matter."""
         sample = np.arange(0, len(self), len(self) // _FINGERPRINT_SENTENCES + 1)
         digest = hashlib.sha256(prefix.encode())
         for side in (self.source, self.target):

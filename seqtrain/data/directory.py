@@ -15,9 +15,7 @@ import numpy as np
 from seqtrain.config.data import DataOptions
 from seqtrain.config.multilingual import Direction
 from seqtrain.data import layout
-from seqtrain.data.dataset import (
-    Dataset,
-)
+from seqtrain.data.dataset import Dataset
 from seqtrain.data.pair_files import PairFiles, find_direction, list_directory
 from seqtrain.errors import InputError
 from seqtrain.text.coverage import Coverage
@@ -30,7 +28,7 @@ _SOURCE, _TARGET = 0, 1
 
 
 class DataDirectory:
-    """Of DIR1:DIR2:..., the first holds the dictionaries and all subsets but the training one."""
+    """Reads DIR1:DIR2:..., where the first has the dictionaries and the held-out subsets."""
 
     def __init__(self, options: DataOptions) -> None:
         if not options.data:
@@ -49,7 +47,7 @@ class DataDirectory:
             if source in (None, pair[0]) and target in (None, pair[1])
         ]
         self.directions = listed or [find_direction(self.path, names, source, target)]
-        """The directions of --lang-pairs that -s and -t allow, or else the only one."""
+        """The directions of --lang-pairs that -s and -t allow, or else the data's only one."""
         if len(self.directions) > 1:
             _allow_many_open_files()
 
@@ -107,7 +105,7 @@ class DataDirectory:
         return self._files(self.directions[0]).lines(subset, language)
 
     def training_locations(self, subset: str, direction: Direction) -> list[str]:
-        """List the directories that epochs take in turn. One of --lang-pairs may skip some."""
+        """List the directories that epochs use in turn. Under --lang-pairs, some may be skipped."""
         if not self.options.lang_pairs:
             return self.locations
         holding = [place for place in self.locations if self._files(direction, place).has(subset)]
@@ -119,13 +117,13 @@ class DataDirectory:
         for location in self.locations[1:]:
             try:
                 parts.append(self._fingerprint(subset, location))
-            except InputError as error:  # it may yet be written, while earlier epochs train
+            except InputError as error:  # It may still be written while earlier epochs train.
                 logger.warning("%s must be ready by its epoch: %s", location, error.problem)
                 parts.append("")
         return ":".join(parts)
 
     def coverage(self, subset: str, model: Vocabulary) -> Iterator[tuple[str, Coverage]]:
-        """Yield each language, and how well a model spells its training text, if the files tell."""
+        """Yield each language and a model's coverage of its training text, where that is known."""
         seen: set[str] = set()
         for direction in self.directions:
             if seen.issuperset(direction):
@@ -147,14 +145,14 @@ class DataDirectory:
         return Dataset.joined(shards).fingerprint(prefix=f"{len(self.locations)} {repeats}")
 
     def _listing(self, location: str) -> tuple[Path, frozenset[str]]:
-        """A single direction's later directories are listed anew, as they may be written late."""
+        """List a directory. With one direction, later ones are relisted, as they may be late."""
         if location in self._listings and (
             location == self.locations[0] or self.options.lang_pairs
         ):
             return self._listings[location]
         path = Path(location)
         if "://" in location:
-            from seqtrain.io.cache import local_directory  # fsspec is slow to import
+            from seqtrain.io.cache import local_directory  # fsspec is slow to import.
 
             path = local_directory(location)
         self._listings[location] = path, list_directory(path)
@@ -194,7 +192,7 @@ class DataDirectory:
         return self._dictionaries[path]
 
     def _dictionary_at(self, path: Path) -> Dictionary:
-        """Many languages have copies of one file, which is parsed once."""
+        """Load a dictionary. Many languages have copies of one file, which is parsed only once."""
         content = path.read_bytes() if path.is_file() else path
         if content not in self._dictionaries:
             self._dictionaries[content] = Dictionary.load(path)
@@ -202,9 +200,9 @@ class DataDirectory:
 
 
 def _allow_many_open_files() -> None:
-    """Each file that is mapped into memory stays open."""
+    """Raise the limit on open files, since each memory-mapped file stays open."""
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with suppress(ValueError):  # macOS reports no hard limit, and refuses that
+    with suppress(ValueError):  # macOS reports an unlimited hard limit, but refuses it.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 

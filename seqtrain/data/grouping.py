@@ -1,6 +1,6 @@
 """The three ways to group pairs into batches.
 
-They see lengths only: [2, N], sources then targets.
+They use only the lengths, as a [2, N] array of sources and targets.
 """
 
 from collections.abc import Sequence
@@ -14,16 +14,16 @@ from seqtrain.data.shapes import Shape, aligned, costliest_shapes, covering_shap
 
 
 class Layout(NamedTuple):
-    """Where each pair goes in one epoch."""
+    """The batch and row of each pair in one epoch."""
 
     order: np.ndarray
-    """The pairs; each batch is a slice of them."""
+    """The pairs' indices. Each batch is a slice of them."""
     spans: np.ndarray
-    """[batches, 2]. Start and end of each batch in `order`."""
+    """The start and end of each batch in `order`, [batches, 2]."""
     shapes: np.ndarray
-    """[batches, 3]."""
+    """Each batch's rows, source length and target length, [batches, 3]."""
     rows: np.ndarray | None = None
-    """The row within its batch of each pair in `order`. None means one pair a row."""
+    """The row of each pair of `order` within its batch. None means one pair per row."""
 
     def reordered(self, batches: np.ndarray) -> "Layout":
         return self._replace(spans=self.spans[batches], shapes=self.shapes[batches])
@@ -34,18 +34,18 @@ class Grouping(Protocol):
     shapes: list[Shape]
 
     def layout(self, epoch: int | None) -> Layout:
-        """A training epoch's batches, or with None those of evaluation."""
+        """Return a training epoch's batches, or the evaluation batches if `epoch` is None."""
 
 
 class Dynamic:
-    """fairseq's batches: cut once from the pairs in order of length, and shuffled each epoch."""
+    """fairseq's batches, which are cut once from the sorted pairs and shuffled each epoch."""
 
     name = "dynamic"
 
     def __init__(
         self, lengths: np.ndarray, order: np.ndarray, options: BatchOptions, seed: int
     ) -> None:
-        """Pairs of equal lengths stay as they are in `order`."""
+        """`order` breaks ties between pairs of equal lengths."""
         self._options, self._seed = options, seed
         order = _sorted_by(lengths[0], _sorted_by(lengths[1], order))
         lengths = lengths[:, order]
@@ -73,7 +73,7 @@ class Dynamic:
 
 
 class Buckets:
-    """A pair joins the first shape that holds it; each epoch draws a shape's batches anew."""
+    """Each pair goes to the first shape that fits it, and each epoch regroups a shape's pairs."""
 
     name = "bucketed"
 
@@ -98,7 +98,7 @@ class Buckets:
 
 
 class Packed:
-    """Several pairs share a row of the first shape that holds them. Each epoch packs them anew."""
+    """Several pairs share a row of the first shape that fits them. Each epoch packs them again."""
 
     name = "packed"
 
@@ -130,7 +130,7 @@ class Packed:
 
 
 def fairseq_permutation(count: int, seed: int) -> np.ndarray:
-    """fairseq draws from numpy's legacy generator, whose stream numpy keeps as it is."""
+    """Shuffle as fairseq does, with numpy's legacy generator, whose stream never changes."""
     return np.random.RandomState(seed % 2**32).permutation(count)
 
 
@@ -150,16 +150,16 @@ def _spans(starts: np.ndarray, total: int) -> np.ndarray:
 
 
 def _batch_starts(widths: np.ndarray, options: BatchOptions) -> np.ndarray:
-    """Each batch takes as many pairs as the limits allow, less any beyond the required multiple."""
+    """Give each batch as many pairs as the limits allow, rounded down to the required multiple."""
     most_rows = options.batch_size or len(widths)
     starts, start = [], 0
     while start < len(widths):
         rows = min(most_rows, len(widths) - start)
         if options.max_tokens:
             ahead = widths[start : start + min(rows, options.max_tokens // int(widths[start]))]
-            slots = np.maximum.accumulate(ahead) * np.arange(1, len(ahead) + 1)
+            padded_tokens = np.maximum.accumulate(ahead) * np.arange(1, len(ahead) + 1)
             # In evaluation, a pair that exceeds the limit by itself still gets a batch.
-            rows = max(int(slots.searchsorted(options.max_tokens, side="right")), 1)
+            rows = max(int(padded_tokens.searchsorted(options.max_tokens, side="right")), 1)
         starts.append(start)
         start += _to_multiple(rows, options)
     return np.array(starts, np.int64)
@@ -171,10 +171,10 @@ def _to_multiple(rows: int, options: BatchOptions) -> int:
 
 
 def _with_headroom(shapes: list[Shape], options: BatchOptions) -> list[Shape]:
-    """Shapes that also hold the batches of other draws from the same lengths.
+    """Enlarge the shapes so that they also fit the batches of other draws from the same lengths.
 
-    Each gets the rows of any batch that is too long for the one before it. Only the two ends of
-    the range can then be exceeded, and they get a margin.
+    Each shape gets the rows of any batch that is too long for the shape before it. Then only the
+    two ends of the range can be exceeded, and they get a margin.
     """
     roomy: list[Shape] = []
     for shape in shapes:

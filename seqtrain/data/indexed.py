@@ -15,7 +15,7 @@ _MMAP_MAGIC, _MMAP_HEADER = b"MMIDIDX\0\0", struct.Struct("<9sQBQ")  # version, 
 _LEGACY_MAGIC, _LEGACY_HEADER = b"TNTIDX\0\0", struct.Struct("<8s5Q")  # also item size, sizes
 _VERSION = 1
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
-_REMEDY = "Copy the data directory again, or run `seqtrain preprocess` anew."
+_REMEDY = "Copy the data directory again, or run `seqtrain preprocess` again."
 
 
 def index_path(stem: Path) -> Path:
@@ -38,12 +38,12 @@ def write_mmap(
 
 
 def write_legacy(stem: Path, chunks: Iterable[np.ndarray], lengths: np.ndarray) -> None:
-    """Ids count from 1 here, as they did in Lua."""
+    """Write the legacy format, whose ids count from 1, as in Lua."""
     _write(data_path(stem), b"", ((chunk + 1).astype("<i4") for chunk in chunks))
     count = len(lengths)
     header = _LEGACY_HEADER.pack(_LEGACY_MAGIC, _VERSION, 4, 4, count, count)
-    tables = [np.arange(count + 1), np.append(0, np.cumsum(lengths)), lengths]
-    _write(index_path(stem), header, (table.astype("<i8") for table in tables))
+    arrays = [np.arange(count + 1), np.append(0, np.cumsum(lengths)), lengths]
+    _write(index_path(stem), header, (array.astype("<i8") for array in arrays))
 
 
 def _write(path: Path, header: bytes, arrays: Iterable[np.ndarray]) -> None:
@@ -53,7 +53,7 @@ def _write(path: Path, header: bytes, arrays: Iterable[np.ndarray]) -> None:
 
 
 def read_indexed(stem: Path, dictionary_size: int) -> Sentences:
-    """Maps the files into memory, having checked them against each other and the dictionary."""
+    """Memory-map the files, after checking them against each other and the dictionary."""
     try:
         index = index_path(stem).read_bytes()
         legacy = index.startswith(_LEGACY_MAGIC)
@@ -70,7 +70,7 @@ def _mmap_index(index: bytes, path: Path) -> tuple[np.dtype, np.ndarray]:
     if not _MMAP_MAGIC.startswith(index[: len(_MMAP_MAGIC)]):
         kind = binary_kind(index[:4096])
         looks_like = f"; it looks like {kind}" if kind else ""
-        raise InputError(f"this is no mmap or legacy index{looks_like}.", _REMEDY, path)
+        raise InputError(f"this is not an mmap or legacy index{looks_like}.", _REMEDY, path)
     version, code, count = _header(index, _MMAP_HEADER, path)
     dtype = _dtype(version, code, path)
     _require_size(path, len(index), _MMAP_HEADER.size + 12 * count)
@@ -84,8 +84,8 @@ def _legacy_index(index: bytes, path: Path) -> tuple[np.dtype, np.ndarray]:
     version, code, _, count, _ = _header(index, _LEGACY_HEADER, path)
     dtype = _dtype(version, code, path)
     _require_size(path, len(index), _LEGACY_HEADER.size + 8 * (3 * count + 2))
-    tables = np.frombuffer(index, "<i8", offset=_LEGACY_HEADER.size)
-    _, offsets, lengths = np.split(tables, [count + 1, 2 * count + 2])
+    arrays = np.frombuffer(index, "<i8", offset=_LEGACY_HEADER.size)
+    _, offsets, lengths = np.split(arrays, [count + 1, 2 * count + 2])
     _require_agreement(lengths, offsets[1:] == np.cumsum(lengths), path)
     return dtype, lengths
 
@@ -101,7 +101,9 @@ def _dtype(version: int, code: int, path: Path) -> np.dtype:
         problem = f"the index has version {version}, and only version {_VERSION} can be read."
         raise InputError(problem, _REMEDY, path)
     if code not in _TYPES:
-        raise InputError(f"the data's type (code {code}) is not one of token ids.", _REMEDY, path)
+        raise InputError(
+            f"the data's type (code {code}) is not a type for token ids.", _REMEDY, path
+        )
     return np.dtype(_TYPES[code])
 
 
@@ -130,7 +132,7 @@ def _check_ids(sentences: FlatSentences, path: Path, dictionary_size: int, first
         if not 0 <= extreme < dictionary_size:
             raise InputError(
                 f"the data holds id {extreme}, but its dictionary has {dictionary_size} entries.",
-                "Use the dictionary that the data was made with, or preprocess the text anew.",
+                "Use the dictionary that the data was made with, or preprocess the text again.",
                 path,
             )
     last_ids = ids[sentences.starts + sentences.lengths - 1]

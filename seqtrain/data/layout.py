@@ -1,4 +1,4 @@
-"""The files of a data directory: fairseq's, and those that record its tokenizer and sources."""
+"""The files of a data directory: fairseq's, and ours for the tokenizers and the text's origins."""
 
 import bisect
 import json
@@ -17,11 +17,11 @@ _TOKENIZERS = "codecs.json"
 REPORT = "report.txt"
 REMOVED = "removed.tsv"
 _TOKENIZERS_VERSION = 2
-"""The version of codecs.json, and the highest of any file here. The others have version 1."""
+"""The version of codecs.json, which is the highest of any file here. The others have version 1."""
 
 
 def numbered(split: str, shard: int) -> str:
-    """valid, valid1, valid2, ..."""
+    """Return valid, valid1, valid2 and so on."""
     return f"{split}{shard or ''}"
 
 
@@ -46,7 +46,7 @@ def coverage_name(split: str, source: str | None, target: str | None, language: 
 
 
 def language_pairs(names: Iterable[str]) -> list[tuple[str, str]]:
-    """The pairs that names like `train.en-de.en.idx` show. A language may hold a dash: zh-CN."""
+    """Find the pairs in names like `train.en-de.en.idx`. A language may have a dash: zh-CN."""
     sides: dict[str, set[str]] = {}
     for name in names:
         parts = name.removesuffix(".idx").split(".")
@@ -63,7 +63,7 @@ def language_pairs(names: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def save_tokenizers(folder: Path, tokenizers: Mapping[str, Tokenizer], earlier: Path) -> None:
-    """A SentencePiece model gets a file that any tool can load; the rest goes into codecs.json.
+    """Save a SentencePiece model as its standard file, and other tokenizers in codecs.json.
 
     The entries that the directory `earlier` has for other languages are kept.
     """
@@ -81,9 +81,9 @@ def save_tokenizers(folder: Path, tokenizers: Mapping[str, Tokenizer], earlier: 
 
 
 def sentencepiece_path(folder: Path, language: str) -> Path:
-    """The language's own model, or else the place of the joint one."""
-    own = folder / f"{language}.{SENTENCEPIECE_MODEL}"
-    return own if own.exists() else folder / SENTENCEPIECE_MODEL
+    """Return the path of the language's model if it has one, and else that of the joint model."""
+    per_language = folder / f"{language}.{SENTENCEPIECE_MODEL}"
+    return per_language if per_language.exists() else folder / SENTENCEPIECE_MODEL
 
 
 def load_tokenizer(folder: Path, language: str) -> Tokenizer:
@@ -93,7 +93,7 @@ def load_tokenizer(folder: Path, language: str) -> Tokenizer:
         return Tokenizer.from_state({**state, **_tokenizer_states(folder).get(language, {})})
     except KeyError as error:
         problem = f"the tokenizer of {language} lacks its {error}."
-        raise InputError(problem, "Preprocess the text anew.", folder / _TOKENIZERS) from None
+        raise InputError(problem, "Preprocess the text again.", folder / _TOKENIZERS) from None
 
 
 def _tokenizer_states(folder: Path) -> dict[str, dict[str, str]]:
@@ -107,7 +107,7 @@ class Origins:
 
     files: Sequence[str]
     runs: Sequence[Sequence[int]]
-    """(first pair, file, first line) of each stretch of consecutive lines."""
+    """Each stretch of consecutive lines, as (first pair, file, first line)."""
     count: int
 
     @classmethod
@@ -146,9 +146,9 @@ def read_json(path: Path, key: str, kind: type) -> Any:
         content = json.loads(path.read_bytes())
         newer = content["version"] > _TOKENIZERS_VERSION
         if not newer and not isinstance(content[key], kind):
-            raise ValueError(f"{key} is no {kind.__name__}")
+            raise ValueError(f"{key} is not a {kind.__name__}")
     except (OSError, ValueError, KeyError, TypeError) as error:
-        raise InputError(f"cannot be read ({error}).", "Preprocess the text anew.", path) from None
+        raise InputError(f"cannot be read ({error}).", "Preprocess the text again.", path) from None
     if newer:
         raise InputError("a newer seqtrain wrote this file.", "Upgrade seqtrain.", path)
     return content[key]

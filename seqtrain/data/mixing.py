@@ -1,6 +1,6 @@
-"""Which pairs an epoch holds, when corpora have weights or directions have shares.
+"""Chooses an epoch's pairs, when corpora have weights or directions have shares.
 
-Datasets lie end to end, and an epoch is an array of indices into them, so no text is copied.
+The datasets are concatenated, and an epoch is an array of indices into them, so no text is copied.
 """
 
 import hashlib
@@ -11,13 +11,13 @@ import numpy as np
 from seqtrain.config.multilingual import MultilingualOptions, sampling_weights
 
 _MOST_GROWTH = 1.5
-"""How many times all pairs a draw may hold, unless --virtual-data-size says otherwise."""
+"""A draw holds at most this many times all the pairs, unless --virtual-data-size is given."""
 _FAIRSEQ_SEED = 2
-"""fairseq draws under this, whatever --seed is."""
+"""fairseq samples directions with this seed, whatever --seed is."""
 
 
 def even_draw(sizes: Sequence[int], counts: Sequence[int], rng: np.random.Generator) -> np.ndarray:
-    """`counts[k]` pairs of dataset k: all of it as often as fits, and the rest at random."""
+    """Draw `counts[k]` pairs of dataset k: whole copies while they fit, and the rest at random."""
     drawn, first = [], 0
     for size, count in zip(sizes, counts, strict=True):
         if size:
@@ -29,7 +29,7 @@ def even_draw(sizes: Sequence[int], counts: Sequence[int], rng: np.random.Genera
 
 
 class DirectionSampler:
-    """Draws from the directions in their shares. --virtual-epoch-size cuts a draw into epochs."""
+    """Draws from each direction by its share. --virtual-epoch-size cuts a draw into epochs."""
 
     def __init__(
         self,
@@ -39,12 +39,12 @@ class DirectionSampler:
         sizes: list[int],
         totals: list[int],
     ) -> None:
-        """`sizes` are those of the datasets at hand, and `totals` those over all directories."""
+        """`sizes` are the current datasets' sizes, and `totals` the sizes over all directories."""
         self._options, self._seed, self._sizes = options, seed, sizes
         self._ratios = _ratios(options, pairs, totals)
         self._size = sum(sizes)
         self.counts = sizes
-        """Of each direction in a draw. fairseq rounds them at random."""
+        """The number of each direction's pairs in a draw. fairseq rounds these at random."""
         if self._ratios is not None:
             size = options.virtual_data_size or _default_size(sizes, self._ratios)
             self._size, shares = int(size), self._ratios / self._ratios.sum()
@@ -52,16 +52,16 @@ class DirectionSampler:
         if not options.as_fairseq:
             self._size = sum(self.counts)
         self._epoch_size = options.virtual_epoch_size or self._size
-        self.epochs_in_a_draw = -(-self._size // self._epoch_size)
+        self.epochs_per_draw = -(-self._size // self._epoch_size)
 
     @property
     def takes_each_pair_once(self) -> bool:
-        """In every epoch, and in their order."""
+        """Whether every epoch has each pair once, in the original order."""
         is_shuffled = self._options.as_fairseq and self._ratios is not None
         return self.counts == self._sizes and not (is_shuffled or self._options.virtual_epoch_size)
 
     def indices(self, first_epoch: int, epoch: int) -> np.ndarray:
-        """The pairs of `epoch`, out of the draw that `first_epoch` began."""
+        """Return the pairs of `epoch`, from the draw that began at `first_epoch`."""
         if self._options.as_fairseq:
             drawn = self._fairseq_draw(self._fairseq_generator(first_epoch))
         else:
@@ -76,17 +76,17 @@ class DirectionSampler:
         return drawn[order[start : start + self._epoch_size]]
 
     def _fairseq_generator(self, epoch: int) -> np.random.RandomState:
-        """Its seed includes the name of fairseq's class."""
+        """Return fairseq's generator, whose seed includes a hash of its dataset's class name."""
         name = (
             b"SampledMultiEpochDataset"
             if self._options.virtual_epoch_size
             else b"SampledMultiDataset"
         )
-        of_name = int.from_bytes(hashlib.sha1(name).digest()[-4:], "big")
-        return np.random.RandomState([of_name, _FAIRSEQ_SEED, epoch])
+        name_hash = int.from_bytes(hashlib.sha1(name).digest()[-4:], "big")
+        return np.random.RandomState([name_hash, _FAIRSEQ_SEED, epoch])
 
     def _fairseq_draw(self, rng: np.random.RandomState) -> np.ndarray:
-        """A direction that is asked for more pairs than it has is drawn with replacement."""
+        """Draw as fairseq does, with replacement if a direction has too few pairs."""
         if self._ratios is None:
             return np.arange(self._size)
         shares = self._ratios / self._ratios.sum()
@@ -102,7 +102,7 @@ class DirectionSampler:
 
 
 def _ratios(options: MultilingualOptions, pairs: list[str], sizes: list[int]) -> np.ndarray | None:
-    """None where the directions are just joined."""
+    """Return the directions' sampling weights, or None if they are simply concatenated."""
     if weights := sampling_weights(options, pairs):
         return np.array(weights, float)
     method = options.method_of_sampling
@@ -113,7 +113,7 @@ def _ratios(options: MultilingualOptions, pairs: list[str], sizes: list[int]) ->
 
 
 def _default_size(sizes: list[int], ratios: np.ndarray) -> float:
-    """The largest direction is seen once. The sum is in fairseq's order, as that rounds it down."""
+    """Size a draw to hold the largest direction once. Sum in fairseq's order, to round alike."""
     largest = int(np.argmax(sizes))
     size = np.cumsum(ratios / ratios[largest] * sizes[largest])[-1]
     return float(min(size, sum(sizes) * _MOST_GROWTH))

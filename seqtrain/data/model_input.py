@@ -68,7 +68,7 @@ class ModelInput:
         directory, datasets = self.directory, []
         for name in options.valid_subset.split(","):
             holding = [pair for pair in directory.directions if directory.has(name, pair)]
-            holding = holding or directory.directions[:1]  # reading it then names what is missing
+            holding = holding or directory.directions[:1]  # Reading it reports what is missing.
             if self._model and (lacking := [d for d in directory.directions if d not in holding]):
                 logger.warning(f"there is no subset {name} for {', '.join(map('-'.join, lacking))}")
             parts = [self._validation_set(name, direction, options) for direction in holding]
@@ -112,7 +112,7 @@ class ModelInput:
         ids, entries = np.array(model.indices(data.symbols)), data.entry_ids
         ids[list(data.special_ids)] = model.special_ids
         if model.extends(data.with_special_ids_of(model)):
-            return ids  # only the special ids differ
+            return ids  # Only the special ids differ.
         lost = ids[entries] == model.unk
         counts = np.array(data.counts, float)[entries]
         if counts[lost].sum() > counts.sum() / 2:

@@ -1,8 +1,8 @@
-"""Packs pairs into rows with a fixed number of slots on each side, and chooses that number.
+"""Packs pairs into rows of a fixed length on each side, and chooses that length.
 
-The pairs are split at random into shards. Each shard fills one row after another, choosing each
-pair from a small pool of its next ones. All shards advance together, one pair a step, so the Python
-loop is as long as a shard however large the corpus is.
+The pairs are split at random into shards. Each shard fills one row after another, and picks each
+pair from a small pool of its next pairs. All shards advance together by one pair per step, so the
+Python loop is only as long as a shard, however large the corpus is.
 """
 
 import math
@@ -13,24 +13,24 @@ import numpy as np
 from seqtrain.data.shapes import ALIGNMENT, Shape, aligned
 
 _SHARD_SIZE = 2048
-"""Most pairs in a shard. Each shard leaves one row part empty."""
+"""The maximum number of pairs in a shard. Each shard leaves one row partly empty."""
 _POOL = 64
-"""Pairs that a shard chooses from."""
+"""The number of pairs that a shard picks from."""
 _AGE_BONUS = 0.001
-"""Taken off a pair's cost for each step that it waits, in mean lengths, so that all get placed."""
+"""A pair's cost falls by this many mean lengths per step of waiting, so that all get placed."""
 _SHARDS_AT_ONCE = 256
-"""Keeps the pools in the processor's cache."""
+"""This many shards' pools fit in the processor's cache."""
 GOOD_FILL = 0.96
-"""The share of real tokens at which packed rows are long enough."""
+"""Packed rows are long enough when this share of their tokens is real."""
 _RARE_SHARE = 0.01
-"""Of all tokens, the most that may lie in pairs too long for the usual rows."""
+"""At most this share of all tokens may be in pairs that are too long for the usual rows."""
 _UNEVEN = 0.8
 """A side whose mean length is below this share of the other's gets shorter rows."""
 
 
 class Packing(NamedTuple):
     order: np.ndarray
-    """The pairs, row after row."""
+    """The pairs' indices, row after row."""
     rows: np.ndarray
     """The row of each pair in `order`, counted from 0."""
 
@@ -40,7 +40,7 @@ class Packing(NamedTuple):
 
 
 def pack(lengths: np.ndarray, room: tuple[int, int], rng: np.random.Generator) -> Packing:
-    """A random packing, its rows in random order. `lengths` is [2, N]: sources, then targets."""
+    """Pack at random, and shuffle the rows. `lengths` is [2, N]: sources, then targets."""
     count = lengths.shape[1]
     if count == 0:
         return Packing(np.empty(0, np.int64), np.empty(0, np.int64))
@@ -54,7 +54,7 @@ def pack(lengths: np.ndarray, room: tuple[int, int], rng: np.random.Generator) -
 
 
 def packed_shapes(lengths: np.ndarray, max_tokens: int) -> list[Shape]:
-    """One shape, and a second for rare pairs that would make its rows more than twice as long."""
+    """Return one shape, and a second if rare pairs would make its rows over twice as long."""
     whole = packed_shape(lengths, max_tokens)
     widths = np.sort(lengths.max(axis=0))
     if not len(widths):
@@ -71,7 +71,7 @@ def packed_shapes(lengths: np.ndarray, max_tokens: int) -> list[Shape]:
 
 
 def packed_shape(lengths: np.ndarray, max_tokens: int) -> Shape:
-    """The shortest rows that hold every pair and pack well, since attention's cost grows with them.
+    """Return the shortest rows that fit every pair and pack well, as attention's cost grows.
 
     `lengths` is [2, N]: sources, then targets.
     """
@@ -88,7 +88,7 @@ def packed_shape(lengths: np.ndarray, max_tokens: int) -> Shape:
 
 
 def trial_fill(lengths: np.ndarray, room: tuple[int, int]) -> np.ndarray:
-    """[2]. The real share of source and target slots when a sample of the pairs is packed."""
+    """Pack a sample of the pairs, and return the share of real tokens on each side, [2]."""
     rng = np.random.default_rng(0)
     sample = lengths[
         :, rng.choice(lengths.shape[1], min(_SHARD_SIZE, lengths.shape[1]), replace=False)
@@ -97,16 +97,16 @@ def trial_fill(lengths: np.ndarray, room: tuple[int, int]) -> np.ndarray:
 
 
 def _row_lengths(longest: int, mean: float, max_tokens: int) -> list[int]:
-    """A few lengths, short ones first, but each after a near divisor of `max_tokens`."""
+    """List row lengths to try, short ones first, each preceded by a nearby divisor of the limit."""
     if aligned(longest) > max_tokens:
         return [max(longest, max_tokens)]
     found: list[int] = []
     length = aligned(longest)
-    # Rows for more than eight pairs gain next to nothing.
+    # Rows for more than eight pairs gain almost nothing.
     while length <= max_tokens and (not found or length <= 8 * mean):
         near = range(length, length * 4 // 3 + 1, ALIGNMENT)
         found += [other for other in near if max_tokens % other == 0][:1]
-        # As many rows of this length fit, so a shorter one would only leave tokens unused.
+        # Take the longest length with the same number of rows, or tokens would go unused.
         found.append(max_tokens // (max_tokens // length) // ALIGNMENT * ALIGNMENT)
         length = aligned(found[-1] * 9 // 8)
     return list(dict.fromkeys(found))
@@ -117,7 +117,7 @@ def _room(length: int, longest: np.ndarray, mean: np.ndarray) -> tuple[int, int]
         share = mean[index] / mean.max()
         if share >= _UNEVEN:
             return length
-        # Some slack, so that the shorter side is seldom what ends a row.
+        # Leave some slack, so that the shorter side seldom ends a row.
         needed = max(int(longest[index]), math.ceil(1.1 * share * length), 1)
         return min(length, aligned(needed))
 
@@ -129,17 +129,17 @@ def _shuffle_rows(order: np.ndarray, opens_row: np.ndarray, rng: np.random.Gener
     drawn = rng.permutation(len(starts))
     sizes = np.diff(starts, append=len(order))[drawn]
     moves = starts[drawn] - (np.cumsum(sizes) - sizes)
-    places = np.arange(len(order)) + np.repeat(moves, sizes)
-    return Packing(order[places], np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
+    positions = np.arange(len(order)) + np.repeat(moves, sizes)
+    return Packing(order[positions], np.repeat(np.arange(len(sizes), dtype=np.int32), sizes))
 
 
 def _pack_shards(
     indices: np.ndarray, lengths: np.ndarray, room: tuple[int, int], mean: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The pairs in the order of their placing, and whether each opens a row."""
+    """Return the pairs in the order that they are placed, and whether each starts a row."""
     shards = -(-len(indices) // _SHARD_SIZE)
     steps = -(-len(indices) // shards)
-    # Each queue ends in blanks: pairs numbered -1, which fit nowhere.
+    # Each queue ends in dummy pairs numbered -1, which fit nowhere.
     queue = np.full((steps + _POOL, shards), -1)
     queue.flat[: len(indices)] = indices
     sizes = np.where(queue >= 0, lengths[:, queue], max(room) + 1).astype(np.float32)
@@ -147,7 +147,7 @@ def _pack_shards(
     pool = queue[:_POOL].T.copy()  # [shards, pool]
     pool_sizes = sizes[:, :_POOL].transpose(0, 2, 1).copy()  # [2, shards, pool]
     arrival = np.zeros(pool.shape, np.float32)
-    gap = np.zeros((2, shards), np.float32)  # free slots in each shard's open row
+    gap = np.zeros((2, shards), np.float32)  # the free space in each shard's open row
     empty_row, shard = np.array(room, np.float32)[:, None], np.arange(shards)
     placed, opens_row = np.empty((steps, shards), np.int64), np.empty((steps, shards), bool)
     for step in range(steps):
@@ -168,10 +168,10 @@ def _pack_shards(
 
 
 def _misfit(pool_sizes: np.ndarray, gap: np.ndarray, mean: np.ndarray) -> np.ndarray:
-    """[shards, pool]. How far each pair is from leaving room for a whole number of mean pairs."""
+    """Return each pair's distance from leaving room for whole average pairs, [shards, pool]."""
     later = np.maximum(np.floor((gap / mean).min(axis=0) - 0.5), 0)  # pairs after this one
     off = pool_sizes - (gap - later * mean)[:, :, None]  # [2, shards, pool]
-    # Size matters for a row's last pair and a little for the one before. Until then it is enough
-    # to keep the two sides level.
+    # Size matters for a row's last pair, and a little for the one before. Until then it is enough
+    # to keep the two sides balanced.
     weight = np.where(later == 0, np.float32(1), np.float32(0.1) * (later == 1))
     return weight[:, None] * np.abs(off[0] + off[1]) + 0.1 * np.abs(off[0] - off[1])

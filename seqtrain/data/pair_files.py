@@ -8,11 +8,7 @@ import numpy as np
 
 from seqtrain.config.multilingual import Direction
 from seqtrain.data import layout
-from seqtrain.data.dataset import (
-    Dataset,
-    InMemorySentences,
-    Sentences,
-)
+from seqtrain.data.dataset import Dataset, InMemorySentences, Sentences
 from seqtrain.data.indexed import data_path, index_path, read_indexed
 from seqtrain.data.layout import Origins
 from seqtrain.data.references import References
@@ -57,7 +53,7 @@ class PairFiles:
             raise InputError(
                 f"{source_stem} has {len(sources):,} sentences, but {target_stem} has "
                 f"{len(targets):,}.",
-                "Align the two texts line by line and preprocess them anew.",
+                "Align the two texts line by line and preprocess them again.",
             )
         origins = cache(lambda: self._origins(split, len(sources)))
 
@@ -80,7 +76,7 @@ class PairFiles:
         return list(read_lines(self._stem(split, language)))
 
     def coverage(self, split: str, language: str) -> Coverage | None:
-        """Return what `preprocess` noted of a dictionary that it was given."""
+        """Return the coverage that `preprocess` stored for a dictionary that it was given."""
         name = layout.coverage_name(split, *(self._direction(split) or self.languages), language)
         return layout.load_coverage(self.path / name) if name in self._names else None
 
@@ -126,14 +122,14 @@ def list_directory(path: Path) -> frozenset[str]:
     try:
         return frozenset(entry.name for entry in path.iterdir())
     except OSError as error:
-        problem = f"this is no data directory: {error.strerror}."
+        problem = f"this is not a data directory: {error.strerror}."
         raise InputError(problem, "`seqtrain preprocess` makes one.", path) from None
 
 
 def find_direction(
     path: Path, names: Set[str], source: str | None, target: str | None
 ) -> Direction:
-    """Take a language that is None from the names of the files."""
+    """Return the direction. A language that is None is taken from the file names."""
     if source and target:
         return source, target
     pairs = layout.language_pairs(names)

@@ -1,4 +1,4 @@
-"""Work that runs ahead of its consumer: in data loading, tokenizing and decoding."""
+"""Runs work ahead of its consumer, for data loading, tokenizing and decoding."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable

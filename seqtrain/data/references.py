@@ -1,6 +1,6 @@
-"""The text of a validation or test subset as it was given, to score translations against.
+"""The original text of a validation or test subset, to score translations against.
 
-Ids cannot stand in for it: they have lost unknown words, and whatever the tokenizer normalised.
+Token ids cannot replace it, as they have lost unknown words and whatever the tokenizer normalised.
 """
 
 import logging
@@ -22,15 +22,15 @@ class References:
     lines: list[str]
     words_were_split: bool
     subwords_were_split: bool
-    """By the tokenizer that made the ids. A stage that it lacked may be in the lines already."""
+    """Which stages the tokenizer had. A stage that it lacked may already be applied to `lines`."""
 
     def save(self, stem: Path, ids: Iterable[np.ndarray]) -> None:
-        """Beside the side of a subset that `stem` names, and whose `ids` these lines gave."""
+        """Save next to the subset's side that `stem` names. `ids` are these lines' token ids."""
         write_json(_path(stem), {"references": {**vars(self), "checksum": _checksum(ids)}})
 
     @classmethod
     def load(cls, stem: Path, ids: np.ndarray) -> "References | None":
-        """None where there are none, or where another program has replaced the subset since."""
+        """Return None if there are no references, or another program has replaced the subset."""
         path = _path(stem)
         if not path.exists():
             return None
@@ -41,11 +41,11 @@ class References:
         try:
             return cls(**stored)
         except TypeError:
-            raise InputError("this file is damaged.", "Preprocess the text anew.", path) from None
+            raise InputError("this file is damaged.", "Preprocess the text again.", path) from None
 
     @classmethod
     def joined(cls, parts: Sequence["References | None"]) -> "References | None":
-        """None unless every part has references, in one form."""
+        """Concatenate the parts. Return None unless all have references, tokenized alike."""
         present = [part for part in parts if part is not None]
         forms = {(part.words_were_split, part.subwords_were_split) for part in present}
         if len(present) < len(parts) or len(forms) > 1:

@@ -1,4 +1,4 @@
-"""The batch sampler: each epoch's batches, and which worker gets which."""
+"""The batch sampler, which makes each epoch's batches and assigns them to workers."""
 
 import logging
 from collections import defaultdict
@@ -22,7 +22,7 @@ from seqtrain.text.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 _PAIRS_NAMED = 10
-"""How many over-long pairs a message lists."""
+"""The number of over-long pairs that a message lists."""
 
 
 class _Limit(NamedTuple):
@@ -32,12 +32,12 @@ class _Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class _PairReader:
-    """A dataset's ids. Some pairs come from its unsampled version."""
+    """Reads a dataset's ids, taking some pairs from its version without subword sampling."""
 
     dataset: Dataset
     unsampled: Dataset
     falls_back: np.ndarray
-    """[N] bool, True = read from `unsampled`."""
+    """[N] bool, True for the pairs that are read from `unsampled`."""
 
     def read(self, indices: np.ndarray) -> tuple[JoinedIds, JoinedIds | None]:
         source = self._side(self.dataset.source, self.unsampled.source, indices)
@@ -59,7 +59,7 @@ class _PairReader:
 
 @dataclass(frozen=True)
 class EpochBatches:
-    """One epoch's batches, in order. A batch is built when it is asked for."""
+    """One epoch's batches, in order. Each batch is built on demand."""
 
     _reader: _PairReader
     _layout: Layout
@@ -73,11 +73,11 @@ class EpochBatches:
         return Shape(*self._layout.shapes[index].tolist())
 
     def pair_indices(self, index: int) -> np.ndarray:
-        """The batch's pairs, row by row."""
+        """Return the indices of the batch's pairs, row by row."""
         return self._layout.order[slice(*self._layout.spans[index])]
 
     def batch(self, index: int, shape: Shape | None = None) -> Batch:
-        """On the CPU, padded up to `shape` if that is given."""
+        """Build a batch on the CPU, padded up to `shape` if that is given."""
         indices, rows = self.pair_indices(index), self._layout.rows
         source, target = self._reader.read(indices)
         starts = self._reader.dataset.decoder_start
@@ -94,16 +94,16 @@ class EpochBatches:
         )
 
     def filler(self, index: int) -> Batch:
-        """Padding in the shape of that batch."""
+        """Return a batch of only padding, in the shape of batch `index`."""
         return filler(self.shape(index), self._vocabulary)
 
 
 class BatchSampler:
-    """Batches a dataset so that each epoch has every pair once, unless it is too long.
+    """Batches a dataset so that each epoch has every pair once, unless the pair is too long.
 
-    `static_shapes` pads dynamic batches to a few shapes. `like` is an earlier sampler under the
-    same options, whose shapes such padding keeps where they fit. A pair that only subword sampling
-    made too long is taken from `dataset.unsampled`.
+    `static_shapes` pads dynamic batches to a few shapes. `like` is an earlier sampler with the same
+    options, whose shapes are reused where they fit. A pair that is too long only because of subword
+    sampling is taken from `dataset.unsampled`.
     """
 
     def __init__(
@@ -118,9 +118,9 @@ class BatchSampler:
         static_shapes: bool,
         like: "BatchSampler | None" = None,
     ) -> None:
-        if not options.sizes_batches:
+        if not options.has_size_limit:
             raise InputError(
-                "nothing says how large a batch is.",
+                "no flag says how large a batch is.",
                 "Give --max-tokens (4096, say), --batch-size or --input-shapes.",
             )
         if training and not len(dataset):
@@ -136,8 +136,9 @@ class BatchSampler:
         plain = lengths if unsampled is dataset else _lengths(unsampled, vocabulary)
         packed = []
         if options.pack:
-            # The shape decides which pairs share a batch, so it must not depend on `like`, which
-            # a resumed run lacks. The unsampled lengths of all pairs give one for every epoch.
+            # The shape decides which pairs share a batch, so it must not depend on `like`, which a
+            # resumed run lacks. The unsampled lengths of all pairs give the same shape in every
+            # epoch.
             whole = dataset.drawn_from
             if like and whole is not None and like._dataset.drawn_from is whole:
                 packed = like._packed
@@ -156,28 +157,30 @@ class BatchSampler:
             may_skip = training or options.skip_invalid_size_inputs_valid_test
             _report_overlong(dataset, self._lengths, self.too_long, bounds, may_skip=may_skip)
         if count := int(falls_back.sum()) - len(self.too_long):
-            logger.info("%s: %d pairs stay unsampled, so as to fit", dataset.name, count)
+            logger.info(
+                "%s: %d pairs stay unsampled, as sampling made them too long", dataset.name, count
+            )
 
         self._grouping = self._group(packed, static_shapes, like.shapes if like else [])
         self.shapes: list[Shape] = self._grouping.shapes
-        """Every shape that a batch can have; for unpadded dynamic batches, the costliest."""
+        """Every shape that a batch can have, or for unpadded dynamic batches the costliest ones."""
         self._lists_all_shapes = static_shapes or not isinstance(self._grouping, Dynamic)
 
     def batches(self, epoch: int) -> EpochBatches:
-        """A pure function of data, seed and epoch. Evaluation has one order for all epochs."""
+        """Return the batches, a pure function of data, seed and epoch. Evaluation ignores epoch."""
         return EpochBatches(self._reader, self._layout(epoch), self._options, self._vocabulary)
 
     def describe(self) -> str:
-        """One line for the log: of the epoch asked for last, else of the first."""
+        """Return a log line about the most recently requested epoch, or else the first."""
         layout = self._latest[1] if self._latest else self._layout(1)
         side = 0 if self._dataset.target is None else 1
-        slots = int((layout.shapes[:, 0] * layout.shapes[:, 1 + side]).sum())
-        fill = self._lengths[side, self._kept].sum() / max(slots, 1)
+        padded_tokens = int((layout.shapes[:, 0] * layout.shapes[:, 1 + side]).sum())
+        fill = self._lengths[side, self._kept].sum() / max(padded_tokens, 1)
         shapes = " ".join(["of" if self._lists_all_shapes else "up to", *map(str, self.shapes)])
         return (
             f"{self._dataset.name}: {len(layout.order):,} pairs in {len(layout.spans):,} "
-            f"{self._grouping.name} batches {shapes}, "
-            f"{fill:.1%} of {('source', 'target')[side]} slots filled"
+            f"{self._grouping.name} batches {shapes}, {fill:.1%} of the padded "
+            f"{('source', 'target')[side]} tokens are real"
         )
 
     def _layout(self, epoch: int) -> Layout:
@@ -228,7 +231,7 @@ class BatchSampler:
 
 class Step(NamedTuple):
     batches: list[list[Batch]]
-    """Round by round, one batch for each rank. Every worker has as many rounds."""
+    """For each round, one batch per rank. Every worker has the same number of rounds."""
     end: int
     """The position in the epoch after this step."""
 
@@ -236,10 +239,11 @@ class Step(NamedTuple):
 def load_steps(
     epoch: EpochBatches, *, start: int, world_size: int, ranks: range, update_freq: int, ahead: int
 ) -> Generator[Step, None, None]:
-    """Each step takes the next `world_size * update_freq` batches, assigned to ranks round-robin.
+    """Yield steps of `world_size * update_freq` batches, assigned to ranks round-robin.
 
     A thread builds them `ahead` steps early. Several `ranks` run as one program, so each of their
-    rounds has one shape: a step that mixes shapes may then have more than `update_freq` rounds.
+    rounds must have one shape. A step that mixes shapes may then have more than `update_freq`
+    rounds.
     """
     stride = world_size * update_freq
 
@@ -268,7 +272,7 @@ def _batches_for(ranks: range, epoch: EpochBatches, indices: Sequence[int]) -> l
 
 
 def _lengths(dataset: Dataset, vocabulary: Vocabulary) -> np.ndarray:
-    """[2, N]: sources, then targets, which count as empty where there are none."""
+    """Return the source and target lengths, [2, N]. Missing targets have length 0."""
     lengths = np.zeros((2, len(dataset)), np.int32)
     lengths[0] = dataset.source.lengths
     if dataset.target is not None:
@@ -279,7 +283,7 @@ def _lengths(dataset: Dataset, vocabulary: Vocabulary) -> np.ndarray:
 def _length_limits(
     options: BatchOptions, positions: PositionLimits, *, training: bool
 ) -> tuple[_Limit, _Limit]:
-    """The tightest limit on sources, and on targets."""
+    """Return the tightest limit on the sources, and that on the targets."""
     both = []
     if options.input_shapes:
         both.append(_Limit(options.buckets[-1][1], "--input-shapes"))
@@ -292,7 +296,7 @@ def _length_limits(
 
 
 def _exceeds(lengths: np.ndarray, room: tuple[int, int]) -> np.ndarray:
-    """[N] bool, True = a side of the pair is longer than its room. `lengths` is [2, N]."""
+    """Mark the pairs ([N] bool) that have a side longer than its `room`. `lengths` is [2, N]."""
     return (lengths[0] > room[0]) | (lengths[1] > room[1])
 
 
@@ -304,7 +308,7 @@ def _report_overlong(
     *,
     may_skip: bool,
 ) -> None:
-    """Warn that these pairs are left out, or refuse to go on without them."""
+    """Warn that these pairs are skipped, or raise an error if they may not be."""
     share = f"{len(indices):,} of {len(dataset):,} pairs"
     lines = [
         f"  {dataset.locate(index)}: {_excess(lengths[:, index], limits)}"

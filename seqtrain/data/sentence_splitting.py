@@ -17,21 +17,21 @@ _UNSPACED_END = re.compile(r"\S[\u3001-\u303f\uff01-\uff65][\u201d\u2019]?$")
 
 
 def split_sentences(line: str, language: str) -> list[str]:
-    """One or more parts, which together are the line."""
+    """Return one or more sentences, which concatenate to the line."""
     starts, position, last_end = [0], 0, 0
     for part in sentencex.segment(re.split("[-_]", language)[0].lower(), line):
         position += len(part)
-        if _LETTER.search(part):  # a list's number or a lone symbol goes with what follows
+        if _LETTER.search(part):  # A list number or a lone symbol joins the text after it.
             if last_end and _is_between_words(line, last_end):
                 starts.append(last_end)
             last_end = position
     return [line[start:stop] for start, stop in pairwise([*starts, len(line)])]
 
 
-def _is_between_words(line: str, place: int) -> bool:
-    """Not so in "os.Path", nor before a subword's mark. Chinese needs no space, though."""
-    before = line[place - 1]
-    return before.isspace() or not (before.isascii() or line.startswith("@@", place))
+def _is_between_words(line: str, offset: int) -> bool:
+    """A boundary inside "os.Path" or before "@@" is not, but Chinese needs no space."""
+    before = line[offset - 1]
+    return before.isspace() or not (before.isascii() or line.startswith("@@", offset))
 
 
 def join_sentences(sentences: Sequence[str]) -> str:
@@ -40,10 +40,10 @@ def join_sentences(sentences: Sequence[str]) -> str:
 
 
 def multi_sentence_share(dataset: Dataset, vocabulary: Vocabulary) -> float:
-    """The share of sources that hold more than one sentence, in an even sample."""
+    """Return the share of sources with more than one sentence, in an evenly spaced sample."""
     source = (dataset.unsampled or dataset).source
     sample = range(0, len(source), len(source) // _SAMPLED_SOURCES + 1)
-    # Words may stay tokenized: that moves no boundary, and training then needs no Moses.
+    # Words may stay tokenized. That moves no boundary, and training then does not need Moses.
     subwords = Tokenizer(subwords=vocabulary.source_tokenizer.subwords)
     lines = (subwords.decode(vocabulary.source.decode(source[index])) for index in sample)
     several = sum(len(split_sentences(line, vocabulary.default_direction[0])) > 1 for line in lines)

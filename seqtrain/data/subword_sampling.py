@@ -1,7 +1,7 @@
-"""Subword sampling: the training text, split anew for each epoch.
+"""Subword sampling, which splits the training text again for each epoch.
 
-SentencePiece can sample too, but its generator belongs to a thread and moves on with every call.
-Here each draw is a hash of a key that the caller gives to each character.
+SentencePiece can sample too, but its generator is per thread and advances with every call. Here
+each draw is a hash of a key that the caller gives to each character.
 """
 
 import dataclasses
@@ -20,13 +20,13 @@ from seqtrain.text.vocabulary import Vocabulary
 
 _CHUNK_SENTENCES = 1024
 _NONE = -1
-"""No piece."""
+"""The id that means no piece."""
 
 
 def resampled(
     dataset: Dataset, vocabulary: Vocabulary, options: SubwordSamplingOptions, seed: int, epoch: int
 ) -> Dataset:
-    """Each split is a pure function of seed, epoch, and the sentence with its number."""
+    """Resample the subwords, as a pure function of seed, epoch, sentence and sentence number."""
     if not options.samples_subwords:
         return dataset
     key = _mixed(_mixed(np.zeros(1, np.uint64), seed % 2**63), epoch)
@@ -40,7 +40,7 @@ def resampled(
 
 
 class _Splitter:
-    """Spells tokens out, has their words split again, and returns to the dictionary's ids."""
+    """Turns tokens into characters, samples a new split of each word, and returns token ids."""
 
     def __init__(
         self,
@@ -91,40 +91,40 @@ class _Splitter:
         return FlatSentences(np.concatenate(ids), np.concatenate(lengths))
 
     def _sample(self, usual: FlatSentences, keys: np.ndarray) -> FlatSentences:
-        # Each token gets one slot for each character, and a fixed token a single slot.
+        # Each token gets one cell per character, and a fixed token gets a single cell.
         ids, fixed = usual.ids, self._fixed[usual.ids]
         widths = np.maximum(1, self._spellings.lengths[ids])
-        slots = np.full(widths.sum(), _NONE)
-        slots[starts_of(widths)] = ids
+        cells = np.full(widths.sum(), _NONE)
+        cells[starts_of(widths)] = ids
         sentence_widths = np.add.reduceat(widths, usual.starts)
         if not fixed.all():
             opens_word = (self._starts_word[ids] | np.append(True, fixed[:-1]))[~fixed]
             word = np.repeat(np.cumsum(opens_word) - 1, widths[~fixed])
             free = np.flatnonzero(np.repeat(~fixed, widths))
-            places = spans(np.zeros_like(sentence_widths), sentence_widths)
-            slot_keys = _mixed(np.repeat(keys, sentence_widths), places)
-            pieces = self._sampler.split(_Words(self._spellings.gather(ids), word, slot_keys[free]))
+            positions = spans(np.zeros_like(sentence_widths), sentence_widths)
+            cell_keys = _mixed(np.repeat(keys, sentence_widths), positions)
+            pieces = self._sampler.split(_Words(self._spellings.gather(ids), word, cell_keys[free]))
             sampled = np.where(pieces == _NONE, _NONE, self._id_of_piece[pieces])
             # A word keeps its usual split if the dictionary lacks one of its sampled pieces.
             usable = ~np.isin(word, word[(pieces != _NONE) & (sampled == _NONE)])
-            slots[free[usable]] = sampled[usable]
-        filled = slots != _NONE
+            cells[free[usable]] = sampled[usable]
+        filled = cells != _NONE
         lengths = np.add.reduceat(filled, starts_of(sentence_widths), dtype=np.int64)
-        return FlatSentences(slots[filled], lengths)
+        return FlatSentences(cells[filled], lengths)
 
 
 @dataclass(frozen=True)
 class _Words:
-    """Words end to end, as C characters."""
+    """Words that are concatenated, with C characters in all."""
 
-    characters: np.ndarray  # [C] the piece that each character is on its own
-    word: np.ndarray  # [C] the number of its word, ascending from 0
+    characters: np.ndarray  # [C]: each character's id as a piece
+    word: np.ndarray  # [C]: the number of each character's word, ascending from 0
     keys: np.ndarray  # [C] uint64
 
 
 @dataclass(frozen=True)
 class _PieceModel:
-    """The ordinary pieces of a SentencePiece model: no control, byte or user-defined symbols."""
+    """The ordinary pieces of a SentencePiece model, without control, byte or user symbols."""
 
     ids: dict[str, int]
     scores: np.ndarray
@@ -132,7 +132,7 @@ class _PieceModel:
 
     @classmethod
     def parse(cls, model: bytes) -> "_PieceModel":
-        """The processor shows neither the kind of model nor which pieces are user-defined."""
+        """Parse the protobuf, as the processor shows neither the model type nor piece types."""
         messages = import_module("sentencepiece.sentencepiece_model_pb2")
         proto = messages.ModelProto.FromString(model)
         scores = {p.piece: p.score for p in proto.pieces if p.type == p.NORMAL}
@@ -142,7 +142,7 @@ class _PieceModel:
 
 
 def _mixed(keys: np.ndarray, salt: np.ndarray | int) -> np.ndarray:
-    """New uint64 keys, through the SplitMix64 finaliser."""
+    """Derive new uint64 keys with the SplitMix64 finaliser."""
     bits = keys + (np.atleast_1d(salt).astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
@@ -154,7 +154,7 @@ def _uniform(keys: np.ndarray, salt: np.ndarray) -> np.ndarray:
 
 
 class _PairTable:
-    """Looks up arrays of pairs of ids; gives _NONE for a pair that it lacks."""
+    """A vectorised lookup from pairs of ids to values. A missing pair gives _NONE."""
 
     def __init__(self, entries: dict[tuple[int, int], int]) -> None:
         rows = sorted((first << 32 | second, value) for (first, second), value in entries.items())
@@ -162,18 +162,18 @@ class _PairTable:
 
     def get(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         keys = first << 32 | second
-        places = np.searchsorted(self._keys, keys)
-        return np.where(self._keys[places] == keys, self._values[places], _NONE)
+        positions = np.searchsorted(self._keys, keys)
+        return np.where(self._keys[positions] == keys, self._values[positions], _NONE)
 
 
 def _groups(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Where each run of equal values starts, and the run of each value."""
+    """Return where each run of equal values starts, and the index of each value's run."""
     starts = np.diff(values, prepend=values[:1] - 1) != 0
     return np.flatnonzero(starts), np.cumsum(starts) - 1
 
 
 class _BpeDropout:
-    """Merges the best pair of neighbours until none is left, skipping each with chance `alpha`."""
+    """Merges the best adjacent pair until none is left, skipping each with probability `alpha`."""
 
     def __init__(self, model: _PieceModel, alpha: float) -> None:
         ids = model.ids
@@ -188,9 +188,9 @@ class _BpeDropout:
         self._ranks, self._alpha = np.unique(-model.scores, return_inverse=True)[1], alpha
 
     def split(self, words: _Words) -> np.ndarray:
-        """[C]: the piece that starts at each character, or _NONE."""
+        """Return the piece that starts at each character, or _NONE, as [C]."""
         pieces, never = words.characters.copy(), np.iinfo(np.int64).max
-        live = np.arange(len(pieces))  # starts of the pieces of words that may still merge
+        live = np.arange(len(pieces))  # the piece starts in words that may still merge
         while len(live):
             firsts, group = _groups(words.word[live])
             pairs = np.flatnonzero(group[1:] == group[:-1])
@@ -210,7 +210,7 @@ class _BpeDropout:
 
 
 class _UnigramSampler:
-    """Draws among all splits of a word, in proportion to their probability to the power `alpha`."""
+    """Samples a word's splits in proportion to their probability to the power `alpha`."""
 
     def __init__(self, model: _PieceModel, alpha: float) -> None:
         ids, nodes, steps = model.ids, {"": 0}, {}
@@ -222,11 +222,11 @@ class _UnigramSampler:
         self._piece_at_node = np.array([ids.get(prefix, _NONE) for prefix in nodes])
 
     def split(self, words: _Words) -> np.ndarray:
-        """[C]: the piece that starts at each character, or _NONE."""
+        """Return the piece that starts at each character, or _NONE, as [C]."""
         firsts, _ = _groups(words.word)
-        depth = np.arange(len(words.word)) - firsts[words.word]  # [C] place in the word
+        depth = np.arange(len(words.word)) - firsts[words.word]  # [C]: the position in the word
         start, last, piece = self._edges(words, depth)
-        # For each character, the log weight of all splits that end on it, and one edge drawn.
+        # For each character, find the log weight of all splits that end on it, and draw one edge.
         total, drawn = np.zeros(len(depth)), np.zeros(len(depth), np.int64)
         gumbel = -np.log(-np.log(_uniform(words.keys[start], piece)))
         for edges in np.split(np.arange(len(last)), _groups(depth[last])[0][1:]):
@@ -246,9 +246,9 @@ class _UnigramSampler:
         return pieces
 
     def _edges(self, words: _Words, depth: np.ndarray) -> np.ndarray:
-        """[3, E]: first character, last character and id of every piece that occurs in a word.
+        """Return the first character, last character and id of each piece in the words, as [3, E].
 
-        Edges that end equally deep in their words lie together, shallow ones first.
+        The edges are sorted by the position within the word at which they end.
         """
         start = last = np.arange(len(depth))
         node, found = np.zeros(len(depth), np.int64), []

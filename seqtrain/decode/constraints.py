@@ -1,4 +1,4 @@
-"""How far a hypothesis has come through the phrases that it must hold, by fairseq's rules."""
+"""Tracks a hypothesis's progress through the phrases that it must contain, as fairseq does."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,32 +11,34 @@ Phrase = tuple[int, ...]
 class ConstraintState(Protocol):
     @property
     def tokens_met(self) -> int:
-        """Those of the phrases that are complete, and of the one that is begun."""
+        """The number of tokens in the completed phrases and in the phrase that has begun."""
 
     @property
     def is_finished(self) -> bool: ...
 
     def next_tokens(self) -> set[int]:
-        """Those that the search must consider, however unlikely they are."""
+        """Return the tokens that the search must consider next, however unlikely they are."""
 
     def after(self, token: int) -> "ConstraintState": ...
 
 
 def first_state(phrases: Sequence[Sequence[int]], *, ordered: bool) -> ConstraintState:
-    own = tuple(map(tuple, phrases))
+    tuples = tuple(map(tuple, phrases))
     if ordered:
-        return OrderedState(tuple(chain(*own)), frozenset(accumulate(map(len, own), initial=0)))
-    return UnorderedState(own, missing=own)
+        return OrderedState(
+            tuple(chain(*tuples)), frozenset(accumulate(map(len, tuples), initial=0))
+        )
+    return UnorderedState(tuples, missing=tuples)
 
 
 @dataclass(frozen=True)
 class OrderedState:
-    """The phrases come in their order. One that is broken off starts them all over."""
+    """The phrases must appear in order. Breaking one off restarts from the first phrase."""
 
     tokens: Phrase
-    """The phrases end to end."""
+    """The tokens of all phrases, concatenated."""
     gaps: frozenset[int]
-    """The counts of tokens after which other text may come."""
+    """The values of `tokens_met` at which other text may follow: the phrase boundaries."""
     tokens_met: int = 0
 
     @property
@@ -57,12 +59,12 @@ class OrderedState:
 
 @dataclass(frozen=True)
 class UnorderedState:
-    """The phrases come in any order. A phrase is ticked off once no longer one can follow."""
+    """The phrases may appear in any order. A phrase is met once no longer phrase can match."""
 
     phrases: tuple[Phrase, ...]
     missing: tuple[Phrase, ...]
     begun: Phrase = ()
-    """The latest tokens, with which a missing phrase starts."""
+    """The most recent tokens, if they are the start of a missing phrase."""
 
     @property
     def tokens_met(self) -> int:

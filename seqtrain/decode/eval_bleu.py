@@ -1,4 +1,4 @@
-"""The scores of the model in training, for --eval-bleu."""
+"""Translates and scores a validation set during training, for --eval-bleu."""
 
 import logging
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class BleuValidator:
     def __init__(
         self, options: EvalBleuOptions, vocabulary: DirectedVocabulary, needed: Sequence[str] = ()
     ) -> None:
-        """`needed` names scores that are to be measured, whatever --add-metrics says."""
+        """`needed` names the scores to compute even if --add-metrics does not list them."""
         self._search, self._vocabulary = options.eval_bleu_search(), vocabulary
         self._prints_samples = options.eval_bleu_print_samples
         tokenizer = _target_tokenizer(options, vocabulary)
@@ -42,15 +42,17 @@ class BleuValidator:
             bleu.sacrebleu_tokenizer = "none"
         self._scorer = Scorer(bleu, vocabulary.target_lang, needed)
         self._has_scored = False
-        # Decoding sets this, which changes MKL's mode. A resumed run must train in the same one.
+        # Decoding sets the thread count, which changes MKL's mode. Set it now, so that a resumed
+        # run trains in the same mode as an uninterrupted one.
         torch.set_num_threads(torch.get_num_threads())
 
     def score(
         self, model: Transformer, backend: Backend, dataset: Dataset, batch_options: BatchOptions
     ) -> dict[str, float]:
-        """Every worker calls this, translates its share of the batches, and gets the same scores.
+        """Translate this worker's share of the batches, and return the whole dataset's scores.
 
-        Workers exchange sums of statistics, so what they send does not grow with the text.
+        Every worker must call this. They exchange summed statistics, whose size does not depend on
+        the text.
         """
         if dataset.target is None:
             raise InputError(
@@ -59,11 +61,13 @@ class BleuValidator:
         texts = ReferenceTexts(dataset, self._detokenizer)
         # SPMD runs one program on all hosts, so each must translate every sentence.
         workers = 1 if backend.name == "spmd" else backend.group.size
-        best = self._translate_share(model, backend, dataset, _dynamic(batch_options), workers)
-        gathered = backend.group.gather(self._summary(best, texts))
+        best = self._translate_share(
+            model, backend, dataset, _dynamic_batch_options(batch_options), workers
+        )
+        gathered = backend.group.gather(self._statistics(best, texts))
         shares = [share for share in gathered[:workers] if share]
         if not shares:
-            raise InputError(f"--eval-bleu has no pair of {dataset.name} to translate.")
+            raise InputError(f"--eval-bleu found no pair to translate in {dataset.name}.")
         scores = self._scorer.scores([share["sums"] for share in shares])
         for name, score in scores.items():
             note = f"; {texts.describe()}" if name == "bleu" else ""
@@ -75,8 +79,10 @@ class BleuValidator:
             )
         return {name: score.value for name, score in scores.items()}
 
-    def _summary(self, best: dict[int, Hypothesis], texts: ReferenceTexts) -> dict[str, Any] | None:
-        """What a worker tells the others of its share, if it has one."""
+    def _statistics(
+        self, best: dict[int, Hypothesis], texts: ReferenceTexts
+    ) -> dict[str, Any] | None:
+        """Return what this worker sends to the others, or None if it translated nothing."""
         if not best:
             return None
         numbers = sorted(best)
@@ -99,37 +105,44 @@ class BleuValidator:
         model: Transformer,
         backend: Backend,
         dataset: Dataset,
-        sizes: BatchOptions,
+        batch_options: BatchOptions,
         workers: int,
     ) -> dict[int, Hypothesis]:
-        """The best translation of each sentence in this worker's batches, by its number."""
+        """Return the best translation of each sentence in this worker's batches, by its number."""
         search = self._search
-        with muted():  # The pass for the loss has reported the over-long pairs.
+        with muted():  # Computing the validation loss has already reported the over-long pairs.
             sampler = BatchSampler(
                 dataset,
                 self._vocabulary.shared,
-                sizes,
+                batch_options,
                 model.options,
                 seed=search.seed,
                 training=False,
                 static_shapes=False,
             )
         batches = sampler.batches(1)
-        own = range(backend.group.rank % workers, len(batches), workers)
+        batch_numbers = range(backend.group.rank % workers, len(batches), workers)
         generator = SequenceGenerator(
-            [model], search, backend, sizes.max_tokens, sizes.batch_size, self._vocabulary
+            [model],
+            search,
+            backend,
+            batch_options.max_tokens,
+            batch_options.batch_size,
+            self._vocabulary,
         )
         decoded = generator.decode_batches(
-            sources_of(dataset, batches.pair_indices(i)) for i in own
+            sources_of(dataset, batches.pair_indices(i)) for i in batch_numbers
         )
         return {source.number: hypotheses[0] for source, hypotheses in decoded}
 
 
-def _dynamic(options: BatchOptions) -> BatchOptions:
-    """The batches that `generate` would make with as many slots: one sentence a row."""
-    slots = max((rows * length for rows, length in options.buckets), default=options.max_tokens)
+def _dynamic_batch_options(options: BatchOptions) -> BatchOptions:
+    """Return options for batches as `generate` makes them, with as many padded tokens."""
+    padded_tokens = max(
+        (rows * length for rows, length in options.buckets), default=options.max_tokens
+    )
     return BatchOptions(
-        max_tokens=slots,
+        max_tokens=padded_tokens,
         batch_size=options.batch_size,
         required_batch_size_multiple=options.required_batch_size_multiple,
         skip_invalid_size_inputs_valid_test=True,
@@ -148,7 +161,7 @@ def _target_tokenizer(options: EvalBleuOptions, vocabulary: DirectedVocabulary) 
         if settings:
             raise InputError("--eval-bleu-detok-args needs --eval-bleu-detok moses.")
         return vocabulary.target_tokenizer
-    # The other settings concern the way from text to tokens only.
+    # The other settings affect only tokenizing, and not detokenizing.
     language = str(settings.get("target_lang", vocabulary.target_lang))
     tokenizer = Tokenizer.from_options(
         TokenizerOptions(tokenizer="moses"), language, vocabulary.target_tokenizer

@@ -1,4 +1,4 @@
-"""`generate` and `interactive`: translation in fairseq's batches and lines."""
+"""The `generate` and `interactive` commands, with fairseq's batches and output lines."""
 
 import dataclasses
 import logging
@@ -37,7 +37,7 @@ logger = logging.getLogger(__name__)
 
 _Ids = tuple[int, ...]
 _Best = dict[int, Hypothesis]
-"""Each translated sentence's best hypothesis, by its number."""
+"""The best hypothesis of each translated sentence, by the sentence's number."""
 
 
 def generate(settings: GenerateSettings) -> None:
@@ -60,7 +60,7 @@ def generate(settings: GenerateSettings) -> None:
 
 
 def _load_as_fairseq(settings: DecodingOptions) -> Pipeline:
-    """fairseq's --min-len counts a language token that the decoder is given."""
+    """Load the pipeline. As in fairseq, --min-len counts a forced language token."""
     pipeline = Ensemble(settings).pipeline()
     if pipeline.vocabulary.shared.languages is None:
         return pipeline
@@ -72,15 +72,16 @@ def _load_as_fairseq(settings: DecodingOptions) -> Pipeline:
 
 
 def _read_subset(pipeline: Pipeline, settings: GenerateSettings) -> Dataset:
-    """In the model's ids, whatever the data's dictionaries are."""
+    """Read --gen-subset in the model's token ids, even if the data has other dictionaries."""
     directory, model = pipeline.directory, pipeline.vocabulary.shared
     assert directory is not None
     data = directory.vocabulary
     tokenizer = data.source_tokenizer
     if not model.extends(data) and tokenizer.subwords and tokenizer != model.source_tokenizer:
         raise InputError(
-            "its text was split into other subwords than the model was trained on.",
-            "Give the raw text to `seqtrain translate`, or preprocess it as the model's was.",
+            "its text was split into other subwords than the model's training text.",
+            "Give the raw text to `seqtrain translate`, or preprocess it with the model's "
+            "subwords.",
             settings.data,
         )
     model_input = ModelInput(directory, model, pipeline.limits.max_source_positions)
@@ -89,7 +90,7 @@ def _read_subset(pipeline: Pipeline, settings: GenerateSettings) -> Dataset:
         flag = "--score-reference" if settings.score_reference else "--prefix-size"
         raise InputError(f"{flag} needs references, but {dataset.name} has no target side.")
     if settings.replace_unk is not None and dataset.target is not None:
-        # A copied word can match only a reference that still has it.
+        # A copied source word can match only a raw reference, where it is not <unk>.
         lines = directory.raw_lines(settings.gen_subset, directory.directions[0][1])
         references = References(lines, words_were_split=False, subwords_were_split=False)
         return dataclasses.replace(dataset, references=lambda: references)
@@ -99,7 +100,7 @@ def _read_subset(pipeline: Pipeline, settings: GenerateSettings) -> Dataset:
 def _with_words(
     batches: Iterable[list[Source]], pipeline: Pipeline, settings: GenerateSettings
 ) -> Iterator[list[Source]]:
-    """The sources with their words as they were written, for --replace-unk."""
+    """Add each source's original words, for --replace-unk."""
     directory, replacer = pipeline.directory, pipeline.generator.unk_replacer
     assert directory is not None and replacer is not None
     lines = directory.raw_lines(settings.gen_subset, directory.directions[0][0])
@@ -128,12 +129,11 @@ def _translate(
         epoch.pair_indices(i) for i in range(settings.shard_id, len(epoch), settings.num_shards)
     ]
     generator, prefix_size = pipeline.generator, settings.prefix_size
-    if (
-        pipeline.vocabulary.shared.languages is not None
-    ):  # fairseq's count includes the language token
+    if pipeline.vocabulary.shared.languages is not None:
+        # In fairseq, --prefix-size counts the language token.
         prefix_size = max(0, prefix_size - len(pipeline.vocabulary.forced_ids))
     if settings.score_reference:
-        # A reference is scored as the one translation that has all of it as its prefix.
+        # To score a reference, force all of it as the prefix of a single hypothesis.
         assert dataset.target is not None
         prefix_size = int(dataset.target.lengths.max(initial=1))
         only_one = SearchOptions(
@@ -145,7 +145,7 @@ def _translate(
     tally = DecodingTally(pipeline.vocabulary, dataset.locate)
     started = time.perf_counter()
     batches: Iterable[list[Source]] = (
-        # fairseq's order within a batch
+        # fairseq orders a batch by decreasing source length.
         sorted(sources_of(dataset, indices, prefix_size), key=lambda source: -len(source.ids))
         for indices in shard
     )
@@ -168,8 +168,8 @@ def _translate(
     return best
 
 
-def _shown_tokens(pipeline: Pipeline, settings: DecodingOptions) -> _Ids:
-    """Those that are printed before each target."""
+def _printed_language_tokens(pipeline: Pipeline, settings: DecodingOptions) -> _Ids:
+    """Return the language tokens that are printed before each target."""
     return pipeline.vocabulary.forced_ids if settings.keep_inference_langtok else ()
 
 
@@ -186,7 +186,7 @@ def _sentence_lines(
     if as_written and (references := dataset.references()):
         yield f"T-{number}\t{pipeline.target.join(references.lines[number].split())}"
     elif dataset.target is not None:
-        reference = [*_shown_tokens(pipeline, settings), *dataset.target[number]]
+        reference = [*_printed_language_tokens(pipeline, settings), *dataset.target[number]]
         yield f"T-{number}\t{pipeline.target.text(reference, '<<unk>>')}"
     yield from _hypothesis_lines(pipeline, number, hypotheses, settings)
 
@@ -194,7 +194,7 @@ def _sentence_lines(
 def _score_lines(
     pipeline: Pipeline, scorer: Scorer, best: _Best, dataset: Dataset, settings: GenerateSettings
 ) -> Iterator[str]:
-    """The signed scores, and last the line that scripts written for fairseq read."""
+    """Yield the scores with their signatures, and then fairseq's summary line."""
     assert dataset.target is not None
     target, reference_ids = pipeline.target, [dataset.target[number] for number in best]
     texts = ReferenceTexts(dataset, target)
@@ -203,7 +203,9 @@ def _score_lines(
     scorer.suggest_tokenizer(references)
     lossy = sum(target.dictionary.unk in ids for ids in reference_ids)
     if lossy and not texts.are_as_given:
-        logger.info(f"{lossy:,} references hold words outside the dictionary, which never match")
+        logger.info(
+            f"{lossy:,} references have words outside the dictionary, which can never match"
+        )
     scores = scorer.scores([scorer.sums(hypotheses, [references])])
     bleu, chrf = scores.pop("bleu"), scores["chrf"]
     yield f"{bleu}; {texts.describe()}"
@@ -218,7 +220,7 @@ def _score_lines(
     elif knows_subwords or settings.replace_unk is not None:
         result = fairseq_bleu(hypotheses, references)
     elif settings.post_process is not None:
-        # fairseq has only the ids, in which an unknown subword has split its word.
+        # fairseq scores text rebuilt from ids, in which an unknown subword splits its word.
         result = fairseq_bleu(hypotheses, [texts.from_ids(number) for number in best])
     else:
         # Without --remove-bpe, fairseq scores the model's own tokens, even if it detokenizes.
@@ -236,7 +238,7 @@ def interact(settings: InteractiveSettings) -> None:
             logger.warning(f"{declaration.flag} has no effect in interactive")
     logger.info("NOTE: hypothesis and token scores are output in base 2")
     if settings.input == "-":
-        logger.info("ready: one sentence a line, and Ctrl-D to end")
+        logger.info("ready: type one sentence per line, and press Ctrl-D to end")
     name = name_of(settings.input)
     languages = pipeline.vocabulary.source_lang, pipeline.vocabulary.target_lang
     lines = read_sources(settings.input, *languages, settings.encoding)
@@ -244,13 +246,15 @@ def interact(settings: InteractiveSettings) -> None:
     with lines_to("-") as write:
         for buffer in buffers(lines, max(settings.buffer_size, 1)):
             read = (_read(pipeline, line, number, name) for number, line in buffer)
-            write(_translated(pipeline, [source for source in read if source], tally, settings))
+            write(
+                _interactive_lines(pipeline, [source for source in read if source], tally, settings)
+            )
             tally.warn(is_final=False)
     tally.warn()
 
 
 def _read(pipeline: Pipeline, line: str, number: int, input_name: str) -> Source | None:
-    """Under --constraints, phrases of the translation follow the sentence, each after a tab."""
+    """Read a source. Under --constraints, tab-separated target phrases follow the sentence."""
     reader = pipeline.reader
     if not pipeline.generator.options.constraints:
         return reader.read(line, number, input_name)
@@ -264,7 +268,7 @@ def _read(pipeline: Pipeline, line: str, number: int, input_name: str) -> Source
     return source and dataclasses.replace(source, constraints=phrases)
 
 
-def _translated(
+def _interactive_lines(
     pipeline: Pipeline, sources: list[Source], tally: DecodingTally, settings: DecodingOptions
 ) -> Iterator[str]:
     started = time.perf_counter()
@@ -283,13 +287,13 @@ def _translated(
 def _hypothesis_lines(
     pipeline: Pipeline, number: int, hypotheses: list[Hypothesis], settings: DecodingOptions
 ) -> Iterator[str]:
-    """H, D, P and A lines, with scores in base 2."""
-    target, shown = pipeline.target, _shown_tokens(pipeline, settings)
+    """Yield fairseq's H, D, P and A lines, with scores in base 2."""
+    target, shown = pipeline.target, _printed_language_tokens(pipeline, settings)
     for hypothesis in hypotheses:
         score, ids = hypothesis.score / math.log(2), [*shown, *hypothesis.tokens]
         yield f"H-{number}\t{score}\t{target.tokens(ids, hypothesis.unk)}"
         yield f"D-{number}\t{score}\t{target.text(ids, hypothesis.unk)}"
         scores = *hypothesis.forced_scores, *hypothesis.token_scores
-        yield f"P-{number}\t" + " ".join(f"{each / math.log(2):.4f}" for each in scores)
+        yield f"P-{number}\t" + " ".join(f"{nats / math.log(2):.4f}" for nats in scores)
         if settings.print_alignment:
             yield f"A-{number}\t{alignment_text(hypothesis, settings.print_alignment)}"

@@ -35,7 +35,7 @@ from seqtrain.text.vocabulary import DirectedVocabulary
 
 _SHORTEST_FIXED_SOURCE = 16
 # Larger batches are no faster, and their attention keys no longer fit the processor's cache.
-_SENTENCES_A_THREAD = 200
+_SENTENCES_PER_THREAD = 200
 # This many batches are queued, so that a slow one does not leave the other thread idle.
 _BATCHES_AHEAD = 8
 
@@ -100,8 +100,9 @@ class SequenceGenerator:
         """On XLA, the last batch's search by its shape. The next batch may replay its graphs."""
 
     def decode_batches(self, batches: Iterable[Sequence[Source]]) -> Iterator[Decoded]:
-        """Decode batches that come shortest first. As in fairseq, --max-len-a counts the longest
-        source of each batch.
+        """Decode batches that come shortest first.
+
+        As in fairseq, --max-len-a applies to the longest source of each batch.
         """
         return self._decode_all(map(self._with_shared_length_limit, batches), ascending=True)
 
@@ -129,7 +130,7 @@ class SequenceGenerator:
         self, batches: Iterable[list[_Sentence]], *, ascending: bool
     ) -> Iterator[Decoded]:
         if self.backend.device.type == "cpu" and not self.backend.traces:
-            most = _SENTENCES_A_THREAD * max(1, torch.get_num_threads() // 2)
+            most = _SENTENCES_PER_THREAD * max(1, torch.get_num_threads() // 2)
             parts = (part for batch in batches for part in _even_parts(batch, most))
             results = map_on_two_threads(self._decode, parts, ascending=ascending)
         else:
@@ -226,10 +227,8 @@ class SequenceGenerator:
         self, sources: Sequence[Source], encoded: EncoderInput, found: list[list[Hypothesis]]
     ) -> list[list[Hypothesis]]:
         """Add attention weights, in one pass for the best hypotheses, one for the next, etc."""
-        backend, vocabulary = (
-            self.backend,
-            self.vocabulary or self.models[0].vocabulary.in_default_direction(),
-        )
+        backend = self.backend
+        vocabulary = self.vocabulary or self.models[0].vocabulary.in_default_direction()
         start = list(vocabulary.decoder_start)
         memories = encoded.encoded_by(self.models)
         aligned: list[list[Hypothesis]] = [[] for _ in found]
@@ -298,10 +297,8 @@ class Ensemble:
     ) -> None:
         self._models, self._projections, self._backend = models, projections, backend
         self._beam, self._temperature = options.beam, options.temperature
-        self.vocabulary, self.most_steps = (
-            vocabulary or models[0].vocabulary.in_default_direction(),
-            most_steps,
-        )
+        self.vocabulary = vocabulary or models[0].vocabulary.in_default_direction()
+        self.most_steps = most_steps
 
     def start(self, source: EncoderInput) -> None:
         side, fixed_steps = source.side, self.most_steps if self._backend.traces else None

@@ -1,4 +1,4 @@
-"""A glossary: the terms that it finds in a sentence become constraints on the translation."""
+"""A glossary. The terms that it finds in a sentence become constraints on the translation."""
 
 import logging
 import unicodedata
@@ -13,8 +13,8 @@ from seqtrain.text.vocabulary import DirectedVocabulary
 
 logger = logging.getLogger(__name__)
 
-_WORD_START = "\u2581"  # SentencePiece's
-# Scripts that put no space between words, by the start of their characters' names.
+_WORD_START = "\u2581"  # SentencePiece's word boundary marker.
+# The scripts that put no space between words, by how their Unicode character names start.
 _UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
 
 _Words = tuple[str, ...]
@@ -26,7 +26,7 @@ class _Entry(NamedTuple):
 
 
 class Glossary:
-    """The terms of one direction."""
+    """The terms of one direction, with their translations."""
 
     def __init__(self, path: str, source_lang: str, target_lang: str) -> None:
         self._name = name_of(path)
@@ -40,10 +40,10 @@ class Glossary:
         self._longest = max(map(len, self._entries))
 
     def constraints(self, sentence: str, vocabulary: DirectedVocabulary) -> list[list[int]]:
-        """The translations of its terms, in their order.
+        """Return the token ids of the translations of the sentence's terms, in source order.
 
-        Of overlapping terms the first counts, and of those the longest. A term without capitals
-        matches any case.
+        Where terms overlap, the one that starts first wins, and then the longest. A term without
+        capitals matches in any case.
         """
         words, found, start = tuple(_words(sentence)), [], 0
         while start < len(words):
@@ -77,15 +77,15 @@ class Glossary:
 
 
 def phrase_ids(phrase: str, vocabulary: DirectedVocabulary) -> list[int]:
-    """A piece of target text, without an end marker."""
+    """Encode a target phrase, without an end marker."""
     tokens = vocabulary.target_tokenizer.encode(phrase)
     if tokens[:1] == [_WORD_START] and _is_unspaced(phrase.lstrip()[:1] or " "):
-        tokens = tokens[1:]  # it would force a space into the translation
+        tokens = tokens[1:]  # The marker would force a space into the translation.
     return vocabulary.target.indices(tokens)
 
 
 def _words(text: str) -> Iterator[str]:
-    """Runs of letters and digits. Any other character stands alone, as do those of Chinese."""
+    """Yield runs of letters and digits, and singly all other or unspaced characters."""
     for is_word, characters in groupby(composed(text), _joins_a_word):
         if is_word:
             yield "".join(characters)

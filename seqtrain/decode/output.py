@@ -1,4 +1,4 @@
-"""Where results and progress go. Needs no torch."""
+"""Writes results and progress bars. This module does not import torch."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -14,7 +14,10 @@ Write = Callable[[Iterable[str]], None]
 
 @contextmanager
 def lines_to(path: str) -> Iterator[Write]:
-    """Writes UTF-8 in any locale. A file appears whole or not at all; "-" gets lines at once."""
+    """Yield a function that writes lines as UTF-8, in any locale.
+
+    A file is written atomically. The path "-" is standard output, which is flushed at once.
+    """
     if path == "-":
         yield _write_to_standard_output
         return
@@ -27,12 +30,13 @@ def _write_to_standard_output(lines: Iterable[str]) -> None:
     with tqdm.external_write_mode(), writing("standard output"):
         sys.stdout.flush()
         if hasattr(sys.stdout, "buffer"):
-            sys.stdout.buffer.write(text.encode(errors="surrogateescape"))  # as in file names
+            # File names may hold surrogates.
+            sys.stdout.buffer.write(text.encode(errors="surrogateescape"))
         else:
             sys.stdout.write(text)
         sys.stdout.flush()
 
 
 def progress_bar(total: int | None, hidden: bool) -> tqdm:
-    """Counts sentences on standard error, if that is a terminal."""
+    """Return a bar that counts sentences on standard error, if that is a terminal."""
     return tqdm(total=total, unit=" sentences", leave=False, disable=hidden or None)

@@ -27,7 +27,7 @@ from seqtrain.text.vocabulary import DirectedVocabulary, Vocabulary
 
 logger = logging.getLogger(__name__)
 
-_FEW_WITH_SEVERAL_SENTENCES = 0.1  # corpora of sentences have some such lines too
+_FEW_WITH_SEVERAL_SENTENCES = 0.1  # Even a corpus of single sentences has some lines with several.
 
 
 @dataclass(frozen=True)
@@ -48,37 +48,34 @@ class Ensemble:
     """The models that a command's flags name, loaded and placed on its device."""
 
     def __init__(self, settings: DecodingOptions) -> None:
-        load_user_dir(settings.user_dir)  # to refuse a plug-in that changes what the model computes
+        load_user_dir(settings.user_dir)  # This refuses a plug-in that changes the model's output.
         dtype = DTYPES[settings.format(on_xla=settings.wants_xla)]
         backend = single_backend(settings)
         directory = None if settings.data is None else DataDirectory(settings)
         loaded = _load_models(settings, directory)
         models, vocabulary = [member.model for member in loaded], loaded[0].vocabulary
-        self.asked = settings.source_lang, settings.target_lang
+        self.requested = settings.source_lang, settings.target_lang
         """The languages that the flags or the data name."""
         if vocabulary.languages is None:
-            if directory is not None and not any(self.asked):
+            if directory is not None and not any(self.requested):
                 directory = _in_direction_of(vocabulary, directory, settings)
-            _check_direction(vocabulary, directory, self.asked)
+            _check_direction(vocabulary, directory, self.requested)
         elif directory is not None and len(directory.directions) == 1:
-            self.asked = directory.directions[0]
+            self.requested = directory.directions[0]
         elif _was_tuned_on_one_direction(loaded[0]):
             source, target = vocabulary.default_direction
-            self.asked = self.asked[0] or source, self.asked[1] or target
+            self.requested = self.requested[0] or source, self.requested[1] or target
         if directory is not None:
             vocabulary = _with_tokenizers_of(directory.vocabulary, vocabulary)
         self.vocabulary, self._flagged = vocabulary, vocabulary.with_tokenizer_flags(settings)
         self.trained_on_single_sentences = _trained_on_single_sentences(loaded)
-        """None if a checkpoint does not tell."""
+        """None if a checkpoint does not say."""
 
         default = vocabulary.in_default_direction()
-        default.source_prefix(settings.source_tag)  # refuses a tag that the model lacks
+        default.source_prefix(settings.source_tag)  # This refuses a tag that the model lacks.
         placed = [model.for_inference(backend.device, dtype) for model in models]
-        self._settings, self._directory, self._limits = (
-            settings,
-            directory,
-            _limits(settings, models),
-        )
+        self._settings, self._directory = settings, directory
+        self._limits = _limits(settings, models)
         self._generator = SequenceGenerator(
             placed,
             _search_options(settings, models[0].options.search_defaults),
@@ -91,12 +88,14 @@ class Ensemble:
         )
 
     def pipeline(self, source: str | None = None, target: str | None = None) -> Pipeline:
-        """A language that is None is the one that was `asked` for, or else the model's only one."""
+        """Return a direction's pipeline. A language defaults to `requested`, then the model's."""
         settings, direction = self._settings, self.vocabulary.default_direction
         if (languages := self.vocabulary.languages) is None:
             _check_direction(self.vocabulary, None, (source, target))
         else:
-            direction = languages.direction(source or self.asked[0], target or self.asked[1])
+            direction = languages.direction(
+                source or self.requested[0], target or self.requested[1]
+            )
             if not languages.was_trained(direction):
                 logger.warning("the model was not trained on {} to {}".format(*direction))
         flagged = self._flagged.in_direction(*direction)
@@ -131,9 +130,8 @@ def _load_models(settings: DecodingOptions, directory: DataDirectory | None) -> 
         return [directed.source_prefix(), directed.source_suffix, directed.decoder_start]
 
     for path, member in zip(settings.paths, loaded, strict=True):
-        if not member.vocabulary.has_dictionaries_of(first) or markers(
-            member.vocabulary
-        ) != markers(first):
+        vocabulary = member.vocabulary
+        if not vocabulary.has_dictionaries_of(first) or markers(vocabulary) != markers(first):
             raise InputError(
                 f"its dictionaries are not those of {settings.paths[0]}.",
                 "The models of an ensemble must share their dictionaries and language tokens.",
@@ -143,7 +141,7 @@ def _load_models(settings: DecodingOptions, directory: DataDirectory | None) -> 
 
 
 def _was_tuned_on_one_direction(loaded: LoadedModel) -> bool:
-    """A published model has a token for every language, and fine-tuning tells which are meant."""
+    """Whether this is a published multilingual model that was fine-tuned on one direction."""
     languages = loaded.vocabulary.languages
     is_published = languages is not None and not languages.directions
     return is_published and loaded.settings.get("lang_pairs") == []
@@ -151,25 +149,25 @@ def _was_tuned_on_one_direction(loaded: LoadedModel) -> bool:
 
 def _search_options(settings: DecodingOptions, defaults: Mapping[str, Any]) -> SearchOptions:
     options = with_search_defaults(settings, defaults)
-    before, after = (each.group(SearchOptions).to_dict() for each in (settings, options))
-    if taken := [
+    before, after = (group.group(SearchOptions).to_dict() for group in (settings, options))
+    if from_model := [
         f"{flag_of(name)} {value}" for name, value in after.items() if value != before[name]
     ]:
-        logger.info(f"searching with the model's own {' '.join(taken)}")
+        logger.info(f"searching with the model's own {' '.join(from_model)}")
     return options
 
 
 def _retain_dropout(
     models: list[Transformer], backend: Backend, settings: DecodingOptions
 ) -> int | None:
-    """The seed of the dropout, if it is to stay on."""
+    """Apply --retain-dropout. Return the dropout seed, or None if dropout is off."""
     if not settings.retain_dropout:
         return None
     if not any(model.options.has_dropout for model in models):
         logger.warning("--retain-dropout has no effect, as the model has no dropout")
     for model in models:
         retain_dropout(model, settings.modules_with_dropout)
-    backend.ops.portable_attention_dropout = True  # a GPU's own masks depend on the batch
+    backend.ops.portable_attention_dropout = True  # A GPU's native masks depend on the batch.
     return settings.seed
 
 
@@ -212,19 +210,21 @@ def _in_direction_of(
 def _check_direction(
     model: Vocabulary, directory: DataDirectory | None, flags: tuple[str | None, str | None]
 ) -> None:
-    own = model.default_direction
-    asked = directory.directions[0] if directory else (flags[0] or own[0], flags[1] or own[1])
-    if asked == own:
+    trained = model.default_direction
+    requested = (
+        directory.directions[0] if directory else (flags[0] or trained[0], flags[1] or trained[1])
+    )
+    if requested == trained:
         return
-    problem = f"the model was trained on {own[0]} to {own[1]}, not {asked[0]} to {asked[1]}"
-    # Data may call its languages otherwise, and one dictionary may serve both directions.
-    if directory is None or (asked == own[::-1] and model.source != model.target):
+    problem = "the model was trained on {} to {}, not {} to {}".format(*trained, *requested)
+    # The data may use other language codes, and a joined dictionary may serve both directions.
+    if directory is None or (requested == trained[::-1] and model.source != model.target):
         raise InputError(f"{problem}.", "Leave out --source-lang and --target-lang.")
     logger.warning(problem)
 
 
 def _with_tokenizers_of(data: Vocabulary, model: Vocabulary) -> Vocabulary:
-    """A model that does not know its subwords learns them from data with its very dictionaries."""
+    """Give a model without tokenizers those of the data, if their dictionaries match."""
     if model.source_tokenizer != Tokenizer() or not model.extends(data):
         return model
     return dataclasses.replace(

@@ -1,30 +1,30 @@
-"""What validation and `generate` score a dataset's translations against."""
+"""The reference texts that validation and `generate` score translations against."""
 
 from seqtrain.data.dataset import Dataset
 from seqtrain.decode.text import Detokenizer
 from seqtrain.text.tokenizer import Tokenizer
 
-# Ids have lost their unknown words. What stands for them is one word under every tokenizer that
-# splits at spaces, and no translation holds it.
+# This stands for <unk> in a reference that is rebuilt from ids. Every tokenizer that splits at
+# spaces keeps it as one word, and no translation contains it.
 _UNKNOWN = "UNKNOWNTOKENINREF"
 
 
 class ReferenceTexts:
-    """The references as they were given, or else from their ids, in the translations' form."""
+    """A dataset's references, detokenized as far as its translations are.
+
+    They are the original text if that was stored, and are otherwise rebuilt from the token ids.
+    """
 
     def __init__(self, dataset: Dataset, target: Detokenizer) -> None:
         assert dataset.target is not None
         self._ids, self._target = dataset.target, target
         self._lines: list[str] | None = None
-        given, words, subwords = (
-            dataset.references(),
-            target.tokenizer.words,
-            target.tokenizer.subwords,
-        )
+        given = dataset.references()
+        words, subwords = target.tokenizer.words, target.tokenizer.subwords
         if given is None:
             return
         if (given.words_were_split and not words) or (given.subwords_were_split and not subwords):
-            return  # the translations stay split, and so must the references
+            return  # The translations stay tokenized, so the references must too.
         self._lines = given.lines
         # Text that was split before `preprocess` saw it is joined, as the translations are.
         earlier = Tokenizer(

@@ -1,4 +1,4 @@
-"""Sampling: each place of the beam draws a translation of its own."""
+"""Sampling, in which each position of the beam draws an independent translation."""
 
 import math
 from collections.abc import Sequence
@@ -22,24 +22,27 @@ class Sampling(Strategy):
         self._generators = [np.random.default_rng([seed, request.number]) for request in requests]
 
     def step_input(self, sentences: np.ndarray, length: int) -> np.ndarray:
-        """[B, K] uniform in (0, 1]."""
+        """Return [B, K] random numbers, uniform in (0, 1]."""
         generators = (self._generators[sentence] for sentence in sentences)
-        return 1 - np.stack([each.random(self.options.beam, np.float32) for each in generators])
+        return 1 - np.stack([rng.random(self.options.beam, np.float32) for rng in generators])
 
     def candidates(
         self, log_probs: Tensor, scores: Tensor, step_input: Tensor | None, rows: slice
     ) -> tuple[Tensor, Tensor]:
         assert step_input is not None
         (_, width, size), draws = log_probs.shape, step_input.flatten()
-        tokens, own_scores = _sample(log_probs.flatten(0, 1), draws, self.options, self.ops)
-        places = tokens.view_as(scores) + count_to(width, like=tokens) * size
-        return scores + own_scores.view_as(scores), places
+        tokens, token_scores = _sample(log_probs.flatten(0, 1), draws, self.options, self.ops)
+        indices = tokens.view_as(scores) + count_to(width, like=tokens) * size
+        return scores + token_scores.view_as(scores), indices
 
 
 def _sample(
     log_probs: Tensor, draws: Tensor, options: SearchOptions, ops: Ops
 ) -> tuple[Tensor, Tensor]:
-    """log_probs [N, V], draws [N] -> a token for each row, and its log-probability, both [N, 1]"""
+    """Sample a token for each row of `log_probs` [N, V], using the uniform `draws` [N].
+
+    Return the tokens and their log-probabilities, both [N, 1].
+    """
     size = log_probs.shape[1]
     if options.sampling_topp <= 0 and options.sampling_topk <= 0:
         tokens = _draw(log_probs, draws).to(ops.index_dtype)
@@ -56,9 +59,9 @@ def _sample(
 
 
 def _draw(log_weights: Tensor, draws: Tensor) -> Tensor:
-    """[N, 1] int32: the first column at which the running sum of the weights reaches the draw."""
+    """Return the first column at which the cumulative weight reaches the draw, [N, 1] int32."""
     weights, size = log_weights.softmax(1), log_weights.shape[1]
-    # Masked, because a parallel cumsum can round upwards across a token of weight 0.
+    # The mask is needed because a parallel cumsum can round upwards at a token of weight 0.
     running = weights.cumsum(1) * (weights > 0)
     reached = running >= draws[:, None] * running.amax(1, keepdim=True)
     columns = torch.arange(size, dtype=torch.int32, device=weights.device)

@@ -1,4 +1,4 @@
-"""The `score` command: of one system, of its sentences, or of several against the first."""
+"""The `score` command. It scores a system or its sentences, or compares several systems."""
 
 import dataclasses
 import json
@@ -23,11 +23,11 @@ _SIGNIFICANCE_LEVEL = 0.05
 
 _Lines = list[str]
 _Rows = Iterator[tuple[str, dict[str, Any]]]
-"""Each result twice: for people, and for programs."""
+"""Each result as a line of text and as the fields for --json."""
 
 
 def score_files(settings: ScoreSettings) -> Iterator[str]:
-    """The lines that `score` prints."""
+    """Yield the lines that `score` prints."""
     read = TextReader(settings.target_lang, settings.encoding).read
     named_references = [text for path in settings.ref for text in read(path, "target").items()]
     systems = [text for path in settings.sys for text in read(path, "system").items()]
@@ -74,11 +74,11 @@ def _sentence_scores(bleu: CorpusMetric, lines: _Lines, references: list[_Lines]
 def _paired_scores(
     scorer: Scorer, systems: list[tuple[str, _Lines]], references: list[_Lines], resamples: int
 ) -> _Rows:
-    """Paired bootstrap resampling of each system against the first, with sacreBLEU's draws."""
+    """Compare each system with the first by paired bootstrap resampling, drawn as in sacreBLEU."""
     seed = os.environ.get("SACREBLEU_SEED", "12345").lower()
     for metric in scorer.metrics.values():
         statistics = [metric.statistics(lines, references) for _, lines in systems]
-        scores = [metric.score(each.sum(0), bs=resamples, seed=seed) for each in statistics]
+        scores = [metric.score(rows.sum(0), bs=resamples, seed=seed) for rows in statistics]
         samples = _resampled(metric, statistics, resamples, None if seed == "none" else int(seed))
         for index, (system, _) in enumerate(systems):
             gain, ci = scores[index].value - scores[0].value, estimate_ci(samples[index])[1]
@@ -91,7 +91,7 @@ def _paired_scores(
 def _resampled(
     metric: CorpusMetric, statistics: Sequence[np.ndarray], resamples: int, seed: int | None
 ) -> np.ndarray:
-    """[systems, resamples] scores. sacreBLEU's own test holds all resamples in memory at once."""
+    """Return [systems, resamples] scores. Unlike sacreBLEU, keep one resample in memory at once."""
     generator, count = np.random.default_rng(seed), len(statistics[0])
     by_system = np.array(statistics, float)  # [systems, sentences, statistics]
     scores = np.empty((len(statistics), resamples))
@@ -102,7 +102,7 @@ def _resampled(
 
 
 def _p_value(gain: float, resampled_gains: np.ndarray) -> float:
-    if gain == 0:  # which sacreBLEU's test would call significant
+    if gain == 0:  # sacreBLEU's test would call this significant.
         return 1.0
     sizes = np.abs(resampled_gains)
     return (int((sizes - sizes.mean() > abs(gain)).sum()) + 1) / (len(sizes) + 1)
@@ -118,7 +118,7 @@ def _verdict(gain: float, p_value: float | None) -> str:
 def _warn_of_blank_lines(
     references: list[tuple[str, _Lines]], systems: list[tuple[str, _Lines]]
 ) -> None:
-    """A line that is blank in every file does no harm."""
+    """Warn of lines that are blank in some files but not in all."""
     files = [*references, *systems]
     rows = zip(*(lines for _, lines in files), strict=True)
     has_text = [any(map(str.strip, row)) for row in rows]
@@ -143,7 +143,7 @@ def _check_aligned(texts: list[tuple[str, _Lines]]) -> None:
     first_path, references = texts[0]
     first, count = _shown(first_path), len(references)
     if not any(line.strip() for line in references):
-        raise InputError("holds no references.", path=first)
+        raise InputError("this file holds no references.", path=first)
     for path, lines in texts:
         _check_is_plain(_shown(path), lines)
         if len(lines) != count:
@@ -154,7 +154,7 @@ def _check_aligned(texts: list[tuple[str, _Lines]]) -> None:
                 "Each file needs one line for each sentence, in the same order."
                 if "".join(surplus[shared:]).strip()
                 else f"{_shown(longer)} ends in blank lines, from line {shared + 1}; delete them "
-                "if they are strays.",
+                "if they do not belong there.",
             )
 
 
@@ -182,7 +182,7 @@ def _shown(path: str) -> str:
 
 
 def _language_of(path: str) -> str | None:
-    """`zh` for test.zh, test.zh.txt and test.zh.gz."""
+    """Return the language in a file's name: `zh` for test.zh, test.zh.txt and test.zh.gz."""
     containers = (".txt", ".ref", ".sgm", ".xml", ".gz", ".xz", ".bz2", ".zst")
     suffixes = [suffix for suffix in PurePath(path).suffixes if suffix not in containers]
     # A suffix such as .zh-en names a pair, and not the language of this file.

@@ -1,9 +1,9 @@
-"""The search, over a step function and a Strategy, which picks each step's candidates.
+"""The search loop. A step function runs the model, and a Strategy picks the candidates.
 
-The device chooses which hypotheses go on and which end, and notes each step's choices. The host
-reads those notes every few steps, to learn which sentences are finished, and at last follows them
-backwards to spell the hypotheses out. Where shapes are free, a finished sentence leaves the batch.
-Where they are compiled, it stays as a dead row, and every step replays one graph.
+The device decides which hypotheses continue and which end, and records each step's choices. The
+host reads them every few steps to learn which sentences are finished, and at the end backtracks
+through them to build the hypotheses. On an eager device, a finished sentence leaves the batch. With
+compiled shapes it stays as a dead row, and every step replays one graph.
 """
 
 import math
@@ -26,43 +26,44 @@ from seqtrain.decode.strategy import Request, Strategy, count_to
 from seqtrain.text.vocabulary import DirectedVocabulary
 
 _ANY_TOKEN = -1
-"""In place of a forced token, where the choice is free."""
-# Each read leaves an accelerator idle, and each step between two may be one too many.
+"""Stands in for a forced token where any token may follow."""
+# Each read leaves an accelerator idle, but steps between reads may be wasted on a finished batch.
 _STEPS_BETWEEN_READS = 4
-# A hypothesis that leads by less than a factor of 10 is mostly a rewording, and not worth a wait.
+# A hypothesis that leads by less than a factor of 10 is usually a rewording, so the search does not
+# wait for it.
 _CLEAR_LEAD = math.log(10)
 
 
 @dataclass(frozen=True)
 class Hypothesis:
     tokens: list[int]
-    """With the end marker, and without the vocabulary's forced tokens."""
+    """The token ids, with the end marker and without the vocabulary's forced tokens."""
     token_scores: list[float]
-    """Natural logs, as is `score`."""
+    """Each token's log-probability. These and `score` are natural logarithms."""
     score: float
     reached_limit: bool = False
-    """The length limit ended it, and not the model."""
+    """Whether the length limit ended the hypothesis, rather than the model."""
     attention: np.ndarray | None = field(default=None, compare=False)
-    """[tokens, source ids], where alignments are asked for."""
+    """The attention weights [tokens, source ids], if alignments were requested."""
     unk: str | Sequence[str] = "<unk>"
-    """What is written for <unk>, or for each in turn."""
+    """The text to write for <unk>, or a word for each <unk> in turn."""
     forced_scores: Sequence[float] = field(default=(), compare=False)
-    """Those of the vocabulary's forced tokens, which `score` includes."""
+    """The log-probabilities of the vocabulary's forced tokens, which `score` includes."""
 
 
 class StepFunction(Protocol):
-    """A model that decodes B sentences. `start` and `step` are as `Backend.capture` needs them."""
+    """A model that decodes B sentences. `start` and `step` must suit `Backend.capture`."""
 
     vocabulary: DirectedVocabulary
     most_steps: int
 
     def start(self, source: Any) -> None:
-        """Take up a new batch."""
+        """Begin a new batch."""
 
     def step(self, parents: Tensor, tokens: Tensor) -> Iterable[Tensor]:
         """Extend hypothesis parents[b, k] by tokens[b, k], both [B, K].
 
-        Gives the next token's log-probabilities [B, K, V], in blocks of consecutive sentences.
+        Yield the next token's log-probabilities [B, K, V], in blocks of consecutive sentences.
         """
 
     def drop(self, holes: Tensor, movers: Tensor, count: int) -> None:
@@ -70,32 +71,32 @@ class StepFunction(Protocol):
 
 
 class _Rules(NamedTuple):
-    """What the host knows of each sentence at a step, without asking the device.
+    """The rules for each sentence at one step, which the host knows without reading the device.
 
-    None stands for a rule that applies to no sentence.
+    A field is None if its rule applies to no sentence.
     """
 
     forced: Tensor | None
-    """[B] the only token that may come next, or _ANY_TOKEN."""
+    """[B]: the only token that may come next, or _ANY_TOKEN."""
     end_bias: Tensor | None
-    """[B] -inf where it is too early for the end marker, and else 0."""
+    """[B]: -inf where it is too early for the end marker, and 0 elsewhere."""
     step_input: Tensor | None
-    """[B, ...] the strategy's own."""
+    """[B, ...]: the result of `Strategy.step_input`."""
 
     def rows(self, rows: slice) -> "_Rules":
         return _Rules(*(None if rule is None else rule[rows] for rule in self))
 
 
 class _Choices(NamedTuple):
-    """What one step decided, each [B, K]. Stacked, they are fp32, which holds any token's id."""
+    """One step's choices, each [B, K]. They are stacked as fp32, which holds any token id."""
 
     parents: Any
     tokens: Any
     scores: Any
-    """The hypotheses that go on. A dead one scores -inf."""
+    """The three fields above describe the hypotheses that continue. A dead one scores -inf."""
     end_parents: Any
     end_scores: Any
-    """Those that take the end marker, where the score is finite."""
+    """These two describe the hypotheses that end at this step, where the score is finite."""
 
 
 def _strategy_for(options: SearchOptions) -> type[Strategy]:
@@ -109,7 +110,7 @@ def _strategy_for(options: SearchOptions) -> type[Strategy]:
 
 
 class Search:
-    """Searches one batch at a time. Where shapes are compiled, all must have the same shape."""
+    """Searches one batch at a time. With compiled shapes, all batches must have one shape."""
 
     def __init__(self, model: StepFunction, options: SearchOptions, backend: Backend) -> None:
         self._options, self._backend = options, backend
@@ -125,7 +126,7 @@ class Search:
     def run(
         self, source: Any, requests: Sequence[Request], cancelled: Event | None = None
     ) -> list[list[Hypothesis]]:
-        """Each request's hypotheses, best first: `options.beam` of them, or all that there are."""
+        """Return up to `options.beam` hypotheses for each request, best first."""
         vocabulary = self._beams.model.vocabulary
         batch = _Batch(requests, vocabulary, self._options)
         self._strategy.start(requests)
@@ -141,10 +142,10 @@ class Search:
             for step in range(steps):
                 self._step(self._rules(batch, length + step))
                 self._backend.mark_step()
-            noted = self._beams.latest.cpu().numpy()[-steps:]
-            alive = batch.note(noted)
+            recorded = self._beams.latest.cpu().numpy()[-steps:]
+            alive = batch.record(recorded)
             if not self._strategy.stays_on_device:
-                last = _Choices(*noted[-1])
+                last = _Choices(*recorded[-1])
                 self._strategy.advance(
                     batch.sentences, last.parents.astype(int), last.tokens.astype(int)
                 )
@@ -166,7 +167,7 @@ class Search:
         )
 
     def _drop_finished(self, batch: "_Batch", alive: np.ndarray) -> None:
-        """Fill finished rows from the batch's end, so that few caches move."""
+        """Move sentences from the batch's end into the finished rows, so that few caches move."""
         count = int(alive.sum())
         holes, movers = np.flatnonzero(~alive[:count]), count + np.flatnonzero(alive[count:])
         rows = np.arange(count)
@@ -181,21 +182,22 @@ class Search:
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """From the host to the device, without waiting for it."""
+    """Copy a tensor from the host to the device, without waiting for the device."""
     return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class _Beams:
-    """The device's part. Row b holds K hypotheses of one sentence, all of one length."""
+    """The search state on the device. Row b holds one sentence's K hypotheses, of equal length."""
 
     def __init__(
-        self, model: StepFunction, strategy: Strategy, backend: Backend, steps_noted: int
+        self, model: StepFunction, strategy: Strategy, backend: Backend, steps_recorded: int
     ) -> None:
         self.model, self._options, self._ops = model, strategy.options, backend.ops
         self._strategy = strategy
-        self._fixed, self._steps_noted = backend.traces, steps_noted
+        self._fixed, self._steps_recorded = backend.traces, steps_recorded
         self._target = model.vocabulary.target
-        # The decoder has never read one, so a model that gives one may repeat it up to the limit.
+        # The decoder never saw a source marker in training, so after producing one it may repeat it
+        # up to the length limit.
         markers = torch.tensor(
             model.vocabulary.shared.source_markers, dtype=backend.ops.index_dtype
         )
@@ -204,31 +206,35 @@ class _Beams:
     def start(self, source: Any, first_tokens: Tensor) -> None:
         self.model.start(source)
         options, rows = self._options, len(first_tokens)
-        live = self._strategy.first_hypotheses  # more would find the same continuations
+        live = self._strategy.first_hypotheses  # More would find the same continuations.
         width = options.beam if self._fixed else live
-        self._tokens = first_tokens[:, None].repeat(1, width)  # [B, K] the last of each
+        # [B, K]: each hypothesis's last token
+        self._tokens = first_tokens[:, None].repeat(1, width)
         self._parents = torch.zeros_like(self._tokens)
         self._scores = torch.zeros_like(self._tokens, dtype=torch.float32)
         self._scores = F.pad(self._scores[:, :live], (0, width - live), value=-math.inf)
-        self._ended = self._scores.new_zeros(rows, 1)  # how many hypotheses have
-        self._best_ended = torch.full_like(self._ended, -math.inf)  # its score, as they are ranked
+        self._ended = self._scores.new_zeros(rows, 1)  # the number of ended hypotheses
+        # the best ended hypothesis's length-normalised score
+        self._best_ended = torch.full_like(self._ended, -math.inf)
         self._length = self._scores.new_zeros(1)
-        self._history = None  # [B, K, T] all tokens so far, after padding if shapes are fixed
+        self._history = None  # [B, K, T]: all tokens so far, left-padded if shapes are fixed
         if options.no_repeat_ngram_size:
             size = rows, width, self.model.most_steps if self._fixed else 0
             self._history = first_tokens.new_full(size, self._target.pad)
-        size_noted = self._steps_noted, len(_Choices._fields), rows, options.beam
-        self.latest = self._scores.new_zeros(size_noted)
+        recorded_size = self._steps_recorded, len(_Choices._fields), rows, options.beam
+        self.latest = self._scores.new_zeros(recorded_size)
         """The stacked choices of the last few steps."""
 
     def step(self, rules: _Rules) -> None:
         found, done = [], 0
         for log_probs in self.model.step(self._parents, self._tokens):
             rows = slice(done, done := done + len(log_probs))
-            own_rules = rules.rows(rows)
-            self._restrict(log_probs, own_rules, rows)
+            block_rules = rules.rows(rows)
+            self._restrict(log_probs, block_rules, rows)
             found.append(
-                self._strategy.candidates(log_probs, self._scores[rows], own_rules.step_input, rows)
+                self._strategy.candidates(
+                    log_probs, self._scores[rows], block_rules.step_input, rows
+                )
             )
         choices = self._choose(*(torch.cat(blocks) for blocks in zip(*found, strict=True)))
 
@@ -243,7 +249,7 @@ class _Beams:
         self.latest = self._updated(self.latest, torch.cat([self.latest[1:], stacked[None]]))
 
     def keep(self, rows: Tensor) -> None:
-        """Just after a read."""
+        """Keep only these rows. Call this right after the host has read `latest`."""
         self._parents, self._tokens = self._parents[rows], self._tokens[rows]
         self._scores, self._ended = self._scores[rows], self._ended[rows]
         self._best_ended = self._best_ended[rows]
@@ -251,11 +257,11 @@ class _Beams:
         self.latest = self.latest[:, :, : len(rows)]
 
     def _updated(self, state: Tensor, value: Tensor) -> Tensor:
-        """A step that is replayed must change its state in place."""
+        """Return the new state. A replayed step must change its state in place."""
         return state.copy_(value) if self._fixed else value
 
     def _restrict(self, log_probs: Tensor, rules: _Rules, rows: slice) -> None:
-        """Rule tokens out in `log_probs` [B, K, V]. A forced token is exempt from the bans."""
+        """Ban tokens in `log_probs` [B, K, V], in place. A forced token is exempt from the bans."""
         target, options = self._target, self._options
         log_probs[:, :, target.pad] = -math.inf
         if self._markers is not None:
@@ -274,30 +280,33 @@ class _Beams:
             others = count_to(log_probs.shape[2], like=forced) != forced
             log_probs.masked_fill_(others & (forced != _ANY_TOKEN), -math.inf)
 
-    def _choose(self, scores: Tensor, places: Tensor) -> _Choices:
-        """An end marker among the first K candidates ends a hypothesis. The best K others go on."""
+    def _choose(self, scores: Tensor, indices: Tensor) -> _Choices:
+        """End hypotheses with an end marker among the top K candidates, and continue the next K."""
         beam, size, take = self._options.beam, len(self._target), self._ops.take
-        parents, tokens, is_live = places // size, places % size, scores.isfinite()
+        parents, tokens, is_live = indices // size, indices % size, scores.isfinite()
         ends = is_live & (tokens == self._target.eos)
         self._ended.add_(ends[:, :beam].float().sum(1, keepdim=True))
         end_scores = scores.masked_fill(~ends, -math.inf)[:, :beam]
         is_wanted = self._ended < beam
         if self._options.waits_for_likelier:
             is_wanted = is_wanted | self._leads_all_that_ended(scores, end_scores)
-        goes_on = is_live & ~ends & is_wanted
-        # They keep their order, as each place of a beam has its own random draws.
+        continues = is_live & ~ends & is_wanted
+        # Survivors keep their order, because each beam position has separate random draws.
         rank = count_to(scores.shape[1], like=scores) + ends.float() * scores.shape[1]
         _, survivors = self._ops.top_k(-rank, beam)
         return _Choices(
             parents=take(parents, survivors),
             tokens=take(tokens, survivors),
-            scores=take(scores.masked_fill(~goes_on, -math.inf), survivors),
+            scores=take(scores.masked_fill(~continues, -math.inf), survivors),
             end_parents=parents[:, :beam],
             end_scores=end_scores,
         )
 
     def _leads_all_that_ended(self, scores: Tensor, end_scores: Tensor) -> Tensor:
-        """[B, C] bool. Takes note of this step's `end_scores` [B, K], so call it once a step."""
+        """Return which candidates clearly lead every ended hypothesis, as [B, C] bool.
+
+        This also records the step's `end_scores` [B, K], so call it once per step.
+        """
         divisor = self._length.add_(1) ** self._options.length_exponent
         best = torch.maximum(self._best_ended, end_scores.amax(1, keepdim=True) / divisor)
         self._best_ended = self._updated(self._best_ended, best)
@@ -305,7 +314,7 @@ class _Beams:
 
 
 class _Batch:
-    """The host's part: what each sentence asks for, and the choices read so far."""
+    """The search's state on the host: the requests, and the choices that have been read so far."""
 
     def __init__(
         self, requests: Sequence[Request], vocabulary: DirectedVocabulary, options: SearchOptions
@@ -315,7 +324,7 @@ class _Batch:
         self._longest = np.array([request.longest for request in requests])
         self.shortest = self._text_start + options.min_len
         self.most_steps = int(self._longest.max()) + 1
-        self.sentences = np.arange(len(requests))  # [B] the request that each row serves
+        self.sentences = np.arange(len(requests))  # [B]: the index of each row's request
         prefixes = [[*vocabulary.forced_ids, *request.prefix] for request in requests]
         self._prefixes = np.full((len(requests), max(map(len, prefixes)) + 1), _ANY_TOKEN)
         for row, prefix in zip(self._prefixes, prefixes, strict=True):
@@ -327,8 +336,8 @@ class _Batch:
         prefix = self._prefixes[self.sentences, min(length, self._prefixes.shape[1] - 1)]
         return np.where(length >= self._longest[self.sentences], self._eos, prefix)
 
-    def note(self, choices: np.ndarray) -> np.ndarray:
-        """Take in the stacked choices of some steps. Gives [B] bool, True = the row goes on."""
+    def record(self, choices: np.ndarray) -> np.ndarray:
+        """Store the stacked choices of some steps. Return which rows continue, as [B] bool."""
         steps, fields, _, beam = choices.shape
         by_request = np.full((steps, fields, len(self._longest), beam), -np.inf, np.float32)
         by_request[:, :, self.sentences] = choices
@@ -338,7 +347,7 @@ class _Batch:
     def hypotheses(self) -> list[list[Hypothesis]]:
         power = self._options.length_exponent
         found: list[list[Hypothesis]] = [[] for _ in self._longest]
-        sentences, lengths, tokens, sums = self._spell_out()
+        sentences, lengths, tokens, sums = self._backtrack()
         token_scores, text = np.diff(sums), self._text_start
         for row, (sentence, length) in enumerate(zip(sentences, lengths.tolist(), strict=True)):
             hypothesis = Hypothesis(
@@ -351,8 +360,8 @@ class _Batch:
             found[sentence].append(hypothesis)
         return [sorted(ended, key=lambda h: -h.score)[: self._options.beam] for ended in found]
 
-    def _counted(self, end_scores: np.ndarray) -> np.ndarray:
-        """[B, T, K] bool: the first K hypotheses to end, and later ones that were waited for."""
+    def _accepted_endings(self, end_scores: np.ndarray) -> np.ndarray:
+        """Mark, in [B, T, K], the first K hypotheses to end and later ones that were waited for."""
         rows, steps, beam = end_scores.shape
         ended = np.isfinite(end_scores).reshape(rows, -1)
         counts = ended.cumsum(1) <= beam
@@ -362,14 +371,14 @@ class _Batch:
             counts |= scores == np.maximum.accumulate(scores, axis=1)
         return np.reshape(ended & counts, end_scores.shape)
 
-    def _spell_out(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """The hypotheses that ended, N in all, followed back through their parents.
+    def _backtrack(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Follow the N ended hypotheses back through their parents.
 
-        Gives their sentences [N], their lengths before the end marker [N], their tokens [N, T], and
-        their scores before each token and after the last [N, T + 1].
+        Return their sentences [N], their lengths before the end marker [N], their tokens [N, T],
+        and their cumulative scores before each token and after the last [N, T + 1].
         """
         choices = _Choices(*np.concatenate(self._choices).transpose(1, 2, 0, 3))  # each [B, T, K]
-        ended = self._counted(choices.end_scores)
+        ended = self._accepted_endings(choices.end_scores)
         (sentences, lengths, _), steps = np.nonzero(ended), ended.shape[1]
         tokens, sums = np.zeros((len(lengths), steps), int), np.zeros((len(lengths), steps + 1))
         sums[np.arange(len(lengths)), lengths + 1] = choices.end_scores[ended]
@@ -383,7 +392,10 @@ class _Batch:
 
 
 def _repeats(history: Tensor, size: int, pad: int) -> Tensor:
-    """[B, K, T - size + 1]: each n-gram's last token if that would now repeat it, or `pad`."""
+    """Return each n-gram's last token if it would now repeat that n-gram, and else `pad`.
+
+    The result is [B, K, T - size + 1].
+    """
     count = history.shape[2] - size + 1
     repeats = history[:, :, size - 1 :]
     for i in range(size - 1):
@@ -395,5 +407,5 @@ def _repeats(history: Tensor, size: int, pad: int) -> Tensor:
 def _ban(log_probs: Tensor, tokens: Tensor) -> None:
     """Set `log_probs` [B, K, V] to -inf at `tokens` [B, K, any]. `scatter_` would need int64."""
     rows, width, size = log_probs.shape
-    places = (count_to(rows * width, like=tokens).view(rows, width, 1) * size + tokens).flatten()
-    log_probs.view(-1).index_add_(0, places, log_probs.new_full(places.shape, -math.inf))
+    indices = (count_to(rows * width, like=tokens).view(rows, width, 1) * size + tokens).flatten()
+    log_probs.view(-1).index_add_(0, indices, log_probs.new_full(indices.shape, -math.inf))

@@ -16,19 +16,22 @@ from seqtrain.text.dictionary import Dictionary
 
 @dataclass(frozen=True)
 class Request:
-    """What is asked for one sentence."""
+    """The search's input for one sentence, apart from its source."""
 
     number: int
-    """The sentence's place in the input, from which sampling draws."""
+    """The sentence's position in the input, which seeds sampling."""
     longest: int
-    """The most tokens before the end marker."""
+    """The maximum number of tokens before the end marker."""
     prefix: Sequence[int] = ()
     constraints: Sequence[Sequence[int]] = ()
-    """Phrases that every translation must hold."""
+    """Phrases that every translation must contain."""
 
 
 class Strategy:
-    """Only `candidates` runs on the device. `sentences` [B] names each row's request."""
+    """Picks each step's candidates. Only `candidates` runs on the device.
+
+    The argument `sentences` [B] gives the index of each row's request.
+    """
 
     stays_on_device = True
     """Whether `candidates` reads nothing back, so that a step can be replayed."""
@@ -38,36 +41,36 @@ class Strategy:
 
     @property
     def first_hypotheses(self) -> int:
-        """How many are live at the first step, where all are the same one."""
+        """The number of live hypotheses at the first step, where they are all identical."""
         return 1
 
     def start(self, requests: Sequence[Request]) -> None:
-        """Take up a new batch."""
+        """Begin a new batch."""
 
     def step_input(self, sentences: np.ndarray, length: int) -> np.ndarray | None:
-        """[B, ...]: what `candidates` needs from the host at this step."""
+        """Return what `candidates` needs from the host at this step, as [B, ...]."""
         return None
 
     def candidates(
         self, log_probs: Tensor, scores: Tensor, step_input: Tensor | None, rows: slice
     ) -> tuple[Tensor, Tensor]:
-        """Total scores and places (parent * V + token), both [B, C] with C at least the beam.
+        """Return total scores and flat indices (parent * V + token), both [B, C] with C >= beam.
 
-        `log_probs` [B, K, V], `scores` [B, K] and `step_input` are those of the batch's `rows`.
-        The earlier a candidate stands, the sooner it gets a place in the beam.
+        `log_probs` [B, K, V], `scores` [B, K] and `step_input` cover the batch's `rows`. Earlier
+        candidates enter the beam first.
         """
-        # Twice the beam leaves a full one even if every hypothesis ends.
+        # Twice the beam size leaves a full beam even if every hypothesis ends.
         return self.best(log_probs, scores, 2 * self.options.beam)
 
     def advance(self, sentences: np.ndarray, parents: np.ndarray, tokens: np.ndarray) -> None:
-        """Unless it stays on the device, it is told each step's choices [B, K]."""
+        """Receive a step's choices [B, K]. This is called only if `stays_on_device` is False."""
 
     def best(self, log_probs: Tensor, scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """Exactly `count` candidates, best first. Those that are missing score -inf."""
-        totals, places = self.ops.best_continuations(log_probs, scores, count)
+        """Return exactly `count` candidates, best first, padded with scores of -inf."""
+        totals, indices = self.ops.best_continuations(log_probs, scores, count)
         if missing := count - totals.shape[1]:
-            return F.pad(totals, (0, missing), value=-math.inf), F.pad(places, (0, missing))
-        return totals, places
+            return F.pad(totals, (0, missing), value=-math.inf), F.pad(indices, (0, missing))
+        return totals, indices
 
 
 def count_to(end: int, like: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Counts the lines on which a translation may have lost text, and warns of them."""
+"""Counts the lines whose translations may have lost text, and warns about them."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ _PLACES_SHOWN = 5
 
 
 class Tally:
-    """How often one thing has happened, and the first lines where it did."""
+    """Counts one kind of event, and remembers the first lines where it happened."""
 
     def __init__(self, message: str, locate: Callable[[int], str]) -> None:
         """`message` has the fields {count} and {places}."""
@@ -27,7 +27,7 @@ class Tally:
             self._first = sorted({*self._first, number})[: _PLACES_SHOWN + 1]
 
     def warn(self, *, is_final: bool) -> None:
-        """Of a stream, which may never end, at the first cases and again with the total."""
+        """Log the count. A stream may never end, so warn at the first cases and at the end."""
         if self._count == self._reported or (self._reported and not is_final):
             return
         self._reported = self._count
@@ -37,7 +37,7 @@ class Tally:
 
 
 class DecodingTally:
-    """Source tokens that the model does not know, and translations that the limit ended."""
+    """Counts unknown source tokens, and translations that reached the length limit."""
 
     def __init__(self, vocabulary: DirectedVocabulary, locate: Callable[[int], str]) -> None:
         self._unk = vocabulary.source.unk
@@ -48,13 +48,13 @@ class DecodingTally:
         )
         self._at_limit = Tally(
             "{count} translation(s) reached the length limit, and may be cut short ({places}). "
-            "--max-len-b raises the limit, as far as the model's positions go.",
+            "--max-len-b raises the limit, up to the model's maximum target length.",
             locate,
         )
 
     def add(self, source: Source, hypotheses: Sequence[Hypothesis]) -> None:
         self._unknown.add(source.number, source.ids.count(self._unk))
-        self._at_limit.add(source.number, sum(each.reached_limit for each in hypotheses))
+        self._at_limit.add(source.number, sum(h.reached_limit for h in hypotheses))
 
     def warn(self, *, is_final: bool = True) -> None:
         self._unknown.warn(is_final=is_final)

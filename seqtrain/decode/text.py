@@ -1,4 +1,4 @@
-"""From a line of text to the ids that are translated, and from ids back to text."""
+"""Converts a line of text to the token ids that are translated, and token ids back to text."""
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
@@ -21,21 +21,21 @@ _MOST_BUFFERED_CHARACTERS = 16_000_000
 @dataclass(frozen=True)
 class Source:
     number: int
-    """The sentence's place in the input, from 0."""
+    """The sentence's position in the input, counted from 0."""
     ids: Sequence[int]
-    """With the end marker, and with any language token or tag."""
+    """The token ids, including the end marker and any language token or tag."""
     words: Sequence[str] | None = None
-    """The tokens as they were written, where the text is at hand. Empty for a blank line."""
+    """The original tokens, if the text is available. A blank line has an empty list."""
     prefix: Sequence[int] = ()
     """Target ids that every translation starts with."""
     part: int = 0
-    """Which sentence of its line it is, where lines are split."""
+    """The sentence's index within its line, if lines are split into sentences."""
     constraints: Sequence[Sequence[int]] = ()
-    """Phrases of target ids that every translation holds."""
+    """Phrases of target ids that every translation must contain."""
 
 
 def sources_of(dataset: Dataset, indices: np.ndarray, prefix_size: int = 0) -> list[Source]:
-    """Sources of binarised pairs, each to start with `prefix_size` tokens of its reference."""
+    """Return the sources of binarised pairs, with `prefix_size` reference tokens as prefixes."""
     target = dataset.target if prefix_size else None
     return [
         Source(
@@ -53,13 +53,13 @@ class SourceReader:
 
     vocabulary: DirectedVocabulary
     limit: int
-    """The longest source, end marker included."""
+    """The maximum source length, including the end marker."""
     truncate: bool
     skip: bool
     tag: str | None = None
 
     def read(self, line: str, number: int, input_name: str, part: int = 0) -> Source | None:
-        """None for a line that is skipped as too long."""
+        """Encode a line. Return None if it is skipped as too long."""
         if has_loose_accents(line) and self.vocabulary.shared.composes_source:
             line = composed(line)
         dictionary = self.vocabulary.source
@@ -87,7 +87,7 @@ class SourceReader:
 
 
 def buffers(lines: Iterable[str], size: int) -> Iterator[list[tuple[int, str]]]:
-    """Numbered lines, `size` at a time; fewer if they are very long. It never reads ahead."""
+    """Yield `size` numbered lines at a time, or fewer if they are very long. Never read ahead."""
     buffer, characters = [], 0
     for number, line in enumerate(lines):
         buffer.append((number, line))
@@ -101,31 +101,31 @@ def buffers(lines: Iterable[str], size: int) -> Iterator[list[tuple[int, str]]]:
 
 @dataclass(frozen=True)
 class Detokenizer:
-    """One language's ids as text."""
+    """Converts one language's token ids to text."""
 
     dictionary: Dictionary
     tokenizer: Tokenizer
     remove_bpe: str | None = None
 
     def tokens(self, ids: Iterable[int], unk: str | Sequence[str] = "<unk>") -> str:
-        """What the model wrote, after --remove-bpe."""
+        """Return the model's tokens after --remove-bpe, without detokenizing them."""
         tokens, subwords = self._symbols(ids, unk), self.tokenizer.subwords
         if self.remove_bpe == "sentencepiece" and subwords and self.tokenizer.covers_all_text:
-            return subwords.decode(tokens)  # it also joins the byte pieces
+            return subwords.decode(tokens)  # This also joins the byte pieces.
         return post_process(" ".join(tokens), self.remove_bpe)
 
     def text(self, ids: Iterable[int], unk: str | Sequence[str] = "<unk>") -> str:
         return self.join(self._symbols(ids, unk))
 
     def _symbols(self, ids: Iterable[int], unk: str | Sequence[str]) -> list[str]:
-        """`unk` is written for <unk>, or has a word for each in turn."""
+        """Look up the ids. `unk` is the text for <unk>, or has a word for each <unk> in turn."""
         if isinstance(unk, str):
             return self.dictionary.decode(ids, unk)
         words = iter(unk)
         return [symbol or next(words) for symbol in self.dictionary.decode(ids, "")]
 
     def join(self, tokens: Sequence[str]) -> str:
-        """Detokenized text. Subwords are joined once, by the tokenizer if that knows them."""
+        """Detokenize. The tokenizer joins subwords if it knows them; else --remove-bpe does."""
         if self.tokenizer.subwords:
             return self.tokenizer.decode(tokens)
         return self.tokenizer.decode(post_process(" ".join(tokens), self.remove_bpe).split())

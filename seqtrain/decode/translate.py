@@ -1,4 +1,4 @@
-"""Plain text in, plain text out: the `translate` command and `seqtrain.load`."""
+"""Translates plain text, for the `translate` command and `seqtrain.load`."""
 
 import dataclasses
 import heapq
@@ -41,32 +41,33 @@ _UNSPLIT = (
 class Translation:
     text: str
     score: float | None
-    """Log-probability in nats over length ** lenpen, as a mean over the line's sentences.
+    """The log-probability in nats, divided by length ** lenpen and averaged over the sentences.
 
-    None for a line that was not translated.
+    It is None for a line that was not translated.
     """
     reached_limit: bool = False
-    """The length limit ended it, or one of its sentences, so it may be cut short."""
+    """Whether the length limit ended one of the line's sentences, which may be cut short."""
 
 
 class Translator:
-    """A model that is ready to translate. `load` makes one.
+    """A model that is ready to translate. Create one with `load`.
 
-    A multilingual model takes `source_lang` and `target_lang` there, or in each call.
+    A multilingual model takes `source_lang` and `target_lang` in `load`, or in each call.
     """
 
     def __init__(self, settings: TranslatorOptions) -> None:
-        loaded = Ensemble(settings.with_room_for_the_source().with_constraints_for_the_glossary())
+        loaded = Ensemble(settings.with_default_length_limit().with_glossary_constraints())
         self._pipeline = cache(loaded.pipeline)
         self._sampling = settings.sampling
         self._glossary = cache(partial(Glossary, settings.glossary)) if settings.glossary else None
-        # None where neither the user nor the checkpoint tells.
+        # This stays None if neither the user nor the checkpoint says whether to split.
         self._splits = settings.split_sentences
         if self._splits is None:
             self._splits = loaded.trained_on_single_sentences
         if languages := loaded.vocabulary.languages:
-            languages.require_known(*loaded.asked)
-        elif self._glossary:  # so that a faulty file is refused before any input is awaited
+            languages.require_known(*loaded.requested)
+        elif self._glossary:
+            # Read the glossary now, so that a bad file is refused before waiting for input.
             self._glossary(self.source_lang, self.target_lang)
 
     @property
@@ -80,13 +81,13 @@ class Translator:
     def translate(
         self, lines: Iterable[str], source_lang: str | None = None, target_lang: str | None = None
     ) -> list[str]:
-        """The best translation of each line, in order. A blank line stays blank."""
+        """Return the best translation of each line, in order. A blank line stays blank."""
         return [best[0].text for best in self.nbest(lines, source_lang, target_lang)]
 
     def nbest(
         self, lines: Iterable[str], source_lang: str | None = None, target_lang: str | None = None
     ) -> Iterator[list[Translation]]:
-        """Each line's n best translations, in order. It reads a few thousand lines ahead."""
+        """Yield each line's n best translations, in order, reading a few thousand lines ahead."""
         if isinstance(lines, str | bytes):
             raise InputError("expected a list of lines, not one string.", "Write [line].")
         found = self._in_buffers(lines, source_lang=source_lang, target_lang=target_lang)
@@ -132,7 +133,7 @@ class Translator:
     def _read(
         self, pipeline: Pipeline, line: str, number: int, input_name: str, unsplit: Tally
     ) -> list[Source]:
-        """A line's sentences. It has none if it is blank, or if one is skipped as too long."""
+        """Return a line's sentences, or none if it is blank or has one that is too long."""
         line = line.lstrip(BYTE_ORDER_MARK)
         texts, language = [line], pipeline.vocabulary.source_lang
         if self._splits:
@@ -152,7 +153,7 @@ class Translator:
 
 
 def _nbest_of_line(sentences: Sequence[list[Translation]], *, sampled: bool) -> list[Translation]:
-    """From the n best, or the n samples, of each of its sentences."""
+    """Combine the n best translations, or the n samples, of each of a line's sentences."""
     if not sentences:
         return [Translation("", None)]
     if len(sentences) == 1:
@@ -162,7 +163,7 @@ def _nbest_of_line(sentences: Sequence[list[Translation]], *, sampled: bool) -> 
         return sum(part.score or 0.0 for part in parts)
 
     chosen: list[tuple[Translation, ...]] = [()]
-    if sampled:  # the likeliest combinations would be no samples
+    if sampled:  # Picking the likeliest combinations would bias the samples.
         chosen = list(zip(*sentences, strict=False))
     else:
         count = max(map(len, sentences))

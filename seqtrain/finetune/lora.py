@@ -19,7 +19,7 @@ from seqtrain.model.base import SeededInit, skipping_init
 from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.model.embeddings import Embedding
 from seqtrain.model.layers import ACTIVATIONS, Attention, Linear
-from seqtrain.model.state import TABLES
+from seqtrain.model.state import ALL_EMBEDDINGS
 from seqtrain.model.transformer import Transformer
 
 # An adapter's checkpoint keys end in these, where its module's key ends in ".weight".
@@ -109,7 +109,7 @@ def add_adapters(
     replacements: dict[nn.Module, nn.Module] = {
         module: LoraAttention(module) for module in model.modules() if isinstance(module, Attention)
     }
-    for key in filter(new_rows.get, TABLES):
+    for key in filter(new_rows.get, ALL_EMBEDDINGS):
         module = model.get_submodule(key.removesuffix(".weight"))
         replacements[module] = LoraEmbedding(model.get_parameter(key), new_rows[key])
     # A tied embedding is one module under several names, and so is its replacement.
@@ -144,11 +144,11 @@ def _targets(model: Transformer, patterns: list[str]) -> dict[str, Linear]:
 
 def adapted_rows(state: Mapping[str, Tensor]) -> dict[str, int]:
     """Return the `new_rows` that a checkpoint's adapters were made for."""
-    return {key: len(state.get(key.removesuffix(".weight") + _ROWS, ())) for key in TABLES}
+    return {key: len(state.get(key.removesuffix(".weight") + _ROWS, ())) for key in ALL_EMBEDDINGS}
 
 
 def _merged(weight: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
-    """weight [out, in], a [rank, in], b [out, rank] -> [out, in] fp32"""
+    """Merge weight [out, in], a [rank, in] and b [out, rank] into one fp32 [out, in] matrix."""
     return weight.float() + (b.float() * scale) @ a.float()
 
 

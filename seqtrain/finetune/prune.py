@@ -1,4 +1,4 @@
-"""A checkpoint with only some of its layers, for --encoder-layers-to-keep and the decoder's."""
+"""Drops a checkpoint's layers, for --encoder-layers-to-keep and --decoder-layers-to-keep."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -13,11 +13,11 @@ _Value = TypeVar("_Value")
 
 
 def pruned(checkpoint: Checkpoint, selection: LayerSelection, url: str) -> Checkpoint:
-    """The layers that stay keep their order, and are numbered from 0 again."""
+    """Return the checkpoint with only the kept layers, in order and renumbered from 0."""
     for side, kept in selection.kept_layers.items():
         count, option = checkpoint.settings[f"{side}_layers"], f"{side}_layers_to_keep"
         if checkpoint.settings.get(option) == kept:
-            continue  # the pruned run's own checkpoint
+            continue  # This checkpoint comes from the pruned run itself.
         if max(kept) >= count:
             raise InputError(
                 f"--{side}-layers-to-keep names layer {max(kept)}, but the {side} has {count}.",

@@ -11,10 +11,10 @@ from seqtrain.config.model import ModelOptions
 from seqtrain.errors import InputError
 from seqtrain.model.transformer import Transformer
 
-SOURCE_TABLE = "encoder.embed_tokens.weight"
-TARGET_TABLE = "decoder.embed_tokens.weight"
-OUTPUT_TABLE = "decoder.output_projection.weight"
-TABLES = (SOURCE_TABLE, TARGET_TABLE, OUTPUT_TABLE)
+SOURCE_EMBEDDINGS = "encoder.embed_tokens.weight"
+TARGET_EMBEDDINGS = "decoder.embed_tokens.weight"
+OUTPUT_PROJECTION = "decoder.output_projection.weight"
+ALL_EMBEDDINGS = (SOURCE_EMBEDDINGS, TARGET_EMBEDDINGS, OUTPUT_PROJECTION)
 OUTPUT_BIAS = "decoder.output_bias"
 
 # Below version 3, fairseq silently drops the last norm of a pre-norm stack.
@@ -65,7 +65,9 @@ def load_state(model: Transformer, state: Mapping[str, Tensor], origin: str) -> 
         if keys:
             more = f" and {len(keys) - 1} more" if len(keys) > 1 else ""
             raise InputError(
-                f"it does not fit the model: it {problem} {min(keys)}{more}.", remedy, origin
+                f"this checkpoint does not fit the model: it {problem} {min(keys)}{more}.",
+                remedy,
+                origin,
             )
     for key, name in names.items():
         parameter, stored = model.get_parameter(name), state[key]

@@ -4,7 +4,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from seqtrain.config.optim import RateSpan, ScheduleOptions, rate_spans
+from seqtrain.config.optim import LrSpan, ScheduleOptions, lr_spans
 
 _TRIANGULAR_PERIOD = 5000
 
@@ -23,7 +23,7 @@ class Scheduler:
         self._options, self._maximize = options, maximize
         self._peak, self._warmup = options.lr[0], options.warmup
         self._plateau = _Plateau()
-        self._by_epoch, self._by_update = map(rate_spans, (options.epoch2lr, options.update2lr))
+        self._by_epoch, self._by_update = map(lr_spans, (options.epoch2lr, options.update2lr))
 
     def learning_rate(self, updates: int, epoch: int = 1, share_of_epoch: float = 0.0) -> float:
         """Return the learning rate of the update that follows `updates` finished ones."""
@@ -168,7 +168,7 @@ class Scheduler:
         return self._peak
 
 
-def _latest_lr(spans: list[RateSpan], now: int) -> float | None:
+def _latest_lr(spans: list[LrSpan], now: int) -> float | None:
     """Return the learning rate that was set last, as of `now`. In a tie the later entry wins."""
     begun = [span for span in reversed(spans) if span.first <= now]
-    return max(begun, key=lambda span: min(span.last, now)).rate if begun else None
+    return max(begun, key=lambda span: min(span.last, now)).lr if begun else None

@@ -1,1 +1,1 @@
-"""Decides all that `train` will do, before any worker starts. Begin with `job.plan_job`."""
+"""Decides everything that `train` will do, before any worker starts. See `job.plan_job`."""

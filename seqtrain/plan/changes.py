@@ -52,12 +52,12 @@ def refuse_conflicts(
 ) -> None:
     """Raise InputError for a job that cannot continue the checkpoint's run."""
     if (run := start.continued_run) is not None:
-        _require_optimizer_flags(run, settings, start)
+        _require_optimizer_flags(settings, start)
         _require_same_adapters(differences, settings, run, start.url)
     if start.resumes and differences.training_data and not start.reset_dataloader:
         _refuse_other_data(settings, start, data)
     if changes := settings.architecture_changes(differences.settings):
-        # Weights of the right shapes would load, and compute something else with other heads.
+        # Weights of the right shapes would load, but compute something else, e.g. with other heads.
         problem = f"its weights belong to another model: {changes}."
         if start.resumes:
             remedy = "Give the model's flags as they were, or choose another --save-dir."
@@ -65,7 +65,7 @@ def refuse_conflicts(
         logger.warning("%s: %s", start.url, problem)
 
 
-def _require_optimizer_flags(run: Checkpoint, settings: TrainSettings, start: Start) -> None:
+def _require_optimizer_flags(settings: TrainSettings, start: Start) -> None:
     """A bare command would continue a run without a recipe at fairseq's default learning rate."""
     if settings.recipe or settings.given & {"optimizer", "lr", "lr_scheduler"}:
         return
@@ -95,13 +95,11 @@ def _require_same_adapters(
 
 
 def _refuse_other_data(settings: TrainSettings, start: Start, data: JobData) -> None:
-    """A run can resume on other data, but for these cases. --reset-dataloader allows them too."""
+    """Refuse the changes of data that a run cannot resume with. --reset-dataloader skips this."""
     run = start.checkpoint
     assert run is not None
-    model, remedy = (
-        run.vocabulary,
-        "Choose another --save-dir, with --finetune-from-model to start from this model.",
-    )
+    model = run.vocabulary
+    remedy = "Choose another --save-dir, with --finetune-from-model to start from this model."
     if model is not None and model.languages is None:
         before, now = (
             "{} to {}".format(*pair) for pair in (model.default_direction, data.directions[0])
@@ -119,5 +117,5 @@ def _refuse_other_data(settings: TrainSettings, start: Start, data: JobData) -> 
             start.url,
         )
     if settings.finetune_from_model:
-        problem = "this holds another job's run, which differs in its training data."
+        problem = "this directory holds another job's run, which differs in its training data."
         raise InputError(problem, "Choose another --save-dir to fine-tune in.", settings.save_dir)

@@ -86,7 +86,7 @@ def _prepare_text(
     if run and run.vocabulary and run.settings.get("trainpref"):
         changes = settings.diff(run.settings).affecting(Effect.PREPARATION)
         if not any(change.name in _VOCABULARY_OPTIONS for change in changes):
-            # The run's own vocabulary is what these options led to, so none is learned again.
+            # These options produced the run's vocabulary, so reuse it instead of learning it again.
             defaults = {name: getattr(TrainSettings(), name) for name in _VOCABULARY_OPTIONS}
             stored = run.parts.get("text")
             return cached_directory(
@@ -110,7 +110,7 @@ def _vocabulary_to_reuse(
         return None
     if (model := start.checkpoint.vocabulary) is None:
         if not (settings.srcdict and (settings.tgtdict or settings.joined_dictionary)):
-            # A new dictionary of the same size would load, and every row would be another word's.
+            # A new dictionary of the same size would load, but its words would get the wrong rows.
             raise InputError(
                 "this checkpoint comes from fairseq, and holds no dictionaries for the text.",
                 "Give those it was trained with, as --srcdict and --tgtdict.",
@@ -121,8 +121,9 @@ def _vocabulary_to_reuse(
         return None
     if settings.lang_pairs and model.source_tokenizer.subwords != model.target_tokenizer.subwords:
         raise InputError(
-            "this model has subwords for each side, so it learns one direction at a time.",
-            "Name that with -s and -t, in place of --lang-pairs.",
+            "this model has separate subwords for each side, so it can learn only one direction "
+            "at a time.",
+            "Name the direction with -s and -t, in place of --lang-pairs.",
             start.url,
         )
     if with_dictionaries := flags.keys().isdisjoint(names_in(DictionaryOptions)):
@@ -131,7 +132,7 @@ def _vocabulary_to_reuse(
 
 
 def _corpus_size(directory: DataDirectory, settings: TrainSettings) -> CorpusSize:
-    """With DIR1:DIR2, each directory is taken to be as large as the first."""
+    """Measure the training data. With DIR1:DIR2, assume that each is as large as the first."""
     pairs_by_direction: list[int] = []
     tokens = longest = epoch_pairs = 0
     for direction in directory.directions:

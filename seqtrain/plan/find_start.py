@@ -43,7 +43,7 @@ def find_start(flags: Mapping[str, Any]) -> Start:
         return run
     if options.finetune_from_model and not options.no_save:
         raise InputError(
-            f"this holds another job's run, which differs in {differences}.",
+            f"this directory holds another job's run, which differs in {differences}.",
             "Choose another --save-dir to fine-tune in.",
             options.save_dir,
         )
@@ -76,7 +76,7 @@ def _run_in_save_dir(options: CheckpointOptions) -> Start | None:
     for url, checkpoint in good_checkpoints(options.save_dir, tensors="none"):
         return Start(StartKind.RESUME, url, checkpoint)
     for name in filter(is_checkpoint, files.list_names(options.save_dir)):
-        load_checkpoint(files.join(options.save_dir, name))  # raises, and says what is wrong
+        load_checkpoint(files.join(options.save_dir, name))  # This raises, and says what is wrong.
     return None
 
 
@@ -86,7 +86,7 @@ def _differences(flags: Mapping[str, Any], options: CheckpointOptions, run: Star
     assert stored is not None
     if stored.vocabulary is None:
         return "being fairseq's"
-    if options.finetune_from_model:  # its other settings may change, as any resumed run's may
+    if options.finetune_from_model:  # Its other settings may change, as in any resumed run.
         base = stored.settings.get("finetune_from_model")
         is_same = base and files.same_place(base, options.finetune_from_model)
         return "" if is_same else "--finetune-from-model"

@@ -1,4 +1,4 @@
-"""The plan of a training job. Workers carry it out, and decide nothing of it again."""
+"""The plan of a training job. Workers carry it out, and do not decide any of it again."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -56,7 +56,7 @@ class JobPlan:
 
     @property
     def stored_parts(self) -> dict[str, dict[str, Any]]:
-        """What a checkpoint keeps of the plan, so that a resumed run need not work it out again."""
+        """The parts of the plan that a checkpoint stores, so that a resume can reuse them."""
         return {
             "recipe": dict(self.sources.recipe_values),
             "inherited": dict(self.sources.inherited),

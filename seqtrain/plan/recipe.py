@@ -13,7 +13,7 @@ from seqtrain.plan.settings import new_languages
 from seqtrain.plan.sizing import model_values, training_values
 from seqtrain.plan.start import Start
 
-_FINETUNE_RATE_AT_WIDTH_512 = 1e-4
+_FINETUNE_LR_AT_WIDTH_512 = 1e-4
 
 
 def fit_recipe(
@@ -23,7 +23,7 @@ def fit_recipe(
     run, size = start.continued_run, data.size
     if sources.recipe is None:
         return sources
-    if size is None:  # the run keeps the values that it began with
+    if size is None:  # The run keeps the values that it began with.
         assert run is not None
         if sources.recipe != AUTO or workers is None:
             return sources
@@ -61,12 +61,12 @@ def _finetuning_values(sources: Sources, base: Checkpoint, pairs: int) -> dict[s
     values: dict[str, Any] = {"max_tokens": 1024 if pairs < 100_000 else 4096}
     if base.settings.get("criterion") in CROSS_ENTROPIES:
         values["label_smoothing"] = CriterionOptions.from_dict(base.settings).smoothing
-    rate = _FINETUNE_RATE_AT_WIDTH_512 * (512 / model.decoder.width) ** 2
+    lr = _FINETUNE_LR_AT_WIDTH_512 * (512 / model.decoder.width) ** 2
     has_new_language = base.vocabulary is not None and new_languages(base.vocabulary, settings)
     if settings.lora_rank:
-        rate *= 10
+        lr *= 10
     elif has_new_language and pairs < 10_000 and model.decoder.width < 512:
         # The model has much to learn, and would overfit so few pairs.
-        rate *= 2.5
+        lr *= 2.5
         values |= {"dropout": max(model.dropout, 0.2), "rdrop_alpha": 2.0}
-    return {**values, "lr": [float(f"{min(rate, 0.005):.2g}")]}
+    return {**values, "lr": [float(f"{min(lr, 0.005):.2g}")]}

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 def gather_sources(flags: Mapping[str, Any], start: Start) -> Sources:
-    """A resumed run takes what it stored, and needs neither its base model nor today's recipe."""
+    """Gather the sources. A resumed run uses its stored values, not its base model or recipe."""
     load_user_dir(flags.get("user_dir"))
     recipe, run = _choose_recipe(flags, start), start.continued_run
     keeps_recipe = run is not None and run.settings.get("recipe") == recipe
@@ -51,7 +51,7 @@ def gather_sources(flags: Mapping[str, Any], start: Start) -> Sources:
 
 
 def _choose_recipe(flags: Mapping[str, Any], start: Start) -> str | None:
-    """fairseq's commands always have --optimizer, and get no recipe. A run keeps the one it has."""
+    """A fairseq command, which always has --optimizer, gets no recipe. A run keeps its recipe."""
     if "recipe" in flags:
         return flags["recipe"]
     if "optimizer" in flags and not start.resumes:
@@ -76,15 +76,15 @@ def _from_model(sources: Sources, start: Start) -> dict[str, Any]:
     """Return the settings that a new run inherits from the model that it starts from."""
     flags, base = sources.flags, start.checkpoint
     assert base is not None
-    # An --arch alone does not tell what the model's own recipe added to it, such as pre-norm.
+    # An --arch alone does not say what the model's recipe added to it, such as pre-norm.
     inherited = _model_options(base) if "arch" not in flags or sources.recipe == FINETUNE else {}
     if not flags.get("trainpref") or base.vocabulary is None:
         return inherited
     inherited |= _missing_languages(flags, base.vocabulary)
     if not chooses_tokenizer(flags):
-        inherited["spm_vocab_size"] = None  # the model's subwords take the place of a recipe's
+        inherited["spm_vocab_size"] = None  # The model's subwords replace the recipe's.
     if sources.recipe == FINETUNE and not start.fine_tunes:
-        inherited["grow_vocabulary"] = False  # the optimiser's state is tied to the old rows
+        inherited["grow_vocabulary"] = False  # The optimiser's state is tied to the old rows.
     settings = replace(sources, inherited=inherited).merged()
     if settings.grow_vocabulary:
         inherited["new_pieces_for"] = new_languages(base.vocabulary, settings)
@@ -99,7 +99,7 @@ def _kept_settings(
     if stored.get("spm_vocab_size") and (start.continued_run or flags.get("keep_vocabulary")):
         names += ["spm_normalization", "no_spm_byte_fallback"]
     if start.continued_run and stored.get("one_packed_shape"):
-        names += ["one_packed_shape"]  # its position in the epoch counts batches of that shape
+        names += ["one_packed_shape"]  # The stored position counts batches of that shape.
     return {name: stored[name] for name in names}
 
 
@@ -137,11 +137,11 @@ def new_languages(model: Vocabulary, settings: TrainSettings) -> list[str]:
             elif model.languages is not None:
                 known += model.languages.names
             is_known = any(is_named(name, language) or is_named(language, name) for name in known)
-            if not is_known and _is_a_language(language) and _is_a_language(known[0]):
+            if not is_known and _is_language_code(language) and _is_language_code(known[0]):
                 new.append(language)
     return list(dict.fromkeys(new))
 
 
-def _is_a_language(name: str) -> bool:
+def _is_language_code(name: str) -> bool:
     """A name such as `src` says nothing about the text."""
     return name != "mul" and is_language(re.split("[-_]", name)[0])

@@ -1,4 +1,4 @@
-"""The recipe `auto`: settings as a function of the corpus and of the batch that a job has.
+"""The recipe `auto`, which chooses settings from the corpus's size and the job's batch size.
 
 docs/recipes.md says which sizes have been measured.
 """
@@ -69,7 +69,7 @@ _LOW_RESOURCE_DROPOUT, _LOW_RESOURCE_PASSES = 0.1, 5.6
 _MOST_REPEATS = 48
 """How often a run may repeat the pairs of a low-resource direction."""
 _HIGHEST_TEMPERATURE = 5.0
-# From this many tokens on: the architecture, and its layers on each side.
+# Maps a minimum number of tokens to the architecture and its layers on each side.
 _MODELS = {
     0: ("transformer_small", 2),
     _FEW_TOKENS: ("transformer_small", 3),
@@ -109,7 +109,7 @@ def training_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -
     max_tokens = _given_batch_tokens(corpus, settings) or values["max_tokens"]
     batch = min(max_tokens * workers * values["update_freq"][0], corpus.tokens)
     # A batch r times the planned one needs (1 + r) / 2 times the tokens (McCandlish et al., 2018).
-    # So however many devices there are, a run keeps half of its updates.
+    # So however many devices there are, a run keeps at least half of its updates.
     ratio = batch / min(plan.batch, corpus.tokens)
     updates = plan.passes * corpus.tokens * max(1, (1 + ratio) / 2) / batch
     values["max_update"] = updates = max(1, int(_rounded(updates)))
@@ -119,7 +119,7 @@ def training_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -
     updates = min((n for name, n in ends.items() if n and name in settings.given), default=updates)
     values["warmup_updates"] = int(min(_rounded(plan.warmup), _MOST_WARMUP * updates))
     values["validate_interval"] = max(1, _TOKENS_BETWEEN_VALIDATIONS // (updates_per_epoch * batch))
-    # It needs one width, and a large model has the time to find a lexicon by itself.
+    # It needs equal widths, and a large model trains long enough to learn a lexicon by itself.
     values["lexical_init"] = settings.encoder_embed_dim == settings.decoder_embed_dim < 512
     if settings.lang_pairs:
         values["sampling_temperature"] = _temperature(corpus, plan.passes)
@@ -142,7 +142,7 @@ def _batch_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -> 
     max_tokens = 2 ** round(
         math.log2(min(max(share / update_freq, _SMALLEST_BATCH), _LARGEST_BATCH))
     )
-    # A pair that no batch holds would be left out.
+    # A pair that fits no batch would be skipped.
     limit = max(settings.max_source_positions, settings.max_target_positions)
     while max_tokens < min(corpus.longest + _ROOM_FOR_TAGS, limit):
         max_tokens *= 2
@@ -173,8 +173,8 @@ def _optimizer_values(settings: TrainSettings, gain: float, *, is_small: bool) -
         is_asked_for = bool(settings.given & {"muon_lr", "muon_steps", "momentum"})
         uses_muon = is_asked_for or (width < 512 and not settings.fully_sharded)
     if not uses_muon:
-        rate = 0.001 * min(4, max(512 / width, math.sqrt(512 / width))) * gain
-        return {"optimizer": "adam", "lr": [_rounded(rate)], "weight_decay": 0.0}
+        lr = 0.001 * min(4, max(512 / width, math.sqrt(512 / width))) * gain
+        return {"optimizer": "adam", "lr": [_rounded(lr)], "weight_decay": 0.0}
     gain *= min(1, math.sqrt(128 / width))
     return {
         "optimizer": "muon",

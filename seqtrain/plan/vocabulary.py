@@ -27,7 +27,7 @@ _MOST_IN_BYTES = 0.2
 
 def plan_vocabulary(settings: TrainSettings, start: Start, data: JobData) -> Vocabulary:
     stored = checkpoint_vocabulary(settings, start, data)
-    # Optimiser state is tied to the embedding rows, so only a new optimiser can take others.
+    # Optimiser state is tied to the embedding rows, so other rows need a new optimiser.
     keeps_rows = stored is not None and (settings.keep_vocabulary or not start.fine_tunes)
     if stored is None:
         vocabulary = data.vocabulary
@@ -47,12 +47,13 @@ def plan_vocabulary(settings: TrainSettings, start: Start, data: JobData) -> Voc
             start.url,
         )
 
-    # Beside a data directory, a tokenizer's flags say how the directory's text was split.
+    # With a data directory, the tokenizer flags say how the directory's text was split.
     flagged = vocabulary if settings.trainpref else vocabulary.with_tokenizer_flags(settings)
     if start.resumes:
         return flagged
     if stored is not None:
-        related_tokens(settings, stored, flagged)  # refuses a wrong flag even if no row is new
+        # This refuses a wrong flag even if no row is new.
+        related_tokens(settings, stored, flagged)
         _check_coverage(settings, data, flagged)
     if (has_new_rows or flagged != vocabulary) and (
         language := flagged.language_with_other_tokens()
@@ -71,7 +72,8 @@ def checkpoint_vocabulary(
 ) -> Vocabulary | None:
     """Return the vocabulary that the rows of the checkpoint's embeddings stand for.
 
-    fairseq stores none. Its model has the data's, as that was before it grew or was trimmed.
+    fairseq stores none, so its model gets the data's vocabulary from before any growing or
+    trimming.
     """
     if start.checkpoint is None:
         return None
@@ -103,24 +105,24 @@ def _with_languages_and_tags(
 def _languages(
     settings: TrainSettings, directions: list[Direction], stored: Languages | None
 ) -> Languages | None:
-    """A model keeps its language tokens, and their places unless flags name others."""
+    """A model keeps its language tokens, and their placement unless flags choose another."""
     if settings.task == MBART_TASK:
-        asked = replace(Languages.from_options(settings), directions=tuple(directions))
-        stored = replace(stored, placement=asked.placement) if stored else asked
+        from_flags = replace(Languages.from_options(settings), directions=tuple(directions))
+        stored = replace(stored, placement=from_flags.placement) if stored else from_flags
     if not settings.lang_pairs:
         return stored and stored.extended(chain.from_iterable(directions), directions)
-    asked = replace(Languages.from_options(settings), directions=tuple(directions))
-    languages = stored or asked
+    from_flags = replace(Languages.from_options(settings), directions=tuple(directions))
+    languages = stored or from_flags
     if settings.given & (names_in(LanguageTokenOptions) - {"langs", "lang_dict"}):
-        spelling = (asked if "lang_tok_style" in settings.given else languages).spelling
-        languages = replace(languages, spelling=spelling, placement=asked.placement)
+        spelling = (from_flags if "lang_tok_style" in settings.given else languages).spelling
+        languages = replace(languages, spelling=spelling, placement=from_flags.placement)
     source, count = Counter(source for source, _ in directions).most_common(1)[0]
     if count > 1 and "tgt" not in languages.placement:
         logger.warning(
             f"no token tells the model which of {count} languages to translate {source} into: "
             "add --encoder-langtok tgt or --decoder-langtok"
         )
-    return languages.extended([*asked.names, *chain.from_iterable(directions)], directions)
+    return languages.extended([*from_flags.names, *chain.from_iterable(directions)], directions)
 
 
 def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocabulary:
@@ -135,8 +137,8 @@ def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocab
         return borrowed
     logger.warning(
         f"the {language} dictionary does not hold the subwords of {source.describe()}, so the new "
-        "model will take and give its tokens as they are. To keep the subwords, train on the raw "
-        "text with --trainpref"
+        "model will read and write its tokens as they are. To keep the subwords, train on the "
+        "raw text with --trainpref"
     )
     return replace(
         vocabulary,
@@ -146,7 +148,7 @@ def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocab
 
 
 def _check_coverage(settings: TrainSettings, data: JobData, vocabulary: Vocabulary) -> None:
-    """Refuse text that the model's vocabulary cannot spell, as that in a new script."""
+    """Refuse text that the model's vocabulary cannot spell, such as text in a new script."""
     if settings.trainpref:
         how = "add --grow-vocabulary; or --spm-vocab-size 8000, without --srcdict and --tgtdict"
     else:

@@ -1,1 +1,1 @@
-"""From parallel text to a data directory: corpus readers, filters, binarising and the report."""
+"""Turns parallel text into a data directory: filters, subwords, binarising and the report."""

@@ -18,9 +18,9 @@ from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.pieces import (
     ordinary_scores,
     with_characters,
+    with_intermediate_pieces,
     with_merges,
     with_only,
-    with_their_steps,
 )
 from seqtrain.text.tokenizer import SentencePiece, Tokenizer
 
@@ -36,12 +36,12 @@ class _Side:
     language: str
     corpus: Corpus
     index: int
-    """0 for the source, 1 for the target, as for the dictionaries."""
+    """0 for the source and 1 for the target. This also indexes the dictionaries."""
     tokenizer: Tokenizer
     new_pieces: Sequence[str] = ()
 
 
-def adapted(
+def adapt_vocabulary(
     corpora: Sequence[Corpus],
     languages: Sequence[Sequence[str]],
     given: list[Dictionary | None],
@@ -49,13 +49,13 @@ def adapted(
     options: VocabularyOptions,
     tokenize: Callable[[Corpus, Sequence[Tokenizer]], list[Tokens]],
 ) -> tuple[list[Dictionary | None], list[list[Tokenizer]]]:
-    """The new `given` and `tokenizers`. Sides that share a model or a dictionary still do.
+    """Return the new dictionaries and tokenizers. Sides that shared either still share it.
 
-    `corpora`, `languages` and `tokenizers` have an item for each pair of languages.
+    `corpora`, `languages` and `tokenizers` have one item for each language pair.
     """
     pairs = [
-        [_Side(name, corpus, index, own[index]) for index, name in enumerate(names)]
-        for corpus, names, own in zip(corpora, languages, tokenizers, strict=True)
+        [_Side(name, corpus, index, pair_tokenizers[index]) for index, name in enumerate(names)]
+        for corpus, names, pair_tokenizers in zip(corpora, languages, tokenizers, strict=True)
     ]
     sides = list(chain(*pairs))
     _check(sides, given, options)
@@ -72,8 +72,8 @@ def adapted(
         given = _trim(sides, given, chain(*used), options)
     # Under --only-source, the target's tokenizer stays as it is.
     return given, [
-        [*(side.tokenizer for side in pair), *own[len(pair) :]]
-        for pair, own in zip(pairs, tokenizers, strict=True)
+        [*(side.tokenizer for side in pair), *pair_tokenizers[len(pair) :]]
+        for pair, pair_tokenizers in zip(pairs, tokenizers, strict=True)
     ]
 
 
@@ -95,7 +95,7 @@ def _check(
         raise InputError("--grow-vocabulary has no vocabulary to grow.", remedy)
     languages = dict.fromkeys(side.language for side in sides)
     if unknown := [name for name in options.new_pieces_for if name not in languages]:
-        problem = f"--new-pieces-for names {unknown[0]}, which is no language of the text."
+        problem = f"--new-pieces-for names {unknown[0]}, which is not a language of the text."
         raise InputError(problem, f"Choose among {', '.join(languages)}.")
 
 
@@ -120,11 +120,11 @@ def _grow_models(sides: Sequence[_Side], options: VocabularyOptions) -> None:
 def _grown_dictionaries(
     sides: Sequence[_Side], given: Sequence[Dictionary | None], used: Sequence[Iterable[str]]
 ) -> list[Dictionary | None]:
-    """`used` has each side's tokens. Equal dictionaries stay equal."""
+    """Extend the dictionaries with `used`, each side's tokens. Equal dictionaries stay equal."""
 
     def grown(dictionary: Dictionary) -> Dictionary:
-        own = [n for n, side in enumerate(sides) if given[side.index] == dictionary]
-        return dictionary.extended(chain(*(chain(sides[n].new_pieces, used[n]) for n in own)))
+        users = [n for n, side in enumerate(sides) if given[side.index] == dictionary]
+        return dictionary.extended(chain(*(chain(sides[n].new_pieces, used[n]) for n in users)))
 
     return [None if dictionary is None else grown(dictionary) for dictionary in given]
 
@@ -135,7 +135,7 @@ def _trim(
     used: Iterable[str],
     options: VocabularyOptions,
 ) -> list[Dictionary | None]:
-    """The training text is split as before, and other text in its scripts can still be spelled."""
+    """Keep the pieces that the training text uses, and the single characters of its scripts."""
     needed = set(used)
     for path in options.trim_keep:
         for tokenizer in {side.tokenizer for side in sides}:
@@ -161,14 +161,14 @@ def _pieces_to_keep(
     model: SentencePiece, needed: Collection[str], scripts: Collection[str]
 ) -> Iterator[str]:
     ordinary = ordinary_scores(model.proto())
-    yield from with_their_steps(model, needed)
+    yield from with_intermediate_pieces(model, needed)
     for piece in model.pieces():
         if piece not in ordinary or (len(piece) == 1 and _script(piece) in scripts):
             yield piece
 
 
 def _script(character: str) -> str:
-    """Such as LATIN or CJK: how the name of a letter or a mark starts. Others have none."""
+    """Return a letter's or a mark's script, such as LATIN or CJK, and "" for other characters."""
     is_letter = unicodedata.category(character)[0] in "LM"
     return unicodedata.name(character, "").partition(" ")[0] if is_letter else ""
 
@@ -181,9 +181,9 @@ def _by_model(sides: Sequence[_Side]) -> dict[SentencePiece, list[_Side]]:
     return users
 
 
-def _sample(side: _Side, among: int) -> list[str]:
+def _sample(side: _Side, side_count: int) -> list[str]:
     words = [Tokenizer(side.tokenizer.words)] * 2
-    return sample_sentences(side.corpus, words, [side.index], _SAMPLE_SENTENCES // among)
+    return sample_sentences(side.corpus, words, [side.index], _SAMPLE_SENTENCES // side_count)
 
 
 def _names(sides: Iterable[_Side]) -> str:

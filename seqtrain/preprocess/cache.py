@@ -38,7 +38,7 @@ class CachedText(NamedTuple):
     key: str
     """The name of the directory in the cache."""
     pieces: int | None
-    """The --spm-vocab-size that it was prepared with."""
+    """The --spm-vocab-size that the directory was prepared with."""
 
 
 def cached_directory(
@@ -48,11 +48,11 @@ def cached_directory(
     choose_size: Callable[[TextSize], int] | None = None,
     earlier: CachedText | None = None,
 ) -> tuple[str, CachedText]:
-    """Return the data directory for the text that `settings` names, prepared unless it is cached.
+    """Return the data directory for the text that `settings` names, preparing it if needed.
 
-    Only the languages and PreparationOptions count. The seed does not, so runs that differ in it
-    hold out the same pairs. `choose_size` replaces --spm-vocab-size once the text has been read.
-    `earlier` is what a resumed run was trained on, which serves while the text is the same.
+    Only the languages and PreparationOptions affect the directory. The seed does not, so runs with
+    different seeds hold out the same pairs. `choose_size` replaces --spm-vocab-size once the text
+    has been read. `earlier` is a resumed run's directory, which is reused if the text is unchanged.
     """
     names = names_in(LanguageOptions, LanguagePairOptions, PreparationOptions)
     chosen = {name: value for name, value in settings.to_dict().items() if name in names}
@@ -79,20 +79,20 @@ def cached_directory(
 def _chosen_size(
     root: Path, preparation: PreprocessSettings, digest: str, choose_size: Callable[[TextSize], int]
 ) -> int:
-    """Look up the size for this text. The pass that finds it out also prepares the directory."""
+    """Return the cached vocabulary size for this text. Computing it also prepares the directory."""
 
-    def prepare(note: Path) -> None:
-        with tempfile.TemporaryDirectory(dir=note) as built:
+    def prepare(size_folder: Path) -> None:
+        with tempfile.TemporaryDirectory(dir=size_folder) as built:
             size = build_directory(replace(preparation, destdir=built), choose_size=choose_size)
             key = _key(replace(preparation, spm_vocab_size=size), digest, None)
             _build(
                 root / key,
                 partial(shutil.copytree, built, copy_function=shutil.move, dirs_exist_ok=True),
             )
-        (note / _CHOSEN_SIZE).write_text(str(size))
+        (size_folder / _CHOSEN_SIZE).write_text(str(size))
 
-    note = _build(root / f"size-{_key(preparation, digest, None)}", prepare)
-    return int((note / _CHOSEN_SIZE).read_text())
+    size_folder = _build(root / f"size-{_key(preparation, digest, None)}", prepare)
+    return int((size_folder / _CHOSEN_SIZE).read_text())
 
 
 def _build(folder: Path, build: Callable[[Path], object]) -> Path:
@@ -109,7 +109,7 @@ def _build(folder: Path, build: Callable[[Path], object]) -> Path:
 
 
 def _key(preparation: PreprocessSettings, digest: str, model: ModelVocabulary | None) -> str:
-    """Hash all that shapes the directory. A file counts by its content, and not by its path."""
+    """Hash everything that affects the directory. A file counts by its content, not its path."""
     key: dict[str, Any] = {"version": __version__, "text": digest}
     for option in declarations(PreprocessSettings):
         if option.effect & Effect.PREPARATION and preparation.is_used(option.name):
@@ -123,7 +123,7 @@ def _key(preparation: PreprocessSettings, digest: str, model: ModelVocabulary | 
 
 
 def _text_digest(preparation: PreprocessSettings) -> str:
-    digest = cache(_file_digest)  # an archive may hold many inputs
+    digest = cache(_file_digest)  # One archive may hold many inputs.
     return _hash(
         [
             [

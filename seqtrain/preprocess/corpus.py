@@ -1,4 +1,4 @@
-"""A corpus that was read once: its text in a scratch file, and a few numbers a pair in memory."""
+"""A corpus that is read once. Its text is in a scratch file, and its statistics in memory."""
 
 import dataclasses
 import itertools
@@ -17,12 +17,13 @@ from seqtrain.data.layout import Origins
 from seqtrain.errors import InputError
 
 _ALPHABET_SAMPLE_BYTES = 20_000_000
-# The hashes are Python's: they differ between processes, so only their equality may matter.
+# The hashes come from Python's `hash`. They differ between processes, so use them only to test
+# equality.
 _MEASURES = np.dtype([("file", "i4"), ("line", "i8"), ("hash", "i8", 2), ("characters", "i4", 2)])
 
 
 class TextSize(NamedTuple):
-    """The size of a training text, before it has tokens."""
+    """The size of a training text before it is tokenized."""
 
     pairs: int
     bytes: int
@@ -32,7 +33,7 @@ class TextSize(NamedTuple):
 
     @classmethod
     def of(cls, corpora: Iterable["Corpus"]) -> "TextSize":
-        """Measure all that was read, with the pairs that were held out or removed."""
+        """Measure all the text that was read, including pairs that were held out or removed."""
         pairs, size, alphabet = 0, 0, set[str]()
         for corpus in corpora:
             for block in dataclasses.replace(corpus, kept=np.ones_like(corpus.kept)).blocks():
@@ -50,7 +51,7 @@ class ProgressBars:
 
     @contextmanager
     def bar(self, label: str, total: int | None = None) -> Iterator[Callable[[int], object]]:
-        """Gives the function that advances the bar."""
+        """Yield the function that advances the bar."""
         if not self.shown:
             yield lambda count: None
             return
@@ -62,15 +63,15 @@ class ProgressBars:
 
 @dataclass(frozen=True, eq=False)
 class Corpus:
-    """A selection of the pairs in a scratch file, the spool, which selections share."""
+    """A selection of the pairs in a scratch file (the spool). Several selections share one file."""
 
     name: str
     files: Sequence[str]
     target_files: Sequence[str]
     side_count: int
-    measures: np.ndarray  # [N] _MEASURES; the pairs of numbers are for source and target
+    measures: np.ndarray  # [N] _MEASURES; fields of two numbers are for the source and the target
     spool: Path
-    kept: np.ndarray  # [pairs in the spool] bool, True = one of these N
+    kept: np.ndarray  # [pairs in the spool] bool, True for the N selected pairs
 
     @classmethod
     def read(
@@ -100,14 +101,14 @@ class Corpus:
         return len(self.measures)
 
     def select(self, chosen: np.ndarray, name: str | None = None) -> "Corpus":
-        """The pairs where `chosen` ([N] bool) is True."""
+        """Return the pairs for which `chosen` ([N] bool) is True."""
         kept = self.kept.copy()
         kept[self.kept] = chosen
         measures = self.measures[chosen]
         return dataclasses.replace(self, name=name or self.name, measures=measures, kept=kept)
 
     def blocks(self) -> Iterator[list[list[str]]]:
-        """The text, a block at a time: its sources, then its targets if there are any."""
+        """Yield the text in blocks. A block has the sources, and then the targets if any."""
         with open(self.spool, "rb") as file:
             done = 0
             while done < len(self.kept):

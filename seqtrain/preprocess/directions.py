@@ -12,7 +12,7 @@ from seqtrain.text.language_names import direction_in_path
 
 _WHERE_TEXT_IS = (
     "A prefix P stands for the files P.SRC-TGT.LANG, or else P.LANG. A table must name its "
-    "languages in its header, or in its own name, as train.en-de.tsv does."
+    "languages in its header or in its file name, as train.en-de.tsv does."
 )
 
 
@@ -74,7 +74,7 @@ def _find_inputs(name: str, context: ReadContext, errors: list[InputError]) -> l
 def _fit_to_pair(
     corpus: CorpusInput, context: ReadContext, errors: list[InputError]
 ) -> CorpusInput | None:
-    """Return the input, reversed if need be, or None if it has no text for the context's pair."""
+    """Return the input, reversed if necessary, or None if it has no text for the context's pair."""
     if corpus.format == "paired":
         return corpus
     source, target = context.source_lang, context.target_lang
@@ -90,7 +90,7 @@ def _fit_to_pair(
         return None
     if not preview.log.unnamed_sides:
         return corpus
-    # Such columns would pass for any language, so only the file's name can tell.
+    # Unnamed columns could hold any language, so only the file's name gives the direction.
     if (direction := direction_in_path(corpus.files[0], source, target)) is None:
         return None
     return replace(corpus, is_reversed=direction == "reverse" and preview.log.unnamed_sides == 2)

@@ -10,7 +10,7 @@ from seqtrain.io.text import BYTE_ORDER_MARK
 from seqtrain.text.pieces import Merge, ordinary_scores
 from seqtrain.text.tokenizer import WORD_START, SentencePiece
 
-# A rarer token would learn too little to beat its parts.
+# A rarer token would be trained too little to do better than its parts.
 _FEWEST_USES = 5
 _LONGEST_PIECE = 16
 
@@ -18,21 +18,25 @@ _Word = tuple[str, ...]
 
 
 def missing_characters(model: SentencePiece, texts: Iterable[str]) -> list[str]:
-    """The most frequent first. Where the model has bytes, a rare one is left to those."""
+    """Return the characters that the model lacks, the most frequent first.
+
+    If the model has byte fallback, rare characters are left to that.
+    """
     counts: Counter[str] = Counter()
     for text in texts:
         counts.update(model.normalize(text))
-    known = {*model.pieces(), "\0", BYTE_ORDER_MARK}  # no model and no dictionary can hold these
+    # No model or dictionary can hold NUL or a byte order mark.
+    known = {*model.pieces(), "\0", BYTE_ORDER_MARK}
     fewest = _FEWEST_USES if model.proto().trainer_spec.byte_fallback else 1
     frequent = (character for character, count in counts.most_common() if count >= fewest)
     return [c for c in frequent if c not in known and not c.isspace()]
 
 
 def learn_merges(model: SentencePiece, sentences: Iterable[str], most: int) -> list[Merge]:
-    """Goes on with BPE from the model's own splits, so that each new piece is old ones joined."""
+    """Continue BPE from the model's segmentation, so that each new piece joins existing ones."""
     proto, counts, tokens = model.proto(), Counter[_Word](), 0
     ordinary = ordinary_scores(proto)
-    joinable = {piece for piece in ordinary if _is_of_a_word(piece)}
+    joinable = {piece for piece in ordinary if _is_alphabetic(piece)}
     for pieces in map(model.encode, sentences):
         counts.update(_words(pieces, joinable))
         tokens += len(pieces)
@@ -45,8 +49,8 @@ def learn_merges(model: SentencePiece, sentences: Iterable[str], most: int) -> l
     return merges
 
 
-def _is_of_a_word(piece: str) -> bool:
-    """Letters and their marks. Digits and punctuation stay as the model splits them."""
+def _is_alphabetic(piece: str) -> bool:
+    """Whether a piece has only letters and marks. Digits and punctuation are never merged."""
     return all(unicodedata.category(c)[0] in "LM" for c in piece.removeprefix(WORD_START))
 
 
@@ -58,7 +62,7 @@ def _words(pieces: list[str], joinable: Container[str]) -> Iterator[_Word]:
 
 
 def _merges(counts: Mapping[_Word, int], banned: Container[str]) -> Iterator[tuple[str, str, int]]:
-    """Joins the most frequent pair of neighbours again and again, and yields it with its count."""
+    """Repeatedly merge the most frequent pair of adjacent pieces, and yield it with its count."""
     words, weights = list(counts), list(counts.values())
     pairs: Counter[tuple[str, str]] = Counter()
     holders: dict[tuple[str, str], set[int]] = defaultdict(set)

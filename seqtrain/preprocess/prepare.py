@@ -16,14 +16,12 @@ from typing import Any
 
 import numpy as np
 
-from seqtrain.config.preprocess import (
-    PreprocessSettings,
-)
+from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.data import indexed, layout
 from seqtrain.data.references import References
 from seqtrain.errors import InputError, RunError
 from seqtrain.io.outputs import add_to_directory
-from seqtrain.preprocess.adapting import adapted
+from seqtrain.preprocess.adapting import adapt_vocabulary
 from seqtrain.preprocess.corpus import Corpus, ProgressBars, TextSize
 from seqtrain.preprocess.directions import find_pairs
 from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
@@ -46,7 +44,7 @@ _REMEDY = "Choose another --destdir, or delete what is there."
 
 
 def preprocess(settings: PreprocessSettings) -> None:
-    """The `preprocess` command."""
+    """Run the `preprocess` command."""
     build_directory(settings)
     logger.info("wrote %s", settings.destdir)
 
@@ -56,7 +54,7 @@ def build_directory(
     model: ModelVocabulary | None = None,
     choose_size: Callable[[TextSize], int] | None = None,
 ) -> int | None:
-    """Write the data directory and log its report. After a failure, nothing has changed.
+    """Write the data directory and log its report. A failure leaves the directory unchanged.
 
     `choose_size` replaces --spm-vocab-size once the text is read. Return the size that was used.
     """
@@ -77,8 +75,8 @@ def build_directory(
             ]
             for pair in pairs
         ]
-        for pair, own in zip(pairs, tokenizers, strict=True):
-            _refuse_to_overwrite(pair, given, own)
+        for pair, pair_tokenizers in zip(pairs, tokenizers, strict=True):
+            _refuse_to_overwrite(pair, given, pair_tokenizers)
         with tempfile.TemporaryDirectory(dir=output) as scratch:
             progress = ProgressBars(sys.stderr.isatty() and not settings.no_progress_bar)
             subsets = [
@@ -109,15 +107,12 @@ def _training_corpora(
 ) -> Iterator[Corpus]:
     """Yield each pair's training text, twice if it is trained in both directions."""
     for pair, (training, *_) in zip(pairs, subsets, strict=True):
-        is_reversed_too = (
-            pair.settings.target_lang,
-            pair.settings.source_lang,
-        ) in settings.directions
-        yield from [training.corpus] * (1 + is_reversed_too)
+        reverse = pair.settings.target_lang, pair.settings.source_lang
+        yield from [training.corpus] * (2 if reverse in settings.directions else 1)
 
 
 def _is_dictionary(name: str) -> bool:
-    """Until the dictionaries are in place, the same command can be run again."""
+    """Dictionaries are moved into place last, so an interrupted command can be run again."""
     return name.startswith("dict.")
 
 
@@ -131,43 +126,48 @@ def _write_directory(
     scratch: Path,
     progress: ProgressBars,
 ) -> Iterator[str]:
-    """Yields the report as it goes. `tokenizers` are those of each pair's sides."""
+    """Write the files, and yield the report's lines. `tokenizers` has each pair's tokenizers."""
     folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in pairs]
     if settings.spm_vocab_size:
         tokenizers = _with_learned_model(
-            settings, pairs, [each[0].corpus for each in subsets], tokenizers
+            settings, pairs, [pair_subsets[0].corpus for pair_subsets in subsets], tokenizers
         )
     adapts = settings.adapts_vocabulary
     known: dict[Any, Tokens] | None = {} if settings.lang_pairs or adapts else None
     if adapts:
 
-        def split(corpus: Corpus, own: Sequence[Tokenizer]) -> list[Tokens]:
+        def split(corpus: Corpus, pair_tokenizers: Sequence[Tokenizer]) -> list[Tokens]:
             folder = Path(tempfile.mkdtemp(dir=scratch))
-            return tokenize(corpus, own, settings.workers, folder, progress, known)
+            return tokenize(corpus, pair_tokenizers, settings.workers, folder, progress, known)
 
-        corpora = [each[0].corpus for each in subsets]
+        corpora = [pair_subsets[0].corpus for pair_subsets in subsets]
         languages = [list(map(str, pair.settings.languages)) for pair in pairs]
-        given, tokenizers = adapted(corpora, languages, given, tokenizers, settings, split)
+        given, tokenizers = adapt_vocabulary(corpora, languages, given, tokenizers, settings, split)
     tokens = [
-        [tokenize(s.corpus, own, settings.workers, folder, progress, known) for s in each]
-        for each, own, folder in zip(subsets, tokenizers, folders, strict=True)
+        [
+            tokenize(s.corpus, pair_tokenizers, settings.workers, folder, progress, known)
+            for s in pair_subsets
+        ]
+        for pair_subsets, pair_tokenizers, folder in zip(subsets, tokenizers, folders, strict=True)
     ]
-    training = [each[0] for each in tokens] if settings.trainpref else []
+    training = [pair_tokens[0] for pair_tokens in tokens] if settings.trainpref else []
     dictionaries = build_dictionaries(
         settings, given, list(chain(*training)), list(chain(*tokenizers))
     )
     yield from _write_vocabulary(pairs, dictionaries, tokenizers, output)
-    for pair, each, parts, own in zip(pairs, subsets, tokens, tokenizers, strict=True):
+    for pair, pair_subsets, parts, pair_tokenizers in zip(
+        pairs, subsets, tokens, tokenizers, strict=True
+    ):
         if settings.lang_pairs:
             yield "{} and {}:".format(*pair.settings.languages)
-        for subset, part in zip(each, parts, strict=True):
+        for subset, part in zip(pair_subsets, parts, strict=True):
             sides = list(map(_index_side, pair.settings.languages, part, dictionaries))
             if not settings.dict_only:
-                _write_subset(subset, sides, own, pair.settings, output)
+                _write_subset(subset, sides, pair_tokenizers, pair.settings, output)
             yield from subset_report(subset, sides, settings)
         if settings.trainpref and not settings.dict_only:
-            _write_coverage(pair.settings, given, each[0].corpus, parts[0], output)
-            _write_corpus_sizes(pair, each[0].corpus, output)
+            _write_coverage(pair.settings, given, pair_subsets[0].corpus, parts[0], output)
+            _write_corpus_sizes(pair, pair_subsets[0].corpus, output)
     if settings.trainpref and not settings.only_source:
         lengths = (
             np.concatenate([part.lengths for part in side]) for side in zip(*training, strict=True)
@@ -186,7 +186,9 @@ def _with_learned_model(
     names = [list(map(str, pair.settings.languages)) for pair in pairs]
     by_language = dict(zip(chain(*names), chain(*tokenizers), strict=True))
     model = learn_multilingual(training, names, by_language, settings)
-    return [[Tokenizer(side.words, model) for side in own] for own in tokenizers]
+    return [
+        [Tokenizer(side.words, model) for side in pair_tokenizers] for pair_tokenizers in tokenizers
+    ]
 
 
 def _write_vocabulary(
@@ -196,9 +198,9 @@ def _write_vocabulary(
     output: Path,
 ) -> Iterator[str]:
     by_language: dict[str, Tokenizer] = {}
-    for pair, own in zip(pairs, tokenizers, strict=True):
+    for pair, pair_tokenizers in zip(pairs, tokenizers, strict=True):
         for language, dictionary, tokenizer in zip(
-            pair.settings.languages, dictionaries, own, strict=False
+            pair.settings.languages, dictionaries, pair_tokenizers, strict=False
         ):
             if str(language) not in by_language:
                 by_language[str(language)], name = tokenizer, layout.dictionary_name(language)
@@ -209,7 +211,7 @@ def _write_vocabulary(
 
 
 def _write_corpus_sizes(pair: PairInputs, training: Corpus, output: Path) -> None:
-    """So that training can give each name of --trainpref a weight and a tag."""
+    """Store the size of each corpus of --trainpref, so that training can weight and tag it."""
     if (count := len(pair.corpora)) > 1:
         corpus_of_file = np.repeat(np.arange(count), pair.corpora)
         sizes = np.bincount(corpus_of_file[training.measures["file"]], minlength=count)
@@ -224,7 +226,7 @@ def _write_coverage(
     training: Sequence[Tokens],
     output: Path,
 ) -> None:
-    """For fine-tuning, which sees only ids: what a given dictionary lacks of the training text."""
+    """Store which training tokens a given dictionary lacks, since fine-tuning sees only ids."""
     for side, (dictionary, tokens) in enumerate(zip(given, training, strict=False)):
         if dictionary is not None:
             path = ", ".join(corpus.target_files if side else corpus.files)
@@ -257,7 +259,8 @@ def _write_subset(
             _write_text(stem, corpus, index, tokenizers[index])
         else:
             indexed.write_legacy(stem, chunks, side.tokens.lengths)
-        if corpus.name != "train" and len(sides) > 1:  # both sides, for either direction
+        # Both sides are stored, to serve either direction.
+        if corpus.name != "train" and len(sides) > 1:
             lines = [line for block in corpus.blocks() for line in block[index]]
             references = References(
                 lines,
@@ -300,14 +303,18 @@ def _refuse_to_overwrite(
 
 
 def _refuse_to_replace_subsets(new: Path, folder: Path) -> None:
-    """The same command may run again. What lies in a folder without dictionaries is unfinished."""
+    """Refuse to overwrite a subset with different text.
+
+    Repeating the same command is allowed, and so is overwriting an unfinished folder, which has no
+    dictionaries.
+    """
     if not any(folder.glob("dict.*")):
         return
     for path in sorted(folder / name for name in os.listdir(new)):
         subset = re.match(r"(train|valid|test)\d*(?=\.|$)", path.name)
         if subset and path.exists() and not filecmp.cmp(path, new / path.name, shallow=False):
             remedy = f"Choose another --destdir, or delete the files {subset[0]}.* there."
-            raise InputError(f"other text would replace the subset {subset[0]}.", remedy, path)
+            raise InputError(f"different text would replace the subset {subset[0]}.", remedy, path)
 
 
 def _require_same_tokenizer(

@@ -16,7 +16,7 @@ from seqtrain.preprocess.tokens import END, Tokens
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.tokenizer import WORD_START
 
-_FLAWS = {
+_PROBLEM_LABELS = {
     "blank": "blank pairs",
     "duplicate": "duplicate pairs",
     "copied": "pairs whose target copies the source",
@@ -28,7 +28,7 @@ _SUSPECT_UNKNOWN_SHARE = 0.2
 _SAMPLE_CHARACTERS = 100
 
 _BATCH_TOKENS = 16384
-"""Slots on each side of a suggested batch: those of 256x64, the TPU fork's usual size."""
+"""The padded tokens on each side of a suggested batch. The TPU fork usually uses 256x64."""
 _BUCKET_COUNT = 3
 _MAX_POSITIONS = 1024
 """The default position limit."""
@@ -43,7 +43,7 @@ class IndexedSide:
     language: str | None
     tokens: Tokens
     dictionary: Dictionary
-    ids: np.ndarray  # the dictionary's id for each provisional one
+    ids: np.ndarray  # The dictionary's id for each provisional id.
 
 
 def subset_report(
@@ -58,18 +58,18 @@ def subset_report(
     yield from _samples(corpus, sides)
     for index, side in enumerate(sides):
         yield from _side_report(corpus, side, index)
-    for kind, found in subset.flaws.items():
+    for kind, found in subset.problems.items():
         if found.count:
             action = "kept" if corpus.name != "train" else f"kept; --remove {kind} leaves them out"
             if corpus.name == "train" and settings.removes(kind):
                 action = f"removed, see {layout.REMOVED}"
-            yield f"  {_FLAWS[kind]}: {found.count:,} ({found.describe()}), {action}"
-    if absent := [kind for kind, found in subset.flaws.items() if not found.count]:
+            yield f"  {_PROBLEM_LABELS[kind]}: {found.count:,} ({found.describe()}), {action}"
+    if absent := [kind for kind, found in subset.problems.items() if not found.count]:
         yield f"  none found: {', '.join(absent)}"
 
 
 def _samples(corpus: Corpus, sides: Sequence[IndexedSide]) -> Iterator[str]:
-    """A few pairs of the first block. As literals, so that no character acts on a terminal."""
+    """Yield a few pairs of the first block, quoted so that no character controls a terminal."""
     block = next(corpus.blocks())
     for index in sorted({0, len(block[0]) // 2, len(block[0]) - 1}):
         yield "  sample: {}, line {}".format(*corpus.place(index))
@@ -117,7 +117,7 @@ def _lacks_subwords(side: IndexedSide) -> bool:
 
 
 def suggest_shapes(source_lengths: np.ndarray, target_lengths: np.ndarray) -> str:
-    """One line for buckets and one for packing; empty if no pair could be trained on.
+    """Suggest flags for buckets and for packing, a line each, or "" if all pairs are too long.
 
     Lengths include the end marker.
     """
@@ -130,7 +130,7 @@ def suggest_shapes(source_lengths: np.ndarray, target_lengths: np.ndarray) -> st
     lines = []
     for suggest in (_buckets, _packed):
         flags, fill, longest = suggest(lengths[:, widths <= limit])
-        line = f"{flags} fills {fill:.0%} of target slots"
+        line = f"{flags} fills {fill:.0%} of the padded target tokens"
         if skipped := int((widths > longest).sum()):
             line += f" and skips {skipped:,} of {len(widths):,} pairs as too long"
         lines.append(line)
@@ -154,16 +154,17 @@ def _rows(length: int) -> int:
 def _buckets(lengths: np.ndarray) -> tuple[str, float, int]:
     widths, pairs = np.unique(aligned(lengths.max(axis=0)), return_counts=True)
     before, ends = np.append(0, np.cumsum(pairs)), np.append(0, widths)
-    # [first, end]: the bucket for the widths first to end - 1, its last batch completed by filler
+    # Entry [first, end] is the bucket for the widths first to end - 1. Its last batch is padded
+    # with empty rows.
     members = before[None, :] - before[:, None]
     rows = np.array([1, *map(_rows, widths)])
-    slots = np.ceil(members / rows) * rows * ends
-    # A bucket must have fewer rows than the one before it, so only the last width with each
-    # number of rows may end one.
+    padded_tokens = np.ceil(members / rows) * rows * ends
+    # A bucket must have fewer rows than the one before it. So of the widths with the same number of
+    # rows, only the last may end a bucket.
     may_end = np.append(rows[:-1] != rows[1:], True)
-    spans = cheapest_spans(np.where((members > 0) & may_end, slots, np.inf), _BUCKET_COUNT)
+    spans = cheapest_spans(np.where((members > 0) & may_end, padded_tokens, np.inf), _BUCKET_COUNT)
     flags = "--input_shapes " + " ".join(_shape(int(ends[end])) for _, end in spans)
-    return flags, lengths[1].sum() / sum(slots[span] for span in spans), int(widths[-1])
+    return flags, lengths[1].sum() / sum(padded_tokens[span] for span in spans), int(widths[-1])
 
 
 def _packed(lengths: np.ndarray) -> tuple[str, float, int]:

@@ -1,4 +1,4 @@
-"""Reads every subset, holds pairs out of the training text, and removes flawed ones."""
+"""Reads every subset, holds pairs out of the training text, and removes pairs with problems."""
 
 import itertools
 import logging
@@ -15,7 +15,7 @@ from seqtrain.corpus.rows import Occurrences, ReadContext, ReadLog, one_line
 from seqtrain.data import layout
 from seqtrain.errors import InputError
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
-from seqtrain.preprocess.filters import find_flaws, overlap, shares_source
+from seqtrain.preprocess.filters import find_problems, overlap, shares_source
 
 logger = logging.getLogger(__name__)
 
@@ -23,21 +23,21 @@ logger = logging.getLogger(__name__)
 @dataclass
 class Subset:
     corpus: Corpus
-    flaws: dict[str, Occurrences] = field(default_factory=dict)
+    problems: dict[str, Occurrences] = field(default_factory=dict)
     log: ReadLog = field(default_factory=ReadLog)
     held_out: bool = False
 
 
 @dataclass
 class PairInputs:
-    """The text of one pair of languages."""
+    """The input files of one language pair."""
 
     settings: PreprocessSettings
-    """With those two as its source and its target."""
+    """The settings, with this pair's languages as the source and the target."""
     inputs: dict[str, list[CorpusInput]] = field(default_factory=dict)
-    """By subset."""
+    """The inputs of each subset, by the subset's name."""
     corpora: list[int] = field(default_factory=list)
-    """How many of the training inputs each name of --trainpref stands for."""
+    """The number of training inputs that each name of --trainpref stands for."""
 
     @classmethod
     def find(cls, settings: PreprocessSettings) -> "PairInputs":
@@ -47,7 +47,7 @@ class PairInputs:
         return pair
 
     def add(self, split: str, groups: list[list[CorpusInput]]) -> None:
-        """One group for each name. Those for training are joined, and others are numbered."""
+        """Add one group of inputs per name. Training groups are joined; others are numbered."""
         if split == "train":
             self.inputs[split] = list(itertools.chain(*groups))
             self.corpora = list(map(len, groups))
@@ -86,7 +86,7 @@ def _has_columns(source: CorpusInput) -> bool:
 def read_subsets(
     pair: PairInputs, scratch: Path, output: Path, progress: ProgressBars
 ) -> list[Subset]:
-    """Training comes first, if there is any. What filters remove is written under `output`."""
+    """Return the subsets, any training subset first. Write removed pairs under `output`."""
     settings, subsets = pair.settings, []
     removed_path = (output if settings.remove else scratch) / layout.REMOVED
     with open(removed_path, "a", encoding="utf-8", errors="backslashreplace") as file:
@@ -101,16 +101,16 @@ def read_subsets(
             subsets.append(Subset(corpus, log=context.log))
         training = subsets.pop(0) if settings.trainpref else None
         for subset in subsets:
-            found = find_flaws(subset.corpus, settings.max_length_ratio)
-            subset.flaws = {
+            found = find_problems(subset.corpus, settings.max_length_ratio)
+            subset.problems = {
                 kind: subset.corpus.occurrences(marked) for kind, marked in found.items()
             }
         return _split_and_filter(training, subsets, settings, removed) if training else subsets
 
 
 def keep_held_out_apart(pairs: Sequence[list[Subset]]) -> None:
-    """A sentence that one pair of languages holds out leaves the training text of all."""
-    held = [s.corpus.measures["hash"].ravel() for each in pairs for s in each if s.held_out]
+    """Remove each sentence that one language pair holds out from every pair's training text."""
+    held = [s.corpus.measures["hash"].ravel() for subsets in pairs for s in subsets if s.held_out]
     for training, *_ in pairs if held and len(pairs) > 1 else ():
         corpus = training.corpus
         shared = np.logical_or(*np.isin(corpus.measures["hash"], np.concatenate(held)).T)
@@ -126,7 +126,7 @@ def _split_and_filter(
     training: Subset, others: list[Subset], settings: PreprocessSettings, removed: "_RemovedPairs"
 ) -> list[Subset]:
     whole = training.corpus
-    found = find_flaws(whole, settings.max_length_ratio)
+    found = find_problems(whole, settings.max_length_ratio)
     held = _hold_out(whole, np.logical_or.reduce(list(found.values())), settings)
     others = others + [Subset(whole.select(held[name], name), held_out=True) for name in held]
     found["overlap"] = overlap(whole, [subset.corpus for subset in others])
@@ -137,14 +137,14 @@ def _split_and_filter(
         remaining &= ~removed.add(whole, unwanted)
     if not remaining.any():
         raise InputError("no training pair is left.", "Use fewer --remove filters.", whole.files[0])
-    flaws = {kind: whole.occurrences(marked) for kind, marked in found.items()}
-    return [Subset(whole.select(remaining), flaws, training.log), *others]
+    problems = {kind: whole.occurrences(marked) for kind, marked in found.items()}
+    return [Subset(whole.select(remaining), problems, training.log), *others]
 
 
 def _hold_out(
-    corpus: Corpus, flawed: np.ndarray, settings: PreprocessSettings
+    corpus: Corpus, has_problem: np.ndarray, settings: PreprocessSettings
 ) -> dict[str, np.ndarray]:
-    """A random draw, which prefers pairs that have no flaw and whose source occurs only once."""
+    """Draw held-out pairs at random, preferring those with no problem and a unique source."""
     sizes = {"valid": settings.valid_size, "test": settings.test_size}
     total = sum(sizes.values())
     if not total:
@@ -152,9 +152,10 @@ def _hold_out(
     if total >= len(corpus):
         problem = f"holding out {total:,} of its {len(corpus):,} pairs leaves none to train on."
         raise InputError(problem, "Lower --valid-size and --test-size.", corpus.files[0])
-    random = np.random.RandomState(settings.seed % 2**32)  # its stream is fixed across versions
+    # RandomState's stream is the same in every numpy version.
+    random = np.random.RandomState(settings.seed % 2**32)
     order = random.permutation(len(corpus))
-    unfit = 2 * flawed + shares_source(corpus)
+    unfit = 2 * has_problem + shares_source(corpus)
     drawn = random.permutation(order[np.argsort(unfit[order], kind="stable")[:total]])
     parts = zip(sizes, np.split(drawn, [settings.valid_size]), strict=True)
     return {name: np.isin(np.arange(len(corpus)), part) for name, part in parts if len(part)}
@@ -171,12 +172,12 @@ class _RemovedPairs:
     def add_malformed(self, path: str, line: int, text: str) -> None:
         self._write("malformed", path, str(line), text, "")
 
-    def add(self, corpus: Corpus, flawed: dict[str, np.ndarray]) -> np.ndarray:
-        marked = np.logical_or.reduce(list(flawed.values()))
+    def add(self, corpus: Corpus, problems: dict[str, np.ndarray]) -> np.ndarray:
+        marked = np.logical_or.reduce(list(problems.values()))
         blocks = corpus.select(marked).blocks()
         pairs = itertools.chain.from_iterable(zip(*sides, strict=True) for sides in blocks)
         for index, texts in zip(np.flatnonzero(marked), pairs, strict=True):
-            reasons = ",".join(kind for kind in flawed if flawed[kind][index])
+            reasons = ",".join(kind for kind in problems if problems[kind][index])
             path, line = corpus.place(index)
             self._write(reasons, path, str(line), texts[0], texts[1] if len(texts) > 1 else "")
         return marked

@@ -1,4 +1,4 @@
-"""Learns SentencePiece models that give text back as it was written.
+"""Learns SentencePiece models whose decoding restores the text as it was written.
 
 All rules are stored in the model, so any program that loads it splits and joins text as we do.
 """
@@ -32,21 +32,21 @@ logger = logging.getLogger(__name__)
 
 _SENTENCE_CHARACTERS = 1000
 _LANGUAGE_TEMPERATURE = 2
-"""A language's share of the sentences to learn from goes with this root of its size."""
-# A unigram model depends on how its sums are split among threads, so that must not vary.
+"""A language's share of the training sample is proportional to this root of its size."""
+# A unigram model depends on how its sums are split among threads, so the count is fixed.
 _THREADS = 8
 _ERRORS_ONLY = 2
 # SentencePiece writes a space as U+2581, so that character is escaped with two noncharacters.
 _ESCAPES = {WORD_START: "\ufdd0\ufdd1", "\ufdd0": "\ufdd0\ufdd0"}
-_OWN_RULES = ("nfc", "identity")
-# No white space, and no letter that composes, lies beyond Unicode's first two planes.
+_CUSTOM_RULES = ("nfc", "identity")
+# All white space and all composable letters lie in Unicode's first two planes.
 _CODE_POINTS = range(0x20000)
 
 
 def learn_sentencepiece(
     corpus: Corpus, word_tokenizers: Sequence[Tokenizer], options: DictionaryOptions
 ) -> list[Tokenizer]:
-    """Each side's tokenizer, with the learned model after its word stage."""
+    """Return each side's tokenizer, with the learned model after its word tokenizer."""
     sides = range(corpus.side_count)
     tokenizers = []
     for group in [[side] for side in sides] if options.spm_per_language else [list(sides)]:
@@ -62,24 +62,26 @@ def learn_multilingual(
     word_tokenizers: Mapping[str, Tokenizer],
     options: DictionaryOptions,
 ) -> SentencePiece:
-    """One model, from each language's distinct sentences. Small languages are repeated."""
+    """Learn one model from each language's distinct sentences, upsampling small languages."""
     sides: dict[str, list[tuple[Corpus, int]]] = defaultdict(list)
     for corpus, direction in zip(corpora, directions, strict=True):
         for side, language in enumerate(direction):
             sides[language].append((corpus, side))
     distinct = {
-        language: np.sort(np.unique(_hashes(own), return_index=True)[1])
-        for language, own in sides.items()
+        language: np.sort(np.unique(_hashes(language_sides), return_index=True)[1])
+        for language, language_sides in sides.items()
     }
     sizes = np.array(list(map(len, distinct.values())))
     counts = sizes.max() * (sizes / sizes.max()) ** (1 / _LANGUAGE_TEMPERATURE)
     counts *= min(1, options.spm_sample_size / counts.sum())
     sentences, rng = [], np.random.RandomState(0)
-    for (language, own), count in zip(sides.items(), np.ceil(counts).astype(int), strict=True):
+    for (language, language_sides), count in zip(
+        sides.items(), np.ceil(counts).astype(int), strict=True
+    ):
         chosen = np.resize(rng.permutation(distinct[language]), count)
-        ends = np.cumsum([len(corpus) for corpus, _ in own])
+        ends = np.cumsum([len(corpus) for corpus, _ in language_sides])
         repeats = np.split(np.bincount(chosen, minlength=ends[-1]), ends[:-1])
-        for (corpus, side), times in zip(own, repeats, strict=True):
+        for (corpus, side), times in zip(language_sides, repeats, strict=True):
             blocks = corpus.select(times > 0).blocks() if times.any() else ()
             lines = (line for block in blocks for line in block[side])
             for line, n in zip(lines, times[times > 0].tolist(), strict=True):
@@ -112,13 +114,14 @@ def _learn(sentences: list[str], options: DictionaryOptions, path: str) -> Sente
         "learning %d %s pieces from %d sentences", size, options.spm_model_type, len(sentences)
     )
     alphabet = set(itertools.chain.from_iterable(sentences))
-    # Rare characters get no piece only where they would crowd out the subwords.
+    # Rare characters are left without a piece only if they would crowd out the subwords.
     coverage = 1.0 if len(alphabet) <= max(256, size // 2) else 0.9995
     try:
         return _train(sentences, size, coverage, options, path)
     except _TooFewPieces as error:
-        # A size that would do under NFKC grows by the characters that are kept apart without it.
-        kept_apart = alphabet if options.spm_normalization in _OWN_RULES else ()
+        # Without NFKC, more characters stay distinct. If only those make the size too small, raise
+        # it.
+        kept_apart = alphabet if options.spm_normalization in _CUSTOM_RULES else ()
         if error.needed <= size + sum(map(_is_changed_by_nfkc, kept_apart)):
             return _train(sentences, error.needed, coverage, options, path)
         problem = f"--spm-vocab-size is {size}, but the characters alone need {error.needed}."
@@ -138,7 +141,7 @@ def _is_changed_by_nfkc(character: str) -> bool:
 def _train(
     sentences: list[str], size: int, coverage: float, options: DictionaryOptions, path: str
 ) -> SentencePiece:
-    """Byte pieces and the user's symbols come on top of `size`, so they displace no subword."""
+    """Train a model. Byte pieces and user symbols are added to `size`, and displace no subword."""
     import sentencepiece
 
     extra, rule = len(options.spm_symbols), options.spm_normalization
@@ -146,9 +149,10 @@ def _train(
     if not options.no_spm_byte_fallback:
         extra += len(BYTE_OF_PIECE)
         settings["byte_fallback"] = True
-    if rule in _OWN_RULES:
+    if rule in _CUSTOM_RULES:
         settings["normalizer"] = _normalizer(composes=rule == "nfc")
-        # A dictionary file cannot hold every piece that starts with this, so it goes to bytes.
+        # A dictionary file cannot hold a piece that starts with a byte order mark, so the mark is
+        # left to the byte pieces.
         sentences = [sentence.replace(BYTE_ORDER_MARK, " ") for sentence in sentences]
     else:
         settings["normalization_rule_name"] = rule
@@ -159,7 +163,7 @@ def _train(
             model_writer=model,
             model_type=options.spm_model_type,
             vocab_size=size + extra,
-            hard_vocab_limit=False,  # a small corpus gets as many pieces as it can fill
+            hard_vocab_limit=False,  # A small corpus gets as many pieces as it can fill.
             character_coverage=coverage,
             bos_id=FAIRSEQ_IDS.bos,
             pad_id=FAIRSEQ_IDS.pad,
@@ -177,7 +181,7 @@ def _train(
     proto = SentencePiece(model.getvalue()).proto()
     if not options.no_spm_byte_fallback:
         proto.normalizer_spec.name = LEARNED_PREFIX + rule
-    if rule in _OWN_RULES:
+    if rule in _CUSTOM_RULES:
         unescape = _compiled({escape: text for text, escape in _ESCAPES.items()}, splits=False)
         proto.denormalizer_spec.ParseFromString(unescape.serialized_normalizer_spec())
     return SentencePiece(proto.SerializeToString())
@@ -185,7 +189,7 @@ def _train(
 
 @cache
 def _normalizer(*, composes: bool) -> Any:
-    """White space is what `str.split` takes for it."""
+    """Return a normalizer that treats the same characters as white space as `str.split` does."""
     spaces = {c: " " for c in map(chr, _CODE_POINTS) if c.isspace() and c != " "}
     return _compiled(spaces | _ESCAPES | dict(_compositions() if composes else ()), splits=True)
 
@@ -203,7 +207,7 @@ def _compiled(replacements: dict[str, str], *, splits: bool) -> Any:
 
 
 def _compositions() -> Iterator[tuple[str, str]]:
-    """Each way to write a letter as several characters, with that letter.
+    """Yield each decomposed spelling of a letter, with the composed letter.
 
     Full NFC would also replace or split single characters, such as U+F900 and U+095B.
     """

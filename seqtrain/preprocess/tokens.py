@@ -28,7 +28,7 @@ END = 0
 """The provisional id of the end marker. Its symbol is the empty string, which no token can be."""
 
 _CHUNK_TOKENS = 1 << 22
-_PAIRS_PER_WORKER = 25_000  # for fewer, starting a process costs more than it saves
+_PAIRS_PER_WORKER = 25_000  # For fewer pairs, starting a process costs more than it saves.
 
 
 class _Numbering:
@@ -47,7 +47,7 @@ class _Numbering:
 
 @dataclass(frozen=True)
 class _EncodedBlock:
-    """A block's tokens under a numbering of its own."""
+    """A block's tokens, with ids that are local to the block."""
 
     symbols: list[str]
     ids: np.ndarray
@@ -56,7 +56,7 @@ class _EncodedBlock:
 
 @dataclass(frozen=True)
 class Tokens:
-    """One side of a subset."""
+    """The tokens of one side of a subset, stored in a file as provisional ids."""
 
     symbols: list[str]  # by provisional id
     lengths: np.ndarray  # [N], end marker included
@@ -74,7 +74,7 @@ class Tokens:
         return dict(zip(self.symbols[END + 1 :], totals[END + 1 :].tolist(), strict=True))
 
     def occurrences(self, marked: np.ndarray) -> tuple[int, np.ndarray]:
-        """How many tokens are of the `marked` symbols, and which sentences ([N] bool) hold one."""
+        """Count the tokens of the `marked` symbols, and mark the sentences ([N] bool) with one."""
         ends, sentences = np.cumsum(self.lengths), np.zeros(len(self.lengths), bool)
         count = done = 0
         for chunk in self.chunks() if marked.any() else ():
@@ -92,7 +92,7 @@ def tokenize(
     progress: ProgressBars,
     known: dict[tuple[Tokenizer, bytes], Tokens] | None = None,
 ) -> list[Tokens]:
-    """`known` remembers each side, for text in which one file serves many pairs of languages."""
+    """Tokenize each side. `known` caches the results, as one file may serve many language pairs."""
     sides = range(corpus.side_count)
     if known is None:
         return _tokenize(corpus, sides, tokenizers, workers, scratch, progress)
@@ -147,7 +147,7 @@ def _encode(lines: list[str], tokenizer: Tokenizer) -> _EncodedBlock:
 def _encode_in_processes(
     blocks: Iterator[list[list[str]]], tokenizers: Sequence[Tokenizer], workers: int
 ) -> Iterator[list[_EncodedBlock]]:
-    """The processes are spawned, since the caller may have threads."""
+    """Encode blocks in worker processes. They are spawned, since the caller may have threads."""
     context = multiprocessing.get_context("spawn")
     encode = partial(_encode_sides, tokenizers=tokenizers)
     try:
@@ -165,5 +165,5 @@ def _encode_sides(sides: list[list[str]], tokenizers: Sequence[Tokenizer]) -> li
 
 @lru_cache(maxsize=2)
 def _first_copy(tokenizer: Tokenizer) -> Tokenizer:
-    """Each block brings a new copy, and the first one has its model loaded."""
+    """Return this process's first copy of a tokenizer, whose model is already loaded."""
     return tokenizer

@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class ModelVocabulary(NamedTuple):
-    """A trained model, whose tokenizers take the place of the flags that would name their files."""
+    """A trained model's vocabulary, which replaces the flags that name tokenizer files."""
 
     vocabulary: Vocabulary
     with_dictionaries: bool
@@ -46,7 +46,8 @@ def given_dictionaries(
     if settings.joined_dictionary or (settings.lang_pairs and not all(paths)):
         paths = [settings.srcdict or settings.tgtdict] * 2
     given = [Dictionary.load(path) if path else None for path in paths[: len(settings.languages)]]
-    if model is not None and model.with_dictionaries:  # a data directory has fairseq's special ids
+    # A data directory always uses fairseq's special ids.
+    if model is not None and model.with_dictionaries:
         given = [
             Dictionary(side.entries) for side in (model.vocabulary.source, model.vocabulary.target)
         ]
@@ -54,8 +55,8 @@ def given_dictionaries(
         if dictionary == Dictionary():
             raise InputError("this dictionary is empty.", "Check the file.", path)
     if settings.lang_pairs and given[0] != given[1]:
-        problem = "--lang-pairs takes one dictionary for all languages, and these are two."
-        raise InputError(problem, "Give a joined one, or have a new one built.")
+        problem = "--lang-pairs takes one dictionary for all languages, but two were given."
+        raise InputError(problem, "Give a joined dictionary, or leave both out to build a new one.")
     if None in given and not settings.trainpref:
         flag = "--tgtdict" if given[0] else "--srcdict"
         raise InputError(f"without {flag}, a dictionary is built from --trainpref.", "Give one.")
@@ -82,13 +83,14 @@ def build_dictionaries(
     training: Sequence[Tokens],
     tokenizers: Sequence[Tokenizer],
 ) -> list[Dictionary]:
-    """`training` and `tokenizers` have source and target, pair after pair."""
+    """Build the missing dictionaries. `training` and `tokenizers` alternate source and target."""
     limits = [
         (settings.thresholdsrc, settings.nwordssrc, settings.padding_factor),
         (settings.thresholdtgt, settings.nwordstgt, settings.padding_factor),
     ]
 
-    # With these in it, the size of a model's dictionary is still a multiple of --padding-factor.
+    # The language tokens count towards --padding-factor, since the model's dictionary will include
+    # them.
     names = sorted({language for direction in settings.directions for language in direction})
     language_tokens = [SPELLINGS["multilingual"].format(name) for name in names]
 
@@ -105,8 +107,10 @@ def build_dictionaries(
 
 
 def _entries(tokens: Tokens, tokenizer: Tokenizer, settings: PreprocessSettings) -> dict[str, int]:
-    """Each piece of a model that seqtrain learned gets an entry: new text and sampling use some
-    that the training text did not. Otherwise, as in fairseq, only the text's tokens do.
+    """Return the counts of the tokens that get a dictionary entry.
+
+    Every piece of a model that seqtrain learned gets one, because new text and subword sampling use
+    pieces that the training text did not. Otherwise, as in fairseq, only the text's tokens do.
     """
     counts, model = tokens.counts(), tokenizer.subwords
     if isinstance(model, SentencePiece) and (settings.spm_vocab_size or model.covers_all_text):

@@ -11,19 +11,19 @@ from seqtrain.errors import InputError
 from seqtrain.io.text import read_lines
 from seqtrain.text.language_names import match_language
 
-Slot = Literal["src", "tgt", "bos", "eos"]
-"""The token of the source language, that of the target language, <s> or the end marker."""
+Marker = Literal["src", "tgt", "bos", "eos"]
+"""The source language's token, the target language's token, <s> or the end marker."""
 
 SPELLINGS = {"multilingual": "__{}__", "mbart": "[{}]"}
-"""By --lang-tok-style."""
+"""The format of a language token, by --lang-tok-style."""
 MARIAN_SPELLING = ">>{}<<"
 BARE_SPELLING = "{}"
-"""That of NLLB and mBART in transformers."""
+"""The spelling of NLLB and mBART in transformers."""
 
 
 @dataclass(frozen=True)
 class TokenPlacement:
-    """What surrounds a source, and what the decoder reads before a target.
+    """The tokens around a source, and those that the decoder reads before a target.
 
                           before_source   after_source   decoder_start   after_target
     M2M100, NLLB          src             eos            eos tgt
@@ -31,26 +31,26 @@ class TokenPlacement:
     multi-target Marian   tgt             eos
     """
 
-    before_source: tuple[Slot, ...] = ()
-    after_source: tuple[Slot, ...] = ("eos",)
-    decoder_start: tuple[Slot, ...] = ()
-    """Its first input, then the outputs that it is forced to give. Empty: no language's token."""
+    before_source: tuple[Marker, ...] = ()
+    after_source: tuple[Marker, ...] = ("eos",)
+    decoder_start: tuple[Marker, ...] = ()
+    """The decoder's first input, then its forced outputs. It is empty without language tokens."""
     after_target: tuple[Literal["tgt"], ...] = ()
-    """Learned after the end marker, by a decoder that starts with it too. No search gets there."""
+    """Tokens that are trained after the end marker. The search never reaches them."""
 
     @classmethod
     def from_flags(
         cls, encoder: Literal["src", "tgt"] | None, *, decoder: bool, replacing: bool
     ) -> "TokenPlacement":
-        """--encoder-langtok, --decoder-langtok and --lang-tok-replacing-bos-eos."""
+        """Apply --encoder-langtok, --decoder-langtok and --lang-tok-replacing-bos-eos."""
         if replacing:
             return cls((), (encoder or "eos",), ("tgt",) if decoder else ())
         return cls((encoder,) if encoder else (), ("eos",), ("eos", "tgt") if decoder else ())
 
     def to_flags(self) -> dict[str, Any] | None:
-        """The options that give this placement, by name. None if none do."""
+        """Return the options that give this placement, by name, or None if none do."""
         around = (*self.before_source, *self.after_source)
-        source = [slot for slot in around if slot != "eos" and slot != "bos"]
+        source = [marker for marker in around if marker != "eos" and marker != "bos"]
         encoder, decoder = source[0] if source else None, bool(self.decoder_start)
         for replacing in (False, True):
             if self == self.from_flags(encoder, decoder=decoder, replacing=replacing):
@@ -61,28 +61,28 @@ class TokenPlacement:
                 }
         return None
 
-    def __contains__(self, slot: Slot) -> bool:
-        return slot in (*self.before_source, *self.after_source, *self.decoder_start)
+    def __contains__(self, marker: Marker) -> bool:
+        return marker in (*self.before_source, *self.after_source, *self.decoder_start)
 
 
 M2M100_PLACEMENT = TokenPlacement(("src",), ("eos",), ("eos", "tgt"))
-"""Also that of NLLB and mBART-50."""
+"""NLLB and mBART-50 use this placement too."""
 MBART_PLACEMENT = TokenPlacement((), ("eos", "src"), ("tgt",), ("tgt",))
 MBART_PLACEMENT_WITH_BOS = TokenPlacement(("bos",), ("eos", "src"), ("tgt", "bos"), ("tgt",))
-"""Under --prepend-bos."""
+"""mBART's placement under --prepend-bos."""
 OLD_NLLB_PLACEMENT = TokenPlacement((), ("eos", "src"), ("eos", "tgt"))
-"""What transformers gives NLLB under `legacy_behaviour`."""
+"""NLLB's placement under transformers' `legacy_behaviour`."""
 
 
 @dataclass(frozen=True)
 class Languages:
     names: tuple[str, ...]
-    """Those that have a token."""
+    """The languages that have a token."""
     spelling: str
-    """Of a token, with {} for the language."""
+    """The format of a token, with {} for the language."""
     placement: TokenPlacement
     directions: tuple[Direction, ...] = ()
-    """Those that were trained. Empty stands for all between `names`."""
+    """The trained directions. If this is empty, all directions between `names` were trained."""
 
     @classmethod
     def from_options(cls, options: MultilingualOptions) -> "Languages":
@@ -113,10 +113,10 @@ class Languages:
         )
 
     def token(self, language: str) -> str:
-        return self.spelling.format(self.own_name(language))
+        return self.spelling.format(self.model_name_for(language))
 
-    def own_name(self, language: str) -> str:
-        """A published model may call `de` by a code of its own, such as deu_Latn or de_DE."""
+    def model_name_for(self, language: str) -> str:
+        """Return the model's code for a language, which may be deu_Latn or de_DE for `de`."""
         if language in self.names or self.spelling in SPELLINGS.values():
             return language
         matches = [self.names[index] for index in match_language(self.names, language)]
@@ -125,69 +125,73 @@ class Languages:
             raise InputError(problem, f"Name one of them: {', '.join(matches)}.")
         return matches[0] if matches else language
 
-    def _own_direction(self, direction: Direction) -> Direction:
-        return self.own_name(direction[0]), self.own_name(direction[1])
+    def _model_direction(self, direction: Direction) -> Direction:
+        return self.model_name_for(direction[0]), self.model_name_for(direction[1])
 
     @property
     def symbols(self) -> list[str]:
-        """What a dictionary must hold. fairseq's mBART style has a mask symbol too."""
+        """The symbols that a dictionary must hold. fairseq's mBART style adds a mask symbol."""
         mask = ["<mask>"] if self.spelling == SPELLINGS["mbart"] else []
         return [*map(self.token, self.names), *mask]
 
     def extended(self, names: Iterable[str], directions: Iterable[Direction]) -> "Languages":
-        """After more training."""
-        names = list(map(self.own_name, names))
-        directions = list(map(self._own_direction, directions))
+        """Return these languages, plus those that further training adds."""
+        names = list(map(self.model_name_for, names))
+        directions = list(map(self._model_direction, directions))
         for name in names:
-            # A bare token such as `ar` would be a piece of ordinary words as well.
+            # A bare token such as `ar` would also be a piece of ordinary words.
             if self.spelling == BARE_SPELLING and "_" not in name and name not in self.names:
                 raise InputError(
                     f"this model has no language {name!r}.",
                     f"Name one of {', '.join(self.names)}; or a new one, in the same form.",
                 )
-        if self.spelling == MARIAN_SPELLING:  # only targets have tokens
+        if self.spelling == MARIAN_SPELLING:  # Only targets have tokens.
             names = [target for _, target in directions]
         trained = tuple(dict.fromkeys([*self.directions, *directions])) if self.directions else ()
         return replace(self, names=tuple(dict.fromkeys([*self.names, *names])), directions=trained)
 
     def narrowed(self, directions: Iterable[Direction]) -> "Languages":
-        """With only the languages of these directions."""
-        own = tuple(map(self._own_direction, directions))
-        used = set(chain.from_iterable(own))
-        return replace(self, names=tuple(n for n in self.names if n in used), directions=own)
+        """Keep only the languages of these directions."""
+        kept = tuple(map(self._model_direction, directions))
+        used = set(chain.from_iterable(kept))
+        return replace(self, names=tuple(n for n in self.names if n in used), directions=kept)
 
     def was_trained(self, direction: Direction) -> bool:
-        return not self.directions or self._own_direction(direction) in self.directions
+        return not self.directions or self._model_direction(direction) in self.directions
 
     def direction(self, source: str | None, target: str | None) -> Direction:
-        """Checks a user's choice. A side may be left out where the model has only one language."""
+        """Check a user's choice. A side may be None if the model has only one language there."""
         return self._language(source, 0), self._language(target, 1)
 
     def require_known(self, source: str | None, target: str | None) -> None:
-        for side, asked in enumerate((source, target)):
-            if asked is not None:
-                self._language(asked, side)
+        for side, requested in enumerate((source, target)):
+            if requested is not None:
+                self._language(requested, side)
 
-    def _language(self, asked: str | None, side: int) -> str:
+    def _language(self, requested: str | None, side: int) -> str:
         trained = list(dict.fromkeys(direction[side] for direction in self.directions))
         known = list(dict.fromkeys([*trained, *self.names]))
-        if asked is None and len(trained) == 1:
+        if requested is None and len(trained) == 1:
             return trained[0]
-        if asked is not None and (asked in known or self.own_name(asked) in known):
-            return asked
+        if requested is not None and (
+            requested in known or self.model_name_for(requested) in known
+        ):
+            return requested
         role, flag = (("source", "-s"), ("target", "-t"))[side]
         problem = f"this model has several {role} languages, and none is chosen."
-        if asked is not None:
-            problem = f"this model has no {role} language {asked!r}."
+        if requested is not None:
+            problem = f"this model has no {role} language {requested!r}."
         choices = ", ".join(trained or known)
         raise InputError(problem, f"Set {flag} ({role}_lang in Python) to one of: {choices}.")
 
     def require_agreement(self, flags: MultilingualOptions) -> None:
-        """A trained model's tokens are settled, so flags may only repeat them."""
-        own = self.placement.to_flags() or {}
-        own["lang_tok_style"] = next((k for k, v in SPELLINGS.items() if v == self.spelling), None)
-        own["prepend_bos"] = "bos" in self.placement
-        for name, value in own.items():
+        """Refuse language-token flags that contradict how the model was trained."""
+        stored = self.placement.to_flags() or {}
+        stored["lang_tok_style"] = next(
+            (k for k, v in SPELLINGS.items() if v == self.spelling), None
+        )
+        stored["prepend_bos"] = "bos" in self.placement
+        for name, value in stored.items():
             if name in flags.given and getattr(flags, name) != value:
                 flag = flag_of(name)
                 trained = f"with {flag} {value}" if isinstance(value, str) else f"without {flag}"
@@ -201,7 +205,7 @@ class Languages:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "Languages":
-        placement = {place: tuple(slots) for place, slots in state["placement"].items()}
+        placement = {place: tuple(markers) for place, markers in state["placement"].items()}
         directions = tuple((source, target) for source, target in state["directions"])
         return cls(
             tuple(state["names"]), state["spelling"], TokenPlacement(**placement), directions

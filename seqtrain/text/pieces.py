@@ -52,7 +52,7 @@ def with_only(model: SentencePiece, kept: Container[str]) -> SentencePiece:
     return _rebuilt(smaller)
 
 
-def with_their_steps(model: SentencePiece, pieces: Collection[str]) -> set[str]:
+def with_intermediate_pieces(model: SentencePiece, pieces: Collection[str]) -> set[str]:
     """Return `pieces`, and the intermediate pieces from which a BPE model builds them."""
     proto = model.proto()
     scores = ordinary_scores(proto) if model.is_bpe else {}

@@ -136,7 +136,7 @@ class SentencePiece:
         return self._processor.encode(text, out_type=str)
 
     def decode(self, tokens: Sequence[str]) -> str:
-        """The library's own decoder would misread the symbols that a dictionary adds."""
+        """Join pieces. The library's decoder would misread the symbols that a dictionary adds."""
         runs = itertools.groupby(tokens, BYTE_OF_PIECE.__contains__)
         text = "".join(
             _from_byte_pieces(run) if are_bytes else "".join(run).replace(WORD_START, " ")

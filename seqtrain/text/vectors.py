@@ -46,7 +46,7 @@ def load_vectors(path: str, dictionary: Dictionary, embeddings: np.ndarray) -> i
     words = int(found[dictionary.entry_ids].sum())
     if not words:
         raise InputError(
-            "none of its tokens is in the dictionary.",
+            "none of this file's tokens is in the dictionary.",
             "Check the language, the casing, and that the data is not split into subwords.",
             path,
         )
@@ -62,7 +62,7 @@ def _rows(path: str, width: int) -> Iterator[tuple[int, str, str]]:
     )
     first = next(lines, None)
     if first is None:
-        raise InputError("it holds no vectors.", _LAYOUT, path)
+        raise InputError("this file holds no vectors.", _LAYOUT, path)
     header = _HEADER.fullmatch(first[1])
     _require_width(int(header[2]) if header else _trailing_numbers(first[1]), width, path, first[0])
 
@@ -81,7 +81,8 @@ def _rows(path: str, width: int) -> Iterator[tuple[int, str, str]]:
             if present > width and " " in token and not has_warned:
                 has_warned = True
                 logger.warning(
-                    "%s, line %d: it ends in %d numbers, not %d, so its token is taken to be %r",
+                    "%s, line %d: the line ends in %d numbers, not %d, so its token is taken to "
+                    "be %r",
                     path,
                     number,
                     present,

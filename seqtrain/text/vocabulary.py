@@ -1,4 +1,4 @@
-"""A model's two sides: dictionaries, tokenizers, and the tokens that surround a text."""
+"""A model's vocabulary: each side's dictionary and tokenizer, and the tokens around a text."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,21 +14,21 @@ from seqtrain.errors import InputError
 from seqtrain.io.text import has_loose_accents
 from seqtrain.text.byte_bpe import ByteBpe
 from seqtrain.text.dictionary import FAIRSEQ_IDS, Dictionary, SpecialIds
-from seqtrain.text.languages import Languages, Slot, TokenPlacement
+from seqtrain.text.languages import Languages, Marker, TokenPlacement
 from seqtrain.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-# A dictionary may hold a few symbols that its tokenizer never gives, such as placeholders.
+# A dictionary may hold a few symbols that its tokenizer never produces, such as placeholders.
 _MOST_FOREIGN = 0.1
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """All of a model's directions share it. `in_direction` gives what depends on the direction."""
+    """A vocabulary that all of a model's directions share. `in_direction` selects one of them."""
 
     default_direction: Direction
-    """The direction that it was last trained on, or the first of several.
+    """The direction that the model was last trained on, or the first of several.
 
     A published multilingual model has none, and names one language twice.
     """
@@ -70,7 +70,7 @@ class Vocabulary:
         )
 
     def with_languages(self, languages: Languages) -> "Vocabulary":
-        """Tokens that the dictionaries lack go to their ends, as in fairseq."""
+        """Append the language tokens that the dictionaries lack, as fairseq does."""
         return replace(
             self,
             source=self.source.extended(languages.symbols),
@@ -116,7 +116,7 @@ class Vocabulary:
     def composes_source(self) -> bool:
         """Whether a source is normalised to NFC first, as the model knows no combining accents."""
         if self.source_tokenizer.covers_all_text:
-            return False  # it follows its own --spm-normalization
+            return False  # The tokenizer applies its --spm-normalization.
         if isinstance(self.source_tokenizer.subwords, ByteBpe):
             return False
         return not any(map(has_loose_accents, self.source.symbols))
@@ -125,19 +125,19 @@ class Vocabulary:
         return other is not None and (self.source, self.target) == (other.source, other.target)
 
     def extends(self, other: "Vocabulary") -> bool:
-        """Return whether it has the other's dictionaries, apart from symbols at their ends."""
+        """Return whether this has the other's dictionaries, possibly with more symbols appended."""
         return self.source.extends(other.source) and self.target.extends(other.target)
 
     def language_with_other_tokens(self) -> str | None:
         """Return a language whose dictionary does not hold its tokenizer's tokens, if any."""
         added = {*self.tags, *(self.languages.symbols if self.languages else ())}
-        of_source = self.source_tokenizer.foreign(self.source.words) - added
-        of_target = self.target_tokenizer.foreign(self.target.words) - added
-        if self.source == self.target:  # it holds the tokens of both
-            of_source = of_target = of_source & of_target
-        if len(of_source) > _MOST_FOREIGN * len(self.source.words):
+        foreign_source = self.source_tokenizer.foreign(self.source.words) - added
+        foreign_target = self.target_tokenizer.foreign(self.target.words) - added
+        if self.source == self.target:  # A joined dictionary holds the tokens of both.
+            foreign_source = foreign_target = foreign_source & foreign_target
+        if len(foreign_source) > _MOST_FOREIGN * len(self.source.words):
             return self.default_direction[0]
-        is_foreign = len(of_target) > _MOST_FOREIGN * len(self.target.words)
+        is_foreign = len(foreign_target) > _MOST_FOREIGN * len(self.target.words)
         return self.default_direction[1] if is_foreign else None
 
     def with_tokenizer_flags(self, options: TokenizerOptions) -> "Vocabulary":
@@ -146,10 +146,10 @@ class Vocabulary:
         target = Tokenizer.from_options(options.for_target(), target_lang, self.target_tokenizer)
         flagged = replace(self, source_tokenizer=source, target_tokenizer=target)
         changes = (self.source_tokenizer, source), (self.target_tokenizer, target)
-        replaced = [own.subwords for own, new in changes if own.subwords != new.subwords]
+        replaced = [old.subwords for old, new in changes if old.subwords != new.subwords]
         if any(replaced):
             logger.warning(
-                "the flags name other subwords than the model's own, which spoils its "
+                "the flags name other subwords than the model's own, which will harm its "
                 "translations. Leave them out."
             )
         elif replaced and (language := flagged.language_with_other_tokens()):
@@ -157,13 +157,13 @@ class Vocabulary:
         return flagged
 
     def save_tokenizers(self, folder: Path) -> dict[str, Any]:
-        """Write their files. Returns the options that select them, by name."""
+        """Write the tokenizers' files. Return the options that select them, by name."""
         source, target = self.source_tokenizer, self.target_tokenizer
         if source.subwords == target.subwords:
             return source.save(folder)
-        of_target = {f"target_{name}": v for name, v in target.save(folder, "target.").items()}
-        names = of_target.keys() & names_in(TokenizerOptions)
-        return source.save(folder, "source.") | {name: of_target[name] for name in names}
+        target_options = {f"target_{name}": v for name, v in target.save(folder, "target.").items()}
+        names = target_options.keys() & names_in(TokenizerOptions)
+        return source.save(folder, "source.") | {name: target_options[name] for name in names}
 
     def to_state(self) -> dict[str, Any]:
         return {
@@ -198,7 +198,7 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class DirectedVocabulary:
-    """A vocabulary as one direction uses it, with its tokenizers and language tokens."""
+    """A vocabulary in one direction, with that direction's tokenizers and language tokens."""
 
     shared: Vocabulary
     source_lang: str
@@ -248,15 +248,15 @@ class DirectedVocabulary:
 
     @property
     def forced_ids(self) -> tuple[int, ...]:
-        """The decoder's first outputs, such as a language token. They are no part of the text."""
+        """The decoder's first outputs, such as a language token. They are not part of the text."""
         return self.decoder_start[1:]
 
     def _for_language(self, tokenizer: Tokenizer, language: str) -> Tokenizer:
         return tokenizer.for_language(language) if self.shared.languages else tokenizer
 
-    def _ids(self, slots: Sequence[Slot], dictionary: Dictionary) -> tuple[int, ...]:
+    def _ids(self, markers: Sequence[Marker], dictionary: Dictionary) -> tuple[int, ...]:
         ids = {"bos": dictionary.bos, "eos": dictionary.eos}
         if languages := self.shared.languages:
             ids["src"] = dictionary.index(languages.token(self.source_lang))
             ids["tgt"] = dictionary.index(languages.token(self.target_lang))
-        return tuple(ids[slot] for slot in slots)
+        return tuple(ids[marker] for marker in markers)

@@ -1,1 +1,1 @@
-"""The Trainer, and what it is built from and reports to."""
+"""The Trainer, its parts and its callbacks."""

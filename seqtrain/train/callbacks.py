@@ -10,13 +10,13 @@ TrainerT = TypeVar("TrainerT")
 
 
 class Callback(Generic[TrainerT]):
-    """Override what you need. The order of a trainer's callbacks does not matter."""
+    """Override the methods that you need. The order of a trainer's callbacks does not matter."""
 
     def on_train_start(self, trainer: TrainerT) -> None:
         pass
 
     def on_gradients(self, trainer: TrainerT) -> None:
-        """The gradients are summed over the workers, and not yet divided or clipped."""
+        """Called when the gradients are summed over the workers, but not yet divided or clipped."""
 
     def on_step_end(self, trainer: TrainerT, due: Due) -> None:
         """Called before anything that is `due` has happened."""

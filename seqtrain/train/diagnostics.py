@@ -18,14 +18,14 @@ _UNTIMED_STEPS, _TIMED_STEPS, _OPERATIONS_LISTED = 3, 10, 15
 
 
 class RuntimeMetrics(Callback[Trainer]):
-    """Logs the device runtime's by_operation metrics after each epoch."""
+    """Logs the device runtime's metrics after each epoch."""
 
     def on_epoch_end(self, trainer: Trainer) -> None:
         logger.info("runtime metrics:\n%s", trainer.backend.debug_report())
 
 
 class Profiler(Callback[Trainer]):
-    """Times some updates in a row, with no validation or save between them."""
+    """Profiles several consecutive updates, with no validation or save between them."""
 
     def __init__(self) -> None:
         self._steps = self._timed = 0
@@ -62,7 +62,7 @@ class Profiler(Callback[Trainer]):
 
 
 def _table(events: Any, steps: int) -> Iterable[str]:
-    """Phases are timed on the host; operations on the GPU, where there is one."""
+    """Yield the profile's lines. Phases are timed on the host, and operations on any GPU."""
     on_host = [e for e in events if e.device_type == torch.autograd.DeviceType.CPU]
     phases = {e.key: e.cpu_time_total for e in on_host if e.key in PHASES}
     operations = [e for e in on_host if e.key not in PHASES]

@@ -1,4 +1,4 @@
-"""Tells an overflow that the loss scale will cure from a run that has diverged."""
+"""Distinguishes an overflow that a lower loss scale will cure from a run that has diverged."""
 
 import logging
 import math
@@ -15,7 +15,7 @@ from seqtrain.train.state import Score
 
 logger = logging.getLogger(__name__)
 
-# Overflows in a row, at a scale that cannot fall, after which none will pass.
+# After this many consecutive overflows at a loss scale that cannot fall, the run has diverged.
 _HOPELESS_STREAK = 100
 
 
@@ -26,7 +26,7 @@ class DivergenceCheck:
         self._loss, self._updates = 0.0, 0
 
     def check(self, step: StepMetrics, update: int) -> None:
-        """`update` is the number that the step has, unless it overflowed."""
+        """Raise if the step shows divergence. `update` is its number if it did not overflow."""
         same_scale, self._scale = step.loss_scale == self._scale, step.loss_scale
         self._streak = self._streak + 1 if same_scale and not step.is_finite else 0
         self._loss, self._updates = step.sums.loss, update if step.is_finite else update - 1
@@ -41,52 +41,53 @@ class DivergenceCheck:
         elif is_stuck and self._streak >= _HOPELESS_STREAK:
             detail = f", for {self._streak} steps in a row at the loss scale {scale:g}"
         else:
-            where = step.first_at_fault or "the gradient norm"
+            where = step.first_nonfinite or "the gradient norm"
             logger.info(
                 f"update {update} overflowed in {where} and is skipped; "
                 f"the loss scale is now {scale:g}"
             )
             return
-        raise self._diverged(update, _fault_in(step) + detail)
+        raise self._diverged(update, _describe_overflow(step) + detail)
 
     def allows_save(self, score: Score, *, wanted: bool, is_final: bool) -> bool:
-        """A model whose loss is not finite replaces no checkpoint, and cannot be a run's result.
+        """Return whether to save. A model with a non-finite loss is not saved, and is no result.
 
-        Its weights may be finite, and in fp16 one batch may be to blame, so the run goes on.
+        Its weights may still be finite, and in fp16 one batch may be to blame, so training
+        continues.
         """
         loss = self._loss if score.value is None else score.value
         if math.isfinite(loss):
             return wanted
-        fault = f"the {'loss' if score.value is None else 'validation loss'} is {loss}"
+        problem = f"the {'loss' if score.value is None else 'validation loss'} is {loss}"
         if is_final:
-            raise self._diverged(self._updates, fault)
+            raise self._diverged(self._updates, problem)
         if wanted and not self._cfg.checkpoint.no_save:
-            logger.warning("not saving at update %d, as %s", self._updates, fault)
+            logger.warning("not saving at update %d, as %s", self._updates, problem)
         return False
 
     def check_weights(self, values: Mapping[str, Tensor], update: int) -> None:
-        """A master can be finite where the fp16 weight that is rounded from it is not."""
+        """Raise if a weight overflows fp16, which can happen while its fp32 master is finite."""
         if not self._precision.scales_loss:
             return
         for name, value in values.items():
             if not torch.stack(value.aminmax()).half().isfinite().all():
                 raise self._diverged(update, f"{name} has left the range of fp16")
 
-    def _diverged(self, update: int, fault: str) -> RunError:
+    def _diverged(self, update: int, problem: str) -> RunError:
         optim = self._cfg.optim
-        rates = "--lr and --muon-lr" if optim.optimizer == "muon" else "--lr"
-        remedies = [f"a lower {rates}", "more --warmup-updates"]
+        lr_flags = "--lr and --muon-lr" if optim.optimizer == "muon" else "--lr"
+        remedies = [f"a lower {lr_flags}", "more --warmup-updates"]
         if not optim.clip_norm:
             remedies.append("--clip-norm 1")
         if self._precision.scales_loss:
             remedies.append("--bf16 in place of fp16")
         return RunError(
-            f"training diverged at update {update}: {fault}.",
+            f"training diverged at update {update}: {problem}.",
             f"Try {', '.join(remedies[:-1])} or {remedies[-1]}. Saved checkpoints are untouched.",
         )
 
 
-def _fault_in(step: StepMetrics) -> str:
-    name, loss = step.first_at_fault, step.sums.loss
-    fault = f"the gradient of {name} is not finite" if name else "the gradient norm overflowed"
-    return fault if math.isfinite(loss) else f"the loss is {loss}, {fault}"
+def _describe_overflow(step: StepMetrics) -> str:
+    name, loss = step.first_nonfinite, step.sums.loss
+    problem = f"the gradient of {name} is not finite" if name else "the gradient norm overflowed"
+    return problem if math.isfinite(loss) else f"the loss is {loss}, {problem}"

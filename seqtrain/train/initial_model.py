@@ -1,4 +1,4 @@
-"""The model that a run starts with: its initial weights, and which of them are trained."""
+"""Builds the model that a run starts with: its initial weights, and which of them are trained."""
 
 import logging
 
@@ -50,7 +50,7 @@ def _load_and_adapt(
 ) -> None:
     stored, state = checkpoint.vocabulary, checkpoint.model
     assert stored is not None
-    if checkpoint.settings.get("lora_rank"):  # the job goes on with these adapters
+    if checkpoint.settings.get("lora_rank"):  # The job continues to train these adapters.
         add_adapters(model, cfg.lora, cfg.job.seed, adapted_rows(state))
         load_state(model, state, origin)
         return
@@ -82,14 +82,14 @@ def _make_sparse(model: Transformer, options: ParameterOptions) -> None:
         narrower = f", or limit it with --sparse-embed-side {other}"
         if embedding is model.decoder.output_projection:
             raise InputError(
-                f"--sparse-embed-grad cannot work for the {side}'s table: it is tied to the "
-                "output projection, which gives every row a gradient.",
+                f"--sparse-embed-grad cannot work for the {side}'s embedding matrix: it is tied "
+                "to the output projection, which gives every row a gradient.",
                 f"Leave out --share-*{'' if model.options.share_all_embeddings else narrower}.",
             )
         if not embedding.weight.requires_grad:
             raise InputError(
-                f"--sparse-embed-grad cannot work for the {side}'s table: it is frozen, so it "
-                "has no gradient.",
+                f"--sparse-embed-grad cannot work for the {side}'s embedding matrix: it is "
+                "frozen, so it has no gradient.",
                 f"Leave out one of the flags{narrower}.",
             )
         embedding.sparse = True
@@ -102,7 +102,8 @@ def _load_pretrained(model: Transformer, options: ParameterOptions) -> None:
     if model.options.share_all_embeddings and source_path and target_path:
         if source_path != target_path:
             raise InputError(
-                "--share-all-embeddings has one table, but two different vector files are given.",
+                "--share-all-embeddings has one embedding matrix, but two different vector files "
+                "are given.",
                 "Join the files, and name the result with --encoder-embed-path.",
             )
         target_path = None

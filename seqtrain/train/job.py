@@ -1,4 +1,4 @@
-"""One worker's part in a training job: it builds the Trainer, runs it, and reports the verdict."""
+"""One worker's part of a training job. It builds the Trainer, runs it, and reports the result."""
 
 import logging
 import math
@@ -59,12 +59,12 @@ def train(plan: JobPlan, backend: Backend, callbacks: Sequence[Callback[Trainer]
         stack.enter_context(explaining_memory_errors(cfg.batch, rank))
         directory = None
         if rank == 0:
-            directory = SaveDirectory(cfg.checkpoint, holds_record=not cfg.log.metrics_file)
+            directory = SaveDirectory(cfg.checkpoint, holds_metrics_file=not cfg.log.metrics_file)
             stack.enter_context(directory)
         callbacks = [*_built_in_callbacks(cfg, rank), *callbacks]
         trainer = build_trainer(plan, backend, directory, callbacks)
 
-        # Bad input has been refused by now, so files may change.
+        # Bad input has been refused by now, so it is safe to change files.
         if directory is not None:
             if plan.start.resumes:
                 directory.finish_first_save(plan.start.url, trainer.state)
@@ -76,7 +76,7 @@ def train(plan: JobPlan, backend: Backend, callbacks: Sequence[Callback[Trainer]
                 trainer.fit()
             require(trainer.gates.verdicts())
         except SeqtrainError as error:
-            # A full disk must not hide what went wrong first.
+            # A full disk must not hide the original error.
             with suppress(SeqtrainError, OSError):
                 _report_result(trainer, error)
             raise
@@ -112,10 +112,10 @@ def build_trainer(
         f"training on {backend.world_size} {backend.name} device(s) in {trainer.precision}; an "
         f"update takes {backend.world_size * cfg.optim.batches_per_update(state.epoch)} batch(es)"
     )
-    # fairseq may save with the whole epoch consumed.
+    # fairseq may save a checkpoint whose position is at the end of its epoch.
     if state.position >= trainer.loader.batches_in(state.epoch):
         state.start_next_epoch()
-    _warn_of_an_end_in_warmup(trainer)
+    _warn_if_run_ends_in_warmup(trainer)
     return trainer
 
 
@@ -135,13 +135,13 @@ def _load_start(plan: JobPlan) -> Checkpoint | None:
     return as_started_from(checkpoint, plan.settings, start)
 
 
-def _warn_of_an_end_in_warmup(trainer: Trainer) -> None:
-    """Later epochs are taken to have as many batches as this one."""
+def _warn_if_run_ends_in_warmup(trainer: Trainer) -> None:
     optim, state = trainer.cfg.optim, trainer.state
     ends = [optim.max_update] if optim.max_update else []
     if optim.max_epoch:
         batches, updates = trainer.loader.batches_in(state.epoch), state.num_updates
-        # No epoch is without an update, so the warm-up's length bounds those to look at.
+        # Assume that later epochs have as many batches as this one. Each has at least one update,
+        # so the warm-up's length bounds the number of epochs to count.
         for epoch in range(state.epoch, optim.max_epoch + 1)[: optim.warmup + 1]:
             left = batches - (state.position if epoch == state.epoch else 0)
             updates += math.ceil(left / (state.world_size * optim.batches_per_update(epoch)))
@@ -149,8 +149,8 @@ def _warn_of_an_end_in_warmup(trainer: Trainer) -> None:
     if ends and state.num_updates < min(ends) <= optim.warmup:
         logger.warning(
             f"this run ends after {min(ends):,} updates, within its warm-up of {optim.warmup:,}, "
-            "so it never trains at the full rate. Shorten the warm-up, train for longer, or make "
-            "the batch of all workers together smaller"
+            "so it never trains at the full learning rate. Shorten the warm-up, train for "
+            "longer, or use a smaller effective batch size"
         )
 
 
@@ -164,7 +164,7 @@ def _built_in_callbacks(cfg: TrainConfig, rank: int) -> list[Callback[Trainer]]:
 
 
 def _agree_on_inputs(group: ProcessGroup, plan: JobPlan, checkpoint: Checkpoint | None) -> str:
-    """Each host has planned by itself, so check that all found the same. Return the run's id."""
+    """Check that all hosts, which plan separately, found the same inputs. Return the run's id."""
     inputs = {
         "training data": plan.data.fingerprint,
         "checkpoint": checkpoint and [checkpoint.run_id, checkpoint.progress.steps],
@@ -173,7 +173,7 @@ def _agree_on_inputs(group: ProcessGroup, plan: JobPlan, checkpoint: Checkpoint 
     for rank, (view, _) in enumerate(views):
         for what in (what for what in inputs if view[what] != views[0][0][what]):
             raise InputError(
-                f"the worker of rank {rank} has another {what} than that of rank 0.",
+                f"the worker of rank {rank} has another {what} than the worker of rank 0.",
                 "Give all hosts the same files, on a shared disk or in a bucket.",
             )
     return (checkpoint.run_id if checkpoint and plan.start.resumes else "") or views[0][1]
@@ -184,7 +184,7 @@ def _open_outputs(trainer: Trainer) -> Reporter:
     save_dir, saves = cfg.checkpoint.save_dir, not cfg.checkpoint.no_save
     metrics_path = cfg.log.metrics_file or files.join(save_dir, metrics_file.FILE_NAME)
     trains = trainer.triggers.reason_finished_before() is None
-    if not (trains or _lacks_its_result(metrics_path, trainer)):
+    if not (trains or _metrics_file_lacks_result(metrics_path, trainer)):
         return open_verdict_reporters(cfg.log)
     with ExitStack() as on_failure:
         outputs = open_reporters(
@@ -202,11 +202,11 @@ def _open_outputs(trainer: Trainer) -> Reporter:
     return outputs
 
 
-def _lacks_its_result(metrics_path: str, trainer: Trainer) -> bool:
-    """Whether a finished job's record is a new file, or was cut off after the last save."""
+def _metrics_file_lacks_result(metrics_path: str, trainer: Trainer) -> bool:
+    """Whether a finished job's metrics file is new, or was cut off after the last save."""
     if (last := metrics_file.last_start(metrics_path)) is None:
         return True
-    if resume.is_past_its_end(trainer.cfg.optim, trainer.state):
+    if resume.is_past_stop_limit(trainer.cfg.optim, trainer.state):
         return False
     return last.run_id == trainer.state.run_id and last.status not in (0, GateError.exit_status)
 
@@ -214,7 +214,7 @@ def _lacks_its_result(metrics_path: str, trainer: Trainer) -> bool:
 def _run_entry(trainer: Trainer) -> RunEntry:
     loaded = {name: sys.modules[name] for name in _REPORTED_PACKAGES if name in sys.modules}
     versions = {name: str(getattr(module, "__version__", "")) for name, module in loaded.items()}
-    versions["sacrebleu"] = metadata.version("sacrebleu")  # only --eval-bleu loads it
+    versions["sacrebleu"] = metadata.version("sacrebleu")  # Only --eval-bleu imports it.
     return RunEntry(
         settings=trainer.plan.settings.to_dict(),
         versions={"seqtrain": __version__, "python": platform.python_version(), **versions},

@@ -1,8 +1,8 @@
-"""--lexical-init: a new model starts out as a rough word-for-word translator.
+"""Implements --lexical-init, which starts a new model as a rough word-for-word translator.
 
-Tokens that occur together in pairs get similar embeddings, and the decoder's attention looks for
-source tokens that are like its own state, and copies them. Only initial values change, so the model
-is an ordinary Transformer.
+Tokens that co-occur in pairs get similar embeddings, and the decoder's cross-attention looks for
+source tokens that resemble its state and copies them. Only initial values change, so the model is
+an ordinary Transformer.
 """
 
 from typing import NamedTuple
@@ -15,32 +15,32 @@ from seqtrain.model.layers import Attention
 from seqtrain.model.transformer import Transformer
 
 _MOST_PAIRS, _MOST_LINKS = 100_000, 4_000_000
-"""Bounds on the sample. A link is a source and a target token of one pair."""
+"""Limits on the sample. A link is a source token and a target token of the same pair."""
 _WEAKEST = 0.2
-"""Of a target token's best score. Links below it would hardly move its embedding."""
+"""Links below this fraction of a target token's best score would hardly move its embedding."""
 _SIMILARITY = 0.8
-"""The cosine of a target token's embedding and the mix of its translations' embeddings."""
+"""The cosine between a target token's embedding and the mix of its translations' embeddings."""
 _EMBEDDING_SCALE = 0.4
 """At their usual size, tied embeddings make a new model predict the token that it has just read."""
 _KEY_GAIN = 1.5
 
 
 class Lexicon(NamedTuple):
-    """Likely translations, by target token."""
+    """The likely translations of each target token, as parallel arrays."""
 
     targets: np.ndarray
     sources: np.ndarray
     scores: np.ndarray
-    """Dice's coefficient: twice the pairs that hold both tokens, over those that hold each."""
+    """Dice's coefficient: twice the pairs with both tokens, over the sum of the pairs with each."""
 
 
 @torch.no_grad()
 def lexical_init(model: Transformer, pairs: Dataset) -> None:
     if not len(pairs) or pairs.target is None:
-        return  # the data loader says what is wrong
+        return  # The data loader reports the problem.
     source, target = model.encoder.embed_tokens.weight, model.decoder.embed_tokens.weight
     sources, targets = _sample(pairs)
-    # Where one table serves both sides, a token moves as far as it is a target's.
+    # If both sides share the matrix, a token moves in proportion to its use as a target token.
     share = np.bincount(targets[:, 1], minlength=len(target)).astype(np.float64)
     as_source = np.bincount(sources[:, 1], minlength=len(source)) if source is target else 0
     share /= (share + as_source).clip(1)
@@ -48,8 +48,8 @@ def lexical_init(model: Transformer, pairs: Dataset) -> None:
     translations = _mixes(lexicon(sources, targets), source.numpy(), len(target))
     rows = target.numpy() * np.sqrt(1 - similarity**2) + translations * similarity
     target.copy_(torch.from_numpy(rows))
-    for table in {source, target}:
-        table.mul_(_EMBEDDING_SCALE)
+    for matrix in {source, target}:
+        matrix.mul_(_EMBEDDING_SCALE)
     for layer in model.decoder.layers:
         attention = layer.encoder_attn
         assert isinstance(attention, Attention)
@@ -58,7 +58,7 @@ def lexical_init(model: Transformer, pairs: Dataset) -> None:
 
 
 def lexicon(sources: np.ndarray, targets: np.ndarray) -> Lexicon:
-    """Each side is [N, 2]: a pair's number and one of its distinct tokens, in order."""
+    """Score token co-occurrence. Each side is a sorted [N, 2] of (pair number, distinct token)."""
     per_pair = np.bincount(sources[:, 0])
     lengths = per_pair[targets[:, 0]]
     linked = sources[spans(starts_of(per_pair)[targets[:, 0]], lengths), 1]
@@ -67,7 +67,7 @@ def lexicon(sources: np.ndarray, targets: np.ndarray) -> Lexicon:
     )
     target, source = np.divmod(links, 1 << 32)
     apart = np.bincount(targets[:, 1])[target] + np.bincount(sources[:, 1])[source]
-    scores = 2 * together / (apart + 1)  # the 1 discounts tokens that were seen once
+    scores = 2 * together / (apart + 1)  # The 1 discounts tokens that were seen once.
     best = np.zeros(target.max() + 1)
     np.maximum.at(best, target, scores)
     kept = scores >= _WEAKEST * best[target]
@@ -90,9 +90,10 @@ def _distinct_tokens(side: Sentences, indices: np.ndarray) -> np.ndarray:
 
 
 def _mixes(entries: Lexicon, embeddings: np.ndarray, rows: int) -> np.ndarray:
-    """[rows, D]: unit vectors, or zeros for a token with no entry.
+    """Return each token's mix of translations as a unit vector, or zeros if it has none: [rows, D].
 
-    A matmul would round differently on each CPU, and all workers must get the same bits.
+    This avoids a matmul, which would round differently on each CPU. All workers must get the same
+    bits.
     """
     weights = entries.scores**2
     columns = [

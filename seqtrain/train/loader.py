@@ -1,4 +1,4 @@
-"""The data loader of training: each epoch's batches, an update's worth at a time."""
+"""The training data loader. It yields each epoch's batches, one update's worth at a time."""
 
 import logging
 import math
@@ -18,18 +18,18 @@ logger = logging.getLogger(__name__)
 
 
 class TrainBatches(NamedTuple):
-    """This worker's batches for one update, and their place in the epoch."""
+    """This worker's batches for one update, and their position in the epoch."""
 
     rounds: list[list[Batch]]
-    """Round by round, one batch for each of the worker's ranks."""
+    """For each accumulation round, one batch for each of the worker's ranks."""
     epoch: int
     step: int
-    """Counts from 1 within the epoch."""
+    """The step's number within the epoch, counted from 1."""
     steps_in_epoch: int
     update_freq: int
     start: int
     end: int
-    """The position before and after them. It counts the batches of all workers."""
+    """The positions before and after this update, counted in the batches of all workers."""
     batches_in_epoch: int
 
     @property
@@ -52,13 +52,13 @@ class TrainLoader:
         self._sampler: BatchSampler | None = None
         self._seen_shapes: set[Shape] = set()
         self.multi_sentence_share: float | None = None
-        """Of the latest epoch's sources. It tells `translate` whether to split lines."""
+        """The share of this epoch's sources with several sentences. `translate` splits by it."""
 
     def batches_in(self, epoch: int) -> int:
         return len(self._epoch(epoch)[1])
 
     def new_shapes(self, epoch: int) -> list[Shape]:
-        """The epoch's shapes that no earlier call has returned."""
+        """Return the epoch's batch shapes that no earlier call has returned."""
         shapes = [shape for shape in self._epoch(epoch)[0].shapes if shape not in self._seen_shapes]
         self._seen_shapes.update(shapes)
         return shapes

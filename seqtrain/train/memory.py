@@ -1,4 +1,4 @@
-"""Running out of memory: a batch goes through in pieces, or the job says which size to try."""
+"""Handles running out of memory, by splitting the batch or by suggesting a smaller size."""
 
 import logging
 import math
@@ -15,30 +15,30 @@ logger = logging.getLogger(__name__)
 
 
 class MicroBatch(NamedTuple):
-    """What one forward and backward pass takes."""
+    """The input of one forward and backward pass."""
 
     batches: Sequence[Batch]
-    """One, except under SPMD: there one for each of the host's devices."""
+    """One batch, or under SPMD one for each of the host's devices."""
     is_last: bool
 
 
 class BatchSplitter:
-    """Halves the batches of a size that has exhausted memory. Their sums stay the same."""
+    """Halves batches of a size that has run out of memory. The summed gradient stays the same."""
 
     def __init__(self, backend: Backend, start_over: Callable[[], bool]) -> None:
-        """`start_over` drops what the micro-batches so far have added, or says that it cannot."""
+        """`start_over` discards the update's gradients so far, or returns False if it cannot."""
         self._backend, self._start_over = backend, start_over
-        self._most_slots = math.inf
+        self._max_padded_tokens = math.inf
 
     def micro_batches(self, rounds: Sequence[Sequence[Batch]]) -> Iterator[MicroBatch]:
-        """After `catching_out_of_memory` has caught one, they all come again, in halves."""
+        """Yield the micro-batches. After an out-of-memory error, start again with smaller ones."""
         limit = None
-        while limit != self._most_slots:
-            limit = self._most_slots
+        while limit != self._max_padded_tokens:
+            limit = self._max_padded_tokens
             parts = [part for batches in rounds for part in self._split(batches)]
             for index, batches in enumerate(parts, 1):
                 yield MicroBatch(batches, is_last=index == len(parts))
-                if limit != self._most_slots:
+                if limit != self._max_padded_tokens:
                     break
 
     @contextmanager
@@ -50,15 +50,16 @@ class BatchSplitter:
             can_split = shape.rows > 1 and not self._backend.traces
             if not (is_out_of_memory(error) and can_split and self._start_over()):
                 raise
-            self._most_slots = shape.slots - 1
+            self._max_padded_tokens = shape.padded_tokens - 1
             logger.log(
-                logging.ERROR if rank else logging.WARNING,  # other ranks log only errors
-                f"on rank {rank}, a {shape} batch ran out of memory; such batches go in pieces now",
+                logging.ERROR if rank else logging.WARNING,  # Other ranks log only errors.
+                f"on rank {rank}, a {shape} batch ran out of memory; such batches are split from "
+                "now on",
             )
 
     def _split(self, batches: Sequence[Batch]) -> Iterator[Sequence[Batch]]:
         shape = batches[0].shape
-        if shape.slots <= self._most_slots or shape.rows == 1:
+        if shape.padded_tokens <= self._max_padded_tokens or shape.rows == 1:
             yield batches
             return
         for half in split_rows(batches[0]):

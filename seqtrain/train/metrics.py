@@ -1,4 +1,4 @@
-"""From the sums on the device to the metrics of the log: their layout, a buffer, and meters."""
+"""Turns the sums on the device into the logged metrics: their layout, a buffer, and meters."""
 
 import math
 import time
@@ -31,20 +31,20 @@ _MOST_UNREAD_STEPS = 1024
 
 
 class Sums(NamedTuple):
-    """Over some batches. Losses are in nats."""
+    """Totals over some batches. Losses are in nats."""
 
     tokens: int
     sentences: int
-    target_slots: int
+    padded_target_tokens: int
     source_tokens: int
     loss: float
     nll: float
     extra: dict[str, float]
-    """The criterion's further sums."""
+    """The criterion's other sums."""
 
 
 class SumLayout:
-    """Sums as one vector, which workers add up in one message: counts, then the criterion's."""
+    """Lays out the counts and the criterion's sums as one vector, for a single all-reduce."""
 
     TOKENS, SENTENCES, COUNTS = 0, 1, 4
 
@@ -56,19 +56,19 @@ class SumLayout:
 
     def stack(self, batch: Batch, sums: Mapping[str, Tensor]) -> Tensor:
         target, real = batch.target, batch.target.segments > 0
-        firsts, slots = real & (target.positions == 0), target.segments >= 0
-        counts = (mask.float().sum() for mask in (real, firsts, slots, batch.source.segments > 0))
+        firsts, padded = real & (target.positions == 0), target.segments >= 0
+        counts = (mask.float().sum() for mask in (real, firsts, padded, batch.source.segments > 0))
         return torch.stack([*counts, *(sums[name].detach().float() for name in self._names)])
 
     def sample_size(self, vector: Tensor) -> Tensor:
-        """What the gradient is divided by."""
+        """Return the number that the gradient is divided by."""
         return vector[self.SENTENCES if self._sentence_avg else self.TOKENS].clamp(min=1)
 
     def read(self, numbers: Sequence[float]) -> Sums:
-        tokens, sentences, slots, source_tokens = map(round, numbers[: self.COUNTS])
+        tokens, sentences, padded, source_tokens = map(round, numbers[: self.COUNTS])
         named = dict(zip(self._names, numbers[self.COUNTS :], strict=True))
         loss, nll = named.pop("loss"), named.pop("nll_loss")
-        return Sums(tokens, sentences, slots, source_tokens, loss, nll, named)
+        return Sums(tokens, sentences, padded, source_tokens, loss, nll, named)
 
 
 def bits(nats: float, count: float) -> float:
@@ -76,28 +76,28 @@ def bits(nats: float, count: float) -> float:
 
 
 def means(extra: Mapping[str, float], tokens: int) -> dict[str, float] | None:
-    """A sum is divided by the tokens, unless the criterion has a count for it."""
+    """Divide each sum by the tokens, or by its NAME_count if the criterion has one."""
     return {
         name: extra[name] / max(extra.get(f"{name}_count", tokens), 1) for name in averaged(extra)
     } or None
 
 
 def averaged(sums: Collection[str]) -> list[str]:
-    """The names of a criterion's further sums, without those that only count for another."""
+    """Return the names of a criterion's extra sums, without the NAME_count ones."""
     counts = {f"{name}_count" for name in sums}
     return [name for name in sums if name not in counts and name not in Criterion.sums]
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepMetrics:
-    """One step, as the host reads it later."""
+    """One step's metrics, after the host has read them."""
 
     sums: Sums
     gnorm: float
     was_clipped: bool
     loss_scale: float
-    """The scale for the next step."""
-    first_at_fault: str | None
+    """The loss scale for the next step."""
+    first_nonfinite: str | None
     """The first parameter, in the order of the backward pass, whose gradient is not finite."""
     norm_ratios: dict[str, float] | None
     epoch: int
@@ -131,21 +131,21 @@ class MetricsBuffer:
         self._clock = time.monotonic()
         self.capacity = min(cfg.log.updates_between_logs, _MOST_UNREAD_STEPS)
         if cfg.probe.probe_layers is not None:
-            self.capacity = 1  # only an exact count tells which step makes that update
+            self.capacity = 1  # Only an exact count shows which step makes the probed update.
 
     @property
     def is_full(self) -> bool:
         return len(self._unread) >= self.capacity
 
     def restart_clock(self) -> None:
-        """What came before, such as validation, does not count as training time."""
+        """Exclude the time since the last step, such as a validation, from the training time."""
         self._clock = time.monotonic()
 
     def pack(self, sums: Tensor, stats: GradientStats, loss_scale: Tensor | float) -> Tensor:
-        places = torch.arange(len(stats.norms), dtype=torch.float32, device=sums.device)
-        at_fault = torch.where(stats.norms.isfinite(), -1.0, places).max()
+        indices = torch.arange(len(stats.norms), dtype=torch.float32, device=sums.device)
+        nonfinite = torch.where(stats.norms.isfinite(), -1.0, indices).max()
         scale = torch.ones_like(stats.norm) * loss_scale
-        scalars = torch.stack([stats.norm, stats.clip_factor, scale, at_fault])
+        scalars = torch.stack([stats.norm, stats.clip_factor, scale, nonfinite])
         return torch.cat(
             [sums, scalars, *([] if stats.norm_ratios is None else [stats.norm_ratios])]
         )
@@ -154,21 +154,21 @@ class MetricsBuffer:
         self._unread.append(_Unread(packed, batches.epoch, batches.share_after, self._lap(), wall))
 
     def flush(self) -> list[StepMetrics]:
-        """Waits for the device. That wait is shared out among the steps."""
+        """Read the buffered steps from the device. The waiting time is divided among them."""
         unread, self._unread = self._unread, []
         rows = [step.packed.cpu().tolist() for step in unread]
         waited = self._lap() / max(len(unread), 1)
         return [self._unpack(row, step, waited) for row, step in zip(rows, unread, strict=True)]
 
     def _unpack(self, row: list[float], step: _Unread, waited: float) -> StepMetrics:
-        gnorm, clip_factor, loss_scale, at_fault, *ratios = row[len(self._layout) :]
+        gnorm, clip_factor, loss_scale, nonfinite, *ratios = row[len(self._layout) :]
         named = zip(self._names, ratios, strict=False)
         return StepMetrics(
             sums=self._layout.read(row[: len(self._layout)]),
             gnorm=gnorm,
             was_clipped=clip_factor < 1,
             loss_scale=loss_scale,
-            first_at_fault=self._names[round(at_fault)] if at_fault >= 0 else None,
+            first_nonfinite=self._names[round(nonfinite)] if nonfinite >= 0 else None,
             norm_ratios={name: r for name, r in named if name in self._clipped} if ratios else None,
             epoch=step.epoch,
             share_of_epoch=step.share_of_epoch,
@@ -203,7 +203,7 @@ class Meter:
         self.nll += step.sums.nll
         self.tokens += step.sums.tokens
         self.sentences += step.sums.sentences
-        self.target_slots += step.sums.target_slots
+        self.target_slots += step.sums.padded_target_tokens
         self.gnorm += step.gnorm
         self.clipped += step.was_clipped
         self.seconds += step.seconds
@@ -216,7 +216,7 @@ class Meter:
 
 
 class TrainMeters:
-    """Makes the entries for an update, a log interval and an epoch."""
+    """Builds the log entries for an update, a log interval and an epoch."""
 
     def __init__(
         self,
@@ -229,7 +229,7 @@ class TrainMeters:
         self._cfg, self._state, self._backend = cfg, state, backend
         self._flops_per_token, self._scales_loss = model.flops_per_token(), precision.scales_loss
         self._latest: dict[str, Any] = {}
-        """The metrics that are no sums, as of the last update."""
+        """The metrics that are not sums, as of the last update."""
         self.interval, self.epoch = Meter(), Meter()
 
     def report_update(self, reporter: Reporter, step: StepMetrics, lr: float) -> None:

@@ -1,4 +1,4 @@
-"""Gives a Trainer the state of the run that it continues."""
+"""Restores a Trainer's state from the checkpoint of the run that it resumes."""
 
 import logging
 
@@ -22,7 +22,8 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     """Restore everything but the weights, except what the --reset-* flags drop."""
     start, differences = trainer.plan.start, trainer.plan.differences
     state, stored, parts = trainer.state, checkpoint.progress, checkpoint.parts
-    # fairseq has other defaults, and stores no metrics that other settings would make invalid.
+    # A fairseq checkpoint has other defaults, and stores no metrics that changed settings would
+    # invalidate.
     is_same_job = not differences.describe(Effect.LEARNING if checkpoint.run_id else Effect.NONE)
     if not start.fine_tunes:
         state.num_updates, state.steps = stored.num_updates, stored.steps
@@ -33,7 +34,7 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
         state.training_seconds = stored.training_seconds
         if is_same_job:
             trainer.gates.restore(parts.get("gates", {}))
-        if not _validation_still_counts(trainer, checkpoint):
+        if not _stored_validation_is_valid(trainer, checkpoint):
             trainer.gates.forget_validation()
         if not (differences.validation_data or "best_checkpoint_metric" in differences.settings):
             state.best = stored.best
@@ -50,8 +51,8 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
     )
 
 
-def _validation_still_counts(trainer: Trainer, checkpoint: Checkpoint) -> bool:
-    """A stored score is void if its text or scoring differs, or if the job may never renew it."""
+def _stored_validation_is_valid(trainer: Trainer, checkpoint: Checkpoint) -> bool:
+    """A stored score is invalid if its data or scoring changed, or it may not be renewed."""
     options, differences = trainer.cfg.validation, trainer.plan.differences
     before = checkpoint.settings.get("valid_subset", options.valid_subset)
     return (
@@ -64,11 +65,8 @@ def _validation_still_counts(trainer: Trainer, checkpoint: Checkpoint) -> bool:
 
 
 def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    scale, stored, url = (
-        checkpoint.parts.get("loss_scale"),
-        checkpoint.optimizer,
-        trainer.plan.start.url,
-    )
+    scale, stored = checkpoint.parts.get("loss_scale"), checkpoint.optimizer
+    url = trainer.plan.start.url
     if scale and isinstance(trainer.scaler, DynamicLossScaler):
         trainer.scaler.load_state_dict(scale)
         trainer.state.skipped = round(scale.get("skipped", 0))
@@ -79,7 +77,7 @@ def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
         return
     if stored.name != (chosen := trainer.cfg.optim.optimizer):
         raise InputError(
-            f"it was trained with {stored.name}, but --optimizer is {chosen}.",
+            f"this checkpoint was trained with {stored.name}, but --optimizer is {chosen}.",
             "Add --reset-optimizer, or choose a new --save-dir.",
             url,
         )
@@ -118,18 +116,18 @@ def _restart_reordered_epoch(trainer: Trainer) -> None:
         state.position, trainer.meters.epoch = 0, Meter()
 
 
-def is_past_its_end(options: StopOptions, state: Progress) -> bool:
+def is_past_stop_limit(options: StopOptions, state: Progress) -> bool:
     epochs_begun = state.epoch - (state.position == 0)
     return 0 < options.max_update < state.num_updates or 0 < options.max_epoch < epochs_begun
 
 
 def require_same_finished_job(trainer: Trainer, checkpoint: Checkpoint) -> None:
-    """A job with nothing left to train ends well only if the checkpoint is its own result."""
+    """Refuse a job with nothing left to train, unless the checkpoint is this same job's result."""
     state, differences, url = trainer.state, trainer.plan.differences, trainer.plan.start.url
     if not checkpoint.run_id or (state.steps == 0 and state.epoch == 1):
         return
     found = [differences.describe(Effect.LEARNING | Effect.DEVICE_FIT)]
-    if is_past_its_end(trainer.cfg.optim, state):
+    if is_past_stop_limit(trainer.cfg.optim, state):
         # A script that trains in stages runs the earlier ones again when it is requeued.
         if not (differences.training_data or trainer.gates.verdicts()):
             logger.warning("%s was trained beyond this command's end, by another command", url)
@@ -137,15 +135,15 @@ def require_same_finished_job(trainer: Trainer, checkpoint: Checkpoint) -> None:
         found.append("its length")
     if any(found):
         raise InputError(
-            "this job would train nothing, as another has reached its end here. "
+            "this job would train nothing, because a different job has already finished here. "
             f"That one differs in {', '.join(filter(None, found))}.",
-            "Choose another --save-dir, or raise --max-epoch or --max-update to train on.",
+            "Choose another --save-dir, or raise --max-epoch or --max-update to train further.",
             url,
         )
 
 
 def warn_of_learning_rate_jump(trainer: Trainer, checkpoint: Checkpoint) -> bool:
-    """A decay that now ends later is higher at this update. Return whether the run had finished."""
+    """Warn if a longer run raises the decaying learning rate. Return whether the run had ended."""
     state, moved = trainer.state, trainer.plan.differences.settings.affecting(Effect.LENGTH)
     if not (moved and checkpoint.run_id and checkpoint.settings.get("lr_scheduler") in _DECAYING):
         return False

@@ -1,4 +1,4 @@
-"""The counters of a run, and what follows from them: each step's rate, and what is due after it."""
+"""A run's counters, and what they determine: each step's learning rate and what is due next."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ from seqtrain.train.loader import TrainBatches
 
 
 class Score(NamedTuple):
-    """--best-checkpoint-metric on the first subset, where a step was followed by a validation."""
+    """The --best-checkpoint-metric of the first subset, if a validation followed the step."""
 
     value: float | None = None
     is_best: bool = False
@@ -27,28 +27,29 @@ class Score(NamedTuple):
 
 @dataclass
 class TrainState(Progress):
-    """The host learns only at the next flush whether a step was an update, or an overflow.
+    """The counters of a running job.
 
-    Until then it is `unconfirmed`, and `num_updates` leaves it out.
+    The host learns only at the next flush whether a step updated the weights or overflowed. Until
+    then the step is `unconfirmed`, and `num_updates` leaves it out.
     """
 
     run_id: str = ""
     first_score: float | None = None
-    """Of the untouched model, under --validate-at-start."""
+    """The score of the model before training, under --validate-at-start."""
     unconfirmed: int = 0
     skipped: int = 0
-    """Confirmed steps that overflowed."""
+    """The number of confirmed steps that overflowed."""
     optimizer_steps: int = 0
-    """Confirmed updates since the optimiser's state was new."""
+    """The number of confirmed updates since the optimiser's state was initialised."""
     started: float = field(default_factory=time.monotonic)
 
     @property
     def expected_updates(self) -> int:
-        """Too high after an overflow, but never too low."""
+        """The update count if no unconfirmed step overflowed. It is never too low."""
         return self.num_updates + self.unconfirmed
 
     def wall(self) -> float:
-        """Seconds since the run began, over all of its starts."""
+        """Return the seconds since the run began, including the time before each resume."""
         return self.training_seconds + time.monotonic() - self.started
 
     def advance(self, batches: TrainBatches) -> None:
@@ -71,7 +72,7 @@ class TrainState(Progress):
             self.optimizer_steps += 1
 
     def record_score(self, score: float, *, maximize: bool) -> Score:
-        """A tie counts as the best so far, and a NaN never does."""
+        """Record a validation score. A tie counts as the best so far, and a NaN never does."""
         sign = 1 if maximize else -1
         gain = sign * (score - (-sign * math.inf if self.best is None else self.best))
         self.validations_without_gain = 0 if gain > 0 else self.validations_without_gain + 1
@@ -80,67 +81,67 @@ class TrainState(Progress):
         return Score(score, is_best=gain >= 0)
 
     def progress(self) -> Progress:
-        """What a checkpoint keeps."""
-        stored = {each.name: getattr(self, each.name) for each in dataclasses.fields(Progress)}
+        """Return the counters that a checkpoint stores."""
+        stored = {item.name: getattr(self, item.name) for item in dataclasses.fields(Progress)}
         return Progress(**{**stored, "training_seconds": self.wall()})
 
 
 class StepSchedule:
     """Gives the device each step's learning rate and number, as a tensor.
 
-    Both depend on how many steps were skipped, which in fp16 only the device knows yet. So the
-    host sends the rate for every count that is possible, and the device picks.
+    Both depend on how many steps were skipped, which in fp16 only the device knows so far. So the
+    host sends the learning rate for every possible count, and the device picks one.
     """
 
     def __init__(
         self, scheduler: Scheduler, scaler: LossScaler, most_unconfirmed: int, device: torch.device
     ) -> None:
         self._scheduler, self._device = scheduler, device
-        # The CPU keeps all of a rate's digits. Accelerators are slow at 64 bits, or lack them.
+        # The CPU keeps the learning rate in fp64. Accelerators are slow at fp64, or lack it.
         self._dtype = torch.float64 if device.type == "cpu" else torch.float32
         self._scaler = scaler if isinstance(scaler, DynamicLossScaler) else None
-        self._num_rates = most_unconfirmed + 1 if self._scaler else 1
+        self._num_lrs = most_unconfirmed + 1 if self._scaler else 1
 
     def for_next_step(self, state: TrainState, share_of_epoch: float) -> Tensor:
-        """Made on the host, and sent without waiting."""
+        """Build the schedule tensor on the host, and send it without waiting for the device."""
         number = state.optimizer_steps + state.unconfirmed + 1
-        rates = [
+        lrs = [
             self._scheduler.learning_rate(
                 max(0, state.expected_updates - skips), state.epoch, share_of_epoch
             )
-            for skips in range(min(state.unconfirmed + 1, self._num_rates))
+            for skips in range(min(state.unconfirmed + 1, self._num_lrs))
         ]
-        rates += [0.0] * (self._num_rates - len(rates))  # never picked; they keep the shape fixed
-        schedule = torch.tensor([number, state.skipped, *rates], dtype=self._dtype)
+        lrs += [0.0] * (self._num_lrs - len(lrs))  # These are never picked, but fix the shape.
+        schedule = torch.tensor([number, state.skipped, *lrs], dtype=self._dtype)
         return schedule.to(self._device, non_blocking=True)
 
     def pick(self, schedule: Tensor) -> tuple[Tensor, Tensor]:
-        """On the device: the rate and the number, from what `for_next_step` gave."""
+        """Pick the learning rate and the step's number from the schedule, on the device."""
         if self._scaler is None:
             return schedule[2], schedule[0]
-        number, known_skips, rates = schedule[0], schedule[1], schedule[2:]
+        number, known_skips, lrs = schedule[0], schedule[1], schedule[2:]
         unknown_skips = self._scaler.skipped - known_skips
-        choices = torch.arange(len(rates), dtype=torch.float32, device=rates.device)
-        return (rates * (choices == unknown_skips).float()).sum(), number - unknown_skips
+        choices = torch.arange(len(lrs), dtype=torch.float32, device=lrs.device)
+        return (lrs * (choices == unknown_skips).float()).sum(), number - unknown_skips
 
 
 class Due(NamedTuple):
-    """What is to happen after a step."""
+    """The actions that are due after a step."""
 
     log: bool
     validate: bool
     save: bool
     is_precaution: bool
-    """A signal or the clock asks for the save."""
+    """Whether a signal or --save-interval-minutes asks for the save."""
     stop: str | None
-    """Why training ends here, if it does."""
+    """The reason that training ends here, if it does."""
     pause: str | None
-    """The same for --stop-at-update, which saves but does not validate."""
+    """The reason to pause, for --stop-at-update, which saves but does not validate."""
     signal: int
 
 
 class _Requests(NamedTuple):
-    """Clocks and signals differ between workers, so any one of them decides for all."""
+    """Clocks and signals differ between workers, so a request by any worker applies to all."""
 
     signal: int = 0
     is_out_of_time: bool = False
@@ -148,7 +149,7 @@ class _Requests(NamedTuple):
 
 
 class Triggers:
-    """Decides what is due, alike on every worker."""
+    """Decides what is due after each step. Every worker gets the same answer."""
 
     def __init__(
         self, cfg: TrainConfig, state: TrainState, scheduler: Scheduler, group: ProcessGroup
@@ -157,7 +158,7 @@ class Triggers:
         self._last_save = time.monotonic()
 
     def due(self, batches: TrainBatches, flush: Callable[[], None], *, must_flush: bool) -> Due:
-        """Before anything is due, `flush` confirms the steps so far: the count may be too high."""
+        """Return what is due. If anything is, `flush` first, as the count may be too high."""
         requests, confirmed_before = self._poll(), self._state.num_updates
         due = self._due(batches, requests, confirmed_before)
         if any(due) or batches.ends_epoch or must_flush:
@@ -179,16 +180,16 @@ class Triggers:
         if is_out_of_time:
             return f"--stop-time-hours {options.stop_time_hours:g} is reached"
         if state.position == 0 and updates >= options.warmup:
-            rate = self._scheduler.learning_rate(
-                updates, max(1, state.epoch - 1), float(updates > 0)
-            )
-            if rate <= options.stopping_rate:
-                return f"the learning rate, {rate:g}, is down to {options.stopping_rate:g}"
+            lr = self._scheduler.learning_rate(updates, max(1, state.epoch - 1), float(updates > 0))
+            if lr <= options.stopping_lr:
+                return f"the learning rate, {lr:g}, is down to {options.stopping_lr:g}"
         return None
 
     def reason_finished_before(self) -> str | None:
-        """Why an earlier start has left this one nothing to do."""
-        return self.reason_to_stop(is_out_of_time=self._is_late(self._state.training_seconds))
+        """Return the reason that the job had finished before this start, if it had."""
+        return self.reason_to_stop(
+            is_out_of_time=self._exceeds_time_limit(self._state.training_seconds)
+        )
 
     def reason_to_pause(self) -> str | None:
         update = self._cfg.probe.stop_at_update
@@ -196,17 +197,17 @@ class Triggers:
             return None
         return f"--stop-at-update {update} is reached"
 
-    def _is_late(self, seconds: float) -> bool:
+    def _exceeds_time_limit(self, seconds: float) -> bool:
         return 0 < self._cfg.optim.stop_time_hours * 3600 < seconds
 
     def _poll(self) -> _Requests:
         age = time.monotonic() - self._last_save
-        own = _Requests(
+        local = _Requests(
             signal=self._group.received_signal(),
-            is_out_of_time=self._is_late(self._state.wall()),
+            is_out_of_time=self._exceeds_time_limit(self._state.wall()),
             save_is_old=0 < self._cfg.checkpoint.save_interval_minutes * 60 < age,
         )
-        agreed = self._group.poll(own if any(own) else None)
+        agreed = self._group.poll(local if any(local) else None)
         return _Requests(*map(max, zip(*agreed, strict=True)))
 
     def _due(self, batches: TrainBatches, requests: _Requests, confirmed_before: int) -> Due:
@@ -230,7 +231,7 @@ class Triggers:
             or every_epoch(validation.validate_interval)
             or every_update(validation.validate_interval_updates)
         )
-        # A signal or the clock asks for a save only: a validation would change the run's course.
+        # A signal or the clock asks only for a save. A validation would change the run's course.
         is_precaution = bool(requests.save_is_old or requests.signal)
         return Due(
             log=has_updated and self._cfg.log.line_is_due(updates, batches.step),

@@ -1,6 +1,7 @@
-"""The Trainer: `fit` is the loop, and `train_step` one update.
+"""The Trainer. `fit` is the training loop, and `train_step` is one update.
 
-It is the same on every device and for any number of workers. The backend holds the differences.
+The code is the same on every device and for any number of workers. The backend holds the
+differences.
 """
 
 import logging
@@ -68,7 +69,7 @@ class Trainer:
             # The adapters learn to correct the rounded weights, so checkpoints hold those.
             model.cast_frozen(self.precision.dtype)
 
-        # The fp32 masters and gradients, and the sums of the metrics, which travel with them.
+        # These are the fp32 masters and gradients, and the metric sums that are reduced with them.
         with self._may_wait():
             self.params = backend.prepare(model, self.precision, len(self.layout))
         self.clipper = Clipper(cfg.optim, self.params)
@@ -95,7 +96,7 @@ class Trainer:
         self.gates = Gates(cfg.gates)
         self.reporter: Reporter = self.gates
         """Metrics reach the gates, such as --target-bleu, on every worker. Rank 0 adds its logs."""
-        # A replay would neither call the probe's hooks nor talk to other workers.
+        # A replay would neither call the probe's hooks nor communicate with other workers.
         probes = cfg.probe.probe_layers is not None
         self._forward_backward, self._update = self.forward_backward, self.update
         if not (probes or self.params.exchanges_in_backward):
@@ -103,14 +104,14 @@ class Trainer:
         if not (probes or self.params.exchanges_in_update):
             self._update = backend.capture(self.update)
 
-    # One update. All that changes from step to step reaches `forward_backward` and `update` as
-    # tensors, and neither reads the device. So each can be captured or compiled once, and replayed.
+    # One update. Everything that changes between steps reaches `forward_backward` and `update` as
+    # tensors, and neither reads from the device. So each can be captured once and replayed.
 
     def train_step(self, batches: TrainBatches) -> Tensor:
-        """Accumulate the gradients of --update-freq batches, and update. Returns the metrics."""
+        """Accumulate the gradients of --update-freq batches, update, and return the metrics."""
         key = self._random_key()
         for micro_batch in self.splitter.micro_batches(batches.rounds):
-            with self.splitter.catching_out_of_memory(micro_batch):  # the loop then starts over
+            with self.splitter.catching_out_of_memory(micro_batch):  # This restarts the loop.
                 batch = self._transfer(micro_batch)
                 if micro_batch.is_last and self.params.exchanges_in_backward:
                     self.forward_backward(batch, key, is_last=True)
@@ -135,7 +136,7 @@ class Trainer:
             with record_function(BACKWARD):
                 params.backward(self.scaler.scaled(loss), is_last=is_last)
 
-        self.params.share_rows(add, batch)  # on a CPU, two threads may each take half
+        self.params.share_rows(add, batch)  # On a CPU, two threads may each take half of the rows.
 
     def update(self, schedule: Tensor, key: Tensor) -> Tensor:
         """Divide the summed gradients once, clip them, and step."""
@@ -150,7 +151,7 @@ class Trainer:
         return metrics
 
     def gradient_factor(self) -> Tensor:
-        """Undoes the loss scale, and divides by the tokens (or sentences) of all workers."""
+        """Return the factor that undoes the loss scale and divides by the update's sample size."""
         return 1 / (self.layout.sample_size(self.params.sums) * self.scaler.scale)
 
     # The loop
@@ -161,7 +162,7 @@ class Trainer:
             return
         self.callbacks.on_train_start(self)
         if self.cfg.validation.validate_at_start and self.state.steps == 0:
-            self._validate_untouched_model()
+            self._validate_initial_model()
         with self.params.training(), closing(self._batches()) as all_batches:
             for index, batches in enumerate(all_batches):
                 with self._may_wait(compiles=index == 0):
@@ -174,7 +175,7 @@ class Trainer:
                 score, stop_reason = Score(), due.stop
                 if due.validate:
                     score = self.validate(batches.epoch, ends_epoch=batches.ends_epoch)
-                    stop_reason = due.stop or self.triggers.reason_to_stop()  # as by --patience
+                    stop_reason = due.stop or self.triggers.reason_to_stop()  # e.g. --patience
                 is_final = stop_reason is not None
                 if batches.ends_epoch or is_final:
                     self.meters.report_epoch(self.reporter, is_complete=batches.ends_epoch)
@@ -182,7 +183,8 @@ class Trainer:
                 # A best score is saved when it is found, or checkpoint_best.pt would never hold it.
                 save = due.save or score.is_best or is_final
                 save = self.divergence.allows_save(score, wanted=save, is_final=is_final)
-                if due.pause:  # --stop-at-update saves and stops, but changes nothing above
+                # --stop-at-update saves and stops, but does not affect the steps above.
+                if due.pause:
                     save, stop_reason = True, stop_reason or due.pause
                 if save:
                     self.save(self._save_reason(batches, due, score))
@@ -225,7 +227,7 @@ class Trainer:
         self.reporter.report(SaveEntry())
         self.reporter.flush()
         if self.directory is not None:
-            self.directory.wait()  # so that only one copy is in memory
+            self.directory.wait()  # This keeps only one copy of the weights in memory.
         with self._may_wait():
             checkpoint = self._snapshot()
         if self.directory is not None:
@@ -235,7 +237,7 @@ class Trainer:
 
     @property
     def has_portable_randomness(self) -> bool:
-        """False where a GPU's fused attention draws its own dropout."""
+        """False if a GPU's fused attention draws its own dropout masks."""
         return self.backend.ops.portable_attention_dropout or not self.cfg.model.attention_dropout
 
     # Helpers
@@ -275,15 +277,15 @@ class Trainer:
             logger.info("nothing was trained, as this job had finished already: %s", reason)
             return True
         if reason := self.triggers.reason_to_pause():
-            if self.state.num_updates == 0:  # `check` takes the initial weights this way
+            if self.state.num_updates == 0:  # `check` gets the initial weights this way.
                 self.save(SaveReason(self.state.epoch, 0, end_of_epoch=False))
             logger.info("nothing was trained: %s", reason)
         return reason is not None
 
-    def _validate_untouched_model(self) -> None:
-        """It is the best checkpoint until training beats it."""
+    def _validate_initial_model(self) -> None:
+        """Validate before training. This model is the best checkpoint until training beats it."""
         state = self.state
-        if state.best is not None:  # a resumed run has done this
+        if state.best is not None:  # A resumed run has already done this.
             return
         score = self.validate(state.epoch, ends_epoch=False)
         state.first_score = score.value
@@ -291,7 +293,7 @@ class Trainer:
             self.save(SaveReason(state.epoch, 0, False, score.value, is_best=True))
 
     def _batches(self) -> Generator[TrainBatches, None, None]:
-        """From where the state says, epoch after epoch."""
+        """Yield each update's batches, from the state's position on, epoch after epoch."""
         while True:
             shapes = self.loader.new_shapes(self.state.epoch)
             with self._may_wait(compiles=True):
@@ -300,7 +302,7 @@ class Trainer:
             yield from self.loader.rest_of_epoch(self.state.epoch, self.state.position)
 
     def _warm_up(self, shapes: Sequence[Shape]) -> None:
-        """Run these shapes on padding, so that they compile, or exhaust memory, at the start."""
+        """Run padding of these shapes, so that they compile, or run out of memory, at the start."""
         for shape in shapes:
             key = self._random_key()
             padding = [filler(shape, self.model.vocabulary)] * len(self.backend.ranks)
@@ -312,7 +314,7 @@ class Trainer:
         self.backend.mark_step()
 
     def _may_wait(self, *, compiles: bool = False) -> AbstractContextManager[None]:
-        """For --collective-timeout. XLA compiles in one long call, which would pass for a wait."""
+        """Apply --collective-timeout, except while XLA compiles, which looks like a hang."""
         return nullcontext() if compiles and self.backend.traces else self.backend.group.may_wait()
 
     def _transfer(self, micro_batch: MicroBatch) -> Batch:
@@ -320,19 +322,19 @@ class Trainer:
             return self.backend.transfer(micro_batch.batches)
 
     def _random_key(self) -> Tensor:
-        """What this step's dropout and stochastic rounding draw from."""
+        """Return the key for this step's dropout and stochastic rounding."""
         key, group = step_key(self.cfg.job.seed, self.state.steps), self.backend.group
-        if not self.has_portable_randomness:  # no checkpoint holds torch's generator
+        if not self.has_portable_randomness:  # Checkpoints do not store torch's generator.
             torch.manual_seed(int(key) * group.size + group.rank)
         return key.to(self.backend.device, non_blocking=True)
 
     def _count_step(self, batches: TrainBatches, metrics: Tensor) -> Due:
-        """Move the state on by one step, and say what that makes due."""
+        """Advance the state by one step, and return what is due."""
         self.buffer.add(metrics, batches, self.state.wall())
         self.state.advance(batches)
         self.reporter.report(StepEntry(batches.epoch, batches.step, batches.steps_in_epoch))
         if self.directory is not None:
-            self.directory.raise_failure()  # of a save in the background
+            self.directory.raise_failure()  # A background save may have failed.
         return self.triggers.due(batches, self.flush_metrics, must_flush=self.buffer.is_full)
 
     def _save_reason(self, batches: TrainBatches, due: Due, score: Score) -> SaveReason:

@@ -1,4 +1,4 @@
-"""The loss on held-out pairs, in training and in the `validate` command.
+"""Computes the validation loss, during training and for the `validate` command.
 
 Workers share the batches, and each pair counts once.
 """
@@ -21,7 +21,12 @@ from seqtrain.config.metrics import SCORES, VALIDATION_METRICS, as_logged
 from seqtrain.config.model import PositionLimits
 from seqtrain.config.optim import CriterionOptions
 from seqtrain.config.plugins import load_user_dir
-from seqtrain.config.train import TrainConfig, ValidateSettings, metrics_by_flag, unmeasured
+from seqtrain.config.train import (
+    TrainConfig,
+    ValidateSettings,
+    metrics_by_flag,
+    unknown_metric_error,
+)
 from seqtrain.data.batch import Batch
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.directory import DataDirectory
@@ -44,7 +49,7 @@ _DEFAULT_MAX_TOKENS = 4096
 
 
 class ValidationSet:
-    """One subset in one direction, in batches."""
+    """The batches of one subset in one direction."""
 
     def __init__(
         self,
@@ -57,7 +62,7 @@ class ValidationSet:
         criterion: Criterion,
         like: "ValidationSet | None" = None,
     ) -> None:
-        """`like` is another direction of the subset, whose shapes and compiled steps it shares."""
+        """`like` is another direction of the subset. Its shapes and compiled steps are reused."""
         if dataset.target is None:
             raise InputError(f"{dataset.name} has no target side, so it has no loss.")
         self.dataset, self._backend, self._criterion = dataset, backend, criterion
@@ -100,7 +105,7 @@ class ValidationSet:
             found = [self._sums(model, batches) for step in steps for batches in step.batches]
         total = sum((sums.cpu() for sums in found), start=torch.zeros(len(self._layout)))
         shares = backend.group.gather(total.tolist())
-        if len(backend.ranks) > 1:  # a program that drives many devices has summed over all
+        if len(backend.ranks) > 1:  # A program that drives several devices has summed over all.
             shares = shares[:1]
         sums = self._layout.read([sum(column) for column in zip(*shares, strict=True)])
         samples = sums.sentences if self._criterion.options.sentence_avg else sums.tokens
@@ -130,7 +135,7 @@ class ValidationSet:
     def _step_of(self, model: Transformer) -> Callable[[Batch], Tensor]:
         if model not in self._steps:
             step = partial(self._batch_sums, model)
-            # Elsewhere the batches have too many shapes, and each comes too seldom.
+            # Eager batches have too many shapes to be worth capturing.
             self._steps[model] = self._backend.capture(step) if self._backend.traces else step
         return self._steps[model]
 
@@ -146,7 +151,7 @@ class ValidationSet:
 def _by_subset(
     datasets: Iterable[Dataset], build: Callable[..., ValidationSet]
 ) -> list[list[ValidationSet]]:
-    """For each subset, its directions."""
+    """Return, for each subset, one ValidationSet per direction."""
     subsets = []
     for _, directions in groupby(datasets, lambda dataset: id(dataset.drawn_from or dataset)):
         sets: list[ValidationSet] = []
@@ -156,24 +161,24 @@ def _by_subset(
     return subsets
 
 
-def _with_their_mean(
+def _with_mean_over_directions(
     sets: Sequence[ValidationSet], entries: list[ValidEntry], *, pooled: bool, by_sentence: bool
 ) -> list[ValidEntry]:
-    """The mean of a subset's directions goes first, under the subset's name.
+    """Prepend the mean over a subset's directions, under the subset's name.
 
-    Each direction counts alike. `pooled` gives fairseq's losses instead, those of all pairs.
+    Each direction has the same weight. With `pooled`, the losses are over all pairs, as in fairseq.
     """
     if (whole := sets[0].dataset.drawn_from) is None:
         return entries
-    alike = [1] * len(entries)
-    tokens = [entry.ntokens for entry in entries] if pooled else alike
+    equal_weights = [1] * len(entries)
+    tokens = [entry.ntokens for entry in entries] if pooled else equal_weights
     samples = [entry.nsentences for entry in entries] if pooled and by_sentence else tokens
 
     def mean(values: Iterable[float], weights: list[int]) -> float:
         return sum(map(mul, values, weights)) / sum(weights)
 
-    def means_by_name(each: list[dict[str, float]], weights: list[int]) -> dict[str, float]:
-        return {name: mean((values[name] for values in each), weights) for name in each[0]}
+    def means_by_name(dicts: list[dict[str, float]], weights: list[int]) -> dict[str, float]:
+        return {name: mean((values[name] for values in dicts), weights) for name in dicts[0]}
 
     overall = replace(
         entries[0],
@@ -181,7 +186,7 @@ def _with_their_mean(
         loss=mean((entry.loss for entry in entries), samples),
         nll_loss=mean((entry.nll_loss for entry in entries), tokens),
         extra=means_by_name([entry.extra or {} for entry in entries], tokens) or None,
-        scores=means_by_name([entry.scores for entry in entries], alike),
+        scores=means_by_name([entry.scores for entry in entries], equal_weights),
         ntokens=sum(entry.ntokens for entry in entries),
         nsentences=sum(entry.nsentences for entry in entries),
         batches=sum(entry.batches for entry in entries),
@@ -191,7 +196,7 @@ def _with_their_mean(
 
 
 class Validator:
-    """All that training measures at a validation: each subset's loss, and its scores if asked."""
+    """Runs a validation during training: each subset's loss, and its BLEU scores if requested."""
 
     def __init__(
         self, cfg: TrainConfig, task: Task, backend: Backend, criterion: Criterion
@@ -199,15 +204,15 @@ class Validator:
         options = cfg.validation
         self._backend, self._sizes, self._saving = backend, cfg.valid_batch, cfg.checkpoint
         needed = metrics_by_flag(cfg.checkpoint, cfg.gates)
-        own_sums = [logged_name(name) for name in averaged(criterion.sums)]
+        criterion_sums = [logged_name(name) for name in averaged(criterion.sums)]
         for flag, metric in needed:
-            if metric not in (choices := [*VALIDATION_METRICS, *own_sums]):
-                raise unmeasured(flag, metric, choices)
+            if metric not in (choices := [*VALIDATION_METRICS, *criterion_sums]):
+                raise unknown_metric_error(flag, metric, choices)
         self._pooled, self._by_sentence = cfg.data.as_fairseq, cfg.criterion.sentence_avg
         datasets = [] if options.disable_validation else task.validation_sets()
         self._bleu = {}
         if options.eval_bleu:
-            from seqtrain.decode.eval_bleu import BleuValidator  # sacreBLEU takes time and memory
+            from seqtrain.decode.eval_bleu import BleuValidator  # sacreBLEU is slow to import.
 
             scores = [name for _, name in needed if name in SCORES]
             for direction in dict.fromkeys(dataset.direction for dataset in datasets):
@@ -227,11 +232,11 @@ class Validator:
         self._subsets = _by_subset(datasets, build)
 
     def run(self, model: Transformer, epoch: int, state: TrainState, reporter: Reporter) -> Score:
-        """Report every subset. The first one's score goes into the `state`."""
+        """Measure and report every subset, and record the first one's score in `state`."""
         metric, score = self._saving.best_checkpoint_metric, Score()
         for sets in self._subsets:
-            entries = [self._measure(each, model, epoch, state.num_updates) for each in sets]
-            entries = _with_their_mean(
+            entries = [self._measure(subset, model, epoch, state.num_updates) for subset in sets]
+            entries = _with_mean_over_directions(
                 sets, entries, pooled=self._pooled, by_sentence=self._by_sentence
             )
             if sets is self._subsets[0]:
@@ -256,7 +261,7 @@ class Validator:
 
 
 def validate(settings: ValidateSettings) -> None:
-    """The `validate` command."""
+    """Run the `validate` command."""
     load_user_dir(settings.user_dir)
     directory = DataDirectory(settings)
     loaded = load_model(
@@ -273,7 +278,7 @@ def validate(settings: ValidateSettings) -> None:
     limits = model.options.lowered(settings.max_source_positions, settings.max_target_positions)
     data = ModelInput(directory, loaded.vocabulary, limits.max_source_positions)
     sizes = settings.validation_batches(settings.group(BatchOptions))
-    if not sizes.sizes_batches:
+    if not sizes.has_size_limit:
         sizes = replace(sizes, max_tokens=_DEFAULT_MAX_TOKENS)
     build = partial(
         ValidationSet,
@@ -289,8 +294,8 @@ def validate(settings: ValidateSettings) -> None:
     epoch = max(1, progress.epoch - (progress.position == 0))
     with closing(open_validation_reporters(settings)) as reporter:
         for sets in subsets:
-            entries = [each.measure(model, epoch, progress.num_updates) for each in sets]
-            for entry in _with_their_mean(
+            entries = [subset.measure(model, epoch, progress.num_updates) for subset in sets]
+            for entry in _with_mean_over_directions(
                 sets,
                 entries,
                 pooled=settings.as_fairseq,

@@ -57,9 +57,9 @@ def test_the_mean_of_the_chosen_and_the_rest_of_the_first(run, tmp_path, monkeyp
         ("checkpoint2.pt typo.pt", "typo.pt: cannot be read"),
         (
             "checkpoint2.pt wide.pt",
-            "wide.pt: it differs from checkpoint2.pt in decoder.layers.0.fc1",
+            "wide.pt: this checkpoint differs from checkpoint2.pt in decoder.layers.0.fc1",
         ),
-        ("checkpoint2.pt words.pt", "words.pt: it has other dictionaries"),
+        ("checkpoint2.pt words.pt", "words.pt: this checkpoint has other dictionaries"),
         ("checkpoint2.pt heads.pt", "in --decoder-attention-heads 2 -> 1"),
         ("checkpoint2.pt gelu.pt", "in --activation-fn relu -> gelu"),
         ("checkpoint2.pt reverse.pt", "another direction"),

@@ -13,7 +13,7 @@ from seqtrain.checkpoint.files import load_checkpoint, write_checkpoint
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.errors import InputError, RunError
 from seqtrain.io.archive import DamagedCheckpoint
-from seqtrain.model.state import TABLES
+from seqtrain.model.state import ALL_EMBEDDINGS
 from tests.checkpoint.tiny import assert_same, assert_same_tensors, tiny_checkpoint
 
 
@@ -42,7 +42,7 @@ def test_a_tied_table_is_stored_once_and_a_view_without_its_buffer(tmp_path):
     checkpoint.model["decoder.layers.0.fc1.bias"] = buffer[:6]
     write_checkpoint(checkpoint, tmp_path / "model.pt")
     weights = torch.load(tmp_path / "model.pt", weights_only=True)["model"]
-    assert len({weights[name].data_ptr() for name in TABLES}) == 1
+    assert len({weights[name].data_ptr() for name in ALL_EMBEDDINGS}) == 1
     assert (tmp_path / "model.pt").stat().st_size < buffer.nbytes
 
 

@@ -65,7 +65,7 @@ def test_a_file_says_what_the_flags_say(tmp_path, encoding, newline):
         ("max-update = 2", "set a second time"),
         ("mu = 2", "set a second time"),
         ("[model]", "is a table"),
-        ('config = "other.toml"', "cannot stand in"),
+        ('config = "other.toml"', "cannot be set in"),
     ],
 )
 def test_a_mistake_is_named_with_its_line(tmp_path, line, message):

@@ -97,7 +97,7 @@ def test_rows_split_and_join_again():
 
 def test_sources_alone_pad_up_to_a_size_and_never_down():
     assert source_side([[5, 2], [2]], 1).tokens.tolist() == [[5, 2], [1, 2]]
-    side = source_side([[5, 2]], 1, rows=2, length=3, left_pad=False)
-    assert side.tokens.tolist() == [[5, 2, 1], [1, 1, 1]]
+    side = source_side([[5, 2]], 1, length=3, left_pad=False)
+    assert side.tokens.tolist() == [[5, 2, 1]]
     with pytest.raises(ValueError, match="do not fit"):
         source_side([[5, 2]], 1, length=1)

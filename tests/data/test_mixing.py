@@ -197,7 +197,7 @@ def test_what_cannot_be_mixed_is_refused(flags, message):
         ("--sampling-weights-from-file w --sampling-method uniform", "exclude each other"),
         ("""--sampling-weights '{"en-de": 1}'""", "weight of en-fr is missing"),
         ("""--sampling-weights '{"en-de": "1"}'""", "weight of en-de is '1'"),
-        ("--sampling-weights-from-file real.en", "real.en: this is no JSON object"),
+        ("--sampling-weights-from-file real.en", "real.en: this is not a JSON object"),
         ("--langs en,de", "--lang-pairs has fr, which the list of languages lacks"),
     ],
 )

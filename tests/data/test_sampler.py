@@ -101,7 +101,7 @@ def test_sources_pad_left_and_targets_right_unless_told_otherwise():
 def test_the_description_gives_pairs_batches_shapes_and_fill():
     made = sampler(dataset_of([(4, 6)] * 3), input_shapes=[[2, 8]])
     assert made.describe() == (
-        "train: 3 pairs in 2 bucketed batches of 2x8, 56.2% of target slots filled"
+        "train: 3 pairs in 2 bucketed batches of 2x8, 56.2% of the padded target tokens are real"
     )
 
 

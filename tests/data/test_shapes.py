@@ -36,7 +36,9 @@ def test_each_batch_gets_the_smallest_of_the_shapes_that_hold_it(sizes, count):
     assert len(shapes) <= count
     for size, index in zip(sizes, smallest_holding(shapes, np.array(sizes)), strict=True):
         holding = [shape for shape in shapes if (np.array(size) <= shape).all()]
-        assert shapes[index] in holding and shapes[index].slots == min(s.slots for s in holding)
+        assert shapes[index] in holding and shapes[index].padded_tokens == min(
+            s.padded_tokens for s in holding
+        )
 
 
 def test_one_very_long_batch_does_not_get_a_huge_shape():

@@ -85,7 +85,10 @@ def test_any_tokens_and_numbers_come_back(load, vectors, header):
     ("content", "warning"),
     [
         (b"2000000 4\n" + GLOVE, "promises 2000000 vectors, but it ends after 2"),
-        (GLOVE + b"dog 66 1 2 3 4\n", "line 3: it ends in 5 numbers, not 4, so its token is taken"),
+        (
+            GLOVE + b"dog 66 1 2 3 4\n",
+            "line 3: the line ends in 5 numbers, not 4, so its token is taken",
+        ),
     ],
 )
 def test_what_may_be_a_mistake_loads_with_a_warning(load, content, warning, caplog):
@@ -110,7 +113,7 @@ BINARY = b"2 4\nthe " + struct.pack("4f", *THE) + b"\ncat " + struct.pack("4f", 
         (b"the 1 2 3 4 5\n", 1, "have 5 numbers, but the model's embeddings have 4"),
         (b"2 300\n" + GLOVE, 1, "have 300 numbers"),
         (GLOVE.replace(b".", b","), 1, "neither a header nor a vector"),
-        (b"der 1 2 3 4\n", None, "none of its tokens"),
+        (b"der 1 2 3 4\n", None, "none of this file's tokens"),
         (b"\n", None, "holds no vectors"),
         (BINARY, None, "binary word2vec"),
         (gzip.compress(BINARY), None, "binary word2vec"),
@@ -180,7 +183,10 @@ def test_a_recipe_does_not_tie_the_targets_table_to_a_frozen_source_table(data, 
     ("flags", "message"),
     [
         ("--encoder-embed-path absent.vec", "absent.vec"),
-        ("--encoder-embed-path a --decoder-embed-path b --share-all-embeddings", "one table"),
+        (
+            "--encoder-embed-path a --decoder-embed-path b --share-all-embeddings",
+            "one embedding matrix",
+        ),
         ("--freeze *", "nothing to train"),
         ("--sparse-embed-side encoder", "needs --sparse-embed-grad"),
     ],

@@ -98,4 +98,4 @@ def test_the_references_of_a_subset_that_was_replaced_are_not_used(work):
     assert "is not the text of valid.en-de.de" in seqtrain(*words).out
 
     work.write("old/references.valid.en-de.de.json", '{"version": 1, "refer')
-    assert "Preprocess the text anew" in seqtrain(*words, status=2).err
+    assert "Preprocess the text again" in seqtrain(*words, status=2).err

@@ -227,7 +227,7 @@ def test_a_batch_in_parts_on_two_threads_is_still_one_batch(model, monkeypatch, 
         return zip(*decoder.decode_batches([SOURCES]), strict=True)
 
     _, whole = decoded()
-    monkeypatch.setattr("seqtrain.decode.generator._SENTENCES_A_THREAD", 5)
+    monkeypatch.setattr("seqtrain.decode.generator._SENTENCES_PER_THREAD", 5)
     with threads(2):
         sources, in_parts = decoded()
     assert list(sources) == SOURCES

@@ -33,7 +33,9 @@ LONGEST = 70
 def test_ids_logits_and_greedy_text_here_and_after_an_export(name, tmp_path):
     ours = Ours(name)
     if languages := ours.vocabulary.languages:
-        ours = Ours(name, *(languages.directions or [map(languages.own_name, ("en", "de"))])[0])
+        ours = Ours(
+            name, *(languages.directions or [map(languages.model_name_for, ("en", "de"))])[0]
+        )
     batch = ours.batch(SOURCE, TARGET)
     logits, text = ours.logits(batch), ours.greedy([SOURCE], LONGEST)
     assert len(set(text[0].split())) > 3

@@ -110,7 +110,7 @@ def test_it_computes_what_torchs_own_layers_do(ops, pre_norm, activation):
     torch.testing.assert_close(model.logits(model(batch))[0], logits, atol=1e-4, rtol=1e-4)
 
 
-TABLES = [
+ALL_EMBEDDINGS = [
     f"{table}.weight"
     for table in ("encoder.embed_tokens", "decoder.embed_tokens", "decoder.output_projection")
 ]
@@ -118,7 +118,10 @@ TABLES = [
 
 @pytest.mark.parametrize(
     ("option", "tied"),
-    [("share_all_embeddings", TABLES), ("share_decoder_input_output_embed", TABLES[1:])],
+    [
+        ("share_all_embeddings", ALL_EMBEDDINGS),
+        ("share_decoder_input_output_embed", ALL_EMBEDDINGS[1:]),
+    ],
 )
 def test_a_shared_embedding_matrix_is_one_tensor_and_gets_every_gradient(ops, option, tied):
     shared, apart, batches = (
@@ -126,7 +129,7 @@ def test_a_shared_embedding_matrix_is_one_tensor_and_gets_every_gradient(ops, op
         trainable_model(),
         packed(random_pairs()),
     )
-    assert len({shared.get_parameter(name) for name in TABLES}) == 4 - len(tied)
+    assert len({shared.get_parameter(name) for name in ALL_EMBEDDINGS}) == 4 - len(tied)
     load_state(apart, checkpoint_state(shared), "shared")
     (loss, gradients), (expected, parts) = (
         loss_and_gradients(model, batches, ops) for model in (shared, apart)

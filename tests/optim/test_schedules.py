@@ -39,7 +39,7 @@ def test_the_learning_rate_follows_its_schedule(data, tmp_path, flags):
         ("tri_stage --phase-ratio 0.5,0.5,0 --hold-steps 3", "and --hold-steps exclude"),
         ("tri_stage --hold-steps 3 --warmup-updates 2", "tri_stage has --warmup-steps"),
         ("triangular --max-lr 0.001", "--max-lr above --lr"),
-        ("cosine --max-lr 1 --max-update 9", "give the highest rate as --lr"),
+        ("cosine --max-lr 1 --max-update 9", "give the highest learning rate as --lr"),
         ("manual", "needs --epoch2lr or --update2lr"),
         ("""manual --epoch2lr '{"one": 0.1}'""", "cannot read the entry 'one'"),
     ],

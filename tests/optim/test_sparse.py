@@ -6,7 +6,7 @@ from tests.optim.rig import OPTIMIZERS, SGD, Rig, assert_identical, assert_near
 from tests.optim.runs import NGRAMS, last, train
 from tests.support.commands import curve
 
-SOURCE_TABLE = "encoder.embed_tokens.weight"
+SOURCE_EMBEDDINGS = "encoder.embed_tokens.weight"
 LAZY_OPTIMIZERS = {name: flags for name, flags in OPTIMIZERS.items() if name != "adafactor"}
 
 
@@ -81,7 +81,7 @@ def test_through_train_only_the_chosen_sides_rows_escape_weight_decay(data, tmp_
         train(data, tmp_path, *flags, updates=updates)
         models.append(last(tmp_path).model)
     moved = {name: (models[0][name] != models[1][name]).any(-1) for name in models[0]}
-    assert moved[SOURCE_TABLE].tolist() == [False, False, True, False] + [True] * 12
+    assert moved[SOURCE_EMBEDDINGS].tolist() == [False, False, True, False] + [True] * 12
     assert (~moved["decoder.embed_tokens.weight"]).nonzero().tolist() == [[PAD]]
     for part in ("table", "importance"):
         assert 0 < moved[f"encoder.embed_ngrams.{part}.weight"].sum() < 64
@@ -90,10 +90,10 @@ def test_through_train_only_the_chosen_sides_rows_escape_weight_decay(data, tmp_
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--share-all-embeddings", "encoder's table: it is tied"),
+        ("--share-all-embeddings", "encoder's embedding matrix: it is tied"),
         ("--share-decoder-input-output-embed", "--sparse-embed-side encoder"),
-        ("--encoder-freeze-embed", "encoder's table: it is frozen"),
-        ("--freeze decoder.embed*", "decoder's table: it is frozen"),
+        ("--encoder-freeze-embed", "encoder's embedding matrix: it is frozen"),
+        ("--freeze decoder.embed*", "decoder's embedding matrix: it is frozen"),
         ("--optimizer adafactor", "does not work with --optimizer adafactor"),
     ],
 )

@@ -106,7 +106,7 @@ def test_each_direction_gets_its_own_text_under_one_dictionary(write):
         ("--trainpref a b c", "c: this holds no text for any of --lang-pairs"),
         ("--trainpref a b unnamed.tsv", "A table must name its languages"),
         ("--trainpref a b -s en", "--source-lang does not go with --lang-pairs"),
-        ("--trainpref a b --lang-pairs en-pt-BR", "a language's name holds no dash"),
+        ("--trainpref a b --lang-pairs en-pt-BR", "a language's name cannot contain a dash"),
         ("--trainpref a b --lang-pairs en-de,en-de", "lists en-de twice"),
     ],
 )

@@ -207,7 +207,7 @@ def test_a_subset_is_added_but_never_replaced_by_other_text(work):
         work.run(None, *add, work.paired("a\n", "x\n", "first"), into="bin")
     before = work.files("*", ".*")
     message = work.run(None, *add, work.paired("b\n", "y\n", "second"), into="bin", status=2)
-    assert "other text would replace the subset test" in message
+    assert "different text would replace the subset test" in message
     assert work.files("*", ".*") == before and work.pairs("test") == [("a", "x")]
 
 

@@ -12,7 +12,12 @@ import torch
 from seqtrain.checkpoint.files import write_checkpoint
 from seqtrain.config.model import ModelOptions
 from seqtrain.model.checkpoint import Checkpoint
-from seqtrain.model.state import OUTPUT_TABLE, SOURCE_TABLE, TARGET_TABLE, checkpoint_state
+from seqtrain.model.state import (
+    OUTPUT_PROJECTION,
+    SOURCE_EMBEDDINGS,
+    TARGET_EMBEDDINGS,
+    checkpoint_state,
+)
 from seqtrain.model.transformer import Transformer
 from seqtrain.text.dictionary import Dictionary, SpecialIds
 from seqtrain.text.vocabulary import Vocabulary
@@ -53,13 +58,15 @@ def with_other_special_ids(model):
     vocabulary = replace(old, source=source, target=target, decoder_start=(target.pad,))
     state = model.state_dict()
     for key, before, after in (
-        (SOURCE_TABLE, old.source, source),
-        (TARGET_TABLE, old.target, target),
-        (OUTPUT_TABLE, old.target, target),
+        (SOURCE_EMBEDDINGS, old.source, source),
+        (TARGET_EMBEDDINGS, old.target, target),
+        (OUTPUT_PROJECTION, old.target, target),
     ):
         state[key] = state[key][before.indices(after.symbols)]
     # Exchanged, so that a decoder that still starts at the end marker gives other results.
-    state[TARGET_TABLE][[target.pad, target.eos]] = state[TARGET_TABLE][[target.eos, target.pad]]
+    state[TARGET_EMBEDDINGS][[target.pad, target.eos]] = state[TARGET_EMBEDDINGS][
+        [target.eos, target.pad]
+    ]
     other = Transformer(model.options, vocabulary, seed=None)
     other.load_state_dict(state)
     return other.requires_grad_(False).eval()

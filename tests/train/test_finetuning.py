@@ -8,7 +8,7 @@ from seqtrain.cli.demo_corpus import write_corpus
 from tests.support.commands import curve, record, seqtrain
 from tests.train.jobs import assert_same_weights, train, weights
 
-TABLES = {
+ALL_EMBEDDINGS = {
     "encoder.embed_tokens.weight": "source",
     "decoder.embed_tokens.weight": "target",
     "decoder.output_projection.weight": "target",
@@ -60,7 +60,7 @@ def test_shared_words_keep_their_rows_and_new_ones_get_fresh_rows(tmp_path, shar
     assert out.count("11 tokens keep their rows, 20 are new, 5 are dropped") == 2
 
     before, after = (load_checkpoint(tmp_path / n / "checkpoint_last.pt") for n in ("base", "run"))
-    for key, side in TABLES.items():
+    for key, side in ALL_EMBEDDINGS.items():
         old_rows, new_rows = (
             dict(zip(getattr(c.vocabulary, side).symbols, c.model[key].tolist(), strict=True))
             for c in (before, after)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.model.state import TABLES
+from seqtrain.model.state import ALL_EMBEDDINGS
 from tests.support.commands import ADAM, curve, record, seqtrain
 from tests.support.lora import with_more_words
 from tests.train.jobs import assert_same_weights, checkpoint, train, weights
@@ -101,7 +101,7 @@ def test_new_tokens_rows_get_the_step_that_they_get_without_lora(
     for name, more in (("still", "--lr 0"), ("full", "--lr 1"), ("lora", f"--lr 1 {LORA}")):
         seqtrain(*job, "--save-dir", tmp_path / name, *more.split())
     merged = load_checkpoint(tmp_path / "lora", "weights").model
-    for key in TABLES:
+    for key in ALL_EMBEDDINGS:
         still, full = (weights(tmp_path / name)[key] for name in ("still", "full"))
         assert torch.equal(merged[key][:-3], still[:-3])
         assert (full - still)[-3:].abs().max() > 1e-3

@@ -113,4 +113,4 @@ def test_an_encoding_is_saved_with_the_run_and_refused_with_a_data_directory(dat
     (dictionary,) = tmp_path.glob("cache/*/dict.de.txt")
     assert "ß" in dictionary.read_text("utf-8")
     refusal = seqtrain("train", data, "--encoding", "cp1252", status=2).err
-    assert "--encoding shapes text that --trainpref names" in refusal
+    assert "--encoding applies to the text of --trainpref" in refusal

@@ -10,7 +10,7 @@ import torch
 
 import seqtrain as package
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.model.state import OUTPUT_BIAS, SOURCE_TABLE, TABLES, TARGET_TABLE
+from seqtrain.model.state import ALL_EMBEDDINGS, OUTPUT_BIAS, SOURCE_EMBEDDINGS, TARGET_EMBEDDINGS
 from tests.support.commands import TINY, curve, record, seqtrain
 from tests.support.pretrained import DIRECTIONS, Ours, fine_tune, invented_pairs
 
@@ -22,7 +22,7 @@ NEW_LANGUAGE = {"marian": "fur", "m2m100": "fur", "nllb": "lld_Latn", "mbart": "
 
 def rows(checkpoint, key):
     vocabulary = checkpoint.vocabulary
-    dictionary = vocabulary.source if key == SOURCE_TABLE else vocabulary.target
+    dictionary = vocabulary.source if key == SOURCE_EMBEDDINGS else vocabulary.target
     return dict(zip(dictionary.symbols, checkpoint.model[key], strict=True))
 
 
@@ -53,7 +53,7 @@ def test_a_new_language_gets_characters_pieces_and_a_token(family, pretrained, t
     added = new.target.symbols[len(old.target) :]
     words = [piece for piece in added if piece.startswith("▁")]
     assert len(words) > 3
-    for key in (*TABLES, OUTPUT_BIAS) if family == "marian" else TABLES:
+    for key in (*ALL_EMBEDDINGS, OUTPUT_BIAS) if family == "marian" else ALL_EMBEDDINGS:
         old_rows, new_rows = rows(before, key), rows(after, key)
 
         def mean(symbols, old_rows=old_rows):
@@ -88,14 +88,14 @@ def test_a_known_language_gets_pieces_only_on_request(pretrained, tmp_path):
     (piece,) = tuned.vocabulary.target.symbols[len(old.target) :]
     parts = next(pair for pair in pairs if "".join(pair) == piece)
     assert pairs[parts] == max(pairs.values())
-    table = rows(tuned, TARGET_TABLE)
+    table = rows(tuned, TARGET_EMBEDDINGS)
     assert not torch.allclose(table[piece], (table[parts[0]] + table[parts[1]]) / 2, atol=0.01)
 
 
 def test_a_new_language_starts_as_a_related_one(pretrained, tmp_path):
     base, flags = pretrained("nllb"), (*STILL, "--related-langs", "lld_Latn=de")
     fine_tune(base, tmp_path, "en", "lld_Latn", *flags)
-    table = rows(load_checkpoint(tmp_path / "run"), TARGET_TABLE)
+    table = rows(load_checkpoint(tmp_path / "run"), TARGET_EMBEDDINGS)
     assert torch.equal(table["lld_Latn"], table["deu_Latn"])
 
 
@@ -139,8 +139,8 @@ def test_bytes_give_way_to_frequent_characters_and_spell_a_trimmed_script(own_mo
     new = after.vocabulary
     assert [c in new.target for c in "жé☺α"] == [True, True, False, False]
     assert has_no_unknown(new, ["αβγ ☺"])
-    of_bytes = [rows(before, TARGET_TABLE)[f"<0x{byte:02X}>"] for byte in "ж".encode()]
-    torch.testing.assert_close(rows(after, TARGET_TABLE)["ж"], sum(of_bytes) / 2)
+    of_bytes = [rows(before, TARGET_EMBEDDINGS)[f"<0x{byte:02X}>"] for byte in "ж".encode()]
+    torch.testing.assert_close(rows(after, TARGET_EMBEDDINGS)["ж"], sum(of_bytes) / 2)
 
 
 def test_such_a_run_resumes_exactly_also_without_its_base(own_model, tmp_path):
@@ -208,9 +208,9 @@ def test_whole_words_join_their_dictionary(data, tmp_path):
     ("family", "flags", "message"),
     [
         ("bart", "--trim-vocabulary", "needs a SentencePiece model"),
-        ("marian", "--new-pieces-for it", "no language of the text"),
+        ("marian", "--new-pieces-for it", "not a language of the text"),
         ("marian", "--related-langs de=nl", "needs a model with language tokens"),
-        ("m2m100", "--related-langs de=nl", "no language that this run adds"),
+        ("m2m100", "--related-langs de=nl", "not a language that this run adds"),
         ("m2m100", "--related-langs de=qq", "qq, for which the model has no token"),
         ("m2m100", "--related-langs de", "ca=es"),
         ("marian", "--trim-keep text", "needs --trim-vocabulary"),

@@ -1,4 +1,4 @@
-"""Tasks, which choose the pairs to train and validate on. `--task NAME` takes the module NAME's."""
+"""Tasks, which choose the pairs to train and validate on. `--task NAME` selects module NAME."""
 
 from abc import ABC, abstractmethod
 from importlib import import_module
@@ -29,7 +29,7 @@ class Task(ABC):
 
     @abstractmethod
     def validation_sets(self) -> list[Dataset]:
-        """The first decides the best checkpoint. With several directions, their mean does."""
+        """Return the subsets. The first one (its directions' mean) picks the best checkpoint."""
 
     @abstractmethod
     def fingerprint(self) -> str:

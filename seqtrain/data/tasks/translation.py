@@ -56,8 +56,8 @@ class TranslationTask(Task):
 
     def _pairs(self, epoch: int) -> Dataset:
         draw = first_epoch = 1 if self.cfg.data.virtual_epoch_size else epoch
-        while epoch >= first_epoch + (sampler := self._sampler(draw)).epochs_in_a_draw:
-            draw, first_epoch = draw + 1, first_epoch + sampler.epochs_in_a_draw
+        while epoch >= first_epoch + (sampler := self._sampler(draw)).epochs_per_draw:
+            draw, first_epoch = draw + 1, first_epoch + sampler.epochs_per_draw
         self._log_shares(sampler, draw)
         pairs = pool = self._pool(draw)
         if self.cfg.data.corpus_weights:
@@ -90,13 +90,13 @@ class TranslationTask(Task):
                 size = direction.size(draw)
                 logger.info(
                     f"{direction.name}: {size:,} pairs, {count / total:.1%} of training; each is "
-                    f"drawn {count / size / sampler.epochs_in_a_draw:.2f} times an epoch"
+                    f"drawn {count / size / sampler.epochs_per_draw:.2f} times an epoch"
                 )
 
 
 class _Corpus(NamedTuple):
     number: int
-    """Its place in --corpus-weights and --corpus-tags."""
+    """The corpus's index in --corpus-weights and --corpus-tags."""
     dataset: Dataset
     weight: float
     tag: str | None
@@ -146,7 +146,7 @@ class _Direction:
         return self._sizes[turn]
 
     def estimated_total(self, draw: int) -> int:
-        """As in fairseq, a directory that is yet to come counts as the largest so far."""
+        """Sum the directories' sizes. As in fairseq, an unread one counts as the largest so far."""
         known = [self.size(earlier) for earlier in range(1, min(draw, self.turns) + 1)]
         return sum(known) + max(known) * (self.turns - len(known))
 
@@ -172,11 +172,8 @@ class _Direction:
     @cached_property
     def _corpora(self) -> list[_Corpus]:
         """The corpora of all directories that hold pairs of this direction."""
-        directory, weights, tags = (
-            self._data.directory,
-            self._options.corpus_weights,
-            self._options.corpus_tags,
-        )
+        directory = self._data.directory
+        weights, tags = self._options.corpus_weights, self._options.corpus_tags
         found: list[Dataset | None] = []
         for location in directory.locations:
             holds = location in self._locations

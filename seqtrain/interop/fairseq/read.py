@@ -15,7 +15,13 @@ from seqtrain.config.parser import boolean, integers, numbers
 from seqtrain.errors import InputError
 from seqtrain.io.archive import Inert
 from seqtrain.model.checkpoint import Checkpoint, OptimizerState, Progress
-from seqtrain.model.state import OUTPUT_TABLE, SOURCE_TABLE, TARGET_TABLE, is_marker, markers
+from seqtrain.model.state import (
+    OUTPUT_PROJECTION,
+    SOURCE_EMBEDDINGS,
+    TARGET_EMBEDDINGS,
+    is_marker,
+    markers,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -272,8 +278,12 @@ def _refuse_other_models(settings: Mapping[str, Any], weights: Mapping[str, Any]
 def _tied_names(settings: Mapping[str, Any]) -> dict[str, str]:
     """Map each further name of a tied embedding matrix to its first name."""
     if settings["share_all_embeddings"]:
-        return {TARGET_TABLE: SOURCE_TABLE, OUTPUT_TABLE: SOURCE_TABLE}
-    return {OUTPUT_TABLE: TARGET_TABLE} if settings["share_decoder_input_output_embed"] else {}
+        return {TARGET_EMBEDDINGS: SOURCE_EMBEDDINGS, OUTPUT_PROJECTION: SOURCE_EMBEDDINGS}
+    return (
+        {OUTPUT_PROJECTION: TARGET_EMBEDDINGS}
+        if settings["share_decoder_input_output_embed"]
+        else {}
+    )
 
 
 def _current_names(name: str) -> list[str]:
@@ -286,7 +296,7 @@ def _current_names(name: str) -> list[str]:
         return [f"{match[1]}.{match[2]}_proj.weight"]
     if match := re.fullmatch(r"((\w+)\.layers\.\d+)\.layer_norms\.(\d)\.(\w+)", name):
         return [f"{match[1]}.{_NORMS_IN_ORDER[match[2]][int(match[3])]}.{match[4]}"]
-    return [OUTPUT_TABLE if name == "decoder.embed_out" else name]
+    return [OUTPUT_PROJECTION if name == "decoder.embed_out" else name]
 
 
 def _renamed(name: str, tensor: Tensor) -> dict[str, Tensor]:

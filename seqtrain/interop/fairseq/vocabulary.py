@@ -1,4 +1,4 @@
-"""fairseq's checkpoints hold no dictionaries. This gives one the vocabulary of its data."""
+"""Gives a fairseq checkpoint, which holds no dictionaries, the vocabulary of its data."""
 
 import dataclasses
 import os
@@ -8,7 +8,7 @@ from typing import Any
 from seqtrain.config.multilingual import MBART_TASK, MULTILINGUAL_TASK, MultilingualOptions
 from seqtrain.errors import InputError
 from seqtrain.model.checkpoint import Checkpoint
-from seqtrain.model.state import SOURCE_TABLE, TABLES, TARGET_TABLE
+from seqtrain.model.state import ALL_EMBEDDINGS, SOURCE_EMBEDDINGS, TARGET_EMBEDDINGS
 from seqtrain.text.languages import Languages
 from seqtrain.text.vocabulary import Vocabulary
 
@@ -36,25 +36,25 @@ def with_vocabulary(checkpoint: Checkpoint, vocabulary: Vocabulary, url: str) ->
                 "add symbols: give fairseq's whole dictionary as --fixed-dictionary."
             )
     checkpoint = _without_mask_row(checkpoint, vocabulary)
-    for language, dictionary, table in (
-        (vocabulary.default_direction[0], vocabulary.source, SOURCE_TABLE),
-        (vocabulary.default_direction[1], vocabulary.target, TARGET_TABLE),
+    for language, dictionary, key in (
+        (vocabulary.default_direction[0], vocabulary.source, SOURCE_EMBEDDINGS),
+        (vocabulary.default_direction[1], vocabulary.target, TARGET_EMBEDDINGS),
     ):
-        rows = len(checkpoint.model[table])
+        rows = len(checkpoint.model[key])
         if rows != len(dictionary):
-            problem = f"{table} has {rows} rows, but dict.{language}.txt makes {len(dictionary)}."
+            problem = f"{key} has {rows} rows, but dict.{language}.txt makes {len(dictionary)}."
             raise InputError(problem, remedy, url)
     return dataclasses.replace(checkpoint, vocabulary=vocabulary)
 
 
 def _without_mask_row(checkpoint: Checkpoint, vocabulary: Vocabulary) -> Checkpoint:
-    """BART's pretraining adds a mask to the dictionary, whose row fairseq too drops afterwards."""
+    """Drop the <mask> row that BART's pretraining adds, as fairseq does afterwards."""
     size, weights = len(vocabulary.source), checkpoint.model
     has_mask = "bart" in checkpoint.settings.get("arch", "") and "<mask>" not in vocabulary.source
-    if not (has_mask and len(weights[SOURCE_TABLE]) == size + 1):
+    if not (has_mask and len(weights[SOURCE_EMBEDDINGS]) == size + 1):
         return checkpoint
-    tables = {name: weights[name][:size] for name in TABLES}
-    return dataclasses.replace(checkpoint, model=weights | tables, optimizer=None)
+    matrices = {name: weights[name][:size] for name in ALL_EMBEDDINGS}
+    return dataclasses.replace(checkpoint, model=weights | matrices, optimizer=None)
 
 
 def _fairseq_languages(
@@ -62,12 +62,16 @@ def _fairseq_languages(
 ) -> Languages | None:
     """Read the languages from the checkpoint, or from the flags if its task names none."""
     task, listed = settings.get("task"), flags.lang_pairs or flags.langs or flags.lang_dict
-    flags_tell = flags.task != "translation" and listed
-    is_mbart = task == MBART_TASK or settings.get("add_lang_token")  # the latter in pretraining
-    if is_mbart and not flags_tell:
+    flags_name_languages = flags.task != "translation" and listed
+    is_mbart = task == MBART_TASK or settings.get("add_lang_token")  # Pretraining sets the latter.
+    if is_mbart and not flags_name_languages:
         return _mbart_languages(settings)
     if task != MULTILINGUAL_TASK:
-        return Languages.from_options(flags) if flags_tell and task != "translation" else None
+        return (
+            Languages.from_options(flags)
+            if flags_name_languages and task != "translation"
+            else None
+        )
     stored = MultilingualOptions.from_dict(settings)
     if isinstance(pairs := settings.get("lang_pairs"), str):
         stored.lang_pairs = pairs.split(",")
@@ -78,7 +82,9 @@ def _fairseq_languages(
         stored.encoder_langtok, stored.decoder_langtok = specs[0], bool(specs[1])
     if not {None, "src", "tgt"}.issuperset(specs or ()):
         problem = f"this model has --langtoks {specs}, which seqtrain lacks."
-        raise InputError(problem, "It has only the plain tokens of languages.", url)
+        raise InputError(
+            problem, "seqtrain supports only the plain language tokens src and tgt.", url
+        )
     if stored.lang_dict and (flags.langs or flags.lang_dict):
         stored.langs, stored.lang_dict = flags.langs, flags.lang_dict
     elif stored.lang_dict and not os.path.isfile(stored.lang_dict):

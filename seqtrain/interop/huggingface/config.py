@@ -178,6 +178,6 @@ def _special_ids(vocabulary: Vocabulary) -> dict[str, int]:
 
 
 def _start_left_to_user(vocabulary: Vocabulary) -> tuple[str, ...]:
-    """Return the slots of the decoder's first tokens, if no default direction fills them."""
+    """Return the markers of the decoder's first tokens, if no default direction fills them."""
     source_lang, target_lang = vocabulary.default_direction
     return vocabulary.placement.decoder_start if source_lang == target_lang else ()

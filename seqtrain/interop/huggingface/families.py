@@ -10,7 +10,7 @@ from enum import Enum
 from typing import Any, Literal, NamedTuple
 
 from seqtrain.config.model import SinusoidLayout
-from seqtrain.model.state import OUTPUT_BIAS, OUTPUT_TABLE
+from seqtrain.model.state import OUTPUT_BIAS, OUTPUT_PROJECTION
 from seqtrain.text.languages import (
     BARE_SPELLING,
     M2M100_PLACEMENT,
@@ -36,7 +36,7 @@ _BART_SIZE_KEYS = {
         ("ffn_embed_dim", "{}_ffn_dim"),
     )
 }
-_BART_WEIGHT_NAMES = {OUTPUT_TABLE: "lm_head.weight", OUTPUT_BIAS: "final_logits_bias"}
+_BART_WEIGHT_NAMES = {OUTPUT_PROJECTION: "lm_head.weight", OUTPUT_BIAS: "final_logits_bias"}
 
 
 @dataclass(frozen=True)

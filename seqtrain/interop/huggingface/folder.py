@@ -21,7 +21,7 @@ from seqtrain.interop.huggingface.write_tokenizer import write_tokenizer
 from seqtrain.io import hub
 from seqtrain.io.cache import local_directory
 from seqtrain.model.checkpoint import Checkpoint
-from seqtrain.model.state import SOURCE_TABLE, TARGET_TABLE
+from seqtrain.model.state import SOURCE_EMBEDDINGS, TARGET_EMBEDDINGS
 from seqtrain.model.transformer import Transformer
 from seqtrain.text.vocabulary import Vocabulary
 
@@ -41,7 +41,7 @@ def from_huggingface(location: str, *, with_weights: bool) -> Checkpoint:
         settings = configs.options_from_config(config, model_class, location)
         settings |= import_embeddings(weights, config)
         settings |= import_positions(weights, model_class, settings)
-        sizes = len(weights[SOURCE_TABLE]), len(weights[TARGET_TABLE])
+        sizes = len(weights[SOURCE_EMBEDDINGS]), len(weights[TARGET_EMBEDDINGS])
         vocabulary = read_vocabulary(folder, model_class, generation, sizes)
         search = configs.search_from_generation(
             generation, len(vocabulary.in_default_direction().forced_ids)

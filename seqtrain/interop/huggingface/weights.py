@@ -16,7 +16,13 @@ from seqtrain.interop.huggingface.config import read_json
 from seqtrain.interop.huggingface.families import ModelClass
 from seqtrain.io.archive import read_archive
 from seqtrain.model.embeddings import FIRST_POSITION, SinusoidalPositions
-from seqtrain.model.state import OUTPUT_BIAS, OUTPUT_TABLE, SOURCE_TABLE, TABLES, TARGET_TABLE
+from seqtrain.model.state import (
+    ALL_EMBEDDINGS,
+    OUTPUT_BIAS,
+    OUTPUT_PROJECTION,
+    SOURCE_EMBEDDINGS,
+    TARGET_EMBEDDINGS,
+)
 from seqtrain.model.transformer import Transformer
 from seqtrain.text.vocabulary import Vocabulary
 
@@ -69,9 +75,9 @@ def import_embeddings(weights: dict[str, Tensor], config: Mapping[str, Any]) -> 
 
     A file may hold a tied matrix under any one of its names.
     """
-    groups = [[_SHARED_EMBEDDING, SOURCE_TABLE, TARGET_TABLE], [OUTPUT_TABLE]]
+    groups = [[_SHARED_EMBEDDING, SOURCE_EMBEDDINGS, TARGET_EMBEDDINGS], [OUTPUT_PROJECTION]]
     if not config.get("share_encoder_decoder_embeddings", True):
-        groups = [[SOURCE_TABLE], [TARGET_TABLE], [OUTPUT_TABLE]]
+        groups = [[SOURCE_EMBEDDINGS], [TARGET_EMBEDDINGS], [OUTPUT_PROJECTION]]
     if config.get("tie_word_embeddings", True):
         groups[-2:] = [groups[-2] + groups[-1]]
     for group in groups:
@@ -82,7 +88,7 @@ def import_embeddings(weights: dict[str, Tensor], config: Mapping[str, Any]) -> 
     weights.pop(_SHARED_EMBEDDING, None)
     if (bias := weights.pop(OUTPUT_BIAS, None)) is not None and bias.any():
         weights[OUTPUT_BIAS] = bias.flatten()
-    source, target, output = (weights[name] for name in TABLES)
+    source, target, output = (weights[name] for name in ALL_EMBEDDINGS)
     return {
         "share_all_embeddings": source is target is output,
         "share_decoder_input_output_embed": target is output,
@@ -145,13 +151,13 @@ def _export_embeddings(
     if model_class.has_output_bias:
         bias = torch.zeros(size) if model.output_bias is None else model.output_bias
         weights[OUTPUT_BIAS] = F.pad(bias, (0, source_only), value=BANNED_TOKEN_BIAS)[None]
-    source, target, output = map(model.get_parameter, TABLES)
+    source, target, output = map(model.get_parameter, ALL_EMBEDDINGS)
     padded_target = torch.cat([target, target[vocabulary.target.unk].expand(source_only, -1)])
     is_shared = model.options.share_all_embeddings
     if is_shared or model_class.always_has_shared_embedding:
         weights[_SHARED_EMBEDDING] = padded_target  # If unused, it would still be reported missing.
     if not is_shared:
-        weights[SOURCE_TABLE] = source[vocabulary.source.indices(symbols)]
-        weights[TARGET_TABLE] = padded_target
-        weights[OUTPUT_TABLE] = F.pad(output, (0, 0, 0, source_only))
+        weights[SOURCE_EMBEDDINGS] = source[vocabulary.source.indices(symbols)]
+        weights[TARGET_EMBEDDINGS] = padded_target
+        weights[OUTPUT_PROJECTION] = F.pad(output, (0, 0, 0, source_only))
     return weights

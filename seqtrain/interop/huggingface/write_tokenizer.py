@@ -89,7 +89,7 @@ def _write_multilingual(
         "tokenizer_class": class_name,
         "additional_special_tokens": list(tokens.values()),
     }
-    source, target = map(languages.own_name, vocabulary.default_direction)
+    source, target = map(languages.model_name_for, vocabulary.default_direction)
     if tokenizer_class.layout is Layout.M2M100:
         write_json(folder / "vocab.json", _ids(symbols[: symbols.index(languages.symbols[0])]))
         (folder / families.SENTENCEPIECE_FILE).write_bytes(stage.model)

@@ -1,4 +1,4 @@
-"""Criterions. `--criterion NAME` takes the one that the module NAME, or a plug-in, defines."""
+"""Criterions. `--criterion NAME` selects the one that the module NAME or a plug-in defines."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -23,9 +23,9 @@ _REGISTERED: dict[str, type["Criterion"]] = {}
 
 class Criterion(ABC):
     sums: tuple[str, ...] = ("loss", "nll_loss")
-    """The keys of the sums that it returns. Any beyond these two are logged per target token.
+    """The keys of the returned sums. Any key beyond these two is logged per target token.
 
-    Beside a sum NAME_count, NAME is divided by that instead.
+    If there is also a sum NAME_count, NAME is divided by that instead.
     """
 
     def __init_subclass__(cls) -> None:
@@ -38,19 +38,22 @@ class Criterion(ABC):
     def __call__(
         self, model: Transformer, batch: Batch, key: Tensor | None, loss_scale: Tensor | float
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """The loss to backpropagate, and the sums to report: fp32 sums over real tokens, in nats.
+        """Return the loss to backpropagate, and the sums to report.
 
-        `key` is the model's, for dropout, and None in validation. The trainer multiplies the loss
-        by `loss_scale` and divides by the update's tokens, so most criterions ignore both.
+        All are fp32 sums over the real tokens, in nats. `key` is the model's dropout key, and is
+        None in validation. The trainer multiplies the loss by `loss_scale` and divides it by the
+        update's tokens, so most criterions need neither number.
         """
 
 
 def register_criterion(name: str) -> Callable[[type[_CriterionT]], type[_CriterionT]]:
-    """A decorator, after which `--criterion NAME` takes that subclass of Criterion."""
+    """Return a decorator that makes a subclass of Criterion available as `--criterion NAME`."""
 
     def register(criterion: type[_CriterionT]) -> type[_CriterionT]:
         if name in CRITERIONS and name not in _REGISTERED:
-            raise InputError(f"seqtrain has a criterion {name} of its own.", "Choose another name.")
+            raise InputError(
+                f"seqtrain has a built-in criterion named {name}.", "Choose another name."
+            )
         is_criterion = isinstance(criterion, type) and issubclass(criterion, Criterion)
         if not is_criterion or isabstract(criterion) or {*Criterion.sums} - {*criterion.sums}:
             raise InputError(
@@ -67,13 +70,13 @@ def register_criterion(name: str) -> Callable[[type[_CriterionT]], type[_Criteri
 
 
 def build_criterion(options: CriterionOptions) -> Criterion:
-    """An unknown name, which only a checkpoint can bring, gets the cross-entropy."""
+    """Build the criterion. An unknown name from a checkpoint falls back to cross-entropy."""
     name = options.criterion
     if name in _REGISTERED:
         return _REGISTERED[name](options)
     if name not in CRITERIONS:
         logger.warning(
-            f"no --user-dir registers the criterion {name}, so this is the cross-entropy"
+            f"no --user-dir registers the criterion {name}, so the cross-entropy is used instead"
         )
     has_module = name in CRITERIONS and name not in CROSS_ENTROPIES
     module = import_module(f"{__name__}.{name if has_module else 'cross_entropy'}")

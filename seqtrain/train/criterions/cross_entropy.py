@@ -1,4 +1,4 @@
-"""The cross-entropy, with label smoothing and R-Drop where the options ask for them."""
+"""The cross-entropy, with optional label smoothing and R-Drop."""
 
 import torch
 from torch import Tensor
@@ -24,10 +24,10 @@ class CrossEntropy(Criterion):
         if self.options.rdrop_alpha and key is not None:
             passes = torch.stack([hidden, model(batch, scramble(key + 1)).flatten(0, 1)])
         labels = batch.labels.flatten().to(model.ops.index_dtype)
-        counts = batch.target.segments > 0  # [B, T] bool, True = the token is in the loss
+        in_loss = batch.target.segments > 0  # [B, T] bool
         if self.options.ignore_prefix_size:
-            counts = counts & (batch.target.positions >= self.options.ignore_prefix_size)
-        mask = counts.flatten().float()
+            in_loss = in_loss & (batch.target.positions >= self.options.ignore_prefix_size)
+        mask = in_loss.flatten().float()
         losses = linear_cross_entropy(
             passes,
             model.output_weight,
@@ -49,10 +49,10 @@ class CrossEntropy(Criterion):
 
 @torch.no_grad()
 def _ranks_first(model: Transformer, hidden: Tensor, labels: Tensor) -> Tensor:
-    """[N]: 1 where no token has a higher logit than the label. In chunks, as the loss is."""
+    """Return [N], with 1 where no token has a higher logit than the label. Work in chunks."""
     size = model.ops.loss_chunk_rows(len(labels), len(model.output_weight))
     found = []
-    for rows, own_labels in zip(hidden.split(size), labels.split(size), strict=True):
+    for rows, chunk_labels in zip(hidden.split(size), labels.split(size), strict=True):
         logits = model.logits(rows)
-        found.append(model.ops.take(logits, own_labels[:, None])[:, 0] >= logits.amax(1))
+        found.append(model.ops.take(logits, chunk_labels[:, None])[:, 0] >= logits.amax(1))
     return torch.cat(found).float()
