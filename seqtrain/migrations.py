@@ -78,6 +78,9 @@ def _checkpoint_2_to_3(payload: Content) -> Content:
                 ["source_lang", "target_lang", "lang_pairs", "new_pieces_for", "spm_vocab_size"]
             )
     parts = {**payload["parts"], "recipe": recipe, "inherited": inherited, "text": {}}
+    parts["batch"] = {
+        "planned": recipe.get("update_freq", [1])[0] * payload["progress"]["world_size"]
+    }
     return {**payload, "settings": settings, "vocabulary": vocabulary, "parts": parts}
 
 

@@ -38,6 +38,8 @@ class Sources:
     recipe_values: Mapping[str, Any] = field(default_factory=dict)
     is_fitted: bool = False
     """Whether `recipe_values` has the values that follow from the data."""
+    planned_batches: int = 1
+    """The batches of an update on all workers together, as the recipe `auto` first planned them."""
     inherited: Mapping[str, Any] = field(default_factory=dict)
     """What the run takes from the model that it started from."""
 

@@ -59,6 +59,7 @@ class JobPlan:
         """The parts of the plan that a checkpoint stores, so that a resume can reuse them."""
         return {
             "recipe": dict(self.sources.recipe_values),
+            "batch": {"planned": self.sources.planned_batches},
             "inherited": dict(self.sources.inherited),
             "text": self.data.text._asdict() if self.data.text else {},
         }

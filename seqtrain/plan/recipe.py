@@ -20,23 +20,20 @@ def fit_recipe(
     sources: Sources, start: Start, data: JobData, workers: int | None = None
 ) -> Sources:
     """Return the sources with all of the recipe's values. `workers` is None until it is known."""
-    run, size = start.continued_run, data.size
     if sources.recipe is None:
         return sources
-    if size is None:  # The run keeps the values that it began with.
-        assert run is not None
+    if (size := data.size) is None:  # the run keeps the values that it began with
         if sources.recipe != AUTO or workers is None:
             return sources
-        stored = run.parts["recipe"]
-        batches = stored["update_freq"][0] * run.progress.world_size
-        update_freq = [max(1, round(batches / workers))]
-        return replace(sources, recipe_values={**stored, "update_freq": update_freq})
+        update_freq = [max(1, round(sources.planned_batches / workers))]
+        return replace(sources, recipe_values={**sources.recipe_values, "update_freq": update_freq})
 
     values = dict(RECIPES[sources.recipe])
     if sources.recipe == AUTO:
         values |= {"spm_vocab_size": data.text and data.text.pieces, **model_values(size)}
         draft = replace(sources, recipe_values=values).merged()
         values |= training_values(size, draft, workers or 1)
+        sources = replace(sources, planned_batches=values["update_freq"][0] * (workers or 1))
     elif sources.recipe == FINETUNE:
         assert start.checkpoint is not None
         pairs = round(size.pairs / size.epochs_per_pass)

@@ -30,6 +30,8 @@ def gather_sources(flags: Mapping[str, Any], start: Start) -> Sources:
     keeps_recipe = run is not None and run.settings.get("recipe") == recipe
     values = run.parts.get("recipe", {}) if run and keeps_recipe else RECIPES.get(recipe or "", {})
     sources = Sources(flags, recipe, values, is_fitted=keeps_recipe)
+    if run and keeps_recipe:
+        sources = replace(sources, planned_batches=run.parts.get("batch", {}).get("planned", 1))
     if recipe == FINETUNE and not (start.checkpoint and (keeps_recipe or not start.resumes)):
         raise InputError(f"--recipe {FINETUNE} needs a model.", "Add --finetune-from-model.")
     if (checkpoint := start.checkpoint) is None:

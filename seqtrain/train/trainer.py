@@ -249,7 +249,7 @@ class Trainer:
             **self.plan.stored_parts,
             "schedule": self.scheduler.state_dict(),
             "gates": self.gates.state(),
-            "meters": {**self.meters.state_dict(), "skipped": state.skipped},
+            "meters": self.meters.state_dict(),
             "data": {"multi_sentence_share": self.loader.multi_sentence_share},
             "validation": {
                 "fingerprint": self.plan.data.validation_fingerprint,

@@ -110,6 +110,10 @@ def test_a_requeued_job_keeps_its_batch_on_fewer_devices():
     assert plan("data").for_workers(2).settings.to_dict() == {**first.to_dict(), "update_freq": [4]}
 
 
+def test_a_spell_on_more_devices_does_not_enlarge_the_batch_for_good():
+    assert [save("data", workers=n).settings.update_freq for n in (1, 8, 1)] == [[1], [1], [1]]
+
+
 def test_s63_every_directory_counts_as_the_data_of_several_directions():
     shutil.copytree("data", "second")
     job = "data:second --lang-pairs src-tgt,tgt-src"
