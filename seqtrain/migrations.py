@@ -81,7 +81,26 @@ def _checkpoint_2_to_3(payload: Content) -> Content:
     parts["batch"] = {
         "planned": recipe.get("update_freq", [1])[0] * payload["progress"]["world_size"]
     }
-    return {**payload, "settings": settings, "vocabulary": vocabulary, "parts": parts}
+    payload = {**payload, "settings": settings, "vocabulary": vocabulary, "parts": parts}
+    return _with_result(payload)
+
+
+def _with_result(payload: Content) -> Content:
+    """Say which checkpoint is the run's result. The gates had stored the last validation."""
+    settings, progress, parts = payload["settings"], payload["progress"], payload["parts"]
+    by_loss = settings.get("best_checkpoint_metric") == "loss"
+    ends_at_zero = settings.get("recipe") not in (None, "finetune")
+    is_best = not (
+        progress["best"] is None or settings.get("disable_validation") or (by_loss and ends_at_zero)
+    )
+    if is_best and progress["validations_without_gain"] and "gates" in parts:
+        values = parts["gates"]["values"]
+        of_validation = ("target_valid_loss", "target_bleu", "valid ")
+        values = {
+            name: value for name, value in values.items() if not name.startswith(of_validation)
+        }
+        parts = {**parts, "gates": {**parts["gates"], "values": values}}
+    return {**payload, "progress": {**progress, "best_is_result": is_best}, "parts": parts}
 
 
 def _config_1_to_2(values: Content) -> Content:

@@ -7,15 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from seqtrain.checkpoint.files import (
-    BY_EPOCH,
-    BY_UPDATE,
-    Tensors,
-    by_score,
-    load_checkpoint,
-    numbered,
-    write_checkpoint,
-)
+from seqtrain.checkpoint.files import Tensors, load_checkpoint, write_checkpoint
+from seqtrain.checkpoint.names import BY_EPOCH, BY_UPDATE, by_score, numbered
 from seqtrain.config.checkpoint import AverageSettings
 from seqtrain.config.model import ModelOptions
 from seqtrain.errors import InputError
@@ -28,9 +21,6 @@ logger = logging.getLogger(__name__)
 
 def average(settings: AverageSettings) -> None:
     urls = _input_urls(settings)
-    if any(files.same_place(url, settings.output) for url in urls):
-        problem = "--output is one of the inputs, which would be lost."
-        raise InputError(problem, "Choose another name.", settings.output)
     with outputs.exclusive(settings.output) as output:
         write_checkpoint(_mean(urls, settings), output)
     logger.info("wrote the average to %s", settings.output)

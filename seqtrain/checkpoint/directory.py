@@ -8,14 +8,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from types import TracebackType
 
-from seqtrain.checkpoint.files import (
-    BEST,
-    BY_EPOCH,
-    BY_UPDATE,
-    by_score,
-    numbered,
-    write_checkpoint,
-)
+from seqtrain.checkpoint.earlier_run import EarlierRun
+from seqtrain.checkpoint.files import write_checkpoint
+from seqtrain.checkpoint.names import BEST, BY_EPOCH, BY_UPDATE, by_score, finished_name, numbered
 from seqtrain.config.checkpoint import LAST, CheckpointOptions
 from seqtrain.errors import USER_ERRORS, InputError, RunError, SeqtrainError
 from seqtrain.io import files
@@ -26,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 _OUR_TEMPORARIES = (
     ".checkpoint",
-    ".config.toml.",
+    ".config.",
     ".metrics.",
     ".layers.json.",
     ".profile.txt.",
@@ -57,6 +52,7 @@ class SaveDirectory:
         self._lock: Lock | None = None
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._saving: Future[None] | None = None
+        self._earlier: EarlierRun | None = None
 
     def __enter__(self) -> "SaveDirectory":
         if self._options.no_save and not self._holds_metrics_file:
@@ -98,6 +94,11 @@ class SaveDirectory:
             checkpoint = dataclasses.replace(checkpoint, optimizer=None)
         self._saving = self._writer.submit(self._write, checkpoint, reason)
 
+    def set_aside(self, earlier: EarlierRun) -> None:
+        """Keep the files of another run. Its models move at this job's first save."""
+        earlier.keep_run_files()
+        self._earlier = earlier
+
     def finish_first_save(self, url: str, progress: Progress) -> None:
         """If the job was killed during its first save, write the file names that are missing.
 
@@ -114,7 +115,7 @@ class SaveDirectory:
     def keep_finished(self, url: str, num_updates: int) -> None:
         """Copy a finished run's checkpoint to a name that no save or --keep-* rule touches."""
         if not self._options.no_save:
-            kept = self._url(f"checkpoint_finished_{num_updates}.pt")
+            kept = self._url(finished_name(num_updates))
             files.copy(url, kept)
             logger.warning("the finished model is kept as %s", kept)
 
@@ -136,6 +137,8 @@ class SaveDirectory:
         options = self._options
         if self._lock is not None:
             self._lock.confirm()
+        if self._earlier is not None:
+            self._earlier.before_first_save()
         names = _names_to_write(options, reason, files.list_names(options.save_dir))
         if not names:
             return
@@ -143,6 +146,9 @@ class SaveDirectory:
         write_checkpoint(checkpoint, first)
         for url in others:
             files.copy(first, url)
+        if self._earlier is not None:
+            self._earlier.after_first_save(names)
+            self._earlier = None
         logger.info(
             "saved checkpoint %s (epoch %d @ %d updates, score %s) (writing took %.2f seconds)",
             ", ".join([first, *names[1:]]),

@@ -34,8 +34,6 @@ _EXPORTED_FILES = {
 
 def export(settings: ExportSettings) -> None:
     settings = dataclasses.replace(settings, path=checkpoint_at(settings.path))
-    if files.same_place(settings.path, settings.output):
-        raise InputError("--output would replace --path.", "Choose another name.", settings.path)
     with outputs.exclusive(settings.output) as output:
         write = _export_file if settings.format == "fairseq" else _export_folder
         write(settings, output)

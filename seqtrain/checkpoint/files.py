@@ -3,13 +3,13 @@
 import dataclasses
 import logging
 import posixpath
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Literal
 
 from torch import Tensor
 
-from seqtrain.checkpoint.format import from_payload, is_from_seqtrain, to_payload
+from seqtrain.checkpoint.format import from_payload, is_from_seqtrain, progress_in, to_payload
+from seqtrain.checkpoint.names import BEST, is_checkpoint
 from seqtrain.config.checkpoint import LAST
 from seqtrain.errors import InputError, RunError
 from seqtrain.finetune.lora import without_adapters
@@ -27,54 +27,49 @@ Tensors = Literal["all", "weights", "none"]
 _TRAINING_STATE = ("optimizer", "last_optimizer_state", "ema")
 _UNREAD = {"all": (), "weights": _TRAINING_STATE, "none": (*_TRAINING_STATE, "model")}
 
-# These are fairseq's names for the files of a save directory.
-BEST = "checkpoint_best.pt"
-BY_EPOCH = r"checkpoint(\d+)\.pt"
-BY_UPDATE = r"checkpoint_\d+_(\d+)\.pt"
-
-
-def by_score(metric: str = "") -> str:
-    return rf"checkpoint\.best_{re.escape(metric) or '.+'}_(-?\d+\.\d{{3}})\d+\.pt"
-
-
-def is_checkpoint(name: str) -> bool:
-    """Whether training gives this name to its checkpoints."""
-    patterns = (BY_EPOCH, BY_UPDATE, by_score())
-    return name in (LAST, BEST) or any(re.fullmatch(pattern, name) for pattern in patterns)
-
-
-def numbered(names: Iterable[str], pattern: str) -> list[tuple[float, str]]:
-    """Return (number, name) for each name that matches `pattern`, the largest number first."""
-    matches = (re.fullmatch(pattern, name) for name in names)
-    return sorted(((float(match[1]), match[0]) for match in matches if match), reverse=True)
-
 
 def may_exist(url: str) -> bool:
     """A name on the Hugging Face Hub counts as existing, since only loading it can tell."""
     return hub.is_name(url) or files.exists(url)
 
 
-def checkpoint_at(url: files.Location, prefer: str = BEST) -> str:
-    """Return `url`, or for a save directory its file named `prefer`, or else its newest."""
+def checkpoint_at(url: files.Location, *, newest: bool = False) -> str:
+    """Return `url`. A save directory stands for its run's result, or its `newest` checkpoint."""
     directory = str(url)
     if not files.is_directory(directory):
         if directory.rpartition("/")[2] in (CONFIG, SAFETENSORS):
             problem = "this is one file of a transformers model."
             raise InputError(problem, "Name its folder.", directory)
         return directory
-    names = list(filter(is_checkpoint, files.list_names(directory)))
-    if not names:
+    if not any(map(is_checkpoint, files.list_names(directory))):
         if files.exists(files.join(directory, CONFIG)):
             return directory
         remedy = (
             f"Name a checkpoint, a run's save directory, or a transformers folder with {CONFIG}."
         )
         raise InputError("this folder holds no checkpoint.", remedy, directory)
-    names = [name for name in (prefer, LAST) if name in names][:1] or names
-    urls = [files.join(directory, name) for name in names]
-    chosen = max(urls, key=_recency) if len(urls) > 1 else urls[0]
+    chosen = checkpoint_in(directory, newest=newest)
     logger.info("%s is a save directory; taking %s", directory, chosen)
     return chosen
+
+
+def checkpoint_in(save_dir: str, *, newest: bool = False) -> str:
+    """Return the run's result. The newest checkpoint says whether that is the best one."""
+    names = list(filter(is_checkpoint, files.list_names(save_dir)))
+    urls = [files.join(save_dir, name) for name in ([LAST] if LAST in names else names)]
+    latest = max(urls, key=_recency) if len(urls) > 1 else urls[0]
+    if newest or BEST not in names or not _hands_over_best(latest):
+        return latest
+    return files.join(save_dir, BEST)
+
+
+def _hands_over_best(url: str) -> bool:
+    """fairseq's runs do, and so does a run whose newest checkpoint is damaged."""
+    try:
+        payload = read_archive(url, without=_UNREAD["none"])
+        return not is_from_seqtrain(payload) or progress_in(payload, url).best_is_result
+    except (DamagedCheckpoint, KeyError, TypeError):
+        return True
 
 
 def load_checkpoint(url: files.Location, tensors: Tensors = "all") -> Checkpoint:

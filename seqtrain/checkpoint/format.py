@@ -42,6 +42,10 @@ def is_from_seqtrain(payload: Any) -> bool:
     return isinstance(payload, dict) and payload.get("format") == _FORMAT
 
 
+def progress_in(payload: dict[str, Any], url: str) -> Progress:
+    return Progress(**migrate(_KIND, payload, payload["version"], url)["progress"])
+
+
 def from_payload(payload: dict[str, Any], url: str) -> Checkpoint:
     payload = migrate(_KIND, payload, payload["version"], url)
     # People drop the optimizer state by hand, to get a smaller file.

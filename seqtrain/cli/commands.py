@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from seqtrain.cli.overwrites import refuse_overwrites
 from seqtrain.config.checkpoint import AverageSettings, ExportSettings
 from seqtrain.config.decode import GenerateSettings, InteractiveSettings, TranslateSettings
 from seqtrain.config.options import Options
@@ -18,6 +19,7 @@ from seqtrain.config.parser import parse
 from seqtrain.config.pod import PodSettings, parse_pod_settings
 from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.config.search import ScoreSettings
+from seqtrain.config.sources import parse_train_settings
 from seqtrain.config.train import DemoSettings, TrainSettings, ValidateSettings
 from seqtrain.imports import importing
 from seqtrain.metrics.log import logging_to, muted
@@ -38,7 +40,12 @@ COMMANDS: dict[str, Command] = {}
 
 def run_command(name: str, argv: Sequence[str]) -> None:
     command = COMMANDS[name]
-    command.run(argv if command.parses_own_flags else parse(command.settings, argv, name))
+    if command.parses_own_flags:
+        command.run(argv)
+        return
+    settings = parse(command.settings, argv, name)
+    refuse_overwrites(settings)
+    command.run(settings)
 
 
 def command(
@@ -157,6 +164,7 @@ def _compare(settings: CompareSettings) -> None:
 def _check(argv: Sequence[str]) -> None:
     check_args, train_args = split_flags(argv)
     settings = parse(CheckSettings, check_args, "check")
+    refuse_overwrites(settings, parse_train_settings(train_args))
     from seqtrain.parity.check import check
 
     check(settings, train_args)

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from seqtrain.cli.exit_status import exit_status_of
+from seqtrain.cli.overwrites import refuse_overwrites
 from seqtrain.config.options import with_home
 from seqtrain.config.sources import given_values, parse_train_settings
 from seqtrain.config.train import TrainSettings
@@ -42,6 +43,7 @@ def main_tpu(args: TrainSettings) -> None:
 
 
 def _plan(flags: Mapping[str, Any]) -> "JobPlan":
+    refuse_overwrites(TrainSettings.from_dict(flags))
     with importing("torch"):
         from seqtrain.plan.job import plan_job
 

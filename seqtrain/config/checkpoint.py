@@ -46,9 +46,14 @@ class BestCheckpointOptions(Options):
     affects = Effect.NONE
 
     best_checkpoint_metric: str = option(
-        "loss", "validation metric that picks the best checkpoint", metavar="NAME"
+        "loss",
+        "validation metric that picks the best checkpoint",
+        metavar="NAME",
+        affects=Effect.RANKING,
     )
-    maximize_best_checkpoint_metric: bool = option(False, "a larger value of the metric is better")
+    maximize_best_checkpoint_metric: bool = option(
+        False, "a larger value of the metric is better", affects=Effect.RANKING
+    )
     keep_best_checkpoints: int = option(
         -1, "keep the N best as checkpoint.best_METRIC_X.pt", at_least=-1
     )
@@ -93,7 +98,7 @@ class AverageSettings(Options):
         "checkpoints to average, or one save directory with --num-*-checkpoints",
         path="FILE",
     )
-    output: str = option(REQUIRED, "file to write the average to", path="FILE")
+    output: str = option(REQUIRED, "file to write the average to", path="FILE", output=True)
     ema: bool = option(False, "average the inputs' moving averages, which --store-ema keeps")
     num_epoch_checkpoints: int | None = option(
         None,
@@ -124,11 +129,13 @@ class AverageSettings(Options):
 class ExportSettings(LanguageOptions, TokenizerOptions):
     """Export a model for another runtime."""
 
-    path: str = option(REQUIRED, "checkpoint to export", path="FILE")
+    path: str = option(REQUIRED, "checkpoint or save directory to export", path="FILE")
     format: Literal["fairseq", "ctranslate2", "hf"] = option(
         REQUIRED, "a checkpoint for fairseq, or a folder for CTranslate2 or for transformers"
     )
-    output: str = option(REQUIRED, "file or folder to write", aliases=["-o"], path="PATH")
+    output: str = option(
+        REQUIRED, "file or folder to write", aliases=["-o"], path="PATH", output=True
+    )
     quantization: Literal["float32", "float16", "int8"] = option(
         "float32", "how CTranslate2's weights are stored", needs=choice("format", "ctranslate2")
     )

@@ -29,6 +29,8 @@ class Spec:
     metavar: str | tuple[str, ...] | None = None
     path: str | None = None
     """The metavar of an option that names a file or a directory."""
+    output: bool = False
+    """Whether the command writes to that path, which then must not replace an input."""
     parse: Callable[[str], Any] | None = None
     """A function that reads one word of the command line, or raises ValueError with the reason."""
     nargs: int | str | None = None

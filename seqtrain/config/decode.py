@@ -23,7 +23,7 @@ _TOKENS_PER_SOURCE_TOKEN = 2.0
 class PathOptions(UserDirOptions, Options):
     """Model."""
 
-    path: str = option(REQUIRED, "checkpoint; with A:B, an ensemble", path="FILE")
+    path: str = option(REQUIRED, "checkpoint or save directory; with A:B, an ensemble", path="FILE")
     model_overrides: dict[str, Any] = option(
         {},
         """settings to replace in the checkpoint, such as '{"max_source_positions": 2048}'""",
@@ -110,7 +110,9 @@ class OutputOptions(Options):
         None, "anything but tqdm means --no-progress-bar"
     )
     log_interval: int = option(100, "no effect outside training", at_least=1)
-    log_file: str | None = option(None, "also append the log to this file", path="FILE")
+    log_file: str | None = option(
+        None, "also append the log to this file", path="FILE", output=True
+    )
 
     @property
     def hides_progress(self) -> bool:
@@ -297,7 +299,9 @@ class TranslateSettings(TranslatorOptions, EncodingOptions):
     """Translate plain text, line for line. Only a checkpoint from fairseq needs DATA."""
 
     input: str = option("-", "text to translate; - is standard input", aliases=["-i"], path="FILE")
-    output: str = option("-", "where to write; - is standard output", aliases=["-o"], path="FILE")
+    output: str = option(
+        "-", "where to write; - is standard output", aliases=["-o"], path="FILE", output=True
+    )
     output_format: Literal["text", "jsonl"] | None = option(
         None, "jsonl gives the n best with their scores (default: jsonl if --nbest is above 1)"
     )

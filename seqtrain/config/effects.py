@@ -1,5 +1,7 @@
 """What it means for a run when an option changes, and the one comparison of two jobs' settings."""
 
+import json
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -26,6 +28,8 @@ class Effect(Flag):
     """The run ends elsewhere, which also moves a learning rate that decays towards the end."""
     VALIDATION = auto()
     """Validation measures something else, so its stored scores no longer count."""
+    RANKING = auto()
+    """Another metric picks the best checkpoint, which has to be measured again."""
     PREPARATION = auto()
     """The text of --trainpref has to be prepared again."""
     IDENTITY = auto()
@@ -66,4 +70,6 @@ class Changes:
 
 def as_word(value: Any) -> str:
     """Spell a value as it would follow its flag."""
+    if isinstance(value, dict):
+        return shlex.quote(json.dumps(value, separators=(",", ":")))
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)

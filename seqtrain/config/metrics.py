@@ -77,12 +77,15 @@ class BasicLogOptions(Options):
         100, "updates between two log lines; no effect outside training", at_least=1
     )
     no_progress_bar: bool = option(False, "print plain lines on a terminal too")
-    log_file: str | None = option(None, "also append the log to this file", path="FILE")
+    log_file: str | None = option(
+        None, "also append the log to this file", path="FILE", output=True
+    )
     metrics_file: str | None = option(
         None,
         "write the metrics here, one JSON object a line (training's default: "
         "SAVE_DIR/metrics.jsonl)",
         path="FILE",
+        output=True,
     )
 
 
@@ -92,9 +95,15 @@ class ReportOptions(Options):
 
     affects = Effect.NONE
 
-    junit_xml: str | None = option(None, "write the verdicts as JUnit XML", path="FILE")
-    json: str | None = option(None, "write the verdicts and metrics as JSON", path="FILE")
-    markdown: str | None = option(None, "write a summary for a pull request", path="FILE")
+    junit_xml: str | None = option(
+        None, "write the verdicts as JUnit XML", path="FILE", output=True
+    )
+    json: str | None = option(
+        None, "write the verdicts and metrics as JSON", path="FILE", output=True
+    )
+    markdown: str | None = option(
+        None, "write a summary for a pull request", path="FILE", output=True
+    )
 
 
 @dataclass(kw_only=True)
@@ -164,17 +173,16 @@ class GateOptions(ToleranceOptions):
 
     target_train_loss: float | None = option(None, "the last epoch's loss must be below this")
     target_valid_loss: float | None = option(
-        None, "the last validation loss on the first subset must be below this"
+        None, "the result's validation loss on the first subset must be below this"
     )
     target_bleu: float | None = option(
         None,
-        "the last validation BLEU on the first subset must reach this; needs --eval-bleu",
+        "the result's validation BLEU on the first subset must reach this; needs --eval-bleu",
         needs="eval_bleu",
     )
     target_at_least: list[str] = option(
         [],
-        "the last value of these validation metrics on the first subset must reach X, as in "
-        "chrf=55",
+        "these validation metrics of the result must reach X on the first subset, as in chrf=55",
         metavar="NAME=X",
     )
     target_at_most: list[str] = option(

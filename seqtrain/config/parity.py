@@ -48,7 +48,9 @@ class PlotSettings(Options):
         positional=True,
         path="RUN",
     )
-    output: str = option(REQUIRED, "a .png, .svg or .html file", path="FILE", aliases=("-o",))
+    output: str = option(
+        REQUIRED, "a .png, .svg or .html file", path="FILE", aliases=("-o",), output=True
+    )
     metric: list[str] = option(
         [],
         "the panels: lr, gnorm, wps, difference, or a validation metric such as loss or chrf, "

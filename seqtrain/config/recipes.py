@@ -4,12 +4,21 @@ from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 from seqtrain.config.declarations import names_in
+from seqtrain.config.metrics import ACCURACY, VALIDATION_METRICS
 from seqtrain.config.model import ModelOptions
 
 RecipeName = Literal["auto", "small-fast", "small-best", "base", "big", "finetune"]
 AUTO, FINETUNE = "auto", "finetune"
 
+# The lowest loss often belongs to a worse translator, so chrF picks the run's result.
+_BEST_TRANSLATOR = {
+    "eval_bleu": True,
+    "eval_bleu_args": {"beam": 1},
+    "best_checkpoint_metric": "chrf",
+    "maximize_best_checkpoint_metric": True,
+}
 _COMMON: dict[str, Any] = {
+    **_BEST_TRANSLATOR,
     "share_all_embeddings": True,
     "encoder_normalize_before": True,
     "decoder_normalize_before": True,
@@ -80,6 +89,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "max_epoch": 20,
     },
     FINETUNE: {
+        **_BEST_TRANSLATOR,
         "criterion": "label_smoothed_cross_entropy",
         "label_smoothing": 0.1,
         "optimizer": "adam",
@@ -101,19 +111,14 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
 }
 _FINETUNE_WITHOUT_VALIDATION = {"lr_scheduler": "hold_decay", "max_epoch": 3}
-RECIPE_OPTIONS = frozenset(
-    {
-        *(name for values in RECIPES.values() for name in values),
-        *(
-            "max_update",
-            "max_tokens_valid",
-            "validate_interval",
-            "sampling_temperature",
-            "lexical_init",
-        ),
-        *names_in(ModelOptions),
-    }
-)
+_FITTED = """
+    spm_vocab_size max_tokens max_tokens_valid update_freq max_update warmup_updates
+    validate_interval lexical_init sampling_temperature rdrop_alpha optimizer lr muon_lr
+    weight_decay label_smoothing
+"""
+FITTED_OPTIONS = frozenset({*_FITTED.split(), *names_in(ModelOptions)})
+"""The options whose values a recipe may derive from the data."""
+RECIPE_OPTIONS = FITTED_OPTIONS.union(*RECIPES.values())
 """The options that a recipe may set, directly or through --arch."""
 
 # Given the flag on the left, a recipe leaves the options on the right at their defaults. This adds
@@ -124,6 +129,8 @@ _DROPPED_BY_FLAG = {
     **dict.fromkeys(("max_update", "max_epoch", "patience"), ("validate_interval",)),
     **dict.fromkeys(("max_tokens", "input_shapes"), ("max_tokens_valid",)),
     "batch_size": ("max_tokens", "max_tokens_valid"),
+    # A user who asks for scores expects those of the usual beam search.
+    **dict.fromkeys(("eval_bleu", "target_bleu"), ("eval_bleu_args",)),
     "keep_last_epochs": ("no_epoch_checkpoints",),
     **dict.fromkeys(
         (
@@ -149,6 +156,12 @@ def adapt_to_flags(
     if recipe == FINETUNE and chosen.get("disable_validation"):
         values = {**values, **_FINETUNE_WITHOUT_VALIDATION}
     dropped = {name for flag in flags for name in _DROPPED_BY_FLAG.get(flag, ())}
+    if chosen.get("disable_validation") or chosen.get("eval_bleu") is False:
+        dropped.update(_BEST_TRANSLATOR)
+    if "best_checkpoint_metric" in flags and "maximize_best_checkpoint_metric" in values:
+        metric = {"accuracy": ACCURACY, **VALIDATION_METRICS}.get(chosen["best_checkpoint_metric"])
+        maximizes = metric is not None and metric.higher_is_better
+        values = {**values, "maximize_best_checkpoint_metric": maximizes}
     if chosen.get("dropout") == 0:
         dropped.add("rdrop_alpha")  # Its two passes would be the same.
     return {name: value for name, value in values.items() if name not in dropped}

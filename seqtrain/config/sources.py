@@ -16,8 +16,8 @@ from seqtrain.config.options import override, with_home
 from seqtrain.config.parser import parse_given
 from seqtrain.config.plugins import load_user_dir
 from seqtrain.config.preprocess import CacheOptions, PreparationOptions
-from seqtrain.config.recipes import RECIPE_OPTIONS, adapt_to_flags
-from seqtrain.config.train import TrainSettings
+from seqtrain.config.recipes import FITTED_OPTIONS, RECIPE_OPTIONS, adapt_to_flags
+from seqtrain.config.train import ProbeOptions, TrainSettings
 from seqtrain.errors import InputError
 
 
@@ -63,7 +63,7 @@ class Sources:
 
     def checked_before_fitting(self) -> TrainSettings:
         """Check all that does not depend on the data, to refuse a mistake before preparing it."""
-        return self.checked(RECIPE_OPTIONS if self.recipe and not self.is_fitted else ())
+        return self.checked(FITTED_OPTIONS if self.recipe and not self.is_fitted else ())
 
     def decides(self, name: str) -> bool:
         """Whether this option's value is the recipe's."""
@@ -155,5 +155,5 @@ def explicit_values(settings: TrainSettings) -> dict[str, Any]:
     added = {name for name in values if any(values[name] != other[name] for other in implied)}
     # With --optimizer, the file gets no recipe.
     written = {*settings.given, *filter(settings.is_used, added), "arch", "optimizer"}
-    written -= {"config", "recipe", "user_dir"}
+    written -= {"config", "recipe", "user_dir", *names_in(ProbeOptions)}
     return {name: value for name, value in values.items() if name in written and value is not None}

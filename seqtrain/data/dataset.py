@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -184,6 +184,11 @@ class Dataset:
             references=lambda: References.joined([part.references() for part in parts]),
             decoder_start=np.concatenate(starts) if starts else None,
         )
+
+    def with_text(self, source: Sentences, target: Sentences) -> "Dataset":
+        """Return these pairs with other token ids. Stored references fit only the old targets."""
+        references = self.references if target is self.target else lambda: None
+        return replace(self, source=source, target=target, references=references)
 
     def select(self, indices: np.ndarray) -> "Dataset":
         return Dataset(

@@ -19,6 +19,7 @@ from seqtrain.data.dataset import Dataset
 from seqtrain.data.model_input import ModelInput
 from seqtrain.data.references import References
 from seqtrain.data.sampler import BatchSampler
+from seqtrain.data.tasks import as_trained
 from seqtrain.decode.alignment import alignment_text
 from seqtrain.decode.glossary import phrase_ids
 from seqtrain.decode.output import Write, lines_to, progress_bar
@@ -86,6 +87,7 @@ def _read_subset(pipeline: Pipeline, settings: GenerateSettings) -> Dataset:
         )
     model_input = ModelInput(directory, model, pipeline.limits.max_source_positions)
     dataset = model_input.subset(settings.gen_subset, directory.directions[0])
+    dataset = as_trained(dataset, model_input, pipeline.trained_with)
     if dataset.target is None and (settings.score_reference or settings.prefix_size):
         flag = "--score-reference" if settings.score_reference else "--prefix-size"
         raise InputError(f"{flag} needs references, but {dataset.name} has no target side.")

@@ -42,6 +42,8 @@ class Pipeline:
     vocabulary: DirectedVocabulary
     """The vocabulary as it is stored with the model or its data, before any flag."""
     directory: DataDirectory | None
+    trained_with: Mapping[str, Any]
+    """The settings of the first model's run."""
 
 
 class Ensemble:
@@ -76,6 +78,7 @@ class Ensemble:
         placed = [model.for_inference(backend.device, dtype) for model in models]
         self._settings, self._directory = settings, directory
         self._limits = _limits(settings, models)
+        self._trained_with = loaded[0].settings
         self._generator = SequenceGenerator(
             placed,
             _search_options(settings, models[0].options.search_defaults),
@@ -113,6 +116,7 @@ class Ensemble:
             Detokenizer(flagged.target, flagged.target_tokenizer, settings.post_process),
             self.vocabulary.in_direction(*direction),
             self._directory,
+            self._trained_with,
         )
 
 

@@ -16,7 +16,6 @@ from typing import Any
 from seqtrain.config.declarations import declarations
 from seqtrain.config.decode import DEFAULT_BUFFER_LINES, TranslateSettings, TranslatorOptions
 from seqtrain.config.parser import build, word_reader
-from seqtrain.corpus.inputs import locate
 from seqtrain.corpus.sides import read_sources
 from seqtrain.data.sentence_splitting import join_sentences, split_sentences
 from seqtrain.decode.glossary import Glossary
@@ -25,7 +24,6 @@ from seqtrain.decode.pipeline import Ensemble, Pipeline
 from seqtrain.decode.tally import DecodingTally, Tally
 from seqtrain.decode.text import Source, buffers
 from seqtrain.errors import InputError
-from seqtrain.io.files import same_place
 from seqtrain.io.text import BYTE_ORDER_MARK, name_of
 from seqtrain.ops.cpu.hardware import keep_freed_memory
 
@@ -195,14 +193,6 @@ def load(path: str | os.PathLike[str], **options: Any) -> Translator:
 
 
 def translate_text(settings: TranslateSettings) -> None:
-    for flag, path in (
-        ("--input", locate(settings.input).path),
-        ("--glossary", locate(settings.glossary or "-").path),
-        ("--replace-unk", settings.replace_unk or "-"),
-        *(("--path", p) for p in settings.paths),
-    ):
-        if "-" not in (path, settings.output) and same_place(path, settings.output):
-            raise InputError(f"--output would replace {flag}.", "Choose another name.", path)
     keep_freed_memory()
     translator = Translator(settings)
     languages = translator.source_lang, translator.target_lang

@@ -154,6 +154,17 @@ def copy(source: Location, target: Location) -> None:
             shutil.copyfileobj(reader, writer, 1 << 24)
 
 
+def move(source: Location, target: Location) -> None:
+    """Move a file within one disk or one store."""
+    if is_remote(source):
+        copy(source, target)
+        remove(source)
+        return
+    with writing(target):
+        local_path(target).parent.mkdir(parents=True, exist_ok=True)
+        local_path(source).replace(local_path(target))
+
+
 def remove(url: Location) -> None:
     """Remove a file, if it exists."""
     with writing(url), contextlib.suppress(FileNotFoundError):

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from seqtrain.config.metrics import GateOptions, MetricTarget, ToleranceOptions, title_of
+from seqtrain.config.metrics import GateOptions, MetricTarget, ToleranceOptions, as_logged, title_of
 from seqtrain.errors import GateError, InputError
 from seqtrain.metrics.curves import read_curve
 from seqtrain.metrics.entries import (
@@ -56,8 +56,9 @@ _VALID = "valid "
 class Gates(Reporter):
     """Tracks the value of every gate, used or not, so that a resumed run can add a gate."""
 
-    def __init__(self, options: GateOptions) -> None:
-        self._options = options
+    def __init__(self, options: GateOptions, judges_best: Callable[[], bool] = bool) -> None:
+        """While `judges_best`, only a validation that is the best so far counts."""
+        self._options, self._judges_best = options, judges_best
         self._golden = None if options.golden is None else _GoldenGate(options.golden, options)
         self._values: dict[str, float] = {}
         """The keys are the names of the gates' options and of the validation metrics."""
@@ -94,6 +95,17 @@ class Gates(Reporter):
         if self._golden and state.get("golden"):
             self._golden.restore(state["golden"])
 
+    def awaits_validation(self) -> bool:
+        """Whether a gate on a validation metric has no value to judge."""
+        options = self._options
+        needed = [
+            gate
+            for gate in ("target_valid_loss", "target_bleu")
+            if getattr(options, gate) is not None
+        ]
+        needed += [_VALID + target.metric for target in options.metric_targets]
+        return not self._values.keys() >= set(needed)
+
     def forget_validation(self) -> None:
         validation_keys = ("target_valid_loss", "target_bleu", _VALID)
         self._values = {k: x for k, x in self._values.items() if not k.startswith(validation_keys)}
@@ -120,7 +132,8 @@ class Gates(Reporter):
 
     def _note_validation(self, entry: ValidEntry) -> None:
         self._first_subset = self._first_subset or entry.subset
-        if entry.subset == self._first_subset:
+        is_best = all(as_logged(name, entry.metrics[name]) == x for name, x in entry.best.items())
+        if entry.subset == self._first_subset and (is_best or not self._judges_best()):
             self.forget_validation()
             self._values.update({_VALID + name: x for name, x in entry.metrics.items()})
             self._values["target_valid_loss"] = entry.loss

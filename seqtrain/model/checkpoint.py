@@ -1,5 +1,6 @@
 """The contents of a checkpoint, whichever format it was read from."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,8 @@ from torch import Tensor
 
 from seqtrain.model.state import ALL_EMBEDDINGS
 from seqtrain.text.vocabulary import Vocabulary
+
+_DIGESTED_VALUES = 4096
 
 
 @dataclass
@@ -23,6 +26,8 @@ class Progress:
     """The number of updates, plus the steps that were skipped for overflow."""
     training_seconds: float = 0.0
     best: float | None = None
+    best_is_result: bool = False
+    """Whether the run's result is its best checkpoint. Otherwise it is the newest one."""
     validations_without_gain: int = 0
     world_size: int = 1
     update_freq: int = 1
@@ -67,3 +72,11 @@ def _compact(tensor: Tensor) -> Tensor:
     """Copy a view, since torch.save would write its whole underlying buffer."""
     tensor = tensor.detach().cpu()
     return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
+
+
+def weights_digest(weights: Mapping[str, Tensor]) -> str:
+    """Hash the start of every tensor, which tells a model from the same model trained again."""
+    digest = hashlib.sha256()
+    for _, tensor in sorted(weights.items()):
+        digest.update(tensor.flatten()[:_DIGESTED_VALUES].float().numpy().tobytes())
+    return digest.hexdigest()[:16]

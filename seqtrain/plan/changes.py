@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, field
 
+from seqtrain.checkpoint.names import CONFIG
 from seqtrain.config.effects import Changes, Effect
 from seqtrain.config.train import TrainSettings
 from seqtrain.errors import InputError
@@ -62,6 +63,12 @@ def refuse_conflicts(
         if start.resumes:
             remedy = "Give the model's flags as they were, or choose another --save-dir."
             raise InputError(problem, remedy, start.url)
+        # Tying and untying embeddings is harmless, and a flag that names the option is deliberate.
+        if any(
+            not (change.name in settings.given or change.name.startswith("share_"))
+            for change in changes
+        ):
+            raise InputError(problem, "Leave out --arch, or add the model's own flags.", start.url)
         logger.warning("%s: %s", start.url, problem)
 
 
@@ -69,7 +76,7 @@ def _require_optimizer_flags(settings: TrainSettings, start: Start) -> None:
     """A bare command would continue a run without a recipe at fairseq's default learning rate."""
     if settings.recipe or settings.given & {"optimizer", "lr", "lr_scheduler"}:
         return
-    config = files.join(settings.save_dir, "config.toml")
+    config = files.join(settings.save_dir, CONFIG)
     repeat = f", or --config {config}" if start.resumes and files.exists(config) else ""
     raise InputError(
         "this run has no recipe, and the command does not say how to train it.",

@@ -3,15 +3,11 @@
 import logging
 import posixpath
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from seqtrain.checkpoint.files import (
-    checkpoint_at,
-    good_checkpoints,
-    is_checkpoint,
-    load_checkpoint,
-    may_exist,
-)
+from seqtrain.checkpoint.files import checkpoint_at, good_checkpoints, load_checkpoint, may_exist
+from seqtrain.checkpoint.names import EARLIER_RUNS, is_checkpoint
 from seqtrain.config.checkpoint import LAST, RESETS, CheckpointOptions
 from seqtrain.config.conditions import flag_of
 from seqtrain.config.effects import Effect
@@ -30,7 +26,9 @@ def find_start(flags: Mapping[str, Any]) -> Start:
     options = CheckpointOptions.from_dict(flags)
     start_flags = _start_flags(options)
     if (run := _run_in_save_dir(options)) is None:
-        return _start_as_asked(options)
+        start = _start_as_asked(options)
+        is_damaged = _is_in_save_dir(options, start.url)
+        return replace(start, displaces=f"{EARLIER_RUNS}/damaged") if is_damaged else start
     if posixpath.basename(run.url) == LAST and not start_flags:
         return run
 
@@ -48,12 +46,11 @@ def find_start(flags: Mapping[str, Any]) -> Start:
             options.save_dir,
         )
     logger.info(f"{run.url} is from another command, which differs in {differences}")
-    start = _start_as_asked(options)
-    if not (options.no_save or _is_in_save_dir(options, start.url)):
-        logger.warning(
-            f"not resuming from {run.url}; this run will write over the checkpoints there"
-        )
-    return start
+    start, earlier = _start_as_asked(options), run.checkpoint
+    if earlier is None or (start.resumes and files.same_place(start.url, run.url)):
+        return start
+    name = f"{earlier.run_id[:8] or 'fairseq'}-at-{earlier.progress.steps}"
+    return replace(start, displaces=f"{EARLIER_RUNS}/{name}")
 
 
 def _start_flags(options: CheckpointOptions) -> list[str]:
@@ -102,7 +99,7 @@ def _start_as_asked(options: CheckpointOptions) -> Start:
         url = checkpoint_at(_existing(options, "finetune_from_model"))
         return Start(StartKind.FINE_TUNE, url, load_checkpoint(url, "none"), True, True, True)
     if not _restores_last(options):
-        url = checkpoint_at(_existing(options, "restore_file"), prefer=LAST)
+        url = checkpoint_at(_existing(options, "restore_file"), newest=True)
     elif not files.exists(url := files.join(options.save_dir, LAST)):
         return Start(StartKind.FRESH)
     kind = StartKind.RESUME if _is_in_save_dir(options, url) else StartKind.RESTORE

@@ -26,6 +26,8 @@ class Start:
     reset_lr_scheduler: bool = False
     reset_meters: bool = False
     reset_dataloader: bool = False
+    displaces: str = ""
+    """The folder that takes an earlier run's files, if this job would replace any."""
 
     @property
     def resumes(self) -> bool:

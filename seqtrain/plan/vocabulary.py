@@ -51,6 +51,7 @@ def plan_vocabulary(settings: TrainSettings, start: Start, data: JobData) -> Voc
     flagged = vocabulary if settings.trainpref else vocabulary.with_tokenizer_flags(settings)
     if start.resumes:
         return flagged
+    _require_target_token(vocabulary.languages, data.directions)
     if stored is not None:
         # This refuses a wrong flag even if no row is new.
         related_tokens(settings, stored, flagged)
@@ -116,13 +117,16 @@ def _languages(
     if settings.given & (names_in(LanguageTokenOptions) - {"langs", "lang_dict"}):
         spelling = (from_flags if "lang_tok_style" in settings.given else languages).spelling
         languages = replace(languages, spelling=spelling, placement=from_flags.placement)
-    source, count = Counter(source for source, _ in directions).most_common(1)[0]
-    if count > 1 and "tgt" not in languages.placement:
-        logger.warning(
-            f"no token tells the model which of {count} languages to translate {source} into: "
-            "add --encoder-langtok tgt or --decoder-langtok"
-        )
     return languages.extended([*from_flags.names, *chain.from_iterable(directions)], directions)
+
+
+def _require_target_token(languages: Languages | None, directions: list[Direction]) -> None:
+    source, count = Counter(source for source, _ in directions).most_common(1)[0]
+    if count > 1 and languages and "tgt" not in languages.placement:
+        raise InputError(
+            f"no token tells the model which of {count} languages to translate {source} into.",
+            "Add --encoder-langtok tgt or --decoder-langtok.",
+        )
 
 
 def _with_tokenizers_if_none(vocabulary: Vocabulary, other: Vocabulary) -> Vocabulary:

@@ -11,10 +11,10 @@ from importlib import metadata
 
 from seqtrain.backends.base import Backend, ProcessGroup
 from seqtrain.checkpoint.directory import SaveDirectory
+from seqtrain.checkpoint.earlier_run import EarlierRun
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.config.file import config_text
+from seqtrain.checkpoint.names import is_checkpoint
 from seqtrain.config.plugins import load_user_dir
-from seqtrain.config.sources import explicit_values
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.model_input import ModelInput
@@ -27,7 +27,7 @@ from seqtrain.metrics.entries import Reporter, ResultEntry, RunEntry
 from seqtrain.metrics.gates import require
 from seqtrain.metrics.log import logging_to, muted
 from seqtrain.metrics.reporters import Reporters, open_reporters, open_verdict_reporters
-from seqtrain.model.checkpoint import Checkpoint
+from seqtrain.model.checkpoint import Checkpoint, weights_digest
 from seqtrain.plan.changes import as_started_from
 from seqtrain.plan.job import JobPlan
 from seqtrain.plan.vocabulary import checkpoint_vocabulary
@@ -36,6 +36,8 @@ from seqtrain.train.callbacks import Callback
 from seqtrain.train.diagnostics import Profiler, RuntimeMetrics
 from seqtrain.train.initial_model import initial_model
 from seqtrain.train.memory import explaining_memory_errors
+from seqtrain.train.result import log_result, prefers_best, restore_best
+from seqtrain.train.saved_config import save_config
 from seqtrain.train.state import TrainState
 from seqtrain.train.trainer import Trainer
 from seqtrain.version import __version__
@@ -66,8 +68,7 @@ def train(plan: JobPlan, backend: Backend, callbacks: Sequence[Callback[Trainer]
 
         # Bad input has been refused by now, so it is safe to change files.
         if directory is not None:
-            if plan.start.resumes:
-                directory.finish_first_save(plan.start.url, trainer.state)
+            _prepare_save_dir(trainer, directory)
             outputs = _open_outputs(trainer)
             trainer.reporter = Reporters(stack.enter_context(closing(outputs)), trainer.gates)
         try:
@@ -91,10 +92,14 @@ def build_trainer(
 ) -> Trainer:
     cfg, start = plan.config, plan.start
     backend.configure(cfg)
-    checkpoint = _load_start(plan)
+    checkpoint, base_digest = _load_start(plan)
     run_id = _agree_on_inputs(backend.group, plan, checkpoint)
     state = TrainState(
-        world_size=backend.world_size, data_fingerprint=plan.data.fingerprint, run_id=run_id
+        world_size=backend.world_size,
+        data_fingerprint=plan.data.fingerprint,
+        run_id=run_id,
+        prefers_best=prefers_best(plan.settings),
+        base_digest=base_digest,
     )
     data = ModelInput(DataDirectory(cfg.data), plan.vocabulary, cfg.model.max_source_positions)
     task = build_task(cfg, data)
@@ -102,6 +107,8 @@ def build_trainer(
     trainer = Trainer(plan, backend, task, model, state, directory, callbacks)
     if checkpoint is not None:
         resume.restore(trainer, checkpoint)
+        if not start.fine_tunes:
+            restore_best(trainer, checkpoint)
         if trainer.triggers.reason_finished_before():
             resume.require_same_finished_job(trainer, checkpoint)
         elif not start.fine_tunes:
@@ -119,20 +126,37 @@ def build_trainer(
     return trainer
 
 
-def _load_start(plan: JobPlan) -> Checkpoint | None:
-    """Load the tensors of the checkpoint whose header the plan has read."""
+def _load_start(plan: JobPlan) -> tuple[Checkpoint | None, str]:
+    """Load the checkpoint whose header the plan has read, and hash the run's first weights."""
     start, planned = plan.start, plan.start.checkpoint
     if planned is None:
-        return None
+        return None, ""
     checkpoint = load_checkpoint(start.url)
     if (checkpoint.run_id, checkpoint.settings) != (planned.run_id, planned.settings):
         problem = "another job replaced this checkpoint while this one was starting."
         raise InputError(problem, "Run the command again once the other job has ended.", start.url)
+    digest = checkpoint.parts.get("base", {}).get("digest", "")
+    if not start.resumes:
+        digest = weights_digest(checkpoint.model)
     if checkpoint.vocabulary is None and (
         vocabulary := checkpoint_vocabulary(plan.settings, start, plan.data)
     ):
         checkpoint = with_vocabulary(checkpoint, vocabulary, start.url)
-    return as_started_from(checkpoint, plan.settings, start)
+    return as_started_from(checkpoint, plan.settings, start), digest
+
+
+def _prepare_save_dir(trainer: Trainer, directory: SaveDirectory) -> None:
+    start, settings = trainer.plan.start, trainer.plan.settings
+    if start.displaces:
+        writes_here = not (settings.no_save and settings.metrics_file)
+        if writes_here and trainer.triggers.reason_finished_before() is None:
+            rollback = trainer.state.progress() if start.resumes else None
+            directory.set_aside(EarlierRun(settings.save_dir, start.displaces, start.url, rollback))
+    elif start.resumes:
+        directory.finish_first_save(start.url, trainer.state)
+    elif any(map(is_checkpoint, files.list_names(settings.save_dir))):
+        problem = "another job saved checkpoints here while this one was starting."
+        raise InputError(problem, "Run the command again.", settings.save_dir)
 
 
 def _warn_if_run_ends_in_warmup(trainer: Trainer) -> None:
@@ -196,8 +220,7 @@ def _open_outputs(trainer: Trainer) -> Reporter:
         )
         on_failure.callback(outputs.close)
         if saves and trains:
-            text = config_text(explicit_values(trainer.plan.settings))
-            files.write_bytes(files.join(save_dir, "config.toml"), text.encode(errors="replace"))
+            save_config(trainer.plan.settings)
         on_failure.pop_all()
     return outputs
 
@@ -239,3 +262,6 @@ def _report_result(trainer: Trainer, error: SeqtrainError | None) -> None:
     )
     trainer.reporter.report(entry)
     trainer.reporter.flush()
+    if was_judged and trainer.directory is not None:
+        trainer.directory.wait()
+        log_result(trainer)

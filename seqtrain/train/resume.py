@@ -1,12 +1,16 @@
 """Restores a Trainer's state from the checkpoint of the run that it resumes."""
 
 import logging
+import posixpath
 
+from seqtrain.checkpoint.files import checkpoint_at, load_checkpoint
+from seqtrain.config.checkpoint import LAST
 from seqtrain.config.conditions import flag_of
 from seqtrain.config.effects import Effect
 from seqtrain.config.optim import ScheduleOptions, StopOptions
 from seqtrain.errors import InputError
-from seqtrain.model.checkpoint import Checkpoint, Progress
+from seqtrain.io import files
+from seqtrain.model.checkpoint import Checkpoint, Progress, weights_digest
 from seqtrain.optim.precision import DynamicLossScaler
 from seqtrain.optim.schedules import Scheduler
 from seqtrain.train.metrics import Meter
@@ -36,10 +40,6 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
             trainer.gates.restore(parts.get("gates", {}))
         if not _stored_validation_is_valid(trainer, checkpoint):
             trainer.gates.forget_validation()
-        if not (differences.validation_data or "best_checkpoint_metric" in differences.settings):
-            state.best = stored.best
-            state.first_score = parts.get("validation", {}).get("first")
-            state.validations_without_gain = stored.validations_without_gain
     if not start.reset_dataloader:
         state.epoch, state.position = stored.epoch, stored.position
         if is_same_job and not start.reset_meters:
@@ -53,12 +53,13 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
 
 def _stored_validation_is_valid(trainer: Trainer, checkpoint: Checkpoint) -> bool:
     """A stored score is invalid if its data or scoring changed, or it may not be renewed."""
-    options, differences = trainer.cfg.validation, trainer.plan.differences
+    options, differences, state = trainer.cfg.validation, trainer.plan.differences, trainer.state
     before = checkpoint.settings.get("valid_subset", options.valid_subset)
     return (
         before.split(",")[0] == options.valid_subset.split(",")[0]
         and not differences.validation_data
-        and not differences.settings.affecting(Effect.VALIDATION)
+        and not differences.settings.affecting(Effect.VALIDATION | Effect.RANKING)
+        and (state.prefers_best or not checkpoint.progress.best_is_result)
         and not options.disable_validation
         and options.validate_after_updates <= checkpoint.progress.num_updates
     )
@@ -100,8 +101,6 @@ def _log_changes(trainer: Trainer, stored: Progress) -> None:
             "the training data has changed since the checkpoint, and the run continues on the new "
             "data. To start over on it, choose another --save-dir"
         )
-    if differences.validation_data:
-        logger.warning("the validation data has changed, so the best score so far is dropped")
 
 
 def _restart_reordered_epoch(trainer: Trainer) -> None:
@@ -133,6 +132,8 @@ def require_same_finished_job(trainer: Trainer, checkpoint: Checkpoint) -> None:
             logger.warning("%s was trained beyond this command's end, by another command", url)
             return
         found.append("its length")
+    if _has_another_base(trainer):
+        found.append("the model that it started from")
     if any(found):
         raise InputError(
             "this job would train nothing, because a different job has already finished here. "
@@ -140,6 +141,17 @@ def require_same_finished_job(trainer: Trainer, checkpoint: Checkpoint) -> None:
             "Choose another --save-dir, or raise --max-epoch or --max-update to train further.",
             url,
         )
+
+
+def _has_another_base(trainer: Trainer) -> bool:
+    """Whether the model that the flags name has changed since the run started from it."""
+    settings, digest = trainer.plan.settings, trainer.state.base_digest
+    url = settings.finetune_from_model or settings.restore_file
+    if not (digest and trainer.plan.start.resumes and url != LAST and files.exists(url)):
+        return False
+    url = checkpoint_at(url, newest=not settings.finetune_from_model)
+    is_own = files.same_place(posixpath.dirname(url) or ".", settings.save_dir)
+    return not is_own and weights_digest(load_checkpoint(url).model) != digest
 
 
 def warn_of_learning_rate_jump(trainer: Trainer, checkpoint: Checkpoint) -> bool:

@@ -36,6 +36,11 @@ class TrainState(Progress):
     run_id: str = ""
     first_score: float | None = None
     """The score of the model before training, under --validate-at-start."""
+    prefers_best: bool = False
+    """Whether the best checkpoint is the run's result, once there is one."""
+    has_best_file: bool = False
+    base_digest: str = ""
+    """A hash of the weights that the run started from."""
     unconfirmed: int = 0
     skipped: int = 0
     """The number of confirmed steps that overflowed."""
@@ -77,7 +82,8 @@ class TrainState(Progress):
         gain = sign * (score - (-sign * math.inf if self.best is None else self.best))
         self.validations_without_gain = 0 if gain > 0 else self.validations_without_gain + 1
         if gain >= 0:
-            self.best = score
+            self.best, self.has_best_file = score, True
+        self.best_is_result = self.prefers_best and self.has_best_file
         return Score(score, is_best=gain >= 0)
 
     def progress(self) -> Progress:

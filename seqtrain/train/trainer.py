@@ -5,6 +5,7 @@ differences.
 """
 
 import logging
+import math
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 
@@ -14,14 +15,13 @@ from torch.profiler import record_function
 
 from seqtrain.backends.base import Backend
 from seqtrain.checkpoint.directory import SaveDirectory, SaveReason
-from seqtrain.checkpoint.files import BEST
+from seqtrain.config.metrics import title_of
 from seqtrain.data.batch import Batch, Shape, filler
 from seqtrain.data.tasks import Task
 from seqtrain.errors import Interrupted
-from seqtrain.io import files
 from seqtrain.metrics.entries import Reporter, SaveEntry, StepEntry
 from seqtrain.metrics.gates import Gates
-from seqtrain.model.checkpoint import Checkpoint, OptimizerState
+from seqtrain.model.checkpoint import Checkpoint, OptimizerState, Progress
 from seqtrain.model.state import checkpoint_state
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.dropout import step_key
@@ -93,7 +93,8 @@ class Trainer:
         self.triggers = Triggers(cfg, state, self.scheduler, backend.group)
         self.divergence = DivergenceCheck(cfg, self.precision)
         self.meters = TrainMeters(cfg, state, backend, model, self.precision)
-        self.gates = Gates(cfg.gates)
+        self.gates = Gates(cfg.gates, judges_best=lambda: state.best_is_result)
+        self.has_saved = False
         self.reporter: Reporter = self.gates
         """Metrics reach the gates, such as --target-bleu, on every worker. Rank 0 adds its logs."""
         # A replay would neither call the probe's hooks nor communicate with other workers.
@@ -220,10 +221,23 @@ class Trainer:
         self.buffer.restart_clock()
         return score
 
+    def measure_best(self, model: Transformer, progress: Progress) -> None:
+        """Score the stored best checkpoint as this job validates, so that it stays until beaten."""
+        model = model.for_inference(self.backend.device, self.precision.dtype).bind(
+            self.backend.ops
+        )
+        with self._may_wait(compiles=True), self.precision.autocast(self.backend.device):
+            entry = self.validator.measure_best(model, progress)
+        (score,) = entry.best.values()
+        self.state.best = score if math.isfinite(score) else None
+        if self.state.best_is_result:
+            self.gates.report(entry)
+
     def save(self, reason: SaveReason) -> None:
         """All workers call this together. Rank 0 then writes in the background."""
         if self.cfg.checkpoint.no_save:
             return
+        self.has_saved = True
         self.reporter.report(SaveEntry())
         self.reporter.flush()
         if self.directory is not None:
@@ -247,6 +261,7 @@ class Trainer:
         state, model = self.state, self.model
         parts = {
             **self.plan.stored_parts,
+            "base": {"digest": state.base_digest},
             "schedule": self.scheduler.state_dict(),
             "gates": self.gates.state(),
             "meters": self.meters.state_dict(),
@@ -360,12 +375,11 @@ class Trainer:
         first, best, saving = self.state.first_score, self.state.best, self.cfg.checkpoint
         if first is None or best is None:
             return
-        metric = f"validation {saving.best_checkpoint_metric}"
-        where = "" if saving.no_save else f", in {files.join(saving.save_dir, BEST)}"
+        metric = f"validation {title_of(saving.best_checkpoint_metric)}"
         if best != first:
-            logger.info(f"the {metric} went from {first:g} to {best:g} at best{where}")
+            logger.info(f"the {metric} went from {first:g} to {best:g} at best")
         else:
             logger.warning(
                 f"training did not improve the {metric}, {first:g}. The best model is the one "
-                f"that it started from{where}. Try a lower --lr, or more text"
+                f"that it started from. Try a lower --lr, or more text"
             )

@@ -3,6 +3,7 @@
 Workers share the batches, and each pair counts once.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
@@ -32,11 +33,12 @@ from seqtrain.data.dataset import Dataset
 from seqtrain.data.directory import DataDirectory
 from seqtrain.data.model_input import ModelInput
 from seqtrain.data.sampler import BatchSampler, EpochBatches, load_steps
-from seqtrain.data.tasks import Task
+from seqtrain.data.tasks import Task, as_trained
 from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
 from seqtrain.metrics.entries import Reporter, ValidEntry, logged_name
 from seqtrain.metrics.reporters import open_validation_reporters
+from seqtrain.model.checkpoint import Progress
 from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
 from seqtrain.text.vocabulary import Vocabulary
@@ -121,6 +123,10 @@ class ValidationSet:
             batches=len(self._batches),
             seconds=time.monotonic() - started,
         )
+
+    def forget(self, model: Transformer) -> None:
+        """Release the step that holds this model, which the subset's directions share."""
+        self._steps.pop(model, None)
 
     def _sums(self, model: Transformer, batches: list[Batch]) -> Tensor:
         for micro_batch in self._splitter.micro_batches([batches]):
@@ -235,14 +241,10 @@ class Validator:
         """Measure and report every subset, and record the first one's score in `state`."""
         metric, score = self._saving.best_checkpoint_metric, Score()
         for sets in self._subsets:
-            entries = [self._measure(subset, model, epoch, state.num_updates) for subset in sets]
-            entries = _with_mean_over_directions(
-                sets, entries, pooled=self._pooled, by_sentence=self._by_sentence
-            )
+            entries = self._measure_subset(sets, model, epoch, state.num_updates)
             if sets is self._subsets[0]:
                 maximize = self._saving.maximize_best_checkpoint_metric
-                value = as_logged(metric, entries[0].metrics[metric])
-                score = state.record_score(value, maximize=maximize)
+                score = state.record_score(self._score_of(entries[0]), maximize=maximize)
                 entries[0] = replace(
                     entries[0], best={} if state.best is None else {metric: state.best}
                 )
@@ -250,6 +252,26 @@ class Validator:
                 reporter.report(entry)
         reporter.flush()
         return score
+
+    def measure_best(self, model: Transformer, progress: Progress) -> ValidEntry:
+        """Measure a stored best checkpoint on the first subset, without reporting it."""
+        sets = self._subsets[0]
+        entry = self._measure_subset(sets, model, progress.epoch, progress.num_updates)[0]
+        sets[0].forget(model)
+        return replace(entry, best={self._saving.best_checkpoint_metric: self._score_of(entry)})
+
+    def _score_of(self, entry: ValidEntry) -> float:
+        """A model whose loss is not finite has no score, whatever it translates."""
+        metric = self._saving.best_checkpoint_metric
+        return as_logged(metric, entry.metrics[metric]) if math.isfinite(entry.loss) else math.nan
+
+    def _measure_subset(
+        self, sets: list[ValidationSet], model: Transformer, epoch: int, num_updates: int
+    ) -> list[ValidEntry]:
+        entries = [self._measure(subset, model, epoch, num_updates) for subset in sets]
+        return _with_mean_over_directions(
+            sets, entries, pooled=self._pooled, by_sentence=self._by_sentence
+        )
 
     def _measure(
         self, subset: ValidationSet, model: Transformer, epoch: int, num_updates: int
@@ -289,7 +311,10 @@ def validate(settings: ValidateSettings) -> None:
         backend=backend,
         criterion=criterion,
     )
-    subsets = _by_subset(data.validation_sets(settings), build)
+    subsets = _by_subset(
+        [as_trained(pairs, data, loaded.settings) for pairs in data.validation_sets(settings)],
+        build,
+    )
     progress = loaded.progress
     epoch = max(1, progress.epoch - (progress.position == 0))
     with closing(open_validation_reporters(settings)) as reporter:

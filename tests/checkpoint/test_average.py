@@ -64,7 +64,7 @@ def test_the_mean_of_the_chosen_and_the_rest_of_the_first(run, tmp_path, monkeyp
         ("checkpoint2.pt gelu.pt", "in --activation-fn relu -> gelu"),
         ("checkpoint2.pt reverse.pt", "another direction"),
         ("checkpoint2.pt .", "is a directory"),
-        ("checkpoint2.pt --output ./checkpoint2.pt", "--output is one of the inputs"),
+        ("checkpoint2.pt --output ./checkpoint2.pt", "--output would replace --inputs"),
         ("checkpoint2.pt --checkpoint-upper-bound 3", "needs --num-epoch-checkpoints"),
     ],
 )

@@ -187,7 +187,9 @@ def test_a_model_loads_without_its_optimisers_state_being_read(saved):
 def test_a_save_directory_stands_for_its_best_checkpoint_then_its_last_then_its_newest(tmp_path):
     names = ["checkpoint_best.pt", "checkpoint_last.pt", "checkpoint9.pt", "checkpoint_1_4.pt"]
     for updates, name in enumerate(names, 1):
-        write_checkpoint(tiny_checkpoint(updates), tmp_path / name)
+        checkpoint = tiny_checkpoint(updates)
+        checkpoint.progress.best_is_result = True
+        write_checkpoint(checkpoint, tmp_path / name)
     for updates in (1, 2, 4, 3):
         assert load_model(tmp_path).progress.num_updates == updates
         (tmp_path / names[updates - 1]).unlink()

@@ -173,8 +173,16 @@ def test_a_start_parses_the_corpus_once_and_a_resume_not_at_all(text, start, mon
     assert (len(parsed), len(headers)) == (1, 1) and again.data.location == first.data.location
 
 
-@pytest.mark.parametrize("flags", ["--target-bleu 30", "--eval-bleu --best-checkpoint-metric bleu"])
+@pytest.mark.parametrize(
+    "flags", ["--disable-validation --target-bleu 30", "--no-maximize-best-checkpoint-metric"]
+)
 def test_a_mistake_that_no_recipe_can_mend_costs_no_preparation(text, flags):
     with pytest.raises(InputError, match=r"--eval-bleu|--maximize"):
         plan(f"{text} --valid-size 5 {flags}")
     assert not Path("cache").exists()
+
+
+@pytest.mark.parametrize(("metric", "maximizes"), [("bleu", True), ("loss", False)])
+def test_a_recipe_knows_which_way_a_metric_improves(metric, maximizes):
+    settings = plan(f"data --best-checkpoint-metric {metric}").settings
+    assert settings.maximize_best_checkpoint_metric == maximizes

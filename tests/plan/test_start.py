@@ -81,10 +81,10 @@ def test_without_a_last_checkpoint_a_job_resumes_from_its_newest(flags):
     assert start_of(f"data {flags}") == "RESUME run/checkpoint_2_7.pt"
 
 
-def test_starting_afresh_among_another_commands_checkpoints_is_not_quiet(caplog):
+def test_starting_afresh_among_another_commands_checkpoints_moves_them_aside():
     save("data", "run/checkpoint1.pt")
     assert start_of("data --lr 1") == "FRESH"
-    assert "not resuming from run/checkpoint1.pt" in caplog.text
+    assert plan("data --lr 1").start.displaces
 
 
 def test_damage_never_sends_a_requeued_job_back_to_its_base_model(folder):

@@ -33,8 +33,9 @@ def test_it_follows_the_model_and_shows_the_gain(data, base, tmp_path):
     assert settings["label_smoothing"] == 0.2
     first, *_, last = record(tmp_path, "valid")
     assert first["num_updates"] == 0 and last["loss"] < first["loss"]
-    assert first["loss"] == pytest.approx(record(base, "valid")[-1]["loss"], rel=1e-5)
-    assert "the validation loss went from" in out
+    best = max(record(base, "valid"), key=lambda entry: entry["chrf"])
+    assert first["loss"] == pytest.approx(best["loss"], rel=1e-5)
+    assert "the validation chrF went from" in out
 
 
 def test_text_that_harms_stops_it_early_and_the_best_model_is_the_untouched(data, base, tmp_path):

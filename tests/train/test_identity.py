@@ -1,5 +1,6 @@
 """A job is the job that was asked for, whatever its save directory holds."""
 
+import re
 import shutil
 
 import pytest
@@ -68,11 +69,14 @@ def test_a_job_killed_after_its_last_save_completes_its_record(data, run):
     assert [result["status"] for result in record(run, "result")] == [0]
 
 
-def test_the_loss_on_other_validation_text_never_passes_nor_stays_the_best(data, run, tmp_path):
+def test_the_loss_on_other_validation_text_is_measured_and_the_best_with_it(data, run, tmp_path):
     changed = shutil.copytree(data, tmp_path / "changed")
     for path in changed.glob("test.*"):
         path.replace(changed / path.name.replace("test", "valid"))
-    assert "no validation ran" in train(changed, run, f"{JOB} {GATE}", status=3).err
+    out = train(changed, run, f"{JOB} {GATE}").out
+    judged = float(re.search(r"the validation loss is ([\d.]+)", out)[1])
+    seqtrain("validate", changed, "--path", run, "--metrics-file", tmp_path / "metrics.jsonl")
+    assert judged == pytest.approx(record(tmp_path, "valid")[0]["loss"], abs=1e-4)
     payload = checkpoint(run)
     payload["progress"]["best"] = 0.001
     torch.save(payload, run / "checkpoint_last.pt")
@@ -80,10 +84,11 @@ def test_the_loss_on_other_validation_text_never_passes_nor_stays_the_best(data,
     assert checkpoint(run)["progress"]["best"] == round(record(run, "valid")[-1]["loss"], 3)
 
 
-def test_bleu_of_another_search_never_passes(data, tmp_path):
+def test_bleu_is_measured_again_for_another_search(data, tmp_path):
     job = "--max-update 1 --eval-bleu --target-bleu 0 --eval-bleu-args"
-    for length, status in ((2, 0), (2, 0), (3, 3)):
-        train(data, tmp_path, f"""{job} '{{"max_len_b": {length}}}'""", status)
+    outs = [train(data, tmp_path, f"""{job} '{{"max_len_b": {n}}}'""").out for n in (2, 2, 9)]
+    first, again, other = (re.search(r"validation BLEU is ([\d.]+)", out)[1] for out in outs)
+    assert first == again != other
 
 
 def test_a_golden_curve_that_other_settings_followed_never_passes(data, finished, tmp_path):

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 
-from tests.support.commands import curve, record
+from tests.support.commands import curve, record, seqtrain
 from tests.support.corpora import make_data
 from tests.train.jobs import checkpoint, contents, train
 
@@ -62,9 +62,17 @@ def test_no_validation_of_the_final_weights_never_passes(data, run, tmp_path, fl
     assert "no validation ran" in outcome.err
 
 
-def test_another_subsets_loss_never_passes(data, run):
-    flags = "--max-epoch 2 --valid-subset test --target_valid_loss inf"
-    assert "no validation ran" in train(data, run, flags, status=3).err
+def test_another_subsets_loss_is_measured_for_the_gate(data, run, tmp_path):
+    flags = "--valid-subset", "test", "--metrics-file", tmp_path / "metrics.jsonl"
+    seqtrain("validate", data, "--path", run, *flags)
+    loss = record(tmp_path, "valid")[0]["loss"]
+    for margin, status in ((1e-3, 0), (-1e-3, 3)):
+        train(
+            data,
+            run,
+            f"--max-epoch 2 --valid-subset test --target_valid_loss {loss + margin}",
+            status,
+        )
 
 
 def test_no_update_never_passes(data, tmp_path):

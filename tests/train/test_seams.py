@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import shutil
-import statistics
 
 import pytest
 import torch
@@ -46,13 +45,19 @@ def test_a_criterion_is_one_new_file(data, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_task_is_one_new_file_and_its_model_decodes(data, tmp_path, monkeypatch):
     package = shutil.copytree(ROOT / "seqtrain", tmp_path / "seqtrain")
-    (package / "data/tasks/short_first.py").write_text(TASK)
+    (package / "data/tasks/denoising.py").write_text(TASK)
     monkeypatch.chdir(tmp_path)
     job = "train", data, *TINY, "--cpu", "--max-tokens", 256, "--max-epoch", 2
-    seqtrain_process(*job, "--task", "short_first", "--save-dir", "run")
-    lengths = [len(line.split()) for line in (data.parent / "train.src").read_text().splitlines()]
-    short = sum(length <= statistics.median(lengths) for length in lengths)
-    assert [epoch["nsentences"] for epoch in record("run", "epoch")] == [short, 200]
+    seqtrain_process(*job, "--task", "denoising", "--save-dir", "run")
+    sources = [(data.parent / f"{name}.src").read_text().splitlines() for name in ("train", "test")]
+    tokens = sum(len(line.split()) + 1 for line in sources[0])
+    assert [epoch["ntokens"] for epoch in record("run", "epoch")] == [tokens, tokens]
+    seqtrain_process("validate", data, "--path", "run", "--metrics-file", "again/metrics.jsonl")
+    best = min(entry["loss"] for entry in record("run", "valid"))
+    assert record("again", "valid")[0]["loss"] == pytest.approx(best, rel=1e-5)
+    lines = seqtrain_process("generate", data, "--path", "run", "--max-len-b", 3).out
+    shown = {kind: re.findall(rf"^{kind}-\d+\t(.*)", lines, re.M) for kind in "ST"}
+    assert sorted(shown["T"]) == sorted(sources[1]) != sorted(shown["S"])
     translate = "translate", "--path", "run", "--cpu", "--max-len-b", 3
     assert len(seqtrain_process(*translate, stdin=b"w1 w2\n").out.splitlines()) == 1
 

@@ -1,6 +1,7 @@
 """One step from text, recipes, and the saved configuration."""
 
 import re
+import shlex
 
 import pytest
 
@@ -30,7 +31,9 @@ def test_text_alone_gets_a_printed_recipe_and_a_config_that_repeats_the_run(text
     out = seqtrain("train", *text.split(), "--max-update", 1, "--save-dir", first).out
     name, flags = re.search(r"\| recipe (\S+): (.*)", out).groups()
     assert name == "auto" == settings_of(first)["recipe"]
-    printed = parse_args([*text.split(), *flags.split(), "--max-update=1", f"--save-dir={first}"])
+    printed = parse_args(
+        [*text.split(), *shlex.split(flags), "--max-update=1", f"--save-dir={first}"]
+    )
     assert printed.to_dict() == {**settings_of(first), "recipe": None}
 
     out = seqtrain("train", "--config", first / "config.toml", "--save-dir", second).out

@@ -40,7 +40,7 @@ class TranslationTask(Task):
         return self._latest[1]
 
     def validation_sets(self) -> list[Dataset]:
-        return self.data.validation_sets(self.cfg.validation)
+        return list(map(self.held_out, self.data.validation_sets(self.cfg.validation)))
 
     def fingerprint(self) -> str:
         """Checkpoints store the result, so these formulas cannot change without a migration."""

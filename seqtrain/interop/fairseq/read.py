@@ -127,6 +127,7 @@ def _progress(extra: Mapping[str, Any], settings: Mapping[str, Any], updates: in
         num_updates=updates,
         steps=updates,
         training_seconds=float(extra.get("previous_training_time", 0.0)),
+        best_is_result=True,
         best=None if best is None else float(best),
         world_size=workers,
         update_freq=frequencies[min(epoch, len(frequencies)) - 1],
