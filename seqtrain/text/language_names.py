@@ -33,6 +33,12 @@ def is_language(name: str | None) -> bool:
     return _parse(name) is not None
 
 
+def usual_code(name: str) -> str | None:
+    """Return the code that a language usually goes by: `de` for `ger`, and `zh` for `cmn_Hans`."""
+    language = _parse(name)
+    return language and language.macrolanguage
+
+
 def is_common_language(name: str) -> bool:
     """Nearly every short word is the code of some language, so only these suggest a header."""
     language = _parse(name)
