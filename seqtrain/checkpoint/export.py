@@ -8,6 +8,7 @@ from seqtrain.checkpoint.restore import load_model, require_known_task
 from seqtrain.config.checkpoint import ExportSettings
 from seqtrain.config.data import DataOptions
 from seqtrain.data.directory import DataDirectory
+from seqtrain.data.text_profile import TextProfile
 from seqtrain.errors import InputError
 from seqtrain.interop.ctranslate2 import MODEL_FILE, VOCABULARY_FILES, write_ctranslate2
 from seqtrain.interop.exporting import warn_of_missing_preprocessing
@@ -15,6 +16,7 @@ from seqtrain.interop.fairseq.write import write_fairseq
 from seqtrain.interop.huggingface.folder import CONFIG, OPTIONAL_FILES, write_huggingface
 from seqtrain.interop.huggingface.weights import SAFETENSORS
 from seqtrain.interop.languages_file import LANGUAGES_FILE
+from seqtrain.interop.usage_file import CALLER_MUST_SPLIT, USAGE_FILE, longest_output, write_usage
 from seqtrain.io import files, outputs
 from seqtrain.text.byte_bpe import ENCODER_FILE
 from seqtrain.text.tokenizer import BPE_CODES, SENTENCEPIECE_MODEL
@@ -49,6 +51,8 @@ def _export_file(settings: ExportSettings, output: str) -> None:
     checkpoint = load_checkpoint(settings.path, "weights")
     require_known_task(settings.task or checkpoint.settings.get("task"), settings.path)
     write_fairseq(checkpoint, output)
+    if TextProfile.from_state(checkpoint.parts.get("data", {})).needs_splitting():
+        logger.info(CALLER_MUST_SPLIT)
 
 
 def _export_folder(settings: ExportSettings, output: str) -> None:
@@ -57,14 +61,17 @@ def _export_folder(settings: ExportSettings, output: str) -> None:
     data.given = settings.given & {"task"}
     data_vocabulary = DataDirectory(data).vocabulary if settings.data else None
     loaded = load_model(settings.path, vocabulary=data_vocabulary, flags=data)
-    model = loaded.model.requires_grad_(False)
+    model, profile = loaded.model.requires_grad_(False), loaded.text_profile
     vocabulary = loaded.vocabulary.with_tokenizer_flags(settings)
     with outputs.replace_directory(output, _WEIGHT_FILES.__contains__) as folder:
         if settings.format == "ctranslate2":
             write_ctranslate2(model, vocabulary, folder, settings.quantization)
+            limit = longest_output(model.options, profile)
+            logger.info(f"give CTranslate2 max_decoding_length={limit}, as {USAGE_FILE} says")
         else:
-            write_huggingface(model, vocabulary, folder)
+            write_huggingface(model, vocabulary, profile, folder)
         vocabulary.save_tokenizers(folder)
+        write_usage(model.options, profile, folder)
     warn_of_missing_preprocessing(vocabulary)
 
 

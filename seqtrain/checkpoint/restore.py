@@ -11,6 +11,7 @@ from seqtrain.config.declarations import names_in
 from seqtrain.config.model import LayerSelection, ModelOptions
 from seqtrain.config.multilingual import TASKS, MultilingualOptions
 from seqtrain.config.parser import build, integers
+from seqtrain.data.text_profile import TextProfile
 from seqtrain.errors import InputError
 from seqtrain.finetune.prune import pruned
 from seqtrain.interop.fairseq.vocabulary import with_language_tokens, with_vocabulary
@@ -31,8 +32,9 @@ class LoadedModel:
     vocabulary: Vocabulary
     settings: dict[str, Any]
     progress: Progress
-    multi_sentence_share: float | None
-    """The share of its training sources that held several sentences, if that was stored."""
+    text_profile: TextProfile
+    is_published: bool
+    """Whether another toolkit trained it. seqtrain's own exports do not count."""
 
 
 def load_model(
@@ -66,8 +68,11 @@ def load_model(
     options.validate()
     model = Transformer(options, checkpoint.vocabulary, seed=None)
     load_state(model, checkpoint.model, name)
-    share = checkpoint.parts.get("data", {}).get("multi_sentence_share")
-    return LoadedModel(model.eval(), checkpoint.vocabulary, settings, checkpoint.progress, share)
+    profile = TextProfile.from_state(checkpoint.parts.get("data", {}))
+    is_published = not checkpoint.run_id and profile.longest_target is None
+    return LoadedModel(
+        model.eval(), checkpoint.vocabulary, settings, checkpoint.progress, profile, is_published
+    )
 
 
 def _require_agreement(languages: Languages | None, flags: MultilingualOptions, url: str) -> None:

@@ -16,7 +16,6 @@ from seqtrain.errors import InputError
 
 DEFAULT_MAX_TOKENS = 12_000
 DEFAULT_BUFFER_LINES = 4000
-_TOKENS_PER_SOURCE_TOKEN = 2.0
 
 
 @dataclass(kw_only=True)
@@ -265,8 +264,8 @@ class TranslatorOptions(DecodingOptions):
 
     split_sentences: bool | None = option(
         None,
-        "translate a line sentence by sentence; --no-split-sentences never does (default: if the "
-        "checkpoint shows that it was trained on single sentences)",
+        "translate a line sentence by sentence; --no-split-sentences never does (default: unless "
+        "the model is a summariser, or was trained mostly on paragraphs)",
     )
 
     glossary: str | None = option(
@@ -286,12 +285,6 @@ class TranslatorOptions(DecodingOptions):
 
     def with_glossary_constraints(self) -> "TranslatorOptions":
         return replace(self, constraints=self.constraints or "unordered") if self.glossary else self
-
-    def with_default_length_limit(self) -> "TranslatorOptions":
-        """Make the length limit grow with the source, unless the user has set a limit."""
-        if self.given & {"max_len_a", "max_len_b"}:
-            return self
-        return replace(self, max_len_a=_TOKENS_PER_SOURCE_TOKEN)
 
 
 @dataclass(kw_only=True)

@@ -15,6 +15,11 @@ from seqtrain.errors import InputError
 
 SearchT = TypeVar("SearchT", bound="SearchOptions")
 
+LENGTH_LIMIT = frozenset({"max_len_a", "max_len_b"})
+"""The two parts of the length limit, which go together."""
+TOKENS_PER_SOURCE_TOKEN = 2.0
+"""The default of --max-len-a in `translate`."""
+
 
 @dataclass(kw_only=True)
 class SearchOptions(Options):
@@ -150,10 +155,9 @@ def search_from_json(values: Mapping[str, Any], flag: str) -> SearchOptions:
 
 def with_search_defaults(flags: SearchT, values: Mapping[str, Any]) -> SearchT:
     """Apply a model's --search-defaults, where the flags neither name nor contradict them."""
-    defaults, limit = search_from_json(values, "--search-defaults"), {"max_len_a", "max_len_b"}
-    # The two parts of the limit go together.
-    groups = [limit] if defaults.given & limit else []
-    for names in [*groups, *({name} for name in sorted(defaults.given - limit))]:
+    defaults = search_from_json(values, "--search-defaults")
+    groups = [LENGTH_LIMIT] if defaults.given & LENGTH_LIMIT else []
+    for names in [*groups, *({name} for name in sorted(defaults.given - LENGTH_LIMIT))]:
         changed = replace(flags, **{name: getattr(defaults, name) for name in names})
         with suppress(InputError):
             SearchOptions.check(changed)

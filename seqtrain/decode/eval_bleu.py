@@ -8,10 +8,12 @@ import torch
 
 from seqtrain.backends.base import Backend
 from seqtrain.config.data import BatchOptions, TokenizerOptions
-from seqtrain.config.search import BleuOptions, EvalBleuOptions
+from seqtrain.config.search import LENGTH_LIMIT, BleuOptions, EvalBleuOptions
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.sampler import BatchSampler
+from seqtrain.data.text_profile import usable_lengths
 from seqtrain.decode.generator import SequenceGenerator
+from seqtrain.decode.length_limits import with_limit_above
 from seqtrain.decode.references import ReferenceTexts
 from seqtrain.decode.scoring import Scorer
 from seqtrain.decode.search import Hypothesis
@@ -30,10 +32,19 @@ _DETOKENIZER_SETTINGS = ("source_lang", "target_lang", "moses_no_dash_splits", "
 
 class BleuValidator:
     def __init__(
-        self, options: EvalBleuOptions, vocabulary: DirectedVocabulary, needed: Sequence[str] = ()
+        self,
+        options: EvalBleuOptions,
+        vocabulary: DirectedVocabulary,
+        needed: Sequence[str] = (),
+        *,
+        fits_limit: bool = False,
     ) -> None:
-        """`needed` names the scores to compute even if --add-metrics does not list them."""
+        """`needed` names the scores to compute even if --add-metrics does not list them.
+
+        With `fits_limit`, the references decide the default length limit, in place of fairseq's.
+        """
         self._search, self._vocabulary = options.eval_bleu_search(), vocabulary
+        self._fits_limit = fits_limit and not self._search.given & LENGTH_LIMIT
         self._prints_samples = options.eval_bleu_print_samples
         tokenizer = _target_tokenizer(options, vocabulary)
         self._detokenizer = Detokenizer(vocabulary.target, tokenizer, options.eval_bleu_remove_bpe)
@@ -74,8 +85,8 @@ class BleuValidator:
             logger.info(f"{dataset.name}: {score}{note}")
         if at_limit := sum(share["at_limit"] for share in shares):
             logger.info(
-                f"{dataset.name}: {at_limit:,} translation(s) reached the length limit, which is "
-                "max_len_b in --eval-bleu-args"
+                f"{dataset.name}: {at_limit:,} translation(s) reached the length limit, which "
+                "max_len_a and max_len_b set in --eval-bleu-args"
             )
         return {name: score.value for name, score in scores.items()}
 
@@ -110,6 +121,10 @@ class BleuValidator:
     ) -> dict[int, Hypothesis]:
         """Return the best translation of each sentence in this worker's batches, by its number."""
         search = self._search
+        if self._fits_limit:
+            whole = dataset.drawn_from or dataset  # On XLA, all directions then share their shapes.
+            lengths = usable_lengths(whole, self._vocabulary.shared, model.options)
+            search = with_limit_above(search, *lengths)
         with muted():  # Computing the validation loss has already reported the over-long pairs.
             sampler = BatchSampler(
                 dataset,

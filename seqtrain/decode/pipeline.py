@@ -10,10 +10,15 @@ from seqtrain.backends.base import Backend
 from seqtrain.checkpoint.restore import LoadedModel, load_model
 from seqtrain.config.conditions import flag_of
 from seqtrain.config.data import DataOptions
-from seqtrain.config.decode import DecodingOptions
+from seqtrain.config.decode import DecodingOptions, TranslatorOptions
 from seqtrain.config.model import PositionLimits
 from seqtrain.config.plugins import load_user_dir
-from seqtrain.config.search import SearchOptions, with_search_defaults
+from seqtrain.config.search import (
+    LENGTH_LIMIT,
+    TOKENS_PER_SOURCE_TOKEN,
+    SearchOptions,
+    with_search_defaults,
+)
 from seqtrain.data.directory import DataDirectory
 from seqtrain.decode.alignment import UnkReplacer, read_replacements
 from seqtrain.decode.generator import SequenceGenerator, retain_dropout
@@ -22,12 +27,11 @@ from seqtrain.errors import InputError
 from seqtrain.launch.start import single_backend
 from seqtrain.model.embeddings import DTYPES
 from seqtrain.model.transformer import Transformer
+from seqtrain.text.language_names import is_named
 from seqtrain.text.tokenizer import Tokenizer
 from seqtrain.text.vocabulary import DirectedVocabulary, Vocabulary
 
 logger = logging.getLogger(__name__)
-
-_FEW_WITH_SEVERAL_SENTENCES = 0.1  # Even a corpus of single sentences has some lines with several.
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Pipeline:
     directory: DataDirectory | None
     trained_with: Mapping[str, Any]
     """The settings of the first model's run."""
+    needs_splitting: bool
+    """Whether the models must be given one sentence at a time. Only `translate` does so."""
 
 
 class Ensemble:
@@ -70,8 +76,7 @@ class Ensemble:
         if directory is not None:
             vocabulary = _with_tokenizers_of(directory.vocabulary, vocabulary)
         self.vocabulary, self._flagged = vocabulary, vocabulary.with_tokenizer_flags(settings)
-        self.trained_on_single_sentences = _trained_on_single_sentences(loaded)
-        """None if a checkpoint does not say."""
+        self._profiles = [member.text_profile for member in loaded]
 
         default = vocabulary.in_default_direction()
         default.source_prefix(settings.source_tag)  # This refuses a tag that the model lacks.
@@ -81,7 +86,7 @@ class Ensemble:
         self._trained_with = loaded[0].settings
         self._generator = SequenceGenerator(
             placed,
-            _search_options(settings, models[0].options.search_defaults),
+            _search_options(settings, loaded[0]),
             backend,
             settings.batch_tokens,
             settings.batch_size,
@@ -117,6 +122,7 @@ class Ensemble:
             self.vocabulary.in_direction(*direction),
             self._directory,
             self._trained_with,
+            any(profile.needs_splitting(direction) for profile in self._profiles),
         )
 
 
@@ -151,7 +157,16 @@ def _was_tuned_on_one_direction(loaded: LoadedModel) -> bool:
     return is_published and loaded.settings.get("lang_pairs") == []
 
 
-def _search_options(settings: DecodingOptions, defaults: Mapping[str, Any]) -> SearchOptions:
+def _search_options(settings: DecodingOptions, loaded: LoadedModel) -> SearchOptions:
+    defaults = loaded.model.options.search_defaults
+    if isinstance(settings, TranslatorOptions) and not settings.given & LENGTH_LIMIT:
+        # The limit grows with the source, and leaves room for any target of the training text.
+        spare = max(settings.max_len_b, 2 * (loaded.text_profile.target_excess or 0))
+        if loaded.is_published and loaded.text_profile.needs_splitting():
+            # A translation model's max_length, such as M2M100's 200, would cut long sentences.
+            spare = max(spare, defaults.get("max_len_b", 0))
+            defaults = {name: defaults[name] for name in defaults.keys() - LENGTH_LIMIT}
+        settings = dataclasses.replace(settings, max_len_a=TOKENS_PER_SOURCE_TOKEN, max_len_b=spare)
     options = with_search_defaults(settings, defaults)
     before, after = (group.group(SearchOptions).to_dict() for group in (settings, options))
     if from_model := [
@@ -196,11 +211,6 @@ def _unk_replacer(vocabulary: DirectedVocabulary, settings: DecodingOptions) -> 
     )
 
 
-def _trained_on_single_sentences(loaded: list[LoadedModel]) -> bool | None:
-    shares = [m.multi_sentence_share for m in loaded if m.multi_sentence_share is not None]
-    return min(shares) < _FEW_WITH_SEVERAL_SENTENCES if len(shares) == len(loaded) else None
-
-
 def _in_direction_of(
     model: Vocabulary, directory: DataDirectory, options: DataOptions
 ) -> DataDirectory:
@@ -218,7 +228,7 @@ def _check_direction(
     requested = (
         directory.directions[0] if directory else (flags[0] or trained[0], flags[1] or trained[1])
     )
-    if requested == trained:
+    if requested == trained or all(map(is_named, trained, requested)):
         return
     problem = "the model was trained on {} to {}, not {} to {}".format(*trained, *requested)
     # The data may use other language codes, and a joined dictionary may serve both directions.

@@ -21,18 +21,13 @@ from seqtrain.data.sentence_splitting import join_sentences, split_sentences
 from seqtrain.decode.glossary import Glossary
 from seqtrain.decode.output import lines_to, progress_bar
 from seqtrain.decode.pipeline import Ensemble, Pipeline
-from seqtrain.decode.tally import DecodingTally, Tally
+from seqtrain.decode.tally import DecodingTally
 from seqtrain.decode.text import Source, buffers
 from seqtrain.errors import InputError
 from seqtrain.io.text import BYTE_ORDER_MARK, name_of
 from seqtrain.ops.cpu.hardware import keep_freed_memory
 
 logger = logging.getLogger(__name__)
-
-_UNSPLIT = (
-    "{count} line(s) seem to hold several sentences ({places}). A model that was trained on single "
-    "sentences tends to drop some: add --split-sentences, or --no-split-sentences if it was not."
-)
 
 
 @dataclass(frozen=True)
@@ -54,14 +49,11 @@ class Translator:
     """
 
     def __init__(self, settings: TranslatorOptions) -> None:
-        loaded = Ensemble(settings.with_default_length_limit().with_glossary_constraints())
+        loaded = Ensemble(settings.with_glossary_constraints())
         self._pipeline = cache(loaded.pipeline)
         self._sampling = settings.sampling
         self._glossary = cache(partial(Glossary, settings.glossary)) if settings.glossary else None
-        # This stays None if neither the user nor the checkpoint says whether to split.
         self._splits = settings.split_sentences
-        if self._splits is None:
-            self._splits = loaded.trained_on_single_sentences
         if languages := loaded.vocabulary.languages:
             languages.require_known(*loaded.requested)
         elif self._glossary:
@@ -106,9 +98,9 @@ class Translator:
             return f"{input_name}, line {number + 1}"
 
         pipeline = self._pipeline(source_lang, target_lang)
-        tally, unsplit = DecodingTally(pipeline.vocabulary, locate), Tally(_UNSPLIT, locate)
+        tally = DecodingTally(pipeline.vocabulary, locate)
         for buffer in buffers(lines, size):
-            sources = {n: self._read(pipeline, line, n, input_name, unsplit) for n, line in buffer}
+            sources = {n: self._read(pipeline, line, n, input_name) for n, line in buffer}
             found: dict[tuple[int, int], list[Translation]] = {}
             for source, hypotheses in pipeline.generator.decode_each(
                 [source for sentences in sources.values() for source in sentences]
@@ -119,25 +111,19 @@ class Translator:
                 ]
                 tally.add(source, hypotheses)
                 on_sentence()
-            unsplit.warn(is_final=False)
             tally.warn(is_final=False)
             yield [
                 _nbest_of_line([found[number, s.part] for s in sentences], sampled=self._sampling)
                 for number, sentences in sources.items()
             ]
-        unsplit.warn(is_final=True)
         tally.warn(is_final=True)
 
-    def _read(
-        self, pipeline: Pipeline, line: str, number: int, input_name: str, unsplit: Tally
-    ) -> list[Source]:
+    def _read(self, pipeline: Pipeline, line: str, number: int, input_name: str) -> list[Source]:
         """Return a line's sentences, or none if it is blank or has one that is too long."""
         line = line.lstrip(BYTE_ORDER_MARK)
-        texts, language = [line], pipeline.vocabulary.source_lang
-        if self._splits:
-            texts = split_sentences(line, language)
-        elif self._splits is None and len(split_sentences(line, language)) > 1:
-            unsplit.add(number)
+        language = pipeline.vocabulary.source_lang
+        splits = pipeline.needs_splitting if self._splits is None else self._splits
+        texts = split_sentences(line, language) if splits else [line]
         reader = pipeline.reader
         read = [reader.read(text, number, input_name, part) for part, text in enumerate(texts)]
         if self._glossary:

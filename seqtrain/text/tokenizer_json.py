@@ -1,6 +1,7 @@
 """Converts between a SentencePiece model and the `tokenizer.json` of the tokenizers library."""
 
 import base64
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from importlib import import_module
 from typing import Any
@@ -9,6 +10,8 @@ from seqtrain.errors import import_extra
 from seqtrain.text.tokenizer import BYTE_OF_PIECE, WORD_START, SentencePiece
 
 _UNKNOWN = "<unk>"
+OUTPUT_ONLY = " "
+"""A symbol with this suffix matches no text, as all spaces have been replaced by then."""
 
 
 def sentencepiece_from_json(content: Mapping[str, Any], special: Collection[str]) -> SentencePiece:
@@ -53,9 +56,15 @@ def sentencepiece_as_tokenizer(stage: SentencePiece, symbols: Sequence[str]) -> 
     usable = (proto.SentencePiece.NORMAL, proto.SentencePiece.USER_DEFINED)
     scores = {p.piece: p.score for p in proto.pieces if p.type in usable and p.piece in ids}
     fallback = proto.trainer_spec.byte_fallback
+    user_defined = [p.piece for p in proto.pieces if p.type == p.USER_DEFINED and p.piece in ids]
     if stage.is_bpe:
         model = tokenizers.models.BPE(
-            ids, list(_merges(scores)), unk_token=_UNKNOWN, fuse_unk=True, byte_fallback=fallback
+            ids,
+            list(_merges(scores)),
+            unk_token=_UNKNOWN,
+            fuse_unk=True,
+            byte_fallback=fallback,
+            ignore_merges=bool(user_defined),  # No merges lead to such a piece.
         )
     else:
         unreachable = 100 * min(scores.values())  # A symbol that is not a piece gets this score.
@@ -70,8 +79,14 @@ def sentencepiece_as_tokenizer(stage: SentencePiece, symbols: Sequence[str]) -> 
             normalizers.Replace(tokenizers.Regex(" {2,}"), " "),
         ]
     )
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(WORD_START)
-    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Metaspace(WORD_START)])
+    splitters = tokenizers.pre_tokenizers
+    tokenizer.pre_tokenizer = splitters.Metaspace(WORD_START)
+    if user_defined:
+        longest_first = "|".join(map(re.escape, sorted(user_defined, key=len, reverse=True)))
+        whole = splitters.Split(tokenizers.Regex(longest_first), "isolated")
+        tokenizer.pre_tokenizer = splitters.Sequence([splitters.Metaspace(WORD_START), whole])
+    steps = [decoders.ByteFallback(), decoders.Metaspace(WORD_START)]
+    tokenizer.decoder = decoders.Sequence([decoders.Replace(OUTPUT_ONLY, ""), *steps])
     return tokenizer
 
 

@@ -147,12 +147,14 @@ class Vocabulary:
         flagged = replace(self, source_tokenizer=source, target_tokenizer=target)
         changes = (self.source_tokenizer, source), (self.target_tokenizer, target)
         replaced = [old.subwords for old, new in changes if old.subwords != new.subwords]
-        if any(replaced):
-            logger.warning(
-                "the flags name other subwords than the model's own, which will harm its "
-                "translations. Leave them out."
+        # Flags may still repair a stored tokenizer that does not fit its dictionary.
+        if any(replaced) and not self.language_with_other_tokens():
+            raise InputError(
+                "the flags name other subwords than those that the dictionaries were made for.",
+                "Leave them out: a checkpoint and a data directory hold their own subword model.",
             )
-        elif replaced and (language := flagged.language_with_other_tokens()):
+        # This can be right: fairseq's flags name one subword model, even if each side has its own.
+        if replaced and (language := flagged.language_with_other_tokens()):
             logger.warning(f"the {language} dictionary does not hold the subwords of the flags")
         return flagged
 

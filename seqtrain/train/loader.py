@@ -11,8 +11,8 @@ from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch, Shape
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.sampler import BatchSampler, EpochBatches, load_steps
-from seqtrain.data.sentence_splitting import multi_sentence_share
 from seqtrain.data.tasks import Task
+from seqtrain.data.text_profile import TextProfile
 
 logger = logging.getLogger(__name__)
 
@@ -51,8 +51,8 @@ class TrainLoader:
         self._dataset: Dataset | None = None
         self._sampler: BatchSampler | None = None
         self._seen_shapes: set[Shape] = set()
-        self.multi_sentence_share: float | None = None
-        """The share of this epoch's sources with several sentences. `translate` splits by it."""
+        self.text_profile = TextProfile()
+        """The facts about this epoch's text that a checkpoint stores."""
 
     def batches_in(self, epoch: int) -> int:
         return len(self._epoch(epoch)[1])
@@ -98,6 +98,6 @@ class TrainLoader:
             like=self._sampler,
         )
         self._dataset, self._sampler, batches = dataset, sampler, sampler.batches(epoch)
-        self.multi_sentence_share = multi_sentence_share(dataset, self._task.vocabulary)
+        self.text_profile = TextProfile.of(dataset, self._task.vocabulary, self._cfg.model)
         logger.info("%s", sampler.describe())
         return sampler, batches

@@ -287,11 +287,12 @@ def test_running_out_of_memory_names_the_remedy(checkpoint, monkeypatch):
     assert "out of memory" in error and "--max-tokens" in error
 
 
-def test_other_subwords_than_the_models_get_a_warning(pieces, tmp_path):
+def test_other_subwords_than_the_models_are_refused(pieces, tmp_path):
     own, checkpoint = pieces
     other = make_data(tmp_path, "--spm-vocab-size", "22", words=30)
-    for data in (own, other):
-        said = translate(checkpoint, [], "--sentencepiece-model", data / "sentencepiece.model").err
+    for data, status in ((own, 0), (other, 2)):
+        flags = "--path", checkpoint, "--sentencepiece-model", data / "sentencepiece.model"
+        said = seqtrain("translate", *flags, status=status).err
         assert ("other subwords" in said) == (data is other)
 
 

@@ -3,13 +3,18 @@
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 from statistics import fmean
 
+import numpy as np
 import pytest
 
 import seqtrain as package
+from seqtrain.checkpoint.restore import load_model
+from seqtrain.config.search import SearchOptions
+from seqtrain.decode.length_limits import with_limit_above
 from tests.stored.test_version_1 import CHECKPOINT as RELEASED
 from tests.support.commands import TINY, child_environment, seqtrain
 from tests.support.decoding import as_input, texts
@@ -43,6 +48,21 @@ def model(tmp_path_factory):
 
 def translate(checkpoint, lines, *flags):
     return seqtrain("translate", "--path", checkpoint, "--cpu", *flags, stdin=as_input(lines))
+
+
+def export(checkpoint, kind, output):
+    """Return the log."""
+    done = seqtrain("export", "--path", checkpoint, "--format", kind, "--output", output)
+    return done.out + done.err
+
+
+def fine_tune(model, folder, pairs, *flags):
+    """Make one update that changes nothing, and return the log."""
+    (folder / "new.tsv").write_bytes(as_input(map("\t".join, pairs)))
+    text = "--trainpref", folder / "new.tsv", "--validpref", model.with_name("text")
+    job = "--cpu", "--max-update", 1, "--recipe", "finetune", "--lr", 1e-9, "--max-tokens", 2048
+    places = "--save-dir", folder / "run", "--data-cache", folder / "cache"
+    return seqtrain("train", "--finetune-from-model", model, *text, *job, *places, *flags).out
 
 
 def test_the_length_limit_allows_for_the_source(model):
@@ -90,7 +110,7 @@ def test_a_model_of_single_sentences_gets_them_one_by_one(model):
     assert done.out.splitlines() == [JOINED, "", "Es regnet."] and "WARNING" not in done.err
     assert package.load(model, cpu=True).translate([f"{PARAGRAPH}\n"]) == [JOINED]
     whole = translate(model, [PARAGRAPH], "--no-split-sentences")
-    assert whole.out != f"{JOINED}\n" and "several sentences" not in whole.err
+    assert whole.out != f"{JOINED}\n"
     unsplit = package.load(model, cpu=True, split_sentences=False).translate([PARAGRAPH])
     assert unsplit == whole.out.splitlines()
 
@@ -131,20 +151,90 @@ def test_a_model_of_paragraphs_gets_whole_lines(tmp_path):
         translate(paragraphs, [PARAGRAPH], "--max-len-b", 3, *flags)
         for flags in ([], ["--no-split-sentences"], ["--split-sentences"])
     )
-    assert usual.out == whole.out != split.out and "several sentences" not in usual.err
-
-
-def test_a_checkpoint_that_does_not_tell_needs_the_flag():
-    lines = ["w1 w2", "w1 w2 . W3 w4"]
-    usual, whole, split = (
-        translate(RELEASED, lines, *flags)
-        for flags in ([], ["--no-split-sentences"], ["--split-sentences"])
-    )
     assert usual.out == whole.out != split.out
-    assert "1 line(s) seem to hold several sentences (standard input, line 2)" in usual.err
-    assert "several sentences" not in whole.err + split.err
+    folder = tmp_path / "hf"
+    assert "must split" not in export(paragraphs, "hf", folder)
+    assert json.loads((folder / "usage.json").read_text())["split_sentences"] is False
+    assert translate(folder, [PARAGRAPH], "--max-len-b", 3).out == whole.out
+    export(paragraphs, "fairseq", tmp_path / "theirs.pt")
+    assert (
+        translate(tmp_path / "theirs.pt", [PARAGRAPH], tmp_path / "bin", "--max-len-b", 3).out
+        == whole.out
+    )
+
+
+def test_s77_a_checkpoint_that_does_not_tell_gets_sentences():
+    lines = ["w1 w2", "w1 w2 . W3 w4"]
+    usual, whole = (translate(RELEASED, lines, *flags) for flags in ([], ["--no-split-sentences"]))
     apart = translate(RELEASED, ["w1 w2 .", "W3 w4"]).out.splitlines()
-    assert split.out.splitlines()[1] == " ".join(apart)
+    assert usual.out != whole.out and usual.out.splitlines()[1] == " ".join(apart)
+
+
+@pytest.mark.parametrize("kind", ["hf", "ctranslate2", "fairseq"])
+def test_s77_an_export_says_that_its_caller_must_split(model, tmp_path, kind):
+    assert "the caller must split" in export(model, kind, tmp_path / kind)
+    if kind != "fairseq":
+        usage = json.loads((tmp_path / kind / "usage.json").read_text())
+        assert usage["split_sentences"] is True and "must split" in usage["note"]
+    if kind == "hf":
+        assert translate(tmp_path / kind, [PARAGRAPH]).out == f"{JOINED}\n"
+        (tmp_path / "hf/usage.json").write_text('{"training_text": {"longest_target": "x"}}')
+        assert "usage.json" in seqtrain("translate", "--path", tmp_path / kind, status=2).err
+
+
+def test_s77_some_lines_of_two_sentences_make_no_model_of_paragraphs(model, tmp_path):
+    singles = [(f"A dog s{n} runs.", f"Ein Hund t{n} rennt.") for n in range(7)]
+    fine_tune(model, tmp_path, [*singles, ("Who sings? It rains.", "Wer singt? Es regnet.")])
+    assert translate(tmp_path / "run/checkpoint_last.pt", [PARAGRAPH]).out == f"{JOINED}\n"
+
+
+def test_s77_an_untouched_model_keeps_the_facts_of_its_own_text(model, tmp_path):
+    fine_tune(model, tmp_path, [(PARAGRAPH, JOINED)], "--lr", 1, "--warmup-updates", 0)
+    assert translate(tmp_path / "run/checkpoint_best.pt", [PARAGRAPH]).out == f"{JOINED}\n"
+    assert not load_model(tmp_path / "run/checkpoint_last.pt").text_profile.needs_splitting()
+
+
+def test_s79_exports_leave_room_for_long_targets(model, tmp_path):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    export(model, "hf", tmp_path / "hf")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "hf")
+    theirs = AutoModelForSeq2SeqLM.from_pretrained(tmp_path / "hf")
+    (ids,) = theirs.generate(**tokenizer([LONG[0]], return_tensors="pt"))
+    assert tokenizer.decode(ids, skip_special_tokens=True) == LONG[1]
+    assert translate(tmp_path / "hf", [LONG[0]], "--beam", 1).out == f"{LONG[1]}\n"
+    assert "max_decoding_length=460" in export(model, "ctranslate2", tmp_path / "ct2")
+
+
+def test_s79_translate_leaves_room_for_long_targets_of_short_sources(model, tmp_path):
+    fine_tune(model, tmp_path, [("s1", LONG[1])])
+    never_ending = "--beam", 1, "--sampling", "--temperature", 1e6, "--min-len", 200, "--seed", 2
+    done = translate(tmp_path / "run/checkpoint_last.pt", ["s1"] * 4, *never_ending)
+    assert max(len(line.split()) for line in done.out.splitlines()) > 230
+
+
+def test_s79_bleu_validation_is_cut_only_as_fairseq_s_or_if_asked(model, tmp_path):
+    def bleu(log):
+        return float(re.findall(r"\| bleu ([\d.]+)", log)[-1])
+
+    greedy = "--eval-bleu", "--eval-bleu-args", '{"beam": 1}'
+    assert bleu(fine_tune(model, tmp_path, [("s1", "t1")], *greedy)) == 100
+    again = "--config", tmp_path / "run/config.toml", "--no-save", "--save-dir"
+    assert bleu(seqtrain("train", *again, tmp_path / "a").out) == 100
+    limited = "--eval-bleu-args", '{"beam": 1, "max_len_b": 200}'
+    cut = bleu(seqtrain("train", *again, tmp_path / "b", *limited).out)
+    job = [*TINY, "--cpu", "--max-tokens", 2048, "--max-update", 1, "--lr", 1e-9, "--no-save"]
+    job += ["--finetune-from-model", model, "--save-dir", tmp_path / "c"]
+    assert bleu(seqtrain("train", model.with_name("bin"), *job, *greedy).out) == cut < 100
+
+
+def test_s79_a_fitted_limit_holds_every_reference_and_is_far_below_fairseq_s():
+    rng = np.random.default_rng(1)
+    sources = rng.integers(3, 60, 500)
+    targets = (sources * rng.uniform(0.7, 1.4, 500)).astype(int)
+    search = with_limit_above(SearchOptions(), sources, targets)
+    limits = np.array([search.longest_translation(length, 1024) for length in sources])
+    assert (limits > targets).all() and limits.mean() < 2 * targets.mean()
 
 
 @pytest.mark.slow

@@ -3,17 +3,27 @@
 import io
 import json
 from dataclasses import replace
+from itertools import cycle, product
 
 import pytest
 import sentencepiece
 from hypothesis import example, given, settings
 
 import seqtrain as package
+from seqtrain.checkpoint.restore import load_model
 from seqtrain.config.data import DataOptions
 from seqtrain.data.directory import DataDirectory
+from seqtrain.decode.text import SourceReader
 from seqtrain.text.tokenizer import BYTE_OF_PIECE, SentencePiece, Tokenizer
 from tests.support.commands import seqtrain
-from tests.support.decoding import lively_checkpoint, lively_model, save_model, word_vocabulary
+from tests.support.decoding import (
+    as_input,
+    lively_checkpoint,
+    lively_model,
+    save_model,
+    word_vocabulary,
+)
+from tests.support.pretrained import DIRECTIONS, fine_tune, invented_pairs
 from tests.support.scripts import SENTENCES, TEXTS
 
 LEARNED = {
@@ -78,7 +88,9 @@ def test_both_exports_split_and_join_any_text_as_we_do(exports, text):
     joined, ids = vocabulary.target_tokenizer.decode(ours), vocabulary.target.encode(ours)
     assert exports.target.decode(ours) == joined
     assert transformers(text_target=text).input_ids == ids
-    assert transformers.decode(ids, skip_special_tokens=True) == joined.replace("▁", " ").strip()
+    if type(transformers).__name__ == "MarianTokenizer":
+        joined = joined.replace("▁", " ").strip()
+    assert transformers.decode(ids, skip_special_tokens=True) == joined
 
 
 def test_ctranslate2_translates_any_script_as_we_do_and_needs_no_warning(exports):
@@ -94,6 +106,78 @@ def test_ctranslate2_translates_any_script_as_we_do_and_needs_no_warning(exports
     assert "WARNING" not in exports.log
 
 
+STARTS = ">>de<<", ">>fr<<", "<2de>", "__de__", "[de]", "<de>"
+TAGS = "<law>", ">>bt<<", "BT"
+SYMBOLS = "--spm-symbols", ">>de<<", "<2de>"
+SUBWORDS = {
+    "joint": [],
+    "joint, with symbols": SYMBOLS,
+    "one for each side": ["--spm-per-language"],
+    "one for each side, with symbols": ["--spm-per-language", *SYMBOLS],
+    "unigram, with symbols": ["--spm-per-language", "--spm-model-type", "unigram", *SYMBOLS],
+}
+
+
+def assert_same_ids(folder, lines, tags=()):
+    """Compare both exports, and the first of them as we read it back, with the checkpoint."""
+    ours = load_model(folder / "model.pt").vocabulary.in_default_direction()
+    export(folder, "hf")
+    export(folder, "ctranslate2")
+    theirs, again = transformers_tokenizer(folder), load_model(folder / "hf").vocabulary
+    assert again.source_tokenizer == ours.source_tokenizer
+    assert again.target_tokenizer == ours.target_tokenizer
+    pieces = sentencepiece.SentencePieceProcessor(
+        str(min((folder / "ctranslate2").glob("*.model")))
+    )
+    symbols = json.loads(min((folder / "ctranslate2").glob("*_vocabulary.json")).read_text("utf-8"))
+    for line, tag in product(lines, [None, *tags]):
+        ids = SourceReader(ours, 1024, False, False, tag).read(line, 0, "").ids
+        tokens = [ours.source.symbols[index] for index in ids]
+        text = f"{tag} {line}" if tag else line
+        assert theirs.convert_ids_to_tokens(theirs(text).input_ids) == tokens
+        assert [*[tag] * bool(tag), *pieces.encode(line, out_type=str), "</s>"] == tokens
+        assert [symbols[index] for index in ids] == tokens and "<unk>" not in tokens
+    output = invented_pairs(1)[1][0]
+    ids = ours.target.encode(ours.target_tokenizer.encode(output))
+    assert theirs.decode(ids, skip_special_tokens=True) == output
+    assert again.target.decode(ids) == ours.target.decode(ids)
+
+
+@pytest.mark.parametrize("tags", [(), TAGS], ids=["untagged", "tagged"])
+@pytest.mark.parametrize("subwords", SUBWORDS)
+def test_s80_a_source_that_starts_like_a_tag_keeps_our_ids(tmp_path, subwords, tags):
+    sources, targets = invented_pairs(60)
+    sources = [f"{start} {source}" for start, source in zip(cycle(STARTS), sources)]
+    (tmp_path / "c.tsv").write_bytes(as_input(map("\t".join, zip(sources, targets, strict=True))))
+    text = "-s", "src", "-t", "tgt", "--trainpref", tmp_path / "c.tsv", "--destdir", tmp_path / "d"
+    seqtrain("preprocess", *text, "--spm-vocab-size", 120, *SUBWORDS[subwords])
+    vocabulary = DataDirectory(DataOptions(data=str(tmp_path / "d"))).vocabulary
+    lively_checkpoint(tmp_path / "model.pt", vocabulary.with_tags(tags))
+    assert_same_ids(tmp_path, [*sources[:12], ">>Bada<< kilo >>de<<.", "BTU bada."], tags)
+
+
+def test_s80_so_does_one_in_the_text_that_a_marian_model_is_fine_tuned_on(pretrained, tmp_path):
+    sources, targets = invented_pairs(8)
+    sources = [f"{start} {source}" for start, source in zip(cycle(STARTS[:2]), sources)]
+    fine_tune(
+        pretrained("marian"), tmp_path, "en", "de", "--max-update", 1, pairs=(sources, targets)
+    )
+    (tmp_path / "run/checkpoint_last.pt").rename(tmp_path / "model.pt")
+    assert_same_ids(tmp_path, sources)
+
+
+@pytest.mark.parametrize("family", ["marian", "m2m100", "nllb", "mbart50", "bart"])
+def test_s80_a_corpus_tag_is_one_token_in_each_family(pretrained, tmp_path, family):
+    direction, line = DIRECTIONS[family], "Bada kilo."
+    fine_tune(pretrained(family), tmp_path, *direction, "--max-update", 1, "--corpus-tags", "<law>")
+    (tmp_path / "run/checkpoint_last.pt").rename(tmp_path / "model.pt")
+    export(tmp_path, "hf")
+    for path in (tmp_path / "model.pt", tmp_path / "hf"):
+        ours = load_model(path).vocabulary.in_direction(*direction)
+        ids = SourceReader(ours, 1024, False, False, "<law>").read(line, 0, "").ids
+        assert transformers_tokenizer(tmp_path)(f"<law> {line}").input_ids == ids
+
+
 def test_a_marker_is_one_only_as_a_whole_word(tmp_path):
     vocabulary = word_vocabulary()
     lively_checkpoint(tmp_path / "model.pt", vocabulary)
@@ -105,8 +189,9 @@ def test_a_marker_is_one_only_as_a_whole_word(tmp_path):
 
 def test_what_an_export_cannot_do_with_text_is_named(exports, tmp_path):
     lively_checkpoint(tmp_path / "model.pt", exports.vocabulary)
-    assert ">>xx<<" in export(tmp_path, "hf")
-    assert "U+2581" in export(tmp_path, "hf", "--overwrite")
+    is_marian = exports.vocabulary.source_tokenizer != exports.vocabulary.target_tokenizer
+    assert (">>xx<<" in export(tmp_path, "hf")) == is_marian
+    assert ("U+2581" in export(tmp_path, "hf", "--overwrite")) == is_marian
     assert "byte pieces" in export(tmp_path, "fairseq")
 
 

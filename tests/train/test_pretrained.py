@@ -116,7 +116,8 @@ def test_search_defaults_outlast_fine_tuning(pretrained, tmp_path):
     flags = ["--optimizer", "sgd", "--lr", 0, "--max-update", 1]
     own = '{"beam": 1, "max_len_b": 8}'
     fine_tune(pretrained("marian"), tmp_path / "a", "en", "de", *flags, "--search-defaults", own)
-    fine_tune(tmp_path / "a/run", tmp_path / "b", "en", "de", *flags)
+    within_limit = LINES[:1], ["Ab."]
+    fine_tune(tmp_path / "a/run", tmp_path / "b", "en", "de", *flags, pairs=within_limit)
     translations = package.load(tmp_path / "b/run", cpu=True).translate(LINES)
     assert translations == Ours(pretrained("marian")).greedy(LINES)
     wrong = ["--search-defaults", '{"num_beams": 2}']

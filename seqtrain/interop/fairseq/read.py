@@ -12,6 +12,7 @@ from torch import Tensor
 from seqtrain.config.conditions import flag_of
 from seqtrain.config.model import ARCHITECTURES, ModelOptions, architecture_defaults
 from seqtrain.config.parser import boolean, integers, numbers
+from seqtrain.data.text_profile import OF_DOCUMENTS
 from seqtrain.errors import InputError
 from seqtrain.io.archive import Inert
 from seqtrain.model.checkpoint import Checkpoint, OptimizerState, Progress
@@ -73,6 +74,8 @@ _UNSUPPORTED_OPTIONS = (
     "encoder_xformers_att_config",
     "decoder_xformers_att_config",
 )
+PROFILE_KEY = "seqtrain_training_text"
+"""Our exports keep their TextProfile under this key of extra_state, which fairseq ignores."""
 
 
 def is_from_fairseq(payload: Any) -> bool:
@@ -137,6 +140,10 @@ def _progress(extra: Mapping[str, Any], settings: Mapping[str, Any], updates: in
 def _parts(payload: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     stored = payload.get("last_optimizer_state") or {}
     parts: dict[str, dict[str, Any]] = {}
+    if profile := (payload.get("extra_state") or {}).get(PROFILE_KEY):
+        parts["data"] = dict(profile)
+    elif settings.get("arch", "").startswith("bart"):
+        parts["data"] = dict(vars(OF_DOCUMENTS))
     if stored.get("loss_scale") is not None:
         parts["loss_scale"] = {"scale": float(stored["loss_scale"])}
     # No other schedule has a state: they depend only on the number of updates and epochs.

@@ -12,6 +12,7 @@ from seqtrain.config.model import ModelOptions, NgramOptions
 from seqtrain.config.multilingual import MBART_TASK, MULTILINGUAL_TASK, LanguageTokenOptions
 from seqtrain.errors import InputError
 from seqtrain.interop.exporting import unsupported
+from seqtrain.interop.fairseq.read import PROFILE_KEY
 from seqtrain.io.archive import write_archive
 from seqtrain.model.checkpoint import Checkpoint, stored_once
 from seqtrain.model.state import is_marker, markers
@@ -40,7 +41,10 @@ def write_fairseq(checkpoint: Checkpoint, output: str) -> None:
         "args": argparse.Namespace(**arguments),
         "model": stored_once(markers(options) | weights),
         "optimizer_history": [history],
-        "extra_state": {"train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 0}},
+        "extra_state": {
+            "train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 0},
+            PROFILE_KEY: checkpoint.parts.get("data", {}),
+        },
     }
     write_archive(payload, output)
 

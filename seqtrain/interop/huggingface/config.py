@@ -29,6 +29,7 @@ _SEARCH_KEYS = {
 }
 # Old configurations list these defaults of transformers, so they say nothing about a model.
 _UNSET = {"max_length": 20, "num_beams": 1, "length_penalty": 1.0, "no_repeat_ngram_size": 0}
+_SHORTEST_SUMMARY = 10
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
@@ -148,10 +149,19 @@ def search_from_generation(generation: Mapping[str, Any], forced_tokens: int) ->
     return search | ({"min_len": shortest} if shortest > 1 else {})
 
 
-def generation_from_options(options: ModelOptions, vocabulary: Vocabulary) -> dict[str, Any]:
+def is_summariser(generation: Mapping[str, Any]) -> bool:
+    """Whether the settings name summaries as the only task, or rule out a short sentence."""
+    tasks = generation.get("task_specific_params") or {}
+    shortest = generation.get("min_new_tokens") or generation.get("min_length") or 0
+    only_summarises = bool(tasks) and all(task.startswith("summarization") for task in tasks)
+    return only_summarises or shortest >= _SHORTEST_SUMMARY
+
+
+def generation_from_options(
+    options: ModelOptions, vocabulary: Vocabulary, longest: int
+) -> dict[str, Any]:
     """Return the model's search defaults, and the bans that our search always applies."""
     search = search_from_json(options.search_defaults, "--search-defaults")
-    longest = search.longest_translation(options.max_source_positions, options.max_target_positions)
     generation = {
         **_special_ids(vocabulary),
         **{_SEARCH_KEYS[n]: getattr(search, n) for n in sorted(search.given & _SEARCH_KEYS.keys())},

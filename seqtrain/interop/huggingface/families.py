@@ -74,6 +74,7 @@ class Layout(Enum):
     M2M100 = ("vocab.json", SENTENCEPIECE_FILE)
     MBART = ("tokenizer.json", SENTENCEPIECE_FILE)
     BART = ("tokenizer.json", "vocab.json", "merges.txt")
+    PLAIN = (SENTENCEPIECE_FILE, "vocab.json")
     GENERIC = ("tokenizer.json", SENTENCEPIECE_MODEL)
 
 
@@ -217,8 +218,14 @@ FAMILIES = (
 _GENERIC_TOKENIZER = TokenizerClass(
     "PreTrainedTokenizerFast", Layout.GENERIC, aliases=("PreTrainedTokenizer", "TokenizersBackend")
 )
+# Despite its name, this class only runs a SentencePiece model and looks the pieces up, as we do.
+_PLAIN_TOKENIZER = TokenizerClass("Speech2TextTokenizer", Layout.PLAIN)
 MODEL_CLASSES = [family.model for family in FAMILIES]
-TOKENIZER_CLASSES = [*(f.tokenizer for f in FAMILIES if f.tokenizer), _GENERIC_TOKENIZER]
+TOKENIZER_CLASSES = [
+    *(f.tokenizer for f in FAMILIES if f.tokenizer),
+    _PLAIN_TOKENIZER,
+    _GENERIC_TOKENIZER,
+]
 SUPPORTED = f"seqtrain reads these families: {', '.join(f.name for f in FAMILIES if f.tokenizer)}."
 
 

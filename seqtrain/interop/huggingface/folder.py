@@ -3,9 +3,11 @@
 Neither needs transformers. Only data is read: JSON, SentencePiece models and tensors.
 """
 
+from dataclasses import asdict
 from pathlib import Path
 
 from seqtrain.config.model import ModelOptions
+from seqtrain.data.text_profile import OF_DOCUMENTS, TextProfile
 from seqtrain.errors import InputError
 from seqtrain.interop.exporting import distinct_symbols, write_json
 from seqtrain.interop.huggingface import config as configs
@@ -18,6 +20,7 @@ from seqtrain.interop.huggingface.weights import (
     write_weights,
 )
 from seqtrain.interop.huggingface.write_tokenizer import write_tokenizer
+from seqtrain.interop.usage_file import USAGE_FILE, longest_output, profile_in
 from seqtrain.io import hub
 from seqtrain.io.cache import local_directory
 from seqtrain.model.checkpoint import Checkpoint
@@ -27,7 +30,7 @@ from seqtrain.text.vocabulary import Vocabulary
 
 CONFIG = "config.json"
 _GENERATION_CONFIG = "generation_config.json"
-OPTIONAL_FILES = (_GENERATION_CONFIG, *TOKENIZER_FILES)
+OPTIONAL_FILES = (_GENERATION_CONFIG, USAGE_FILE, *TOKENIZER_FILES)
 """The files that a folder may hold besides its config.json and its weights."""
 
 
@@ -48,17 +51,21 @@ def from_huggingface(location: str, *, with_weights: bool) -> Checkpoint:
         )
         options = ModelOptions.from_dict(settings | {"search_defaults": search})
         options.validate()
+        profile = profile_in(configs.read_json(folder / USAGE_FILE, optional=True))
+        # BART, whose sources start with <s>, was trained on whole documents.
+        if profile == TextProfile() and (
+            vocabulary.source_bos or configs.is_summariser(generation)
+        ):
+            profile = OF_DOCUMENTS
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         problem = f"a part of this model is missing or malformed ({error!r})."
         remedy = "Save the model and its tokenizer again, with their save_pretrained."
         raise InputError(problem, remedy, location) from error
-    # BART reads whole documents, so `translate` need not warn of several sentences in a line.
-    parts = {"data": {"multi_sentence_share": 1.0}} if vocabulary.source_bos else {}
     weights = weights if with_weights else {}
     # Each tensor is converted once, so that tied weights stay tied.
     in_fp32 = {tensor: tensor.detach().float() for tensor in set(weights.values())}
     weights = {name: in_fp32[tensor] for name, tensor in weights.items()}
-    return Checkpoint(weights, options.to_dict(), vocabulary, parts=parts)
+    return Checkpoint(weights, options.to_dict(), vocabulary, parts={"data": asdict(profile)})
 
 
 def _download(name: str) -> Path:
@@ -69,17 +76,22 @@ def _download(name: str) -> Path:
     return folder if has_weights else hub.download(name, "pytorch_model*.bin*")
 
 
-def write_huggingface(model: Transformer, vocabulary: Vocabulary, folder: Path) -> None:
+def write_huggingface(
+    model: Transformer, vocabulary: Vocabulary, profile: TextProfile, folder: Path
+) -> None:
     options = model.options
     model_class = configs.class_for_export(options, vocabulary)
     # transformers' classes have one vocabulary, so two dictionaries become their union.
     symbols = distinct_symbols(vocabulary.target)
     if vocabulary.source != vocabulary.target:
         symbols += dict.fromkeys(s for s in vocabulary.source.symbols if s not in vocabulary.target)
-    write_tokenizer(vocabulary, symbols, options.max_source_positions, folder)
+    write_tokenizer(vocabulary, profile, symbols, options.max_source_positions, folder)
     config = configs.config_from_options(options, model_class, vocabulary, len(symbols))
     write_json(folder / CONFIG, config)
-    write_json(folder / _GENERATION_CONFIG, configs.generation_from_options(options, vocabulary))
+    generation = configs.generation_from_options(
+        options, vocabulary, longest_output(options, profile)
+    )
+    write_json(folder / _GENERATION_CONFIG, generation)
     write_weights(model, model_class, vocabulary, symbols, folder / SAFETENSORS)
     # safetensors makes its file readable only by the owner.
     (folder / SAFETENSORS).chmod((folder / CONFIG).stat().st_mode)

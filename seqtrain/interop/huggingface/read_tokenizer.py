@@ -14,10 +14,12 @@ from seqtrain.text.byte_bpe import ByteBpe
 from seqtrain.text.dictionary import SPECIAL_SYMBOLS, Dictionary
 from seqtrain.text.languages import MARIAN_SPELLING, SPELLINGS, Languages
 from seqtrain.text.tokenizer import SENTENCEPIECE_MODEL, SentencePiece, Tokenizer, TokenizerStage
-from seqtrain.text.tokenizer_json import sentencepiece_from_json
+from seqtrain.text.tokenizer_json import OUTPUT_ONLY, sentencepiece_from_json
 from seqtrain.text.vocabulary import Vocabulary
 
+_SOURCE_MODEL, _TARGET_MODEL = (f"{side}.{SENTENCEPIECE_MODEL}" for side in ("source", "target"))
 TOKENIZER_FILES = (
+    *(_SOURCE_MODEL, _TARGET_MODEL),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *dict.fromkeys(name for layout in Layout for name in layout.value),
 )
@@ -75,6 +77,7 @@ class _Reader:
             Layout.M2M100: self._read_m2m100,
             Layout.MBART: self._read_mbart,
             Layout.BART: self._read_bart,
+            Layout.PLAIN: self._read_plain,
             Layout.GENERIC: self._read_generic,
         }[self._class.layout]()
         if "languages" in self._our_settings:
@@ -137,6 +140,10 @@ class _Reader:
             stage = ByteBpe.load(self._folder / "merges.txt")
         return replace(self._vocabulary(ids, stage), source_bos=True)
 
+    def _read_plain(self) -> Vocabulary:
+        stage = SentencePiece.load(self._folder / SENTENCEPIECE_FILE)
+        return self._vocabulary(read_json(self._folder / "vocab.json"), stage)
+
     def _read_generic(self) -> Vocabulary:
         """Read a tokenizer.json that belongs to no family, as some of our exports have."""
         content = read_json(self._folder / "tokenizer.json")
@@ -146,6 +153,13 @@ class _Reader:
             vocabulary = self._vocabulary(self._json_ids(), None)
         elif "ByteLevel" in kinds:
             vocabulary = self._read_bart()
+        elif "Metaspace" in kinds and (self._folder / _TARGET_MODEL).exists():
+            source, target = (
+                SentencePiece.load(self._folder / n) for n in (_SOURCE_MODEL, _TARGET_MODEL)
+            )
+            ids = {s.removesuffix(OUTPUT_ONLY): index for s, index in self._json_ids().items()}
+            vocabulary = self._vocabulary(ids, source)
+            vocabulary = replace(vocabulary, target_tokenizer=Tokenizer(subwords=target))
         elif "Metaspace" in kinds:
             vocabulary = self._vocabulary(self._json_ids(), self._sentencepiece())
         else:
@@ -225,6 +239,7 @@ class _Reader:
         if not self._json:
             return SentencePiece.load(path)
         special = {*self._json_special_tokens(), *SPECIAL_SYMBOLS, _MASK, *self._class.languages}
+        special.update(self._our_settings.get("tags", ()))
         rebuilt = sentencepiece_from_json(self._json, special)
         paths = filter(Path.exists, (path, self._folder / SENTENCEPIECE_MODEL))
         for stored in map(SentencePiece.load, paths):

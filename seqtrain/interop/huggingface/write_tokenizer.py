@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from seqtrain.data.text_profile import TextProfile
 from seqtrain.errors import import_extra
 from seqtrain.interop import exporting
 from seqtrain.interop.exporting import write_json
@@ -15,14 +16,18 @@ from seqtrain.text.byte_bpe import ByteBpe
 from seqtrain.text.dictionary import FAIRSEQ_IDS, SPECIAL_SYMBOLS
 from seqtrain.text.languages import BARE_SPELLING, MARIAN_SPELLING, TokenPlacement
 from seqtrain.text.tokenizer import SentencePiece
-from seqtrain.text.tokenizer_json import has_only_plain_pieces, sentencepiece_as_tokenizer
+from seqtrain.text.tokenizer_json import (
+    OUTPUT_ONLY,
+    has_only_plain_pieces,
+    sentencepiece_as_tokenizer,
+)
 from seqtrain.text.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 
 
 def write_tokenizer(
-    vocabulary: Vocabulary, symbols: list[str], max_length: int, folder: Path
+    vocabulary: Vocabulary, profile: TextProfile, symbols: list[str], max_length: int, folder: Path
 ) -> None:
     """`symbols` are those of both sides, by id."""
     target, languages, placement = vocabulary.target, vocabulary.languages, vocabulary.placement
@@ -40,14 +45,24 @@ def write_tokenizer(
     if multilingual := _multilingual_class(vocabulary):
         settings, spelling = _write_multilingual(multilingual, vocabulary, symbols, folder)
     else:
-        settings, spelling = _write_bilingual(vocabulary, symbols, folder), MARIAN_SPELLING
+        settings, spelling = _write_bilingual(vocabulary, profile, symbols, folder), MARIAN_SPELLING
         our_settings |= {"languages": languages.to_state()} if languages else {}
+    if vocabulary.tags and vocabulary.source_tokenizer.subwords:
+        config["added_tokens_decoder"] = _added_tags(vocabulary.tags, symbols)
+        # The classes without a tokenizer.json look for added tokens only along with special ones.
+        config["split_special_tokens"] = (folder / "tokenizer.json").exists()
     if our_settings:
         config[families.SEQTRAIN_KEY] = {"version": 1, **our_settings}
     write_json(folder / "tokenizer_config.json", config | settings)
     start = tuple(slot for slot in placement.decoder_start if slot != "eos")
     left_to_user = TokenPlacement(() if multilingual else placement.before_source, (), start)
     write_languages(vocabulary, left_to_user, spelling, folder)
+
+
+def _added_tags(tags: Sequence[str], symbols: list[str]) -> dict[int, dict[str, Any]]:
+    """Make each tag one token where it stands as a word, in place of its subwords."""
+    as_word = {"single_word": True, "rstrip": True, "normalized": False, "special": False}
+    return {symbols.index(tag): {"content": tag, **as_word} for tag in tags}
 
 
 def _multilingual_class(vocabulary: Vocabulary) -> TokenizerClass | None:
@@ -111,7 +126,9 @@ def _write_multilingual(
     return settings, spelling
 
 
-def _write_bilingual(vocabulary: Vocabulary, symbols: list[str], folder: Path) -> dict[str, Any]:
+def _write_bilingual(
+    vocabulary: Vocabulary, profile: TextProfile, symbols: list[str], folder: Path
+) -> dict[str, Any]:
     """Write a tokenizer whose user puts any language token into the text. Return its settings."""
     if vocabulary.placement.after_source != ("eos",):
         setting = "language token after the source"
@@ -127,13 +144,36 @@ def _write_bilingual(vocabulary: Vocabulary, symbols: list[str], folder: Path) -
         # skip_special_tokens then drops them from a translation.
         settings["additional_special_tokens"] = language_tokens = list(respelled.values())
     if isinstance(stage, SentencePiece) and not vocabulary.source_bos:
-        return settings | _write_marian(vocabulary, stage.model, symbols, folder)
+        # Marian's class takes >>xx<< at the very start of a text for one token, known or not.
+        starts_with_token = bool(vocabulary.placement.before_source)
+        is_joint = stage == vocabulary.target_tokenizer.subwords
+        if is_joint and not (starts_with_token or _is_marian(vocabulary)):
+            return settings | _write_plain(stage, symbols, folder)
+        if starts_with_token or not _has_marian_codes(vocabulary, profile):
+            return settings | _write_marian(vocabulary, stage.model, symbols, folder)
     _write_tokenizer_json(vocabulary, symbols, language_tokens, folder)
     layout = Layout.BART if isinstance(stage, ByteBpe) and vocabulary.source_bos else Layout.GENERIC
     settings["tokenizer_class"] = class_with_layout(layout).name
     if isinstance(stage, ByteBpe | SentencePiece):
         settings["split_special_tokens"] = not language_tokens
     return settings
+
+
+def _is_marian(vocabulary: Vocabulary) -> bool:
+    """A published Marian model has no <s>, and was trained with Marian's class."""
+    return vocabulary.target.bos == vocabulary.target.eos
+
+
+def _has_marian_codes(vocabulary: Vocabulary, profile: TextProfile) -> bool:
+    if profile.has_marian_codes is not None or _is_marian(vocabulary):
+        return bool(profile.has_marian_codes)
+    return any(">>" in symbol for symbol in {*vocabulary.source.words} - {*vocabulary.tags})
+
+
+def _write_plain(stage: SentencePiece, symbols: Sequence[str], folder: Path) -> dict[str, Any]:
+    write_json(folder / "vocab.json", _ids(symbols))
+    (folder / families.SENTENCEPIECE_FILE).write_bytes(stage.model)
+    return {"tokenizer_class": class_with_layout(Layout.PLAIN).name}
 
 
 def _write_tokenizer_json(
@@ -144,7 +184,9 @@ def _write_tokenizer_json(
         tokenizer = exporting.byte_bpe_tokenizer(stage, symbols)
         tokenizer.add_special_tokens([library.AddedToken(t, rstrip=True) for t in language_tokens])
     elif isinstance(stage, SentencePiece):
-        tokenizer = sentencepiece_as_tokenizer(stage, symbols)
+        tokenizer = sentencepiece_as_tokenizer(
+            stage, _with_target_pieces_hidden(vocabulary, symbols)
+        )
     else:
         tokenizer = library.Tokenizer(library.models.WordLevel(_ids(symbols), unk_token="<unk>"))
         white_space = library.Regex(r"[\s\x1c-\x1f]+")  # This is where str.split splits.
@@ -156,6 +198,17 @@ def _write_tokenizer_json(
         special_tokens=[(s, vocabulary.target.index(s)) for s in (*bos.split(), "</s>")],
     )
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def _with_target_pieces_hidden(vocabulary: Vocabulary, symbols: list[str]) -> list[str]:
+    """A character that only the target's model has must not replace the source's byte pieces."""
+    source, target = vocabulary.source_tokenizer.subwords, vocabulary.target_tokenizer.subwords
+    if not (isinstance(source, SentencePiece) and isinstance(target, SentencePiece)):
+        return symbols
+    if not source.proto().trainer_spec.byte_fallback:
+        return symbols
+    hidden = {*target.pieces()} - {*source.pieces(), *vocabulary.tags, *SPECIAL_SYMBOLS}
+    return [symbol + OUTPUT_ONLY if symbol in hidden else symbol for symbol in symbols]
 
 
 def _write_marian(
@@ -170,10 +223,11 @@ def _write_marian(
     if target_model != source_model:
         settings["separate_vocabs"] = True  # Otherwise it would decode with the source's model.
         write_json(folder / "target_vocab.json", _ids(symbols))
-    if "<s>" in symbols:  # A published Marian model has no <s>, and was trained with that class.
+    if not (_is_marian(vocabulary) or vocabulary.placement.before_source):
         logger.warning(
-            "transformers' MarianTokenizer differs from seqtrain in two cases: it takes >>xx<< at "
-            "the very start of a text for one token, and it writes the character U+2581 as a space"
+            "transformers' MarianTokenizer reads >>xx<< at the very start of a text as <unk>, "
+            "where seqtrain reads subwords. No training source seems to start so. It also "
+            "writes the character U+2581 as a space"
         )
     return settings
 
