@@ -259,13 +259,16 @@ class Trainer:
     def _snapshot(self) -> Checkpoint:
         """Copy all that a resume needs to the CPU. Every worker must call this together."""
         state, model = self.state, self.model
+        untouched = None if state.num_updates else self.plan.start.checkpoint
         parts = {
             **self.plan.stored_parts,
             "base": {"digest": state.base_digest},
             "schedule": self.scheduler.state_dict(),
             "gates": self.gates.state(),
             "meters": self.meters.state_dict(),
-            "data": {"multi_sentence_share": self.loader.multi_sentence_share},
+            "data": untouched.parts.get("data", {})
+            if untouched
+            else vars(self.loader.text_profile),
             "validation": {
                 "fingerprint": self.plan.data.validation_fingerprint,
                 "first": state.first_score,
