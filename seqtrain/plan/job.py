@@ -11,6 +11,7 @@ from seqtrain.plan.changes import Differences, find_differences, refuse_conflict
 from seqtrain.plan.data import JobData, prepare_data
 from seqtrain.plan.find_start import find_start
 from seqtrain.plan.recipe import fit_recipe
+from seqtrain.plan.search_defaults import fit_search_defaults
 from seqtrain.plan.settings import gather_sources
 from seqtrain.plan.start import Start
 from seqtrain.plan.vocabulary import plan_vocabulary
@@ -23,6 +24,7 @@ def plan_job(flags: Mapping[str, Any]) -> "JobPlan":
     sources = gather_sources(flags, start)  # a resumed run gets its stored values here
     data = prepare_data(sources, start)  # opens the data directory, or prepares the text
     sources = fit_recipe(sources, start, data)  # a new run's recipe is sized to the corpus
+    sources = fit_search_defaults(sources, start, data)  # a base model's lengths may not fit it
     settings = sources.checked()
     differences = find_differences(settings, start, data)
     refuse_conflicts(differences, settings, start, data)
