@@ -1,6 +1,7 @@
 """Starts the CPU or GPU workers that this command runs, and joins them to the job."""
 
 import atexit
+import logging
 import os
 import socket
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from seqtrain.config.devices import DistributedOptions
 from seqtrain.errors import InputError, SeqtrainError
 from seqtrain.launch.failures import Failure
 from seqtrain.launch.group import StoreGroup, join_group
+from seqtrain.launch.interfaces import interface_for
 from seqtrain.launch.placement import (
     Placement,
     choose_device,
@@ -30,6 +32,8 @@ from seqtrain.launch.rendezvous import Address, clone, connect, serve
 from seqtrain.launch.signals import StopSignals, exit_at_once, flush_streams
 from seqtrain.launch.supervisor import Supervisor, SupervisorClient
 from seqtrain.ops.cpu.hardware import keep_to_cpu_limit
+
+logger = logging.getLogger(__name__)
 
 # torch's own limit also runs while a collective waits for a slow worker, so it is a last resort.
 # The process group finds dead workers and stuck collectives much sooner.
@@ -49,7 +53,14 @@ def run_workers(work: Callable[[Backend], None], options: DistributedOptions) ->
         return
     server = serve(placement.address) if placement.opens_store else None
     if server is not None:
-        placement = replace(placement, address=Address(server.host, server.port))
+        named, bound = placement.address, Address(server.host, server.port)
+        if bound.is_loopback and not named.is_loopback and placement.local_size < placement.size:
+            logger.warning(
+                f"{named.host} means {bound.host} here, so no other host can join. For a job of"
+                " several hosts, put this host's address in the network into"
+                " --distributed-init-method or MASTER_ADDR."
+            )
+        placement = replace(placement, address=bound)
     if placement.num_commands > 1:
         placement = count_workers(placement, gpus, options)
     worker = _Worker(work, options, placement)
@@ -157,9 +168,8 @@ class _Worker:
 
     def _init_torch_distributed(self, group: StoreGroup, device: torch.device) -> None:
         transport = self.options.distributed_backend or ("gloo" if device.type == "cpu" else "nccl")
-        if self.placement.address.is_loopback:
-            loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
-            os.environ.setdefault(f"{transport.upper()}_SOCKET_IFNAME", loopback)
+        if interface := interface_for(self.placement, transport):
+            os.environ.setdefault(f"{transport.upper()}_SOCKET_IFNAME", interface)
         dist.init_process_group(
             transport,
             store=dist.PrefixStore("collectives", clone(group.store)),

@@ -1,5 +1,6 @@
 """Opens the job's TCPStore, connects to it, and waits until all workers have joined."""
 
+import errno
 import ipaddress
 import logging
 import socket
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 from torch.distributed import DistError, PrefixStore, Store, TCPStore
 
@@ -41,24 +43,30 @@ class Address:
         except ValueError:
             return self.host == "localhost"
 
+    def resolve(self) -> tuple[socket.AddressFamily, tuple[Any, ...]]:
+        """Return the one socket address that this stands for, in IPv4 if the host has that."""
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        family, *_, socket_address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return family, socket_address
+
 
 def serve(address: Address) -> TCPStore:
-    """Open a store. It closes when the caller drops the result."""
+    """Open a store that listens on this address alone. It closes when the caller drops it."""
     try:
-        if not address.is_loopback:
-            return TCPStore(address.host, address.port, is_master=True, wait_for_workers=False)
         # TCPStore's own socket would listen on every interface.
-        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        listener = socket.create_server((address.host, address.port), family=family)
+        family, socket_address = address.resolve()
+        listener = socket.create_server(socket_address, family=family)
         host, port = listener.getsockname()[:2]
         return TCPStore(
             host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
-    except (OSError, DistError) as error:
-        raise RunError(
-            f"the workers cannot meet at {address}: {str(error).splitlines()[0]}.",
-            "Choose another port, with --distributed-port or in --distributed-init-method.",
-        ) from error
+    except (OSError, UnicodeError, DistError) as error:
+        remedy = "Choose another port, with --distributed-port or in --distributed-init-method."
+        is_foreign = isinstance(error, OSError) and error.errno == errno.EADDRNOTAVAIL
+        if is_foreign or isinstance(error, socket.gaierror | UnicodeError):
+            remedy = "Name an address that the host of rank 0 has on one of its own interfaces."
+        problem = f"the workers cannot meet at {address}: {str(error).splitlines()[0]}."
+        raise RunError(problem, remedy) from error
 
 
 def connect(
