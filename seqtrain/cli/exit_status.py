@@ -7,10 +7,11 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-from seqtrain.errors import Interrupted, SeqtrainError, explaining_system_errors
+from seqtrain.cli.interrupts import INTERRUPTED_STATUS, finishing_imports
+from seqtrain.errors import InputError, Interrupted, SeqtrainError, explaining_system_errors
 
 
 def exit_status_of(command: Callable[[], object]) -> int:
@@ -20,7 +21,7 @@ def exit_status_of(command: Callable[[], object]) -> int:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
     _buffer_standard_output()
     try:
-        with explaining_system_errors():
+        with finishing_imports(), explaining_system_errors(), _explaining_torch_extensions():
             command()
             sys.stdout.flush()
     except SeqtrainError as error:
@@ -28,12 +29,27 @@ def exit_status_of(command: Callable[[], object]) -> int:
             print(error if isinstance(error, Interrupted) else f"error: {error}", file=sys.stderr)
         return error.exit_status
     except KeyboardInterrupt:
-        return 128 + signal.SIGINT
+        return INTERRUPTED_STATUS
     except BrokenPipeError:
         return 128 + signal.SIGPIPE  # The reader closed the pipe, as `head` does.
     finally:
         _drop_unwritable_output()
     return 0
+
+
+@contextmanager
+def _explaining_torch_extensions() -> Iterator[None]:
+    """torch imports each installed backend as it loads, and torch_tpu fails beside torch 2.9."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not str(error).startswith("Failed to load the backend extension"):
+            raise
+        extension = str(error).partition(": ")[2].partition(". ")[0]
+        raise InputError(
+            f"torch does not load, because its extension {extension} fails: {error.__cause__}.",
+            "Install seqtrain in a fresh environment, made with: python3 -m venv FOLDER",
+        ) from None
 
 
 def _buffer_standard_output() -> None:

@@ -1,9 +1,7 @@
-"""The entry point of `seqtrain COMMAND`."""
+"""Runs `seqtrain COMMAND`."""
 
 import difflib
-import sys
 from collections.abc import Sequence
-from typing import NoReturn
 
 from seqtrain.cli.commands import COMMANDS, run_command
 from seqtrain.cli.exit_status import exit_status_of
@@ -13,10 +11,6 @@ from seqtrain.version import __version__
 
 def main(argv: Sequence[str]) -> int:
     return exit_status_of(lambda: _dispatch(argv))
-
-
-def console_main() -> NoReturn:
-    sys.exit(main(sys.argv[1:]))
 
 
 def _dispatch(argv: Sequence[str]) -> None:
