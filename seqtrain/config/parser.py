@@ -4,7 +4,6 @@ import argparse
 import ast
 import difflib
 import inspect
-import json
 import logging
 import math
 import re
@@ -19,6 +18,7 @@ from seqtrain.config.fairseq import advice_for, ignored_flags
 from seqtrain.config.fairseq_families import FAMILY_OF_FLAG, SCOPE
 from seqtrain.config.options import GroupT, Options
 from seqtrain.errors import InputError
+from seqtrain.io.nested import parse_json, parse_nested
 
 logger = logging.getLogger(__name__)
 
@@ -71,11 +71,11 @@ def number_pair(word: str) -> list[float]:
 def mapping(word: str) -> dict[str, Any]:
     """Read a JSON object, or the Python literal that fairseq's --model-overrides takes."""
     try:
-        value = json.loads(word)
+        value = parse_json(word)
     except ValueError:
         try:
-            value = ast.literal_eval(word)
-        except (ValueError, SyntaxError, TypeError):
+            value = parse_nested(ast.literal_eval, word)
+        except (ValueError, SyntaxError, TypeError, MemoryError):  # The parser's stack overflowed.
             value = None
     if not isinstance(value, dict):
         raise ValueError("""expected a JSON object, such as '{"beam": 5}'""")
@@ -88,6 +88,7 @@ READERS: dict[Any, Callable[[str], Any]] = {
     float: number,
 }
 _NEGATIVE_NUMBER = re.compile(r"-\.?\d")
+_LONGEST_QUOTE = 200
 _DASHES = "-–—"  # Word processors turn two hyphens into one of the others.
 
 
@@ -256,7 +257,8 @@ def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
         try:
             return read(word)
         except ValueError as error:
-            raise argparse.ArgumentTypeError(f"{error}, found {word!r}") from None
+            found = repr(word) if len(word) <= _LONGEST_QUOTE else f"{word[:_LONGEST_QUOTE]!r}..."
+            raise argparse.ArgumentTypeError(f"{error}, found {found}") from None
 
     return read_or_explain
 
