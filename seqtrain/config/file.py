@@ -13,6 +13,7 @@ from seqtrain.config.declarations import Declaration, declarations
 from seqtrain.config.options import Options
 from seqtrain.config.parser import opposite, unknown_flag, word_count, word_reader
 from seqtrain.errors import InputError
+from seqtrain.io.nested import parse_nested
 from seqtrain.io.text import read_lines
 from seqtrain.migrations import current_version, migrate
 
@@ -29,7 +30,7 @@ def read_config(settings: type[Options], path: str, command: str) -> dict[str, A
     """Return the file's options by name, checked as flags are."""
     lines = list(read_lines(path))
     try:
-        content = tomllib.loads("\n".join(lines))
+        content = parse_nested(tomllib.loads, "\n".join(lines))
     except tomllib.TOMLDecodeError as error:
         place = re.search(r" \(at line (\d+).*\)", str(error))
         number = min(int(place[1]), len(lines)) if place else len(lines)
@@ -39,6 +40,8 @@ def read_config(settings: type[Options], path: str, command: str) -> dict[str, A
             path,
             number,
         ) from None
+    except ValueError as error:
+        raise InputError(f"{error}.", "Write one plain setting a line.", path) from None
     # A file without a version was written by the user, and is read as the current version.
     content = migrate(_KIND, content, content.pop(_VERSION_KEY, current_version(_KIND)), path)
 

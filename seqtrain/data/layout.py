@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from seqtrain.errors import InputError
+from seqtrain.io.nested import parse_json
 from seqtrain.text.coverage import Coverage
 from seqtrain.text.tokenizer import SENTENCEPIECE_MODEL, SentencePiece, Tokenizer
 
@@ -143,7 +144,7 @@ def write_json(path: Path, content: Mapping[str, Any], version: int = 1) -> None
 
 def read_json(path: Path, key: str, kind: type) -> Any:
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
         newer = content["version"] > _TOKENIZERS_VERSION
         if not newer and not isinstance(content[key], kind):
             raise ValueError(f"{key} is not a {kind.__name__}")

@@ -18,6 +18,7 @@ from typing import Any
 from seqtrain.errors import InputError
 from seqtrain.io import files, remote
 from seqtrain.io.lock import lock_output
+from seqtrain.io.nested import parse_json
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ def is_intact(folder: Path) -> bool:
 def _read_index(path: Path) -> dict[str, Any]:
     """Return no entries if the index is missing or damaged."""
     try:
-        index = json.loads(path.read_bytes())
+        index = parse_json(path.read_bytes())
     except (OSError, ValueError):
         return {}
     return index if isinstance(index, dict) else {}

@@ -10,6 +10,7 @@ import glob
 import hashlib
 import os
 import posixpath
+import re
 import secrets
 import shutil
 import tempfile
@@ -17,7 +18,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
+from seqtrain.errors import USER_ERRORS, InputError, RunError, SeqtrainError, cause_of
 from seqtrain.io import remote
 
 T = TypeVar("T")
@@ -25,6 +26,8 @@ Location = str | os.PathLike[str]
 
 PARTIAL_SUFFIX = ".partial"
 _LONGEST_STEM_BYTES = 200  # File systems allow 255 bytes for the whole name.
+# safetensors and tokenizers raise no OSError, but quote the system's error in one of these forms.
+_RUST_OS_ERROR = re.compile(r"(?:\(os error|Os \{ code:) (\d+)")
 
 
 def cache_home() -> Path:
@@ -187,13 +190,17 @@ def reading(url: Location) -> Iterator[None]:
 @contextlib.contextmanager
 def writing(url: Location) -> Iterator[None]:
     """Turn an OSError into an error that says that `url` cannot be written."""
+    remedy = "Check the path, the permissions and the free space there."
     try:
         yield
     except BrokenPipeError:
         raise
     except OSError as error:
-        remedy = "Check the path, the permissions and the free space there."
         raise RunError(f"cannot be written: {cause_of(error)}.", remedy, url) from error
+    except Exception as error:
+        if isinstance(error, SeqtrainError) or not (code := _RUST_OS_ERROR.search(str(error))):
+            raise
+        raise RunError(f"cannot be written: {os.strerror(int(code[1]))}.", remedy, url) from error
 
 
 @contextlib.contextmanager

@@ -19,6 +19,7 @@ from typing import Any
 
 from seqtrain.errors import InputError, RunError, SeqtrainError
 from seqtrain.io import files, remote
+from seqtrain.io.nested import parse_json
 
 logger = logging.getLogger(__name__)
 
@@ -241,7 +242,7 @@ def _this_holder(**details: Any) -> bytes:
 def _read_holder(url: str) -> Holder | None:
     """Return None if the lock file is missing, and no keys if its content is unreadable."""
     try:
-        holder = json.loads(files.read_bytes(url))
+        holder = parse_json(files.read_bytes(url))
     except ValueError:
         return {}
     except InputError as error:

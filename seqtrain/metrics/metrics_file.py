@@ -15,6 +15,7 @@ from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
 from seqtrain.io import files
 from seqtrain.io.appending import open_for_appending
 from seqtrain.io.lock import lock_directory, lock_output
+from seqtrain.io.nested import parse_json
 from seqtrain.io.text import COMPRESSION_SUFFIXES
 from seqtrain.metrics.entries import (
     Entry,
@@ -92,8 +93,8 @@ def decode(texts: Iterable[str], path: str) -> Iterator[tuple[int, Line]]:
         if cut_at is not None:
             raise _malformed_line_error(path, cut_at)
         try:
-            line = json.loads(text)
-        except (ValueError, RecursionError):
+            line = parse_json(text)
+        except ValueError:
             if not text.startswith('{"kind": '[: len(text.rstrip("\0"))]):
                 raise _malformed_line_error(path, number) from None
             cut_at = number

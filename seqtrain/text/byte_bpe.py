@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 from seqtrain.config.data import TokenizerOptions
 from seqtrain.errors import InputError, import_extra
 from seqtrain.io import hub
+from seqtrain.io.nested import parse_json
 from seqtrain.io.text import read_lines
 
 MERGES_FILE = "merges.txt"
@@ -53,7 +54,7 @@ class ByteBpe:
         numbers: Any = {piece: number for number, piece in enumerate(self.pieces())}
         if encoder_path is not None:
             try:
-                given = json.loads("\n".join(read_lines(encoder_path)))
+                given = parse_json("\n".join(read_lines(encoder_path)))
                 numbers = {piece: int(given[piece]) for piece in numbers}
             except (ValueError, KeyError, TypeError) as error:
                 problem = f"this file does not number the pieces of the merges ({error!r})."

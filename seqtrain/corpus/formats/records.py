@@ -8,6 +8,7 @@ from typing import Any
 from seqtrain.corpus.documents import Document, library_errors
 from seqtrain.corpus.rows import ReadContext
 from seqtrain.errors import InputError, import_extra
+from seqtrain.io.nested import parse_json
 from seqtrain.io.text import UNDECODABLE, check_expansion
 
 Record = tuple[int, Any]
@@ -32,11 +33,11 @@ def read_jsonl(document: Document, context: ReadContext) -> Iterator[Record]:
         if context.skips_malformed and context.reject_if_damaged([line], path, number):
             continue
         try:
-            record = json.loads(line)
+            record = parse_json(line)
         except json.JSONDecodeError as error:
             problem = f"this is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
             context.reject(problem, _JSONL_REMEDY, path, number, line)
-        except (ValueError, RecursionError) as error:
+        except ValueError as error:
             context.reject(f"{error}.", _JSONL_REMEDY, path, number, line)
         else:
             yield number, _flatten(record)

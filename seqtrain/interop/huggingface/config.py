@@ -1,6 +1,5 @@
 """Converts between our options and transformers' config.json and generation_config.json."""
 
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, get_args
@@ -10,6 +9,7 @@ from seqtrain.config.search import search_from_json
 from seqtrain.errors import InputError, cause_of
 from seqtrain.interop.exporting import TRY_CTRANSLATE2, unsupported
 from seqtrain.interop.huggingface.families import MODEL_CLASSES, SUPPORTED, ModelClass
+from seqtrain.io.nested import parse_json
 from seqtrain.text.dictionary import FAIRSEQ_IDS
 from seqtrain.text.vocabulary import Vocabulary
 
@@ -37,10 +37,10 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
         return {}
     remedy = "Download or copy all the files of the model and of its tokenizer."
     try:
-        content = json.loads(path.read_bytes())
+        content = parse_json(path.read_bytes())
     except OSError as error:
         raise InputError(f"cannot be read: {cause_of(error)}.", remedy, path) from None
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise InputError(f"this is not valid JSON ({error}).", remedy, path) from None
     if not isinstance(content, dict):
         raise InputError("this file does not hold a JSON object.", remedy, path)
