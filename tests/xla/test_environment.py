@@ -14,6 +14,7 @@ from seqtrain.errors import InputError
 from seqtrain.launch.rendezvous import connect
 from seqtrain.launch.xla_replica import agree_on_store, host_address
 from tests.launch.forks import call_in_fork
+from tests.launch.test_sockets import NAME, listeners
 from tests.stored.test_version_1 import CHECKPOINT
 from tests.support.commands import TINY, seqtrain
 
@@ -117,6 +118,12 @@ def test_every_host_learns_the_address_of_rank_0_from_one_sum(monkeypatch):
     assert received == address and nothing is None
     server.set("word", "hello")
     assert connect(received, 60).get("word") == b"hello"
+
+
+def test_s68_the_host_channel_of_a_pod_listens_on_the_hosts_address_alone(monkeypatch):
+    monkeypatch.setenv("SEQTRAIN_HOST_ADDRESS", NAME)
+    address, _server = agree_on_store(0, 0, lambda own: own, spans_hosts=True)
+    assert [host for host, port in listeners() if port == address.port] == ["127.0.0.1"]
 
 
 def test_a_host_name_that_means_loopback_is_refused_on_a_pod(monkeypatch):

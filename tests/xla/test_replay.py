@@ -11,7 +11,7 @@ import torch
 
 from seqtrain.config.devices import DeviceOptions
 from seqtrain.launch.start import single_backend
-from tests.launch.forks import forked_pool
+from tests.launch.forks import call_in_fork, forked_pool
 from tests.xla.probe import compiled_graphs, unfit_for_a_tpu
 
 pytestmark = pytest.mark.slow
@@ -186,3 +186,7 @@ def xla_process(tmp_path_factory):
 )
 def test(xla_process, case):
     xla_process.submit(case).result()
+
+
+def test_replay_works_where_the_environment_turns_aliasing_off():
+    call_in_fork(state_changes_in_place_and_results_stay, XLA_ENABLE_PARAM_ALIASING=0)

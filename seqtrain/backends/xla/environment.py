@@ -15,6 +15,7 @@ from seqtrain.errors import InputError
 from seqtrain.imports import importing
 
 # torch_xla 2.9 has a wheel for 3.13 too, but the libtpu that it pins is reported to have none.
+# Others use libtpu 0.0.21.1 there, so this limit only words a remedy, and refuses nothing.
 _NEWEST_PYTHON = (3, 12)
 
 
@@ -27,8 +28,8 @@ def _python_remedy() -> str:
 
 def _install_remedy() -> str:
     return (
-        f"{_python_remedy()}Install a matching pair with:"
-        " pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'"
+        f"{_python_remedy()}In a fresh environment, without torch_tpu, install a matching pair"
+        " with: pip install 'torch==2.9.*' 'torch_xla[tpu]==2.9.*'"
         " (on Linux; without a TPU, leave out [tpu] and set PJRT_DEVICE=CPU)"
     )
 
@@ -86,6 +87,8 @@ def prepare(environment: MutableMapping[str, str], devices: int | None) -> None:
             )
     for name in (*BF16_VARIABLES, *FP16_VARIABLES):
         environment.pop(name, None)
+    # Replay donates buffers. Without aliasing, it would look for its graphs under the wrong hash.
+    environment.pop("XLA_ENABLE_PARAM_ALIASING", None)
     if environment.get("PJRT_DEVICE") != "CPU":
         return
     if devices is not None:
