@@ -1,5 +1,6 @@
 """The flags of `seqtrain pod`."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -54,8 +55,8 @@ class PodSettings(Options):
     )
     env: list[str] = option(
         [],
-        "an environment variable for the hosts; repeat for more",
-        metavar="NAME=VALUE",
+        "an environment variable for the hosts, by default with its value here; repeat for more",
+        metavar="NAME[=VALUE]",
         nargs=1,
         needs=_A_NEW_JOB,
     )
@@ -82,8 +83,8 @@ class PodSettings(Options):
     dry_run: bool = option(False, "print the commands and run none", needs=_A_NEW_JOB)
     timeout: float = option(
         1800.0,
-        "longest wait for a pod to be ready or a host to be reachable; time in the queue of "
-        "resources does not count",
+        "longest wait for a host to be reachable or for --recreate-command to succeed; time in "
+        "which the pod is queued, provisioned, repaired or deleted does not count",
         metavar="SECONDS",
         at_least=0,
     )
@@ -106,10 +107,23 @@ class PodSettings(Options):
     def action(self) -> str | None:
         return self.target[0] if len(self.target) > 1 else None
 
+    @property
+    def variables(self) -> dict[str, str]:
+        parts = (word.partition("=") for word in self.env)
+        return {name: value if equals else os.environ[name] for name, equals, value in parts}
+
     def check(self) -> None:
+        # No message quotes --env, or a word that a stray space may have split from it.
+        for number, word in enumerate(self.env, 1):
+            if not (re.match(r"[A-Za-z_]\w*=", word, re.ASCII) or word in os.environ):
+                raise InputError(
+                    f"--env number {number} is neither NAME=VALUE nor a variable that is set here.",
+                    "Write NAME=VALUE as one word, or export NAME first.",
+                )
         if self.target[:-1] not in ([], *([action] for action in ACTIONS)):
+            found = f"{len(self.target)} words" if self.env else repr(" ".join(self.target))
             raise InputError(
-                f"expected a pod's name, found {' '.join(self.target)!r}.",
+                f"expected a pod's name, found {found}.",
                 "Put status, logs or stop before the name, and a command to run after --.",
             )
         if self.action and self.command:
@@ -118,9 +132,6 @@ class PodSettings(Options):
             raise InputError(f"`seqtrain pod {self.tpu}` needs the pod's name.")
         if not (self.action or self.command):
             raise InputError("there is nothing to run.", "Give the command after --.")
-        for word in self.env:
-            if not re.match(r"[A-Za-z_]\w*=", word, re.ASCII):
-                raise InputError(f"--env is {word!r}, but must be NAME=VALUE.")
         if self.attach is not None and not re.fullmatch(r"[\w-]+", self.attach, re.ASCII):
             raise InputError(
                 f"--attach is {self.attach!r}, which is not a job's name.",

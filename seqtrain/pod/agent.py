@@ -8,6 +8,9 @@
 
 AGENT is a link to the latest bundle, for a caller that does not know a job's name.
 
+A stage's command and variables may hold secrets. They arrive in a launch file beside the bundle,
+which is removed before the command starts.
+
 A stage is detached from the ssh session. Each command is safe to repeat, as gcloud does when a
 connection drops. This file must run on the host's own Python, which may be as old as 3.8.
 """
@@ -44,12 +47,21 @@ def bundle_name(job_id: str) -> str:
     return f"{_PREFIX}{job_id}.pyz"
 
 
+def launch_file_name(job_id: str, stage: str) -> str:
+    return f"{_PREFIX}{job_id}.{stage}.json"
+
+
+def _job_id(bundle: Path) -> str:
+    return bundle.stem[len(_PREFIX) :]
+
+
 class Stage:
     def __init__(self, bundle: Path, name: str) -> None:
         self.bundle, self.name = bundle, name
         self.base = Path.home() / HOME_FOLDER
         folder = self.base / "jobs" / bundle.stem
         folder.mkdir(parents=True, exist_ok=True)
+        self.launch_file = bundle.with_name(launch_file_name(_job_id(bundle), name))
         self.stop_request = folder / "stop"
         self.log, self.lock, self.status = (
             folder / f"{name}.{kind}" for kind in ("log", "lock", "status")
@@ -58,6 +70,7 @@ class Stage:
     def follow(self, offset: int) -> None:
         while not self.log.exists():
             self._start_once()
+        self.launch_file.unlink(missing_ok=True)  # A launcher that attaches sends it again.
         self._report_output(offset, until_end=True)
         result = b"%s %s." % (EXIT, self.status.read_bytes()) if self.status.exists() else LOST
         sys.stdout.buffer.write(result + b"\n")
@@ -98,11 +111,14 @@ class Stage:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             if self.log.exists():
                 return
+            if not self.launch_file.exists():
+                print(f"{self.launch_file} is missing", file=sys.stderr)
+                sys.exit(2)
             _link(Path.home() / AGENT, self.bundle)
-            with self.log.open("ab") as log:
+            with self.launch_file.open("rb") as launch, self.log.open("ab") as log:
                 subprocess.Popen(
                     [sys.executable, str(self.bundle), "supervise", self.name],
-                    stdin=subprocess.DEVNULL,
+                    stdin=launch,
                     stdout=log,
                     stderr=log,
                     pass_fds=[lock.fileno()],
@@ -120,15 +136,17 @@ class Stage:
         unfinished.replace(self.status)
 
     def _run(self) -> int:
-        job = _read_job(self.bundle)
+        self.launch_file.unlink(missing_ok=True)
+        job, launch = _read_job(self.bundle), json.load(sys.stdin)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())  # This frees the file.
         process = subprocess.Popen(
-            job["stages"][self.name],
+            launch["command"],
             cwd=self._unpack_source() if self.name == "install" else Path.home(),
             env={
                 **os.environ,
                 "PATH": f"{self.base / 'env' / 'bin'}:{os.environ['PATH']}",
                 "PYTHONUNBUFFERED": "1",
-                **job["env"],
+                **launch["env"],
             },
             start_new_session=True,
         )
@@ -180,7 +198,7 @@ def _describe_jobs() -> dict[str, Any]:
         stages = [Stage(bundle, name) for name in STAGES]
         if states := {stage.name: stage.state() for stage in stages if stage.log.exists()}:
             command = _read_job(bundle)["stages"]["run"]
-            jobs[bundle.stem[len(_PREFIX) :]] = {"command": command, "stages": states}
+            jobs[_job_id(bundle)] = {"command": command, "stages": states}
     return jobs
 
 

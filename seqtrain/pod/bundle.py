@@ -1,17 +1,25 @@
-"""Writes the zip file that is copied to the hosts, with the agent, the job and seqtrain's source.
+"""Makes the files that are copied to the hosts.
 
-The job's commands are stored as JSON, so no shell parses them.
+The bundle is a zip file with the agent, a description of the job and seqtrain's source. It stays on
+the hosts, so it holds no secret. A stage's command and variables travel in a launch file, which is
+JSON, so that no shell parses them.
 """
 
+import configparser
+import io
 import json
+import os
 import re
+import subprocess
 import zipfile
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
 from seqtrain.config.pod import PodSettings
+from seqtrain.errors import InputError
 from seqtrain.pod import agent
+from seqtrain.pod.privacy import shown_words
 
 _ROOT = Path(__file__).resolve().parents[2]
 """This is a checkout, or the folder that the package is installed in."""
@@ -34,7 +42,10 @@ fi
 _TRAIN_SCRIPT = """\
 import sys
 
-from seqtrain import cli_main, main_gpu, main_tpu, parse_args
+from seqtrain.cli.interrupts import exiting_at_ctrl_c
+
+with exiting_at_ctrl_c():
+    from seqtrain import cli_main, main_gpu, main_tpu, parse_args
 
 if __name__ == "__main__":
     cli_main(sys.argv[1:] + {flags})
@@ -55,31 +66,59 @@ class PodJob:
         if settings.install or settings.install_command:
             stages["install"] = ["sh", "-c", settings.install_command or _INSTALL_COMMAND]
         stages["run"] = settings.command
-        return cls(stages, dict(word.split("=", 1) for word in settings.env), settings.grace)
+        return cls(stages, settings.variables, settings.grace)
 
 
-def write_bundle(job: PodJob, path: Path) -> None:
-    path.touch(mode=0o600)  # --env may hold a secret.
-    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as bundle:
+def make_bundle(job: PodJob) -> bytes:
+    stages = {stage: shown_words(words) for stage, words in job.stages.items()}
+    content = io.BytesIO()
+    with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as bundle:
         bundle.write(agent.__file__, "__main__.py")
-        bundle.writestr("job.json", json.dumps(asdict(job)))
+        bundle.writestr("job.json", json.dumps({"stages": stages, "grace": job.grace}))
         if "install" in job.stages:
-            for name, content in _source_tree().items():
-                bundle.writestr(f"checkout/{name}", content)
+            for name, source in _source_tree().items():
+                bundle.writestr(f"checkout/{name}", source)
+    return content.getvalue()
+
+
+def make_launch_file(job: PodJob, stage: str) -> bytes:
+    return json.dumps({"command": job.stages[stage], "env": job.env}).encode()
 
 
 def _source_tree() -> dict[str, bytes]:
     """Return only the files that pip needs to install this copy, and no data or keys near it."""
-    paths = [
-        path for path in _ROOT.glob("seqtrain/**/*") if path.is_file() and path.suffix != ".pyc"
-    ]
-    project = [_ROOT / name for name in _PROJECT_FILES]
-    is_checkout = all(path.exists() for path in project)
-    tree = {
-        path.relative_to(_ROOT).as_posix(): path.read_bytes()
-        for path in sorted(paths + project if is_checkout else paths)
-    }
-    return tree if is_checkout else tree | _project_files_of_installed_copy()
+    project = {_ROOT / name for name in _PROJECT_FILES}
+    if all(path.exists() for path in project):
+        return _read_files(project | (_package_files_of_checkout() - _ignored_files()))
+    installed = {path for path in _ROOT.glob("seqtrain/**/*") if path.suffix != ".pyc"}
+    return _read_files(installed) | _project_files_of_installed_copy()
+
+
+def _read_files(paths: set[Path]) -> dict[str, bytes]:
+    files = filter(Path.is_file, sorted(paths))
+    return {path.relative_to(_ROOT).as_posix(): path.read_bytes() for path in files}
+
+
+def _package_files_of_checkout() -> set[Path]:
+    setup = configparser.ConfigParser()
+    setup.read(_ROOT / "setup.cfg", encoding="utf-8")
+    patterns = ["**/*.py", *setup["options.package_data"]["seqtrain"].replace(",", " ").split()]
+    return {path for pattern in patterns for path in (_ROOT / "seqtrain").glob(pattern)}
+
+
+def _ignored_files() -> set[Path]:
+    if not (_ROOT / ".git").exists():
+        return set()
+    command = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "seqtrain"]
+    try:
+        names = subprocess.run(command, cwd=_ROOT, stdout=subprocess.PIPE, check=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(
+            "git could not list the ignored files, which must not go to the hosts.",
+            "Make `git status` work there, or launch from an installed copy of seqtrain.",
+            _ROOT,
+        ) from error
+    return {_ROOT / os.fsdecode(name) for name in names.split(b"\0")}
 
 
 def _project_files_of_installed_copy() -> dict[str, bytes]:

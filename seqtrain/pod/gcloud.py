@@ -17,12 +17,14 @@ from seqtrain.errors import InputError
 _KEEP_ALIVE = ("--ssh-flag=-oServerAliveInterval=15", "--ssh-flag=-oServerAliveCountMax=4")
 _MAX_SESSIONS = 32
 
-_LOST_STATES = {
-    *("PREEMPTED", "TERMINATED", "STOPPING", "STOPPED", "DELETING", "HIDING", "HIDDEN"),
-    "UNKNOWN",  # A failed repair leaves this state.
-    "MISSING",
-}
-_QUEUED_STATES = {"CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING"}
+# The states of a node. A failed repair leaves UNKNOWN. MISSING, QUEUED and RELEASING are ours.
+_LOST_STATES = {"PREEMPTED", "TERMINATED", "STOPPED", "HIDDEN", "UNKNOWN", "MISSING"}
+_ENDING_STATES = {"STOPPING", "DELETING", "HIDING", "RELEASING"}
+_NEW_STATES = {"QUEUED", "CREATING"}
+_RETURNING_STATES = {"STARTING", "RESTARTING", "REIMAGING", "REPAIRING", "UNHIDING"}
+# The states of a queued request. One that is SUSPENDED or FAILED says nothing about the node.
+_QUEUED_REQUEST_STATES = {"CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING"}
+_RELEASING_REQUEST_STATES = {"SUSPENDING", "DELETING"}
 _TRANSIENT_ERROR = re.compile(
     r"UNAVAILABLE|DEADLINE_EXCEEDED|INTERNAL|RESOURCE_EXHAUSTED|HTTPError (429|5)|Connection"
 )
@@ -39,26 +41,38 @@ _PERMANENT_ERROR_REMEDIES = {
 @dataclass(frozen=True)
 class Pod:
     state: str
-    """The node's state in the TPU API, or one of ours: QUEUED, MISSING or UNREADABLE."""
+    """The node's state in the TPU API, or one of ours: QUEUED, RELEASING, MISSING or UNREADABLE."""
     hosts: int = 0
     detail: str = ""
+    request: str = ""
+    """The name of the queued request that made the node, if one did."""
 
     @property
     def is_ready(self) -> bool:
         return self.state == "READY" and self.hosts > 0
 
     @property
-    def is_queued(self) -> bool:
-        return self.state == "QUEUED"
+    def is_unreadable(self) -> bool:
+        return self.state == "UNREADABLE"
+
+    @property
+    def is_changing(self) -> bool:
+        """Return whether Google is at work on the pod, which can then be neither used nor made."""
+        return self.state in _NEW_STATES | _RETURNING_STATES | _ENDING_STATES
 
     @property
     def needs_creating(self) -> bool:
         return self.state in _LOST_STATES
 
     @property
+    def is_lost(self) -> bool:
+        """Return whether the pod will never be ready, unless it is requested again."""
+        return self.needs_creating or self.state in _ENDING_STATES
+
+    @property
     def is_gone(self) -> bool:
         """Return whether any job that ran on this pod has been lost."""
-        return self.needs_creating or self.is_queued
+        return self.is_lost or self.state in _NEW_STATES
 
     def __str__(self) -> str:
         return f"{self.state} ({self.detail})" if self.detail else self.state
@@ -71,8 +85,8 @@ class Gcloud:
     def describe(self) -> list[str]:
         return self._command("tpu-vm", "describe", self._name, "--format=json")
 
-    def copy_to_hosts(self, file: Path) -> list[str]:
-        places = str(file), f"{self._settings.tpu}:"
+    def copy_to_hosts(self, files: Iterable[Path]) -> list[str]:
+        places = *map(str, files), f"{self._settings.tpu}:"
         return self._command("tpu-vm", "scp", *places, "--worker=all", *self._route())
 
     def ssh(self, worker: int | str, command: str) -> list[str]:
@@ -85,11 +99,15 @@ class Gcloud:
             return list(pool.map(run, [self.ssh(host, command) for host in hosts]))
 
     def read_pod(self) -> Pod:
-        pod = self._read_node()
-        if pod.state != "MISSING":
-            return pod
-        # The node may leave the queue between these calls, so it is read a second time.
-        return self._read_queue() or self._read_node()
+        """Read the node and its request. While that is provisioned, the node comes and goes."""
+        node = self._read_node()
+        if node.is_unreadable or (node.is_ready and not node.request):
+            return node
+        queued = self._read_queue(node.request or self._name)
+        if node.is_ready:
+            return queued if queued and queued.is_lost else node
+        # The node may have left the queue between these calls, so it is read a second time.
+        return queued or self._read_node()
 
     def _read_node(self) -> Pod:
         done = run(self.describe())
@@ -100,11 +118,13 @@ class Gcloud:
         # A host has one endpoint in each network.
         networks = len(node.get("networkConfigs", [])) or 1
         hosts = math.ceil(len(node.get("networkEndpoints", [])) / networks)
-        return Pod(node.get("state", "STATE_UNSPECIFIED"), hosts)
+        request = node.get("queuedResource", "").rpartition("/")[2]
+        return Pod(node.get("state", "STATE_UNSPECIFIED"), hosts, request=request)
 
-    def _read_queue(self) -> Pod | None:
-        """Look for a queued request, which has no node yet. It usually has the node's name."""
-        for words in (("describe", self._name), ("list",)):
+    def _read_queue(self, name: str) -> Pod | None:
+        """Look for a request that is making or releasing the node, first under its likely name."""
+        releasing = None
+        for words in (("describe", name), ("list",)):
             done = run(self._command("queued-resources", *words, "--format=json"))
             if done.returncode:
                 if _TRANSIENT_ERROR.search(done.stderr):  # A new request would lose its place.
@@ -114,9 +134,15 @@ class Gcloud:
             for request in answer if isinstance(answer, list) else [answer]:
                 state = request.get("state", {}).get("state")
                 nodes = [spec.get("nodeId") for spec in request.get("tpu", {}).get("nodeSpec", [])]
-                if state in _QUEUED_STATES and (self._name in nodes or request is answer):
+                if self._name not in nodes and request is not answer:
+                    continue
+                if state == "ACTIVE":
+                    return None
+                if state in _QUEUED_REQUEST_STATES:
                     return Pod("QUEUED", detail=state)
-        return None
+                if state in _RELEASING_REQUEST_STATES:  # A newer request would count instead.
+                    releasing = Pod("RELEASING", detail=state)
+        return releasing
 
     def _route(self) -> list[str]:
         if self._settings.tunnel_through_iap:

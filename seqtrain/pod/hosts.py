@@ -27,6 +27,7 @@ class Disruption(Enum):
     REBOOTED = "a host lost the job"
     UNREACHABLE = "a host stayed out of reach; a job that had started may still run"
     NO_SUCH_JOB = "a host has no such job, or no python3"
+    NOT_CREATED = "--recreate-command kept failing, or the pod's state could not be read"
 
 
 def log(message: str) -> None:
@@ -72,11 +73,13 @@ class HostReader(threading.Thread):
             result = self._run_session()
             if result is not None:
                 return result
-            if self._gcloud.read_pod().is_gone:
+            pod = self._gcloud.read_pod()
+            if pod.is_gone:
                 return Disruption.PREEMPTED
             # New output, or a session that lasted, shows that the host was reachable.
             now = time.monotonic()
-            if deadline is None or self._offset > offset or now - began > self._timeout:
+            was_reachable = self._offset > offset or now - began > self._timeout
+            if deadline is None or was_reachable or pod.is_changing:
                 deadline = now + self._timeout
             log(f"no connection to host {self.index}:\n  " + "\n  ".join(self._stderr_tail))
             if now > deadline or self._disconnected.wait(self._poll):
@@ -109,7 +112,8 @@ class HostReader(threading.Thread):
             return Disruption.UNREACHABLE
         if not results and session.returncode in AGENT_MISSING:
             log(f"host {self.index} answered:\n  " + "\n  ".join(self._stderr_tail))
-            return Disruption.NO_SUCH_JOB
+            # A host that has sent output did have the job, until a repair replaced its disk.
+            return Disruption.REBOOTED if self._offset else Disruption.NO_SUCH_JOB
         return results[-1] if results else None
 
     def _handle_report(self, report: bytes) -> int | Disruption | None:

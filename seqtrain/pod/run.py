@@ -6,9 +6,12 @@ from seqtrain.config.pod import PodSettings
 from seqtrain.errors import InputError
 from seqtrain.pod.control import JobControl
 from seqtrain.pod.launcher import Launcher
+from seqtrain.pod.privacy import hide_from_process_list
 
 
 def run_pod(settings: PodSettings) -> None:
+    if settings.env:
+        hide_from_process_list(settings.variables)
     if settings.dry_run:
         Launcher(settings).print_commands()
         return

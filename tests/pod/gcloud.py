@@ -3,10 +3,14 @@
 Its flags, answers and refusals follow the source of gcloud's `tpu-vm` and `queued-resources`
 commands. Files under $POD steer it:
 
-    state        the node's state; without this file the node does not exist
+    state        the node's state; without this file the node does not exist, and with
+                 UNAVAILABLE the API does not answer
     hosts        how many hosts it has, if not 2
     networks     how many networks it has, if more than 1
     queue        the name of a queued resource for the node, and its state
+    timeline     what happens next: each `tpu-vm describe` takes a line, with the new states of the
+                 node and of the request "pod", or "-" for none
+    provisioning the timeline that `queued-resources create` starts
     queue-error  what `queued-resources` fails with
     other-keys   an ssh-agent runs, and lacks gcloud's key
     drop-N       host N's next session drops in the job's second line; if the file says "retry", the
@@ -25,9 +29,10 @@ from pathlib import Path
 
 POD = Path(os.environ["POD"])
 PLACES = {
-    "tpu-vm": {"describe": 1, "ssh": 1, "scp": 2},
-    "queued-resources": {"describe": 1, "list": 0},
+    "tpu-vm": {"describe": 1, "ssh": 1, "scp": "+"},
+    "queued-resources": {"describe": 1, "list": 0, "create": 1, "delete": 1},
 }
+DELETABLE = ("ACCEPTED", "WAITING_FOR_RESOURCES", "SUSPENDED", "FAILED")
 
 
 class Refusal(Exception):
@@ -55,6 +60,8 @@ def parse(group, verb, words, alpha):
         route.add_argument("--internal-ip", action="store_true")
         if alpha:
             route.add_argument("--tunnel-through-iap", action="store_true")
+    if verb == "delete":
+        parser.add_argument("--force", action="store_true")
     if verb == "ssh":
         parser.add_argument("--command", required=True)
         parser.add_argument("--ssh-flag", action="append")
@@ -92,9 +99,38 @@ def ssh(host, command):
     return session.wait()
 
 
+def set_states(node, request):
+    (POD / "state").write_text(node.strip("-"))
+    (POD / "queue").write_text("" if request == "-" else f"pod {request}")
+
+
+def advance_timeline():
+    if steps := setting("timeline").splitlines():
+        (POD / "timeline").write_text("\n".join(steps[1:]))
+        set_states(*steps[0].split())
+
+
+def change_request(verb, flags):
+    state = setting("queue").rpartition(" ")[2]
+    if verb == "create":
+        if state or setting("state"):
+            raise Refusal("ALREADY_EXISTS: Resource already exists")
+        set_states("-", "WAITING_FOR_RESOURCES")
+        (POD / "timeline").write_text(setting("provisioning", "READY ACTIVE"))
+    elif not state:
+        raise Refusal("NOT_FOUND: Resource was not found")
+    elif state in DELETABLE or (state == "ACTIVE" and flags.force):
+        set_states("-", "-")
+    else:
+        raise Refusal(f"DeleteQueuedResource is not supported when state is {state}")
+
+
 def queued_resources(verb, flags):
     if error := setting("queue-error"):
         raise Refusal(error)
+    if verb in ("create", "delete"):
+        change_request(verb, flags)
+        return
     requests = {"another": ("WAITING_FOR_RESOURCES", "another-pod")}
     if queue := setting("queue").split():
         requests[queue[0]] = (queue[1], "pod")
@@ -112,12 +148,18 @@ def queued_resources(verb, flags):
 
 
 def tpu_vm(verb, flags):
+    if verb == "describe":
+        advance_timeline()
     state, count, networks = setting("state"), int(setting("hosts", 2)), int(setting("networks", 0))
     if not state:
         raise Refusal("NOT_FOUND: Resource was not found")
+    if state == "UNAVAILABLE":
+        raise Refusal("UNAVAILABLE: The service is currently unavailable")
     if verb == "describe":
         assert "@" not in flags.places[0]
         node = {"state": state, "networkEndpoints": [{"port": 8470}] * count * (networks or 1)}
+        if queue := setting("queue").split():
+            node["queuedResource"] = f"projects/p/locations/z/queuedResources/{queue[0]}"
         print(json.dumps(node | ({"networkConfigs": [{}] * networks} if networks else {})))
         return 0
     if state in ("PREEMPTED", "TERMINATED", "STOPPED", "STOPPING", "DELETING", "HIDDEN"):
@@ -126,11 +168,12 @@ def tpu_vm(verb, flags):
     if max(hosts) >= count:
         raise Refusal(f"Invalid value for [--worker]: worker index {max(hosts)} is too large")
     if verb == "scp":
-        assert flags.places[1].endswith(":")
+        assert flags.places[-1].endswith(":")
         if len(hosts) > 1 and (POD / "other-keys").exists():
             raise Refusal('SSH Key is not present in the SSH agent. Please run "ssh-add KEY"')
         for host in hosts:
-            shutil.copy(flags.places[0], home(host))
+            for file in flags.places[:-1]:
+                shutil.copy(file, home(host))
         return 0
     # Of several workers, gcloud keeps only the statuses of those numbered below their count.
     statuses = {host: ssh(host, flags.command) for host in hosts}

@@ -53,7 +53,7 @@ def test_an_installed_copy_installs_itself_and_train_tpu_py_runs(pod):
 
     pod.launcher = ["env", f"PYTHONPATH={own}", sys.executable, "-m", "seqtrain", "pod"]
     out = pod.run(script, *install, "--env", f"PYTHONPATH={site}", status=2)
-    assert "--cpu and --tpu ask for different devices" in out
+    assert "--cpu does not work with XLA" in out
     assert package_files(site) == package_files(own) and declared(site) == declared(own)
 
 

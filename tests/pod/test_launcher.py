@@ -168,6 +168,15 @@ def test_a_job_lost_to_a_reboot_restarts_on_the_same_pod(pod):
     assert lines_of(out, 0) == ["start 1", "start 2"] and not pod.lines("recreated")
 
 
+def test_a_job_lost_to_a_repair_that_outlasts_the_timeout_restarts_on_the_same_pod(pod):
+    pod.set("hosts", 1)
+    pod.set("drop-0")
+    script = """[ -e "$POD/ran" ] && exit 0; touch "$POD/ran"; rm "$HOME"/*.pyz
+        printf '%s -\\n' REPAIRING REPAIRING READY > "$POD/timeline"; echo first; echo second"""
+    pod.run(script, "--recreate-command", RECREATE, "--timeout", "0", "--grace", "0")
+    assert "a host lost the job; restart 1" in pod.err and not pod.lines("recreated")
+
+
 def test_a_missing_pod_is_refused_or_created_on_a_later_try(pod):
     (pod.folder / "state").unlink()
     pod.run("echo ran", status=2)
