@@ -9,6 +9,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
+from seqtrain.urls import redact
+
 USER_ERRORS = (
     FileNotFoundError,
     FileExistsError,
@@ -34,7 +36,10 @@ _OUT_OF_MEMORY_MESSAGES = (
 
 
 class SeqtrainError(Exception):
-    """Prints as "FILE, line N: problem", with the remedy on a line of its own."""
+    """Prints as "FILE, line N: problem", with the remedy on a line of its own.
+
+    It never holds the credentials of a URL.
+    """
 
     exit_status = 1
 
@@ -45,6 +50,9 @@ class SeqtrainError(Exception):
         path: str | os.PathLike[str] | None = None,
         line: int | None = None,
     ) -> None:
+        problem, remedy = redact(problem), redact(remedy)
+        if path is not None and (shown := redact(str(path))) != str(path):
+            path = shown
         # All four go into args, so that the error survives pickling between workers.
         super().__init__(problem, remedy, path, line)
         self.problem, self.remedy, self.path, self.line = problem, remedy, path, line

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 def average(settings: AverageSettings) -> None:
     urls = _input_urls(settings)
-    with outputs.exclusive(settings.output) as output:
+    with outputs.exclusive(settings.output, sources=urls) as output:
         write_checkpoint(_mean(urls, settings), output)
     logger.info("wrote the average to %s", settings.output)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from types import TracebackType
 
 from seqtrain.checkpoint.earlier_run import EarlierRun
-from seqtrain.checkpoint.files import write_checkpoint
+from seqtrain.checkpoint.files import copy_checkpoint, write_checkpoint
 from seqtrain.checkpoint.names import BEST, BY_EPOCH, BY_UPDATE, by_score, finished_name, numbered
 from seqtrain.config.checkpoint import LAST, CheckpointOptions
 from seqtrain.errors import USER_ERRORS, InputError, RunError, SeqtrainError
@@ -109,14 +109,14 @@ class SaveDirectory:
             return
         is_best = progress.best is not None and not progress.validations_without_gain
         if is_best and not files.exists(self._url(BEST)):
-            files.copy(url, self._url(BEST))
-        files.copy(url, self._url(LAST))
+            copy_checkpoint(url, self._url(BEST))
+        copy_checkpoint(url, self._url(LAST))
 
     def keep_finished(self, url: str, num_updates: int) -> None:
         """Copy a finished run's checkpoint to a name that no save or --keep-* rule touches."""
         if not self._options.no_save:
             kept = self._url(finished_name(num_updates))
-            files.copy(url, kept)
+            copy_checkpoint(url, kept)
             logger.warning("the finished model is kept as %s", kept)
 
     def raise_failure(self) -> None:

@@ -36,7 +36,7 @@ _EXPORTED_FILES = {
 
 def export(settings: ExportSettings) -> None:
     settings = dataclasses.replace(settings, path=checkpoint_at(settings.path))
-    with outputs.exclusive(settings.output) as output:
+    with outputs.exclusive(settings.output, sources=[settings.path]) as output:
         write = _export_file if settings.format == "fairseq" else _export_folder
         write(settings, output)
     logger.info(f"wrote {settings.output}")

@@ -8,7 +8,13 @@ from typing import Literal
 
 from torch import Tensor
 
-from seqtrain.checkpoint.format import from_payload, is_from_seqtrain, progress_in, to_payload
+from seqtrain.checkpoint.format import (
+    from_payload,
+    is_from_seqtrain,
+    progress_in,
+    to_payload,
+    without_credentials,
+)
 from seqtrain.checkpoint.names import BEST, is_checkpoint
 from seqtrain.config.checkpoint import LAST
 from seqtrain.errors import InputError, RunError
@@ -124,6 +130,16 @@ def write_checkpoint(checkpoint: Checkpoint, url: files.Location) -> None:
                 url,
             )
     write_archive(to_payload(checkpoint), url)
+
+
+def copy_checkpoint(source: str, target: str) -> None:
+    """Copy a checkpoint, without the credentials that an earlier release may have stored in it."""
+    header = read_archive(source, without=_UNREAD["none"])
+    clean = without_credentials(header) if is_from_seqtrain(header) else header
+    if all(clean.get(key) == header.get(key) for key in ("settings", "parts")):
+        files.copy(source, target)
+    else:
+        write_archive(without_credentials(read_archive(source)), target)
 
 
 def _tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:

@@ -8,6 +8,7 @@ from typing import Any
 from seqtrain.migrations import current_version, migrate
 from seqtrain.model.checkpoint import Checkpoint, OptimizerState, Progress, stored_once
 from seqtrain.text.vocabulary import Vocabulary
+from seqtrain.urls import redact
 
 _FORMAT = "seqtrain"
 _KIND = "checkpoint"
@@ -27,7 +28,7 @@ def to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
     }
     # The round trip through JSON keeps out anything that torch.load(weights_only=True) would
     # refuse.
-    payload = json.loads(json.dumps(plain))
+    payload = json.loads(json.dumps(without_credentials(plain)))
     payload["model"] = stored_once(checkpoint.model)
     payload["ema"] = None if checkpoint.ema is None else stored_once(checkpoint.ema)
     payload["optimizer"] = optimizer and {
@@ -36,6 +37,10 @@ def to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
         "tensors": {name: stored_once(state) for name, state in optimizer.tensors.items()},
     }
     return payload
+
+
+def without_credentials(payload: dict[str, Any]) -> dict[str, Any]:
+    return payload | redact({key: payload[key] for key in ("settings", "parts")})
 
 
 def is_from_seqtrain(payload: Any) -> bool:

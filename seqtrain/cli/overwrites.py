@@ -1,7 +1,6 @@
 """Refuses a command whose output would replace one of its inputs, or a file of a run or a model."""
 
 import posixpath
-import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from itertools import combinations
@@ -13,6 +12,7 @@ from seqtrain.config.declarations import declarations
 from seqtrain.config.options import Options
 from seqtrain.errors import InputError
 from seqtrain.io import files
+from seqtrain.urls import split_list
 
 _REMEDY = "Choose another name."
 # The files that are read from a data directory or from a published model's folder.
@@ -38,7 +38,7 @@ def refuse_overwrites(*settings: Options) -> None:
             raise InputError(f"{first.flag} and {second.flag} name one file.", _REMEDY, first.url)
     for output in outputs:
         for source in inputs:
-            if _replaces(output.url, source):
+            if _replaces(output, source):
                 raise InputError(f"{output.flag} would replace {source.flag}.", _REMEDY, output.url)
         if _is_a_runs_file(output, inputs):
             raise InputError(f"{output.flag} would replace a file of a run.", _REMEDY, output.url)
@@ -51,27 +51,31 @@ def _paths(settings: Options, *, outputs: bool) -> Iterator[_Path]:
             continue
         for word in value if option.is_list else [value]:
             # An input may be a list, as in A:B or A,B, or name the members of an archive.
-            parts = [] if outputs else re.split(r":(?!//|[0-9]+/)|,", word.partition("#")[0])
+            parts = [] if outputs else _items(word.partition("#")[0])
             for url in dict.fromkeys(filter(None, [word, *parts])):
                 if url != "-" and not files.is_stream(url):
                     yield _Path(option.flag, url)
 
 
-def _replaces(output: str, source: _Path) -> bool:
+def _items(word: str) -> list[str]:
+    return [item for part in split_list(word, ",") for item in split_list(part, ":")]
+
+
+def _replaces(output: _Path, source: _Path) -> bool:
     """Whether the output is the input, a folder around it, or a file that the input stands for."""
-    (folder, name), (source_folder, stem) = posixpath.split(output), posixpath.split(source.url)
     if source.flag == "--save-dir":
         return False  # Its files are the run's, which the next rule covers.
-    if files.same_place(output, source.url) or files.same_place(output, source_folder or "."):
+    folder, name = posixpath.split(output.url)
+    source_folder, stem = posixpath.split(source.url)
+    if any(files.same_place(output.url, url) for url in (source.url, source_folder or ".")):
         return True
     if files.same_place(folder or ".", source.url):
         is_read = is_model(name) or any(fnmatch(name, each) for each in _READ_FROM_FOLDERS.split())
-        return is_read and files.exists(output)
-    has_prefix = name.startswith(f"{stem}.") and files.same_place(
-        folder or ".", source_folder or "."
-    )
-    is_text = has_prefix and name.rpartition(".")[2] not in _REPORT_SUFFIXES
-    return is_text and files.exists(output) and not files.exists(source.url)
+        is_curve = name == METRICS and source.flag != "--path"
+        return (is_read or is_curve) and files.exists(output.url)
+    is_beside = files.same_place(folder or ".", source_folder or ".")
+    is_text = name.startswith(f"{stem}.") and name.rpartition(".")[2] not in _REPORT_SUFFIXES
+    return is_beside and is_text and files.exists(output.url) and not files.exists(source.url)
 
 
 def _is_a_runs_file(output: _Path, inputs: list[_Path]) -> bool:

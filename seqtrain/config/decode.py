@@ -13,6 +13,7 @@ from seqtrain.config.options import Options
 from seqtrain.config.parser import mapping
 from seqtrain.config.search import BleuOptions, SearchOptions
 from seqtrain.errors import InputError
+from seqtrain.urls import split_list
 
 DEFAULT_MAX_TOKENS = 12_000
 DEFAULT_BUFFER_LINES = 4000
@@ -42,8 +43,7 @@ class PathOptions(UserDirOptions, Options):
 
     @property
     def paths(self) -> list[str]:
-        # The colon of a URL's scheme or port is not a separator.
-        return re.split(r":(?!//|[0-9]+/)", self.path)
+        return split_list(self.path, ":")
 
     def check(self) -> None:
         if not all(self.paths):

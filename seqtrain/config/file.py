@@ -14,8 +14,9 @@ from seqtrain.config.options import Options
 from seqtrain.config.parser import opposite, unknown_flag, word_count, word_reader
 from seqtrain.errors import InputError
 from seqtrain.io.nested import parse_nested
-from seqtrain.io.text import read_lines
+from seqtrain.io.text import name_of, read_lines, uncached
 from seqtrain.migrations import current_version, migrate
+from seqtrain.urls import redact
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -28,14 +29,16 @@ _VERSION_KEY = "config_version"
 
 def read_config(settings: type[Options], path: str, command: str) -> dict[str, Any]:
     """Return the file's options by name, checked as flags are."""
-    lines = list(read_lines(path))
+    with uncached(path) as source:  # It may hold credentials.
+        lines = list(read_lines(source, name_of(path)))
     try:
         content = parse_nested(tomllib.loads, "\n".join(lines))
     except tomllib.TOMLDecodeError as error:
         place = re.search(r" \(at line (\d+).*\)", str(error))
         number = min(int(place[1]), len(lines)) if place else len(lines)
+        shown = redact(lines[number - 1])[:80]
         raise InputError(
-            f"this is not TOML: {str(error).partition(' (at ')[0]}, in {lines[number - 1][:80]!r}.",
+            f"this is not TOML: {str(error).partition(' (at ')[0]}, in {shown!r}.",
             'Write one setting a line, as in: lr = 0.001, or arch = "transformer_small"',
             path,
             number,
@@ -139,4 +142,4 @@ def _as_word(item: Any) -> str:
 def config_text(values: Mapping[str, Any]) -> str:
     # A mapping may hold None, which TOML lacks, so it is written as the JSON that its flag takes.
     content = {name: json.dumps(v) if isinstance(v, dict) else v for name, v in values.items()}
-    return tomli_w.dumps({_VERSION_KEY: current_version(_KIND), **content})
+    return tomli_w.dumps({_VERSION_KEY: current_version(_KIND), **redact(content)})

@@ -11,6 +11,7 @@ from seqtrain.config.conditions import Condition, flag_of
 from seqtrain.config.declarations import Declaration, by_name, declarations, names_in
 from seqtrain.config.effects import Change, Changes, Effect
 from seqtrain.errors import InputError
+from seqtrain.urls import redact
 
 GroupT = TypeVar("GroupT", bound="Options")
 
@@ -60,8 +61,11 @@ class Options:
         return needs is None or not self._has_all(needs.names) or bool(needs.holds(self))
 
     def diff(self, before: Mapping[str, Any]) -> Changes:
-        """Compare stored settings with these. An option that was not stored never differs."""
-        now = self.to_dict()
+        """Compare stored settings with these. An option that was not stored never differs.
+
+        Nor does a URL whose password or signature has been renewed.
+        """
+        before, now = redact(dict(before)), redact(self.to_dict())
         return Changes(
             tuple(
                 Change(name, before[name], now[name], declaration.effect)

@@ -19,6 +19,7 @@ from seqtrain.corpus.rows import Occurrences, ReadContext, Row, one_line
 from seqtrain.errors import InputError
 from seqtrain.io import files
 from seqtrain.io.text import COMPRESSION_SUFFIXES, MAX_LINE_CHARACTERS, lines_of
+from seqtrain.urls import split_list
 
 BLOCK_PAIRS = 4096
 SUFFIXES: dict[str, CorpusFormat] = {
@@ -126,7 +127,7 @@ def split_names(words: Sequence[str], context: ReadContext) -> list[str]:
         whole = (
             "," not in word or exists(locate(word).path) or _side_file(word, context.source_lang)
         )
-        names += [word] if whole else filter(None, word.split(","))
+        names += [word] if whole else filter(None, split_list(word, ","))
     return names
 
 

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import resource
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,6 +20,7 @@ from seqtrain.errors import InputError
 from seqtrain.text.coverage import Coverage
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.vocabulary import Vocabulary
+from seqtrain.urls import split_list
 
 logger = logging.getLogger(__name__)
 
@@ -210,4 +210,4 @@ def _locations(data: str) -> list[str]:
     """Split DIR1:DIR2, but not a URL at its scheme or port."""
     if os.path.exists(data):
         return [data]
-    return re.findall(r"(?:\w+::)*[\w+]+://[^/:]*(?::\d+)?[^:]*|[^:]+", data) or [data]
+    return list(filter(None, split_list(data, ":"))) or [data]

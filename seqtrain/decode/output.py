@@ -13,7 +13,7 @@ Write = Callable[[Iterable[str]], None]
 
 
 @contextmanager
-def lines_to(path: str) -> Iterator[Write]:
+def lines_to(path: str, sources: Iterable[str] = ()) -> Iterator[Write]:
     """Yield a function that writes lines as UTF-8, in any locale.
 
     A file is written atomically. The path "-" is standard output, which is flushed at once.
@@ -21,7 +21,7 @@ def lines_to(path: str) -> Iterator[Write]:
     if path == "-":
         yield _write_to_standard_output
         return
-    with open_output(path) as file:
+    with open_output(path, sources) as file:
         yield lambda lines: file.writelines(f"{line}\n".encode() for line in lines)
 
 

@@ -16,6 +16,7 @@ from seqtrain.corpus.sides import TextReader
 from seqtrain.decode.scoring import CorpusMetric, CorpusScore, Scorer
 from seqtrain.errors import InputError
 from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
+from seqtrain.urls import redact
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def score_files(settings: ScoreSettings) -> Iterator[str]:
     else:
         rows = _paired_scores(scorer, systems, references, settings.resamples)
     for text, fields in rows:
-        yield json.dumps(fields, ensure_ascii=False) if settings.json else text
+        yield redact(json.dumps(fields, ensure_ascii=False) if settings.json else text)
 
 
 def _fields(system: str, score: CorpusScore) -> dict[str, Any]:

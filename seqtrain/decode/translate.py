@@ -16,6 +16,7 @@ from typing import Any
 from seqtrain.config.declarations import declarations
 from seqtrain.config.decode import DEFAULT_BUFFER_LINES, TranslateSettings, TranslatorOptions
 from seqtrain.config.parser import build, word_reader
+from seqtrain.corpus.inputs import locate
 from seqtrain.corpus.sides import read_sources
 from seqtrain.data.sentence_splitting import join_sentences, split_sentences
 from seqtrain.decode.glossary import Glossary
@@ -187,7 +188,7 @@ def translate_text(settings: TranslateSettings) -> None:
     as_json = settings.output_format == "jsonl" or settings.nbest > 1
     count, started = 0, time.perf_counter()
     with (
-        lines_to(settings.output) as write,
+        lines_to(settings.output, [locate(settings.input).path]) as write,
         progress_bar(None, settings.hides_progress or settings.quiet or is_typed) as bar,
     ):
         lines = read_sources(settings.input, *languages, settings.encoding)

@@ -2,6 +2,9 @@
 
 One process fills a cache while the others wait. Its files are compared with their checksums
 before they are used, and are built or fetched again if they differ.
+
+A cache is private. Only in a folder that the user names, and that its group may write to, does the
+group get the entries whose files it may read. Copies of remote data are never shared.
 """
 
 import hashlib
@@ -9,41 +12,112 @@ import json
 import logging
 import os
 import posixpath
+import re
+import shutil
+import stat
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from seqtrain import urls
 from seqtrain.errors import InputError
-from seqtrain.io import files, remote
+from seqtrain.io import files, permissions, remote
 from seqtrain.io.lock import lock_output
 from seqtrain.io.nested import parse_json
 
 logger = logging.getLogger(__name__)
 
 # Each store has some of these keys, which tell one version of an object from the next.
-_VERSION_KEYS = ("size", "ETag", "etag", "generation", "LastModified", "mtime", "created")
+_VERSION_KEYS = (
+    "size",
+    "ETag",
+    "etag",
+    "generation",
+    "LastModified",
+    "Last-Modified",
+    "mtime",
+    "created",
+)
 _CHECKSUMS = "checksums.json"
+_ENTRY = re.compile(r"\.?(size-)?[0-9a-f]{20}([-.].*)?")
+"""Matches the names of entries, and of their locks and partial folders."""
 
 
-def cache_root() -> Path:
-    return Path(os.environ.get("SEQTRAIN_DATA_CACHE") or files.cache_home() / "data")
+def cache_root(named: str | None = None) -> Path:
+    """Return the data cache's folder, and close what an earlier release left open in it."""
+    named = named or os.environ.get("SEQTRAIN_DATA_CACHE")
+    if named and files.is_remote(named):
+        raise InputError("the data cache must be a local folder.", "Name one.", named)
+    root = files.local_path(named) if named else files.cache_home() / "data"
+    with suppress(OSError):  # Writing an entry reports the error, and reading needs no more.
+        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        names = os.listdir(root)
+        entries = list(filter(_ENTRY.fullmatch, names))
+        is_common = root.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        if not named or (entries == names and not is_common):  # Otherwise it has other uses.
+            permissions.withdraw(root)
+        for name in entries:
+            _close(root / name)
+    return root
+
+
+def usable_entry(folder: Path) -> Path:
+    """Return `folder`, or a name of this user's if another's entry there is private or damaged."""
+    return _own_entry(folder) if _is_foreign(folder) and not is_intact(folder) else folder
+
+
+def _own_entry(folder: Path) -> Path:
+    return folder.with_name(f"{folder.name}-{os.geteuid()}") if _is_foreign(folder) else folder
+
+
+def _is_foreign(folder: Path) -> bool:
+    """Whether another user made this entry in a cache that several can write to."""
+    with suppress(OSError):
+        is_common = folder.parent.stat().st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        return bool(is_common) and folder.stat().st_uid != os.geteuid()
+    return False
+
+
+def _close(entry: Path) -> None:
+    """Close an entry and its files to all but a group that shares the cache and may read them."""
+    with suppress(OSError):
+        if entry.is_symlink() or not entry.is_dir() or not entry.stat().st_mode & 0o077:
+            return
+        root, paths = entry.parent.stat(), list(entry.rglob("*"))
+        is_shared = (
+            root.st_mode & (stat.S_IWGRP | stat.S_IWOTH) == stat.S_IWGRP
+            and (entry / _CHECKSUMS).exists()
+            and all(path.stat().st_mode & stat.S_IRGRP for path in paths)
+        )
+        for path in (*paths, entry):
+            if not path.is_symlink():
+                permissions.withdraw(
+                    path, permissions.OTHERS | (0 if is_shared else permissions.GROUP)
+                )
 
 
 def built_folder(folder: Path, build: Callable[[Path], object]) -> Path:
-    """Return `folder`. Unless it is intact, `build` first writes its files into an empty folder."""
+    """Return `usable_entry(folder)`. Unless that is intact, `build` first fills an empty folder."""
+    folder = usable_entry(folder)
     if is_intact(folder):
         return folder
     with lock_output(str(folder), wait=True):
+        if usable_entry(folder) != folder:  # Another user has just built a private one.
+            return built_folder(folder, build)
         if not is_intact(folder):  # Another process may have built it while this one waited.
             if (folder / _CHECKSUMS).exists():
                 logger.warning("the cache %s is damaged; building it again", folder)
             with files.writing(folder), files.replacing(folder) as new:
                 new.mkdir()
-                build(new)
-                checksums = {path.name: _checksum(path) for path in new.iterdir()}
-                (new / _CHECKSUMS).write_text(json.dumps(checksums))
+                with permissions.private_meanwhile(new):
+                    build(new)
+                    checksums = {path.name: _checksum(path) for path in new.iterdir()}
+                    (new / _CHECKSUMS).write_text(json.dumps(checksums))
+                _close(new)
+                shutil.rmtree(folder, ignore_errors=True)  # Its modes must not be inherited.
     return folder
 
 
@@ -62,7 +136,7 @@ def local_directory(url: files.Location) -> Path:
     listing.pop("", None)  # Cloud consoles mark a folder with an empty object.
     if not listing:
         raise InputError("there is no directory with files here.", path=base)
-    return _mirror(base, base, listing)
+    return _mirror(base, {name: (files.join(base, name), e) for name, e in listing.items()})
 
 
 def local_file(url: files.Location) -> Path:
@@ -74,32 +148,37 @@ def local_file(url: files.Location) -> Path:
         entry = files.remote_info(address)
     if entry["type"] != "file":
         raise InputError("this is a folder, not a file.", "Name a file in it.", address)
-    base, name = posixpath.split(address)
-    return _mirror(address, base, {name: entry}) / name
+    name = posixpath.basename(urls.redact(address).partition("?")[0]) or "file"
+    return _mirror(address, {name: (address, entry)}) / name
 
 
-def _mirror(key: str, base: str, listing: Mapping[str, Mapping[str, Any]]) -> Path:
-    """Bring the local copy named `key` up to date with the `listing` of the remote folder `base`.
+def _mirror(origin: str, listing: Mapping[str, tuple[str, Mapping[str, Any]]]) -> Path:
+    """Bring the local copy of `origin` up to date. `listing` has each file's URL and details.
 
     fsspec's own cache does not notice a damaged copy, and it overwrites a changed file in place,
     while a running job may have that file mapped into memory.
     """
-    home = cache_root() / hashlib.sha256(key.encode()).hexdigest()[:20]
+    key = hashlib.sha256(os.fsencode(urls.unsigned(origin))).hexdigest()[:20]
+    home = _own_entry(cache_root() / key)
+    with files.writing(home):
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
     folder, index = home / "files", home / "versions.json"
     with lock_output(str(index), wait=True), files.writing(folder):
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(mode=0o700, exist_ok=True)
         versions = _read_index(index)
         for name in set(os.listdir(folder)) - set(listing):
             (folder / name).unlink()
-        for name, entry in listing.items():
-            url, path = files.join(base, name), folder / name
+        for name, (url, entry) in listing.items():
+            path = folder / name
             version = [str(entry.get(part)) for part in _VERSION_KEYS]
             if versions.get(name) != [*version, _checksum(path)]:
                 logger.info("fetching %s to %s", url, path)
                 with files.write_atomically(path) as file, files.reading(url):
                     remote.download(url, file)
+                permissions.withdraw(path)
                 versions[name] = [*version, _checksum(path)]
                 files.write_bytes(index, json.dumps(versions).encode())
+                permissions.withdraw(index)
     return folder
 
 

@@ -19,7 +19,8 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from seqtrain.errors import USER_ERRORS, InputError, RunError, SeqtrainError, cause_of
-from seqtrain.io import remote
+from seqtrain.io import permissions, remote
+from seqtrain.urls import redact
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -44,12 +45,18 @@ def local_path(url: Location) -> Path:
 
 
 def join(base: Location, name: str) -> str:
-    return posixpath.join(base, name)
+    """Return the location of a file in a folder. A web address keeps its query at the end."""
+    folder = os.fspath(base)
+    if remote.protocol_of(folder) in ("http", "https"):
+        folder, mark, query = folder.partition("?")
+        return posixpath.join(folder, name) + mark + query
+    return posixpath.join(folder, name)
 
 
 def same_place(first: Location, second: Location) -> bool:
+    """A URL's credentials do not count, as they are renewed and never stored."""
     if is_remote(first) or is_remote(second):
-        return os.fspath(first).rstrip("/") == os.fspath(second).rstrip("/")
+        return redact(os.fspath(first)).rstrip("/") == redact(os.fspath(second)).rstrip("/")
     return os.path.realpath(local_path(first)) == os.path.realpath(local_path(second))
 
 
@@ -120,8 +127,11 @@ def read_parts(url: Location, reader: Callable[[BinaryIO], T]) -> T:
 
 
 @contextlib.contextmanager
-def write_atomically(url: Location) -> Iterator[BinaryIO]:
-    """Open a file that appears under its name, whole and synced, if the block raises no error."""
+def write_atomically(url: Location, sources: permissions.Sources = ()) -> Iterator[BinaryIO]:
+    """Open a file that appears under its name, whole and synced, if the block raises no error.
+
+    A replaced file keeps its mode. A new one is no more readable than its `sources`.
+    """
     path = local_path(url)
     with writing(url):
         if is_remote(url):
@@ -136,9 +146,9 @@ def write_atomically(url: Location) -> Iterator[BinaryIO]:
             raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR))
         else:
             with replacing(path) as new, new.open("xb") as file:
-                with contextlib.suppress(OSError):  # A private file stays private.
-                    shutil.copymode(path, new)
-                yield file
+                permissions.restrict(new, sources)
+                with permissions.private_meanwhile(new):
+                    yield file
 
 
 def write_bytes(url: Location, content: bytes) -> None:
@@ -153,7 +163,7 @@ def copy(source: Location, target: Location) -> None:
         with writing(url):
             remote.call(url, lambda system, path: system.cp_file(origin, path))
     else:
-        with open_for_reading(origin) as reader, write_atomically(url) as writer:
+        with open_for_reading(origin) as reader, write_atomically(url, [origin]) as writer:
             shutil.copyfileobj(reader, writer, 1 << 24)
 
 
@@ -210,6 +220,7 @@ def replacing(path: Path) -> Iterator[Path]:
     with partial_path(path) as new, partial_path(path) as old:
         yield new
         sync(*(new.iterdir() if new.is_dir() else [new]))
+        permissions.inherit(new, path)
         if new.is_dir() and path.exists():  # A rename cannot replace a folder that holds files.
             path.rename(old)
         os.replace(new, path)

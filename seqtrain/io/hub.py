@@ -1,11 +1,15 @@
 """Downloads models from the Hugging Face Hub into huggingface_hub's cache."""
 
+import difflib
+import logging
 import os
 import re
 from functools import cache
 from pathlib import Path
 
 from seqtrain.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(@[\w./-]+)?", re.ASCII)
 _FILE_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".safetensors")
@@ -22,6 +26,7 @@ def download(name: str, *patterns: str) -> Path:
     """Return a local folder with the model's matching files. Offline, the cache serves them."""
     from huggingface_hub import snapshot_download  # It is slow to import.
 
+    _announce(name)
     repository, _, revision = name.partition("@")
     try:
         folder = snapshot_download(
@@ -36,3 +41,14 @@ def download(name: str, *patterns: str) -> Path:
             name,
         ) from error
     return Path(folder)
+
+
+@cache
+def _announce(name: str) -> None:
+    """Say that the name leaves this machine, or refuse it if it is a slip for a local path."""
+    owner, _, rest = name.partition("/")
+    folders = [folder for folder in os.listdir() if os.path.exists(os.path.join(folder, rest))]
+    for folder in difflib.get_close_matches(owner, folders, n=1):
+        remedy = f"Did you mean {folder}/{rest}? To ask the Hugging Face Hub, write {name}@main."
+        raise InputError("there is no such path.", remedy, name)
+    logger.info("%s is not a local path, so the Hugging Face Hub is asked for it", name)

@@ -86,6 +86,9 @@ class LocalLock:
         os.ftruncate(descriptor, 0)
         os.write(descriptor, _this_holder())
         self._locked_file = os.fstat(descriptor)
+        with contextlib.suppress(OSError):  # Whoever may write in this folder must be able to lock.
+            writers = self._path.parent.stat().st_mode & 0o022
+            os.fchmod(descriptor, self._locked_file.st_mode & 0o777 | writers | writers << 1)
 
     def _is_in_place(self) -> bool:
         with contextlib.suppress(FileNotFoundError):

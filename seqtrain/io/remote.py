@@ -13,6 +13,7 @@ import shutil
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar
 
+from seqtrain import urls
 from seqtrain.errors import InputError
 
 # gcsfs logs a traceback for each error that it raises, which Python would print.
@@ -30,8 +31,8 @@ _CREDENTIAL_ERRORS = ("NoCredentialsError", "DefaultCredentialsError", "ParamVal
 
 
 def protocol_of(url: str) -> str:
-    """Return a protocol such as "s3", or "file" for a path."""
-    match = re.match(r"([a-z][a-z0-9+]+)://", url)
+    """Return a protocol such as "s3", or "file" for a path. A chain A::B://C has A."""
+    match = re.match(r"([a-z][a-z0-9+]+)(::\w+)*://", url)
     return match[1] if match else "file"
 
 
@@ -39,6 +40,13 @@ def call(url: str | os.PathLike[str], action: Callable[[Any, str], T]) -> T:
     """Return `action(file system, path)`."""
     import fsspec
 
+    if urls.is_redacted(os.fspath(url)):
+        raise InputError(
+            f"this URL has {urls.MASK} in place of its credentials, which seqtrain never saves, "
+            "not even in config.toml.",
+            "Give its flag on the command line, with the whole URL.",
+            url,
+        )
     protocol = protocol_of(os.fspath(url))
     try:
         fsspec.get_filesystem_class(protocol)
@@ -57,7 +65,7 @@ def call(url: str | os.PathLike[str], action: Callable[[Any, str], T]) -> T:
     except MemoryError:
         raise
     except Exception as error:  # Each client has its own family of errors.
-        raise _as_os_error(error) from None
+        raise _without_credentials(_as_os_error(error), os.fspath(url)) from None
 
 
 def transfer(url: str, action: Callable[[Any, str], T]) -> T:
@@ -119,13 +127,21 @@ def create(url: str, content: bytes) -> None:
     call(url, create_if_absent)
 
 
+def _without_credentials(error: OSError, url: str) -> OSError:
+    if urls.redact(url) == url:
+        return error
+    kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+    text = urls.redact_quotations(error.strerror or str(error), url)
+    return kind(error.errno, text) if error.strerror else kind(text)
+
+
 def _as_os_error(error: Exception) -> OSError:
     text = str(error)
     if isinstance(error, OSError):
         # gcsfs raises a plain OSError for status 403. Its second line names the permission.
         denied = text.startswith("Forbidden: ")
         return PermissionError(text.partition("\n")[2] or "Permission denied") if denied else error
-    lacks_access = getattr(error, "code", None) == 401 or type(error).__name__ in _CREDENTIAL_ERRORS
-    if lacks_access or isinstance(error, ValueError):
+    is_refused = getattr(error, "code", None) == 401 or getattr(error, "status", None) in (401, 403)
+    if is_refused or type(error).__name__ in _CREDENTIAL_ERRORS or isinstance(error, ValueError):
         return PermissionError(text)
     return OSError(f"{type(error).__name__}: {text}")

@@ -9,7 +9,6 @@ import codecs
 import contextlib
 import io
 import itertools
-import logging
 import os
 import shlex
 import sys
@@ -17,10 +16,10 @@ import unicodedata
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
-from seqtrain.errors import InputError
+from seqtrain.errors import InputError, cause_of
+from seqtrain.io import files
 from seqtrain.io.cache import local_file
-
-logger = logging.getLogger(__name__)
+from seqtrain.urls import redact
 
 TextSource = str | os.PathLike[str] | BinaryIO
 """A path, a URL, a binary stream, or "-" for standard input."""
@@ -85,9 +84,15 @@ def lines_of(
     return itertools.chain.from_iterable(_line_blocks(pieces, name, mark_damage, keep_marks))
 
 
+def uncached(path: str) -> contextlib.AbstractContextManager[TextSource]:
+    """Yield a source for `path` that leaves no copy of a remote file in the cache."""
+    return files.open_for_reading(path) if files.is_remote(path) else contextlib.nullcontext(path)
+
+
 def name_of(source: TextSource) -> str:
+    """Return the name to show and to store, which has no credentials."""
     if isinstance(source, str | os.PathLike):
-        return "standard input" if source == "-" else os.fspath(source)
+        return "standard input" if source == "-" else redact(os.fspath(source))
     return str(getattr(source, "name", "the input"))
 
 
@@ -101,7 +106,7 @@ def read_chunks(source: TextSource, name: str) -> Iterator[bytes]:
     except IsADirectoryError:
         raise InputError("this is a folder, not a file.", "Name a file in it.", name) from None
     except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}.", path=name) from None
+        raise InputError(f"cannot be read: {cause_of(error)}.", path=name) from None
 
 
 def peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
@@ -183,7 +188,12 @@ def decode(
     head, chunks = peek(chunks)
     encoding = _marked_encoding(head) or encoding or "utf-8"
     if not encoding.startswith("utf") and detect_encoding(head):
-        logger.warning("%s looks like utf-8, but is read as --encoding %s", name, encoding)
+        raise InputError(
+            f"this is UTF-8, and reading it as {encoding} would garble its letters.",
+            "Leave out --encoding, and convert any file that needs it: "
+            f"iconv -f {encoding} -t UTF-8 FILE > converted.txt",
+            name,
+        )
     require_text(head, name, encoding)
     decoder = codecs.getincrementaldecoder(encoding)(_MARK_UNDECODABLE if mark_damage else "strict")
     line = 1

@@ -16,7 +16,7 @@ def interface_for(placement: Placement, transport: str) -> str | None:
     family, store = placement.address.resolve()
     store_ip = ipaddress.ip_address(store[0])
     if store_ip.is_loopback:
-        return _interface_with(LOOPBACK)
+        return None if placement.address.spans_hosts else _interface_with(LOOPBACK)
     # NCCL looks for the fastest network, which need not be the store's.
     if transport == "nccl" or store_ip.is_unspecified:
         return None

@@ -52,7 +52,7 @@ def run_workers(work: Callable[[Backend], None], options: DistributedOptions) ->
             work(native_backend(device, SingleProcess(signals.received), options))
         return
     server = serve(placement.address) if placement.opens_store else None
-    if server is not None:
+    if server is not None and not placement.address.spans_hosts:
         named, bound = placement.address, Address(server.host, server.port)
         if bound.is_loopback and not named.is_loopback and placement.local_size < placement.size:
             logger.warning(

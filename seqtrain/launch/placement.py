@@ -200,6 +200,8 @@ def _from_torchrun(environment: Mapping[str, str]) -> Placement:
     if size == 1:
         return Placement(1, range(rank, rank + 1))
     address = Address(_read_text(environment, "MASTER_ADDR"), _read_int(environment, "MASTER_PORT"))
+    has_other_hosts = _read_int(environment, "GROUP_WORLD_SIZE", default=1) > 1
+    address = replace(address, spans_hosts=has_other_hosts and not address.is_loopback)
     opens_store = rank == 0 and environment.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
     return Placement(
         size,
@@ -231,6 +233,7 @@ def _from_slurm(
     job = _read_int(environment, "SLURM_JOB_ID") * 16 + _read_int(environment, "SLURM_STEP_ID", 0)
     port = requested_port(options) or _read_int(environment, "MASTER_PORT", 15000 + job % 15000)
     address = Address(environment.get("MASTER_ADDR", first), port)
+    address = replace(address, spans_hosts=hosts > 1 and not address.is_loopback)
     if tasks > hosts or options.distributed_no_spawn or options.distributed_world_size == tasks:
         return Placement(
             tasks,

@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
@@ -32,6 +32,8 @@ class Address:
     host: str = LOOPBACK
     port: int = 0
     """Port 0 means any free port."""
+    spans_hosts: bool = field(default=False, compare=False)
+    """Whether the scheduler says that other hosts connect to it."""
 
     def __str__(self) -> str:
         return f"{self.host}:{self.port}"
@@ -55,6 +57,9 @@ def serve(address: Address) -> TCPStore:
     try:
         # TCPStore's own socket would listen on every interface.
         family, socket_address = address.resolve()
+        if address.spans_hosts and ipaddress.ip_address(socket_address[0]).is_loopback:
+            # Debian maps a host's own name to loopback, which hides the address that others use.
+            socket_address = ("", address.port)
         listener = socket.create_server(socket_address, family=family)
         host, port = listener.getsockname()[:2]
         return TCPStore(

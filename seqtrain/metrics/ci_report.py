@@ -6,7 +6,7 @@ import os
 import re
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from xml.etree import ElementTree
 
@@ -16,6 +16,7 @@ from seqtrain.io import files
 from seqtrain.io.outputs import write_output
 from seqtrain.metrics.entries import Entry, EpochEntry, Reporter, ResultEntry, RunEntry, ValidEntry
 from seqtrain.metrics.metrics_file import line_of, strict
+from seqtrain.urls import redact
 
 logger = logging.getLogger(__name__)
 
@@ -47,17 +48,16 @@ class Report:
     details: dict[str, Any] = field(default_factory=dict)
     """These values are for scripts, and only the JSON report holds them."""
 
+    def redacted(self) -> "Report":
+        cases = [Case(**redact(vars(case))) for case in self.cases]
+        return replace(Report(**redact(vars(self))), cases=cases)
 
-def check_destinations(options: ReportOptions, inputs: Sequence[str] = ()) -> None:
+
+def check_destinations(options: ReportOptions) -> None:
     """Refuse a report that cannot be written, before the command does its work."""
-    taken = {os.path.realpath(path) for path in inputs}
     for path in (options.junit_xml, options.json, options.markdown):
-        if path is None:
-            continue
-        check_destination(path)
-        if os.path.realpath(path) in taken:
-            raise InputError("a report would overwrite this file.", "Give it another name.", path)
-        taken.add(os.path.realpath(path))
+        if path is not None:
+            check_destination(path)
 
 
 def check_destination(path: str) -> None:
@@ -75,6 +75,7 @@ def check_destination(path: str) -> None:
 
 def conclude(report: Report, options: ReportOptions) -> None:
     """Print and write a report, and end the command with its status."""
+    report = report.redacted()
     try:
         _write_reports(report, options)
     finally:
@@ -182,7 +183,7 @@ class TrainReporter(Reporter):
         elif isinstance(entry, ValidEntry):
             self._valid[entry.subset] = entry
         elif isinstance(entry, ResultEntry):
-            _write_reports(self._report(entry), self._options)
+            _write_reports(self._report(entry).redacted(), self._options)
 
     def _report(self, result: ResultEntry) -> Report:
         seconds = self._epoch.metrics.wall if self._epoch else 0.0

@@ -6,17 +6,18 @@ import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from seqtrain.config.metrics import SCORES
 from seqtrain.errors import InputError
 from seqtrain.io import files
-from seqtrain.io.text import read_lines
+from seqtrain.io.text import read_lines, uncached
 from seqtrain.metrics import metrics_file
 from seqtrain.metrics.entries import BUILT_IN_KEYS, logged_name
 from seqtrain.metrics.points import QUANTITIES, PackedPoints, Point
+from seqtrain.urls import redact
 
 _PLOTTED = ("wps", "wall", *SCORES)
 _REQUIRED = {"train": QUANTITIES, "valid": ("loss",)}
@@ -75,13 +76,13 @@ class Curve:
 
 def read_curve(name: str) -> Curve:
     path = _file_of(name)
-    with files.open_for_reading(path) if files.is_remote(path) else nullcontext(path) as source:
+    with uncached(path) as source:
         texts, ahead = itertools.tee(read_lines(source, path))
         start = next((text.strip() for text in ahead if text.strip()), "")
         del ahead  # Otherwise `tee` would keep every line for it.
         if not start or (start.startswith("{") and '"kind"' in start):
-            return _read_metrics_file(texts, path, name)
-        return _read_log(texts, path)
+            return _read_metrics_file(texts, path, redact(name))
+        return _read_log(texts, redact(path))
 
 
 def _file_of(name: str) -> str:

@@ -3,13 +3,15 @@
 import logging
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from seqtrain.errors import InputError
+from seqtrain.io import permissions
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,10 @@ class _Handler(logging.Handler):
                 with suppress(OSError):
                     file.close()
                 logger.error("cannot write to %s any more", path)
+
+    def regular_files(self) -> list[Path]:
+        with self.lock:
+            return list(filter(Path.is_file, map(Path, self._files)))
 
     @contextmanager
     def writing_to_stream(self, stream: TextIO) -> Iterator[None]:
@@ -92,6 +98,12 @@ def logging_to(stream: TextIO, log_file: str | None = None) -> Iterator[None]:
     """Print the package's messages. Uses may nest, or overlap as XLA's replica threads do."""
     with _handler.writing_to_stream(stream), _handler.writing_to_file(log_file):
         yield
+
+
+def restrict_log_files(sources: Sequence[str]) -> None:
+    """Call this before logging text from `sources`, which may be private."""
+    for path in _handler.regular_files():
+        permissions.restrict(path, sources)
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from seqtrain.metrics.entries import (
     UpdateEntry,
     ValidEntry,
 )
+from seqtrain.urls import redact, redact_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +60,11 @@ def line_of(entry: Entry) -> Line | None:
     else:
         return None
     present = {key: value for key, value in fields.items() if value is not None}
-    return {"kind": kind, **present, "format": _FORMAT}
+    return {
+        "kind": kind,
+        **(redact(present) if kind in ("run", "result") else present),
+        "format": _FORMAT,
+    }
 
 
 def _train_fields(metrics: TrainMetrics) -> Line:
@@ -93,7 +98,7 @@ def decode(texts: Iterable[str], path: str) -> Iterator[tuple[int, Line]]:
         if cut_at is not None:
             raise _malformed_line_error(path, cut_at)
         try:
-            line = parse_json(text)
+            line = parse_json(redact(text))  # An earlier release stored credentials.
         except ValueError:
             if not text.startswith('{"kind": '[: len(text.rstrip("\0"))]):
                 raise _malformed_line_error(path, number) from None
@@ -148,8 +153,9 @@ def locked(path: str, held_directory: str | None = None) -> Iterator[str]:
 
     Under its usual name, the file shares the lock of its save directory, which the caller may hold.
     """
-    if path.endswith(COMPRESSION_SUFFIXES):
-        logger.warning("%s is not compressed, because a metrics file grows line by line", path)
+    if path.endswith(COMPRESSION_SUFFIXES) and not files.exists(path):  # A stopped run has its own.
+        problem = "a metrics file cannot be compressed, because it grows line by line."
+        raise InputError(problem, f"Give {_FLAG} a name that ends in .jsonl.", path)
     if files.is_stream(path):
         yield path
         return
@@ -200,7 +206,8 @@ def start_afresh(path: str) -> None:
         return
     list(_decoded([first], path))  # This refuses to move a file of another kind.
     aside = next(name for n in itertools.count(1) if not files.exists(name := _sibling(path, n)))
-    files.copy(path, aside)
+    with files.open_for_reading(path) as file, files.write_atomically(aside, [path]) as output:
+        output.writelines(map(redact_bytes, file))
     files.write_bytes(path, b"")
     logger.info("the metrics file of an earlier run is now %s", aside)
 
@@ -222,11 +229,11 @@ def rewind(path: str, num_updates: int | None) -> None:
         def lines(wanted: int) -> Iterator[bytes]:
             file.seek(0)
             chosen = itertools.compress(file, (outcome == wanted for outcome in outcomes))
-            return (text if text.endswith(b"\n") else text + b"\n" for text in chosen)
+            return (redact_bytes(text).removesuffix(b"\n") + b"\n" for text in chosen)
 
         if undone := outcomes.count(_UNDONE):
             aside = _sibling(path, "undone")
-            with files.write_atomically(aside) as output:
+            with files.write_atomically(aside, [path]) as output:
                 if files.exists(aside):
                     with files.open_for_reading(aside) as earlier:
                         output.writelines(earlier)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -11,6 +12,7 @@ from seqtrain.io import files
 from seqtrain.io.appending import GrowingFile, open_for_appending
 from seqtrain.metrics.console import Summary, tagged_stats
 from seqtrain.metrics.entries import Entry, Reporter, ResultEntry, RunEntry, SaveEntry
+from seqtrain.urls import redact
 
 _TENSORBOARD_FLAG = "--tensorboard-logdir"
 
@@ -77,6 +79,7 @@ class WeightsAndBiases(Reporter):
         self._wandb = import_extra("wandb", "--wandb-project")
         self._project = project
         self._run: Any = None
+        self._argv = sys.argv
         self._status = 1  # A run that ends without a result has crashed.
 
     def report(self, entry: Entry) -> None:
@@ -91,12 +94,16 @@ class WeightsAndBiases(Reporter):
             self._run.summary.update({f"gates/{v.gate}": v.passed for v in entry.verdicts})
 
     def close(self) -> None:
-        if self._run is not None:
-            self._run.finish(exit_code=self._status)
-            self._run = None
+        try:
+            if self._run is not None:
+                self._run.finish(exit_code=self._status)
+        finally:
+            self._run, sys.argv = None, self._argv
 
     def _start(self, entry: RunEntry) -> None:
-        folder = os.path.basename(str(entry.settings.get("save_dir", "")).rstrip("/"))
+        settings = redact(entry.settings)
+        sys.argv = redact(self._argv)  # W&B records the command line, and has no setting for it.
+        folder = os.path.basename(str(settings.get("save_dir", "")).rstrip("/"))
         run_id = os.environ.get("WANDB_RUN_ID") or entry.run_id or None
         try:
             self._run = self._wandb.init(
@@ -104,7 +111,7 @@ class WeightsAndBiases(Reporter):
                 name=os.environ.get("WANDB_NAME") or folder or None,
                 id=run_id,
                 resume="allow" if run_id and entry.num_updates else None,
-                config=entry.settings,
+                config=settings,
             )
         except self._wandb.errors.Error as error:
             raise RunError(

@@ -23,6 +23,7 @@ from seqtrain.parity.comparison import Comparison, compare_curves
 from seqtrain.parity.job import Job
 from seqtrain.parity.layers import LayerGap
 from seqtrain.parity.runs import CannotRun, Crashed, FairseqRun, Refused, SeqtrainRun, require_tools
+from seqtrain.urls import redact
 
 logger = logging.getLogger(__name__)
 
@@ -105,7 +106,7 @@ class _Checker:
 
     def check_setup(self, number: int, setup: Setup) -> _SetupResult:
         logger.info("set-up %d of %d: %s", number, len(self._settings.setups), setup.name)
-        folder = self._folder / f"{number}-{re.sub(r'[^a-zA-Z0-9]+', '-', setup.name)[:40]}"
+        folder = self._folder / f"{number}-{re.sub(r'[^a-zA-Z0-9]+', '-', redact(setup.name))[:40]}"
         result, started = _SetupResult(setup), time.monotonic()
         try:
             require_tools(setup)

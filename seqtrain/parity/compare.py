@@ -10,7 +10,6 @@ from seqtrain.config.parity import CompareSettings
 from seqtrain.errors import GateError, InputError
 from seqtrain.metrics.ci_report import Case, Report, check_destinations, conclude
 from seqtrain.metrics.curves import read_curve
-from seqtrain.metrics.metrics_file import FILE_NAME
 from seqtrain.metrics.tolerances import COUNTS, RELATIVE, Gap
 from seqtrain.parity.comparison import Comparison, compare_curves
 
@@ -21,7 +20,7 @@ _HEADING = ("quantity", "verdict", "first difference", "largest gap", "at", "tol
 
 def compare(settings: CompareSettings) -> None:
     names = (settings.a, settings.b)
-    check_destinations(settings, [*names, *(os.path.join(name, FILE_NAME) for name in names)])
+    check_destinations(settings)
     checkpoints = [name for name in names if _is_checkpoint(name)]
     if len(checkpoints) == 1:
         problem = "this is a checkpoint, and the other is not."

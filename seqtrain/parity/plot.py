@@ -18,6 +18,7 @@ from seqtrain.metrics.curves import Curve, read_curve
 from seqtrain.metrics.entries import perplexity
 from seqtrain.metrics.points import Point
 from seqtrain.parity.comparison import align, compare_curves
+from seqtrain.urls import redact
 
 Series = list[tuple[float, float]]
 
@@ -82,14 +83,14 @@ def plot(settings: PlotSettings) -> None:
     for curve, label in zip(curves, settings.labels or settings.runs, strict=True):
         if not curve.points and not curve.validations:
             raise InputError("this run has no metrics yet.", path=curve.name)
-        curve.name = printable(label)
+        curve.name = printable(redact(label))
     panels = _panels(settings.metric, curves)
     if settings.picture_format == "html":
         content = _page(panels, curves).encode(errors="backslashreplace")
     else:
         content = _draw(panels, [curve.name for curve in curves], settings.picture_format)
     write_output(settings.output, content)
-    print(f"wrote {settings.output}")
+    print(f"wrote {redact(settings.output)}")
 
 
 # From curves to the points of each panel.

@@ -10,12 +10,14 @@ from pathlib import Path
 from seqtrain.config.parity import Setup
 from seqtrain.config.train import TrainSettings
 from seqtrain.errors import InputError, Interrupted, SeqtrainError
+from seqtrain.io import files
 from seqtrain.io.outputs import temporary_directory
 from seqtrain.launch.signals import StopSignals
 from seqtrain.metrics.curves import Curve, read_curve
 from seqtrain.metrics.metrics_file import FILE_NAME
 from seqtrain.parity import layers
 from seqtrain.parity.job import Job, fairseq_args
+from seqtrain.urls import redact, redact_bytes
 
 _LOG = "train.log"
 _OWN_CHECKOUT = Path(__file__).parents[2]
@@ -161,18 +163,27 @@ def run_module(setup: Setup, module: str, args: Sequence[str], log: Path) -> Non
     with temporary_directory() as code, log.open("a", encoding="utf-8") as output:
         # Link only the package. Its parent may be a site-packages folder with another torch.
         (code / "seqtrain").symlink_to(_package_folder(setup), target_is_directory=True)
-        print("$", shlex.join([_interpreter(setup), "-m", module, *args]), file=output, flush=True)
+        shown = shlex.join([_interpreter(setup), "-m", module, *map(redact, args)])
+        print("$", shown, file=output, flush=True)
         command = [_interpreter(setup), "-c", _RUN_MODULE, str(code), module, *args]
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
         # A check that is cancelled must leave no job running.
         with StopSignals(forward=lambda _: child.terminate()) as signals:
             status = child.wait()
+    if setup.checkout or setup.device == "fairseq":
+        _redact_files(log, log.with_name(FILE_NAME), log.with_name("config.toml"))
     if signals.received():
         raise Interrupted(signals.received())
     if status == InputError.exit_status:
         raise Refused(_error_in(log))
     if status:
         raise Crashed(f"exit status {status}: {_error_in(log)}")
+
+
+def _redact_files(*paths: Path) -> None:
+    """fairseq and earlier releases write a URL with its credentials."""
+    for path in filter(Path.exists, paths):
+        files.write_bytes(path, redact_bytes(path.read_bytes()))
 
 
 def _interpreter(setup: Setup) -> str:

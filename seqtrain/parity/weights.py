@@ -14,6 +14,7 @@ from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.model.state import is_marker
 from seqtrain.parity.comparison import differences_between
 from seqtrain.parity.layers import KEY_BIAS
+from seqtrain.urls import redact
 
 _ROWS_SHOWN = 15
 
@@ -93,7 +94,7 @@ def _precision(checkpoint: Checkpoint) -> str:
 
 def _as_run_line(checkpoint: Checkpoint) -> dict[str, object]:
     return {
-        "settings": checkpoint.settings,
+        "settings": redact(checkpoint.settings),
         "updates made": checkpoint.progress.num_updates,
         "data_fingerprint": checkpoint.progress.data_fingerprint or None,
     }

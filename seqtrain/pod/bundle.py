@@ -19,7 +19,7 @@ from pathlib import Path
 from seqtrain.config.pod import PodSettings
 from seqtrain.errors import InputError
 from seqtrain.pod import agent
-from seqtrain.pod.privacy import shown_words
+from seqtrain.urls import redact
 
 _ROOT = Path(__file__).resolve().parents[2]
 """This is a checkout, or the folder that the package is installed in."""
@@ -70,7 +70,7 @@ class PodJob:
 
 
 def make_bundle(job: PodJob) -> bytes:
-    stages = {stage: shown_words(words) for stage, words in job.stages.items()}
+    stages = {stage: redact(words) for stage, words in job.stages.items()}
     content = io.BytesIO()
     with zipfile.ZipFile(content, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as bundle:
         bundle.write(agent.__file__, "__main__.py")

@@ -16,7 +16,7 @@ from seqtrain.pod.agent import bundle_name, launch_file_name
 from seqtrain.pod.bundle import PodJob, make_bundle, make_launch_file
 from seqtrain.pod.gcloud import Gcloud, Pod, raise_if_permanent, run
 from seqtrain.pod.hosts import Disruption, HostReader, agent_command, following, log
-from seqtrain.pod.privacy import shown_words
+from seqtrain.urls import redact
 
 _TICK_SECONDS = 0.05
 _CANNOT_RUN = (126, 127)
@@ -48,7 +48,7 @@ class Launcher:
         files = [bundle_name("JOB")]
         for stage, words in self._job.stages.items():
             variables = "".join(f"{name}=*** " for name in self._job.env)
-            command = shlex.join(shown_words(words)).replace("\n", "\n#   ")
+            command = shlex.join(redact(words)).replace("\n", "\n#   ")
             print(f"# {stage}, on each HOST: {variables}{command}")
             files.append(launch_file_name("JOB", stage))
             print(shlex.join(gcloud.copy_to_hosts(map(Path, files))))
@@ -56,7 +56,7 @@ class Launcher:
             files.clear()
         if settings.recreate_command:
             print(f"# after a preemption, at most {settings.max_restarts} times, and start over:")
-            print(*shown_words([settings.recreate_command]))
+            print(redact(settings.recreate_command))
 
     def run(self) -> None:
         """Run the job. Unless it succeeds on every host, raise an error with its exit status."""

@@ -6,7 +6,7 @@ from seqtrain.config.pod import PodSettings
 from seqtrain.errors import InputError
 from seqtrain.pod.control import JobControl
 from seqtrain.pod.launcher import Launcher
-from seqtrain.pod.privacy import hide_from_process_list
+from seqtrain.pod.process_list import hide_from_process_list
 
 
 def run_pod(settings: PodSettings) -> None:

@@ -20,9 +20,10 @@ from seqtrain.config.multilingual import LanguagePairOptions
 from seqtrain.config.options import Options
 from seqtrain.config.preprocess import PreparationOptions, PreprocessSettings
 from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
-from seqtrain.io.cache import built_folder, cache_root, is_intact, local_file
+from seqtrain.io import permissions
+from seqtrain.io.cache import built_folder, cache_root, is_intact, local_file, usable_entry
 from seqtrain.preprocess.corpus import TextSize
-from seqtrain.preprocess.directions import find_pairs
+from seqtrain.preprocess.directions import find_pairs, text_paths
 from seqtrain.preprocess.prepare import build_directory
 from seqtrain.preprocess.vocabulary import ModelVocabulary
 from seqtrain.version import __version__
@@ -58,9 +59,13 @@ def cached_directory(
     chosen = {name: value for name, value in settings.to_dict().items() if name in names}
     preparation = PreprocessSettings(given=settings.given & names, **chosen)
     preparation.validate()
-    root = Path(getattr(settings, "data_cache", None) or cache_root())
+    root = cache_root(getattr(settings, "data_cache", None))
     digest = _text_digest(preparation)
-    if earlier and earlier.digest == digest and is_intact(root / Path(earlier.key).name):
+    if (
+        earlier
+        and earlier.digest == digest
+        and is_intact(usable_entry(root / Path(earlier.key).name))
+    ):
         text = earlier
     else:
         if choose_size is not None:
@@ -71,7 +76,9 @@ def cached_directory(
             root / text.key,
             lambda new: build_directory(replace(preparation, destdir=str(new)), model),
         )
-    folder = root / Path(text.key).name
+    folder = usable_entry(root / Path(text.key).name)
+    if folder.stat().st_mode & permissions.GROUP:  # The text may have become private since.
+        permissions.restrict(folder, text_paths(find_pairs(preparation)))
     logger.info("the prepared data and its report are in %s", folder)
     return str(folder), text
 

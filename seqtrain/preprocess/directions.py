@@ -1,6 +1,8 @@
 """Finds the text of each pair of --lang-pairs. A direction and its reverse share their text."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 from seqtrain.config.multilingual import Direction
 from seqtrain.config.preprocess import PreprocessSettings
@@ -21,6 +23,13 @@ def find_pairs(settings: PreprocessSettings) -> list[PairInputs]:
     pairs = _find_several(settings) if settings.lang_pairs else [PairInputs.find(settings)]
     check_format_flags(settings, pairs)
     return pairs
+
+
+def text_paths(pairs: list[PairInputs]) -> Iterator[str]:
+    """Yield the path or URL of each text file."""
+    for pair in pairs:
+        for source in chain(*pair.inputs.values()):
+            yield from (document.path for document in source.documents)
 
 
 def _find_several(settings: PreprocessSettings) -> list[PairInputs]:

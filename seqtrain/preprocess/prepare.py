@@ -6,7 +6,6 @@ import filecmp
 import logging
 import os
 import re
-import shutil
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -21,9 +20,10 @@ from seqtrain.data import indexed, layout
 from seqtrain.data.references import References
 from seqtrain.errors import InputError, RunError
 from seqtrain.io.outputs import add_to_directory
+from seqtrain.metrics.log import restrict_log_files
 from seqtrain.preprocess.adapting import adapt_vocabulary
 from seqtrain.preprocess.corpus import Corpus, ProgressBars, TextSize
-from seqtrain.preprocess.directions import find_pairs
+from seqtrain.preprocess.directions import find_pairs, text_paths
 from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
 from seqtrain.preprocess.subsets import PairInputs, Subset, keep_held_out_apart, read_subsets
 from seqtrain.preprocess.subwords import learn_multilingual, learn_sentencepiece
@@ -37,6 +37,7 @@ from seqtrain.preprocess.vocabulary import (
 from seqtrain.text.coverage import Coverage
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.tokenizer import Tokenizer
+from seqtrain.urls import redact_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -60,13 +61,16 @@ def build_directory(
     """
     destination = Path(settings.destdir)
     given = given_dictionaries(settings, model)
+    sources: list[str] = []
     with contextlib.ExitStack() as stack:
         try:
-            output = stack.enter_context(add_to_directory(destination, _is_dictionary))
+            output = stack.enter_context(add_to_directory(destination, _is_dictionary, sources))
         except RunError as error:
             problem = f"the data directory {error.problem}"
             raise InputError(problem, "Choose another folder.", destination) from None
         pairs = find_pairs(settings)
+        sources.extend(text_paths(pairs))
+        restrict_log_files(sources)  # The report has samples of the text.
         source, target = given_tokenizers(settings, model)
         tokenizers = [
             [
@@ -94,7 +98,8 @@ def build_directory(
             )
         _refuse_to_replace_subsets(output, destination)
         if (destination / layout.REPORT).exists():
-            shutil.copy(destination / layout.REPORT, output)
+            earlier = (destination / layout.REPORT).read_bytes()
+            (output / layout.REPORT).write_bytes(redact_bytes(earlier))
         with open(output / layout.REPORT, "a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(f"{line}\n" for line in report)
     for line in report:

@@ -221,9 +221,8 @@ class Validator:
             from seqtrain.decode.eval_bleu import BleuValidator  # sacreBLEU is slow to import.
 
             scores = [name for _, name in needed if name in SCORES]
-            # A recipe's config.toml names no recipe, but has settings that fairseq lacks.
-            is_ours = cfg.batch.pack or cfg.checkpoint.best_checkpoint_metric == "chrf"
-            fits_limit = bool(cfg.job.recipe or (cfg.job.config and is_ours))
+            # Only fairseq's commands, which never rank by chrF, keep its length limit.
+            fits_limit = bool(cfg.job.recipe) or cfg.checkpoint.best_checkpoint_metric == "chrf"
             for direction in dict.fromkeys(dataset.direction for dataset in datasets):
                 vocabulary = task.vocabulary.in_direction(
                     *(direction or task.vocabulary.default_direction)

@@ -388,3 +388,12 @@ def test_a_local_path_is_never_sent_to_the_hub(hub, pretrained):
     for name, _ in hub.models:
         assert "Hub" not in seqtrain("translate", "--path", name, "--cpu", status=2).err
     assert not hub.downloads
+
+
+def test_s68_a_slip_for_a_local_path_stays_here_and_the_log_says_when_the_hub_is_asked(hub):
+    os.makedirs("runs/run3")
+    error = seqtrain("translate", "--path", "rnus/run3", "--cpu", status=2).err
+    assert "Did you mean runs/run3?" in error and "is asked" not in error
+    for name in ("acme/run3", "rnus/run3@main"):
+        error = seqtrain("translate", "--path", name, "--cpu", status=2).err
+        assert error.count(f"{name} is not a local path, so the Hugging Face Hub is asked") == 1

@@ -202,8 +202,7 @@ def test_a_bad_byte_is_placed_in_a_multibyte_encoding(content, encoding):
         lines_of(content, encoding)
 
 
-def test_unicode_that_is_read_as_another_encoding_gets_a_warning(caplog):
-    lines_of("größer\n".encode("cp1252"), "cp1252")
-    assert not caplog.records
-    assert lines_of("größer\n".encode(), "cp1252") == ["grÃ¶ÃŸer"]
-    assert "f looks like utf-8, but is read as --encoding cp1252" in caplog.text
+def test_unicode_that_is_read_as_another_encoding_is_refused():
+    assert lines_of("größer\n".encode("cp1252"), "cp1252") == ["größer"]
+    with pytest.raises(InputError, match="f: this is UTF-8, and reading it as cp1252 would garble"):
+        lines_of("größer\n".encode(), "cp1252")

@@ -3,16 +3,19 @@
 import ipaddress
 import json
 import os
+import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from seqtrain.config.devices import DistributedOptions
 from seqtrain.config.parser import parse
+from seqtrain.errors import RunError
 from seqtrain.launch.interfaces import interface_for
-from seqtrain.launch.placement import Placement
+from seqtrain.launch.placement import Placement, place
 from seqtrain.launch.rendezvous import Address, serve
 from seqtrain.launch.start import run_native
 from tests.launch.forks import Fork, job
@@ -83,3 +86,20 @@ def test_s68_a_job_of_one_host_listens_on_loopback_alone(tmp_path):
 def test_s68_gradients_of_one_host_use_loopback_whatever_the_stores_address(transport):
     placement = Placement(2, range(1), Address("first", 29500), local_size=2)
     assert interface_for(placement, transport) == "lo"
+
+
+@pytest.mark.parametrize(
+    "environment",
+    [
+        {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 2, "SLURM_STEP_NODELIST": f"{NAME},b"},
+        {"RANK": 0, "WORLD_SIZE": 2, "GROUP_WORLD_SIZE": 2, "MASTER_ADDR": NAME},
+    ],
+)
+def test_other_hosts_can_join_a_host_whose_own_name_means_loopback(environment, monkeypatch):
+    environment |= {"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "SLURM_JOB_ID": 1, "MASTER_PORT": 29500}
+    placement = place(DistributedOptions(), {k: str(v) for k, v in environment.items()}, gpus=0)
+    assert interface_for(placement, "nccl") is None
+    monkeypatch.setattr(socket, "create_server", Mock(side_effect=OSError("not opened")))
+    with pytest.raises(RunError):
+        serve(placement.address)
+    assert socket.create_server.call_args.args == (("", 29500),)

@@ -166,3 +166,12 @@ def test_a_long_metrics_file_is_rewound_without_being_held_in_memory(tmp_path):
     assert (tmp_path / "metrics.undone.jsonl").read_bytes() == b"".join(lines[1001:-1])
     start_afresh(str(path))
     assert (tmp_path / "metrics.1.jsonl").read_bytes() == b"".join([*lines[:1001], lines[-1]])
+
+
+def test_a_name_that_promises_compression_is_refused_unless_a_run_has_begun_it(tmp_path):
+    path = tmp_path / "metrics.jsonl.gz"
+    with pytest.raises(InputError, match="cannot be compressed"):
+        report([start()], path)
+    path.touch()
+    report([start()], path)
+    assert path.read_bytes().startswith(b'{"kind": "run"')

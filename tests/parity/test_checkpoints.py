@@ -83,6 +83,6 @@ def test_refusals(saved, tmp_path):
         ([saved, "--loss-tolerance=1"], "does not apply to checkpoints"),
         ([tmp_path / "absent.pt"], "absent.pt"),
         ([tmp_path / "cut.pt"], "cut.pt"),
-        ([saved, "--json", saved], "would overwrite"),
+        ([saved, "--json", saved], "would replace"),
     ):
         assert message in seqtrain("compare", saved, *words, status=2).err

@@ -180,9 +180,9 @@ def test_refusals(tmp_path, usual):
         ([tmp_path / "typo"], "typo"),
         ([tmp_path / "a.pt"], "two runs or two checkpoints"),
         ([usual, "--weight-tolerance", 1], "does not apply"),
-        ([usual, "--json", tmp_path], "is a folder"),
-        ([record, "--json", record], "would overwrite"),
-        ([usual, "--json", record], "would overwrite"),
+        ([usual, "--json", tmp_path.anchor], "is a folder"),
+        ([record, "--json", record], "would replace"),
+        ([usual, "--json", record], "would replace"),
     ]:
         assert message in seqtrain("compare", usual, *words, status=2).err
 

@@ -90,3 +90,9 @@ def test_s66_install_sends_new_source_but_no_ignored_or_foreign_file(tmp_path, m
     job = bundle.PodJob({"install": ["true"], "run": ["true"]}, {}, grace=0)
     names = zipfile.ZipFile(io.BytesIO(bundle.make_bundle(job))).namelist()
     assert [Path(name).name for name in names if "/seqtrain/" in name] == ["new.c", "new.py"]
+
+
+def test_s66_a_dry_run_shows_no_password_of_a_url():
+    command = ["--", "seqtrain", "train", f"https://me:{SECRET}@127.0.0.1/data"]
+    out = seqtrain("pod", "--tpu", "pod", "--zone", "z", "--dry-run", *command).out
+    assert "127.0.0.1/data" in out and SECRET not in out

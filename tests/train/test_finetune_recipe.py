@@ -27,7 +27,8 @@ def tune(data, base, run, *flags):
 
 
 def test_it_follows_the_model_and_shows_the_gain(data, base, tmp_path):
-    out = tune(data, base, tmp_path, "--max-epoch", 3, "--max-tokens", 256)
+    flags = "--max-epoch", 3, "--max-tokens", 256, "--best-checkpoint-metric", "loss"
+    out = tune(data, base, tmp_path, *flags)
     settings = settings_of(tmp_path)
     assert (settings["recipe"], settings["optimizer"]) == ("finetune", "adam")
     assert settings["label_smoothing"] == 0.2
@@ -35,7 +36,7 @@ def test_it_follows_the_model_and_shows_the_gain(data, base, tmp_path):
     assert first["num_updates"] == 0 and last["loss"] < first["loss"]
     best = max(record(base, "valid"), key=lambda entry: entry["chrf"])
     assert first["loss"] == pytest.approx(best["loss"], rel=1e-5)
-    assert "the validation chrF went from" in out
+    assert "the validation loss went from" in out
 
 
 def test_text_that_harms_stops_it_early_and_the_best_model_is_the_untouched(data, base, tmp_path):

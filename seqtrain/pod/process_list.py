@@ -1,16 +1,11 @@
-"""Keeps a job's secrets out of what the launcher prints, and out of the list of processes."""
+"""Keeps a job's secrets out of the list of processes."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
 _ARGUMENTS_ADDRESS_FIELD = 45  # This is arg_start in /proc/PID/stat, counted from after the name.
-
-
-def shown_words(command: Iterable[str]) -> list[str]:
-    """Return a user's command as it may be printed, or kept on the hosts for `pod status`."""
-    return list(command)
 
 
 def hide_from_process_list(variables: Mapping[str, str]) -> None:
