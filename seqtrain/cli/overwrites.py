@@ -1,6 +1,7 @@
 """Refuses a command whose output would replace one of its inputs, or a file of a run or a model."""
 
 import posixpath
+import re
 from collections.abc import Iterator
 from fnmatch import fnmatch
 from itertools import combinations
@@ -58,7 +59,9 @@ def _paths(settings: Options, *, outputs: bool) -> Iterator[_Path]:
 
 
 def _items(word: str) -> list[str]:
-    return [item for part in split_list(word, ",") for item in split_list(part, ":")]
+    """Split a list, and drop the labels of files that are given as en=FILE."""
+    items = [item for part in split_list(word, ",") for item in split_list(part, ":")]
+    return [*items, *(re.sub(r"^[\w-]+=", "", item) for item in items)]
 
 
 def _replaces(output: _Path, source: _Path) -> bool:

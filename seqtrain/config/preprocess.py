@@ -47,8 +47,9 @@ class CorpusOptions(EncodingOptions):
     # The text is compared by its content, not by these paths.
     trainpref: list[str] = option(
         [],
-        "training text: a prefix P of the files P.SRC and P.TGT, or a TSV, CSV, JSON Lines, "
-        "Parquet, xlsx, TMX, XLIFF, WMT or zip file, by path or URL. Several are joined",
+        "training text: a prefix P of the files P.SRC and P.TGT, two files as SRC=FILE TGT=FILE, "
+        "a folder as FLORES has, or a TSV, CSV, JSON, Parquet, xlsx, TMX, XLIFF, WMT or zip file,"
+        " by path or URL. Several are joined",
         path="P",
         affects=Effect.NONE,
         replaces=["data"],

@@ -1,20 +1,20 @@
 """One file to read, whether it lies on a disk, behind a URL, in a pipe or in a zip archive."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import re
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import InitVar, dataclass
 from functools import cached_property
-from pathlib import PurePath
-from typing import IO
+from typing import IO, BinaryIO, cast
 
 from seqtrain.config.preprocess import CorpusFormat
+from seqtrain.corpus.expansion import Expansion
+from seqtrain.corpus.names import exists, is_web, suffix_of
 from seqtrain.corpus.rows import ReadContext
 from seqtrain.errors import InputError, SeqtrainError
 from seqtrain.io import files, text
@@ -45,7 +45,20 @@ class Document:
     part: str | None = None
     """What follows the # in FILE#PART, such as a sheet or a translation in a test set."""
     skipped_parts: Sequence[str] = ()
-    """The other parts that hold text, if the user did not choose this part."""
+    """The other sheets or members of the file, which are not read."""
+    shared_expansion: InitVar[Expansion | None] = None
+
+    def __post_init__(self, shared_expansion: Expansion | None) -> None:
+        own = self.container.expansion if self.container else Expansion(self.path)
+        self.expansion: Expansion = shared_expansion or own
+
+    def with_part(self, part: str | None, skipped_parts: Sequence[str] = ()) -> "Document":
+        """Return another part of the same file, which counts towards the same size limit."""
+        return Document(self.path, self.member, self.container, part, skipped_parts, self.expansion)
+
+    def text_counter(self) -> Callable[[int], None]:
+        """Return the function that a reader calls with the size of each text that it gives."""
+        return self.expansion.counter("text", self.fragment)
 
     @property
     def name(self) -> str:
@@ -58,7 +71,7 @@ class Document:
     @property
     def suffix(self) -> str:
         """The suffix of the content, which is `.tsv` for `a.TSV.gz`."""
-        return PurePath(without_compression(self.member or self.path)).suffix.lower()
+        return suffix_of(self.member or self.path)
 
     @property
     def is_pipe(self) -> bool:
@@ -80,6 +93,12 @@ class Document:
     def head(self) -> bytes:
         return self._start[0]
 
+    @property
+    def start(self) -> str:
+        """The first characters after any white space. Only those of ASCII are sure to be right."""
+        start = self.head.decode(text.detect_encoding(self.head) or "latin-1", "replace")
+        return re.sub(r"\r\n?", "\n", re.sub("[\0\ufeff]", "", start)).lstrip()
+
     def chunks(self) -> Iterator[bytes]:
         return self._start[1] or self._read()
 
@@ -89,14 +108,20 @@ class Document:
         return text.lines_of(self.chunks(), self.name, encoding, mark_damage=mark_damage)
 
     def _read(self) -> Iterator[bytes]:
-        if not (self.container and self.member):
-            yield from text.read_chunks(self.path, self.name)
+        if self.container and self.member:
+            count = self.expansion.counter("bytes", self.member)
+            with (
+                library_errors(self.name, "a member of a zip archive"),
+                self.container.archive.open(self.member) as file,
+            ):
+                for chunk in text.read_chunks(cast(BinaryIO, file), self.name):
+                    count(len(chunk))
+                    yield chunk
             return
-        with (
-            library_errors(self.name, "a member of a zip archive"),
-            self.container.archive.open(self.member) as file,
-        ):
-            yield from iter(lambda: file.read(1 << 18), b"")
+        is_pipe = self.is_pipe
+        for chunk in text.read_chunks(self.path, self.name):
+            self.expansion.piped_bytes += len(chunk) if is_pipe else 0
+            yield chunk
 
     @contextlib.contextmanager
     def seekable(self) -> Iterator[IO[bytes]]:
@@ -117,9 +142,9 @@ class Document:
     def archive(self) -> zipfile.ZipFile:
         """The file as a zip archive. It stays open, as it may have thousands of members."""
         # A copy holds the file, as a finalizer that refers to its object would keep it alive.
-        stack, copy = contextlib.ExitStack(), dataclasses.replace(self)
+        stack, copy = contextlib.ExitStack(), self.with_part(self.part)
         weakref.finalize(self, stack.close)
-        return open_archive(stack.enter_context(copy.seekable()), self.name)
+        return open_archive(stack.enter_context(copy.seekable()), self)
 
     def format_from_content(self) -> CorpusFormat | None:
         """Return the format that the first bytes prove, and refuse XML of any other kind."""
@@ -144,17 +169,24 @@ def _ascii(head: bytes) -> str:
     return head.replace(b"\0", b"").decode("ascii", "ignore") if b"<" in head[:64] else ""
 
 
-def without_compression(path: str) -> str:
-    stem, suffix = os.path.splitext(path)
-    return stem if suffix.lower() in text.COMPRESSION_SUFFIXES else path
+def locate(name: str) -> Document:
+    """Read FILE#PART as a part of a file, unless a file has that whole name."""
+    if is_web(name):
+        path, _, part = name.partition("#")
+        return Document(path, part=part or None)
+    if "#" in name and (files.is_remote(name) or not exists(name)):
+        for mark in re.finditer("#", name):
+            if exists(path := name[: mark.start()]):
+                return Document(path, part=name[mark.end() :])
+    return Document(name)
 
 
-def open_archive(file: IO[bytes], name: str) -> zipfile.ZipFile:
-    with library_errors(name, "a spreadsheet or another zip archive"):
+def open_archive(file: IO[bytes], document: Document) -> zipfile.ZipFile:
+    with library_errors(document.name, "a spreadsheet or another zip archive"):
         archive = zipfile.ZipFile(file)
     # zipfile reads no more of a member than the size that is declared here.
     unpacked = sum(member.file_size for member in archive.infolist())
-    text.check_expansion(name, file.seek(0, os.SEEK_END), unpacked)
+    document.expansion.check("declared", document.member or "", unpacked)
     return archive
 
 

@@ -1,7 +1,6 @@
 """Finds the files that --trainpref, --validpref and --testpref name, and reads them in blocks."""
 
 import itertools
-import os
 import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,48 +9,49 @@ from functools import partial
 from typing import Any
 
 from seqtrain.config.preprocess import CorpusFormat
-from seqtrain.corpus import parts, selection
+from seqtrain.corpus import parts, selection, side_files
 from seqtrain.corpus.columns import ColumnChooser
-from seqtrain.corpus.documents import ZIP_START, Document, without_compression
-from seqtrain.corpus.formats import delimited, records, tmx, wmt, xliff, xlsx
+from seqtrain.corpus.documents import ZIP_START, Document
+from seqtrain.corpus.documents import locate as locate
+from seqtrain.corpus.foreign import refuse_foreign
+from seqtrain.corpus.formats import delimited, json_array, parquet, records, tmx, wmt, xliff, xlsx
 from seqtrain.corpus.formats.paired import Block, read_paired
+from seqtrain.corpus.names import (
+    CORPUS_SUFFIXES,
+    SUFFIXES,
+    exists,
+    extended,
+    file_name,
+    is_web,
+    split_query,
+    without_compression,
+)
 from seqtrain.corpus.rows import Occurrences, ReadContext, Row, one_line
 from seqtrain.errors import InputError
 from seqtrain.io import files
-from seqtrain.io.text import COMPRESSION_SUFFIXES, MAX_LINE_CHARACTERS, lines_of
+from seqtrain.io.text import MAX_LINE_CHARACTERS, lines_of
+from seqtrain.text.language_names import is_named
 from seqtrain.urls import split_list
 
 BLOCK_PAIRS = 4096
-SUFFIXES: dict[str, CorpusFormat] = {
-    ".tsv": "tsv",
-    ".csv": "csv",
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    ".parquet": "parquet",
-    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
-    ".tmx": "tmx",
-    **dict.fromkeys((".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"), "xliff"),
-}
-TEXT_TABLES = ("tsv", "csv", "jsonl")
 _Reader = Callable[[Document, ReadContext], Any]
 _Selector = Callable[[Any, ColumnChooser], Iterator[Row]]
 # For each format, the reader gives all columns, and the selector takes the chosen ones from that.
 _READERS: dict[CorpusFormat, tuple[_Reader, _Selector]] = {
     "tsv": (delimited.read_tsv, selection.from_table),
     "csv": (delimited.read_csv, selection.from_table),
-    "jsonl": (records.read_jsonl, selection.from_records),
-    "parquet": (records.read_parquet, partial(selection.from_records, sparse=True)),
+    "jsonl": (records.read_json, selection.from_records),
+    "parquet": (parquet.read_parquet, partial(selection.from_records, sparse=True)),
     "xlsx": (xlsx.read_sheet, selection.from_sheet),
     "tmx": (tmx.read_tmx, selection.from_tmx),
     "xliff": (xliff.read_xliff, selection.from_xliff),
     "wmt": (wmt.read_xml, selection.from_test_set),
 }
-_NEVER_PLAIN = {".zip", *(s for s, kind in SUFFIXES.items() if kind not in TEXT_TABLES)}
-# WMT and IWSLT name the two files of a test set in these ways.
-_SGML_NAMES = ("{}-{}.{}.sgm", "{0}.{2}.sgm", "{0}.{2}.xml")
+_BEFORE_URL = re.compile(r",(?=[a-z][a-z0-9+]+://)")
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?:-[0-9a-f]+)?\.parquet")
 _WHAT_TO_GIVE = (
-    "Give the prefix P of two files P.SRC and P.TGT, or a TSV, CSV, JSONL, Parquet, xlsx, TMX, "
-    "XLIFF, WMT XML or zip file."
+    "Give the prefix P of two files P.SRC and P.TGT, a folder with a file for each language, or a "
+    "TSV, CSV, JSON, Parquet, xlsx, TMX, XLIFF, WMT XML or zip file."
 )
 
 
@@ -70,6 +70,10 @@ class CorpusInput:
 
     def blocks(self, context: ReadContext) -> Iterator[Block]:
         count = 0
+        if left_out := (first := self.documents[0]).skipped_parts:
+            sheets = "sheets that are hidden or lack a fitting header"
+            members = f"parts that are not a corpus in {context.side_names} ({len(left_out):,})"
+            context.log_left_out(first.path, members if first.member else sheets, left_out)
         if self.is_reversed:
             source, target = context.source_lang, context.target_lang
             context = replace(context, source_lang=target, target_lang=source)
@@ -82,6 +86,37 @@ class CorpusInput:
                 yield Block(block.lines, sides[: 1 + context.with_target])
         _check_encoding(context, count)
 
+    def refuse_same_sides(self, context: ReadContext) -> None:
+        """Refuse two files with the same text, unless --corpus-format says that they are meant."""
+        if self._has_same_sides(context):
+            raise InputError(
+                f"it has the same text as {self.files[1]}, so a model would learn only to copy.",
+                "Check both names. If they lead to one table, name its format, as in "
+                "--corpus-format tsv. To train on a copy, add --corpus-format paired.",
+                self.files[0],
+            )
+
+    def _has_same_sides(self, context: ReadContext) -> bool:
+        if len(self.documents) < 2 or context.options.corpus_format == "paired":
+            return False
+        if any(side.is_pipe or _is_table(side, context) for side in self.documents):
+            return False
+        source, target = self.documents
+        if not source.head or source.head[:16] != target.head[:16]:
+            return False
+        read = partial(lines_of, encoding=context.options.encoding, mark_damage=True)
+        pairs = itertools.zip_longest(*(read(side.chunks(), side.name) for side in self.documents))
+        return all(first == second for first, second in pairs)
+
+    def _read_table(self, context: ReadContext, side: int) -> Iterator[str] | None:
+        """Return the texts of one language's file, if that is a table, as those of FLORES+ are."""
+        if not _is_table(self.documents[side], context):
+            return None
+        own = replace(context, only=context.sides[side].role, remove_malformed=None)
+        own.skips_blank = False
+        blocks = (b for found in open_file(self.documents[side], own) for b in found.blocks(own))
+        return (text for block in blocks for text in block.sides[0])
+
     def _without_blanks(self, block: Block, context: ReadContext) -> Block:
         kept = list(map(all, zip(*(map(str.strip, side) for side in block.sides), strict=True)))
         for line, is_kept in zip(block.lines, kept, strict=True):
@@ -91,7 +126,12 @@ class CorpusInput:
 
     def _blocks(self, context: ReadContext) -> Iterator[Block]:
         if self.format in ("paired", "sgml"):
-            yield from read_paired(self.documents, context, BLOCK_PAIRS)
+            if any(map(files.is_remote, self.files)) or self.files[:1] == self.files[1:]:
+                self.refuse_same_sides(context)
+            elif self._has_same_sides(context):  # fairseq prepares such files too.
+                context.warn(self.files[0], f"it has the same text as {self.files[1]}.")
+            read_table = partial(self._read_table, context)
+            yield from read_paired(self.documents, context, BLOCK_PAIRS, read_table)
             return
         rows = self._rows(context)
         while block := list(itertools.islice(rows, BLOCK_PAIRS)):
@@ -109,6 +149,11 @@ class CorpusInput:
             context.reject(problem, remedy, document.name, line, texts[0][:100])
 
 
+def _is_table(side: Document, context: ReadContext) -> bool:
+    is_plain = context.options.corpus_format == "paired" or side.suffix[1:] in context.languages
+    return side.suffix in SUFFIXES and not is_plain
+
+
 def _check_encoding(context: ReadContext, count: int) -> None:
     """Refuse a file in the wrong encoding, whose accented records would all count as malformed."""
     found, context.undecodable = context.undecodable, Occurrences()
@@ -121,84 +166,99 @@ def _check_encoding(context: ReadContext, count: int) -> None:
 
 
 def split_names(words: Sequence[str], context: ReadContext) -> list[str]:
-    """Split the words at commas, as fairseq does, unless a file with the whole name exists."""
+    """Return a name for each corpus. As in fairseq, commas separate them, unless a name has one."""
     names: list[str] = []
-    for word in words:
-        whole = (
-            "," not in word or exists(locate(word).path) or _side_file(word, context.source_lang)
-        )
-        names += [word] if whole else filter(None, split_list(word, ","))
-    return names
+    for piece in itertools.chain.from_iterable(map(_BEFORE_URL.split, words)):
+        for name in side_files.split_at_labels(piece, context):
+            names += [name] if _is_one_name(name, context) else filter(None, split_list(name, ","))
+    return side_files.join_labelled(names, context)
 
 
-def exists(path: str) -> bool:
-    return files.exists(path) if files.is_remote(path) else os.path.exists(files.local_path(path))
+def _is_one_name(word: str, context: ReadContext) -> bool:
+    def is_found(name: str) -> bool:
+        return exists(locate(name).path) or bool(side_files.side_file(name, context.source_lang))
+
+    if "," not in word:
+        return bool(word)
+    if side_files.label_of(word, context):
+        word = word.partition("=")[2]
+    # A file is found whatever follows its ? or #, so the next name may hide there.
+    ending = split_query(word)[1] or locate(word).fragment
+    return is_found(word) and not any(map(is_found, filter(None, ending.split(",")[1:])))
 
 
-def locate(name: str) -> Document:
-    """Read FILE#PART as a part of a file, unless a file has that whole name."""
-    if "#" in name and (files.is_remote(name) or not exists(name)):
-        for mark in re.finditer("#", name):
-            if exists(path := name[: mark.start()]):
-                return Document(path, part=name[mark.end() :])
-    return Document(name)
+def pair_prefixes(name: str, context: ReadContext) -> list[str]:
+    """Return the names to try for one pair of --lang-pairs: P.SRC-TGT, P.TGT-SRC, and P itself."""
+    document, (source, target) = locate(name), context.languages
+    if side_files.label_of(name, context) or parts.is_pattern(document.part):
+        return [name]
+    endings = f".{source}-{target}", f".{target}-{source}"
+    return [*(name + s if document.part else extended(name, s) for s in endings), name]
 
 
 def find_named(prefix: str, context: ReadContext) -> list[CorpusInput]:
     """Return the input that a name stands for, or its shards, sheets or archive members."""
-    languages = [context.source_lang, context.target_lang][: 1 + context.with_target]
+    languages = context.languages[: 1 + context.with_target]
+    if side_files.label_of(prefix, context):
+        named = side_files.labelled_files(prefix, languages, context)
+        return [CorpusInput("paired", [_named_side(name) for name in named])]
     chosen, document = context.options.corpus_format, locate(prefix)
-    if chosen not in (None, "paired", "sgml"):
+    # Some web servers answer to any ending, so there a file's own name goes before a prefix.
+    names_file = is_web(prefix) and document.suffix in CORPUS_SUFFIXES and exists(document.path)
+    if chosen not in (None, "paired", "sgml") or (names_file and not chosen):
         return open_file(document, context)
-    paths = [_side_file(prefix, language) for language in languages]
+    paths = [side_files.side_file(prefix, language) for language in languages]
+    if not any(paths) and is_web(prefix) and not document.suffix:
+        paths = [side_files.flores_file(prefix, language) for language in languages]
     is_folder = not all(paths) and files.is_directory(prefix)
     if chosen != "paired" and not all(paths) and not is_folder and exists(document.path):
         return open_file(document, context)
     if not any(paths):
-        paths = [_sgml_file(prefix, language, i) for i, language in enumerate(languages)]
-    if all(paths):
-        return [CorpusInput("paired", [Document(str(path)) for path in paths])]
+        paths = [side_files.sgml_file(prefix, language, i) for i, language in enumerate(languages)]
+    if not any(paths):
+        paths = [side_files.file_in_query(prefix, language) for language in languages]
     if chosen is None and not any(paths) and (shards := _shards(prefix)):
         return [CorpusInput("parquet", [Document(shard)]) for shard in shards]
-    missing = _side_name(prefix, languages[paths.index(None)])
-    folder = f" {prefix} is a folder, not a prefix." if is_folder else ""
-    if not any(paths) and document.suffix in (*SUFFIXES, ".zip", ".xml", ".sgm"):
+    if is_folder and not any(paths):
+        paths = [side_files.file_in_folder(prefix, language) for language in languages]
+    if all(paths):
+        return [CorpusInput("paired", [Document(str(path)) for path in paths])]
+    language = languages[paths.index(None)]
+    missing = side_files.side_name(prefix, language)
+    folder = f" {prefix} is a folder, not a prefix, and has no file named for {language}."
+    if not any(paths) and document.suffix in (*CORPUS_SUFFIXES, ".xml", ".sgm"):
         missing = prefix
-    raise InputError(f"there is no such file.{folder}", _WHAT_TO_GIVE, missing)
+    remedy = f"{_WHAT_TO_GIVE} {side_files.how_to_name_two(context)}"
+    raise InputError(f"there is no such file.{folder if is_folder else ''}", remedy, missing)
 
 
-def _side_name(prefix: str, language: str | None) -> str:
-    return f"{prefix}.{language}" if language else prefix
-
-
-def _side_file(prefix: str, language: str | None) -> str | None:
-    if not language and Document(prefix).suffix in _NEVER_PLAIN:
-        return None
-    names = (_side_name(prefix, language) + suffix for suffix in ("", *COMPRESSION_SUFFIXES))
-    return next(filter(exists, names), None)
-
-
-def _sgml_file(prefix: str, language: str | None, side: int) -> str | None:
-    kinds = ("ref", "src") if side else ("src", "ref")
-    names = (pattern.format(prefix, kind, language) for pattern in _SGML_NAMES for kind in kinds)
-    return next(filter(exists, dict.fromkeys(names)), None)
+def _named_side(name: str) -> Document:
+    """Return the file of LANGUAGE=FILE, which may be a member of a zip archive."""
+    document = locate(name)
+    if not (document.is_pipe or exists(document.path)):
+        raise InputError("there is no such file.", "Check the path.", name)
+    if document.part and document.suffix not in SUFFIXES and document.head.startswith(ZIP_START):
+        return Document(document.path, document.part, document)
+    return document
 
 
 def _shards(prefix: str) -> list[str]:
     """Return the files that are named as on Hugging Face: PREFIX-00000-of-00002.parquet, ..."""
-    folder, stem = posixpath.split(prefix)
+    folder, stem = posixpath.split(split_query(prefix)[0])
     names = [name for name in files.list_names(folder or ".") if name.startswith(stem)]
     shards = [match for name in names if (match := _SHARD.fullmatch(name, len(stem)))]
     numbers = [(int(shard[1]), int(shard[2])) for shard in shards]
     if numbers != [(number, len(shards)) for number in range(len(shards))]:
         problem = f"there are {len(shards)} shards here, and not the {numbers[0][1]} of a set."
         raise InputError(problem, "Download the whole set, or name each file to read.", prefix)
-    return [prefix + shard[0] for shard in shards]
+    return [extended(prefix, shard[0]) for shard in shards]
 
 
 def open_file(document: Document, context: ReadContext) -> list[CorpusInput]:
     """Return the inputs in a file that holds both sides."""
     chosen = context.options.corpus_format
+    if not chosen:
+        refuse_foreign(document, context.languages)
     if document.is_pipe and chosen in (None, "xlsx"):
         if chosen is None and document.suffix not in SUFFIXES:
             problem = "the format of a pipe cannot be detected."
@@ -210,6 +270,8 @@ def open_file(document: Document, context: ReadContext) -> list[CorpusInput]:
     if document.head.startswith(ZIP_START):
         return _open_archive(document, context)
     found = chosen or document.format_from_content() or _format_of_text(document, context)
+    if is_web(document.path) and found not in ("wmt", "sgml"):
+        document.part = None  # The fragment of a link means nothing to a table.
     if document.part and found not in ("wmt", "sgml"):
         problem = "only a zip archive, a workbook and a test set have parts to name after #."
         raise InputError(problem, context.how_to_choose, document.name)
@@ -225,9 +287,20 @@ def _open_archive(document: Document, context: ReadContext) -> list[CorpusInput]
     if document.member:
         raise InputError("this is an archive in an archive.", "Unpack it.", document.name)
     inputs = []
-    for found in parts.find_members(document, SUFFIXES, context):
-        is_side = len(found) > 1 or (context.only and found[0].suffix not in SUFFIXES)
-        inputs += [CorpusInput("paired", found)] if is_side else open_file(found[0], context)
+    for found in parts.find_members(document, context):
+        if len(found) > 1 or (context.only and found[0].suffix not in SUFFIXES):
+            inputs.append(CorpusInput("paired", found))
+            continue
+        try:
+            opened = open_file(found[0], context)
+        except InputError as error:
+            if not parts.is_pattern(document.part):
+                raise
+            advice = f"#{document.part} matches this member. A pattern such as #*.tsv takes fewer."
+            raise InputError(error.problem, f"{error.remedy}\n{advice}", error.path) from None
+        if (first := opened[0].documents[0]) is not found[0]:  # It is a workbook's sheet.
+            first.skipped_parts = [*first.skipped_parts, *found[0].skipped_parts]
+        inputs += opened
     return inputs
 
 
@@ -235,10 +308,14 @@ def _format_of_text(document: Document, context: ReadContext) -> CorpusFormat:
     named = SUFFIXES.get(document.suffix)
     if named and named not in ("parquet", "xlsx"):
         return named
-    stem, suffix = os.path.splitext(without_compression(document.name))
-    if suffix[1:] in (context.source_lang, context.target_lang):
-        remedy = f"Give the prefix that both sides share: {stem}"
+    two_files = side_files.how_to_name_two(context)
+    path, query = split_query(document.name)
+    if document.suffix[1:] in context.languages:
+        prefix = posixpath.splitext(without_compression(path))[0]
+        remedy = f"Give the prefix that both sides share: {prefix}{query}\n{two_files}"
         raise InputError("this looks like one side of a corpus.", remedy, document.name)
+    if not named and json_array.is_array(document):  # Its one line may have any length.
+        return "jsonl"
     lines = lines_of(document.chunks(), document.name, context.options.encoding, mark_damage=True)
     start = next(filter(str.strip, lines), "")
     if named:
@@ -248,5 +325,11 @@ def _format_of_text(document: Document, context: ReadContext) -> CorpusFormat:
         return "jsonl"
     if "\t" in start:
         return "tsv"
+    stem = file_name(path).partition(".")[0]
+    if any(is_named(stem, language) for language in context.languages):
+        folder = posixpath.dirname(path) or "."
+        remedy = f"Give the folder that holds both sides: {folder}{query}\n{two_files}"
+        raise InputError("this looks like one side of a corpus.", remedy, document.name)
     problem = "neither its name nor its first line shows a corpus format."
-    raise InputError(problem, f"{_WHAT_TO_GIVE} --corpus-format names the format.", document.name)
+    remedy = f"{_WHAT_TO_GIVE} --corpus-format names the format. {two_files}"
+    raise InputError(problem, remedy, document.name)

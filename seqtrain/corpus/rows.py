@@ -112,6 +112,10 @@ class ReadContext:
         return [Side("source", self.source_lang, source), Side("target", self.target_lang, target)]
 
     @property
+    def languages(self) -> tuple[str | None, str | None]:
+        return self.source_lang, self.target_lang
+
+    @property
     def side_names(self) -> str:
         return " and ".join(map(str, self.sides))
 
@@ -125,6 +129,10 @@ class ReadContext:
         choice = ", ".join(f"{side.language or side.role} from {place}" for side, place in found)
         if path not in (paths := self.log.choices.setdefault(choice, [])):
             paths.append(path)
+
+    def log_left_out(self, path: str, kind: str, names: Sequence[str]) -> None:
+        """Log the sheets or the members of a file that are not read."""
+        self.log.choices.setdefault(f"{path}: {kind} are left out: {quote_names(names)}", [])
 
     def skip(self, kind: str, path: str, line: int) -> None:
         self.log.skipped.setdefault(kind, Occurrences()).add(path, line)

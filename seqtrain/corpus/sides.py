@@ -2,20 +2,24 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Iterator, Sequence
 
 from seqtrain.config.preprocess import CorpusOptions
-from seqtrain.corpus.column_clues import names_every_side
+from seqtrain.corpus.column_clues import MAX_HEADER_ROW, names_every_side
 from seqtrain.corpus.columns import ColumnChooser
-from seqtrain.corpus.documents import ZIP_START, Document
+from seqtrain.corpus.documents import ZIP_START, Document, locate
+from seqtrain.corpus.foreign import JSON, refuse_foreign
 from seqtrain.corpus.formats import delimited, wmt, xlsx
-from seqtrain.corpus.inputs import SUFFIXES, TEXT_TABLES, CorpusInput, locate, open_file
+from seqtrain.corpus.inputs import CorpusInput, open_file
+from seqtrain.corpus.names import SUFFIXES, TEXT_TABLES
 from seqtrain.corpus.rows import ReadContext, Role, one_line
 from seqtrain.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 _HOW_TO_CHOOSE = "Name the column or the language after the file, as in FILE#NAME."
+_INDENTED_ARRAY = re.compile(r'\[ *\n\s*[\[{]\s*"')
 
 
 def read_sources(
@@ -23,7 +27,9 @@ def read_sources(
 ) -> Iterator[str]:
     """Yield the sentences to translate. A line of plain text is yielded as soon as it arrives."""
     context = _context("source", source_lang, target_lang, encoding)
-    yield from _sentences(locate(path), context)
+    document = locate(path)
+    refuse_foreign(document, context.languages)
+    yield from _sentences(document, context)
 
 
 def read_terms(path: str, source_lang: str, target_lang: str) -> Iterator[tuple[int, str, str]]:
@@ -54,6 +60,7 @@ class TextReader:
     def read(self, path: str, role: Role) -> dict[str, list[str]]:
         """Return the references or system outputs by name. Several in a test set are PATH#NAME."""
         document, context = locate(path), _context(role, None, self._language, self._encoding)
+        refuse_foreign(document, context.languages)
         found = document.format_from_content()
         if found == "wmt":
             test_set = wmt.read_xml(document, context)
@@ -89,6 +96,9 @@ def _sentences(document: Document, context: ReadContext) -> Iterator[str]:
     if document.part and not _has_part(document):
         options = dataclasses.replace(context.options, columns=[document.part] * 2)
         document, context = Document(document.path), dataclasses.replace(context, options=options)
+    if document.suffix == ".json":
+        advice = f"{context.how_to_choose} Or this is {JSON.name}. {JSON.remedy}"
+        context = dataclasses.replace(context, how_to_choose=advice)
     inputs = _inputs(document, context)
     if not inputs:
         yield from document.lines(context)
@@ -110,6 +120,8 @@ def _inputs(document: Document, context: ReadContext) -> list[CorpusInput]:
     """Return [] for plain text. As that may hold tabs and commas, a table must prove itself."""
     if found := document.format_from_content():
         return [CorpusInput(found, [document])]
+    if _INDENTED_ARRAY.match(document.start):
+        return [CorpusInput("jsonl", [document])]
     if document.is_pipe:
         return []
     if document.head.startswith(ZIP_START) or context.options.columns:
@@ -117,15 +129,21 @@ def _inputs(document: Document, context: ReadContext) -> list[CorpusInput]:
     named = SUFFIXES.get(document.suffix)
     if named is None or named not in TEXT_TABLES:
         return []
-    first = next(filter(str.strip, document.lines(context)), "").lstrip()
     if named == "jsonl":
-        is_table = first.startswith(("{", "["))
+        is_table = document.start.startswith(("{", "["))
     else:
-        has_header = names_every_side(delimited.first_fields(document, context), context)
+        first = next(filter(str.strip, document.lines(context)), "").lstrip()
+        rows = delimited.first_rows(document, context, MAX_HEADER_ROW)
+        headers = rows[:1] + [row for row in rows[1:] if len(row) > 1]  # Titles may come first.
+        has_header = any(names_every_side(row, context) for row in headers)
         is_table = has_header or (named == "tsv" and "\t" in first)
-    if named == "csv" and not is_table:
-        warning = f"no header names {context.side_names}, so whole lines are read."
-        context.warn(document.name, f"{warning} FILE#1 reads a column.")
+    if named == "csv" and not is_table and delimited.has_fields(document, context):
+        raise InputError(
+            f"this is a CSV table, and no header names {context.side_names}.",
+            "Name the column after the file, as in FILE#1 or FILE#NAME. If each whole line is "
+            "a text, give the file the suffix .txt.",
+            document.name,
+        )
     return [CorpusInput(named, [document])] if is_table else []
 
 

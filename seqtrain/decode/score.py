@@ -5,13 +5,13 @@ import json
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 from sacrebleu.significance import estimate_ci
 
 from seqtrain.config.search import ScoreSettings
+from seqtrain.corpus.names import language_in_name
 from seqtrain.corpus.sides import TextReader
 from seqtrain.decode.scoring import CorpusMetric, CorpusScore, Scorer
 from seqtrain.errors import InputError
@@ -37,7 +37,7 @@ def score_files(settings: ScoreSettings) -> Iterator[str]:
         raise InputError("--sentence-bleu takes one system.", f"Name one, as in {systems[0][0]!r}.")
     _warn_of_blank_lines(named_references, systems)
     references = [lines for _, lines in named_references]
-    language = settings.target_lang or _language_of(settings.ref[0])
+    language = settings.target_lang or language_in_name(settings.ref[0])
     scorer = Scorer(
         settings, language, order=settings.order, single_sentences=settings.sentence_bleu
     )
@@ -180,11 +180,3 @@ def _check_is_plain(name: str, lines: _Lines) -> None:
 
 def _shown(path: str) -> str:
     return "standard input" if path == "-" else path
-
-
-def _language_of(path: str) -> str | None:
-    """Return the language in a file's name: `zh` for test.zh, test.zh.txt and test.zh.gz."""
-    containers = (".txt", ".ref", ".sgm", ".xml", ".gz", ".xz", ".bz2", ".zst")
-    suffixes = [suffix for suffix in PurePath(path).suffixes if suffix not in containers]
-    # A suffix such as .zh-en names a pair, and not the language of this file.
-    return suffixes[-1][1:] if suffixes and "-" not in suffixes[-1] else None

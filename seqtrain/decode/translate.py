@@ -16,7 +16,8 @@ from typing import Any
 from seqtrain.config.declarations import declarations
 from seqtrain.config.decode import DEFAULT_BUFFER_LINES, TranslateSettings, TranslatorOptions
 from seqtrain.config.parser import build, word_reader
-from seqtrain.corpus.inputs import locate
+from seqtrain.corpus.documents import locate
+from seqtrain.corpus.foreign import refuse_foreign_output
 from seqtrain.corpus.sides import read_sources
 from seqtrain.data.sentence_splitting import join_sentences, split_sentences
 from seqtrain.decode.glossary import Glossary
@@ -186,6 +187,7 @@ def translate_text(settings: TranslateSettings) -> None:
     is_typed = settings.input == "-" and sys.stdin.isatty()
     size = settings.buffer_size or (1 if is_typed else DEFAULT_BUFFER_LINES)
     as_json = settings.output_format == "jsonl" or settings.nbest > 1
+    refuse_foreign_output(settings.output, translator.target_lang, as_json=as_json)
     count, started = 0, time.perf_counter()
     with (
         lines_to(settings.output, [locate(settings.input).path]) as write,

@@ -25,6 +25,7 @@ from seqtrain.io.cache import built_folder, cache_root, is_intact, local_file, u
 from seqtrain.preprocess.corpus import TextSize
 from seqtrain.preprocess.directions import find_pairs, text_paths
 from seqtrain.preprocess.prepare import build_directory
+from seqtrain.preprocess.subsets import read_context
 from seqtrain.preprocess.vocabulary import ModelVocabulary
 from seqtrain.version import __version__
 
@@ -61,6 +62,8 @@ def cached_directory(
     preparation.validate()
     root = cache_root(getattr(settings, "data_cache", None))
     digest = _text_digest(preparation)
+    if earlier is None or earlier.digest != digest:
+        _refuse_copies(preparation)
     if (
         earlier
         and earlier.digest == digest
@@ -81,6 +84,12 @@ def cached_directory(
         permissions.restrict(folder, text_paths(find_pairs(preparation)))
     logger.info("the prepared data and its report are in %s", folder)
     return str(folder), text
+
+
+def _refuse_copies(preparation: PreprocessSettings) -> None:
+    for pair in find_pairs(preparation):
+        for source in pair.inputs["train"]:
+            source.refuse_same_sides(read_context(pair.settings))
 
 
 def _chosen_size(

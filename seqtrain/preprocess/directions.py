@@ -1,16 +1,19 @@
 """Finds the text of each pair of --lang-pairs. A direction and its reverse share their text."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
 
 from seqtrain.config.multilingual import Direction
 from seqtrain.config.preprocess import PreprocessSettings
-from seqtrain.corpus.inputs import CorpusInput, find_named, split_names
+from seqtrain.corpus.inputs import CorpusInput, find_named, pair_prefixes, split_names
 from seqtrain.corpus.rows import ReadContext
 from seqtrain.errors import InputError
 from seqtrain.preprocess.subsets import PairInputs, check_format_flags, read_context
 from seqtrain.text.language_names import direction_in_path
+
+logger = logging.getLogger(__name__)
 
 _WHERE_TEXT_IS = (
     "A prefix P stands for the files P.SRC-TGT.LANG, or else P.LANG. A table must name its "
@@ -56,17 +59,22 @@ def _inputs_by_pair(
 ) -> dict[Direction, list[CorpusInput]]:
     """Return the inputs that one name gives each pair. At least one pair must get some."""
     errors: list[InputError] = []
-    found = {pair: _find_inputs(name, context, errors) for pair, context in contexts.items()}
+    seen: set[str] = set()
+    found = {pair: _find_inputs(name, context, errors, seen) for pair, context in contexts.items()}
     if any(found.values()):
+        if unread := seen - {source.files[0] for inputs in found.values() for source in inputs}:
+            warning = "these hold no text for any of --lang-pairs, and are left out: %s. %s"
+            logger.warning(warning, ", ".join(sorted(unread)), _WHERE_TEXT_IS)
         return found
     cause = f" The first problem was: {errors[0]}" if errors else ""
     raise InputError(f"this holds no text for any of --lang-pairs.{cause}", _WHERE_TEXT_IS, name)
 
 
-def _find_inputs(name: str, context: ReadContext, errors: list[InputError]) -> list[CorpusInput]:
+def _find_inputs(
+    name: str, context: ReadContext, errors: list[InputError], seen: set[str]
+) -> list[CorpusInput]:
     """Return the inputs with text for one pair, and add to `errors` why others have none."""
-    source, target = context.source_lang, context.target_lang
-    for prefix in (f"{name}.{source}-{target}", f"{name}.{target}-{source}", name):
+    for prefix in pair_prefixes(name, context):
         try:
             inputs = find_named(prefix, context)
         except InputError as error:
@@ -75,6 +83,7 @@ def _find_inputs(name: str, context: ReadContext, errors: list[InputError]) -> l
         if any(document.is_pipe for found in inputs for document in found.documents):
             remedy = "Save the text to a file."
             raise InputError("a pipe cannot be read once for each pair.", remedy, name)
+        seen.update(found.files[0] for found in inputs)
         if inputs := [fit for found in inputs if (fit := _fit_to_pair(found, context, errors))]:
             return inputs
     return []

@@ -49,6 +49,7 @@ def files():
         "compare run run --json run/metrics.jsonl",
         "check --across cpu,resume --trainpref t -s en -t de --markdown t.en",
         f"{TEXT} --json t.de",
+        "train --trainpref en=t.en de=t.de -s en -t de --json t.de",
         f"{TEXT} --validpref t.tsv,t --no-save --junit-xml t.tsv".replace("--valid-size 1", ""),
         f"{TRAIN} --config job.toml --markdown job.toml",
         f"{TRAIN} --golden run/metrics.jsonl --metrics-file run/metrics.jsonl",

@@ -327,6 +327,8 @@ def test_sgml_is_aligned_by_its_ids(work):
     work.write("t.de.xml", lines(swapped))
     assert read("t") == PAIRS
     work.write("t.de.xml", lines(swapped[:4]))
+    assert "t.de.xml, line 4: the set of documents is not closed" in work.run("t", status=2)
+    work.write("t.de.xml", lines([*swapped[:4], *swapped[5:]]))
     assert "t.en.xml has 2 segments, but t.de.xml has 1" in work.run("t", status=2)
 
 

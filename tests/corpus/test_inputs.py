@@ -102,7 +102,7 @@ def test_quotation_marks_in_plain_tsv_stay_text(work):
         ("c.jsonl", '["a", "x"]\n{"en": "b", "de": null}\n', "line 2: de is null"),
         ("c.jsonl", '{"en": "a", "fr": "x"}\n', "line 1: the keys ('en', 'fr')"),
         ("c.jsonl", '{"en": "\\ud800", "de": "x"}\n', "surrogate"),
-        ("c.json", '[\n{"en": "a", "de": "x"}\n]\n', "one JSON document"),
+        ("c.json", '{\n"data": [{"en": "a", "de": "x"}]\n}\n', "a JSON document other than"),
         ("c.tmx", tmx(PAIRS, ("en", "fr")), "the languages here are 'en', 'fr'"),
         ("c.tmx", tmx([("a", "b", "x")], ("en-US", "en-GB", "de")), "line 3: several variants"),
         ("c.tmx", tmx(PAIRS)[:-20], "not well-formed"),

@@ -127,10 +127,32 @@ def test_test_sets_are_scored_by_id_whatever_the_order_of_their_documents(work, 
 
 def test_segments_with_other_ids_go_by_position_with_a_warning(work):
     reference = work.write("t-src.en.sgm", documents("sgm", FIRST, [0, 1]))
-    system = work.write("t-ref.de.sgm", documents("sgm", ["", *SYSTEM], [1, 2]))
+    system = work.write("t-ref.de.sgm", documents("sgm", ["", "", *SYSTEM], [2, 3]))
     assert bleu("-r", reference, "-s", system) == {system: expected(SYSTEM, FIRST)}
     for said in (seqtrain("score", "-r", reference, "-s", system).err, work.run("t")):
         assert f"{system}: its segments have other ids" in said
+
+
+def test_segments_that_position_would_pair_against_their_ids_are_refused(work):
+    reference = work.write("t-src.en.sgm", documents("sgm", FIRST, [0, 1]))
+    system = work.write("t-ref.de.sgm", documents("sgm", ["", *SYSTEM], [1, 2]))
+    scored = seqtrain("score", "-r", reference, "-s", system, status=2).err
+    for said in (scored, work.run("t", status=2)):
+        assert "segment 1 of 'd1' is in another place" in said
+
+
+@pytest.mark.parametrize("content", ["id,words\n1,a dog\n", "a;x\nb;y\n", 'Hi\n"Well, no"\n'])
+def test_a_table_is_never_translated_as_whole_lines(work, content):
+    name = work.write("c.csv", content)
+    with pytest.raises(InputError, match="FILE#1"):
+        list(read_sources(name, "en", "de"))
+    assert not {'"', ";"} & set("".join(read_sources(f"{name}#1", "en", "de")))
+
+
+@pytest.mark.parametrize(("name", "mark"), [("c.csv", ";"), ("c.tsv", "\t")])
+def test_a_header_is_found_below_titles(work, name, mark):
+    work.write(name, lines(["# Exported", "", *map(mark.join, [("en", "de"), *PAIRS])]))
+    assert list(read_sources(name, "en", "de")) == SOURCES
 
 
 def test_a_test_set_gives_all_its_references_and_systems(work):

@@ -94,5 +94,5 @@ def test_s66_install_sends_new_source_but_no_ignored_or_foreign_file(tmp_path, m
 
 def test_s66_a_dry_run_shows_no_password_of_a_url():
     command = ["--", "seqtrain", "train", f"https://me:{SECRET}@127.0.0.1/data"]
-    out = seqtrain("pod", "--tpu", "pod", "--zone", "z", "--dry-run", *command).out
+    out = seqtrain("pod", "a-pod", "--zone", "z", "--dry-run", *command).out
     assert "127.0.0.1/data" in out and SECRET not in out

@@ -41,6 +41,7 @@ def test_it_follows_the_model_and_shows_the_gain(data, base, tmp_path):
 
 def test_text_that_harms_stops_it_early_and_the_best_model_is_the_untouched(data, base, tmp_path):
     text = "--trainpref", tmp_path / "bad", "--validpref", data.parent / "valid"
+    text += "--corpus-format", "paired"  # The harmful text is a copy of its source.
     text += "--data-cache", tmp_path / "cache"
     for side in ("src", "tgt"):
         (tmp_path / f"bad.{side}").write_text("w1 w1 w1 w1 w1 w1\n" * 20)
@@ -134,8 +135,8 @@ def test_a_run_with_another_recipe_goes_on_with_it(data, base, tmp_path):
 
 
 def test_a_large_corpus_gets_larger_batches(base, tmp_path):
-    for side in ("src", "tgt"):
-        (tmp_path / f"many.{side}").write_text("w1\n" * 100_000 + "w2\nw3\nw4\n")
+    for side, word in (("src", "w1\n"), ("tgt", "w5\n")):
+        (tmp_path / f"many.{side}").write_text(word * 100_000 + "w2\nw3\nw4\n")
     text = "--trainpref", tmp_path / "many", "--valid-size", 2, "--data-cache", tmp_path / "cache"
     job = "--finetune-from-model", base, "--stop-at-update", 0, "--save-dir", tmp_path / "run"
     assert "--max-tokens 4096 " in seqtrain("train", *text, *job).out

@@ -30,10 +30,19 @@ def read_csv(document: Document, context: ReadContext) -> Iterator[Row]:
     return _read_rows(document, context, None)
 
 
-def first_fields(document: Document, context: ReadContext) -> list[str]:
-    """Split the first row at every possible delimiter, for a file that may be plain text."""
+def first_rows(document: Document, context: ReadContext, count: int) -> list[list[str]]:
+    """Split the first rows at every possible delimiter, for a file that may be plain text."""
     lines = itertools.dropwhile(_DECLARED_DELIMITER.fullmatch, document.lines(context))
-    return [field.strip('" ') for field in re.split(f"[{_DELIMITERS}]", next(lines, ""))]
+    rows = (re.split(f"[{_DELIMITERS}]", line) for line in filter(str.strip, lines))
+    return [[field.strip('" ') for field in row] for row in itertools.islice(rows, count)]
+
+
+def has_fields(document: Document, context: ReadContext) -> bool:
+    """Return whether a file that may be plain text starts with regular or with quoted fields."""
+    sample = list(filter(None, itertools.islice(document.lines(context), _SAMPLE_LINES)))
+    if any(re.fullmatch(_QUOTED, line) for line in sample):
+        return True
+    return len(sample) > 1 and any(_regularity(sample, mark)[0] >= 0.75 for mark in _DELIMITERS)
 
 
 def _read_rows(document: Document, context: ReadContext, delimiter: str | None) -> Iterator[Row]:

@@ -25,7 +25,7 @@ _BREAK_TYPE = re.compile(r"(x-|xlf:)?(html-)?(lb|pb|cb|br|tab|(line|page)?-?brea
 _BREAK_CODE = re.compile(
     r"</?(\w+:)?(br|hr|p|div|li|t[dhr]|h[1-6]|tab|line-break)\b|\\(n|r|t|par|line|tab)\b|\A\s+\Z"
 )
-_CHARACTER_CODE = re.compile(r"&#?\w+;")
+_CHARACTER_CODE = re.compile(r"&#?\w{1,32};")
 # Scripts before U+0E00 (Thai), Georgian and extended Latin and Greek put spaces between words.
 _SPACED = r"(?=[\0-\u0dff\u10a0-\u10ff\u1e00-\u1fff])"
 _WORDS_MEET = re.compile(rf"{_SPACED}[\w.,:;!?]{_SPACED}\w")

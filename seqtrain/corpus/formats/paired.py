@@ -1,10 +1,11 @@
 """Reads one file for each side. Lines are paired by position, and SGML segments by their ids."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from seqtrain.corpus.documents import Document
+from seqtrain.corpus.foreign import refuse_foreign
 from seqtrain.corpus.formats.wmt import Version, aligned_ids, read_sgml
 from seqtrain.corpus.rows import ReadContext, one_line, quote_names
 from seqtrain.errors import InputError
@@ -21,18 +22,27 @@ class Block(NamedTuple):
         return Block(list(itertools.compress(self.lines, kept)), sides)
 
 
-def read_paired(documents: Sequence[Document], context: ReadContext, size: int) -> Iterator[Block]:
-    """Yield blocks of `size` pairs."""
+def read_paired(
+    documents: Sequence[Document],
+    context: ReadContext,
+    size: int,
+    read_table: Callable[[int], Iterator[str] | None],
+) -> Iterator[Block]:
+    """Yield blocks of `size` pairs. `read_table` gives the texts of a side that is a table."""
     names = [document.name for document in documents]
-    sets = [_read_if_sgml(document, context) for document in documents]
+    tables = list(map(read_table, range(len(documents))))
+    sets = [
+        None if table else _read_if_sgml(document, context)
+        for document, table in zip(documents, tables, strict=True)
+    ]
     if len(sets) == 2 and sets[0] and sets[1]:
         keys = aligned_ids(list(sets[0].segments), list(sets[1].segments), names[1], context)
         sets[1].segments = {key: sets[1].segments[key] for key in keys}
     readers = [
         (one_line(text) for _, text in found.segments.values())
         if found
-        else document.lines(context)
-        for document, found in zip(documents, sets, strict=True)
+        else table or document.lines(context)
+        for document, found, table in zip(documents, sets, tables, strict=True)
     ]
     units = ["segments" if found else "lines" for found in sets]
     if len(names) > 1 or any(sets) or documents[0].member:
@@ -51,6 +61,9 @@ def read_paired(documents: Sequence[Document], context: ReadContext, size: int) 
 
 def _read_if_sgml(document: Document, context: ReadContext) -> Version | None:
     chosen = context.options.corpus_format
+    if chosen not in ("paired", "sgml"):
+        override = "" if context.only else "\n--corpus-format paired reads it as plain text."
+        refuse_foreign(document, context.languages, override)
     found = chosen if chosen in ("paired", "sgml") else document.format_from_content()
     if found in (None, "paired"):
         return None

@@ -10,6 +10,7 @@ _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
 
 
 def read_tmx(document: Document, context: ReadContext) -> Iterator[Unit]:
+    count = document.text_counter()
     for unit in read_elements(document, context, "tmx", ["tu"]):
         languages, texts, with_codes = [], [], False
         for element in unit.iter("{*}tuv", "{*}seg"):
@@ -17,6 +18,8 @@ def read_tmx(document: Document, context: ReadContext) -> Iterator[Unit]:
                 languages.append(element.get(_XML_LANG) or element.get("lang", ""))
                 texts.append("")
             elif texts:
-                texts[-1] += segment_text(element)
-                with_codes = with_codes or has_codes(element)
+                texts[-1] += (text := segment_text(element))
+                if len(element):
+                    count(len(text))  # Segments inside each other repeat their text.
+                    with_codes = with_codes or has_codes(element)
         yield Unit(unit.sourceline, tuple(languages), texts, with_codes)

@@ -54,7 +54,7 @@ def read_xml(document: Document, context: ReadContext) -> TestSet:
     In a file with references, those are the test suites and the segments without a reference.
     They are left out of every side, so that a translation of the source matches the references.
     """
-    path, size = document.name, 0
+    path, size, count = document.name, 0, document.text_counter()
     found: dict[tuple[str, str, str], Version] = {}
     is_suite: dict[object, bool] = {}
     for number, doc in enumerate(read_elements(document, context, "dataset", ["doc"])):
@@ -68,6 +68,7 @@ def read_xml(document: Document, context: ReadContext) -> TestSet:
             for position, segment in enumerate(text.iter("{*}seg"), 1):
                 key: SegmentId = doc_id, segment.get("id", str(position))
                 words = segment_text(segment)
+                count(len(words))  # Segments inside each other repeat their text.
                 if key in segments:
                     problem, remedy = f"the id {key[1]} occurs twice.", "Renumber the segments."
                     context.reject(problem, remedy, path, segment.sourceline, words)
@@ -96,6 +97,13 @@ def aligned_ids(
     if set(first) == set(other):
         return first
     if len(first) == len(other):  # Unequal lengths are an error elsewhere.
+        shared = set(first) & set(other)
+        if moved := [a for a, b in zip(first, other, strict=True) if a != b and a in shared]:
+            problem = (
+                "its segments have other ids than the first file's, and cannot be paired by "
+                f"position: segment {moved[0][1]} of {moved[0][0]!r} is in another place."
+            )
+            raise InputError(problem, "Check that both files belong to one test set.", name)
         warning = "its segments have other ids than the first file's, and are paired by position."
         context.warn(name, warning)
     return other
@@ -150,7 +158,8 @@ def _sgml_segments(
             text = _ENTITY.sub(lambda entity: html.unescape(entity[0]), text.strip())
             yield name, doc, values.get("id", ""), line, text
     if in_set:
-        context.warn(path, "the set of documents is not closed, so the file may be cut short.")
+        problem = "the set of documents is not closed, so the file seems to be cut short."
+        raise InputError(problem, "Download it again, or add the closing tag.", path, line)
 
 
 def _checked_size(size: int, path: str) -> int:

@@ -14,11 +14,13 @@ from seqtrain.corpus.formats.markup import (
 from seqtrain.corpus.rows import ReadContext
 
 _UNTRANSLATED_STATES = ("new", "needs-translation")  # Such a target is often a copy of the source.
+_CODE_START = 256
+"""Only so much of a code is looked at, because any number of places may refer to it."""
 
 
 def read_xliff(document: Document, context: ReadContext) -> Iterator[Unit]:
     """Each unit has the source's text, followed by the target's if it is translated."""
-    parent = None
+    parent, count = None, document.text_counter()
     for unit in read_elements(document, context, "xliff", ["trans-unit", "unit"]):
         if unit.getparent() is not parent:
             parent, outermost_first = unit.getparent(), reversed(list(unit.iterancestors()))
@@ -34,14 +36,16 @@ def read_xliff(document: Document, context: ReadContext) -> Iterator[Unit]:
         if local_name(unit) == "unit":  # This is XLIFF 2.
             holders = list(unit.iterchildren("{*}segment"))
             for codes in unit.iterchildren("{*}originalData"):
-                originals = {code.get("id", ""): segment_text(code) for code in codes}
+                originals = {code.get("id", ""): segment_text(code)[:_CODE_START] for code in codes}
         for holder in holders:
             for source, target in _sentence_pairs(holder):
                 is_translated = target is not None and (target.text or len(target))
-                pair = [source, target] if is_translated else [source]
+                pair: list[Element] = [source, target] if is_translated else [source]
                 texts = [segment_text(segment, originals) for segment in pair]
+                if has_children := any(map(len, pair)):
+                    count(sum(map(len, texts)))  # Sentences inside each other repeat their text.
                 line = source.sourceline or holder.sourceline
-                yield Unit(line, languages, texts, any(map(has_codes, pair)))
+                yield Unit(line, languages, texts, has_children and any(map(has_codes, pair)))
 
 
 def _sentence_pairs(holder: Element) -> list[tuple[Element, Element | None]]:

@@ -3,11 +3,14 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+from xml.parsers import expat
 
 from seqtrain.corpus.documents import Document, library_errors, open_archive
-from seqtrain.corpus.rows import ReadContext, Row, quote_names
+from seqtrain.corpus.rows import ReadContext, Row
+from seqtrain.errors import InputError
 
 WORKBOOK_MEMBER = "xl/workbook.xml"
 _MAX_ROWS = 1 << 20  # This is Excel's own limit.
@@ -31,18 +34,16 @@ def list_sheets(document: Document, row_count: int) -> dict[str, Sheet]:
     sheets = {}
     with _open_workbook(document) as book:
         for sheet in book.worksheets:
-            filled = (row for row in _rows(sheet) if "".join(row[1]).strip())
+            rows = _rows(sheet, document.with_part(sheet.title).text_counter())
+            filled = (row for row in rows if any(map(str.strip, row[1])))
             top_rows = list(itertools.islice(filled, row_count))
             sheets[sheet.title] = Sheet(sheet.sheet_state == "visible", top_rows)
     return sheets
 
 
 def read_sheet(document: Document, context: ReadContext) -> Iterator[Row]:
-    if names := quote_names(document.skipped_parts):
-        warning = f"sheets that are hidden or lack a fitting header are left out: {names}."
-        context.warn(document.path, warning)
     with _open_workbook(document) as book:
-        yield from _rows(book[document.part])
+        yield from _rows(book[document.part], document.text_counter())
 
 
 @contextlib.contextmanager
@@ -53,27 +54,63 @@ def _open_workbook(document: Document) -> Iterator[Any]:
     # openpyxl warns of styles and extensions that it would drop if it saved the file.
     warnings.filterwarnings("ignore", module="openpyxl")
     with document.seekable() as file, library_errors(document.name, "a spreadsheet"):
-        open_archive(file, document.name)  # This checks the unpacked size.
+        _refuse_entities(open_archive(file, document), document.name)
         yield openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
 
 
-def _rows(sheet: Any) -> Iterator[Row]:
-    sheet.reset_dimensions()  # Some programs declare too few rows, or all that Excel has.
-    for number, row in enumerate(sheet.iter_rows(), 1):
+def _refuse_entities(archive: zipfile.ZipFile, path: str) -> None:
+    """openpyxl would expand the entities of a DOCTYPE, which no spreadsheet program writes."""
+
+    def refuse(*_: object) -> None:
+        problem = "the workbook has a DOCTYPE, whose entities can expand without bound."
+        raise InputError(problem, "Save it again from a spreadsheet program.", path)
+
+    elements: list[str] = []
+    for member in archive.infolist():
+        elements.clear()
+        parser = expat.ParserCreate()
+        parser.StartDoctypeDeclHandler = refuse
+        parser.StartElementHandler = lambda name, _: elements.append(name)
+        with archive.open(member) as file, contextlib.suppress(expat.ExpatError):
+            while not elements and (chunk := file.read(1 << 12)):
+                parser.Parse(chunk)
+
+
+def _rows(sheet: Any, count: Callable[[int], None]) -> Iterator[Row]:
+    """Yield the rows that the file stores, without the blank cells far to their right."""
+    for number, cells in _stored_rows(sheet):
         if number > _MAX_ROWS:
             raise ValueError(f"a sheet has more than {_MAX_ROWS:,} rows")
-        fields = list(map(_cell_text, row))
-        while fields and not fields[-1]:
-            fields.pop()
-        yield number, fields
+        texts, width = {}, 0
+        for cell in cells:
+            if (value := cell["value"]) is not None:
+                texts[cell["column"]] = text = _cell_text(value, cell["data_type"])
+                count(len(text))
+                if text.strip() or (text and cell["column"] == width + 1):
+                    width = max(width, cell["column"])
+        count(1 + width)
+        yield number, [texts.get(column, "") for column in range(1, width + 1)]
 
 
-def _cell_text(cell: Any) -> str:
-    value = cell.value
-    if value is None:
-        return ""
-    if cell.data_type != "s":
-        return ErrorCell(value) if cell.data_type == "e" else NonTextCell(value)
+def _stored_rows(sheet: Any) -> Iterator[tuple[int, list[dict[str, Any]]]]:
+    """Call the parser behind `iter_rows`, which itself would make up every cell in each gap."""
+    from openpyxl.worksheet._reader import WorkSheetParser
+
+    book = sheet.parent
+    with sheet._get_source() as source:
+        yield from WorkSheetParser(
+            source,
+            sheet._shared_strings,
+            data_only=True,
+            epoch=book.epoch,
+            date_formats=book._date_formats,
+            timedelta_formats=book._timedelta_formats,
+        ).parse()
+
+
+def _cell_text(value: Any, kind: str) -> str:
+    if kind != "s":
+        return ErrorCell(value) if kind == "e" else NonTextCell(value)
     if "_x" not in value:
         return value
     from openpyxl.utils.escape import unescape

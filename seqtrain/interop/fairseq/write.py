@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Mapping
+from dataclasses import asdict
 from itertools import takewhile
 from typing import Any
 
@@ -10,6 +11,7 @@ from seqtrain.config.conditions import flag_of
 from seqtrain.config.declarations import names_in
 from seqtrain.config.model import ModelOptions, NgramOptions
 from seqtrain.config.multilingual import MBART_TASK, MULTILINGUAL_TASK, LanguageTokenOptions
+from seqtrain.data.text_profile import TextProfile
 from seqtrain.errors import InputError
 from seqtrain.interop.exporting import unsupported
 from seqtrain.interop.fairseq.read import PROFILE_KEY
@@ -43,7 +45,7 @@ def write_fairseq(checkpoint: Checkpoint, output: str) -> None:
         "optimizer_history": [history],
         "extra_state": {
             "train_iterator": {"version": 2, "epoch": 1, "iterations_in_epoch": 0},
-            PROFILE_KEY: checkpoint.parts.get("data", {}),
+            PROFILE_KEY: asdict(TextProfile.from_state(checkpoint.parts.get("data", {}))),
         },
     }
     write_archive(payload, output)
