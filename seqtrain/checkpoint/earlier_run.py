@@ -6,6 +6,7 @@ import posixpath
 from seqtrain.checkpoint.names import BEST, BY_EPOCH, BY_UPDATE, RUN_FILES, is_model, numbered
 from seqtrain.config.checkpoint import LAST
 from seqtrain.io import files
+from seqtrain.metrics.log import HEADLINE
 from seqtrain.model.checkpoint import Progress
 
 logger = logging.getLogger(__name__)
@@ -29,7 +30,8 @@ class EarlierRun:
 
     def keep_run_files(self) -> None:
         """Copy the metrics and the configuration, which the job replaces as it starts."""
-        logger.info("the earlier run's files in %s are kept in %s", self._save_dir, self._folder)
+        message = f"the earlier run's files in {self._save_dir} are kept in {self._folder}"
+        logger.info("%s", message, extra=HEADLINE)
         for name in set(RUN_FILES) & set(files.list_names(self._save_dir)):
             if not files.exists(files.join(self._folder, name)):  # An earlier attempt copied it.
                 files.copy(files.join(self._save_dir, name), files.join(self._folder, name))

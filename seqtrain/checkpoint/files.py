@@ -132,6 +132,14 @@ def write_checkpoint(checkpoint: Checkpoint, url: files.Location) -> None:
     write_archive(to_payload(checkpoint), url)
 
 
+def store_part(url: str, name: str, content: object) -> None:
+    """Set one of the `parts` of a checkpoint of ours. The rest stays as its release wrote it."""
+    header = read_archive(url, without=_UNREAD["none"])
+    if is_from_seqtrain(header) and header["parts"].get(name) != content:
+        payload = without_credentials(read_archive(url))
+        write_archive({**payload, "parts": {**payload["parts"], name: content}}, url)
+
+
 def copy_checkpoint(source: str, target: str) -> None:
     """Copy a checkpoint, without the credentials that an earlier release may have stored in it."""
     header = read_archive(source, without=_UNREAD["none"])

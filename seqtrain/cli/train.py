@@ -12,7 +12,7 @@ from seqtrain.config.sources import given_values, parse_train_settings
 from seqtrain.config.train import TrainSettings
 from seqtrain.errors import explaining_system_errors
 from seqtrain.imports import importing
-from seqtrain.metrics.log import logging_to
+from seqtrain.metrics.training_log import log_file, training_log
 
 if TYPE_CHECKING:
     from seqtrain.backends.base import Backend
@@ -43,12 +43,17 @@ def main_tpu(args: TrainSettings) -> None:
 
 
 def _plan(flags: Mapping[str, Any]) -> "JobPlan":
-    refuse_overwrites(TrainSettings.from_dict(flags))
+    asked = TrainSettings(given=frozenset(flags), **flags)
+    refuse_overwrites(asked)
     with importing("torch"):
         from seqtrain.plan.job import plan_job
 
-    with explaining_system_errors(), logging_to(sys.stdout, with_home(flags.get("log_file"))):
-        return plan_job(flags)
+    with explaining_system_errors(), training_log(asked, with_home(asked.log_file)):
+        plan = plan_job(flags)
+        with training_log(
+            asked, log_file(plan.settings)
+        ):  # Only a sound job gets a save directory.
+            return plan
 
 
 def run_worker(plan: "JobPlan", backend: "Backend") -> None:

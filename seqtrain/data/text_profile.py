@@ -81,7 +81,7 @@ def usable_lengths(
 
 def _sampled_sources(dataset: Dataset, vocabulary: Vocabulary) -> list[str]:
     """Return an evenly spaced sample as text, without language tokens and tags."""
-    added = {*vocabulary.tags, *(vocabulary.languages.symbols if vocabulary.languages else ())}
+    added = vocabulary.added_symbols
     # Words may stay tokenized. That moves no boundary, and training then does not need Moses.
     subwords = Tokenizer(subwords=vocabulary.source_tokenizer.subwords)
     sample = range(0, len(dataset), len(dataset) // _SAMPLED_SOURCES + 1)

@@ -1,6 +1,7 @@
-"""Translates and scores a validation set during training, for --eval-bleu."""
+"""Translates and scores a held-out subset during training, for --eval-bleu and the ending."""
 
 import logging
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +20,7 @@ from seqtrain.decode.scoring import Scorer
 from seqtrain.decode.search import Hypothesis
 from seqtrain.decode.text import Detokenizer, sources_of
 from seqtrain.errors import InputError
+from seqtrain.metrics.entries import FinalScores, Sample
 from seqtrain.metrics.log import muted
 from seqtrain.model.transformer import Transformer
 from seqtrain.text.tokenizer import Tokenizer
@@ -26,7 +28,8 @@ from seqtrain.text.vocabulary import DirectedVocabulary
 
 logger = logging.getLogger(__name__)
 
-_SAMPLES = 3
+_SAMPLES, _SAMPLE_LENGTH = 3, 200
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _DETOKENIZER_SETTINGS = ("source_lang", "target_lang", "moses_no_dash_splits", "moses_no_escape")
 
 
@@ -53,6 +56,7 @@ class BleuValidator:
             bleu.sacrebleu_tokenizer = "none"
         self._scorer = Scorer(bleu, vocabulary.target_lang, needed)
         self._has_scored = False
+        self._markers = vocabulary.shared.added_symbols
         # Decoding sets the thread count, which changes MKL's mode. Set it now, so that a resumed
         # run trains in the same mode as an uninterrupted one.
         torch.set_num_threads(torch.get_num_threads())
@@ -70,14 +74,8 @@ class BleuValidator:
                 f"--eval-bleu needs references, but {dataset.name} has no target side."
             )
         texts = ReferenceTexts(dataset, self._detokenizer)
-        # SPMD runs one program on all hosts, so each must translate every sentence.
-        workers = 1 if backend.name == "spmd" else backend.group.size
-        best = self._translate_share(
-            model, backend, dataset, _dynamic_batch_options(batch_options), workers
-        )
-        gathered = backend.group.gather(self._statistics(best, texts))
-        shares = [share for share in gathered[:workers] if share]
-        if not shares:
+        best = self._translate_share(model, backend, dataset, batch_options)
+        if not (shares := _gathered(backend, self._statistics(best, texts) if best else None)):
             raise InputError(f"--eval-bleu found no pair to translate in {dataset.name}.")
         scores = self._scorer.scores([share["sums"] for share in shares])
         for name, score in scores.items():
@@ -90,12 +88,48 @@ class BleuValidator:
             )
         return {name: score.value for name, score in scores.items()}
 
-    def _statistics(
-        self, best: dict[int, Hypothesis], texts: ReferenceTexts
-    ) -> dict[str, Any] | None:
-        """Return what this worker sends to the others, or None if it translated nothing."""
-        if not best:
+    def review(
+        self, model: Transformer, backend: Backend, dataset: Dataset, batch_options: BatchOptions
+    ) -> FinalScores | None:
+        """Like `score`, but also score the copied source, and take samples from this worker."""
+        texts = ReferenceTexts(dataset, self._detokenizer)
+        best = self._translate_share(model, backend, dataset, batch_options)
+        rows = [
+            Sample(self._source_text(dataset, n), self._detokenizer.text(best[n].tokens), texts[n])
+            for n in sorted(best)
+        ]
+        share = None
+        if rows:
+            sources, translations, references = zip(*rows, strict=True)
+            share = [
+                len(rows),
+                *(self._scorer.sums(t, [references]) for t in (translations, sources)),
+            ]
+        if not (shares := _gathered(backend, share)):
             return None
+        counts, own_sums, copy_sums = zip(*shares, strict=True)
+        scores, copy_scores = self._scorer.scores(own_sums), self._scorer.scores(copy_sums)
+        return FinalScores(
+            subset=(dataset.drawn_from or dataset).name,
+            source_lang=self._vocabulary.source_lang,
+            target_lang=self._vocabulary.target_lang,
+            pairs=sum(counts),
+            beam=self._search.beam,
+            scores={name: score.value for name, score in scores.items()},
+            signatures={name: score.signature for name, score in scores.items()},
+            copy_scores={name: score.value for name, score in copy_scores.items()},
+            samples=_samples(rows),
+        )
+
+    def _source_text(self, dataset: Dataset, number: int) -> str:
+        vocabulary = self._vocabulary
+        tokens = vocabulary.source.decode(dataset.source[number])
+        plain = [token for token in tokens if token not in self._markers]
+        remove_bpe = self._detokenizer.remove_bpe
+        return Detokenizer(vocabulary.source, vocabulary.source_tokenizer, remove_bpe).join(plain)
+
+    def _statistics(self, best: dict[int, Hypothesis], texts: ReferenceTexts) -> dict[str, Any]:
+        """Return what this worker sends to the others."""
         numbers = sorted(best)
         hypotheses = [self._detokenizer.text(best[number].tokens) for number in numbers]
         references = [texts[number] for number in numbers]
@@ -117,10 +151,10 @@ class BleuValidator:
         backend: Backend,
         dataset: Dataset,
         batch_options: BatchOptions,
-        workers: int,
     ) -> dict[int, Hypothesis]:
         """Return the best translation of each sentence in this worker's batches, by its number."""
-        search = self._search
+        search, workers = self._search, _translating_workers(backend)
+        batch_options = _dynamic_batch_options(batch_options)
         if self._fits_limit:
             whole = dataset.drawn_from or dataset  # On XLA, all directions then share their shapes.
             lengths = usable_lengths(whole, self._vocabulary.shared, model.options)
@@ -149,6 +183,28 @@ class BleuValidator:
             sources_of(dataset, batches.pair_indices(i)) for i in batch_numbers
         )
         return {source.number: hypotheses[0] for source, hypotheses in decoded}
+
+
+def _translating_workers(backend: Backend) -> int:
+    """SPMD runs one program on all hosts, so each must translate every sentence."""
+    return 1 if backend.name == "spmd" else backend.group.size
+
+
+def _gathered(backend: Backend, share: Any) -> list[Any]:
+    """Return the shares of the workers that translated something."""
+    return list(filter(None, backend.group.gather(share)[: _translating_workers(backend)]))
+
+
+def _samples(rows: Sequence[Sample]) -> list[Sample]:
+    """Choose short to middling sources, whatever their translations, and make them printable."""
+    ordered = sorted(rows, key=lambda row: len(row.source))
+    places = sorted({len(rows) * (n + 1) // (2 * _SAMPLES) for n in range(_SAMPLES)})
+    return [Sample(*map(_printable, ordered[place])) for place in places if rows]
+
+
+def _printable(text: str) -> str:
+    shortened = text if len(text) <= _SAMPLE_LENGTH else f"{text[:_SAMPLE_LENGTH]}..."
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], shortened)
 
 
 def _dynamic_batch_options(options: BatchOptions) -> BatchOptions:

@@ -17,6 +17,7 @@ from seqtrain.metrics.entries import (
     ValidEntry,
     loss_metrics,
 )
+from seqtrain.metrics.log import is_brief
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,8 @@ class Console(Reporter):
 
     def __init__(self, options: BasicLogOptions, *, suppress_loss: bool = False) -> None:
         self._format = options.log_format or "tqdm"
-        if self._format == "tqdm" and (options.no_progress_bar or not sys.stderr.isatty()):
+        has_no_bar = options.no_progress_bar or not sys.stderr.isatty() or is_brief()
+        if self._format == "tqdm" and has_no_bar:
             self._format = "simple"
         # The bar is erased at the epoch's end, so a file or a pipe still gets the lines.
         self._bar_replaces_lines = sys.stdout.isatty() and not options.log_file

@@ -3,7 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from seqtrain.config.conditions import flag_of
 from seqtrain.config.metrics import VALIDATION_METRICS
@@ -43,6 +43,8 @@ class RunEntry:
     data_fingerprint: str
     num_updates: int
     """The number of updates made before this start."""
+    planned_updates: int | None = None
+    """The update at which the run ends at the latest, if that is known."""
     precision: str
     portable_randomness: bool
     """False when attention dropout is left to a fused GPU kernel."""
@@ -171,6 +173,32 @@ class Verdict:
         return flag_of(option) + space + metric
 
 
+class Sample(NamedTuple):
+    source: str
+    translation: str
+    reference: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class FinalScores:
+    """How well the run's result translates one subset in one direction."""
+
+    subset: str
+    source_lang: str
+    target_lang: str
+    pairs: int
+    beam: int
+    scores: dict[str, float]
+    signatures: dict[str, str]
+    copy_scores: dict[str, float]
+    """The scores of the unchanged source, which any useful model beats."""
+    samples: list[Sample]
+
+    def as_stored(self) -> dict[str, Any]:
+        """Leave out the samples, because a checkpoint or a report may be shared."""
+        return {name: value for name, value in vars(self).items() if name != "samples"}
+
+
 @dataclass(frozen=True)
 class ResultEntry:
     """The end of a run."""
@@ -180,6 +208,7 @@ class ResultEntry:
     num_updates: int
     verdicts: list[Verdict] = field(default_factory=list)
     error: str | None = None
+    scores: list[FinalScores] = field(default_factory=list)
 
 
 Entry = (

@@ -24,6 +24,7 @@ from seqtrain.metrics.entries import (
     ValidEntry,
     Verdict,
 )
+from seqtrain.metrics.log import HEADLINE
 from seqtrain.metrics.metrics_file import strict
 from seqtrain.metrics.points import QUANTITIES, Point, merged
 from seqtrain.metrics.tolerances import gaps_between, tolerances_for
@@ -164,7 +165,7 @@ def _verdict(gate: str, rule: _Rule, target: float, value: float | None) -> Verd
 def _log_verdicts(verdicts: Sequence[Verdict]) -> None:
     for verdict in verdicts:
         outcome = "passed" if verdict.passed else "FAILED"
-        logger.info("gate %s %s: %s", verdict.flag, outcome, verdict.explanation)
+        logger.info("gate %s %s: %s", verdict.flag, outcome, verdict.explanation, extra=HEADLINE)
 
 
 @dataclass

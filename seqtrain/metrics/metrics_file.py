@@ -57,6 +57,7 @@ def line_of(entry: Entry) -> Line | None:
     elif isinstance(entry, ResultEntry):
         kind, fields = "result", dataclasses.asdict(entry)
         fields["gates"] = fields.pop("verdicts")
+        fields["scores"] = [scores.as_stored() for scores in entry.scores] or None
     else:
         return None
     present = {key: value for key, value in fields.items() if value is not None}

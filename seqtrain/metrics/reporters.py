@@ -6,6 +6,7 @@ from seqtrain.config.metrics import BasicLogOptions, LogOptions
 from seqtrain.metrics.ci_report import TrainReporter
 from seqtrain.metrics.console import Console
 from seqtrain.metrics.entries import Entry, Reporter
+from seqtrain.metrics.log import is_brief
 from seqtrain.metrics.metrics_file import (
     MetricsFileWriter,
     last_start,
@@ -13,6 +14,7 @@ from seqtrain.metrics.metrics_file import (
     rewind,
     start_afresh,
 )
+from seqtrain.metrics.run_bar import RunBar
 from seqtrain.metrics.trackers import TensorBoard, WeightsAndBiases
 
 
@@ -78,7 +80,7 @@ def open_reporters(
 def open_verdict_reporters(options: LogOptions) -> Reporter:
     """Open only the log and the CI reports, for a job that has nothing left to train."""
     console = Console(options, suppress_loss=options.suppress_loss_report)
-    return Reporters(console, TrainReporter(options))
+    return Reporters(console, RunBar() if is_brief() else Reporter(), TrainReporter(options))
 
 
 def open_validation_reporters(options: BasicLogOptions) -> Reporter:

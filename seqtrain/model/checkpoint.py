@@ -52,7 +52,7 @@ class Checkpoint:
     """The vocabulary, or None in fairseq's checkpoints, which hold no dictionaries."""
     progress: Progress = field(default_factory=Progress)
     optimizer: OptimizerState | None = None
-    parts: dict[str, dict[str, Any]] = field(default_factory=dict)
+    parts: dict[str, Any] = field(default_factory=dict)
     """The JSON state of each other component, such as schedule, loss_scale, gates and meters."""
     ema: dict[str, Tensor] | None = None
     run_id: str = ""

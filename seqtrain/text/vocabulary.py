@@ -48,6 +48,11 @@ class Vocabulary:
     source_bos: bool = False
     """Whether each source starts with <s>, as BART's do."""
 
+    @property
+    def added_symbols(self) -> frozenset[str]:
+        """The language tokens and tags, which are no part of a sentence's text."""
+        return frozenset({*self.tags, *(self.languages.symbols if self.languages else ())})
+
     def in_direction(self, source_lang: str, target_lang: str) -> "DirectedVocabulary":
         return DirectedVocabulary(self, source_lang, target_lang)
 

@@ -1,7 +1,6 @@
 """One worker's part of a training job. It builds the Trainer, runs it, and reports the result."""
 
 import logging
-import math
 import platform
 import sys
 import uuid
@@ -23,10 +22,11 @@ from seqtrain.errors import GateError, InputError, SeqtrainError, explaining_sys
 from seqtrain.interop.fairseq.vocabulary import with_vocabulary
 from seqtrain.io import files
 from seqtrain.metrics import metrics_file
-from seqtrain.metrics.entries import Reporter, ResultEntry, RunEntry
+from seqtrain.metrics.entries import FinalScores, Reporter, ResultEntry, RunEntry
 from seqtrain.metrics.gates import require
-from seqtrain.metrics.log import logging_to, muted
+from seqtrain.metrics.log import muted
 from seqtrain.metrics.reporters import Reporters, open_reporters, open_verdict_reporters
+from seqtrain.metrics.training_log import log_file, training_log
 from seqtrain.model.checkpoint import Checkpoint, weights_digest
 from seqtrain.plan.changes import as_started_from
 from seqtrain.plan.job import JobPlan
@@ -34,9 +34,12 @@ from seqtrain.plan.vocabulary import checkpoint_vocabulary
 from seqtrain.train import resume
 from seqtrain.train.callbacks import Callback
 from seqtrain.train.diagnostics import Profiler, RuntimeMetrics
+from seqtrain.train.ending import log_ending
+from seqtrain.train.final_scores import score_result
 from seqtrain.train.initial_model import initial_model
 from seqtrain.train.memory import explaining_memory_errors
-from seqtrain.train.result import log_result, prefers_best, restore_best
+from seqtrain.train.outlook import log_outlook, planned_updates, warn_if_run_ends_in_warmup
+from seqtrain.train.result import prefers_best, restore_best
 from seqtrain.train.saved_config import save_config
 from seqtrain.train.state import TrainState
 from seqtrain.train.trainer import Trainer
@@ -50,7 +53,8 @@ _REPORTED_PACKAGES = ("torch", "torch_xla", "numpy", "sentencepiece")
 def train(plan: JobPlan, backend: Backend, callbacks: Sequence[Callback[Trainer]] = ()) -> None:
     rank = backend.group.rank
     with explaining_system_errors(), ExitStack() as stack:
-        stack.enter_context(logging_to(sys.stdout, None if rank else plan.settings.log_file))
+        file = None if rank else log_file(plan.settings)
+        stack.enter_context(training_log(plan.settings, file))
         if rank:
             stack.enter_context(muted())
         load_user_dir(plan.settings.user_dir)
@@ -71,17 +75,20 @@ def train(plan: JobPlan, backend: Backend, callbacks: Sequence[Callback[Trainer]
             _prepare_save_dir(trainer, directory)
             outputs = _open_outputs(trainer)
             trainer.reporter = Reporters(stack.enter_context(closing(outputs)), trainer.gates)
+        scores: list[FinalScores] = []
         try:
             with explaining_system_errors(), explaining_memory_errors(cfg.batch, rank):
                 trainer.reporter.report(_run_entry(trainer))
+                log_outlook(trainer, file)
                 trainer.fit()
+                scores = score_result(trainer)
             require(trainer.gates.verdicts())
         except SeqtrainError as error:
             # A full disk must not hide the original error.
             with suppress(SeqtrainError, OSError):
-                _report_result(trainer, error)
+                _report_result(trainer, scores, error)
             raise
-        _report_result(trainer, None)
+        _report_result(trainer, scores, None)
 
 
 def build_trainer(
@@ -122,7 +129,7 @@ def build_trainer(
     # fairseq may save a checkpoint whose position is at the end of its epoch.
     if state.position >= trainer.loader.batches_in(state.epoch):
         state.start_next_epoch()
-    _warn_if_run_ends_in_warmup(trainer)
+    warn_if_run_ends_in_warmup(trainer)
     return trainer
 
 
@@ -157,25 +164,6 @@ def _prepare_save_dir(trainer: Trainer, directory: SaveDirectory) -> None:
     elif any(map(is_checkpoint, files.list_names(settings.save_dir))):
         problem = "another job saved checkpoints here while this one was starting."
         raise InputError(problem, "Run the command again.", settings.save_dir)
-
-
-def _warn_if_run_ends_in_warmup(trainer: Trainer) -> None:
-    optim, state = trainer.cfg.optim, trainer.state
-    ends = [optim.max_update] if optim.max_update else []
-    if optim.max_epoch:
-        batches, updates = trainer.loader.batches_in(state.epoch), state.num_updates
-        # Assume that later epochs have as many batches as this one. Each has at least one update,
-        # so the warm-up's length bounds the number of epochs to count.
-        for epoch in range(state.epoch, optim.max_epoch + 1)[: optim.warmup + 1]:
-            left = batches - (state.position if epoch == state.epoch else 0)
-            updates += math.ceil(left / (state.world_size * optim.batches_per_update(epoch)))
-        ends.append(updates)
-    if ends and state.num_updates < min(ends) <= optim.warmup:
-        logger.warning(
-            f"this run ends after {min(ends):,} updates, within its warm-up of {optim.warmup:,}, "
-            "so it never trains at the full learning rate. Shorten the warm-up, train for "
-            "longer, or use a smaller effective batch size"
-        )
 
 
 def _built_in_callbacks(cfg: TrainConfig, rank: int) -> list[Callback[Trainer]]:
@@ -245,6 +233,7 @@ def _run_entry(trainer: Trainer) -> RunEntry:
         world_size=trainer.backend.world_size,
         data_fingerprint=trainer.state.data_fingerprint,
         num_updates=trainer.state.num_updates,
+        planned_updates=planned_updates(trainer),
         precision=trainer.precision.name,
         portable_randomness=trainer.has_portable_randomness,
         fast_forms=trainer.backend.ops.fused_kernels.outcomes or None,
@@ -252,16 +241,19 @@ def _run_entry(trainer: Trainer) -> RunEntry:
     )
 
 
-def _report_result(trainer: Trainer, error: SeqtrainError | None) -> None:
+def _report_result(
+    trainer: Trainer, scores: list[FinalScores], error: SeqtrainError | None
+) -> None:
     was_judged = error is None or isinstance(error, GateError)
     entry = ResultEntry(
         status=0 if error is None else error.exit_status,
         num_updates=trainer.state.num_updates,
         verdicts=trainer.gates.verdicts() if was_judged else [],
         error=None if error is None else str(error),
+        scores=scores,
     )
     trainer.reporter.report(entry)
     trainer.reporter.flush()
     if was_judged and trainer.directory is not None:
         trainer.directory.wait()
-        log_result(trainer)
+        log_ending(trainer, scores)

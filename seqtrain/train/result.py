@@ -2,11 +2,9 @@
 
 import logging
 
-from seqtrain.checkpoint.files import checkpoint_in
 from seqtrain.checkpoint.names import BEST
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.config.effects import Effect
-from seqtrain.config.metrics import title_of
 from seqtrain.config.recipes import FINETUNE
 from seqtrain.config.train import TrainSettings
 from seqtrain.io import files
@@ -43,10 +41,9 @@ def restore_best(trainer: Trainer, checkpoint: Checkpoint) -> None:
         or differences.settings.affecting(Effect.RANKING | Effect.VALIDATION)
     )
     if is_comparable:
-        state.best, state.first_score = (
-            stored.best,
-            checkpoint.parts.get("validation", {}).get("first"),
-        )
+        history = checkpoint.parts.get("validation", {})
+        state.best, state.first_score = stored.best, history.get("first")
+        state.latest_gain = history.get("gain")
     state.has_best_file = start.resumes and files.exists(url)
     if not start.reset_meters and (is_comparable or state.has_best_file):
         state.validations_without_gain = stored.validations_without_gain
@@ -61,18 +58,3 @@ def restore_best(trainer: Trainer, checkpoint: Checkpoint) -> None:
         logger.info(
             f"{url} was measured again: its {settings.best_checkpoint_metric} is {state.best}"
         )
-
-
-def log_result(trainer: Trainer) -> None:
-    """Name the result in the log's last line."""
-    settings, state = trainer.plan.settings, trainer.state
-    if settings.no_save or not (trainer.plan.start.resumes or trainer.has_saved):
-        return
-    url = checkpoint_in(settings.save_dir)
-    metric = title_of(settings.best_checkpoint_metric)
-    score = (
-        f", with a validation {metric} of {state.best:g}"
-        if state.best_is_result and state.best is not None
-        else ""
-    )
-    logger.info(f"the run's result is {url}{score}; --path {settings.save_dir} stands for it")

@@ -10,6 +10,7 @@ from seqtrain.config.effects import Effect
 from seqtrain.config.optim import ScheduleOptions, StopOptions
 from seqtrain.errors import InputError
 from seqtrain.io import files
+from seqtrain.metrics.log import HEADLINE
 from seqtrain.model.checkpoint import Checkpoint, Progress, weights_digest
 from seqtrain.optim.precision import DynamicLossScaler
 from seqtrain.optim.schedules import Scheduler
@@ -89,7 +90,9 @@ def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
 def _log_changes(trainer: Trainer, stored: Progress) -> None:
     differences, workers = trainer.plan.differences, trainer.backend.world_size
     if differences.settings:
-        logger.info("settings changed since the checkpoint: %s", differences.settings)
+        logger.info(
+            "settings changed since the checkpoint: %s", differences.settings, extra=HEADLINE
+        )
     if stored.world_size != workers or "update_freq" in differences.settings:
         batches = workers * trainer.cfg.optim.batches_per_update(trainer.state.epoch)
         logger.info(

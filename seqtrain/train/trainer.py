@@ -21,6 +21,7 @@ from seqtrain.data.tasks import Task
 from seqtrain.errors import Interrupted
 from seqtrain.metrics.entries import Reporter, SaveEntry, StepEntry
 from seqtrain.metrics.gates import Gates
+from seqtrain.metrics.log import HEADLINE
 from seqtrain.model.checkpoint import Checkpoint, OptimizerState, Progress
 from seqtrain.model.state import checkpoint_state
 from seqtrain.model.transformer import Transformer
@@ -61,6 +62,7 @@ class Trainer:
         """`model` is fp32, on the CPU. Only rank 0 has the `directory`."""
         self.plan, self.backend, self.model, self.state = plan, backend, model, state
         self.cfg = cfg = plan.config
+        self.task = task
         self.directory, self.callbacks = directory, Callbacks(callbacks)
         self.precision = Precision.chosen(cfg.optim, backend.fastest_precision())
         self.criterion = build_criterion(cfg.criterion)
@@ -70,7 +72,7 @@ class Trainer:
             model.cast_frozen(self.precision.dtype)
 
         # These are the fp32 masters and gradients, and the metric sums that are reduced with them.
-        with self._may_wait():
+        with self.may_wait():
             self.params = backend.prepare(model, self.precision, len(self.layout))
         self.clipper = Clipper(cfg.optim, self.params)
         self.optimizer = OPTIMIZERS[cfg.optim.optimizer](cfg.optim, self.params)
@@ -166,7 +168,7 @@ class Trainer:
             self._validate_initial_model()
         with self.params.training(), closing(self._batches()) as all_batches:
             for index, batches in enumerate(all_batches):
-                with self._may_wait(compiles=index == 0):
+                with self.may_wait(compiles=index == 0):
                     metrics = self.train_step(batches)
                 due = self._count_step(batches, metrics)
                 self.callbacks.on_step_end(self, due)
@@ -197,7 +199,7 @@ class Trainer:
 
     def flush_metrics(self) -> None:
         """Read the steps so far from the device, and count and report those that were updates."""
-        with self._may_wait():
+        with self.may_wait():
             steps = self.buffer.flush()
         for step in steps:
             self.divergence.check(step, self.state.num_updates + 1)
@@ -211,7 +213,7 @@ class Trainer:
 
     def validate(self, epoch: int, *, ends_epoch: bool) -> Score:
         with (
-            self._may_wait(compiles=True),
+            self.may_wait(compiles=True),
             self.params.whole_model() as model,
             self.precision.autocast(self.backend.device),
         ):
@@ -226,7 +228,7 @@ class Trainer:
         model = model.for_inference(self.backend.device, self.precision.dtype).bind(
             self.backend.ops
         )
-        with self._may_wait(compiles=True), self.precision.autocast(self.backend.device):
+        with self.may_wait(compiles=True), self.precision.autocast(self.backend.device):
             entry = self.validator.measure_best(model, progress)
         (score,) = entry.best.values()
         self.state.best = score if math.isfinite(score) else None
@@ -242,7 +244,7 @@ class Trainer:
         self.reporter.flush()
         if self.directory is not None:
             self.directory.wait()  # This keeps only one copy of the weights in memory.
-        with self._may_wait():
+        with self.may_wait():
             checkpoint = self._snapshot()
         if self.directory is not None:
             self.divergence.check_weights(checkpoint.model, self.state.num_updates)
@@ -272,6 +274,7 @@ class Trainer:
             "validation": {
                 "fingerprint": self.plan.data.validation_fingerprint,
                 "first": state.first_score,
+                "gain": state.latest_gain,
             },
         }
         if isinstance(self.scaler, DynamicLossScaler):
@@ -292,7 +295,8 @@ class Trainer:
 
     def _has_nothing_to_do(self) -> bool:
         if reason := self.triggers.reason_finished_before():
-            logger.info("nothing was trained, as this job had finished already: %s", reason)
+            message = f"nothing was trained, as this job had finished already: {reason}"
+            logger.info("%s", message, extra=HEADLINE)
             return True
         if reason := self.triggers.reason_to_pause():
             if self.state.num_updates == 0:  # `check` gets the initial weights this way.
@@ -314,7 +318,7 @@ class Trainer:
         """Yield each update's batches, from the state's position on, epoch after epoch."""
         while True:
             shapes = self.loader.new_shapes(self.state.epoch)
-            with self._may_wait(compiles=True):
+            with self.may_wait(compiles=True):
                 self._warm_up(shapes)
             self.buffer.restart_clock()
             yield from self.loader.rest_of_epoch(self.state.epoch, self.state.position)
@@ -331,7 +335,7 @@ class Trainer:
         self.params.zero_grad()
         self.backend.mark_step()
 
-    def _may_wait(self, *, compiles: bool = False) -> AbstractContextManager[None]:
+    def may_wait(self, *, compiles: bool = False) -> AbstractContextManager[None]:
         """Apply --collective-timeout, except while XLA compiles, which looks like a hang."""
         return nullcontext() if compiles and self.backend.traces else self.backend.group.may_wait()
 
@@ -380,7 +384,7 @@ class Trainer:
             return
         metric = f"validation {title_of(saving.best_checkpoint_metric)}"
         if best != first:
-            logger.info(f"the {metric} went from {first:g} to {best:g} at best")
+            logger.info(f"the {metric} went from {first:g} to {best:g} at best", extra=HEADLINE)
         else:
             logger.warning(
                 f"training did not improve the {metric}, {first:g}. The best model is the one "

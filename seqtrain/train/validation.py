@@ -240,6 +240,7 @@ class Validator:
             criterion=criterion,
         )
         self._subsets = _by_subset(datasets, build)
+        self.pairs = sum(map(len, datasets))
 
     def run(self, model: Transformer, epoch: int, state: TrainState, reporter: Reporter) -> Score:
         """Measure and report every subset, and record the first one's score in `state`."""
