@@ -62,6 +62,9 @@ def _checkpoint_2_to_3(payload: Content) -> Content:
     if settings.get("precision") == "auto" and any(map(settings.get, switches)):
         settings["precision"] = "fp32"  # This is the default. A switch replaces a recipe's value.
 
+    if settings.get("trainpref"):
+        settings["old_text_rules"] = True
+
     def stored(names: Sequence[str]) -> Content:
         return {name: settings[name] for name in names if name in settings}
 
@@ -104,8 +107,10 @@ def _with_result(payload: Content) -> Content:
 
 
 def _config_1_to_2(values: Content) -> Content:
-    """A file that names no normalisation was written before there was a choice."""
+    """Add what the file implied: the old rules for text, and SentencePiece's own normalisation."""
     values = {key: value for key, value in values.items() if key != "compilation_cache"}
+    if "trainpref" in values:
+        values["old_text_rules"] = True
     if "spm_vocab_size" in values and "spm_normalization" not in values:
         return {**_SPM_OPTIONS_OF_VERSION_1, **values}
     return values

@@ -11,6 +11,7 @@ from seqtrain.config.declarations import no_op, option
 from seqtrain.config.effects import Effect
 from seqtrain.config.fairseq import PreprocessNoOpOptions
 from seqtrain.config.finetune import VocabularyOptions
+from seqtrain.config.model import PositionLimits
 from seqtrain.config.multilingual import LanguagePairOptions
 from seqtrain.config.options import Options
 from seqtrain.errors import InputError
@@ -19,6 +20,10 @@ CorpusFormat = Literal[
     "paired", "tsv", "csv", "jsonl", "parquet", "xlsx", "tmx", "xliff", "sgml", "wmt"
 ]
 Problem = Literal["blank", "duplicate", "copied", "ratio", "shifted", "overlap", "malformed"]
+HELD_OUT = "held-out"
+"""The overlap with pairs that seqtrain itself holds out. Flags treat it as `overlap`."""
+ROOM_FOR_MARKERS = 4
+"""The positions that a held-out sentence leaves for its end marker and its tags."""
 UNSET_VARIABLE = "Check for a shell variable that is not set."
 
 _FOR_ONE_PAIR = (
@@ -52,7 +57,7 @@ class CorpusOptions(EncodingOptions):
         " by path or URL. Several are joined",
         path="P",
         affects=Effect.NONE,
-        replaces=["data"],
+        replaces=["data", "old_text_rules"],
     )
     validpref: list[str] = option(
         [],
@@ -65,14 +70,14 @@ class CorpusOptions(EncodingOptions):
     )
     valid_size: int = option(
         0,
-        "hold out this many training pairs for validation",
+        "hold out this many pairs of the first corpus for validation",
         at_least=0,
         needs="trainpref",
         excludes="validpref",
     )
     test_size: int = option(
         0,
-        "hold out this many training pairs for testing",
+        "hold out this many pairs of the first corpus for testing",
         at_least=0,
         needs="trainpref",
         excludes="testpref",
@@ -94,6 +99,15 @@ class CorpusOptions(EncodingOptions):
         None,
         "whether quotes around a TSV field are quoting, as spreadsheets write, or part of the text",
         bare=True,
+    )
+    no_language_check: bool = option(
+        False, "take the sides as they are given, even if their text looks swapped"
+    )
+    old_text_rules: bool = option(
+        False,
+        "read, hold out and filter the text as runs up to format version 2 did",
+        needs="trainpref",
+        internal=True,
     )
     workers: int = option(
         1, "processes that tokenize a large corpus", at_least=1, affects=Effect.NONE
@@ -217,7 +231,22 @@ class FilterOptions(Options):
     )
 
     def removes(self, problem: str) -> bool:
-        return problem in self.remove or "all" in self.remove
+        return self.filter_of(problem) in self.remove or "all" in self.remove
+
+    @staticmethod
+    def filter_of(problem: str) -> str:
+        return "overlap" if problem == HELD_OUT else problem
+
+
+@dataclass(kw_only=True)
+class KeepOptions(Options):
+    """Pairs that train leaves out by default."""
+
+    affects = Effect.PREPARATION
+
+    keep: list[Literal["blank", "shifted", "overlap", "all"]] = option(
+        [], "keep the pairs with these problems, unless --remove names them", needs="trainpref"
+    )
 
 
 @dataclass(kw_only=True)
@@ -275,6 +304,18 @@ class PreprocessSettings(
         return bool(self.lang_pairs) or super().joins_dictionaries
 
     @property
+    def length_limits(self) -> list[int]:
+        """The most tokens of a held-out source and target."""
+        return [PositionLimits().max_source_positions - ROOM_FOR_MARKERS] * 2
+
+    def removes_by_default(self, problem: str) -> bool:
+        """`preprocess` writes fairseq's bytes, but fairseq holds nothing out."""
+        return problem == HELD_OUT
+
+    def flag_that_keeps(self, problem: str) -> str | None:
+        return None
+
+    @property
     def languages(self) -> list[str | None]:
         """The languages whose files are written."""
         return [self.source_lang] if self.only_source else [self.source_lang, self.target_lang]
@@ -302,3 +343,23 @@ class PreprocessSettings(
             raise InputError("--columns names one column twice.", "Name source, then target.")
         if self.adapts_vocabulary and not self.trainpref:
             raise InputError("a vocabulary grows or is trimmed for --trainpref, which is missing.")
+
+
+@dataclass(kw_only=True)
+class TrainingTextSettings(PreprocessSettings, KeepOptions):
+    """How `train` prepares text. It leaves out what would corrupt the model or its score."""
+
+    job_limits: list[int] | None = None
+    """The job's own length limits, if it holds out pairs."""
+
+    @property
+    def length_limits(self) -> list[int]:
+        return self.job_limits or super().length_limits
+
+    def removes_by_default(self, problem: str) -> bool:
+        name = self.filter_of(problem)
+        is_kept = self.old_text_rules or name in self.keep or "all" in self.keep
+        return name in ("blank", "shifted", "overlap") and not is_kept
+
+    def flag_that_keeps(self, problem: str) -> str | None:
+        return f"--keep {self.filter_of(problem)}"

@@ -15,7 +15,7 @@ from seqtrain.config.model import ARCHITECTURES, LayerSelection, ModelOptions, a
 from seqtrain.config.options import override, with_home
 from seqtrain.config.parser import parse_given
 from seqtrain.config.plugins import load_user_dir
-from seqtrain.config.preprocess import CacheOptions, PreparationOptions
+from seqtrain.config.preprocess import CacheOptions, KeepOptions, PreparationOptions
 from seqtrain.config.recipes import FITTED_OPTIONS, RECIPE_OPTIONS, adapt_to_flags
 from seqtrain.config.train import ProbeOptions, TrainSettings
 from seqtrain.errors import InputError
@@ -99,7 +99,7 @@ def parse_train_settings(argv: Sequence[str]) -> TrainSettings:
     if flags.get("data"):
         # With a data directory, the tokenizer options describe that directory's text.
         kept = frozenset() if "trainpref" in in_file else names_in(TokenizerOptions)
-        for name in names_in(PreparationOptions, CacheOptions) - kept:
+        for name in names_in(PreparationOptions, KeepOptions, CacheOptions) - kept:
             in_file.pop(name, None)
     given = override(TrainSettings, in_file, flags)
     try:

@@ -38,7 +38,7 @@ from seqtrain.config.model import ModelOptions, ParameterOptions, UserDirOptions
 from seqtrain.config.multilingual import MULTILINGUAL_TASK, MixingOptions
 from seqtrain.config.optim import CROSS_ENTROPIES, CriterionOptions, OptimOptions
 from seqtrain.config.options import Options
-from seqtrain.config.preprocess import CacheOptions, PreparationOptions
+from seqtrain.config.preprocess import CacheOptions, KeepOptions, PreparationOptions
 from seqtrain.config.recipes import RecipeName
 from seqtrain.config.search import EvalBleuOptions
 from seqtrain.errors import InputError
@@ -138,7 +138,12 @@ class ValidationOptions(ValidSubsetOptions, ValidBatchOptions, EvalBleuOptions):
 
 @dataclass(kw_only=True)
 class TrainDataOptions(
-    DataOptions, MixingOptions, PreparationOptions, CacheOptions, SubwordSamplingOptions
+    DataOptions,
+    MixingOptions,
+    PreparationOptions,
+    KeepOptions,
+    CacheOptions,
+    SubwordSamplingOptions,
 ):
     """The data: a directory, or text and how to prepare it."""
 
@@ -154,7 +159,9 @@ class TrainDataOptions(
                 "--validpref valid -s en -t de",
             )
         # With a data directory, a tokenizer's flags tell the checkpoint how its text was split.
-        text_only = names_in(PreparationOptions, CacheOptions) - names_in(TokenizerOptions)
+        text_only = names_in(PreparationOptions, KeepOptions, CacheOptions) - names_in(
+            TokenizerOptions
+        )
         if self.data and (given := self.given & text_only):
             raise InputError(
                 f"{flag_of(min(given))} applies to the text of --trainpref, but the data "

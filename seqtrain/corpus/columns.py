@@ -9,13 +9,16 @@ from dataclasses import dataclass, field
 
 from seqtrain.corpus import column_clues as clues
 from seqtrain.corpus.formats.wmt import TestSet, Version
-from seqtrain.corpus.rows import ReadContext, Row, Side, quote_names
+from seqtrain.corpus.rows import ReadContext, Role, Row, Side, quote_names
 from seqtrain.errors import InputError
 from seqtrain.text import language_names
+from seqtrain.text.identify import direction_in_text
 from seqtrain.text.language_names import is_language, is_named
 
 _XLIFF_TAGS = ("source", "target")
 _VERSION_KINDS = {"source": ["src", "ref"], "target": ["ref", "src"], "system": ["hyp"]}
+_OTHER_ROLE: dict[Role, Role] = {"source": "target", "target": "source", "system": "system"}
+_LANGUAGE_SAMPLE = 200
 
 
 @dataclass
@@ -23,9 +26,11 @@ class ColumnChooser:
     context: ReadContext
     path: str
     _non_text: dict[str, str] = field(default_factory=dict)
+    _sample: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def inspect(self, sample: Mapping[str, Sequence[str]]) -> None:
         """Find the columns that hold no sentences, from the first cells of each."""
+        self._sample = sample
         if self.context.expects_sentences:
             self._non_text = clues.non_text_columns(sample)
 
@@ -41,16 +46,19 @@ class ColumnChooser:
             # A language code that the rows below repeat is data, not a name.
             below = [row for _, row in rows[1:] if row != first]
             names = [s for i, s in enumerate(first) if all(row[i : i + 1] != [s] for row in below)]
+            names = self._understood(names)
             by_language = (clues.candidates(names, s._replace(column=None)) for s in context.sides)
             is_header = context.options.header or clues.looks_like_header(names) or all(by_language)
-            return 0 if is_header else None
-        if (index := clues.find_named_header(rows, context)) is not None:
+            return 0 if is_header or self._has_plain_header(rows) else None
+        top = [(line, self._understood(row)) for line, row in rows[: clues.MAX_HEADER_ROW]]
+        if (index := clues.find_named_header(top, context)) is not None:
             return index
         if context.options.header:
             return 0
-        if clues.looks_like_header(first) or any(clues.candidates(first, s) for s in context.sides):
+        names = top[0][1]
+        if clues.looks_like_header(names) or any(clues.candidates(names, s) for s in context.sides):
             raise self._unclear_header(rows[0])
-        return None
+        return 0 if self._has_plain_header(rows) else None
 
     def choose_in_table(self, first: Row, is_header: bool, body: list[list[str]]) -> list[int]:
         """Choose by the numbers in --columns, or by the header, or take the only two columns."""
@@ -58,12 +66,12 @@ class ColumnChooser:
         names = fields if is_header else [f"column {i + 1}" for i in range(len(fields))]
         if not (chosen := self._numbered(len(names))):
             self.inspect({s: [r[i] for r in body if i < len(r)] for i, s in enumerate(names)})
-        if not chosen and is_header and clues.names_every_side(names, context):
+        if not chosen and is_header and clues.names_every_side(self._understood(names), context):
             chosen = self._by_name(names, line)
             if not chosen and not context.options.header:
                 raise self._unclear_header(first)
         chosen = chosen or self._by_position(first, names, body)
-        self._check_direction(chosen, names)
+        self._count_unnamed(chosen, names)
         places = [f"column {i + 1}" + (f" ({names[i]!r})" if is_header else "") for i in chosen]
         context.log_choice(self.path, places)
         return chosen
@@ -72,7 +80,7 @@ class ColumnChooser:
         """Choose among the keys of a record. The result is empty if they do not name each side."""
         if not (chosen := self._by_name(keys, line) or self._numbered(len(keys))):
             return []
-        self._check_direction(chosen, keys)
+        self._count_unnamed(chosen, keys)
         self.context.log_choice(self.path, [repr(keys[index]) for index in chosen])
         return [keys[index] for index in chosen]
 
@@ -80,9 +88,9 @@ class ColumnChooser:
         """Choose among the items of a list. The result is empty if its length does not fit."""
         chosen = self._numbered(count)
         if count == 2 and not self._numbered():
-            chosen = self._in_usual_order()
+            chosen = self._in_usual_order(self._is_backwards([]))
         if chosen:
-            self._check_direction(chosen, [""] * count)
+            self._count_unnamed(chosen, [""] * count)
             self.context.log_choice(self.path, [f"item {index + 1}" for index in chosen])
         return chosen
 
@@ -145,8 +153,53 @@ class ColumnChooser:
             self.context.warn(self.path, warning)
         return sorted(complete or found, key=lambda version: version.name)
 
-    def _in_usual_order(self) -> list[int]:
-        return [int(side.role != "source") for side in self.context.sides]
+    def _in_usual_order(self, backwards: bool = False) -> list[int]:
+        return [int((side.role != "source") != backwards) for side in self.context.sides]
+
+    def _is_backwards(self, pairs: Sequence[Sequence[str]]) -> bool:
+        """Whether two columns that name no language hold the target first.
+
+        Their text decides if it is clear, and otherwise the name of the file.
+        """
+        options = self.context.options
+        languages = self.context.source_lang, self.context.target_lang
+        if options.columns or options.old_text_rules:
+            return False
+        sample = [] if options.no_language_check else pairs[:: 1 + len(pairs) // _LANGUAGE_SAMPLE]
+        direction = direction_in_text(sample, *languages)
+        return (direction or language_names.direction_in_path(self.path, *languages)) == "reverse"
+
+    def _understood(self, names: Sequence[str]) -> list[str]:
+        """Reduce labels such as `English words` to their language, unless the names are clear."""
+        context = self.context
+        has_names = context.options.columns and not self._numbered()
+        if has_names or context.options.old_text_rules or clues.names_every_side(names, context):
+            return list(names)
+        return [language_names.language_in_label(name) or name for name in names]
+
+    def _has_plain_header(self, rows: list[Row]) -> bool:
+        """Whether the first row is like `Sentence 1, Sentence 2`, or has pandas's numbers."""
+        names = [name for name in rows[0][1] if name.strip()]
+        if self.context.options.old_text_rules or not self.context.expects_sentences:
+            return False
+        if names == [str(number) for number in range(len(names))]:
+            return len(rows) > 1 and not any(f.isdecimal() for _, r in rows[1:] for f in r[-2:])
+        return len(set(names)) > 1 and all(map(language_names.is_plain_label, names))
+
+    def _sides_for(self, names: Sequence[str]) -> list[Side]:
+        """Return the sides, in each other's roles if columns such as `source` are backwards."""
+        context = self.context
+        languages = context.source_lang, context.target_lang
+        if any(is_named(name, language) for name in names for language in languages):
+            return context.sides
+        roles = Side("source", None, None), Side("target", None, None)
+        found = [clues.candidates(names, side) for side in roles]
+        if not all(found):
+            return context.sides
+        columns = (self._sample.get(names[groups[0][0]], ()) for groups in found)
+        if not self._is_backwards(list(zip(*columns, strict=False))):
+            return context.sides
+        return [side._replace(role=_OTHER_ROLE[side.role]) for side in context.sides]
 
     def _numbered(self, count: int | None = None) -> list[int]:
         """Return the indices that the user gave as numbers, if all are among `count` columns."""
@@ -157,8 +210,9 @@ class ColumnChooser:
     def _by_name(self, names: Sequence[str], line: int) -> list[int]:
         """Return the column that is named for each side, or [] if a side has none or several."""
         context, chosen = self.context, []
-        for side in context.sides:
-            groups = clues.candidates(names, side, single_side=bool(context.only))
+        understood = self._understood(names)
+        for side, sought in zip(context.sides, self._sides_for(understood), strict=True):
+            groups = clues.candidates(understood, sought, single_side=bool(context.only))
             if groups and not side.column and (context.with_target or side.role == "source"):
                 best = names[groups[0][0]]
                 groups = [[i for i in group if names[i] not in self._non_text] for group in groups]
@@ -204,33 +258,27 @@ class ColumnChooser:
         pair = [0, 1] if width <= 2 else sorted(filled)
         if len(pair) != 2:
             raise self.error(f"there are {width} columns, and no header names the languages.", line)
-        crosswise = zip(reversed(pair), context.sides, strict=False)
-        if any(clues.candidates([names[index]], side) for index, side in crosswise):
-            pair.reverse()  # The header names one side, and has it in the other side's place.
-        chosen = [pair[index] for index in self._in_usual_order()]
+        understood = self._understood(names)
+        usual = list(zip(self._in_usual_order(), context.sides, strict=True))
+        if any(clues.candidates([understood[pair[1 - i]]], side) for i, side in usual):
+            backwards = True  # The header names one side, and has it in the other side's place.
+        elif any(is_named(understood[pair[i]], side.language) for i, side in usual):
+            backwards = False
+        else:
+            backwards = self._is_backwards([[r[i] for i in pair] for r in body if len(r) > pair[1]])
+        chosen = [pair[index] for index in self._in_usual_order(backwards)]
         for name in (names[index] for index in chosen if names[index] in self._non_text):
-            advice = "Check that it is the text that you mean."
-            context.warn(self.path, f"{name} holds {self._non_text[name]}. {advice}")
+            if not context.options.old_text_rules:
+                raise self.error(f"{name} holds no sentences: it has {self._non_text[name]}.", line)
         return chosen
 
-    def _check_direction(self, chosen: list[int], names: Sequence[str]) -> None:
-        """Warn if the columns name no language, and the file's name has the reverse direction."""
-        context, unnamed = self.context, len(self._not_named_for_language(chosen, names))
-        context.log.unnamed_sides = max(context.log.unnamed_sides, unnamed)
-        if unnamed < 2 or context.options.columns:
-            return
-        source, target = context.source_lang, context.target_lang
-        if language_names.direction_in_path(self.path, source, target) == "reverse":
-            context.warn(
-                self.path,
-                f"its name has {target} before {source}, but its first or source column is read "
-                f"as {source}. If that is the wrong way round, swap them, as with --columns 2 1. "
-                "Giving --columns also silences this warning.",
-            )
+    def _count_unnamed(self, chosen: list[int], names: Sequence[str]) -> None:
+        log = self.context.log
+        log.unnamed_sides = max(log.unnamed_sides, len(self._not_named_for_language(chosen, names)))
 
     def _not_named_for_language(self, chosen: list[int], names: Sequence[str]) -> list[str]:
-        sides = zip(chosen, self.context.sides, strict=True)
-        return [names[i] for i, side in sides if not is_named(names[i], side.language)]
+        sides, understood = zip(chosen, self.context.sides, strict=True), self._understood(names)
+        return [names[i] for i, side in sides if not is_named(understood[i], side.language)]
 
     def _unclear_header(self, header: Row) -> InputError:
         problem = (

@@ -167,7 +167,7 @@ def _for_terminal(record: logging.LogRecord) -> str:
     width = shutil.get_terminal_size().columns
     if len(text) <= width or text.startswith(" "):
         return text
-    label = re.match(r"\w+: +", text)
+    label = re.match(r"[\w ]{1,8}: +", text)
     indent = " " * (label.end() if label else 0)
     return textwrap.fill(
         text, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False

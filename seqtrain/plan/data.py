@@ -10,7 +10,7 @@ from seqtrain.config.declarations import names_in
 from seqtrain.config.effects import Effect
 from seqtrain.config.finetune import VocabularyOptions
 from seqtrain.config.multilingual import Direction
-from seqtrain.config.preprocess import DictionaryOptions
+from seqtrain.config.preprocess import ROOM_FOR_MARKERS, DictionaryOptions
 from seqtrain.config.recipes import AUTO
 from seqtrain.config.sources import Sources
 from seqtrain.config.train import TrainConfig, TrainSettings
@@ -82,7 +82,7 @@ def _prepare_text(
             "Name it with --validpref, hold out pairs with --valid-size 1000, "
             "or pass --disable-validation.",
         )
-    run = start.continued_run
+    run, limits = start.continued_run, _held_out_limits(settings, start)
     if run and run.vocabulary and run.settings.get("trainpref"):
         changes = settings.diff(run.settings).affecting(Effect.PREPARATION)
         if not any(change.name in _VOCABULARY_OPTIONS for change in changes):
@@ -92,6 +92,7 @@ def _prepare_text(
             return cached_directory(
                 replace(settings, given=settings.given - _VOCABULARY_OPTIONS, **defaults),
                 ModelVocabulary(run.vocabulary, with_dictionaries=True),
+                limits=limits,
                 earlier=CachedText(**stored) if stored and not changes else None,
             )
     sizes_itself = sources.recipe == AUTO and not sources.is_fitted
@@ -99,7 +100,24 @@ def _prepare_text(
         settings,
         _vocabulary_to_reuse(settings, sources.flags, start),
         choose_size=vocabulary_size if sizes_itself and sources.decides("spm_vocab_size") else None,
+        limits=limits,
     )
+
+
+def _held_out_limits(settings: TrainSettings, start: Start) -> list[int] | None:
+    """Return the most tokens of a held-out source and target.
+
+    A run keeps its first limits, as others would hold out pairs that it has trained on.
+    """
+    if not (settings.valid_size or settings.test_size):
+        return None
+    if (run := start.continued_run) and (stored := run.parts.get("text", {}).get("limits")):
+        return stored
+    limits = [settings.max_source_positions, settings.max_target_positions]
+    if settings.lang_pairs:  # A direction and its reverse share their text.
+        limits = [min(limits)] * 2
+    rows = [length for _, length in settings.buckets[-1:]]
+    return [max(1, min([limit, *rows]) - ROOM_FOR_MARKERS) for limit in limits]
 
 
 def _vocabulary_to_reuse(

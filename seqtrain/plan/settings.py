@@ -102,6 +102,8 @@ def _kept_settings(
         names += ["spm_normalization", "no_spm_byte_fallback"]
     if start.continued_run and stored.get("one_packed_shape"):
         names += ["one_packed_shape"]  # The stored position counts batches of that shape.
+    if start.continued_run and stored.get("old_text_rules"):
+        names += ["old_text_rules"]
     return {name: stored[name] for name in names}
 
 

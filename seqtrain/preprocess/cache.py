@@ -18,15 +18,20 @@ from seqtrain.config.declarations import declarations, names_in
 from seqtrain.config.effects import Effect
 from seqtrain.config.multilingual import LanguagePairOptions
 from seqtrain.config.options import Options
-from seqtrain.config.preprocess import PreparationOptions, PreprocessSettings
+from seqtrain.config.preprocess import KeepOptions, PreparationOptions, TrainingTextSettings
+from seqtrain.corpus.inputs import CorpusInput
+from seqtrain.data import layout
 from seqtrain.errors import USER_ERRORS, InputError, RunError, cause_of
 from seqtrain.io import permissions
 from seqtrain.io.cache import built_folder, cache_root, is_intact, local_file, usable_entry
+from seqtrain.metrics.log import HEADLINE, is_brief, restrict_log_files
 from seqtrain.preprocess.corpus import TextSize
 from seqtrain.preprocess.directions import find_pairs, text_paths
 from seqtrain.preprocess.prepare import build_directory
+from seqtrain.preprocess.report import headline_of
 from seqtrain.preprocess.subsets import read_context
 from seqtrain.preprocess.vocabulary import ModelVocabulary
+from seqtrain.text.language_names import direction_in_path
 from seqtrain.version import __version__
 
 logger = logging.getLogger(__name__)
@@ -41,6 +46,8 @@ class CachedText(NamedTuple):
     """The name of the directory in the cache."""
     pieces: int | None
     """The --spm-vocab-size that the directory was prepared with."""
+    limits: list[int] | None = None
+    """The most tokens that a held-out source and target could have."""
 
 
 def cached_directory(
@@ -48,21 +55,23 @@ def cached_directory(
     model: ModelVocabulary | None = None,
     *,
     choose_size: Callable[[TextSize], int] | None = None,
+    limits: list[int] | None = None,
     earlier: CachedText | None = None,
 ) -> tuple[str, CachedText]:
     """Return the data directory for the text that `settings` names, preparing it if needed.
 
-    Only the languages and PreparationOptions affect the directory. The seed does not, so runs with
-    different seeds hold out the same pairs. `choose_size` replaces --spm-vocab-size once the text
-    has been read. `earlier` is a resumed run's directory, which is reused if the text is unchanged.
+    Only the languages, the options of preparation and the `limits` on held-out pairs affect the
+    directory. The seed does not, so runs with different seeds hold out the same pairs.
+    `choose_size` replaces --spm-vocab-size once the text has been read. `earlier` is a resumed
+    run's directory, which is reused if the text is unchanged. The report is logged either way.
     """
-    names = names_in(LanguageOptions, LanguagePairOptions, PreparationOptions)
+    names = names_in(LanguageOptions, LanguagePairOptions, PreparationOptions, KeepOptions)
     chosen = {name: value for name, value in settings.to_dict().items() if name in names}
-    preparation = PreprocessSettings(given=settings.given & names, **chosen)
+    preparation = TrainingTextSettings(given=settings.given & names, job_limits=limits, **chosen)
     preparation.validate()
     root = cache_root(getattr(settings, "data_cache", None))
     digest = _text_digest(preparation)
-    if earlier is None or earlier.digest != digest:
+    if not preparation.old_text_rules and (earlier is None or earlier.digest != digest):
         _refuse_copies(preparation)
     if (
         earlier
@@ -74,32 +83,41 @@ def cached_directory(
         if choose_size is not None:
             size = _chosen_size(root, preparation, digest, choose_size)
             preparation = replace(preparation, spm_vocab_size=size)
-        text = CachedText(digest, _key(preparation, digest, model), preparation.spm_vocab_size)
+        key = _key(preparation, digest, model)
+        text = CachedText(digest, key, preparation.spm_vocab_size, limits)
         _build(
             root / text.key,
             lambda new: build_directory(replace(preparation, destdir=str(new)), model),
         )
     folder = usable_entry(root / Path(text.key).name)
-    if folder.stat().st_mode & permissions.GROUP:  # The text may have become private since.
-        permissions.restrict(folder, text_paths(find_pairs(preparation)))
+    sources = list(text_paths(find_pairs(preparation)))
+    permissions.restrict(folder, sources)  # The text may have become private since.
+    restrict_log_files(sources)
+    for line in (folder / layout.REPORT).read_text("utf-8").split("\n")[:-1]:
+        logger.info("%s", line)
+        if is_brief() and (headline := headline_of(line)):
+            logger.info("%s", headline, extra=HEADLINE)
     logger.info("the prepared data and its report are in %s", folder)
     return str(folder), text
 
 
-def _refuse_copies(preparation: PreprocessSettings) -> None:
+def _refuse_copies(preparation: TrainingTextSettings) -> None:
     for pair in find_pairs(preparation):
         for source in pair.inputs["train"]:
             source.refuse_same_sides(read_context(pair.settings))
 
 
 def _chosen_size(
-    root: Path, preparation: PreprocessSettings, digest: str, choose_size: Callable[[TextSize], int]
+    root: Path,
+    preparation: TrainingTextSettings,
+    digest: str,
+    choose_size: Callable[[TextSize], int],
 ) -> int:
     """Return the cached vocabulary size for this text. Computing it also prepares the directory."""
 
     def prepare(size_folder: Path) -> None:
         with tempfile.TemporaryDirectory(dir=size_folder) as built:
-            size = build_directory(replace(preparation, destdir=built), choose_size=choose_size)
+            _, size = build_directory(replace(preparation, destdir=built), choose_size=choose_size)
             key = _key(replace(preparation, spm_vocab_size=size), digest, None)
             _build(
                 root / key,
@@ -124,10 +142,11 @@ def _build(folder: Path, build: Callable[[Path], object]) -> Path:
         raise
 
 
-def _key(preparation: PreprocessSettings, digest: str, model: ModelVocabulary | None) -> str:
+def _key(preparation: TrainingTextSettings, digest: str, model: ModelVocabulary | None) -> str:
     """Hash everything that affects the directory. A file counts by its content, not its path."""
     key: dict[str, Any] = {"version": __version__, "text": digest}
-    for option in declarations(PreprocessSettings):
+    key["limits"] = preparation.length_limits
+    for option in declarations(TrainingTextSettings):
         if option.effect & Effect.PREPARATION and preparation.is_used(option.name):
             value = getattr(preparation, option.name)
             if option.spec.path and value:
@@ -138,7 +157,7 @@ def _key(preparation: PreprocessSettings, digest: str, model: ModelVocabulary | 
     return _hash(key)
 
 
-def _text_digest(preparation: PreprocessSettings) -> str:
+def _text_digest(preparation: TrainingTextSettings) -> str:
     digest = cache(_file_digest)  # One archive may hold many inputs.
     return _hash(
         [
@@ -149,6 +168,7 @@ def _text_digest(preparation: PreprocessSettings) -> str:
                         [
                             source.format,
                             source.is_reversed,
+                            _is_named_backwards(source, pair.settings),
                             *(digest(file.path) + file.fragment for file in source.documents),
                         ]
                         for source in inputs
@@ -159,6 +179,12 @@ def _text_digest(preparation: PreprocessSettings) -> str:
             for pair in find_pairs(preparation)
         ]
     )
+
+
+def _is_named_backwards(source: CorpusInput, languages: LanguageOptions) -> bool:
+    """The name of a file that holds both sides may decide the order of its columns."""
+    direction = languages.source_lang, languages.target_lang
+    return len(source.files) == 1 and direction_in_path(source.files[0], *direction) == "reverse"
 
 
 def _hash(content: Any) -> str:

@@ -15,11 +15,20 @@ from seqtrain.corpus.inputs import CorpusInput
 from seqtrain.corpus.rows import EXAMPLES, Occurrences, ReadContext
 from seqtrain.data.layout import Origins
 from seqtrain.errors import InputError
+from seqtrain.preprocess.spelling import letter_sums
 
 _ALPHABET_SAMPLE_BYTES = 20_000_000
 # The hashes come from Python's `hash`. They differ between processes, so use them only to test
-# equality.
-_MEASURES = np.dtype([("file", "i4"), ("line", "i8"), ("hash", "i8", 2), ("characters", "i4", 2)])
+# equality. `letters` holds the sums of spelling.py.
+_MEASURES = np.dtype(
+    [
+        ("file", "i4"),
+        ("line", "i8"),
+        ("hash", "i8", 2),
+        ("characters", "i4", 2),
+        ("letters", "u4", 2),
+    ]
+)
 
 
 class TextSize(NamedTuple):
@@ -87,7 +96,7 @@ class Corpus:
             for number, source in enumerate(inputs):
                 earlier = len(parts)
                 for lines, sides in source.blocks(context):
-                    marshal.dump(["\n".join(side).encode() for side in sides], file)
+                    marshal.dump((len(lines), ["\n".join(side).encode() for side in sides]), file)
                     parts.append(_measure(number, lines, sides))
                     advance(len(lines))
                 if len(parts) == earlier:
@@ -107,16 +116,36 @@ class Corpus:
         measures = self.measures[chosen]
         return dataclasses.replace(self, name=name or self.name, measures=measures, kept=kept)
 
+    def marks(self, indices: np.ndarray) -> np.ndarray:
+        """Return [N] bool, which is True at the indices."""
+        marked = np.zeros(len(self), bool)
+        marked[indices] = True
+        return marked
+
     def blocks(self) -> Iterator[list[list[str]]]:
         """Yield the text in blocks. A block has the sources, and then the targets if any."""
+        for sides, kept in self._stored_blocks():
+            yield [list(itertools.compress(side.decode().split("\n"), kept)) for side in sides]
+
+    def encoded_blocks(self) -> Iterator[list[list[bytes]]]:
+        for sides, kept in self._stored_blocks():
+            yield [list(itertools.compress(side.split(b"\n"), kept)) for side in sides]
+
+    def pairs(self) -> Iterator[list[str]]:
+        """Yield the sides of each pair. For a small selection, this is quicker than `blocks`."""
+        for block in self.encoded_blocks():
+            yield from ([text.decode() for text in pair] for pair in zip(*block, strict=True))
+
+    def _stored_blocks(self) -> Iterator[tuple[list[bytes], list[bool]]]:
+        """Yield each block that has a selected pair, and which of its pairs are selected."""
         with open(self.spool, "rb") as file:
             done = 0
-            while done < len(self.kept):
-                sides = [side.decode().split("\n") for side in marshal.load(file)]
-                kept = self.kept[done : done + len(sides[0])].tolist()
-                done += len(kept)
-                if any(kept):
-                    yield [list(itertools.compress(side, kept)) for side in sides]
+            while self.kept[done:].any():
+                count, sides = marshal.load(file)
+                kept = self.kept[done : done + count]
+                done += count
+                if kept.any():
+                    yield sides, kept.tolist()
 
     def place(self, index: int | np.integer, side: int = 0) -> tuple[str, int]:
         files = self.target_files if side else self.files
@@ -143,4 +172,5 @@ def _measure(file: int, lines: Sequence[int], sides: Sequence[Sequence[str]]) ->
         stripped = list(map(str.strip, texts))
         measures["hash"][:, side] = np.fromiter(map(hash, stripped), np.int64)
         measures["characters"][:, side] = np.fromiter(map(len, stripped), np.int32)
+        measures["letters"][:, side] = letter_sums(stripped)
     return measures

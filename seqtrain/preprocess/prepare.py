@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,10 +22,12 @@ from seqtrain.errors import InputError, RunError
 from seqtrain.io.outputs import add_to_directory
 from seqtrain.metrics.log import restrict_log_files
 from seqtrain.preprocess.adapting import adapt_vocabulary
+from seqtrain.preprocess.cleaning import CleanSubset, clean_subsets, holds_out_long_pairs
 from seqtrain.preprocess.corpus import Corpus, ProgressBars, TextSize
 from seqtrain.preprocess.directions import find_pairs, text_paths
+from seqtrain.preprocess.removed import RemovedPairs
 from seqtrain.preprocess.report import IndexedSide, subset_report, suggest_shapes
-from seqtrain.preprocess.subsets import PairInputs, Subset, keep_held_out_apart, read_subsets
+from seqtrain.preprocess.subsets import PairInputs, read_subsets
 from seqtrain.preprocess.subwords import learn_multilingual, learn_sentencepiece
 from seqtrain.preprocess.tokens import END, Tokens, tokenize
 from seqtrain.preprocess.vocabulary import (
@@ -43,10 +45,19 @@ logger = logging.getLogger(__name__)
 
 _REMEDY = "Choose another --destdir, or delete what is there."
 
+_Splitter = Callable[[Corpus, Sequence[Tokenizer]], list[Tokens]]
+
+
+class Built(NamedTuple):
+    report: list[str]
+    pieces: int | None
+    """The --spm-vocab-size that was used."""
+
 
 def preprocess(settings: PreprocessSettings) -> None:
     """Run the `preprocess` command."""
-    build_directory(settings)
+    for line in build_directory(settings).report:
+        logger.info("%s", line)
     logger.info("wrote %s", settings.destdir)
 
 
@@ -54,10 +65,10 @@ def build_directory(
     settings: PreprocessSettings,
     model: ModelVocabulary | None = None,
     choose_size: Callable[[TextSize], int] | None = None,
-) -> int | None:
-    """Write the data directory and log its report. A failure leaves the directory unchanged.
+) -> Built:
+    """Write the data directory and its report. A failure leaves the directory unchanged.
 
-    `choose_size` replaces --spm-vocab-size once the text is read. Return the size that was used.
+    `choose_size` replaces --spm-vocab-size once the text is read.
     """
     destination = Path(settings.destdir)
     given = given_dictionaries(settings, model)
@@ -81,20 +92,36 @@ def build_directory(
         ]
         for pair, pair_tokenizers in zip(pairs, tokenizers, strict=True):
             _refuse_to_overwrite(pair, given, pair_tokenizers)
-        with tempfile.TemporaryDirectory(dir=output) as scratch:
-            progress = ProgressBars(sys.stderr.isatty() and not settings.no_progress_bar)
-            subsets = [
-                read_subsets(pair, Path(tempfile.mkdtemp(dir=scratch)), output, progress)
-                for pair in pairs
-            ]
-            keep_held_out_apart(subsets)
-            if choose_size is not None:
-                size = choose_size(TextSize.of(_training_corpora(settings, pairs, subsets)))
-                settings = dataclasses.replace(settings, spm_vocab_size=size)
-            report = list(
-                _write_directory(
-                    settings, pairs, subsets, given, tokenizers, output, Path(scratch), progress
+        progress = ProgressBars(sys.stderr.isatty() and not settings.no_progress_bar)
+        with tempfile.TemporaryDirectory(dir=output) as folder:
+            scratch = Path(folder)
+            removed_path = scratch / layout.REMOVED
+            with open(removed_path, "w", encoding="utf-8", errors="backslashreplace") as file:
+                removed = RemovedPairs(file)
+                read = [
+                    read_subsets(pair, Path(tempfile.mkdtemp(dir=scratch)), removed, progress)
+                    for pair in pairs
+                ]
+                # Subwords are learned without the held-out pairs, and only then tell their lengths.
+                subsets = clean_subsets(pairs, read, [[] for _ in pairs])
+                if choose_size is not None:
+                    size = choose_size(TextSize.of(_training_corpora(settings, pairs, subsets)))
+                    settings = dataclasses.replace(settings, spm_vocab_size=size)
+                split = _splitter(settings, scratch, progress)
+                given, tokenizers = _learn_vocabulary(
+                    settings, pairs, subsets, given, tokenizers, split
                 )
+                if any(map(holds_out_long_pairs, pairs, subsets, tokenizers)):
+                    subsets = clean_subsets(pairs, read, tokenizers)
+                del read
+                for subset in chain(*subsets):
+                    removed.add(subset.whole, subset.removed)
+            if settings.remove or any(
+                marked.any() for subset in chain(*subsets) for marked in subset.removed.values()
+            ):
+                removed_path.rename(output / layout.REMOVED)
+            report = list(
+                _write_directory(settings, pairs, subsets, given, tokenizers, output, split)
             )
         _refuse_to_replace_subsets(output, destination)
         if (destination / layout.REPORT).exists():
@@ -102,13 +129,11 @@ def build_directory(
             (output / layout.REPORT).write_bytes(redact_bytes(earlier))
         with open(output / layout.REPORT, "a", encoding="utf-8", errors="backslashreplace") as file:
             file.writelines(f"{line}\n" for line in report)
-    for line in report:
-        logger.info("%s", line)
-    return settings.spm_vocab_size
+    return Built(report, settings.spm_vocab_size)
 
 
 def _training_corpora(
-    settings: PreprocessSettings, pairs: list[PairInputs], subsets: list[list[Subset]]
+    settings: PreprocessSettings, pairs: list[PairInputs], subsets: list[list[CleanSubset]]
 ) -> Iterator[Corpus]:
     """Yield each pair's training text, twice if it is trained in both directions."""
     for pair, (training, *_) in zip(pairs, subsets, strict=True):
@@ -121,39 +146,51 @@ def _is_dictionary(name: str) -> bool:
     return name.startswith("dict.")
 
 
+def _splitter(settings: PreprocessSettings, scratch: Path, progress: ProgressBars) -> _Splitter:
+    """Return the function that tokenizes a corpus."""
+    known: dict[Any, Tokens] | None = (
+        {} if settings.lang_pairs or settings.adapts_vocabulary else None
+    )
+
+    def split(corpus: Corpus, tokenizers: Sequence[Tokenizer]) -> list[Tokens]:
+        folder = Path(tempfile.mkdtemp(dir=scratch))
+        return tokenize(corpus, tokenizers, settings.workers, folder, progress, known)
+
+    return split
+
+
+def _learn_vocabulary(
+    settings: PreprocessSettings,
+    pairs: list[PairInputs],
+    subsets: list[list[CleanSubset]],
+    given: list[Dictionary | None],
+    tokenizers: list[list[Tokenizer]],
+    split: _Splitter,
+) -> tuple[list[Dictionary | None], list[list[Tokenizer]]]:
+    """Learn subwords from the training text, or adapt the given vocabulary to it, if asked to."""
+    if settings.spm_vocab_size:
+        corpora = [training.corpus for training, *_ in subsets]
+        tokenizers = _with_learned_model(settings, pairs, corpora, tokenizers)
+    if settings.adapts_vocabulary:
+        corpora = [training.corpus for training, *_ in subsets]
+        languages = [list(map(str, pair.settings.languages)) for pair in pairs]
+        return adapt_vocabulary(corpora, languages, given, tokenizers, settings, split)
+    return given, tokenizers
+
+
 def _write_directory(
     settings: PreprocessSettings,
     pairs: list[PairInputs],
-    subsets: list[list[Subset]],
+    subsets: list[list[CleanSubset]],
     given: list[Dictionary | None],
     tokenizers: list[list[Tokenizer]],
     output: Path,
-    scratch: Path,
-    progress: ProgressBars,
+    split: _Splitter,
 ) -> Iterator[str]:
     """Write the files, and yield the report's lines. `tokenizers` has each pair's tokenizers."""
-    folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in pairs]
-    if settings.spm_vocab_size:
-        tokenizers = _with_learned_model(
-            settings, pairs, [pair_subsets[0].corpus for pair_subsets in subsets], tokenizers
-        )
-    adapts = settings.adapts_vocabulary
-    known: dict[Any, Tokens] | None = {} if settings.lang_pairs or adapts else None
-    if adapts:
-
-        def split(corpus: Corpus, pair_tokenizers: Sequence[Tokenizer]) -> list[Tokens]:
-            folder = Path(tempfile.mkdtemp(dir=scratch))
-            return tokenize(corpus, pair_tokenizers, settings.workers, folder, progress, known)
-
-        corpora = [pair_subsets[0].corpus for pair_subsets in subsets]
-        languages = [list(map(str, pair.settings.languages)) for pair in pairs]
-        given, tokenizers = adapt_vocabulary(corpora, languages, given, tokenizers, settings, split)
     tokens = [
-        [
-            tokenize(s.corpus, pair_tokenizers, settings.workers, folder, progress, known)
-            for s in pair_subsets
-        ]
-        for pair_subsets, pair_tokenizers, folder in zip(subsets, tokenizers, folders, strict=True)
+        [split(subset.corpus, pair_tokenizers) for subset in pair_subsets]
+        for pair_subsets, pair_tokenizers in zip(subsets, tokenizers, strict=True)
     ]
     training = [pair_tokens[0] for pair_tokens in tokens] if settings.trainpref else []
     dictionaries = build_dictionaries(
@@ -248,7 +285,7 @@ def _index_side(language: str | None, tokens: Tokens, dictionary: Dictionary) ->
 
 
 def _write_subset(
-    subset: Subset,
+    subset: CleanSubset,
     sides: Sequence[IndexedSide],
     tokenizers: Sequence[Tokenizer],
     settings: PreprocessSettings,

@@ -1,29 +1,24 @@
 """The data report, and the --input_shapes that it suggests."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from seqtrain.config.preprocess import PreprocessSettings
+from seqtrain.config.preprocess import HELD_OUT, PreprocessSettings, TrainingTextSettings
 from seqtrain.data import layout
 from seqtrain.data.packing import GOOD_FILL, trial_fill
 from seqtrain.data.shapes import ALIGNMENT, aligned, cheapest_spans
+from seqtrain.errors import InputError
 from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
+from seqtrain.preprocess.cleaning import CleanSubset
 from seqtrain.preprocess.corpus import Corpus
-from seqtrain.preprocess.subsets import Subset
+from seqtrain.preprocess.filters import LABELS
 from seqtrain.preprocess.tokens import END, Tokens
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.tokenizer import WORD_START
 
-_PROBLEM_LABELS = {
-    "blank": "blank pairs",
-    "duplicate": "duplicate pairs",
-    "copied": "pairs whose target copies the source",
-    "ratio": "pairs with an extreme length ratio",
-    "shifted": "pairs in a likely shift of the alignment",
-    "overlap": "pairs whose source is also in a validation or test set",
-}
 _SUSPECT_UNKNOWN_SHARE = 0.2
 _SAMPLE_CHARACTERS = 100
 
@@ -47,7 +42,7 @@ class IndexedSide:
 
 
 def subset_report(
-    subset: Subset, sides: Sequence[IndexedSide], settings: PreprocessSettings
+    subset: CleanSubset, sides: Sequence[IndexedSide], settings: PreprocessSettings
 ) -> Iterator[str]:
     corpus = subset.corpus
     origin = "held out of" if subset.held_out else "from"
@@ -57,15 +52,34 @@ def subset_report(
     yield from (f"  warning: {warning}" for warning in subset.log.warnings)
     yield from _samples(corpus, sides)
     for index, side in enumerate(sides):
-        yield from _side_report(corpus, side, index)
+        yield from _side_report(corpus, side, index, settings)
     for kind, found in subset.problems.items():
         if found.count:
-            action = "kept" if corpus.name != "train" else f"kept; --remove {kind} leaves them out"
-            if corpus.name == "train" and settings.removes(kind):
-                action = f"removed, see {layout.REMOVED}"
-            yield f"  {_PROBLEM_LABELS[kind]}: {found.count:,} ({found.describe()}), {action}"
-    if absent := [kind for kind, found in subset.problems.items() if not found.count]:
+            action = _action(kind, subset, settings)
+            yield f"  {LABELS[kind]}: {found.count:,} ({found.describe()}), {action}"
+    if absent := [
+        kind for kind, found in subset.problems.items() if not found.count and kind != HELD_OUT
+    ]:
         yield f"  none found: {', '.join(absent)}"
+
+
+def headline_of(line: str) -> str | None:
+    """Return what a brief log shows of a report's line: a warning, or what was left out."""
+    if removal := re.fullmatch(
+        rf"  (.+?): ([\d,]+) \(.*\), removed, see {layout.REMOVED}(.*)", line
+    ):
+        problem, count, advice = removal.groups()
+        return f"Left out: {problem} ({count}){advice}"
+    return line.strip() if line.startswith("  warning: ") else None
+
+
+def _action(kind: str, subset: CleanSubset, settings: PreprocessSettings) -> str:
+    is_training = subset.corpus.name == "train"
+    if kind not in subset.removed:
+        advice = f"; --remove {settings.filter_of(kind)} leaves them out"
+        return "kept" + (advice if is_training else "")
+    flag = None if is_training and settings.removes(kind) else settings.flag_that_keeps(kind)
+    return f"removed, see {layout.REMOVED}" + (f"; {flag} keeps them" if flag else "")
 
 
 def _samples(corpus: Corpus, sides: Sequence[IndexedSide]) -> Iterator[str]:
@@ -78,7 +92,9 @@ def _samples(corpus: Corpus, sides: Sequence[IndexedSide]) -> Iterator[str]:
             yield f"    {side.language or 'text'}: {texts[index][:_SAMPLE_CHARACTERS]!r}{cut}"
 
 
-def _side_report(corpus: Corpus, side: IndexedSide, index: int) -> Iterator[str]:
+def _side_report(
+    corpus: Corpus, side: IndexedSide, index: int, settings: PreprocessSettings
+) -> Iterator[str]:
     def places_of(sentences: np.ndarray) -> str:
         return corpus.occurrences(sentences, index).describe()
 
@@ -93,6 +109,13 @@ def _side_report(corpus: Corpus, side: IndexedSide, index: int) -> Iterator[str]
         f"{unknown / total:.2%} unknown{examples}"
     )
     if unknown > _SUSPECT_UNKNOWN_SHARE * total and _lacks_subwords(side):
+        if isinstance(settings, TrainingTextSettings) and not settings.old_text_rules:
+            raise InputError(
+                f"{unknown / total:.0%} of the tokens are unknown, as the dictionary holds "
+                "subwords, but the text is not split into them.",
+                "Add --sentencepiece-model or --bpe-codes.",
+                corpus.place(0, index)[0],
+            )
         yield f"  {label}: the dictionary holds subwords, but the text is not split into them; "
         yield "    add --sentencepiece-model or --bpe-codes"
     special = np.isin(side.ids, [side.dictionary.bos, side.dictionary.pad, side.dictionary.eos])

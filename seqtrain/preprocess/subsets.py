@@ -1,31 +1,40 @@
-"""Reads every subset, holds pairs out of the training text, and removes pairs with problems."""
+"""Finds the inputs of every subset, and reads them."""
 
 import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
 from seqtrain.config.preprocess import PreprocessSettings
 from seqtrain.corpus.inputs import CorpusInput, find_named, split_names
-from seqtrain.corpus.rows import Occurrences, ReadContext, ReadLog, one_line
+from seqtrain.corpus.rows import ReadContext, ReadLog
 from seqtrain.data import layout
 from seqtrain.errors import InputError
 from seqtrain.preprocess.corpus import Corpus, ProgressBars
-from seqtrain.preprocess.filters import find_problems, overlap, shares_source
+from seqtrain.preprocess.filters import find_problems
+from seqtrain.preprocess.removed import RemovedPairs
+from seqtrain.text.identify import direction_in_text
 
 logger = logging.getLogger(__name__)
+
+_LANGUAGE_SAMPLE = 200
 
 
 @dataclass
 class Subset:
+    """A subset as it was read."""
+
     corpus: Corpus
-    problems: dict[str, Occurrences] = field(default_factory=dict)
-    log: ReadLog = field(default_factory=ReadLog)
-    held_out: bool = False
+    found: dict[str, np.ndarray]
+    """The pairs ([N] bool) that have each problem."""
+    log: ReadLog
+
+    def marked(self, *problems: str) -> np.ndarray:
+        found = (marked for kind, marked in self.found.items() if kind in problems)
+        return np.logical_or.reduce([np.zeros(len(self.corpus), bool), *found])
 
 
 @dataclass
@@ -84,103 +93,46 @@ def _has_columns(source: CorpusInput) -> bool:
 
 
 def read_subsets(
-    pair: PairInputs, scratch: Path, output: Path, progress: ProgressBars
+    pair: PairInputs, scratch: Path, removed: RemovedPairs, progress: ProgressBars
 ) -> list[Subset]:
-    """Return the subsets, any training subset first. Write removed pairs under `output`."""
+    """Return the subsets, any training subset first."""
     settings, subsets = pair.settings, []
-    removed_path = (output if settings.remove else scratch) / layout.REMOVED
-    with open(removed_path, "a", encoding="utf-8", errors="backslashreplace") as file:
-        removed = _RemovedPairs(file)
-        for name, sources in pair.inputs.items():
-            context = read_context(settings)
-            if name == "train" and settings.removes("malformed"):
-                context.remove_malformed = removed.add_malformed
-            corpus = Corpus.read(name, sources, context, scratch / f"{name}.text", progress)
-            for warning in context.log.warnings:
-                logger.warning("%s", warning)
-            subsets.append(Subset(corpus, log=context.log))
-        training = subsets.pop(0) if settings.trainpref else None
-        for subset in subsets:
-            found = find_problems(subset.corpus, settings.max_length_ratio)
-            subset.problems = {
-                kind: subset.corpus.occurrences(marked) for kind, marked in found.items()
-            }
-        return _split_and_filter(training, subsets, settings, removed) if training else subsets
+    for name, sources in pair.inputs.items():
+        context = read_context(settings)
+        if name == "train" and settings.removes("malformed"):
+            context.remove_malformed = removed.add_malformed
+        corpus = Corpus.read(name, sources, context, scratch / f"{name}.text", progress)
+        for warning in context.log.warnings:
+            logger.warning("%s", warning)
+        if corpus.side_count == 2 and not (settings.no_language_check or settings.old_text_rules):
+            _refuse_swapped_sides(corpus, sources, settings)
+        subsets.append(Subset(corpus, find_problems(corpus, settings), context.log))
+    return subsets
 
 
-def keep_held_out_apart(pairs: Sequence[list[Subset]]) -> None:
-    """Remove each sentence that one language pair holds out from every pair's training text."""
-    held = [s.corpus.measures["hash"].ravel() for subsets in pairs for s in subsets if s.held_out]
-    for training, *_ in pairs if held and len(pairs) > 1 else ():
-        corpus = training.corpus
-        shared = np.logical_or(*np.isin(corpus.measures["hash"], np.concatenate(held)).T)
-        if shared.all():
-            problem = "every pair has a sentence that is held out for another pair of languages."
-            raise InputError(problem, "Lower --valid-size and --test-size.", corpus.files[0])
-        if shared.any():
-            training.log.skipped["pairs with a held-out sentence"] = corpus.occurrences(shared)
-            training.corpus = corpus.select(~shared)
-
-
-def _split_and_filter(
-    training: Subset, others: list[Subset], settings: PreprocessSettings, removed: "_RemovedPairs"
-) -> list[Subset]:
-    whole = training.corpus
-    found = find_problems(whole, settings.max_length_ratio)
-    held = _hold_out(whole, np.logical_or.reduce(list(found.values())), settings)
-    others = others + [Subset(whole.select(held[name], name), held_out=True) for name in held]
-    found["overlap"] = overlap(whole, [subset.corpus for subset in others])
-    remaining = ~np.logical_or.reduce([np.zeros(len(whole), bool), *held.values()])
-    found = {kind: marked & remaining for kind, marked in found.items()}
-    unwanted = {kind: marked for kind, marked in found.items() if settings.removes(kind)}
-    if unwanted:
-        remaining &= ~removed.add(whole, unwanted)
-    if not remaining.any():
-        raise InputError("no training pair is left.", "Use fewer --remove filters.", whole.files[0])
-    problems = {kind: whole.occurrences(marked) for kind, marked in found.items()}
-    return [Subset(whole.select(remaining), problems, training.log), *others]
-
-
-def _hold_out(
-    corpus: Corpus, has_problem: np.ndarray, settings: PreprocessSettings
-) -> dict[str, np.ndarray]:
-    """Draw held-out pairs at random, preferring those with no problem and a unique source."""
-    sizes = {"valid": settings.valid_size, "test": settings.test_size}
-    total = sum(sizes.values())
-    if not total:
-        return {}
-    if total >= len(corpus):
-        problem = f"holding out {total:,} of its {len(corpus):,} pairs leaves none to train on."
-        raise InputError(problem, "Lower --valid-size and --test-size.", corpus.files[0])
-    # RandomState's stream is the same in every numpy version.
-    random = np.random.RandomState(settings.seed % 2**32)
-    order = random.permutation(len(corpus))
-    unfit = 2 * has_problem + shares_source(corpus)
-    drawn = random.permutation(order[np.argsort(unfit[order], kind="stable")[:total]])
-    parts = zip(sizes, np.split(drawn, [settings.valid_size]), strict=True)
-    return {name: np.isin(np.arange(len(corpus)), part) for name, part in parts if len(part)}
-
-
-class _RemovedPairs:
-    """Writes removed.tsv."""
-
-    def __init__(self, file: TextIO) -> None:
-        self._file = file
-        if not file.tell():
-            self._write("reason", "file", "line", "source", "target")
-
-    def add_malformed(self, path: str, line: int, text: str) -> None:
-        self._write("malformed", path, str(line), text, "")
-
-    def add(self, corpus: Corpus, problems: dict[str, np.ndarray]) -> np.ndarray:
-        marked = np.logical_or.reduce(list(problems.values()))
-        blocks = corpus.select(marked).blocks()
-        pairs = itertools.chain.from_iterable(zip(*sides, strict=True) for sides in blocks)
-        for index, texts in zip(np.flatnonzero(marked), pairs, strict=True):
-            reasons = ",".join(kind for kind in problems if problems[kind][index])
-            path, line = corpus.place(index)
-            self._write(reasons, path, str(line), texts[0], texts[1] if len(texts) > 1 else "")
-        return marked
-
-    def _write(self, *fields: str) -> None:
-        self._file.write("\t".join(one_line(text).replace("\t", " ") for text in fields) + "\n")
+def _refuse_swapped_sides(
+    corpus: Corpus, inputs: Sequence[CorpusInput], settings: PreprocessSettings
+) -> None:
+    """Judge each input by an even sample. Columns without names have been put right already."""
+    source, target = settings.source_lang, settings.target_lang
+    starts = np.searchsorted(corpus.measures["file"], np.arange(len(inputs) + 1))
+    samples = [
+        np.linspace(start, end, min(end - start, _LANGUAGE_SAMPLE), endpoint=False, dtype=int)
+        for start, end in itertools.pairwise(starts)
+    ]
+    texts = corpus.select(corpus.marks(np.concatenate(samples))).pairs()
+    for found, sample in zip(inputs, samples, strict=True):
+        pairs = list(itertools.islice(texts, len(sample)))
+        if direction_in_text(pairs, source, target) != "reverse":
+            continue
+        middle = len(pairs) // 2
+        problem = (
+            f"the sides are swapped: by their text, they go from {target} to {source}. Here "
+            f"{pairs[middle][0][:60]!r} is given as {source}, and {pairs[middle][1][:60]!r} as "
+            f"{target}."
+        )
+        remedy = "Correct the languages' names in the file, or swap its sides with --columns."
+        if len(found.files) > 1:
+            remedy = f"Swap the names of {' and '.join(found.files)}."
+        remedy += " If the sides are right, add --no-language-check."
+        raise InputError(problem, remedy, *corpus.place(sample[middle]))

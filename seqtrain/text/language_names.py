@@ -12,6 +12,13 @@ _COMMON = "ar cs da de el en es fa fi fr he hi hu id it ja ko nl pl pt ro ru sv 
 # People use these words for the sides of a corpus, although each is also a code of ISO 639.
 _SIDE_NAMES = {"src", "tgt", "trg", "ref", "hyp", "in"}
 _FILLER_WORDS = {"text", "sentence", "sentences", "segment", "string", "phrase"}
+# A header may have these words besides the name of a language.
+_LABEL_WORDS = _FILLER_WORDS | set(
+    """texts segments strings phrases word words sent line lines utterance caption content column
+    col field lang language version source src target tgt trg original translation translations
+    translated input output reference in""".split()  # noqa: SIM905
+)
+_LONGEST_LABEL = 60
 
 
 class _Language(NamedTuple):
@@ -27,6 +34,26 @@ def normalize(name: str) -> str:
     """Return `en` for `Text (EN)`, and `en-us` for `en_US`."""
     words = re.split(r"[\s_()\[\]-]+", name.lower())
     return "-".join(word for word in words if word and word not in _FILLER_WORDS)
+
+
+def language_in_label(label: str) -> str | None:
+    """Return `english` for a label such as `English words/sentences` or `sourceEnglish`."""
+    name = " ".join(word for word in _label_words(label) if word not in _LABEL_WORDS)
+    return name if is_language(name) else None
+
+
+def is_plain_label(label: str) -> bool:
+    """Return whether a label says only that a column has text, as `Sentence 1` and `col_2` do."""
+    words = _label_words(label)
+    return bool(words) and _LABEL_WORDS.issuperset(words)
+
+
+def _label_words(label: str) -> list[str]:
+    """A label has no punctuation of a sentence, and its numbers say nothing."""
+    if len(label) > _LONGEST_LABEL or re.search(r"[.!?]\s*$", label):
+        return []
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", label)
+    return [word for word in re.split(r"[\s\d_()\[\]/:.&,-]+", spaced.lower()) if word]
 
 
 def is_language(name: str | None) -> bool:

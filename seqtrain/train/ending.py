@@ -67,10 +67,8 @@ def _advice(trainer: Trainer, scores: Sequence[FinalScores]) -> Iterator[str]:
     elif state.latest_gain is not None and state.latest_gain < _SMALL_GAIN * abs(state.best):
         yield "The validation score had levelled off, so more text would help more than time."
     else:
-        yield (
-            "The last validation was the best, so more training would probably help. "
-            f"Try --max-update {2 * state.num_updates} in a new --save-dir."
-        )
+        yield "The last validation was the best, so more training would probably help."
+        yield f"Try --max-update {2 * state.num_updates} in a new --save-dir."
 
 
 def _next_commands(trainer: Trainer, entry: FinalScores) -> Iterator[str]:

@@ -106,28 +106,53 @@ def test_a_header_that_names_one_language_decides_the_order(work):
     assert read(work.write("c.tsv", "de\tZiel\nx\ta\n"), header=True) == [("a", "x")]
 
 
-def test_row_numbers_without_a_header_get_a_warning(work):
-    said = work.run(work.write("c.tsv", "1\tA dog.\n2\tA cat.\n"))
-    assert "warning: c.tsv: column 1 holds numbers or codes" in said
+def test_row_numbers_without_a_header_are_refused(work):
+    name = work.write("c.tsv", "1\tA dog.\n2\tA cat.\n")
+    assert "c.tsv, line 1: column 1 holds no sentences" in work.run(name, status=2)
+    assert read(name, columns=["1", "2"]) == [("1", "A dog."), ("2", "A cat.")]
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "warns"),
+    ("name", "content"),
     [
-        ("x.de-en.tsv", "Hund\tdog\n", True),
-        ("deu_eng.csv", "source,target\nHund,dog\n", True),
-        ("wmt-deen.jsonl", '["Hund", "dog"]\n', True),
-        ("German to English.tsv", "Hund\tdog\n", True),
-        ("x.en-de.tsv", "dog\tHund\n", False),
-        ("x.de-en.tsv", "de\ten\nHund\tdog\n", False),
-        ("made-entire.tsv", "dog\tHund\n", False),
+        ("x.de-en.tsv", "Hund\tdog\n"),
+        ("deu_eng.csv", "source,target\nHund,dog\n"),
+        ("wmt-deen.jsonl", '["Hund", "dog"]\n'),
+        ("de-en.jsonl", '{"src": "Hund", "tgt": "dog"}\n'),
+        ("German to English.tsv", "Hund\tdog\n"),
+        ("x.en-de.tsv", "dog\tHund\n"),
+        ("x.de-en.tsv", "en\tde\ndog\tHund\n"),
+        ("x.de-en.tsv", "en\ttranslation\ndog\tHund\n"),
+        ("made-entire.tsv", "dog\tHund\n"),
     ],
 )
-def test_a_name_in_the_other_direction_gets_a_warning(work, name, content, warns):
-    assert ("its name has de before en" in work.run(work.write(name, content))) == warns
-    if warns:
-        assert "WARNING" not in work.run(name, "--columns", 2, 1)
-        assert work.pairs() == [("dog", "Hund")]
+def test_s71_the_name_of_a_file_orders_columns_that_name_no_language(work, name, content):
+    assert read(work.write(name, content)) == [("dog", "Hund")]
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        ["English words/sentences", "Indonesian words/sentences"],
+        ["Sentence in English", "Indonesian translation"],
+        ["source_en", "target_id"],
+        ["englishText", "indonesianText"],
+    ],
+)
+def test_s71_a_header_may_say_more_than_the_language(table, header):
+    name = table([*header, "n"], [1, 2, 3])
+    assert read(name, "en", "id") == read(name, "en", "id", columns=["1", "2"]) == PAIRS
+    assert read(name, "id", "en") == [pair[::-1] for pair in PAIRS]
+
+
+@pytest.mark.parametrize("header", [["Sentence 1", "Sentence 2"], ["col_1", "col_2"], ["0", "1"]])
+def test_s71_a_header_that_names_no_language_is_no_pair(work, header):
+    assert read(work.write("c.csv", as_csv([header, *PAIRS])), "en", "id") == PAIRS
+
+
+@pytest.mark.parametrize("first", [("In English.", "Auf Englisch."), ("Text", "Text")])
+def test_s71_a_pair_about_languages_or_text_is_no_header(work, first):
+    assert read(work.write("c.csv", as_csv([first, *PAIRS]))) == [first, *PAIRS]
 
 
 def test_the_report_names_the_columns_and_shows_pairs(work, table):

@@ -219,6 +219,7 @@ def test_train_takes_a_url_and_a_test_set(work, monkeypatch, tmp_path):
             "--save-dir",
             folder,
         ]
+        flags += ["--keep", "overlap"]  # It validates on the training text.
         seqtrain("train", *TINY, *flags, "--trainpref", train, "--validpref", valid)
         return record(folder, "valid")[-1]["loss"]
 

@@ -149,7 +149,7 @@ def test_a_tag_chooses_the_domain_in_validation_and_in_decoding(work):
     job = "-s", "en", "-t", "xx", "--trainpref", "law", "news", "--validpref", "news", *JOB
     job += "--corpus-tags", "<law>", "<news>", "--source-tag", "<news>", "--data-cache", "cache"
     job += "--lr", 0.01, "--max-epoch", 8, "--validate-interval", 8, "--save-interval", 8
-    seqtrain("train", *job)
+    seqtrain("train", *job, "--keep", "overlap")  # It validates on one of its training corpora.
     (data,) = (path.parent for path in Path("cache").glob("*/dict.en.txt"))
     model = "--path", "checkpoints/checkpoint_last.pt", "--cpu"
     loss = f"| loss {round(record('checkpoints', 'valid')[-1]['loss'], 3):g} "

@@ -133,7 +133,8 @@ def own_model(tmp_path_factory):
 
 def test_bytes_give_way_to_frequent_characters_and_spell_a_trimmed_script(own_model, tmp_path):
     pairs = SOURCES, [*NEW_TARGETS[1:], "☺"]
-    flags = *STILL, "--grow-vocabulary", "--trim-vocabulary"
+    # These targets are one line off their sources, and are kept all the same.
+    flags = *STILL, "--grow-vocabulary", "--trim-vocabulary", "--keep", "shifted"
     fine_tune(own_model / "run", tmp_path, "en", "fr", *flags, pairs=pairs)
     before, after = (load_checkpoint(each / "run") for each in (own_model, tmp_path))
     new = after.vocabulary

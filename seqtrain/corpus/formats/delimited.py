@@ -81,6 +81,7 @@ def _quoted_rows(
     try:
         for fields in reader:
             if reader.line_num > line:
+                _refuse_swallowed_rows(fields, delimiter, path, line, context)
                 context.note("records that span lines", path, line)
             yield line, fields
             line = reader.line_num + 1
@@ -92,6 +93,24 @@ def _quoted_rows(
             path,
             line,
         ) from None
+
+
+def _refuse_swallowed_rows(
+    fields: list[str], delimiter: str, path: str, line: int, context: ReadContext
+) -> None:
+    """Two stray quotation marks make one field of all the rows between them."""
+    spanning = [field.split("\n") for field in fields if "\n" in field]
+    if context.options.quoting or context.options.old_text_rules or len(spanning) > 1:
+        return
+    rows = [row for lines in spanning for row in lines[1:-1] if row]
+    if len(rows) > 1 and all(row.count(delimiter) >= max(1, len(fields) - 1) for row in rows):
+        raise InputError(
+            f"a quoted field starts here, and holds {len(rows):,} lines that look like rows.",
+            "Add --quoting False if quotation marks are plain text in this file, or --quoting "
+            "True if this is one field.",
+            path,
+            line,
+        )
 
 
 def _has_spreadsheet_quotes(document: Document, context: ReadContext) -> bool:
