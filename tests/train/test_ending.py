@@ -32,6 +32,10 @@ def text(tmp_path_factory):
     return folder
 
 
+def lines_of(path):
+    return path.read_text().splitlines()
+
+
 def flags_of(text, subsets=("train", "valid", "test")):
     named = (word for name in subsets for word in (f"--{name}pref", text / name))
     return [*named, "-s", "src", "-t", "tgt", *JOB]
@@ -40,7 +44,7 @@ def flags_of(text, subsets=("train", "valid", "test")):
 @pytest.fixture(scope="module")
 def finished(text, tmp_path_factory):
     run = tmp_path_factory.mktemp("finished") / "a run"
-    return run, seqtrain("train", *flags_of(text), "--max-update", 60, "--save-dir", run).out
+    return run, seqtrain("train", *flags_of(text), "--max-update", 150, "--save-dir", run).out
 
 
 def on_terminal(monkeypatch, *words):
@@ -55,9 +59,7 @@ def on_terminal(monkeypatch, *words):
 def test_the_scores_are_sacrebleus_on_what_translate_writes(text, finished):
     run, out = finished
     valid, test = record(run, "result")[0]["scores"]
-    sources, references = (
-        (text / f"test.{side}").read_text().splitlines() for side in ("src", "tgt")
-    )
+    sources, references = lines_of(text / "test.src"), lines_of(text / "test.tgt")
     translated = seqtrain("translate", "--path", run, "-i", text / "test.src").out.splitlines()
     for key, lines in (("scores", translated), ("copy_scores", sources)):
         assert test[key] == {
@@ -83,17 +85,18 @@ def test_the_printed_commands_work(text, finished, tmp_path, monkeypatch):
 
 def test_a_finished_job_shows_its_ending_again_and_changes_nothing(text, finished):
     run, before = finished[0], contents(finished[0])
-    out = seqtrain("train", *flags_of(text), "--max-update", 60, "--save-dir", run).out
+    out = seqtrain("train", *flags_of(text), "--max-update", 150, "--save-dir", run).out
     assert "test src-tgt" in out and contents(run) == before
 
 
-def test_the_advice_follows_the_validation_scores(text, finished, tmp_path):
+def test_the_advice_follows_the_validation_scores(text, tmp_path):
     flags = "--lr-scheduler", "fixed", "--lr", "0.003,0.003,9", "--validate-interval", 1
     out = seqtrain("train", *flags_of(text), *flags, "--max-epoch", 3, "--save-dir", tmp_path).out
     chrf = [entry["chrf"] for entry in record(tmp_path, "valid")]
     assert chrf[-1] < max(chrf) and "passed its peak" in out and "no better than a copy" in out
     assert record(tmp_path, "result")[0]["scores"][0]["scores"]["chrf"] == max(chrf)
-    assert "more training would probably help" in finished[1]
+    out = seqtrain("train", *flags_of(text), "--max-update", 2, "--save-dir", tmp_path / "2").out
+    assert "more training would probably help" in out and "--max-update 4" in out
 
 
 def test_a_fairseq_command_is_scored_only_on_a_test_set_that_it_names(text, tmp_path):
@@ -113,7 +116,9 @@ def test_workers_share_the_scoring_of_each_direction(text, tmp_path):
         (subset, language, 30) for subset in ("valid", "test") for language in ("tgt", "src")
     ]
     assert "-s tgt -t src -i input.tgt" in out and not re.search("Source:.*__", out)
-    seqtrain("train", *flags)
+    sources, references = (lines_of(text / f"test.{side}") for side in ("tgt", "src"))
+    copy = sacrebleu.corpus_chrf(sources, [references]).score
+    assert shared[-1]["copy_scores"]["chrf"] == pytest.approx(copy)
     assert load_checkpoint(tmp_path / "checkpoint_best.pt").parts["scores"] == shared
 
 
