@@ -36,8 +36,8 @@ def _mean(urls: list[str], settings: AverageSettings) -> Checkpoint:
         for name, tensor in other.model.items():
             sums[name] += tensor
     mean = {name: (total / len(urls)).to(first.model[name].dtype) for name, total in sums.items()}
-    # The first input's moving average and gate values do not describe the averaged weights.
-    parts = {name: part for name, part in first.parts.items() if name != "gates"}
+    # The first input's moving average, gate values and scores do not describe the mean.
+    parts = {name: part for name, part in first.parts.items() if name not in ("gates", "scores")}
     return dataclasses.replace(first, model=mean, ema=None, parts=parts)
 
 

@@ -35,6 +35,8 @@ class LoadedModel:
     text_profile: TextProfile
     is_published: bool
     """Whether another toolkit trained it. seqtrain's own exports do not count."""
+    parts: dict[str, Any]
+    """The checkpoint's parts."""
 
 
 def load_model(
@@ -71,7 +73,13 @@ def load_model(
     profile = TextProfile.from_state(checkpoint.parts.get("data", {}))
     is_published = not checkpoint.run_id and profile.longest_target is None
     return LoadedModel(
-        model.eval(), checkpoint.vocabulary, settings, checkpoint.progress, profile, is_published
+        model.eval(),
+        checkpoint.vocabulary,
+        settings,
+        checkpoint.progress,
+        profile,
+        is_published,
+        checkpoint.parts,
     )
 
 

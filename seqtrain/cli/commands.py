@@ -126,7 +126,7 @@ def _translate(settings: TranslateSettings) -> None:
         translate_text(settings)
 
 
-@command("score", ScoreSettings, "compute the BLEU, chrF and TER of a translation")
+@command("score", ScoreSettings, "compute the BLEU, chrF or error rate of a translation")
 def _score(settings: ScoreSettings) -> None:
     from seqtrain.decode.output import lines_to
     from seqtrain.decode.score import score_files

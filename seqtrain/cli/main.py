@@ -30,6 +30,5 @@ def _dispatch(argv: Sequence[str]) -> None:
 
 def _overview() -> str:
     rows = "\n".join(f"  {name:<12} {command.summary}" for name, command in COMMANDS.items())
-    return (
-        f"usage: seqtrain COMMAND [flags]\n\n{rows}\n\n`seqtrain COMMAND --help` lists its flags."
-    )
+    more = "`seqtrain COMMAND -h` shows examples, and --help lists all of its flags."
+    return f"usage: seqtrain COMMAND [flags]\n\n{rows}\n\n{more}"

@@ -93,6 +93,18 @@ class AverageSettings(Options):
     The output holds the mean of the weights, and the rest of the first or newest input.
     """
 
+    examples = """
+        seqtrain average --inputs run --num-epoch-checkpoints 5 --output average.pt
+        seqtrain average --inputs a.pt b.pt --output average.pt
+    """
+    common_flags = (
+        "inputs",
+        "output",
+        "num_epoch_checkpoints",
+        "num_update_checkpoints",
+        "num_best_checkpoints",
+    )
+
     inputs: list[str] = option(
         REQUIRED,
         "checkpoints to average, or one save directory with --num-*-checkpoints",
@@ -128,6 +140,13 @@ class AverageSettings(Options):
 @dataclass(kw_only=True)
 class ExportSettings(LanguageOptions, TokenizerOptions):
     """Export a model for another runtime."""
+
+    examples = """
+        seqtrain export --path run --format ctranslate2 --quantization int8 -o ct2
+        seqtrain export --path run --format hf -o model-hf
+        seqtrain export --path run --format fairseq -o model.pt
+    """
+    common_flags = ("path", "format", "output", "quantization", "overwrite")
 
     path: str = option(REQUIRED, "checkpoint or save directory to export", path="FILE")
     format: Literal["fairseq", "ctranslate2", "hf"] = option(

@@ -11,7 +11,7 @@ from seqtrain.config.fairseq import InferenceNoOpOptions
 from seqtrain.config.model import UserDirOptions
 from seqtrain.config.options import Options
 from seqtrain.config.parser import mapping
-from seqtrain.config.search import BleuOptions, SearchOptions
+from seqtrain.config.search import BleuOptions, SearchOptions, WerOptions
 from seqtrain.errors import InputError
 from seqtrain.urls import split_list
 
@@ -200,7 +200,7 @@ class GenSubsetOptions(Options):
     score_reference: bool = option(False, "score the references in place of translating")
     quiet: bool = option(False, "print the scores only")
     results_path: str | None = option(None, "write to DIR/generate-SUBSET.txt", path="DIR")
-    scoring: Literal["bleu", "sacrebleu", "chrf"] | None = option(
+    scoring: Literal["bleu", "sacrebleu", "chrf", "wer"] | None = option(
         None,
         "the score on the last line (default: sacrebleu if the model knows its subwords, "
         "else fairseq's bleu on tokens)",
@@ -216,8 +216,24 @@ class GenSubsetOptions(Options):
 
 
 @dataclass(kw_only=True)
-class GenerateSettings(DecodingOptions, GenSubsetOptions, BleuOptions):
+class GenerateSettings(DecodingOptions, GenSubsetOptions, BleuOptions, WerOptions):
     """Translate a subset of a data directory, in fairseq's S, T, H, D and P lines, and score it."""
+
+    examples = """
+        seqtrain generate data-bin --path run --quiet
+        seqtrain generate data-bin --path run --gen-subset valid --scoring wer
+    """
+    common_flags = (
+        "path",
+        "gen_subset",
+        "beam",
+        "lenpen",
+        "post_process",
+        "scoring",
+        "add_metrics",
+        "quiet",
+        "results_path",
+    )
 
     def check(self) -> None:
         if self.data is None:
@@ -244,6 +260,12 @@ class GenerateSettings(DecodingOptions, GenSubsetOptions, BleuOptions):
 @dataclass(kw_only=True)
 class InteractiveSettings(DecodingOptions, EncodingOptions, GenSubsetOptions):
     """Translate lines as they come, in fairseq's S, W, H, D and P lines."""
+
+    examples = """
+        seqtrain interactive --path run
+        seqtrain interactive --path run --input test.en --buffer-size 64 --nbest 5
+    """
+    common_flags = ("path", "input", "buffer_size", "beam", "nbest", "print_alignment")
 
     input: str = option("-", "text to translate; - is standard input", path="FILE")
     buffer_size: int = option(0, "lines to read before translating; 0 means 1", at_least=0)
@@ -290,6 +312,25 @@ class TranslatorOptions(DecodingOptions):
 @dataclass(kw_only=True)
 class TranslateSettings(TranslatorOptions, EncodingOptions):
     """Translate plain text, line for line. Only a checkpoint from fairseq needs DATA."""
+
+    examples = """
+        seqtrain translate --path run -i test.en -o test.de
+        echo "A dog runs." | seqtrain translate --path run
+        seqtrain translate --path run -s en -t fr -i test.en  # a multilingual model
+        seqtrain translate --path run -i test.en --glossary terms.tsv --beam 10
+    """
+    common_flags = (
+        "path",
+        "input",
+        "output",
+        "source_lang",
+        "target_lang",
+        "beam",
+        "nbest",
+        "glossary",
+        "max_tokens",
+        "cpu",
+    )
 
     input: str = option("-", "text to translate; - is standard input", aliases=["-i"], path="FILE")
     output: str = option(

@@ -148,6 +148,9 @@ _IGNORED = {
         model-parallel-size= quantization-config-path= criterion=
     """,
     "preprocess train validate": "scoring=",
+    "preprocess train validate interactive": """
+        wer-tokenizer= wer-remove-punct wer-char-level wer-lowercase
+    """,
     "preprocess validate generate interactive": """
         tensorboard-logdir= wandb-project= aim-repo= aim-run-hash= azureml-logging profile amp
         amp-init-scale= amp-scale-window= amp-batch-retries= fp16-init-scale= fp16-scale-window=

@@ -79,7 +79,7 @@ _FLAGS = {
         bpe-add-prefix-space
     """,
     "other scores": """
-        bert-score-lang wer-tokenizer wer-remove-punct wer-char-level wer-lowercase
+        bert-score-lang
     """,
     "speech models": """
         max-token-duration ignore-duration-input discrete-duration ignore-f0-input discrete-f0
@@ -187,7 +187,7 @@ _CHOICES = {
         tokenizer=nltk bpe=byte_bpe bpe=bytes bpe=characters bpe=bert bpe=hf_byte_bpe
     """,
     "other scores": """
-        scoring=bert_score scoring=meteor scoring=wer
+        scoring=bert_score scoring=meteor
     """,
     "speech models": """
         task=speech_unit_modeling task=speech_to_text task=hubert_pretraining task=audio_pretraining

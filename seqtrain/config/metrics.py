@@ -23,6 +23,9 @@ SCORES = {
     "chrf": ValidationMetric("chrF", higher_is_better=True, digits=2),
     "chrf++": ValidationMetric("chrF++", higher_is_better=True, digits=2),
     "ter": ValidationMetric("TER", higher_is_better=False, digits=2),
+    "wer": ValidationMetric("WER", higher_is_better=False, digits=2),
+    "cer": ValidationMetric("CER", higher_is_better=False, digits=2),
+    "exact": ValidationMetric("exact match", higher_is_better=True, digits=2),
 }
 """The metrics of translations, which need --eval-bleu."""
 VALIDATION_METRICS = {

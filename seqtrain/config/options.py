@@ -27,8 +27,9 @@ class Options:
     affects: ClassVar[Effect]
     """The default effect of the options that this class declares. Subclasses do not inherit it."""
     examples: ClassVar[str] = ""
+    """Command lines, which a command's -h and --help show."""
     common_flags: ClassVar[tuple[str, ...]] = ()
-    """A command's --help opens with its examples and these flags."""
+    """The options that -h lists, each with the first clause of its help."""
 
     given: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The names of the options that the user set."""

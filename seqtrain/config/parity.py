@@ -18,6 +18,12 @@ PICTURE_FORMATS = ("png", "svg", "html")
 class CompareSettings(ToleranceOptions, ReportOptions):
     """Compare two runs, or two checkpoints; exit 3 if they differ."""
 
+    examples = """
+        seqtrain compare run other-run
+        seqtrain compare run/checkpoint_last.pt other-run/checkpoint_last.pt
+    """
+    common_flags = ("first_update", "last_update", "loss_tolerance", "junit_xml")
+
     a: str = option(
         REQUIRED,
         "a save directory, a metrics file, a fairseq JSON log or a checkpoint",
@@ -41,6 +47,12 @@ class CompareSettings(ToleranceOptions, ReportOptions):
 @dataclass(kw_only=True)
 class PlotSettings(Options):
     """Draw the curves of runs."""
+
+    examples = """
+        seqtrain plot run -o curves.png
+        seqtrain plot run other-run --labels old new --metric loss chrf -o both.html
+    """
+    common_flags = ("output", "metric", "labels")
 
     runs: list[str] = option(
         REQUIRED,
@@ -102,6 +114,12 @@ class CheckSettings(ToleranceOptions, ReportOptions):
     --max-update or --max-epoch.
     """
 
+    examples = """
+        seqtrain check data-bin --across cpu,cpu:2,resume,bf16,cuda+optional \\
+            --arch transformer_tiny --optimizer adam --lr 0.001 --max-tokens 1024
+    """
+    common_flags = ("across", "save_dir", "loss_tolerance", "junit_xml", "markdown")
+
     data: str | None = option(None, "data directory", positional=True, path="DATA")
     across: str = option(REQUIRED, f"the set-ups. {SYNTAX}", metavar="SETUP,SETUP,...")
     save_dir: str | None = option(
@@ -136,6 +154,12 @@ class SelftestOptions(Options):
 @dataclass(kw_only=True)
 class SelftestSettings(SelftestOptions, DeviceOptions):
     """Check this machine's device against the CPU and time it, with no data and no network."""
+
+    examples = """
+        seqtrain selftest
+        seqtrain selftest --tpu --precision bf16
+    """
+    common_flags = ("precision", "cpu", "tpu")
 
 
 def split_flags(argv: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -3,20 +3,19 @@
 import argparse
 import ast
 import difflib
-import inspect
 import logging
 import math
 import re
-import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, NoReturn
 
 from seqtrain.config.conditions import flag_of
-from seqtrain.config.declarations import REQUIRED, Declaration, by_name, declarations, names_in
+from seqtrain.config.declarations import REQUIRED, Declaration, declarations, names_in
 from seqtrain.config.fairseq import advice_for, ignored_flags
 from seqtrain.config.fairseq_families import FAMILY_OF_FLAG, SCOPE
 from seqtrain.config.options import GroupT, Options
+from seqtrain.config.short_help import introduction, short_help
 from seqtrain.errors import InputError
 from seqtrain.io.nested import parse_json, parse_nested
 
@@ -102,6 +101,12 @@ class _Ignore(argparse.Action):
         logger.warning(f"{self.option_strings[0]} has no effect in `{parser.prog}`, as in fairseq")
 
 
+class _ShortHelp(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        print(short_help(self.const, parser.format_usage(), parser.prog))
+        parser.exit()
+
+
 def parse(settings: type[GroupT], argv: Sequence[str], command: str) -> GroupT:
     """Read and check the words after `seqtrain COMMAND`."""
     return build(settings, parse_given(settings, argv, command))
@@ -133,11 +138,21 @@ def make_parser(settings: type[Options], command: str) -> argparse.ArgumentParse
     parser = _Parser(
         prog=f"seqtrain {command}",
         usage=f"%(prog)s {_positional_usage(settings)}[flags]",
-        description=_description(settings),
+        description=introduction(settings),
         formatter_class=argparse.RawDescriptionHelpFormatter,
         epilog="Every long flag takes dashes or underscores. --no-X and --X undo each other.",
         allow_abbrev=False,
+        add_help=False,
     )
+    parser.add_argument(
+        "-h",
+        action=_ShortHelp,
+        nargs=0,
+        const=settings,
+        default=argparse.SUPPRESS,
+        help="show the examples and the common flags",
+    )
+    parser.add_argument("--help", action="help", help="show all flags")
     groups: dict[str, Any] = {}
     for declaration in with_flags(settings):
         if declaration.group not in groups:
@@ -172,25 +187,6 @@ def _off_switches(settings: type) -> dict[str, str]:
     switches = (d.name for d in with_flags(settings) if d.is_switch)
     names = names_in(settings)
     return {flag_of(opposite(name)): name for name in switches if opposite(name) not in names}
-
-
-def _description(settings: type[Options]) -> str:
-    parts = [inspect.cleandoc(settings.__doc__ or ""), settings.examples]
-    if settings.common_flags:
-        rows = (_summary(by_name(settings)[name]) for name in settings.common_flags)
-        parts.append("\n".join(["common flags (all are listed below):", *rows]))
-    return "\n\n".join(filter(None, parts))
-
-
-def _summary(declaration: Declaration) -> str:
-    flag = f"  {declaration.flag:<23}"
-    return textwrap.fill(
-        declaration.spec.help,
-        100,
-        initial_indent=flag,
-        subsequent_indent=" " * len(flag),
-        break_on_hyphens=False,
-    )
 
 
 def opposite(switch: str) -> str:

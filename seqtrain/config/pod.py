@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import ClassVar
 
 from seqtrain.config.conditions import Condition
 from seqtrain.config.declarations import REQUIRED, option
@@ -24,11 +23,14 @@ _A_NEW_JOB = Condition(
 class PodSettings(Options):
     """Run a command on every host of a TPU pod."""
 
-    examples: ClassVar[str] = """\
-  seqtrain pod my-pod --install -- seqtrain train gs://BUCKET/data --tpu --save-dir gs://BUCKET/run
-  seqtrain pod status my-pod    the pod's state, and the job's on each host
-  seqtrain pod logs my-pod      the job's output so far
-  seqtrain pod stop my-pod      send SIGTERM, so that training saves, and wait for the end"""
+    examples = """
+        seqtrain pod my-pod --install -- \\
+            seqtrain train gs://BUCKET/data --tpu --save-dir gs://BUCKET/run
+        seqtrain pod status my-pod  # the pod's state, and the job's on each host
+        seqtrain pod logs my-pod    # the job's output so far
+        seqtrain pod stop my-pod    # let training save, and wait for the end
+    """
+    common_flags = ("zone", "project", "install", "env")
 
     target: list[str] = option(
         REQUIRED,

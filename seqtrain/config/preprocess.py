@@ -299,6 +299,22 @@ class PreprocessSettings(
 ):
     """Turn parallel text into a data directory, and report on its quality."""
 
+    examples = """
+        seqtrain preprocess --trainpref corpus/train --validpref corpus/valid \\
+            -s en -t de --spm-vocab-size 8000 --destdir data-bin
+    """
+    common_flags = (
+        "trainpref",
+        "validpref",
+        "testpref",
+        "source_lang",
+        "target_lang",
+        "destdir",
+        "spm_vocab_size",
+        "joined_dictionary",
+        "workers",
+    )
+
     @property
     def joins_dictionaries(self) -> bool:
         return bool(self.lang_pairs) or super().joins_dictionaries

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal, TypeVar
 
+from seqtrain.config.conditions import Condition
 from seqtrain.config.data import EncodingOptions
 from seqtrain.config.declarations import REQUIRED, declarations, no_op, option
 from seqtrain.config.effects import Effect
@@ -185,8 +186,12 @@ class BleuOptions(Options):
 
     affects = Effect.VALIDATION
 
-    add_metrics: list[Literal["chrf++", "ter"]] = option(
-        [], "scores to add to BLEU and chrF", affects=Effect.NONE, needs="eval_bleu"
+    add_metrics: list[Literal["chrf++", "ter", "wer", "cer", "exact"]] = option(
+        [],
+        "scores to add to BLEU and chrF; wer and cer are the word and character error rates, and "
+        "exact is the share of lines that equal a reference, all in percent",
+        affects=Effect.NONE,
+        needs="eval_bleu",
     )
     sacrebleu_tokenizer: BleuTokenizer | None = option(
         None,
@@ -205,6 +210,25 @@ class BleuOptions(Options):
         needs="eval_bleu",
         excludes=("sacrebleu_tokenizer", "eval_tokenized_bleu"),
     )
+
+
+_SCORING_WER = Condition("--scoring wer", ("scoring",), lambda settings: settings.scoring == "wer")
+
+
+@dataclass(kw_only=True)
+class WerOptions(Options):
+    """fairseq's word error rate, on generate's last line."""
+
+    wer_tokenizer: Literal["none", "13a", "intl", "char", "zh", "ja-mecab", "ko-mecab"] = option(
+        "none", "split words with this tokenizer of sacreBLEU", needs=_SCORING_WER
+    )
+    wer_remove_punct: bool = option(
+        False, "leave out the words that are only punctuation", needs=_SCORING_WER
+    )
+    wer_char_level: bool = option(
+        False, "count characters, spaces included, in place of words", needs=_SCORING_WER
+    )
+    wer_lowercase: bool = option(False, "ignore case", needs=_SCORING_WER)
 
 
 @dataclass(kw_only=True)
@@ -261,7 +285,14 @@ class EvalBleuOptions(BleuOptions):
 
 @dataclass(kw_only=True)
 class ScoreSettings(BleuOptions, EncodingOptions):
-    """Score translations with sacreBLEU's BLEU, chrF and TER."""
+    """Score translations with BLEU, chrF, TER, WER, CER or exact match."""
+
+    examples = """
+        seqtrain score --sys test.hyp --ref test.de
+        seqtrain score --sys old.hyp new.hyp --ref test.de  # Is new.hyp better?
+        seqtrain score --sys test.hyp --ref test.de --add-metrics wer cer exact
+    """
+    common_flags = ("sys", "ref", "target_lang", "add_metrics", "sentence_bleu", "json")
 
     sys: list[str] = option(
         ["-"],
@@ -281,13 +312,13 @@ class ScoreSettings(BleuOptions, EncodingOptions):
     )
     order: int = option(4, "longest n-gram of BLEU", aliases=["-o"], at_least=1, at_most=20)
     sentence_bleu: bool = option(
-        False, "print each line's BLEU in place of the corpus's scores", excludes="add_metrics"
+        False, "print each line's BLEU and --add-metrics in place of the corpus's scores"
     )
     resamples: int = option(
         1000, "bootstrap samples of the significance test", at_least=100, at_most=1e6
     )
     json: bool = option(False, "print the scores as JSON Lines")
-    sacrebleu: bool = no_op(False, "scoring is always sacreBLEU's")
+    sacrebleu: bool = no_op(False, "BLEU is always sacreBLEU's")
 
     def check(self) -> None:
         if [*self.sys, *self.ref].count("-") > 1:

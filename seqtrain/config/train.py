@@ -190,20 +190,6 @@ class _MetricChoices(BestCheckpointOptions, GateOptions, EvalBleuOptions):
             )
 
 
-_EXAMPLES = """\
-examples:
-  seqtrain train --trainpref corpus/train --validpref corpus/valid -s en -t de
-  seqtrain train data-bin --recipe base --max-epoch 10 --save-dir run
-  seqtrain train data-bin --arch transformer_iwslt_de_en --optimizer adam --lr 5e-4 \\
-      --lr-scheduler inverse_sqrt --max-tokens 4096 --max-epoch 30
-
-The same command again resumes the run."""
-_COMMON_FLAGS = """
-    trainpref validpref source_lang target_lang recipe config arch max_tokens lr max_epoch
-    max_update precision eval_bleu finetune_from_model save_dir tpu
-"""
-
-
 @dataclass(kw_only=True)
 class TrainSettings(
     JobOptions,
@@ -224,12 +210,32 @@ class TrainSettings(
     SpeedOptions,
     NoOpOptions,
 ):
-    """Train a translation model on a data directory, or on text with --trainpref."""
+    """Train a translation model on a data directory, or on text with --trainpref.
+
+    The same command again resumes the run.
+    """
 
     # This is the flat object that `parse_args` returns. Training itself reads a TrainConfig.
 
-    examples = _EXAMPLES
-    common_flags = tuple(_COMMON_FLAGS.split())
+    examples = """
+        seqtrain train --trainpref corpus/train --validpref corpus/valid \\
+            --testpref corpus/test -s en -t de --save-dir run
+        seqtrain train --trainpref pairs.tsv -s en -t de --save-dir run \\
+            --finetune-from-model Helsinki-NLP/opus-mt-en-de
+        seqtrain train data-bin --recipe base --max-epoch 10 --save-dir run
+    """
+    common_flags = (
+        "trainpref",
+        "validpref",
+        "testpref",
+        "source_lang",
+        "target_lang",
+        "save_dir",
+        "finetune_from_model",
+        "recipe",
+        "max_epoch",
+        "tpu",
+    )
 
     as_parsed: dict[str, Any] = field(default_factory=dict, repr=False, compare=False)
     """The values after parsing, which show what a program has set since."""
@@ -333,6 +339,9 @@ class ValidateSettings(
 ):
     """Measure a checkpoint's loss, under the criterion that it was trained with."""
 
+    examples = "seqtrain validate data-bin --path run --valid-subset test"
+    common_flags = ("path", "valid_subset", "max_tokens", "cpu")
+
     def check(self) -> None:
         if len(self.paths) > 1:
             raise InputError("validate measures one model.", "Give --path one file.")
@@ -355,3 +364,9 @@ class DemoOptions(Options):
 @dataclass(kw_only=True)
 class DemoSettings(DemoOptions):
     """Preprocess, train and translate on the CPU, with a synthetic English-German corpus."""
+
+    examples = """
+        seqtrain demo
+        seqtrain demo --output demo
+    """
+    common_flags = ("output", "max_update", "seed")

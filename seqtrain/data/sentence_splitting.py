@@ -22,7 +22,7 @@ _QUOTE_OR_BRACKET = re.compile(f"(?!{_APOSTROPHE})[{_QUOTES}{_BRACKETS}]")
 
 def split_sentences(line: str, language: str) -> list[str]:
     """Return one or more sentences, which concatenate to the line."""
-    code, text = _code_of(language), _UNREADABLE.sub(" ", line)
+    code, text = splitting_code(language), _UNREADABLE.sub(" ", line)
     ends = [
         start + end
         for start, stop in pairwise([0, *_ends(text, code)])
@@ -34,7 +34,7 @@ def split_sentences(line: str, language: str) -> list[str]:
     return [line[start:stop] for start, stop in pairwise([0, *starts, len(line)])]
 
 
-def _code_of(language: str) -> str:
+def splitting_code(language: str) -> str:
     """sentencex knows each language by one code, and applies English rules to any other."""
     name = re.split("[-_]", language)[0].lower()
     return usual_code(name) or name

@@ -1,4 +1,4 @@
-"""The facts about its training text that a model keeps, because decoding depends on them."""
+"""The facts about its training text that a model keeps, for decoding and for its model card."""
 
 import re
 from collections.abc import Mapping
@@ -32,6 +32,8 @@ class TextProfile:
     """The most tokens by which a target exceeds TOKENS_PER_SOURCE_TOKEN times its source."""
     has_marian_codes: bool | None = None
     """Whether the text of some sources starts with a code such as >>de<<."""
+    pairs: int | None = None
+    """The number of pairs that the latest epoch drew from, in all directions."""
 
     @classmethod
     def of(cls, dataset: Dataset, vocabulary: Vocabulary, limits: PositionLimits) -> "TextProfile":
@@ -45,6 +47,7 @@ class TextProfile:
             int(targets.max(initial=0)),
             int((targets - TOKENS_PER_SOURCE_TOKEN * sources).max(initial=0)),
             any(map(_MARIAN_CODE.match, lines)),
+            len(dataset.drawn_from or dataset),
         )
 
     @classmethod

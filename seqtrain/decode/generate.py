@@ -25,7 +25,7 @@ from seqtrain.decode.glossary import phrase_ids
 from seqtrain.decode.output import Write, lines_to, progress_bar
 from seqtrain.decode.pipeline import Ensemble, Pipeline
 from seqtrain.decode.references import ReferenceTexts
-from seqtrain.decode.scoring import Scorer, fairseq_bleu
+from seqtrain.decode.scoring import Scorer, fairseq_bleu, fairseq_wer
 from seqtrain.decode.search import Hypothesis
 from seqtrain.decode.tally import DecodingTally
 from seqtrain.decode.text import Source, buffers, sources_of
@@ -215,11 +215,16 @@ def _score_lines(
 
     knows_subwords = pipeline.vocabulary.target_tokenizer.subwords is not None
     scoring = settings.scoring or ("sacrebleu" if knows_subwords else "bleu")
+    has_text = knows_subwords or settings.replace_unk is not None
     if scoring == "sacrebleu":
         result = f"BLEU = {bleu.value:.2f} {bleu.details}"
     elif scoring == "chrf":
         result = f"{chrf.name} = {chrf.value:.2f}"
-    elif knows_subwords or settings.replace_unk is not None:
+    elif scoring == "wer":
+        # Without the text, fairseq scores its T lines.
+        rebuilt = (target.text(ids, "<<unk>>") for ids in reference_ids)
+        result = fairseq_wer(hypotheses, references if has_text else [*rebuilt], settings)
+    elif has_text:
         result = fairseq_bleu(hypotheses, references)
     elif settings.post_process is not None:
         # fairseq scores text rebuilt from ids, in which an unknown subword splits its word.

@@ -43,7 +43,8 @@ def score_files(settings: ScoreSettings) -> Iterator[str]:
     )
     scorer.suggest_tokenizer(references[0])
     if settings.sentence_bleu:
-        rows = _sentence_scores(scorer.metrics["bleu"], systems[0][1], references)
+        shown = [scorer.metrics[name] for name in dict.fromkeys(["bleu", *settings.add_metrics])]
+        rows = _sentence_scores(shown, systems[0][1], references)
     elif len(systems) == 1:
         rows = _corpus_scores(scorer, *systems[0], references)
     else:
@@ -66,10 +67,13 @@ def _corpus_scores(scorer: Scorer, system: str, lines: _Lines, references: list[
         yield str(score), _fields(system, score)
 
 
-def _sentence_scores(bleu: CorpusMetric, lines: _Lines, references: list[_Lines]) -> _Rows:
-    for index, result in enumerate(map(bleu.result, bleu.statistics(lines, references))):
-        yield f"{index} {result}", {"id": index, "metric": "BLEU", "score": result.score}
-    logger.info(f"BLEU|{bleu.signature()}")
+def _sentence_scores(metrics: list[CorpusMetric], lines: _Lines, references: list[_Lines]) -> _Rows:
+    columns = [map(metric.result, metric.statistics(lines, references)) for metric in metrics]
+    for index, results in enumerate(zip(*columns, strict=True)):
+        for result in results:
+            yield f"{index} {result}", {"id": index, "metric": result.name, "score": result.score}
+    for metric, result in zip(metrics, results, strict=True):
+        logger.info(f"{result.name}|{metric.signature()}")
 
 
 def _paired_scores(

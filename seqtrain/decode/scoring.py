@@ -1,4 +1,4 @@
-"""BLEU, chrF and TER, for validation, `generate` and the `score` command.
+"""The scores of translations, for validation, `generate` and the `score` command.
 
 Each metric is a function of statistics that add up over sentences. So a corpus is scored a few
 sentences at a time, in little memory, and workers exchange only their sums.
@@ -7,6 +7,7 @@ sentences at a time, in little memory, and workers exchange only their sums.
 import hashlib
 import logging
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -18,7 +19,8 @@ from sacrebleu.metrics.base import Metric
 from sacrebleu.tokenizers.tokenizer_spm import SPM_MODELS
 from sacrebleu.utils import SACREBLEU_DIR
 
-from seqtrain.config.search import BleuOptions
+from seqtrain.config.search import BleuOptions, WerOptions
+from seqtrain.decode.error_rates import CER, WER, ExactMatch
 from seqtrain.errors import InputError
 from seqtrain.text.tokenizer import SentencePiece
 
@@ -108,6 +110,9 @@ class Scorer:
             "chrf": CHRF(),
             "chrf++": CHRF(word_order=2),
             "ter": TER(normalized=unspaced, asian_support=unspaced),
+            "wer": WER(),
+            "cer": CER(),
+            "exact": ExactMatch(),
         }
         wanted = {"bleu", "chrf", *options.add_metrics, *needed}
         self.metrics = {name: CorpusMetric(m) for name, m in available.items() if name in wanted}
@@ -160,6 +165,21 @@ def fairseq_bleu(hypotheses: Sequence[str], references: Sequence[str]) -> str:
         f"BLEU4 = {result.score:.2f}, {precisions} (BP={result.bp:.3f}, "
         f"ratio={result.ratio:.3f}, syslen={result.sys_len}, reflen={result.ref_len})"
     )
+
+
+def fairseq_wer(hypotheses: Sequence[str], references: Sequence[str], options: WerOptions) -> str:
+    """Format the WER as in fairseq-generate's last line, after fairseq's --wer-* steps."""
+    tokenize = BLEU(tokenize=_tokenizer_for(options.wer_tokenizer, None)).tokenizer
+
+    def prepared(line: str) -> str:
+        words = tokenize(line).split(" ")
+        if options.wer_remove_punct:
+            words = [w for w in words if any(unicodedata.category(c)[0] != "P" for c in w)]
+        text = " ".join("\u2581".join(words) if options.wer_char_level else words)
+        return " ".join((text.lower() if options.wer_lowercase else text).split())
+
+    score = WER().corpus_score([*map(prepared, hypotheses)], [[*map(prepared, references)]])
+    return f"WER: {score.score:.2f}"
 
 
 def _bleu(options: BleuOptions, tokenizer: str, order: int, *, single_sentences: bool) -> BLEU:

@@ -33,6 +33,7 @@ def pruned(checkpoint: Checkpoint, selection: LayerSelection, url: str) -> Check
             ema=checkpoint.ema and _renumbered(checkpoint.ema, side, order),
             optimizer=optimizer,
             settings={**checkpoint.settings, f"{side}_layers": len(kept)},
+            parts={name: part for name, part in checkpoint.parts.items() if name != "scores"},
         )
     return checkpoint
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqtrain.config.multilingual import Direction
 from seqtrain.errors import InputError
 from seqtrain.model.transformer import Stack
 from seqtrain.text.byte_bpe import ByteBpe
@@ -41,6 +42,16 @@ def distinct_symbols(dictionary: Dictionary) -> list[str]:
         symbol if dictionary.index(symbol) == index else f"{symbol} {index}"
         for index, symbol in enumerate(dictionary.symbols)
     ]
+
+
+def trained_directions(vocabulary: Vocabulary) -> list[Direction]:
+    """Return the model's directions, or none for a published model that has all of them."""
+    languages, (source, target) = vocabulary.languages, vocabulary.default_direction
+    if languages is None:
+        return [(source, target)]
+    if languages.directions or source == target:
+        return list(languages.directions)
+    return [(languages.model_name_for(source), languages.model_name_for(target))]
 
 
 def write_json(path: Path, content: Any) -> None:

@@ -147,15 +147,15 @@ def _as_junit(report: Report) -> str:
 
 def _as_markdown(report: Report) -> str:
     verdict = "passed" if report.status == 0 else f"failed (exit status {report.status})"
-    rows = ["| " + " | ".join(map(_escape_markdown, row)) + " |" for row in report.table]
+    rows = ["| " + " | ".join(map(escape_markdown, row)) + " |" for row in report.table]
     rows.insert(1, "|" + " --- |" * len(report.table[0]))
-    notes = [f"- {_escape_markdown(note)}" for note in report.notes]
+    notes = [f"- {escape_markdown(note)}" for note in report.notes]
     title = f"### seqtrain {report.command}: {verdict}"
-    parts = [title, _escape_markdown(report.summary), "\n".join(rows), "\n".join(notes)]
+    parts = [title, escape_markdown(report.summary), "\n".join(rows), "\n".join(notes)]
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _escape_markdown(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """Escape the text so that Markdown shows it literally, on one line."""
     return re.sub(r"([\\`*_\[\]<>|&~#@$!])", r"\\\1", " ".join(printable(text).split()))
 

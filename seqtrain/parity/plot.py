@@ -26,7 +26,7 @@ MAX_POINTS = 1500
 """A line with more points than this is downsampled."""
 _LOSS_TITLES = {
     "loss": "Loss, bits per token",
-    "nll_loss": "Negative log-likelihood, bits per token",
+    "nll_loss": "NLL, bits per token",
     "ppl": "Perplexity",
 }
 _TRAINING_TITLES = {
@@ -51,6 +51,16 @@ _VALIDATION_STYLE = {
     "markeredgecolor": "white",
     "zorder": 3,
 }
+# Anywhere inside a panel, a legend may cover some of a curve.
+_BESIDE_THE_TITLE = {
+    "loc": "lower right",
+    "bbox_to_anchor": (1, 1),
+    "ncols": 2,
+    "frameon": False,
+    "fontsize": 9,
+    "borderaxespad": 0,
+    "columnspacing": 1,
+}
 _MAX_MARKERS = 40
 _PANEL_INCHES = (5.6, 3.3)
 _STYLE = {
@@ -59,6 +69,8 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.titlelocation": "left",
     "axes.titlesize": 11,
+    "figure.constrained_layout.h_pad": 0.1,
+    "figure.constrained_layout.w_pad": 0.12,
     "grid.color": "#e6e6e6",
     "svg.fonttype": "none",
 }
@@ -115,7 +127,7 @@ class Panel:
 def _panels(requested: Sequence[str], curves: Sequence[Curve]) -> dict[str, Panel]:
     points = (point for curve in curves for subset in curve.extra.values() for point in subset)
     extra = sorted({name for point in points for name in point.values} - {"wall"})
-    defaults = ["loss", "difference", *_TRAINING_TITLES, *SCORES, *extra, "bleu-time"]
+    defaults = ["loss", *SCORES, *extra, "bleu-time", "difference", *_TRAINING_TITLES]
     panels = {metric: make_panel(metric, curves) for metric in requested or defaults}
     drawn = {metric: panel for metric, panel in panels.items() if not panel.is_empty}
     for metric in requested or ["loss"]:
@@ -220,14 +232,15 @@ def _draw(panels: Mapping[str, Panel], legend: Sequence[str], picture_format: st
 def _draw_panel(axes: Any, metric: str, panel: Panel) -> None:
     for run, (line, dots) in enumerate(zip(panel.lines, panel.dots, strict=True)):
         name, style = f"run{run}-{metric}", _line_style(run)
-        training = _TRAINING_STYLE if len(dots) > 1 else {"linewidth": 1.3}
+        training = _TRAINING_STYLE if len(dots) > 1 else {"linewidth": 0.9}
         _draw_line(axes, line, name, {**style, **training, "marker": "." * (len(line) == 1)})
-        marks = {"markevery": math.ceil(len(dots) / _MAX_MARKERS) or 1}
+        step = math.ceil(len(dots) / _MAX_MARKERS) or 1
+        marks = {"markevery": ((len(dots) - 1) % step, step)}  # The last point always has one.
         _draw_line(axes, dots, f"{name}-dots", {**style, **_VALIDATION_STYLE, **marks})
     if any(panel.lines) and any(panel.dots):
         for label, look in (("training", _TRAINING_STYLE), ("validation", _VALIDATION_STYLE)):
             axes.plot([], [], color="#444444", label=label, **look)
-        axes.legend(loc="upper right", framealpha=0.9, edgecolor="none")
+        axes.legend(**_BESIDE_THE_TITLE)
         _scale_to_later_updates(axes, panel)
     values = [y for line in panel.lines for _, y in line if math.isfinite(y)]
     if metric == "difference" and any(values):
@@ -235,9 +248,13 @@ def _draw_panel(axes: Any, metric: str, panel: Panel) -> None:
     if metric == "gnorm" and values and max(values) > 30 * min(values) > 0:
         axes.set_yscale("log")
     if metric in ("difference", "wps", "lr"):
-        axes.set_ylim(0, 1.08 * max(values, default=0) or None)
+        headroom = 3 if metric == "difference" else 1.08  # Its scale is logarithmic.
+        axes.set_ylim(0, headroom * max(values, default=0) or None)
+    if metric == "wps":
+        axes.yaxis.set_major_formatter("{x:,.0f}")
     if panel.x_label == "update":
         axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.xaxis.set_major_formatter("{x:,.0f}")
     axes.set_title(panel.title, parse_math=False)
     axes.set_xlabel(panel.x_label)
 

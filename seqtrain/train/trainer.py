@@ -261,10 +261,11 @@ class Trainer:
     def _snapshot(self) -> Checkpoint:
         """Copy all that a resume needs to the CPU. Every worker must call this together."""
         state, model = self.state, self.model
-        untouched = None if state.num_updates else self.plan.start.checkpoint
+        start = self.plan.start.checkpoint
+        untouched = None if state.num_updates else start
         parts = {
             **self.plan.stored_parts,
-            "base": {"digest": state.base_digest},
+            "base": {**(start.parts.get("base", {}) if start else {}), "digest": state.base_digest},
             "schedule": self.scheduler.state_dict(),
             "gates": self.gates.state(),
             "meters": self.meters.state_dict(),

@@ -260,7 +260,6 @@ def test_spbleu_with_a_named_model_and_with_sacrebleus_own(write, tmp_path, monk
     [
         (["--spbleu-model", "absent.model"], "absent.model"),
         (["--spbleu-model", "m", "--tokenize", "zh"], "exclude each other"),
-        (["--sentence-bleu", "--add-metrics", "ter"], "--sentence-bleu and --add-metrics exclude"),
         (["--add-metrics", "comet"], "chrf++, ter"),
         (["--resamples", 10**9], "at most"),
     ],

@@ -21,6 +21,7 @@ from tests.support.pretrained import (
     Ours,
     Theirs,
     assert_same_model,
+    fine_tune,
     invented_pairs,
     make_model,
 )
@@ -372,6 +373,18 @@ def test_a_model_with_only_old_weights_is_fine_tuned_by_name(hub, copy_of, tmp_p
     seqtrain("train", *job, "--max-update", 1)
     assert "resuming from" in seqtrain("train", *job, "--max-update", 2).out
     assert Ours("checkpoints").greedy(LINES) == Ours(folder).greedy(LINES)
+    seqtrain("export", "--path", "checkpoints", "--format", "hf", "--output", "out")
+    assert "\nbase_model: owner/old\n" in (tmp_path / "out/README.md").read_text()
+
+
+def test_a_local_base_model_is_not_named_as_one_on_the_hub(hub, pretrained, tmp_path):
+    shutil.copytree(pretrained("marian"), tmp_path / "secret/model")
+    fine_tune(
+        "secret/model", tmp_path / "job", "en", "de", "--optimizer", "adam", "--max-update", 1
+    )
+    shutil.rmtree(tmp_path / "secret")
+    seqtrain("export", "--path", "job/run", "--format", "hf", "--output", "out")
+    assert "secret" not in (tmp_path / "out/README.md").read_text()
 
 
 def test_what_cannot_be_read_is_not_downloaded(hub, copy_of):

@@ -68,6 +68,20 @@ def test_the_opening_updates_do_not_hide_the_gap_to_the_validation_loss():
     assert training.get_alpha() < 0.5 and validated.get_linewidth() > 2 * training.get_linewidth()
 
 
+def test_the_legend_covers_no_curve_and_the_last_validation_has_a_marker():
+    from matplotlib.figure import Figure
+
+    points = [Point(n, n, {"loss": 3.0}) for n in range(1, 101)]
+    overfitted = [Point(n, n, {"loss": 3 + n / 50}) for n in range(1, 101)]
+    curve = Curve(name="", points=points, end=100, validations={"valid": overfitted})
+    axes = Figure().add_subplot()
+    _draw_panel(axes, "loss", make_panel("loss", [curve]))
+    axes.figure.draw_without_rendering()
+    assert axes.get_legend().get_window_extent().y0 >= axes.get_window_extent().y1 - 0.01
+    first, step = axes.lines[1].get_markevery()
+    assert step > 1 and overfitted[first::step][-1].last == 100
+
+
 def test_png(runs, tmp_path):
     from matplotlib.image import imread
 

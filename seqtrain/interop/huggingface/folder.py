@@ -65,7 +65,10 @@ def from_huggingface(location: str, *, with_weights: bool) -> Checkpoint:
     # Each tensor is converted once, so that tied weights stay tied.
     in_fp32 = {tensor: tensor.detach().float() for tensor in set(weights.values())}
     weights = {name: in_fp32[tensor] for name, tensor in weights.items()}
-    return Checkpoint(weights, options.to_dict(), vocabulary, parts={"data": asdict(profile)})
+    parts = {"data": asdict(profile)}
+    if hub.is_name(location):  # In another working directory, a local path can look like a name.
+        parts["base"] = {"hub_name": location.partition("@")[0]}
+    return Checkpoint(weights, options.to_dict(), vocabulary, parts=parts)
 
 
 def _download(name: str) -> Path:
