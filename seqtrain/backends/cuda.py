@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from functools import partial
-from importlib import import_module
 from typing import cast
 
 import torch
@@ -72,7 +71,7 @@ class CudaBackend(EagerBackend):
         rdrop = bool(self._cfg.criterion.rdrop_alpha)
         stacks = check.sizes_of(options, len(model.vocabulary.target), rdrop=rdrop)
         ops = CudaOps(portable)
-        if fused.admit("triton", partial(import_module, "seqtrain.ops.cuda.triton_ops")):
+        if fused.admit("triton", partial(_check_triton, device)):
             from seqtrain.ops.cuda.triton_ops import TritonOps
 
             ops = TritonOps(portable, dtype)
@@ -132,6 +131,12 @@ def open_device(device: torch.device) -> None:
             "Builds for CUDA 13 need driver 580, and a GPU from Turing on. For an older driver "
             "or a V100, install torch's cu126 wheel, as pytorch.org shows. Or train with --cpu.",
         ) from None
+
+
+def _check_triton(device: torch.device) -> None:
+    from seqtrain.ops.cuda.triton_ops import check_toolchain
+
+    check_toolchain(device)
 
 
 def _wants_graphs(cfg: TrainConfig) -> bool:

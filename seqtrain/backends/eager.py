@@ -15,6 +15,14 @@ from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import Precision
 
 
+def seed_generator(device: torch.device, seed: int) -> None:
+    """Seed only this device's generator. `torch.manual_seed` visits every kind of device."""
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
+
+
 class EagerBackend(ABC):
     traces = False
     _cfg: TrainConfig

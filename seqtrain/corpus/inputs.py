@@ -170,8 +170,16 @@ def split_names(words: Sequence[str], context: ReadContext) -> list[str]:
     names: list[str] = []
     for piece in itertools.chain.from_iterable(map(_BEFORE_URL.split, words)):
         for name in side_files.split_at_labels(piece, context):
-            names += [name] if _is_one_name(name, context) else filter(None, split_list(name, ","))
+            names += [name] if _is_one_name(name, context) else filter(None, _split_at_commas(name))
     return side_files.join_labelled(names, context)
+
+
+def _split_at_commas(word: str) -> list[str]:
+    """A comma in a URL's password separates nothing, but one in its query may."""
+    start, query = split_query(word)
+    *earlier, last = split_list(start, ",")
+    own, *later = query.split(",")
+    return [*earlier, last + own, *later]
 
 
 def _is_one_name(word: str, context: ReadContext) -> bool:

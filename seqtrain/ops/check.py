@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from seqtrain.config.model import ModelOptions
@@ -95,7 +96,12 @@ def _norm(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
         residual, x = ops.residual_and_norm(x, norm)
     x = ops.linear(x, new(width, width, scale=1 / 32), new(width))
     residual, x = ops.add_and_norm(x, inputs.dropout(), residual, norm, pre_norm=sizes.pre_norm)
-    return inputs.with_gradients(residual, x)
+    # A stack's last norm has no residual path after it, which is another variant of the kernel.
+    if sizes.pre_norm:
+        last = ops.layer_norm(residual, norm)
+    else:
+        last = ops.add_and_norm(x, inputs.dropout(), new(*x.shape), norm, pre_norm=False)[1]
+    return inputs.with_gradients(residual, x, last)
 
 
 def _attention(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
@@ -152,6 +158,7 @@ def _loss(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     labels = inputs.integers(sizes.types, _ROWS).to(ops.index_dtype)
     weights = inputs.constants(_ROWS).float()
     logits = inputs.constants(_ROWS * (1 + sizes.rdrop), sizes.types, scale=4)
+    logits = F.pad(logits, (0, ops.vocabulary_padding(sizes.types)))[:, : sizes.types]
     if sizes.rdrop:
         results: Sequence[Tensor | None] = ops.rdrop_loss(logits, labels, 0.1, 1.0, weights)
     else:

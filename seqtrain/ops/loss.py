@@ -8,6 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from seqtrain.ops.reference import Ops, RowLosses
@@ -70,6 +71,10 @@ class _FusedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor, Tensor]:
         ctx.scale = scale
         weights = None if scale is None else mask * scale
+        types = len(projection)
+        if padding := ops.vocabulary_padding(types):
+            projection = F.pad(projection, (0, 0, 0, padding))
+            bias = None if bias is None else F.pad(bias, (0, padding))
 
         def row_losses(logits: Tensor, chunk: slice) -> RowLosses:
             row_weights = None if weights is None else weights[chunk]
@@ -79,13 +84,17 @@ class _FusedLoss(torch.autograd.Function):
             loss, nll, logit_grad = ops.softmax_loss(logits, labels[chunk], smoothing, row_weights)
             return RowLosses(loss, loss, nll, logit_grad)
 
+        def padded_row_losses(logits: Tensor, chunk: slice) -> RowLosses:
+            rows = row_losses(logits[:, :types], chunk)
+            return rows if weights is None else rows._replace(logit_grad=logits)
+
         def logits_of(hidden: Tensor, chunk: slice) -> Tensor:
             if bias is None:
                 logits = ops.matmul(hidden, projection.T)
             else:
                 logits = ops.linear(hidden, projection, bias)
             if tail is not None:
-                logits[:, -tail.shape[2] :] += tail[:, chunk].flatten(0, 1)
+                logits[:, types - tail.shape[2] : types] += tail[:, chunk].flatten(0, 1)
             return logits
 
         per_row, hidden_grads, tail_grads, bias_grad = [], [], [], None
@@ -95,7 +104,7 @@ class _FusedLoss(torch.autograd.Function):
         for start in range(0, len(labels), size):
             chunk = slice(start, start + size)
             hidden = passes[:, chunk].flatten(0, 1)
-            rows = row_losses(logits_of(hidden, chunk), chunk)
+            rows = (padded_row_losses if padding else row_losses)(logits_of(hidden, chunk), chunk)
             per_row.append(torch.stack([rows.objective, rows.loss, rows.nll]))
             if rows.logit_grad is None:
                 continue
@@ -107,12 +116,15 @@ class _FusedLoss(torch.autograd.Function):
                 chunk_grad = rows.logit_grad.sum(0, dtype=torch.float32)
                 bias_grad = chunk_grad if bias_grad is None else bias_grad + chunk_grad
             if tail is not None:
-                chunk_tail_grad = rows.logit_grad[:, -tail.shape[2] :].clone()
+                chunk_tail_grad = rows.logit_grad[:, types - tail.shape[2] : types].clone()
                 tail_grads.append(chunk_tail_grad.unflatten(0, (len(passes), -1)))
             del rows  # The next chunk's logits can then reuse the memory.
         if hidden_grads:
             whole = hidden_grads[0] if len(hidden_grads) == 1 else torch.cat(hidden_grads, dim=1)
             tail_grad = torch.cat(tail_grads, dim=1) if tail_grads else None
+            if padding:
+                projection_grad = None if projection_grad is None else projection_grad[:, :types]
+                bias_grad = None if bias_grad is None else bias_grad[:types]
             ctx.save_for_backward(whole, projection_grad, bias_grad, tail_grad)
         objectives, losses, nlls = torch.cat(per_row, dim=1).unbind()
         loss, nll = (losses * mask).sum(), (nlls * mask).sum()

@@ -145,6 +145,13 @@ class Ops:
         # A traced loop unrolls into the graph, so keep it short.
         return -(-rows // 8)
 
+    def vocabulary_padding(self, vocabulary_size: int) -> int:
+        """Return the number of zero rows that the loss should add to the output projection.
+
+        With padding, the losses get a view of the real logits, and must write the gradient into it.
+        """
+        return 0
+
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         return left @ right
 

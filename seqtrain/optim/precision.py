@@ -23,13 +23,13 @@ class Precision:
     keeps_masters: bool = True
     autocasts: bool = False
     cheap_dtype: torch.dtype = torch.float32
-    """The dtype of approximate matmuls outside the model: bf16 in a bf16 run on fast hardware."""
+    """The dtype of approximate matmuls outside the model: the run's, if it is the fastest."""
 
     @classmethod
     def chosen(cls, options: PrecisionOptions, fastest: str) -> "Precision":
         name = fastest if options.requested_format == "auto" else options.requested_format
         memory_efficient = options.memory_efficient_bf16 or options.memory_efficient_fp16
-        cheap = torch.bfloat16 if name == fastest == "bf16" else torch.float32
+        cheap = DTYPES[name] if name == fastest else torch.float32
         return cls(
             name,
             keeps_masters=not memory_efficient,

@@ -1,5 +1,6 @@
 """Handles running out of memory, by splitting the batch or by suggesting a smaller size."""
 
+import gc
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -39,6 +40,9 @@ class BatchSplitter:
             for index, batches in enumerate(parts, 1):
                 yield MicroBatch(batches, is_last=index == len(parts))
                 if limit != self._max_padded_tokens:
+                    # From Python 3.12 on, an error that a context manager swallows is left in a
+                    # reference cycle with its frames, which hold the failed pass's tensors.
+                    gc.collect()
                     break
 
     @contextmanager

@@ -9,11 +9,11 @@ import math
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 
-import torch
 from torch import Tensor
 from torch.profiler import record_function
 
 from seqtrain.backends.base import Backend
+from seqtrain.backends.eager import seed_generator
 from seqtrain.checkpoint.directory import SaveDirectory, SaveReason
 from seqtrain.config.metrics import title_of
 from seqtrain.data.batch import Batch, Shape, filler
@@ -348,7 +348,7 @@ class Trainer:
         """Return the key for this step's dropout and stochastic rounding."""
         key, group = step_key(self.cfg.job.seed, self.state.steps), self.backend.group
         if not self.has_portable_randomness:  # Checkpoints do not store torch's generator.
-            torch.manual_seed(int(key) * group.size + group.rank)
+            seed_generator(self.backend.device, int(key) * group.size + group.rank)
         return key.to(self.backend.device, non_blocking=True)
 
     def _count_step(self, batches: TrainBatches, metrics: Tensor) -> Due:

@@ -1,12 +1,16 @@
 """Compares each fused kernel with its reference, at sizes that end inside the kernel's tiles."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from seqtrain.ops import check
-from seqtrain.ops.fused_kernels import FusedKernels
+from seqtrain.ops.fused_kernels import FusedKernels, require_agreement
+from seqtrain.ops.loss import linear_cross_entropy
+from seqtrain.ops.reference import Ops
 from tests.gpu.jobs import needs_gpu, needs_simulation
 
 kernels = pytest.importorskip("seqtrain.ops.cuda.kernels")
@@ -47,6 +51,42 @@ def ops_for(dtype, *names):
 def test_values_and_gradients(name, width, types, other, dtype):
     sizes = check.Sizes(width, 2 * width + 1, 1, pre_norm=other, types=types, rdrop=other)
     check.check(name, ops_for(dtype, "linear", name), GPU, dtype, sizes)
+
+
+@pytest.mark.parametrize("passes", [1, 2])
+def test_an_odd_vocabulary_is_padded_inside_the_loss(passes):
+    def results(ops, device):
+        inputs = check.Inputs(device, torch.float32, uses_flat_batches=False)
+        new, labels = inputs.variables, inputs.integers(21, 9).long()
+        losses = linear_cross_entropy(
+            *(new(passes, 9, 16), new(21, 16, scale=1 / 4), labels, (labels > 3).float(), ops),
+            bias=new(21),
+            tail=new(passes, 9, 2),
+            smoothing=0.1,
+            rdrop_alpha=passes - 1.0,
+        )
+        return [losses.nll, *inputs.with_gradients(losses.objective[None])]
+
+    ops = ops_for(torch.float32, "loss")
+    with mock.patch.object(ops, "matmul", wraps=ops.matmul) as matmul:
+        found = results(ops, GPU)
+    assert matmul.call_args.args[1].shape == (24, 16)
+    require_agreement(found, results(Ops(), torch.device("cpu")), torch.float32)
+
+
+def test_an_odd_vocabulary_is_padded_inside_the_search():
+    inputs, ops = check.Inputs(GPU, torch.float16, False), ops_for(torch.float16)
+    hidden, weight, bias = (inputs.constants(*shape) for shape in [(3, 2, 16), (21, 16), (21,)])
+    logits = ops.projection(weight, bias)(hidden)
+    assert logits.stride(1) == 24
+    expected = hidden.cpu().float() @ weight.cpu().float().T + bias.cpu().float()
+    require_agreement([logits], [expected], torch.float16)
+
+
+def test_a_search_is_split_only_where_its_logits_would_pass_a_gibibyte():
+    ops = ops_for(torch.float16)
+    assert ops.search_block_rows(128 * 4, 32_768) >= 128 * 4
+    assert ops.search_block_rows(4096, 256_206) * 256_206 * 4 <= 2**30
 
 
 def test_column_sums_are_not_taken_from_a_gradient_that_has_changed():

@@ -7,6 +7,8 @@ from tests.gpu.jobs import fused_kernels, needs_gpu
 from tests.support.commands import curve, seqtrain
 from tests.support.pretrained import DIRECTIONS, invented_pairs
 
+pytest.importorskip("transformers")
+
 pytestmark = needs_gpu
 
 

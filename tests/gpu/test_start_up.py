@@ -1,5 +1,6 @@
 """A GPU that is old, broken or wrong, as the start of a job meets it."""
 
+import subprocess
 import sys
 from unittest import mock
 
@@ -52,6 +53,41 @@ def test_without_triton_torchs_operations_run(data, tmp_path):
     assert_follows_the_cpu(data, tmp_path, JOB)
 
 
+def test_triton_without_pythons_headers_gets_one_warning_with_the_remedy(data, tmp_path):
+    from seqtrain.ops.cuda import kernels
+
+    failure = subprocess.CalledProcessError(1, ["gcc", "main.c"])
+    with mock.patch.object(type(kernels.mask_rows), "run", side_effect=failure):
+        log = train(data, tmp_path, "--bf16 --max-update 1").out
+    assert failures(tmp_path) == {"triton"}
+    assert log.count("fused kernel for") == 1 and "python3-dev" in log
+
+
+@needs_simulation
+@pytest.mark.parametrize("norms", ["", "--encoder-normalize-before --decoder-normalize-before"])
+def test_training_runs_only_kernel_variants_that_were_checked(data, tmp_path, monkeypatch, norms):
+    from tests.simulated_gpu.device import GPU
+
+    checked, trained = set(), set()
+
+    def note(launch, result):
+        """Triton compiles a kernel for each set of constants, dtypes and absent pointers."""
+        if launch.read is not None and launch.name != "update":
+            variant = [launch.name]
+            for name, value in launch.kwargs.items():
+                if name.isupper():
+                    variant.append(f"{name}={value}")
+                elif torch.is_tensor(value):
+                    variant.append(f"{name}:{value.dtype}")
+                elif isinstance(value, tuple):
+                    variant.append(f"{name}*{len(value)}")
+            (checked if GPU.phase == "other" else trained).add(" ".join(variant))
+
+    monkeypatch.setattr(GPU, "observers", [note])
+    train(data, tmp_path, f"--fp16 --fp16-init-scale 1 --max-update 1 {norms}")
+    assert trained and trained - checked == set()
+
+
 @needs_simulation
 def test_flash_attention_whose_backward_pass_drops_other_weights_is_found(data, tmp_path):
     from tests.simulated_gpu import attention
@@ -70,6 +106,16 @@ def test_a_t4_takes_fp16_and_is_warned_of_bf16(data, tmp_path, monkeypatch):
     assert "attention" not in fused_kernels(tmp_path / "auto")
     log = train(data, tmp_path / "bf16", "--bf16 --max-update 1 --no-gpu-kernels").out
     assert "no tensor cores for bf16. --fp16 is" in log
+
+
+@needs_simulation
+def test_muon_on_a_t4_multiplies_in_fp16_and_follows_the_cpu(data, tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.simulated_gpu.device.GPU.capability", (7, 5))
+    job = "--fp16 --fp16-init-scale 8 --optimizer muon"
+    with mock.patch("torch.baddbmm", wraps=torch.baddbmm) as product:
+        train(data, tmp_path, f"{job} --no-gpu-kernels")
+    assert {call.args[0].dtype for call in product.call_args_list} == {torch.float16}
+    assert_follows_the_cpu(data, tmp_path, job)
 
 
 @pytest.mark.parametrize(

@@ -123,7 +123,8 @@ def test_s66_a_run_stores_no_credential_and_resumes_with_a_new_one(site, kind):
     assert list(Path("cache").glob("*/removed.tsv"))
     site.secret += "-renewed"
     resumed = train(2)
-    assert "resuming from" in resumed and "fetching" not in resumed and "***" not in resumed
+    assert "resuming from" in resumed and "fetching" not in resumed
+    assert "settings changed since the checkpoint: --max-update 1 -> 2\n" in resumed
     assert len(curve("checkpoints")) == 2
 
     again = ["train", "--config", "checkpoints/config.toml", "--max-update", 3]

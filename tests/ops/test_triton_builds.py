@@ -12,7 +12,7 @@ from triton.runtime.jit import JITFunction
 
 from seqtrain.model.layers import Linear
 from seqtrain.ops import check
-from seqtrain.ops.cuda.triton_ops import TritonOps
+from seqtrain.ops.cuda.triton_ops import TritonOps, check_toolchain
 from seqtrain.ops.fused_kernels import FusedKernels
 from seqtrain.optim.fused import Formula, FusedUpdate
 from seqtrain.optim.master import StepInputs
@@ -71,6 +71,7 @@ def launch_update(precision, formula, factor):
 @pytest.mark.parametrize(("capability", "precision"), [(75, "fp16"), (80, "bf16"), (90, "bf16")])
 def test_no_kernel_spills(compile_for, tmp_path, capability, precision):
     compiled, dtype = compile_for(capability), Precision(precision).dtype
+    check_toolchain(torch.device("meta"))
     launch_operations(dtype, BIG)
     launch_operations(dtype, SMALL, ["norm", "loss"])
     launch_operations(torch.float32, WIDEST, ["norm"])
@@ -78,12 +79,20 @@ def test_no_kernel_spills(compile_for, tmp_path, capability, precision):
         launch_update(Precision(precision), formula, torch.ones(()))
     launch_update(Precision(precision, keeps_masters=False), "adam", torch.ones(2))
 
-    assert len({binary.name for binary in compiled.values()}) == 8
+    assert len({binary.name for binary in compiled.values()}) == 9
     for binary in compiled.values():
         (tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         assert re.findall(r"(?:STACK|LOCAL):(\d+)", usage) == ["0", "0"], (binary.name, usage)
+
+
+@pytest.mark.slow
+def test_the_loss_of_an_odd_vocabulary_loads_sixteen_bytes_at_a_time(compile_for):
+    compiled = compile_for(90)
+    launch_operations(torch.float16, BIG._replace(types=58_101), ["loss"])
+    (ptx,) = (binary.asm["ptx"] for binary in compiled.values())
+    assert "ld.global.v4.b32" in ptx and "ld.global.b16" not in ptx
 
 
 @pytest.mark.slow

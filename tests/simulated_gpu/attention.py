@@ -11,10 +11,14 @@ from tests.simulated_gpu.device import CUDA_ONLY, GPU, BrokenRule, OnDevice, ate
 _torch_sdpa = F.scaled_dot_product_attention
 
 
-def sdpa(query, key, value, attn_mask=None, dropout_p=0.0):
+def sdpa(query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False):
     """torch's choice of a kernel under a mask, given that cuDNN's must not be one."""
     if not isinstance(query, OnDevice):
-        return _torch_sdpa(query, key, value, attn_mask, dropout_p)
+        return _torch_sdpa(query, key, value, attn_mask, dropout_p, is_causal)
+    if is_causal:
+        raise NotImplementedError("the simulated GPU takes causality only as a mask")
+    if attn_mask is None:
+        attn_mask = query.new_zeros(1, 1, 1, key.shape[2])
     if torch.backends.cuda.cudnn_sdp_enabled():
         raise BrokenRule("attention may go to cuDNN, which builds a plan for every shape")
     return memory_efficient_sdpa(query, key, value, attn_mask, dropout_p)

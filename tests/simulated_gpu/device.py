@@ -9,6 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from tests.simulated_gpu.memory import MEMORY
+
 aten = torch.ops.aten
 CPU, META = torch.device("cpu"), torch.device("meta")
 
@@ -94,7 +96,7 @@ class OnDevice(torch.Tensor):
             dtype=held.dtype,
             device=torch.device("cuda", GPU.index),
         )
-        self.held = held
+        self.held, self.block = held, MEMORY.block_of(held)
         return self
 
     @classmethod
@@ -108,7 +110,7 @@ class OnDevice(torch.Tensor):
     @data.setter
     def data(self, other):
         torch.Tensor.data.__set__(self, other)
-        self.held = other.held
+        self.held, self.block = other.held, other.block
 
     def tolist(self):
         return self.cpu().tolist()

@@ -1,11 +1,37 @@
 """CUDA graphs: a capture changes nothing, and a replay reuses its addresses and its scalars."""
 
+import weakref
 from contextlib import contextmanager
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tests.simulated_gpu.device import GPU, tensors_in
+from tests.simulated_gpu.device import GPU, BrokenRule, tensors_in
+from tests.simulated_gpu.memory import MEMORY, Pool
+
+
+class Stream:
+    """Every operation has finished when it returns, so there is nothing to order."""
+
+    def __init__(self, *_):
+        self.workspace = object()
+        """It stands for cuBLAS's, whose address the graphs of this stream hold."""
+
+    def wait_stream(self, other):
+        pass
+
+
+class PoolHandle:
+    """Its pool lives as long as a graph or a tensor uses it, and cannot be used again."""
+
+    _pool = None
+
+    def pool(self):
+        if self._pool is None:
+            self._pool = weakref.ref(pool := Pool(MEMORY))
+        elif (pool := self._pool()) is None:
+            raise BrokenRule("a capture uses a pool whose graphs have all been destroyed")
+        return pool
 
 
 class Graph:
@@ -14,6 +40,15 @@ class Graph:
 
     def __init__(self):
         self._launches, self._before = [], []
+        self.pool = self.stream = self.workspace = None
+        self.is_invalid = False
+
+    def __del__(self):
+        """These are the effects in torch 2.13."""
+        if self.stream:
+            self.stream.workspace = object()
+        if GPU.capturing:
+            GPU.capturing.is_invalid = True
 
     def record(self, launch):
         """It runs, for the sake of its results' shapes. The capture's end undoes that."""
@@ -32,6 +67,8 @@ class Graph:
                     tensor.fill_(torch.nan)
 
     def replay(self):
+        if self.workspace is not self.stream.workspace:
+            raise BrokenRule("a replay uses a cuBLAS workspace that was freed with another graph")
         Graph.replays += 1
         with _disable_current_modes(), torch.no_grad(), torch.autocast("cpu", enabled=False):
             for launch, captured in self._launches:
@@ -41,12 +78,15 @@ class Graph:
 
 
 @contextmanager
-def capture(graph, pool=None, stream=None, capture_error_mode="global"):
-    GPU.capturing = graph
+def capture(graph, pool, stream, capture_error_mode="global"):
+    graph.pool, graph.stream, graph.workspace = pool.pool(), stream, stream.workspace
+    GPU.capturing, MEMORY.pool = graph, graph.pool
     try:
         with torch.random.fork_rng(devices=[]):
             yield
     finally:
-        GPU.capturing = None
+        GPU.capturing = MEMORY.pool = None
         with _disable_current_modes(), torch.no_grad():
             graph.undo()
+    if graph.is_invalid:
+        raise BrokenRule("another graph was destroyed during a capture")

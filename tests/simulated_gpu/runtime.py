@@ -11,16 +11,7 @@ import torch.nn.functional as F
 
 from tests.simulated_gpu import attention, graphs, triton_kernels
 from tests.simulated_gpu.device import GPU, Factories
-
-
-class _Stream:
-    """Every operation has finished when it returns, so there is nothing to order."""
-
-    def __init__(self, *_):
-        pass
-
-    def wait_stream(self, other):
-        pass
+from tests.simulated_gpu.memory import MEMORY
 
 
 def install():
@@ -42,6 +33,9 @@ def _patch_cuda(count):
             name="simulated GPU", major=major, minor=minor, total_memory=80 << 30
         )
 
+    def set_memory_fraction(fraction, device=None):
+        MEMORY.limit = fraction * properties().total_memory
+
     replacements = {
         "_lazy_init": lambda: None,
         "is_available": lambda: True,
@@ -53,12 +47,20 @@ def _patch_cuda(count):
         "get_device_capability": lambda device=None: GPU.capability,
         "is_bf16_supported": lambda *_, **__: True,
         "manual_seed_all": lambda seed: None,
+        "manual_seed": lambda seed: None,
+        "get_rng_state": torch.get_rng_state,
+        "set_rng_state": torch.set_rng_state,
         "synchronize": lambda device=None: GPU.wait("synchronize"),
+        "default_generators": (torch.default_generator,) * count,
+        "set_per_process_memory_fraction": set_memory_fraction,
+        "max_memory_reserved": lambda device=None: MEMORY.peak,
+        "max_memory_allocated": lambda device=None: MEMORY.peak,
+        "reset_peak_memory_stats": lambda device=None: None,
         "memory_summary": lambda *_, **__: "simulated GPU",
-        "Stream": _Stream,
-        "current_stream": _Stream,
+        "Stream": graphs.Stream,
+        "current_stream": graphs.Stream,
         "stream": lambda stream: nullcontext(),
-        "graph_pool_handle": object,
+        "graph_pool_handle": graphs.PoolHandle,
         "CUDAGraph": graphs.Graph,
         "graph": graphs.capture,
         "is_current_stream_capturing": lambda: GPU.capturing is not None,

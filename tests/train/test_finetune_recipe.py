@@ -137,6 +137,15 @@ def test_a_run_with_another_recipe_goes_on_with_it(data, base, tmp_path):
 def test_a_large_corpus_gets_larger_batches(base, tmp_path):
     for side, word in (("src", "w1\n"), ("tgt", "w5\n")):
         (tmp_path / f"many.{side}").write_text(word * 100_000 + "w2\nw3\nw4\n")
-    text = "--trainpref", tmp_path / "many", "--valid-size", 2, "--data-cache", tmp_path / "cache"
+    text = (
+        "--trainpref",
+        tmp_path / "many",
+        "--valid-size",
+        2,
+        "--keep",
+        "all",
+        "--data-cache",
+        tmp_path / "cache",
+    )
     job = "--finetune-from-model", base, "--stop-at-update", 0, "--save-dir", tmp_path / "run"
     assert "--max-tokens 4096 " in seqtrain("train", *text, *job).out

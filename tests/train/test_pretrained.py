@@ -68,7 +68,15 @@ def test_the_readme_s_commands_give_a_better_model(family, pretrained, work):
     pairs = invented_pairs(60, seed=2)
     Path("corpus.tsv").write_text("".join(map("{}\t{}\n".format, *pairs)), "utf-8")
     text = ["--trainpref", "corpus.tsv", "--valid-size", 10, "--data-cache", "cache"]
-    job = ["--finetune-from-model", pretrained(family), "--cpu", "--max-epoch", 4]
+    job = [
+        "--finetune-from-model",
+        pretrained(family),
+        "--cpu",
+        "--max-epoch",
+        4,
+        "--warmup-updates",
+        1,
+    ]
     seqtrain("train", *text, *job, "--save-dir", "tuned")
     losses = [entry["loss"] for entry in record("tuned", "valid")]
     assert losses[-1] < losses[0]

@@ -59,7 +59,7 @@ def test_s56_a_recipe_hands_over_its_best_translator_whatever_the_loss(data, tmp
     out = seqtrain("train", data, *RECIPE, "--max-epoch", 4, "--save-dir", tmp_path).out
     best = max(record(tmp_path, "valid")[::-1], key=lambda entry: round(entry["chrf"], 2))
     assert updates_of(tmp_path) == best["num_updates"] and best["epoch"] > 1
-    assert f"the run's result is {tmp_path}/checkpoint_best.pt" in out.splitlines()[-1]
+    assert f"The run's result is {tmp_path}/checkpoint_best.pt" in out.splitlines()[-1]
 
 
 def test_s56_without_scores_a_recipe_hands_over_its_last_model(data, tmp_path):

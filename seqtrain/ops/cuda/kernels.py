@@ -19,6 +19,12 @@ _PATTERN_MASK = tl.constexpr(dropout.PATTERN_SIZE - 1)
 
 
 @triton.jit
+def write_one(out):
+    """Shows whether Triton can build and launch a kernel at all."""
+    tl.store(out, 1.0)
+
+
+@triton.jit
 def _scramble_once(values, MULTIPLIER: tl.constexpr):
     values = (values * MULTIPLIER) & 0x7FFFFFFF
     return values ^ (values >> 15)
@@ -48,9 +54,9 @@ def _drop(values, indices, dropped, gain):
     return tl.where(ranks >= dropped, values * gain, 0.0)
 
 
-@triton.jit(do_not_specialize=["tokens", "first_site", "sentences", "positions"])
+@triton.jit(do_not_specialize=["tokens", "first_site", "sites", "sentences", "positions"])
 def window_offsets(
-    sentences, positions, key, offsets, tokens, first_site, SITES: tl.constexpr, BLOCK: tl.constexpr
+    sentences, positions, key, offsets, tokens, first_site, sites, BLOCK: tl.constexpr
 ):
     """Computes `dropout.window_offsets`. The grid is [blocks of tokens, blocks of sites]."""
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -59,7 +65,7 @@ def window_offsets(
     token = _scramble(tl.load(sentences + index, live, 0) ^ tl.load(key))
     token = _scramble(token + tl.load(positions + index, live, 0))
     start = _scramble(token + (first_site + site) * 0x9E3779) & _PATTERN_MASK
-    tl.store(offsets + site * tokens + index, start, live & (site < SITES))
+    tl.store(offsets + site * tokens + index, start, live & (site < sites))
 
 
 @triton.jit(do_not_specialize=["rows", "dropped", "offsets"])
@@ -203,7 +209,7 @@ def _add_to_softmax(peak, mass, logits, live):
 
 @triton.jit(do_not_specialize=["rows", "labels", "weights", "nll", "penalty"])
 def softmax_loss(
-    logits,  # [rows, SIZE], or [2, rows, SIZE] for R-Drop's two passes
+    logits,  # [rows, STRIDE], or [2, rows, STRIDE] for R-Drop's passes; 0 from column SIZE on
     labels,
     weights,  # [rows]; if given, the logits are replaced by their gradient
     loss,
@@ -214,26 +220,27 @@ def softmax_loss(
     spread,
     quarter_alpha,
     SIZE: tl.constexpr,
+    STRIDE: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Computes `Ops.softmax_loss` or `Ops.rdrop_loss`. The second sweep reads from the cache."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
     label = tl.load(labels + row, row < rows, 0).to(tl.int32)
-    start, second_start = row * SIZE, (row + rows) * SIZE
+    start, second_start = row * STRIDE, (row + rows) * STRIDE
     zero = tl.zeros((ROWS, 1), tl.float32)
     peak, mass, gap, total, chosen = zero - 1e30, zero, zero, zero, zero
     second_peak, second_mass, second_gap = zero - 1e30, zero, zero
     for first in range(0, SIZE, BLOCK):
         column = first + tl.arange(0, BLOCK)[None, :]
-        live = (row < rows) & (column < SIZE)
+        live, real = (row < rows) & (column < STRIDE), column < SIZE
         x = tl.load(logits + start + column, live, 0.0).to(tl.float32)
-        peak, mass, shrink, exponentials = _add_to_softmax(peak, mass, x, live)
+        peak, mass, shrink, exponentials = _add_to_softmax(peak, mass, x, live & real)
         if penalty is not None:
             y = tl.load(logits + second_start + column, live, 0.0).to(tl.float32)
             gap = gap * shrink + tl.sum(exponentials * (x - y), 1)[:, None]
             second_peak, second_mass, shrink, exponentials = _add_to_softmax(
-                second_peak, second_mass, y, live
+                second_peak, second_mass, y, live & real
             )
             second_gap = second_gap * shrink + tl.sum(exponentials * (y - x), 1)[:, None]
             x = (x + y) / 2  # The rest of the loss is linear in the logits.
@@ -255,7 +262,7 @@ def softmax_loss(
         weight = tl.load(weights + row, row < rows, 0.0)
         for first in range(0, SIZE, BLOCK):
             column = first + tl.arange(0, BLOCK)[None, :]
-            live = (row < rows) & (column < SIZE)
+            live, real = (row < rows) & (column < STRIDE), column < SIZE
             x = tl.load(logits + start + column, live, 0.0).to(tl.float32)
             p, target = tl.exp(x - log_mass), spread + tl.where(column == label, on_label, 0.0)
             grad = p - target
@@ -264,8 +271,8 @@ def softmax_loss(
                 q = tl.exp(y - second_log_mass)
                 grad = grad / 2 + quarter_alpha * (p * (x - y - gap + 1) - q)
                 second = (q - target) / 2 + quarter_alpha * (q * (y - x - second_gap + 1) - p)
-                tl.store(logits + second_start + column, second * weight, live)
-            tl.store(logits + start + column, grad * weight, live)
+                tl.store(logits + second_start + column, tl.where(real, second * weight, 0.0), live)
+            tl.store(logits + start + column, tl.where(real, grad * weight, 0.0), live)
 
 
 @triton.jit

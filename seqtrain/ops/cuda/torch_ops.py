@@ -1,8 +1,9 @@
 """Faster operations for CUDA that need only torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from seqtrain.data.flat import FlatSide
@@ -12,6 +13,8 @@ from seqtrain.ops.mask import AttentionMask
 
 # A chunk of this size fills a GPU, and takes 1 GiB in fp32.
 _LOGITS_IN_A_CHUNK = 1 << 28
+# cuBLAS's fast kernels and Triton's wide loads need rows that start at multiples of 16 bytes.
+_ALIGNED_ELEMENTS = 8
 
 
 class CudaOps(EagerOps, FusedAttentionOps):
@@ -52,6 +55,22 @@ class CudaOps(EagerOps, FusedAttentionOps):
         """Keep the sum in the weight's layout, its transpose. A single product is not widened."""
         product = (right.T @ left.T).T
         return product if total is None else total.float().add_(product)
+
+    def projection(self, weight: Tensor, bias: Tensor | None = None) -> Callable[[Tensor], Tensor]:
+        types, padding = len(weight), alignment_padding(len(weight))
+        if not padding or weight.dtype == torch.float32:
+            return super().projection(weight, bias)
+        padded = super().projection(
+            F.pad(weight, (0, 0, 0, padding)), None if bias is None else F.pad(bias, (0, padding))
+        )
+        return lambda hidden: padded(hidden)[..., :types]
+
+    def search_block_rows(self, rows: int, vocabulary_size: int) -> int:
+        return equal_chunks(rows, _LOGITS_IN_A_CHUNK // vocabulary_size)
+
+
+def alignment_padding(size: int) -> int:
+    return -size % _ALIGNED_ELEMENTS
 
 
 def equal_chunks(rows: int, about: int) -> int:

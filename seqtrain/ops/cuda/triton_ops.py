@@ -8,7 +8,7 @@ from triton import cdiv
 
 from seqtrain.data.batch import Side
 from seqtrain.ops.cuda import functions, kernels
-from seqtrain.ops.cuda.torch_ops import CudaOps, equal_chunks
+from seqtrain.ops.cuda.torch_ops import CudaOps, alignment_padding, equal_chunks
 from seqtrain.ops.dropout import DropoutMask
 from seqtrain.ops.reference import RowLosses
 
@@ -79,7 +79,7 @@ class TritonOps(CudaOps):
         offsets, tokens = sentences.new_empty(len(sites), *sentences.shape), sentences.numel()
         block = kernels.TILE // 16
         kernels.window_offsets[cdiv(tokens, block), cdiv(len(sites), 16)](
-            sentences, positions, key, offsets, tokens, sites.start, SITES=len(sites), BLOCK=block
+            sentences, positions, key, offsets, tokens, sites.start, len(sites), BLOCK=block
         )
         return offsets
 
@@ -98,12 +98,14 @@ class TritonOps(CudaOps):
             return super().loss_chunk_rows(rows, vocabulary_size)
         return equal_chunks(rows, self._logits_in_a_chunk // vocabulary_size)
 
+    def vocabulary_padding(self, vocabulary_size: int) -> int:
+        return alignment_padding(vocabulary_size) if "loss" in self.fused_kernels else 0
+
     def softmax_loss(
         self, logits: Tensor, labels: Tensor, smoothing: float, weights: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         if "loss" not in self.fused_kernels:
             return super().softmax_loss(logits, labels, smoothing, weights)
-        logits = logits.contiguous()
         loss, nll, _ = _loss(logits, labels, smoothing, None, weights)
         return loss, nll, None if weights is None else logits
 
@@ -112,7 +114,6 @@ class TritonOps(CudaOps):
     ) -> RowLosses:
         if "loss" not in self.fused_kernels:
             return super().rdrop_loss(logits, labels, smoothing, alpha, weights)
-        logits = logits.contiguous()
         loss, nll, penalty = _loss(logits, labels, smoothing, alpha, weights)
         return RowLosses(loss + penalty, loss, nll, logits)
 
@@ -147,6 +148,17 @@ class TritonOps(CudaOps):
         )
 
 
+def check_toolchain(device: torch.device) -> None:
+    """Launch a kernel, because Triton builds its launchers with the system's C compiler."""
+    try:
+        kernels.write_one[(1,)](torch.empty(1, device=device))
+    except Exception as error:
+        raise RuntimeError(
+            "Triton needs a C compiler and Python.h, which Debian has in gcc and python3-dev. "
+            f"It could not launch a kernel: {error}"
+        ) from error
+
+
 def _norm(
     x: Tensor,
     dropout: DropoutMask | None,
@@ -165,12 +177,15 @@ def _norm(
 def _loss(
     logits: Tensor, labels: Tensor, smoothing: float, alpha: float | None, weights: Tensor | None
 ) -> Tensor:
-    """Return [3, N]: each token's loss, its NLL and, given an `alpha`, R-Drop's penalty."""
-    rows, size = len(labels), logits.shape[1]
+    """Return [3, N]: each token's loss, its NLL and, given an `alpha`, R-Drop's penalty.
+
+    `logits` is contiguous, or a view of contiguous rows that are padded with zeros.
+    """
+    rows, size, stride = len(labels), logits.shape[1], logits.stride(0)
     results = logits.new_empty(3, rows, dtype=torch.float32)
     spread, tiles = smoothing / (size - 1), functions.tiling(size, widest=4096)
     kernels.softmax_loss[(cdiv(rows, tiles["ROWS"]),)](
-        logits=logits,
+        logits=logits.as_strided((len(logits), stride), (stride, 1)),
         labels=labels.contiguous(),
         weights=weights,
         loss=results[0],
@@ -181,6 +196,7 @@ def _loss(
         spread=spread,
         quarter_alpha=(alpha or 0.0) / 4,
         SIZE=size,
+        STRIDE=stride,
         **tiles,
     )
     return results

@@ -30,6 +30,7 @@ def _guard():
 try:
     ctypes.CDLL(_guard())
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ["PYTORCH_JIT"] = "0"  # fairseq scripts code that calls the patched functions.
     from seqtrain.imports import importing
 
     with importing("torch"):

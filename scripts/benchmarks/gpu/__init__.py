@@ -1,0 +1,1 @@
+"""The bundle, the steps and the races behind scripts/benchmark_gpu."""
