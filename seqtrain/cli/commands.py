@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from seqtrain.cli.overwrites import refuse_overwrites
 from seqtrain.config.checkpoint import AverageSettings, ExportSettings
 from seqtrain.config.decode import GenerateSettings, InteractiveSettings, TranslateSettings
+from seqtrain.config.evaluate import EvaluateSettings
 from seqtrain.config.options import Options
 from seqtrain.config.parity import (
     CheckSettings,
@@ -124,6 +125,15 @@ def _translate(settings: TranslateSettings) -> None:
 
     with logging_to(sys.stderr, settings.log_file):
         translate_text(settings)
+
+
+@command("evaluate", EvaluateSettings, "score and compare models, or find noisy training pairs")
+def _evaluate(settings: EvaluateSettings) -> None:
+    with importing("torch"):
+        from seqtrain.evaluation.evaluate import evaluate
+
+    with logging_to(sys.stderr, settings.log_file):
+        evaluate(settings)
 
 
 @command("score", ScoreSettings, "compute the BLEU, chrF or error rate of a translation")

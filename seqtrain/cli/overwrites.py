@@ -22,7 +22,7 @@ _READ_FROM_FOLDERS = """
     generation_config.json tokenizer*.json vocab.json merges.txt
     train.*-*.* valid*.*-*.* test*.*-*.*
 """
-_REPORT_SUFFIXES = ("json", "jsonl", "xml", "md", "log", "txt")
+_REPORT_SUFFIXES = ("json", "jsonl", "xml", "md", "html", "log", "txt")
 
 
 class _Path(NamedTuple):

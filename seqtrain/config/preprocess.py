@@ -44,7 +44,33 @@ def _as_utf8(word: str) -> str:
 
 
 @dataclass(kw_only=True)
-class CorpusOptions(EncodingOptions):
+class FormatOptions(EncodingOptions):
+    """Format of the parallel text."""
+
+    affects = Effect.PREPARATION
+
+    corpus_format: CorpusFormat | None = option(
+        None, "the corpus's format, if its file name does not show it"
+    )
+    columns: list[str] = option(
+        [],
+        "source and target column (name, or number from 1), JSON keys or the file's languages",
+        nargs=2,
+        parse=_as_utf8,
+        metavar=("SRC", "TGT"),
+    )
+    header: bool | None = option(
+        None, "whether tables start with a header row (default: if it names the columns)", bare=True
+    )
+    quoting: bool | None = option(
+        None,
+        "whether quotes around a TSV field are quoting, as spreadsheets write, or part of the text",
+        bare=True,
+    )
+
+
+@dataclass(kw_only=True)
+class CorpusOptions(FormatOptions):
     """Parallel text."""
 
     affects = Effect.PREPARATION
@@ -81,24 +107,6 @@ class CorpusOptions(EncodingOptions):
         at_least=0,
         needs="trainpref",
         excludes="testpref",
-    )
-    corpus_format: CorpusFormat | None = option(
-        None, "the corpus's format, if its file name does not show it"
-    )
-    columns: list[str] = option(
-        [],
-        "source and target column (name, or number from 1), JSON keys or the file's languages",
-        nargs=2,
-        parse=_as_utf8,
-        metavar=("SRC", "TGT"),
-    )
-    header: bool | None = option(
-        None, "whether tables start with a header row (default: if it names the columns)", bare=True
-    )
-    quoting: bool | None = option(
-        None,
-        "whether quotes around a TSV field are quoting, as spreadsheets write, or part of the text",
-        bare=True,
     )
     no_language_check: bool = option(
         False, "take the sides as they are given, even if their text looks swapped"

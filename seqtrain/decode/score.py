@@ -3,24 +3,19 @@
 import dataclasses
 import json
 import logging
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
-
-import numpy as np
-from sacrebleu.significance import estimate_ci
 
 from seqtrain.config.search import ScoreSettings
 from seqtrain.corpus.names import language_in_name
 from seqtrain.corpus.sides import TextReader
 from seqtrain.decode.scoring import CorpusMetric, CorpusScore, Scorer
+from seqtrain.decode.significance import SIGNIFICANCE_LEVEL, Estimate, paired_bootstrap
 from seqtrain.errors import InputError
 from seqtrain.io.text import HOW_TO_COMPOSE, has_loose_accents
 from seqtrain.urls import redact
 
 logger = logging.getLogger(__name__)
-
-_SIGNIFICANCE_LEVEL = 0.05
 
 _Lines = list[str]
 _Rows = Iterator[tuple[str, dict[str, Any]]]
@@ -80,44 +75,20 @@ def _paired_scores(
     scorer: Scorer, systems: list[tuple[str, _Lines]], references: list[_Lines], resamples: int
 ) -> _Rows:
     """Compare each system with the first by paired bootstrap resampling, drawn as in sacreBLEU."""
-    seed = os.environ.get("SACREBLEU_SEED", "12345").lower()
     for metric in scorer.metrics.values():
         statistics = [metric.statistics(lines, references) for _, lines in systems]
-        scores = [metric.score(rows.sum(0), bs=resamples, seed=seed) for rows in statistics]
-        samples = _resampled(metric, statistics, resamples, None if seed == "none" else int(seed))
-        for index, (system, _) in enumerate(systems):
-            gain, ci = scores[index].value - scores[0].value, estimate_ci(samples[index])[1]
-            p_value = _p_value(gain, samples[index] - samples[0]) if index else None
-            score = dataclasses.replace(scores[index], details=f"± {ci:.2f}")
-            fields = {**_fields(system, score), "ci95": float(ci), "p_value": p_value}
-            yield f"{system}: {score} ({_verdict(gain, p_value)})", fields
+        estimates = paired_bootstrap(metric, statistics, resamples)
+        for (system, _), estimate in zip(systems, estimates, strict=True):
+            score = dataclasses.replace(estimate.score, details=f"± {estimate.ci95:.2f}")
+            fields = {**_fields(system, score), "ci95": estimate.ci95, "p_value": estimate.p_value}
+            yield f"{system}: {score} ({_verdict(estimate)})", fields
 
 
-def _resampled(
-    metric: CorpusMetric, statistics: Sequence[np.ndarray], resamples: int, seed: int | None
-) -> np.ndarray:
-    """Return [systems, resamples] scores. Unlike sacreBLEU, keep one resample in memory at once."""
-    generator, count = np.random.default_rng(seed), len(statistics[0])
-    by_system = np.array(statistics, float)  # [systems, sentences, statistics]
-    scores = np.empty((len(statistics), resamples))
-    for resample in range(resamples):
-        times_drawn = np.bincount(generator.integers(count, size=count), minlength=count)
-        scores[:, resample] = [metric.result(sums).score for sums in times_drawn @ by_system]
-    return scores
-
-
-def _p_value(gain: float, resampled_gains: np.ndarray) -> float:
-    if gain == 0:  # sacreBLEU's test would call this significant.
-        return 1.0
-    sizes = np.abs(resampled_gains)
-    return (int((sizes - sizes.mean() > abs(gain)).sum()) + 1) / (len(sizes) + 1)
-
-
-def _verdict(gain: float, p_value: float | None) -> str:
-    if p_value is None:
+def _verdict(estimate: Estimate) -> str:
+    if estimate.p_value is None:
         return "baseline"
-    significant = "significant" if p_value < _SIGNIFICANCE_LEVEL else "not significant"
-    return f"{gain:+.2f}, p = {p_value:.4f}, {significant} at {_SIGNIFICANCE_LEVEL}"
+    significant = "significant" if estimate.is_significant else "not significant"
+    return f"{estimate.difference}, {significant} at {SIGNIFICANCE_LEVEL}"
 
 
 def _warn_of_blank_lines(

@@ -51,7 +51,7 @@ class Translator:
     """
 
     def __init__(self, settings: TranslatorOptions) -> None:
-        loaded = Ensemble(settings.with_glossary_constraints())
+        self._ensemble = loaded = Ensemble(settings.with_glossary_constraints())
         self._pipeline = cache(loaded.pipeline)
         self._sampling = settings.sampling
         self._glossary = cache(partial(Glossary, settings.glossary)) if settings.glossary else None

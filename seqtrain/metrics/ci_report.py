@@ -1,4 +1,4 @@
-"""Writes the CI reports of `train`, `compare` and `check` as text, JUnit, JSON and Markdown."""
+"""Writes the CI reports of the commands as text, JUnit, JSON and Markdown."""
 
 import json
 import logging
@@ -13,7 +13,8 @@ from xml.etree import ElementTree
 from seqtrain.config.metrics import ReportOptions, title_of
 from seqtrain.errors import GateError, InputError, SeqtrainError
 from seqtrain.io import files
-from seqtrain.io.outputs import write_output
+from seqtrain.io.outputs import open_output
+from seqtrain.io.permissions import Sources
 from seqtrain.metrics.entries import Entry, EpochEntry, Reporter, ResultEntry, RunEntry, ValidEntry
 from seqtrain.metrics.metrics_file import line_of, strict
 from seqtrain.urls import redact
@@ -44,6 +45,7 @@ class Report:
     summary: str
     cases: list[Case]
     table: Table
+    more_tables: list[Table] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     """These values are for scripts, and only the JSON report holds them."""
@@ -73,20 +75,21 @@ def check_destination(path: str) -> None:
         raise InputError(f"cannot write in {nearest}.", "Choose another place.", path)
 
 
-def conclude(report: Report, options: ReportOptions) -> None:
+def conclude(report: Report, options: ReportOptions, sources: Sources = ()) -> None:
     """Print and write a report, and end the command with its status."""
     report = report.redacted()
     try:
-        _write_reports(report, options)
+        _write_reports(report, options, sources)
     finally:
-        print(_as_text(report))
+        encoding = sys.stdout.encoding or "utf-8"
+        print(_as_text(report).encode(encoding, "backslashreplace").decode(encoding))
     if report.status:
         sys.stdout.flush()
         raise GateError(report.summary)
     print(report.summary)
 
 
-def _write_reports(report: Report, options: ReportOptions) -> None:
+def _write_reports(report: Report, options: ReportOptions, sources: Sources = ()) -> None:
     """Try every report. A failed write is raised only if the command itself has succeeded."""
     formats = (
         (options.junit_xml, _as_junit),
@@ -97,7 +100,8 @@ def _write_reports(report: Report, options: ReportOptions) -> None:
     for path, render in formats:
         try:
             if path is not None:
-                write_output(path, render(report).encode(errors="backslashreplace"))
+                with open_output(path, sources) as file:
+                    file.write(render(report).encode(errors="backslashreplace"))
         except SeqtrainError as error:
             failures.append(error)
     for failure in failures if report.status else failures[1:]:
@@ -107,9 +111,13 @@ def _write_reports(report: Report, options: ReportOptions) -> None:
 
 
 def _as_text(report: Report) -> str:
-    widths = [max(map(len, column)) for column in zip(*report.table, strict=True)]
-    rows = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in report.table]
-    return printable("\n".join([*rows, "", *report.notes]).rstrip())
+    tables = map(_text_table, [report.table, *report.more_tables])
+    return printable("\n\n".join([*tables, "\n".join(report.notes)]).rstrip())
+
+
+def _text_table(table: Table) -> str:
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
 
 
 def _as_json(report: Report) -> str:
@@ -147,12 +155,17 @@ def _as_junit(report: Report) -> str:
 
 def _as_markdown(report: Report) -> str:
     verdict = "passed" if report.status == 0 else f"failed (exit status {report.status})"
-    rows = ["| " + " | ".join(map(escape_markdown, row)) + " |" for row in report.table]
-    rows.insert(1, "|" + " --- |" * len(report.table[0]))
+    tables = map(_markdown_table, [report.table, *report.more_tables])
     notes = [f"- {escape_markdown(note)}" for note in report.notes]
     title = f"### seqtrain {report.command}: {verdict}"
-    parts = [title, escape_markdown(report.summary), "\n".join(rows), "\n".join(notes)]
+    parts = [title, escape_markdown(report.summary), *tables, "\n".join(notes)]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def _markdown_table(table: Table) -> str:
+    rows = ["| " + " | ".join(map(escape_markdown, row)) + " |" for row in table]
+    rows.insert(1, "|" + " --- |" * len(table[0]))
+    return "\n".join(rows)
 
 
 def escape_markdown(text: str) -> str:

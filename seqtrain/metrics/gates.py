@@ -84,7 +84,10 @@ class Gates(Reporter):
             for gate, target in targets.items()
             if target is not None
         ]
-        verdicts += map(self._metric_verdict, self._options.metric_targets)
+        verdicts += [
+            metric_verdict(target, self._values.get(_VALID + target.metric), "validation {}")
+            for target in self._options.metric_targets
+        ]
         return [*verdicts, self._golden.verdict()] if self._golden else verdicts
 
     def state(self) -> dict[str, Any]:
@@ -110,13 +113,6 @@ class Gates(Reporter):
     def forget_validation(self) -> None:
         validation_keys = ("target_valid_loss", "target_bleu", _VALID)
         self._values = {k: x for k, x in self._values.items() if not k.startswith(validation_keys)}
-
-    def _metric_verdict(self, target: MetricTarget) -> Verdict:
-        title = title_of(target.metric)
-        test = (operator.ge, "at least") if target.higher_is_better else (operator.le, "at most")
-        rule = _Rule(f"validation {title}", *test, f"no {title} was measured")
-        value = self._values.get(_VALID + target.metric)
-        return _verdict(f"{target.option} {target.metric}", rule, target.value, value)
 
     def _compare_with_golden(self, metrics: TrainMetrics) -> None:
         try:
@@ -148,6 +144,14 @@ def require(verdicts: Sequence[Verdict]) -> None:
     if failed := [verdict for verdict in verdicts if not verdict.passed]:
         reasons = "\n".join(f"{v.flag}: {v.explanation}" for v in failed)
         raise GateError(f"{len(failed)} of {len(verdicts)} gates failed.", reasons)
+
+
+def metric_verdict(target: MetricTarget, value: float | None, quantity: str) -> Verdict:
+    """Judge a metric's value. `quantity` says what was measured, with {} for the metric's title."""
+    title = title_of(target.metric)
+    test = (operator.ge, "at least") if target.higher_is_better else (operator.le, "at most")
+    rule = _Rule(quantity.format(title), *test, f"no {title} was measured")
+    return _verdict(f"{target.option} {target.metric}", rule, target.value, value)
 
 
 def _verdict(gate: str, rule: _Rule, target: float, value: float | None) -> Verdict:

@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+import sys
 from contextlib import contextmanager
+from unittest import mock
 
 import pytest
 
@@ -26,7 +28,8 @@ def files_limited_to(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
     try:
-        yield
+        with mock.patch.object(sys, "dont_write_bytecode", True):  # A cut .pyc file breaks imports.
+            yield
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 

@@ -65,6 +65,11 @@ def translated(work, name, flags):
     return seqtrain("translate", *MODEL, "--nbest", 2, *flags, stdin=TEXT).out
 
 
+def evaluated(work, name, flags):
+    text = work.write("test.tsv", "w1 w2 w3 w4\tw1 w2 w3\nw5\tw5 w6\n")
+    return seqtrain("evaluate", *MODEL, "--testpref", text, *flags).out
+
+
 def scored(work, name, flags):
     return seqtrain("score", "-r", work.write("ref", "w1 w2 w3 w4\nw6\n"), *flags, stdin=TEXT).out
 
@@ -76,6 +81,7 @@ RESULTS = {
     "generate": generated,
     "interactive": typed,
     "translate": translated,
+    "evaluate": evaluated,
     "score": scored,
 }
 

@@ -60,7 +60,7 @@ def fine_tune(model, folder, pairs, *flags):
     """Make one update that changes nothing, and return the log."""
     (folder / "new.tsv").write_bytes(as_input(map("\t".join, pairs)))
     text = "--trainpref", folder / "new.tsv", "--validpref", model.with_name("text")
-    text += "--columns", 1, 2
+    text += "--columns", 1, 2, "--keep", "overlap"
     job = "--cpu", "--max-update", 1, "--recipe", "finetune", "--lr", 1e-9, "--max-tokens", 2048
     places = "--save-dir", folder / "run", "--data-cache", folder / "cache"
     return seqtrain("train", "--finetune-from-model", model, *text, *job, *places, *flags).out

@@ -1,0 +1,1 @@
+"""The `evaluate` command: scores, faults and comparisons of models, and the noise in a corpus."""
