@@ -9,7 +9,7 @@ import torch
 
 from seqtrain.backends.base import Backend
 from seqtrain.config.data import BatchOptions, TokenizerOptions
-from seqtrain.config.search import LENGTH_LIMIT, BleuOptions, EvalBleuOptions
+from seqtrain.config.search import LENGTH_LIMIT, BleuOptions, EvalBleuOptions, SearchOptions
 from seqtrain.data.dataset import Dataset
 from seqtrain.data.sampler import BatchSampler
 from seqtrain.data.text_profile import usable_lengths
@@ -154,7 +154,7 @@ class BleuValidator:
     ) -> dict[int, Hypothesis]:
         """Return the best translation of each sentence in this worker's batches, by its number."""
         search, workers = self._search, _translating_workers(backend)
-        batch_options = _dynamic_batch_options(batch_options)
+        batch_options = _dynamic_batch_options(batch_options, search.beam)
         if self._fits_limit:
             whole = dataset.drawn_from or dataset  # On XLA, all directions then share their shapes.
             lengths = usable_lengths(whole, self._vocabulary.shared, model.options)
@@ -207,13 +207,16 @@ def _printable(text: str) -> str:
     return _CONTROL.sub(lambda match: repr(match[0])[1:-1], shortened)
 
 
-def _dynamic_batch_options(options: BatchOptions) -> BatchOptions:
-    """Return options for batches as `generate` makes them, with as many padded tokens."""
+def _dynamic_batch_options(options: BatchOptions, beam: int) -> BatchOptions:
+    """Return options for batches as `generate` makes them, with as many padded tokens.
+
+    A narrow beam takes more sentences in the same memory, which makes it faster.
+    """
     padded_tokens = max(
         (rows * length for rows, length in options.buckets), default=options.max_tokens
     )
     return BatchOptions(
-        max_tokens=padded_tokens,
+        max_tokens=padded_tokens and padded_tokens * max(1, SearchOptions().beam // beam),
         batch_size=options.batch_size,
         required_batch_size_multiple=options.required_batch_size_multiple,
         skip_invalid_size_inputs_valid_test=True,
