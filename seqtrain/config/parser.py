@@ -260,7 +260,10 @@ def _explaining(read: Callable[[str], Any]) -> Callable[[str], Any]:
 
 
 def _positional_usage(settings: type[Options]) -> str:
-    return "".join(f"{metavar_of(d)} " for d in declarations(settings) if d.spec.positional)
+    words = (d for d in declarations(settings) if d.spec.positional)
+    return "".join(
+        f"{metavar_of(d)} " if d.default is REQUIRED else f"[{metavar_of(d)}] " for d in words
+    )
 
 
 def _is_long_flag(word: str) -> bool:

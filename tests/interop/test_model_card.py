@@ -86,7 +86,7 @@ def two_targets(tmp_path_factory):
         write_text(folder / name, ("en", "de", "fr"), part)
     text = "--trainpref", folder / "a", folder / "b", "--lang-pairs", "en-de,en-fr"
     mix = "--corpus-tags", "<a>", "<b>", "--corpus-weights", 1, 3, "--spm-vocab-size", 40
-    return train(folder, *text, *mix, "--max-update", 100)
+    return train(folder, *text, *mix, "--max-update", 250)
 
 
 @pytest.mark.parametrize("kind", FORMATS)

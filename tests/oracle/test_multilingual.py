@@ -38,7 +38,7 @@ TRAINED = {
 SAMPLED = {
     **TRAINED,
     "joined": ("--decoder-langtok", "--seed 7"),
-    "joined, in virtual epochs": ("", "--virtual-epoch-size 100"),
+    "joined, in virtual epochs": ("--decoder-langtok", "--virtual-epoch-size 100"),
     "a given size": (
         "--encoder-langtok tgt --source-dict {}/fixed.txt --target-dict {}/dict.txt",
         "--sampling-weights-from-file {}/weights.json --virtual-data-size 131",

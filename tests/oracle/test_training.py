@@ -137,6 +137,7 @@ def whole_job(data, name, folder, who):
     flags = COMMON.replace("--no-epoch-checkpoints", "--optimizer adam --batch-size 32")
     start = folder / "sgd cosine/start/checkpoint_last.pt"
     words = [data, *flags.split(), *STOPPING[name].split(), "--no-token-positional-embeddings"]
+    words += ["--activation-fn", "gelu_accurate"]
     return [*map(str, [*words, "--finetune-from-model", start, "--save-dir", folder / name / who])]
 
 

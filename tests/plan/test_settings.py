@@ -14,6 +14,7 @@ from seqtrain.corpus.inputs import CorpusInput
 from seqtrain.errors import InputError
 from seqtrain.plan import find_start
 from tests.plan.runs import plan, save
+from tests.support.multilingual import make_fairseq_data
 
 pytestmark = pytest.mark.usefixtures("folder")
 FAIRSEQ = "--optimizer adam --lr 0.1 --arch transformer_tiny --max-tokens 99"
@@ -186,3 +187,11 @@ def test_a_mistake_that_no_recipe_can_mend_costs_no_preparation(text, flags):
 def test_a_recipe_knows_which_way_a_metric_improves(metric, maximizes):
     settings = plan(f"data --best-checkpoint-metric {metric}").settings
     assert settings.maximize_best_checkpoint_metric == maximizes
+
+
+def test_a_model_that_could_not_know_its_target_language_is_refused(tmp_path):
+    data = make_fairseq_data(tmp_path)
+    job = f"{data} --task translation_multi_simple_epoch {FAIRSEQ} --lang-pairs"
+    with pytest.raises(InputError, match="which of 2 languages to translate en into"):
+        plan(f"{job} en-de,en-fr")
+    assert len(plan(f"{job} en-fr,de-en").data.directions) == 2

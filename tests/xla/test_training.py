@@ -60,6 +60,15 @@ def test_the_curve_is_the_cpus(jobs, launch, name):
     assert run["world_size"] == LAUNCHES[launch]
 
 
+def test_the_ending_has_the_cpus_scores(jobs):
+    both = jobs.launch("two")["recipe"], jobs.cpu("recipe")
+    found, expected = (job.record("result")[0]["scores"] for job in both)
+    assert [entry["subset"] for entry in found] == ["valid", "test"]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert (ours["pairs"], ours["copy_scores"]) == (theirs["pairs"], theirs["copy_scores"])
+        assert ours["scores"] == pytest.approx(theirs["scores"], abs=0.5)
+
+
 @pytest.mark.parametrize(("launch", "name"), RUNS)
 def test_nothing_compiles_after_the_first_epoch_and_nothing_falls_back(jobs, launch, name):
     job = jobs.launch(launch)[name]
@@ -67,8 +76,9 @@ def test_nothing_compiles_after_the_first_epoch_and_nothing_falls_back(jobs, lau
     if launch == "spmd":  # its first save gathers the shards, which takes graphs of its own
         first, *later = later
     assert later and set(later) == {first}
+    for_ending = 2 if name == "recipe" else 0  # The test text gets a wider beam.
     for notes in job.notes:
-        assert notes["compiles"] == first and notes["own_compiles"] > 0
+        assert notes["compiles"] == first + for_ending and notes["own_compiles"] > 0
         assert notes["fallbacks"] == []
 
 
