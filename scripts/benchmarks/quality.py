@@ -105,6 +105,6 @@ def few(bench: Bench) -> None:
             flags = ("-s", source, "-t", target, *texts, "--seed", seed, "--save-dir", folder)
             seconds = run(seqtrain("train", *flags)).seconds
             files = ("-i", bench.corpus / f"valid.{source}", "-o", folder / "found")
-            run(seqtrain("translate", "--path", folder / "checkpoint_best.pt", *files))
+            run(seqtrain("translate", "--path", folder, *files))
             score = corpus_bleu(read_lines(folder / "found"), references).score
             print(f"| {pairs:,} | {seed} | {seconds:.0f} | {score:.1f} |", flush=True)

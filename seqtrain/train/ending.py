@@ -12,8 +12,8 @@ from seqtrain.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
 
-_SMALL_GAIN = 0.005
-"""A validation that gains less than this share of the score has levelled off."""
+_SMALL_GAIN = 0.01
+"""A run whose last third gains less than this share of its score has levelled off."""
 
 
 def log_ending(trainer: Trainer, scores: Sequence[FinalScores]) -> None:
@@ -62,13 +62,13 @@ def _advice(trainer: Trainer, scores: Sequence[FinalScores]) -> Iterator[str]:
     for entry in (entry for entry in scores if entry.subset == scores[0].subset):
         if entry.scores["chrf"] <= entry.copy_scores["chrf"]:
             yield f"In {entry.source_lang}-{entry.target_lang}, the model is no better than a copy."
-    if state.validations_without_gain:
-        yield "The validation score had passed its peak, so more text would help more than time."
-    elif state.latest_gain is not None and state.latest_gain < _SMALL_GAIN * abs(state.best):
-        yield "The validation score had levelled off, so more text would help more than time."
-    else:
-        yield "The last validation was the best, so more training would probably help."
+    late = sum(gain for update, gain in state.gains if 3 * update > 2 * state.num_updates)
+    has_no_trend = not (state.gains or state.validations_without_gain)
+    if has_no_trend or late > _SMALL_GAIN * abs(state.best):
+        yield "The score had not levelled off, so more training would probably help."
         yield f"Try --max-update {2 * state.num_updates} in a new --save-dir."
+    else:
+        yield "The score had stopped improving, so more text would help more than more time."
 
 
 def _next_commands(trainer: Trainer, entry: FinalScores) -> Iterator[str]:

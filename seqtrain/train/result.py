@@ -43,7 +43,7 @@ def restore_best(trainer: Trainer, checkpoint: Checkpoint) -> None:
     if is_comparable:
         history = checkpoint.parts.get("validation", {})
         state.best, state.first_score = stored.best, history.get("first")
-        state.latest_gain = history.get("gain")
+        state.gains = list(history.get("gains", ()))
     state.has_best_file = start.resumes and files.exists(url)
     if not start.reset_meters and (is_comparable or state.has_best_file):
         state.validations_without_gain = stored.validations_without_gain

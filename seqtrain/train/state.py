@@ -36,8 +36,8 @@ class TrainState(Progress):
     run_id: str = ""
     first_score: float | None = None
     """The score of the model before training, under --validate-at-start."""
-    latest_gain: float | None = None
-    """By how much the latest validation beat the best before it."""
+    gains: list[tuple[int, float]] = field(default_factory=list)
+    """Each update at which validation beat the best score so far, and by how much."""
     prefers_best: bool = False
     """Whether the best checkpoint is the run's result, once there is one."""
     has_best_file: bool = False
@@ -83,7 +83,8 @@ class TrainState(Progress):
         sign = 1 if maximize else -1
         gain = sign * (score - (-sign * math.inf if self.best is None else self.best))
         self.validations_without_gain = 0 if gain > 0 else self.validations_without_gain + 1
-        self.latest_gain = gain if math.isfinite(gain) else None
+        if 0 < gain < math.inf:
+            self.gains.append((self.num_updates, gain))
         if gain >= 0:
             self.best, self.has_best_file = score, True
         self.best_is_result = self.prefers_best and self.has_best_file

@@ -275,7 +275,7 @@ class Trainer:
             "validation": {
                 "fingerprint": self.plan.data.validation_fingerprint,
                 "first": state.first_score,
-                "gain": state.latest_gain,
+                "gains": list(state.gains),
             },
         }
         if isinstance(self.scaler, DynamicLossScaler):

@@ -13,6 +13,7 @@ import sacrebleu
 
 from seqtrain.checkpoint.files import load_checkpoint
 from seqtrain.cli.main import main
+from seqtrain.train.validation import Validator
 from tests.support.commands import ADAM, TINY_MODEL, record, seqtrain, seqtrain_process
 from tests.support.corpora import write_corpus
 from tests.train.jobs import contents
@@ -93,10 +94,18 @@ def test_the_advice_follows_the_validation_scores(text, tmp_path):
     flags = "--lr-scheduler", "fixed", "--lr", "0.003,0.003,9", "--validate-interval", 1
     out = seqtrain("train", *flags_of(text), *flags, "--max-epoch", 3, "--save-dir", tmp_path).out
     chrf = [entry["chrf"] for entry in record(tmp_path, "valid")]
-    assert chrf[-1] < max(chrf) and "passed its peak" in out and "no better than a copy" in out
+    assert chrf[-1] < max(chrf) and "stopped improving" in out and "no better than a copy" in out
     assert record(tmp_path, "result")[0]["scores"][0]["scores"]["chrf"] == max(chrf)
     out = seqtrain("train", *flags_of(text), "--max-update", 2, "--save-dir", tmp_path / "2").out
     assert "more training would probably help" in out and "--max-update 4" in out
+
+
+def test_a_small_dip_at_the_end_hides_no_rise(text, tmp_path, monkeypatch):
+    scores = iter([10, 20, 30, 40, 39.9])
+    monkeypatch.setattr(Validator, "_score_of", lambda *_: next(scores))
+    job = "--max-update", 9, "--validate-interval-updates", 2, "--validate-interval", 99
+    out = seqtrain("train", *flags_of(text, ["train", "valid"]), *job, "--save-dir", tmp_path).out
+    assert next(scores, None) is None and "more training would probably help" in out
 
 
 def test_a_fairseq_command_is_scored_only_on_a_test_set_that_it_names(text, tmp_path):
