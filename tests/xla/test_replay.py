@@ -114,10 +114,11 @@ def state_is_updated_without_a_copy():
 
 
 def warned(run):
-    with mock.patch.object(logging.Logger, "warning") as warning:
+    """Return seqtrain's one warning. torch_xla logs its own when the process first starts it."""
+    with mock.patch.object(logging.Logger, "warning", autospec=True) as warning:
         run()
-    (call,) = warning.call_args_list
-    return call.args[0] % call.args[1:]
+    (call,) = (call for call in warning.call_args_list if call.args[0].name.startswith("seqtrain"))
+    return call.args[1] % call.args[2:]
 
 
 def a_step_that_reads_the_device_is_traced_each_time():
