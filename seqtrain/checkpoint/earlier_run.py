@@ -13,17 +13,17 @@ logger = logging.getLogger(__name__)
 
 
 class EarlierRun:
-    """Its models stay until the job's first save, so a job that is killed sooner can restart."""
+    """The files of the run that a new job displaces.
+
+    The models stay until the job's first save, so a job that is killed sooner can restart.
+    """
 
     def __init__(
         self, save_dir: str, folder: str, start_url: str, rollback: Progress | None
     ) -> None:
         """`rollback` is where the job resumes, if that is an older checkpoint of this run."""
-        self._save_dir, self._folder, self._rollback = (
-            save_dir,
-            files.join(save_dir, folder),
-            rollback,
-        )
+        self._save_dir, self._rollback = save_dir, rollback
+        self._folder = files.join(save_dir, folder)
         directory, name = posixpath.split(start_url)
         self._start = name if files.same_place(directory or ".", save_dir) else None
         """The name of the checkpoint that the job starts from, if that is one of these."""
@@ -43,10 +43,8 @@ class EarlierRun:
         if (progress := self._rollback) is not None:
             later = [name for n, name in numbered(names, BY_EPOCH) if n >= progress.epoch]
             later += [name for n, name in numbered(names, BY_UPDATE) if n > progress.num_updates]
-            names, needed = (
-                [name for name in names if name in (LAST, BEST, *later)],
-                {*needed, BEST},
-            )
+            names = [name for name in names if name in (LAST, BEST, *later)]
+            needed.add(BEST)
         for name in names:
             keep = files.copy if name in needed else files.move
             keep(files.join(self._save_dir, name), files.join(self._folder, name))

@@ -49,7 +49,7 @@ class RunEntry:
     portable_randomness: bool
     """False when attention dropout is left to a fused GPU kernel."""
     run_id: str = ""
-    """It is the same at every start of one job, so that a tracker can resume."""
+    """The id is the same at every start of one job, so that a tracker can resume."""
     fast_forms: dict[str, bool] | None = None
     """On a GPU, whether each fused kernel passed its start-up check and is therefore used."""
 

@@ -36,7 +36,7 @@ class _Stack(NamedTuple):
 
     members: list[MasterParameter]
     numbers: Tensor
-    """Their indices among the trained parameters, [N, 1, ...] int32."""
+    """The members' indices among the trained parameters, [N, 1, ...] int32."""
 
 
 class Optimizer(ABC):

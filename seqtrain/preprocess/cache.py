@@ -29,7 +29,7 @@ from seqtrain.preprocess.corpus import TextSize
 from seqtrain.preprocess.directions import find_pairs, text_paths
 from seqtrain.preprocess.prepare import build_directory
 from seqtrain.preprocess.report import headline_of
-from seqtrain.preprocess.subsets import read_context
+from seqtrain.preprocess.subsets import PairInputs, read_context
 from seqtrain.preprocess.vocabulary import ModelVocabulary
 from seqtrain.text.language_names import direction_in_path
 from seqtrain.version import __version__
@@ -70,9 +70,10 @@ def cached_directory(
     preparation = TrainingTextSettings(given=settings.given & names, job_limits=limits, **chosen)
     preparation.validate()
     root = cache_root(getattr(settings, "data_cache", None))
-    digest = _text_digest(preparation)
+    pairs = find_pairs(preparation)
+    digest = _text_digest(pairs)
     if not preparation.old_text_rules and (earlier is None or earlier.digest != digest):
-        _refuse_copies(preparation)
+        _refuse_copies(pairs)
     if (
         earlier
         and earlier.digest == digest
@@ -90,7 +91,7 @@ def cached_directory(
             lambda new: build_directory(replace(preparation, destdir=str(new)), model),
         )
     folder = usable_entry(root / Path(text.key).name)
-    sources = list(text_paths(find_pairs(preparation)))
+    sources = list(text_paths(pairs))
     permissions.restrict(folder, sources)  # The text may have become private since.
     restrict_log_files(sources)
     for line in (folder / layout.REPORT).read_text("utf-8").split("\n")[:-1]:
@@ -101,8 +102,8 @@ def cached_directory(
     return str(folder), text
 
 
-def _refuse_copies(preparation: TrainingTextSettings) -> None:
-    for pair in find_pairs(preparation):
+def _refuse_copies(pairs: list[PairInputs]) -> None:
+    for pair in pairs:
         for source in pair.inputs["train"]:
             source.refuse_same_sides(read_context(pair.settings))
 
@@ -157,7 +158,7 @@ def _key(preparation: TrainingTextSettings, digest: str, model: ModelVocabulary 
     return _hash(key)
 
 
-def _text_digest(preparation: TrainingTextSettings) -> str:
+def _text_digest(pairs: list[PairInputs]) -> str:
     digest = cache(_file_digest)  # One archive may hold many inputs.
     return _hash(
         [
@@ -176,7 +177,7 @@ def _text_digest(preparation: TrainingTextSettings) -> str:
                     for subset, inputs in pair.inputs.items()
                 },
             ]
-            for pair in find_pairs(preparation)
+            for pair in pairs
         ]
     )
 
