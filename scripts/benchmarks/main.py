@@ -11,6 +11,7 @@ from benchmarks import (
     numerics,
     preprocessing,
     quality,
+    robustness,
     training,
     xla,
 )
@@ -23,6 +24,7 @@ _OTHERS = (
     training.busy,
     quality.bleu,
     quality.few,
+    robustness.robust,
     finetuning.finetune,
     finetuning.lora,
     numerics.sparse,

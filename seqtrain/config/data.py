@@ -191,6 +191,21 @@ class SubwordSamplingOptions(Options):
         return self.sentencepiece_enable_sampling or self.sentencepiece_alpha is not None
 
 
+@dataclass(kw_only=True)
+class VariantOptions(Options):
+    """Variants of the training pairs."""
+
+    affects = Effect.LEARNING | Effect.BATCH_ORDER
+
+    variants: float = option(
+        0.0,
+        "edits per pair in each epoch: capitals, typos, and made-up numbers, names, placeholders "
+        "and tags to copy; 0: none. It needs the data's subword model",
+        at_least=0,
+        at_most=100,
+    )
+
+
 def rows_by_length(word: str) -> list[int]:
     match = re.fullmatch(r"([0-9]+)[x*]([0-9]+)", word.strip().lower())
     if not match or 0 in (shape := [int(part) for part in match.groups()]):

@@ -1,7 +1,7 @@
 """The settings of `generate`, `interactive` and `translate`."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from seqtrain.config.data import BatchOptions, DataOptions, EncodingOptions, TokenizerOptions
@@ -283,6 +283,7 @@ class TranslatorOptions(DecodingOptions):
     """Sentences and terms."""
 
     waits_for_likelier: ClassVar[bool] = True
+    constraints_are_words: ClassVar[bool] = True
 
     split_sentences: bool | None = option(
         None,
@@ -290,6 +291,11 @@ class TranslatorOptions(DecodingOptions):
         "the model is a summariser, or was trained mostly on paragraphs)",
     )
 
+    guard: bool = option(
+        True,
+        "see to it that placeholders, tags, addresses, numbers and unseen characters survive, and "
+        "that nothing loops; --no-guard gives the model's best hypothesis as it is",
+    )
     glossary: str | None = option(
         None,
         "terms and their translations, as a table or a TMX file. Each translation contains the "
@@ -304,9 +310,6 @@ class TranslatorOptions(DecodingOptions):
             raise InputError("--constraints needs --glossary FILE here.")
         if self.glossary and (flags := self.strategy_flags - {"--constraints"}):
             raise InputError(f"--glossary and {min(flags)} exclude each other.")
-
-    def with_glossary_constraints(self) -> "TranslatorOptions":
-        return replace(self, constraints=self.constraints or "unordered") if self.glossary else self
 
 
 @dataclass(kw_only=True)

@@ -48,6 +48,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "lr_decay_fraction": 0.8,
         "momentum": 0.9,
         "muon_steps": 3,
+        "variants": 0.25,
         "spm_vocab_size": 8000,
     },
     "small-fast": {

@@ -32,6 +32,8 @@ class SearchOptions(Options):
     fairseq's search does not wait, so it can lose the end of a translation that the model is sure
     of.
     """
+    constraints_are_words: ClassVar[bool] = False
+    """Whether a word must end with each phrase. In fairseq, a phrase may begin a longer word."""
 
     beam: int = option(5, "hypotheses kept at each step; 1 is greedy", at_least=1, at_most=10_000)
     nbest: int = option(1, "hypotheses to give for each sentence", at_least=1)

@@ -14,6 +14,7 @@ from seqtrain.config.data import (
     SubwordSamplingOptions,
     TokenizerOptions,
     ValidBatchOptions,
+    VariantOptions,
 )
 from seqtrain.config.declarations import names_in, option
 from seqtrain.config.decode import PathOptions
@@ -144,6 +145,7 @@ class TrainDataOptions(
     KeepOptions,
     CacheOptions,
     SubwordSamplingOptions,
+    VariantOptions,
 ):
     """The data: a directory, or text and how to prepare it."""
 

@@ -148,8 +148,8 @@ class Dataset:
     source: Sentences
     target: Sentences | None = None
     locator: Callable[[int], str] | None = None
-    unsampled: "Dataset | None" = None
-    """If subwords are sampled, this is the same pairs with their usual subwords."""
+    original: "Dataset | None" = None
+    """If an epoch varies its pairs or samples their subwords, this has them as they are stored."""
     references: Callable[[], References | None] = lambda: None
     """Reads the original text of the targets, if it was stored."""
     direction: Direction | None = None
@@ -198,6 +198,11 @@ class Dataset:
             lambda index: self.locate(indices[index]),
             decoder_start=None if self.decoder_start is None else self.decoder_start[indices],
         )
+
+    @property
+    def corpus(self) -> "Dataset":
+        """The stored pairs that an epoch's pairs come from. It is the same object in each epoch."""
+        return self.drawn_from or self.original or self
 
     def __len__(self) -> int:
         return len(self.source)

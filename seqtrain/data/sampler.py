@@ -32,18 +32,18 @@ class _Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class _PairReader:
-    """Reads a dataset's ids, taking some pairs from its version without subword sampling."""
+    """Reads a dataset's ids, taking some pairs from its original."""
 
     dataset: Dataset
-    unsampled: Dataset
+    original: Dataset
     falls_back: np.ndarray
-    """[N] bool, True for the pairs that are read from `unsampled`."""
+    """[N] bool, True for the pairs that are read from `original`."""
 
     def read(self, indices: np.ndarray) -> tuple[JoinedIds, JoinedIds | None]:
-        source = self._side(self.dataset.source, self.unsampled.source, indices)
-        if self.dataset.target is None or self.unsampled.target is None:
+        source = self._side(self.dataset.source, self.original.source, indices)
+        if self.dataset.target is None or self.original.target is None:
             return source, None
-        return source, self._side(self.dataset.target, self.unsampled.target, indices)
+        return source, self._side(self.dataset.target, self.original.target, indices)
 
     def _side(self, usual: Sentences, other: Sentences, indices: np.ndarray) -> JoinedIds:
         swapped = self.falls_back[indices]
@@ -102,8 +102,8 @@ class BatchSampler:
     """Batches a dataset so that each epoch has every pair once, unless the pair is too long.
 
     `static_shapes` pads dynamic batches to a few shapes. `like` is an earlier sampler with the same
-    options, whose shapes are reused where they fit. A pair that is too long only because of subword
-    sampling is taken from `dataset.unsampled`.
+    options, whose shapes are reused where they fit. A pair that is too long only as this epoch
+    has varied it is taken from `dataset.original`.
     """
 
     def __init__(
@@ -131,16 +131,16 @@ class BatchSampler:
         bounds = _length_limits(options, limits, training=training)
         room = bounds[0].tokens, bounds[1].tokens
 
-        unsampled = dataset if dataset.unsampled is None else dataset.unsampled
+        original = dataset if dataset.original is None else dataset.original
         lengths = _lengths(dataset, vocabulary)
-        plain = lengths if unsampled is dataset else _lengths(unsampled, vocabulary)
+        plain = lengths if original is dataset else _lengths(original, vocabulary)
         packed = []
         if options.pack:
             # The shape decides which pairs share a batch, so it must not depend on `like`, which a
-            # resumed run lacks. The unsampled lengths of all pairs give the same shape in every
+            # resumed run lacks. The original lengths of all pairs give the same shape in every
             # epoch.
             whole = dataset.drawn_from
-            if like and whole is not None and like._dataset.drawn_from is whole:
+            if like and like._dataset.corpus is dataset.corpus:
                 packed = like._packed
             else:
                 usual = plain if whole is None else _lengths(whole, vocabulary)
@@ -148,7 +148,7 @@ class BatchSampler:
             room = min(room[0], packed[-1].source_length), min(room[1], packed[-1].target_length)
         self._packed: list[Shape] = packed
         falls_back = _exceeds(lengths, room)
-        self._reader = _PairReader(dataset, unsampled, falls_back)
+        self._reader = _PairReader(dataset, original, falls_back)
         self._lengths = np.where(falls_back, plain, lengths)
         self._kept = ~_exceeds(self._lengths, room)
 
@@ -156,10 +156,6 @@ class BatchSampler:
         if len(self.too_long) and not (like and like._skips_the_same(self)):
             may_skip = training or options.skip_invalid_size_inputs_valid_test
             _report_overlong(dataset, self._lengths, self.too_long, bounds, may_skip=may_skip)
-        if count := int(falls_back.sum()) - len(self.too_long):
-            logger.info(
-                "%s: %d pairs stay unsampled, as sampling made them too long", dataset.name, count
-            )
 
         self._grouping = self._group(packed, static_shapes, like.shapes if like else [])
         self.shapes: list[Shape] = self._grouping.shapes
@@ -190,7 +186,7 @@ class BatchSampler:
         return self._latest[1]
 
     def _skips_the_same(self, other: "BatchSampler") -> bool:
-        same_text = self._reader.unsampled is other._reader.unsampled
+        same_text = self._reader.original is other._reader.original
         return same_text and np.array_equal(self._kept, other._kept)
 
     def _packed_shapes(self, lengths: np.ndarray) -> list[Shape]:
@@ -224,7 +220,7 @@ class BatchSampler:
         )
         dynamic = Dynamic(lengths, order[self._kept[order]], options, seed)
         if static_shapes:
-            varies = self._dataset.unsampled is not None or self._dataset.drawn_from is not None
+            varies = self._dataset.original is not None or self._dataset.drawn_from is not None
             dynamic.pad_to_few_shapes(known, lengths_vary=varies)
         return dynamic
 

@@ -13,12 +13,14 @@ import numpy as np
 
 from seqtrain.config.data import SubwordSamplingOptions
 from seqtrain.data.dataset import Dataset, FlatSentences, Sentences, spans, starts_of
+from seqtrain.data.draws import epoch_key, mixed, uniform
 from seqtrain.errors import InputError
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.tokenizer import WORD_START, Tokenizer
 from seqtrain.text.vocabulary import Vocabulary
 
 _CHUNK_SENTENCES = 1024
+MODE = ""
 _NONE = -1
 """The id that means no piece."""
 
@@ -29,14 +31,20 @@ def resampled(
     """Resample the subwords, as a pure function of seed, epoch, sentence and sentence number."""
     if not options.samples_subwords:
         return dataset
-    key = _mixed(_mixed(np.zeros(1, np.uint64), seed % 2**63), epoch)
+    key = epoch_key(seed, epoch)
     alpha = options.sentencepiece_alpha
     splitter = _Splitter(vocabulary.source, vocabulary.source_tokenizer, alpha, vocabulary.tags)
-    source, target = splitter.resample(dataset.source, _mixed(key, 0)), None
+    source, target = splitter.resample(dataset.source, mixed(key, 0)), None
     if dataset.target is not None:
         splitter = _Splitter(vocabulary.target, vocabulary.target_tokenizer, alpha)
-        target = splitter.resample(dataset.target, _mixed(key, 1))
-    return dataclasses.replace(dataset, source=source, target=target, unsampled=dataset)
+        target = (
+            splitter.resample(dataset.target, mixed(key, 0 if MODE else 1))
+            if MODE != "src"
+            else dataset.target
+        )
+    return dataclasses.replace(
+        dataset, source=source, target=target, original=dataset.original or dataset
+    )
 
 
 class _Splitter:
@@ -85,7 +93,7 @@ class _Splitter:
         for first in range(0, len(sentences), _CHUNK_SENTENCES):
             indices = np.arange(first, min(len(sentences), first + _CHUNK_SENTENCES))
             usual = FlatSentences(sentences.gather(indices), sentences.lengths[indices])
-            sampled = self._sample(usual, _mixed(key, indices))
+            sampled = self._sample(usual, mixed(key, indices))
             ids.append(sampled.ids.astype(self._dtype))
             lengths.append(sampled.lengths)
         return FlatSentences(np.concatenate(ids), np.concatenate(lengths))
@@ -102,7 +110,9 @@ class _Splitter:
             word = np.repeat(np.cumsum(opens_word) - 1, widths[~fixed])
             free = np.flatnonzero(np.repeat(~fixed, widths))
             positions = spans(np.zeros_like(sentence_widths), sentence_widths)
-            cell_keys = _mixed(np.repeat(keys, sentence_widths), positions)
+            cell_keys = mixed(np.repeat(keys, sentence_widths), positions)
+            if MODE == "tied":
+                cell_keys = np.repeat(keys, sentence_widths)
             pieces = self._sampler.split(_Words(self._spellings.gather(ids), word, cell_keys[free]))
             sampled = np.where(pieces == _NONE, _NONE, self._id_of_piece[pieces])
             # A word keeps its usual split if the dictionary lacks one of its sampled pieces.
@@ -139,18 +149,6 @@ class _PieceModel:
         is_bpe = proto.trainer_spec.model_type == messages.TrainerSpec.BPE
         ids = {piece: index for index, piece in enumerate(scores)}
         return cls(ids, np.array(list(scores.values())), is_bpe)
-
-
-def _mixed(keys: np.ndarray, salt: np.ndarray | int) -> np.ndarray:
-    """Derive new uint64 keys with the SplitMix64 finaliser."""
-    bits = keys + (np.atleast_1d(salt).astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return bits ^ (bits >> np.uint64(31))
-
-
-def _uniform(keys: np.ndarray, salt: np.ndarray) -> np.ndarray:
-    return ((_mixed(keys, salt) >> np.uint64(12)) + 0.5) / 2**52
 
 
 class _PairTable:
@@ -197,7 +195,7 @@ class _BpeDropout:
             left, right = live[pairs], live[pairs + 1]
             merged = np.full(len(live), _NONE)
             merged[pairs] = self._merges.get(pieces[left], pieces[right])
-            skipped = _uniform(words.keys[right], merged[pairs] << 32 | right - left) < self._alpha
+            skipped = uniform(words.keys[right], merged[pairs] << 32 | right - left) < self._alpha
             merged[pairs[skipped]] = _NONE
             order = np.where(
                 merged == _NONE, never, self._ranks[merged] << 32 | np.arange(len(live))
@@ -228,7 +226,7 @@ class _UnigramSampler:
         start, last, piece = self._edges(words, depth)
         # For each character, find the log weight of all splits that end on it, and draw one edge.
         total, drawn = np.zeros(len(depth)), np.zeros(len(depth), np.int64)
-        gumbel = -np.log(-np.log(_uniform(words.keys[start], piece)))
+        gumbel = -np.log(-np.log(uniform(words.keys[start], piece)))
         for edges in np.split(np.arange(len(last)), _groups(depth[last])[0][1:]):
             before = np.where(depth[start[edges]] > 0, total[start[edges] - 1], 0)
             weight = before + self._weights[piece[edges]]

@@ -11,13 +11,15 @@ from seqtrain.config.model import PositionLimits
 from seqtrain.config.multilingual import Direction
 from seqtrain.config.search import TOKENS_PER_SOURCE_TOKEN
 from seqtrain.data.dataset import Dataset
+from seqtrain.data.plain_text import sampled_pairs
 from seqtrain.data.sentence_splitting import split_sentences
-from seqtrain.text.tokenizer import Tokenizer
+from seqtrain.text.kept import kept_by
 from seqtrain.text.vocabulary import Vocabulary
 
-_SAMPLED_SOURCES = 1000
+SAMPLED_PAIRS = 5000
+_SPLIT_SOURCES = 1000
 _MOST = 0.5
-_MARIAN_CODE = re.compile(">>.*<<")
+MARIAN_CODE = re.compile(r">>\S*<< ?")
 
 
 @dataclass(frozen=True)
@@ -34,20 +36,24 @@ class TextProfile:
     """Whether the text of some sources starts with a code such as >>de<<."""
     pairs: int | None = None
     """The number of pairs that the latest epoch drew from, in all directions."""
+    kept: list[str] | None = None
+    """What the targets keep of their sources, in the words of `text/kept.py`."""
 
     @classmethod
     def of(cls, dataset: Dataset, vocabulary: Vocabulary, limits: PositionLimits) -> "TextProfile":
         """Take the lengths from all pairs, and the other facts from an evenly spaced sample."""
-        dataset = dataset.unsampled or dataset
-        lines, language = _sampled_sources(dataset, vocabulary), vocabulary.default_direction[0]
+        sample = sampled_pairs(dataset, vocabulary, SAMPLED_PAIRS)
+        lines = [source for source, _ in sample[:: len(sample) // _SPLIT_SOURCES + 1]]
+        language = vocabulary.default_direction[0]
         several = sum(len(split_sentences(line, language)) > 1 for line in lines)
         sources, targets = usable_lengths(dataset, vocabulary, limits)
         return cls(
             several / max(len(lines), 1),
             int(targets.max(initial=0)),
             int((targets - TOKENS_PER_SOURCE_TOKEN * sources).max(initial=0)),
-            any(map(_MARIAN_CODE.match, lines)),
-            len(dataset.drawn_from or dataset),
+            any(map(MARIAN_CODE.match, lines)),
+            len(dataset),
+            sorted(kept_by(sample)),
         )
 
     @classmethod
@@ -80,13 +86,3 @@ def usable_lengths(
     sources, targets = dataset.source.lengths, dataset.target.lengths
     fits = (sources <= limits.max_source_positions) & (targets <= limits.max_target_positions)
     return sources[fits], targets[fits] - 1 + len(vocabulary.in_default_direction().forced_ids)
-
-
-def _sampled_sources(dataset: Dataset, vocabulary: Vocabulary) -> list[str]:
-    """Return an evenly spaced sample as text, without language tokens and tags."""
-    added = vocabulary.added_symbols
-    # Words may stay tokenized. That moves no boundary, and training then does not need Moses.
-    subwords = Tokenizer(subwords=vocabulary.source_tokenizer.subwords)
-    sample = range(0, len(dataset), len(dataset) // _SAMPLED_SOURCES + 1)
-    sources = (vocabulary.source.decode(dataset.source[index]) for index in sample)
-    return [subwords.decode([t for t in tokens if t not in added]) for tokens in sources]

@@ -7,6 +7,7 @@ to fill the beam. At every step, the device finds the candidates and the host or
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 
 from seqtrain.decode.constraints import ConstraintState, first_state
 from seqtrain.decode.strategy import Request, Strategy, count_to
+from seqtrain.text.tokenizer import WORD_START
+from seqtrain.text.words import joins_a_word
 
 _Candidate = tuple[float, int]
 """A total score and a flat index (parent * V + token)."""
@@ -28,20 +31,24 @@ class Constrained(Strategy):
             [first_state(request.constraints, ordered=ordered)] * self.options.beam
             for request in requests
         ]
+        self._must_end_word = np.zeros((len(requests), self.options.beam), bool)
         # No state has more next tokens than this. Rounding up to a power of two limits the number
         # of compiled shapes.
         most = 2 if ordered else 2 * max(len(request.constraints) for request in requests)
         self._most_next_tokens = 1 << max(most - 1, 0).bit_length()
 
     def step_input(self, sentences: np.ndarray, length: int) -> np.ndarray:
-        """Return [B, K, 1 + N]: 1 if a hypothesis may not end yet, then its next tokens, padded."""
+        """Return [B, K, 2 + N]: whether a hypothesis must go on, whether its word must end, and
+        its next tokens, padded.
+        """
         self._rows = [self._states[sentence] for sentence in sentences]
-        size = len(sentences), self.options.beam, 1 + self._most_next_tokens
+        size = len(sentences), self.options.beam, 2 + self._most_next_tokens
         found = np.full(size, self.target.pad)  # The search never picks the padding token.
         for row, states in zip(found, self._rows, strict=True):
             for cells, state in zip(row, states, strict=True):
-                values = [not state.is_finished, *state.next_tokens()]
+                values = [not state.is_finished, False, *state.next_tokens()]
                 cells[: len(values)] = values
+        found[:, :, 1] = self._must_end_word[sentences]
         return found
 
     def candidates(
@@ -57,13 +64,30 @@ class Constrained(Strategy):
 
     def advance(self, sentences: np.ndarray, parents: np.ndarray, tokens: np.ndarray) -> None:
         for sentence, *choices in zip(sentences, parents.tolist(), tokens.tolist(), strict=True):
-            states = self._states[sentence]
-            self._states[sentence] = [states[p].after(t) for p, t in zip(*choices, strict=True)]
+            steps = [(self._states[sentence][p], t) for p, t in zip(*choices, strict=True)]
+            self._states[sentence] = states = [before.after(token) for before, token in steps]
+            self._must_end_word[sentence] = [
+                state.tokens_met > before.tokens_met
+                and state.is_at_phrase_end
+                and joins_a_word(self.target.symbols[token][-1])
+                for state, (before, token) in zip(states, steps, strict=True)
+            ]
+
+    @cached_property
+    def _continues_a_word(self) -> Tensor | None:
+        """[V] bool. Only SentencePiece needs this, as other subwords say where their word ends."""
+        symbols = self.target.symbols
+        if self.options.constraints_are_words and any(s.startswith(WORD_START) for s in symbols):
+            return torch.tensor([joins_a_word(symbol[:1]) for symbol in symbols])
+        return None
 
     def _pool(self, log_probs: Tensor, scores: Tensor, rules: Tensor) -> tuple[Tensor, Tensor]:
         """Pool the candidates: the overall best, each hypothesis's best, and constraint tokens."""
-        (count, width, size), next_tokens = log_probs.shape, rules[:, :, 1:]
+        (count, width, size), next_tokens = log_probs.shape, rules[:, :, 2:]
         log_probs[:, :, self.target.eos] += torch.where(rules[:, :, 0] > 0, -math.inf, 0.0)
+        if self._continues_a_word is not None:
+            banned = (rules[:, :, 1:2] > 0) & self._continues_a_word.to(log_probs.device)
+            log_probs.masked_fill_(banned, -math.inf)
         totals, indices = self.best(log_probs, scores, 2 * self.options.beam)
         greedy_totals, greedy_tokens = self.best(
             log_probs.view(-1, 1, size), scores.reshape(-1, 1), 1

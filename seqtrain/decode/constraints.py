@@ -16,6 +16,10 @@ class ConstraintState(Protocol):
     @property
     def is_finished(self) -> bool: ...
 
+    @property
+    def is_at_phrase_end(self) -> bool:
+        """Whether the tokens met end a phrase, and begin no longer one."""
+
     def next_tokens(self) -> set[int]:
         """Return the tokens that the search must consider next, however unlikely they are."""
 
@@ -45,6 +49,10 @@ class OrderedState:
     def is_finished(self) -> bool:
         return self.tokens_met == len(self.tokens)
 
+    @property
+    def is_at_phrase_end(self) -> bool:
+        return self.tokens_met in self.gaps
+
     def next_tokens(self) -> set[int]:
         restart = self.tokens[:1] if self.tokens_met > 1 else ()
         return {*restart, *self.tokens[self.tokens_met : self.tokens_met + 1]}
@@ -73,6 +81,10 @@ class UnorderedState:
     @property
     def is_finished(self) -> bool:
         return self.missing in ((), (self.begun,))
+
+    @property
+    def is_at_phrase_end(self) -> bool:
+        return 0 < self.missing.count(self.begun) == self._count_starting(self.begun)
 
     def next_tokens(self) -> set[int]:
         size = len(self.begun)

@@ -1,21 +1,22 @@
-"""A glossary. The terms that it finds in a sentence become constraints on the translation."""
+"""A glossary, which finds its terms in a sentence and their translations in a hypothesis."""
 
-import logging
-import unicodedata
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import regex
 
 from seqtrain.corpus.sides import read_terms
 from seqtrain.errors import InputError
 from seqtrain.io.text import composed, name_of
+from seqtrain.text.items import Item
+from seqtrain.text.tokenizer import WORD_START
 from seqtrain.text.vocabulary import DirectedVocabulary
+from seqtrain.text.words import IN_WORD, is_unspaced
 
-logger = logging.getLogger(__name__)
+TERMS = "terms"
 
-_WORD_START = "\u2581"  # SentencePiece's word boundary marker.
-# The scripts that put no space between words, by how their Unicode character names start.
-_UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
+_WORD = regex.compile(rf"{IN_WORD}+|\S\p{{M}}*")
+"""A run of letters and digits, or any other character alone, as are those of unspaced scripts."""
 
 _Words = tuple[str, ...]
 
@@ -31,7 +32,6 @@ class Glossary:
     def __init__(self, path: str, source_lang: str, target_lang: str) -> None:
         self._name = name_of(path)
         self._entries: dict[_Words, _Entry] = {}
-        self._unspellable: set[_Entry] = set()
         for number, term, translation in read_terms(path, source_lang, target_lang):
             self._add(term.strip(), translation.strip(), number)
         if not self._entries:
@@ -39,27 +39,20 @@ class Glossary:
             raise InputError(problem, path=self._name)
         self._longest = max(map(len, self._entries))
 
-    def constraints(self, sentence: str, vocabulary: DirectedVocabulary) -> list[list[int]]:
-        """Return the token ids of the translations of the sentence's terms, in source order.
+    def terms_in(self, sentence: str) -> list[Item]:
+        """Return the sentence's terms in order, each with its translation as its text.
 
         Where terms overlap, the one that starts first wins, and then the longest. A term without
         capitals matches in any case.
         """
-        words, found, start = tuple(_words(sentence)), [], 0
+        matches, found, start = list(_WORD.finditer(sentence)), [], 0
+        words = tuple(composed(match[0]) for match in matches)
         while start < len(words):
             length, entry = self._longest_term(words[start : start + self._longest])
+            if entry is not None:
+                span = matches[start].start(), matches[start + length - 1].end()
+                found.append(Item(TERMS, *span, entry.translation, _words(entry.translation)))
             start += length
-            if entry is None:
-                continue
-            ids = phrase_ids(entry.translation, vocabulary)
-            if ids and vocabulary.target.unk not in ids:
-                found.append(ids)
-            elif entry not in self._unspellable:
-                self._unspellable.add(entry)
-                logger.warning(
-                    f"{self._name}, line {entry.line}: the model's dictionary cannot spell "
-                    f"{entry.translation!r}, so it is not enforced"
-                )
         return found
 
     def _longest_term(self, words: _Words) -> tuple[int, _Entry | None]:
@@ -70,32 +63,38 @@ class Glossary:
         return 1, None
 
     def _add(self, term: str, translation: str, number: int) -> None:
-        earlier = self._entries.setdefault(tuple(_words(term)), _Entry(translation, number))
+        earlier = self._entries.setdefault(_words(term), _Entry(translation, number))
         if earlier.translation != translation:
             problem = f"line {earlier.line} has another translation of {term!r}."
             raise InputError(problem, "Keep one of them.", self._name, number)
 
 
-def phrase_ids(phrase: str, vocabulary: DirectedVocabulary) -> list[int]:
-    """Encode a target phrase, without an end marker."""
-    tokens = vocabulary.target_tokenizer.encode(phrase)
-    if tokens[:1] == [_WORD_START] and _is_unspaced(phrase.lstrip()[:1] or " "):
+def missing_terms(terms: Sequence[Item], translation: str, *, ordered: bool) -> list[Item]:
+    """Return the terms that the translation does not hold as whole words. No word serves two."""
+    words: list[str | None] = list(_words(translation)) if terms else []
+    missing, earliest = [], 0
+    for term in terms if ordered else sorted(terms, key=lambda term: -len(term.keys)):
+        size = len(term.keys)
+        starts = range(earliest, len(words))
+        start = next((at for at in starts if tuple(words[at : at + size]) == term.keys), None)
+        if start is None:
+            missing.append(term)
+        else:
+            words[start : start + size] = [None] * size
+            earliest = start if ordered else 0
+    return sorted(missing, key=lambda term: term.start)
+
+
+def phrase_ids(phrase: str, vocabulary: DirectedVocabulary, after: str = "") -> list[int]:
+    """Encode a target phrase, without an end marker. No space parts it from the mark `after`."""
+    encode = vocabulary.target_tokenizer.encode
+    tokens, mark, joined = encode(phrase), encode(after), encode(after + phrase)
+    if mark and joined[: len(mark)] == mark:
+        tokens = joined[len(mark) :]
+    elif tokens[:1] == [WORD_START] and is_unspaced(phrase.lstrip()[:1]):
         tokens = tokens[1:]  # The marker would force a space into the translation.
     return vocabulary.target.indices(tokens)
 
 
-def _words(text: str) -> Iterator[str]:
-    """Yield runs of letters and digits, and singly all other or unspaced characters."""
-    for is_word, characters in groupby(composed(text), _joins_a_word):
-        if is_word:
-            yield "".join(characters)
-        else:
-            yield from (character for character in characters if not character.isspace())
-
-
-def _joins_a_word(character: str) -> bool:
-    return unicodedata.category(character)[0] in "LMN" and not _is_unspaced(character)
-
-
-def _is_unspaced(character: str) -> bool:
-    return unicodedata.name(character, "").startswith(_UNSPACED)
+def _words(text: str) -> _Words:
+    return tuple(_WORD.findall(composed(text)))

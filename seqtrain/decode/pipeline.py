@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,7 @@ from seqtrain.model.transformer import Transformer
 from seqtrain.text.language_names import is_named
 from seqtrain.text.tokenizer import Tokenizer
 from seqtrain.text.vocabulary import DirectedVocabulary, Vocabulary
+from seqtrain.text.words import WORD
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +51,14 @@ class Pipeline:
     """The settings of the first model's run."""
     needs_splitting: bool
     """Whether the models must be given one sentence at a time. Only `translate` does so."""
+    kept: Collection[str] | None
+    """What the first model's corpus keeps of its sources, if that is known."""
+
+    @property
+    def translates_words(self) -> bool:
+        """False for a summariser, and for a model of digits or signs."""
+        words = self.vocabulary.source.words
+        return self.needs_splitting and 2 * sum(map(bool, map(WORD.search, words))) > len(words)
 
 
 class Ensemble:
@@ -123,6 +132,7 @@ class Ensemble:
             self._directory,
             self._trained_with,
             any(profile.needs_splitting(direction) for profile in self._profiles),
+            self._profiles[0].kept,
         )
 
 

@@ -1,9 +1,11 @@
 """Counts the lines whose translations may have lost text, and warns about them."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from seqtrain.decode.guard import Translation
 from seqtrain.decode.search import Hypothesis
+from seqtrain.decode.soundness import LOOP, NUMBER, PLACEMENT
 from seqtrain.decode.text import Source
 from seqtrain.text.vocabulary import DirectedVocabulary
 
@@ -52,10 +54,31 @@ class DecodingTally:
             locate,
         )
 
-    def add(self, source: Source, hypotheses: Sequence[Hypothesis]) -> None:
+    def add(self, source: Source, results: Sequence[Hypothesis | Translation]) -> None:
         self._unknown.add(source.number, source.ids.count(self._unk))
-        self._at_limit.add(source.number, sum(h.reached_limit for h in hypotheses))
+        self._at_limit.add(source.number, sum(result.reached_limit for result in results))
 
     def warn(self, *, is_final: bool = True) -> None:
         self._unknown.warn(is_final=is_final)
         self._at_limit.warn(is_final=is_final)
+
+
+class GuardTally:
+    """Counts the lines that the guard could only patch, or not mend at all."""
+
+    def __init__(self, locate: Callable[[int], str]) -> None:
+        messages = {
+            LOOP: "{count} translation(s) looped, and the repeats were cut ({places})",
+            NUMBER: "{count} translation(s) lack a number of their source ({places})",
+            PLACEMENT: "in {count} translation(s), the model lost a placeholder, a term or the "
+            "like, which was put back by its position in the source ({places})",
+        }
+        self._tallies = {fault: Tally(message, locate) for fault, message in messages.items()}
+
+    def add(self, number: int, faults: Iterable[str]) -> None:
+        for fault in faults:
+            self._tallies[fault].add(number)
+
+    def warn(self, *, is_final: bool) -> None:
+        for tally in self._tallies.values():
+            tally.warn(is_final=is_final)

@@ -8,9 +8,8 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, partial
-from itertools import product
+from itertools import cycle, islice, product
 from typing import Any
 
 from seqtrain.config.declarations import declarations
@@ -21,27 +20,16 @@ from seqtrain.corpus.foreign import refuse_foreign_output
 from seqtrain.corpus.sides import read_sources
 from seqtrain.data.sentence_splitting import join_sentences, split_sentences
 from seqtrain.decode.glossary import Glossary
+from seqtrain.decode.guard import Guard, Sentence, Translation
 from seqtrain.decode.output import lines_to, progress_bar
-from seqtrain.decode.pipeline import Ensemble, Pipeline
-from seqtrain.decode.tally import DecodingTally
-from seqtrain.decode.text import Source, buffers
+from seqtrain.decode.pipeline import Ensemble
+from seqtrain.decode.tally import DecodingTally, GuardTally
+from seqtrain.decode.text import buffers
 from seqtrain.errors import InputError
 from seqtrain.io.text import BYTE_ORDER_MARK, name_of
 from seqtrain.ops.cpu.hardware import keep_freed_memory
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Translation:
-    text: str
-    score: float | None
-    """The log-probability in nats, divided by length ** lenpen and averaged over the sentences.
-
-    It is None for a line that was not translated.
-    """
-    reached_limit: bool = False
-    """Whether the length limit ended one of the line's sentences, which may be cut short."""
 
 
 class Translator:
@@ -51,11 +39,10 @@ class Translator:
     """
 
     def __init__(self, settings: TranslatorOptions) -> None:
-        self._ensemble = loaded = Ensemble(settings.with_glossary_constraints())
+        self._ensemble = loaded = Ensemble(settings)
         self._pipeline = cache(loaded.pipeline)
-        self._sampling = settings.sampling
+        self._guard, self._settings = cache(self._new_guard), settings
         self._glossary = cache(partial(Glossary, settings.glossary)) if settings.glossary else None
-        self._splits = settings.split_sentences
         if languages := loaded.vocabulary.languages:
             languages.require_known(*loaded.requested)
         elif self._glossary:
@@ -99,43 +86,41 @@ class Translator:
         def locate(number: int) -> str:
             return f"{input_name}, line {number + 1}"
 
-        pipeline = self._pipeline(source_lang, target_lang)
-        tally = DecodingTally(pipeline.vocabulary, locate)
+        guard = self._guard(source_lang, target_lang)
+        losses, faults = DecodingTally(guard.pipeline.vocabulary, locate), GuardTally(locate)
         for buffer in buffers(lines, size):
-            sources = {n: self._read(pipeline, line, n, input_name) for n, line in buffer}
-            found: dict[tuple[int, int], list[Translation]] = {}
-            for source, hypotheses in pipeline.generator.decode_each(
-                [source for sentences in sources.values() for source in sentences]
-            ):
-                found[source.number, source.part] = [
-                    Translation(pipeline.target.text(h.tokens, h.unk), h.score, h.reached_limit)
-                    for h in hypotheses
-                ]
-                tally.add(source, hypotheses)
-                on_sentence()
-            tally.warn(is_final=False)
-            yield [
-                _nbest_of_line([found[number, s.part] for s in sentences], sampled=self._sampling)
-                for number, sentences in sources.items()
-            ]
-        tally.warn(is_final=True)
+            read = [self._read(guard, line, number, input_name) for number, line in buffer]
+            guard.translate([sentence for line in read for sentence in line], on_sentence)
+            found = []
+            for (number, line), sentences in zip(buffer, read, strict=True):
+                best = _nbest_of_line([s.best for s in sentences], sampled=self._settings.sampling)
+                found.append([guard.mended_line(line, t) for t in best] if sentences[1:] else best)
+                faults.add(number, found[-1][0].faults)
+                for sentence in sentences:
+                    if sentence.source is not None:
+                        losses.add(sentence.source, sentence.best)
+            losses.warn(is_final=False)
+            faults.warn(is_final=False)
+            yield found
+        losses.warn(is_final=True)
+        faults.warn(is_final=True)
 
-    def _read(self, pipeline: Pipeline, line: str, number: int, input_name: str) -> list[Source]:
+    def _new_guard(self, source_lang: str | None, target_lang: str | None) -> Guard:
+        pipeline = self._pipeline(source_lang, target_lang)
+        direction = pipeline.vocabulary.source_lang, pipeline.vocabulary.target_lang
+        glossary = self._glossary(*direction) if self._glossary else None
+        return Guard(pipeline, self._settings, glossary)
+
+    def _read(self, guard: Guard, line: str, number: int, input_name: str) -> list[Sentence]:
         """Return a line's sentences, or none if it is blank or has one that is too long."""
-        line = line.lstrip(BYTE_ORDER_MARK)
-        language = pipeline.vocabulary.source_lang
-        splits = pipeline.needs_splitting if self._splits is None else self._splits
-        texts = split_sentences(line, language) if splits else [line]
-        reader = pipeline.reader
-        read = [reader.read(text, number, input_name, part) for part, text in enumerate(texts)]
-        if self._glossary:
-            glossary = self._glossary(language, pipeline.vocabulary.target_lang)
-            terms = (glossary.constraints(text, reader.vocabulary) for text in texts)
-            read = [
-                source and dataclasses.replace(source, constraints=phrases)
-                for source, phrases in zip(read, terms, strict=True)
-            ]
-        return [] if None in read else [source for source in read if source and source.words]
+        line, pipeline = line.lstrip(BYTE_ORDER_MARK), guard.pipeline
+        splits = self._settings.split_sentences
+        splits = pipeline.needs_splitting if splits is None else splits
+        texts = split_sentences(line, pipeline.vocabulary.source_lang) if splits else [line]
+        read = [guard.read(text, number, input_name, part) for part, text in enumerate(texts)]
+        if None in read:
+            return []
+        return [s for s in read if s and (s.source is None or s.source.words)]
 
 
 def _nbest_of_line(sentences: Sequence[list[Translation]], *, sampled: bool) -> list[Translation]:
@@ -148,19 +133,26 @@ def _nbest_of_line(sentences: Sequence[list[Translation]], *, sampled: bool) -> 
     def total(parts: Sequence[Translation]) -> float:
         return sum(part.score or 0.0 for part in parts)
 
+    def merit(parts: Sequence[Translation]) -> tuple[bool, float]:
+        """The guard's choices come first, even where a faulty hypothesis scores higher."""
+        return all(part is best[0] for part, best in zip(parts, sentences, strict=False)), total(
+            parts
+        )
+
+    count = max(map(len, sentences))
     chosen: list[tuple[Translation, ...]] = [()]
     if sampled:  # Picking the likeliest combinations would bias the samples.
-        chosen = list(zip(*sentences, strict=False))
+        chosen = list(islice(zip(*map(cycle, sentences), strict=False), count))
     else:
-        count = max(map(len, sentences))
         for options in sentences:
             longer = ((*start, option) for start, option in product(chosen, options))
-            chosen = heapq.nlargest(count, longer, key=total)
+            chosen = heapq.nlargest(count, longer, key=merit)
     return [
         Translation(
             join_sentences([part.text for part in parts]),
             total(parts) / len(parts),
             any(part.reached_limit for part in parts),
+            tuple(sorted({fault for part in parts for fault in part.faults})),
         )
         for parts in chosen
     ]

@@ -17,7 +17,7 @@ from seqtrain.evaluation.texts import Pair
 class Model(Translator):
     def __init__(self, settings: TranslatorOptions) -> None:
         super().__init__(settings)
-        self.name, self._settings = settings.path, settings
+        self.name = settings.path
 
     def directions(self) -> list[Direction]:
         """Return the directions that the flags allow, in the flags' spelling of the languages."""

@@ -7,7 +7,7 @@ from jinja2 import Environment, StrictUndefined
 from seqtrain.evaluation.comparison import Comparison
 from seqtrain.evaluation.report import tables_of
 from seqtrain.metrics.ci_report import Report, printable
-from seqtrain.text.faults import split_at_codes
+from seqtrain.text.items import split_at_codes
 from seqtrain.urls import redact
 from seqtrain.version import __version__
 

@@ -49,7 +49,10 @@ def write_usage(options: ModelOptions, profile: TextProfile, folder: Path) -> No
 def profile_in(usage: Mapping[str, Any]) -> TextProfile:
     """Raise TypeError if the file has been edited into something else."""
     profile = TextProfile.from_state(usage.get(_PROFILE_KEY, {}))
-    for name, fact in asdict(profile).items():
+    facts = asdict(profile)
+    if not all(isinstance(kind, str) for kind in facts.pop("kept") or ()):
+        raise TypeError(f"kept in {USAGE_FILE} is not a list of names")
+    for name, fact in facts.items():
         if not isinstance(fact, int | float | None):
             raise TypeError(f"{name} in {USAGE_FILE} is not a number")
     return profile

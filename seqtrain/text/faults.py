@@ -4,32 +4,27 @@ Each function takes a source and its translation, and its result is true if ther
 """
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+from seqtrain.text.items import NUMBERS, PLACEHOLDERS, TAGS, find_items, keys_of
+
 # A loop is a character six times in a row, a short stretch four times, or a phrase three times.
-_LOOP = re.compile(r"(\w)\1{5}|(\w.{1,8}?)\2{3}|(\w.{9,99}?)\3{2}")
-_NUMBER = re.compile(r"\d{1,3}(?:[,.'’ \u00a0\u202f\u066c]\d{3})+(?!\d)|\d+")
-_PLACEHOLDER = re.compile(
-    r"""
-    %% | % (?:\d+\$|\(\w+\))? [-+\#]? [\d*]{0,3} (?:\.[\d*]+)? [hlzjtL]{0,2} [cdefgiorsuxEFGX@]
-    | %\d+                        # Qt's
-    | \{\{ [^{}]* \}\}            # Jinja's and Mustache's
-    | [$%]? \{ [^{}\s]* \}        # Python's, Ruby's and the shell's
-    | \$ [A-Za-z_]\w*
-    """,
-    re.VERBOSE | re.ASCII,
-)
-_ARGUMENT_NUMBER = re.compile(r"(?<=%)\d+\$")
-_TAG = re.compile(r"</?[A-Za-z][^<>]*>")
-_CODE = re.compile(f"({_TAG.pattern}|{_PLACEHOLDER.pattern})", _PLACEHOLDER.flags)
+_LOOP = re.compile(r"(\w)\1{5,}|(\w.{1,8}?)\2{3,}|(\w.{9,99}?)\3{2,}")
 
 
 def loops(source: str, translation: str) -> bool:
     """Whether the translation repeats itself, although the source does not."""
     return bool(_LOOP.search(f"{translation} ")) and not _LOOP.search(f"{source} ")
+
+
+def without_loops(text: str) -> str:
+    """Keep one round of each loop."""
+    text += " "
+    while _LOOP.search(text):
+        text = _LOOP.sub(lambda loop: loop[loop.lastindex or 0], text)
+    return text.strip()
 
 
 def is_empty(source: str, translation: str) -> bool:
@@ -44,17 +39,17 @@ def is_copied(source: str, translation: str) -> bool:
 
 def lost_numbers(source: str, translation: str) -> Counter[str]:
     """Return the digits of the missing numbers. Their script and their separators may change."""
-    return _numbers(source) - _numbers(translation)
+    return _lost(NUMBERS, source, translation)
 
 
 def lost_placeholders(source: str, translation: str) -> Counter[str]:
-    """Return the missing placeholders, such as %s and {name}. %s may become %2$s."""
-    return _placeholders(source) - _placeholders(translation)
+    """Return the missing placeholders, and those that would now take another argument."""
+    return _lost(PLACEHOLDERS, source, translation)
 
 
 def lost_tags(source: str, translation: str) -> Counter[str]:
     """Return the missing tags of HTML or XML."""
-    return Counter(_TAG.findall(source)) - Counter(_TAG.findall(translation))
+    return _lost(TAGS, source, translation)
 
 
 FAULTS: dict[str, Callable[[str, str], Any]] = {
@@ -76,15 +71,5 @@ def confirmed_faults(source: str, translation: str, reference: str) -> list[str]
     ]
 
 
-def split_at_codes(text: str) -> list[str]:
-    """Return the text's parts. Those at odd indices are its tags and placeholders."""
-    return _CODE.split(text)
-
-
-def _numbers(text: str) -> Counter[str]:
-    numbers = _NUMBER.findall(_CODE.sub("|", text))
-    return Counter("".join(str(unicodedata.decimal(c, "")) for c in number) for number in numbers)
-
-
-def _placeholders(text: str) -> Counter[str]:
-    return Counter(_ARGUMENT_NUMBER.sub("", found) for found in _PLACEHOLDER.findall(text))
+def _lost(kind: str, source: str, translation: str) -> Counter[str]:
+    return keys_of(find_items(source), kind) - keys_of(find_items(translation), kind)

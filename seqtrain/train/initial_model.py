@@ -27,7 +27,8 @@ def initial_model(
     has_all_rows = checkpoint is not None and vocabulary.has_dictionaries_of(checkpoint.vocabulary)
     model = Transformer(cfg.model, vocabulary, seed=None if has_all_rows else cfg.job.seed)
     if options.lexical_init and checkpoint is None:
-        lexical_init(model, task.training_set(1))
+        pairs = task.training_set(1)
+        lexical_init(model, pairs.original or pairs)
     if not has_all_rows:
         _load_pretrained(model, options)
     elif options.encoder_embed_path or options.decoder_embed_path:

@@ -97,7 +97,11 @@ class TrainLoader:
             static_shapes=self._backend.traces,
             like=self._sampler,
         )
-        self._dataset, self._sampler, batches = dataset, sampler, sampler.batches(epoch)
-        self.text_profile = TextProfile.of(dataset, self._task.vocabulary, self._cfg.model)
-        logger.info("%s", sampler.describe())
+        batches = sampler.batches(epoch)
+        if self._dataset is None or self._dataset.corpus is not dataset.corpus:
+            self.text_profile = TextProfile.of(
+                dataset.corpus, self._task.vocabulary, self._cfg.model
+            )
+            logger.info("%s", sampler.describe())
+        self._dataset, self._sampler = dataset, sampler
         return sampler, batches

@@ -157,9 +157,9 @@ def test_a_batch_size_is_required():
 @each_mode
 @settings(max_examples=10)
 @given(pair_lengths)
-def test_a_pair_that_only_sampling_made_too_long_stays_unsampled(mode, lengths):
+def test_a_pair_that_only_sampling_made_too_long_stays_as_it_was(mode, lengths):
     plain, sampled = dataset_of(lengths), dataset_of(np.array(lengths) * 2, seed=1)
-    made = sampler(replace(sampled, unsampled=plain), limit=24, **mode)
+    made = sampler(replace(sampled, original=plain), limit=24, **mode)
     room = made.shapes[0][1:] if "pack" in mode else (24, 24)
     fits = (np.array(lengths) * 2 <= np.minimum(room, 24)).all(axis=1)
     versions = listed(plain), listed(sampled)
@@ -175,7 +175,7 @@ def test_shapes_hold_while_sampling_changes_the_lengths(flags):
     plain, first = dataset_of(lengths), None
     for epoch in range(1, 7):
         sampled = dataset_of(lengths + np.random.default_rng(epoch).binomial(lengths, 0.3))
-        made = sampler(replace(sampled, unsampled=plain), static=True, like=first, **flags)
+        made = sampler(replace(sampled, original=plain), static=True, like=first, **flags)
         first = first or made
         epoch_batches = made.batches(epoch)
         assert made.shapes == first.shapes

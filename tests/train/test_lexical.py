@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from seqtrain.checkpoint.files import load_checkpoint
-from seqtrain.train.lexical import lexicon
+from seqtrain.data.lexicon import lexicon
 from tests.support.commands import TINY, record, seqtrain
 from tests.support.corpora import make_data
 

@@ -14,6 +14,7 @@ from seqtrain.data.mixing import DirectionSampler, even_draw
 from seqtrain.data.model_input import ModelInput
 from seqtrain.data.subword_sampling import resampled
 from seqtrain.data.tasks import Task
+from seqtrain.data.variants import Variants
 from seqtrain.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -31,11 +32,12 @@ class TranslationTask(Task):
         self._names = [direction.name for direction in self._directions]
         self._joined: tuple[list[Dataset], Dataset] | None = None
         self._latest: tuple[int, Dataset] | None = None
+        self._variants: Variants | None = None
         self._logged_counts: list[int] = []
 
     def training_set(self, epoch: int) -> Dataset:
         if self._latest is None or self._latest[0] != epoch:
-            cfg, pairs = self.cfg, self._pairs(epoch)
+            cfg, pairs = self.cfg, self._varied(self._pairs(epoch), epoch)
             self._latest = epoch, resampled(pairs, self.vocabulary, cfg.data, cfg.job.seed, epoch)
         return self._latest[1]
 
@@ -65,6 +67,15 @@ class TranslationTask(Task):
         if not sampler.takes_each_pair_once:
             pairs = pairs.select(sampler.indices(first_epoch, epoch))
         return pool if pairs is pool else replace(pairs, drawn_from=pool)
+
+    def _varied(self, pairs: Dataset, epoch: int) -> Dataset:
+        vocabulary, rate = self.vocabulary, self.cfg.data.variants
+        can_spell = vocabulary.source_tokenizer.subwords and vocabulary.target_tokenizer.subwords
+        if not (rate and can_spell and pairs.target):
+            return pairs
+        if self._variants is None or self._variants.corpus is not pairs.corpus:
+            self._variants = Variants(pairs.corpus, vocabulary, rate)
+        return self._variants.of(pairs, self.cfg.job.seed, epoch)
 
     def _pool(self, draw: int) -> Dataset:
         """Return all pairs that a draw chooses from, as the same object while they are the same."""

@@ -1,0 +1,78 @@
+"""Turns text in capitals or in title case into ordinary text, and ordinary text into capitals."""
+
+import math
+from functools import lru_cache
+
+import regex
+
+from seqtrain.text.dictionary import Dictionary
+from seqtrain.text.items import split_at_codes
+from seqtrain.text.tokenizer import BYTE_OF_PIECE, Tokenizer
+from seqtrain.text.words import WORD
+
+_DOTTED_I = ("tr", "az")
+_FEWEST_TITLE_WORDS = 3
+_UNFAMILIAR = 1.25
+"""A text is recased if it takes this many times the tokens of its recased form."""
+_TOKEN_COST, _UNSEEN_COST, _CAPITAL_COST = 2.5, 20.0, 1.0
+"""These are in nats."""
+_SPACED_WORD = regex.compile(r"(?<!\S)\p{L}")
+
+
+def in_capitals(text: str, language: str = "") -> str:
+    """Placeholders, tags and addresses keep their case."""
+    parts = split_at_codes(text)
+    for index in range(0, len(parts), 2):
+        part = parts[index].replace("i", "İ") if language in _DOTTED_I else parts[index]
+        parts[index] = part.upper()
+    return "".join(parts)
+
+
+class Recaser:
+    """Gives each word the case that a model knows best, which its dictionary shows."""
+
+    def __init__(self, dictionary: Dictionary, tokenizer: Tokenizer) -> None:
+        self._dictionary, self._tokenizer = dictionary, tokenizer
+        self._cost = lru_cache(100_000)(self._spelling_cost)
+
+    def recased(self, text: str, words: str) -> str:
+        """Return a text of the same length. `words` is the text with its items blanked out."""
+        if not (words.isupper() or _is_title(words)):
+            return text
+        letters = list(text)
+        for number, word in enumerate(WORD.finditer(words)):
+            is_inside = word.start() > 0 and words[word.start() - 1] in "'’"
+            form = word[0].lower() if is_inside else self._usual(word[0], is_first=number == 0)
+            if len(form) == len(word[0]):
+                letters[word.start() : word.end()] = form
+        recased = "".join(letters)
+        return recased if self._size(text) >= _UNFAMILIAR * self._size(recased) else text
+
+    def _usual(self, word: str, *, is_first: bool) -> str:
+        lower, title = word.lower(), word.capitalize()
+        form = min(lower, title, word, key=lambda f: self._cost(f) + _CAPITAL_COST * (f != lower))
+        is_cased = self._cost(title) < self._cost(lower) + _UNSEEN_COST
+        return title if is_first and form == lower and is_cased else form
+
+    def _spelling_cost(self, word: str) -> float:
+        """Dictionaries list frequent tokens first, so Zipf's law makes a probability of an id."""
+        return sum(
+            _TOKEN_COST + math.log(1 + self._dictionary.index(token))
+            if self._is_known(token)
+            else 2 * _UNSEEN_COST
+            for token in self._tokenizer.encode(word)
+        )
+
+    def _size(self, text: str) -> int:
+        """Count the tokens. One that stands for unknown text counts as two."""
+        return sum(2 - self._is_known(token) for token in self._tokenizer.encode(text))
+
+    def _is_known(self, token: str) -> bool:
+        return token in self._dictionary and token not in BYTE_OF_PIECE
+
+
+def _is_title(words: str) -> bool:
+    if not words.lstrip()[:1].isupper():
+        return False
+    initials = _SPACED_WORD.findall(words)
+    return len(initials) >= _FEWEST_TITLE_WORDS and "".join(initials).isupper()
