@@ -38,6 +38,12 @@ class ShardedParameter(MasterParameter):
     def zero_grad(self) -> None:
         self.grad = self.grad.new_zeros(0)
 
+    def model_weight(self) -> Tensor:
+        return _local_shard(self.weight)
+
+    def set_weight(self, value: Tensor) -> None:
+        self.model_weight().copy_(value)
+
 
 class FullySharded(Parameters):
     exchanges_in_backward = exchanges_in_update = True

@@ -38,7 +38,8 @@ def _mean(urls: list[str], settings: AverageSettings) -> Checkpoint:
     mean = {name: (total / len(urls)).to(first.model[name].dtype) for name, total in sums.items()}
     # The first input's moving average, gate values and scores do not describe the mean.
     parts = {name: part for name, part in first.parts.items() if name not in ("gates", "scores")}
-    return dataclasses.replace(first, model=mean, ema=None, parts=parts)
+    optimizer = first.optimizer and dataclasses.replace(first.optimizer, weights=None)
+    return dataclasses.replace(first, model=mean, ema=None, optimizer=optimizer, parts=parts)
 
 
 def _load(url: str, settings: AverageSettings, tensors: Tensors) -> Checkpoint:

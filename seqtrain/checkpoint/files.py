@@ -154,7 +154,10 @@ def _tensors_of(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
     yield from checkpoint.model.items()
     for name, tensor in (checkpoint.ema or {}).items():
         yield f"the moving average of {name}", tensor
-    for name, state in (checkpoint.optimizer.tensors if checkpoint.optimizer else {}).items():
+    if checkpoint.optimizer is None:
+        return
+    yield from (checkpoint.optimizer.weights or {}).items()
+    for name, state in checkpoint.optimizer.tensors.items():
         for kind, tensor in state.items():
             yield f"the optimiser's {kind} of {name}", tensor
 

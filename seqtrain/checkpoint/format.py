@@ -35,6 +35,7 @@ def to_payload(checkpoint: Checkpoint) -> dict[str, Any]:
         "name": optimizer.name,
         "steps": int(optimizer.steps),
         "tensors": {name: stored_once(state) for name, state in optimizer.tensors.items()},
+        "weights": optimizer.weights and stored_once(optimizer.weights),
     }
     return payload
 

@@ -121,6 +121,12 @@ class ParameterOptions(LayerSelection):
         "together in the training pairs; no effect on a model from a checkpoint",
         excludes=("encoder_embed_path", "decoder_embed_path"),
     )
+    local_init: bool = option(
+        False,
+        "start some self-attention heads of a new model on each token's neighbours; no effect on "
+        "learned positions, or on a model from a checkpoint",
+        excludes=("encoder_embed_path", "decoder_embed_path"),
+    )
     encoder_freeze_embed: bool = option(False, "do not train the source embeddings")
     decoder_freeze_embed: bool = option(False, "do not train the target embeddings")
     freeze: list[str] = option(

@@ -204,7 +204,23 @@ class EmaOptions(Options):
     ema_update_freq: int = option(
         1, "update the average only every N updates", at_least=1, needs="store_ema"
     )
+    average_over: float = option(
+        0.0,
+        "validate and hand over a moving average of the weights, which reaches back by about this "
+        "share of the updates so far; 0: the weights themselves",
+        at_least=0,
+        at_most=1,
+        affects=Effect.VALIDATION,
+        excludes="sparse_embed_grad",
+    )
     ema_fp32: bool = no_op(False, "the average is always fp32")
+
+
+def _seconds(word: str) -> float:
+    if not re.fullmatch(r"([0-9]+(\.[0-9]+)?[hms])+", word):
+        raise ValueError("expected a time with its unit, such as 90s, 10m, 2h or 1h30m")
+    units = {"h": 3600, "m": 60, "s": 1}
+    return sum(float(count) * units[unit] for count, unit in re.findall(r"([0-9.]+)(.)", word))
 
 
 @dataclass(kw_only=True)
@@ -218,7 +234,7 @@ class StopOptions(Options):
         "stop after this epoch; 0: never",
         aliases=["--me"],
         at_least=0,
-        replaces=["max_update"],
+        replaces=["max_update", "planned_ends"],
         affects=Effect.LENGTH,
     )
     max_update: int = option(
@@ -226,8 +242,26 @@ class StopOptions(Options):
         "stop after this update; 0: never",
         aliases=["--mu"],
         at_least=0,
-        replaces=["max_epoch"],
+        replaces=["max_epoch", "planned_ends"],
         affects=Effect.LENGTH,
+    )
+    time_budget: float = option(
+        0.0,
+        "train the best model that this much time allows, such as 90s, 10m or 2h; a larger "
+        "budget makes a finished run go on",
+        parse=_seconds,
+        metavar="TIME",
+        at_least=0,
+        needs=_scheduler("hold_decay"),
+        excludes=("max_epoch", "max_update"),
+        replaces=["planned_ends"],
+        affects=Effect.LENGTH,
+    )
+    planned_ends: list[list[int]] = option(
+        [],
+        "the ends that a --time-budget led to, each after the update from which it held",
+        needs=_scheduler("hold_decay"),
+        internal=True,
     )
     stop_time_hours: float = option(0.0, "stop after this long in all; 0: never", at_least=0)
     stop_min_lr: float = option(
@@ -292,7 +326,7 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
     lr_scheduler: SchedulerName = option(
         "fixed",
         "the learning rate schedule; hold_decay warms up, holds, and falls linearly to the run's "
-        "end",
+        "end. If no flag sets that end, it holds until validation levels off",
         affects=_IDENTIFYING,
     )
     warmup_updates: int | None = option(
@@ -456,6 +490,11 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
         return self.warmup_updates
 
     @property
+    def has_open_end(self) -> bool:
+        """Whether the run itself decides where its learning rate reaches zero."""
+        return self.lr_scheduler == "hold_decay" and not (self.max_update or self.max_epoch)
+
+    @property
     def stopping_lr(self) -> float:
         if self.min_lr is None or self.lr_scheduler in _WITH_MIN_LR:
             return self.stop_min_lr
@@ -474,8 +513,6 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
             )
         if kind == "polynomial_decay" and self.total_num_update is None:
             raise InputError("--lr-scheduler polynomial_decay needs --total-num-update.")
-        if kind == "hold_decay" and not (self.max_update or self.max_epoch):
-            raise InputError("--lr-scheduler hold_decay needs --max-update or --max-epoch.")
         if kind == "tri_stage":
             self._check_stages()
         if kind == "triangular" and (self.max_lr or 0) <= self.lr[0]:

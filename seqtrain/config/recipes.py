@@ -45,10 +45,10 @@ _LARGE = {**_COMMON, "optimizer": "adam", "warmup_updates": 4000, "spm_vocab_siz
 RECIPES: dict[str, dict[str, Any]] = {
     AUTO: {
         **_COMMON,
-        "lr_decay_fraction": 0.8,
+        "average_over": 0.05,
         "momentum": 0.9,
         "muon_steps": 3,
-        "variants": 0.25,
+        "variants": 0.3,
         "spm_vocab_size": 8000,
     },
     "small-fast": {
@@ -114,7 +114,8 @@ RECIPES: dict[str, dict[str, Any]] = {
 _FINETUNE_WITHOUT_VALIDATION = {"lr_scheduler": "hold_decay", "max_epoch": 3}
 _FITTED = """
     spm_vocab_size max_tokens max_tokens_valid update_freq max_update warmup_updates
-    validate_interval lexical_init sampling_temperature rdrop_alpha optimizer lr muon_lr
+    validate_interval validate_interval_updates save_interval lexical_init local_init
+    lr_decay_fraction sampling_temperature rdrop_alpha optimizer lr muon_lr
     weight_decay label_smoothing
 """
 FITTED_OPTIONS = frozenset({*_FITTED.split(), *names_in(ModelOptions)})
@@ -122,12 +123,14 @@ FITTED_OPTIONS = frozenset({*_FITTED.split(), *names_in(ModelOptions)})
 RECIPE_OPTIONS = FITTED_OPTIONS.union(*RECIPES.values())
 """The options that a recipe may set, directly or through --arch."""
 
+_INTERVALS = ("validate_interval", "validate_interval_updates", "save_interval")
 # Given the flag on the left, a recipe leaves the options on the right at their defaults. This adds
 # to what the flag's declaration replaces and excludes.
 _DROPPED_BY_FLAG = {
     "arch": ("encoder_layers", "decoder_layers"),
     # A user who counts epochs expects each to be validated.
-    **dict.fromkeys(("max_update", "max_epoch", "patience"), ("validate_interval",)),
+    **dict.fromkeys(("max_update", "max_epoch", "patience"), _INTERVALS),
+    **dict.fromkeys(_INTERVALS, _INTERVALS),
     **dict.fromkeys(("max_tokens", "input_shapes"), ("max_tokens_valid",)),
     "batch_size": ("max_tokens", "max_tokens_valid"),
     # A user who asks for scores expects those of the usual beam search.

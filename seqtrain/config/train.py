@@ -235,7 +235,7 @@ class TrainSettings(
         "save_dir",
         "finetune_from_model",
         "recipe",
-        "max_epoch",
+        "time_budget",
         "tpu",
     )
 
@@ -253,6 +253,16 @@ class TrainSettings(
                 raise unknown_metric_error(flag, metric, VALIDATION_METRICS)
         if self.report_accuracy and self.best_checkpoint_metric == "accuracy":
             self._require_ranking(higher_is_better=ACCURACY.higher_is_better)
+        if (
+            self.has_open_end
+            and self.disable_validation
+            and not self.time_budget
+            and not self.planned_ends
+        ):
+            raise InputError(
+                "without validation, --lr-scheduler hold_decay cannot tell where to end.",
+                "Give --max-update, --max-epoch or --time-budget.",
+            )
         if self.rdrop_alpha and not self.has_dropout:
             raise InputError("--rdrop-alpha needs dropout, or its two passes would be the same.")
         if self.lexical_init and self.encoder_embed_dim != self.decoder_embed_dim:

@@ -26,22 +26,23 @@ _GAP = regex.compile(r"^|(?<=\s)\S")
 _SURE_TRANSLATION = 0.3
 """The least Dice coefficient of two words that are taken to translate each other."""
 _WEIGHTS = {
-    "capitals": 2,
-    "title": 2,
-    "typo": 10,
-    "name": 3,
-    "number": 4,
-    "placeholder": 2,
-    "tags": 1,
-    "address": 0.5,
-    "characters": 1,
+    "capitals": 0.04,
+    "title": 0.06,
+    "typo": 0.5,
+    "name": 0.05,
+    "number": 0.15,
+    "placeholder": 0.1,
+    "tags": 0.04,
+    "address": 0.02,
+    "characters": 0.04,
 }
+_NAMES = 5000
 
 
 class Edits:
     """`choices` has the edits that agree with what the corpus itself does, with their weights."""
 
-    def __init__(self, sample: Sequence[Pair]) -> None:
+    def __init__(self, sample: Sequence[Pair], pairs: int) -> None:
         self._kept = kept = kept_by(sample)
         words = [[_FREE_WORD.findall(side.lower()) for side in pair] for pair in sample]
         self._translations = _word_pairs(words)
@@ -51,7 +52,7 @@ class Edits:
             self._by_script[script_of(word)].append(word)
         W = _WEIGHTS
         choices: list[tuple[Callable[[Pair, Random], Pair], float, bool]] = [
-            (self._with_name, W["name"], NAMES in kept),
+            (self._with_name, W["name"] + _NAMES / pairs, NAMES in kept),
             (self._with_typo, W["typo"], True),
             (self._in_title_case, W["title"], True),
             (self._in_capitals, W["capitals"], True),
@@ -61,8 +62,7 @@ class Edits:
             (self._with_address, W["address"], ADDRESSES in kept),
             (self._with_characters, W["characters"], True),
         ]
-        total = sum(weight for _, weight, _ in choices)
-        self.choices = [(edit, weight / total) for edit, weight, fits in choices if fits]
+        self.choices = [(edit, weight) for edit, weight, fits in choices if fits]
 
     def apply_to(self, source: str) -> bool:
         """Only sentences are varied. In a word or a list of letters, each letter may count."""

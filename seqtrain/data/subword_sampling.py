@@ -1,7 +1,9 @@
 """Subword sampling, which splits the training text again for each epoch.
 
 SentencePiece can sample too, but its generator is per thread and advances with every call. Here
-each draw is a hash of a key that the caller gives to each character.
+each draw is a hash of the pair and of a character's place in its word. So a word that both sides of
+a pair hold is split alike on both. With independent draws, a small model never learns to copy.
+
 """
 
 import dataclasses
@@ -12,7 +14,7 @@ from importlib import import_module
 import numpy as np
 
 from seqtrain.config.data import SubwordSamplingOptions
-from seqtrain.data.dataset import Dataset, FlatSentences, Sentences, spans, starts_of
+from seqtrain.data.dataset import Dataset, FlatSentences, Sentences, starts_of
 from seqtrain.data.draws import epoch_key, mixed, uniform
 from seqtrain.errors import InputError
 from seqtrain.text.dictionary import Dictionary
@@ -20,7 +22,6 @@ from seqtrain.text.tokenizer import WORD_START, Tokenizer
 from seqtrain.text.vocabulary import Vocabulary
 
 _CHUNK_SENTENCES = 1024
-MODE = ""
 _NONE = -1
 """The id that means no piece."""
 
@@ -34,14 +35,10 @@ def resampled(
     key = epoch_key(seed, epoch)
     alpha = options.sentencepiece_alpha
     splitter = _Splitter(vocabulary.source, vocabulary.source_tokenizer, alpha, vocabulary.tags)
-    source, target = splitter.resample(dataset.source, mixed(key, 0)), None
+    source, target = splitter.resample(dataset.source, key), None
     if dataset.target is not None:
         splitter = _Splitter(vocabulary.target, vocabulary.target_tokenizer, alpha)
-        target = (
-            splitter.resample(dataset.target, mixed(key, 0 if MODE else 1))
-            if MODE != "src"
-            else dataset.target
-        )
+        target = splitter.resample(dataset.target, key)
     return dataclasses.replace(
         dataset, source=source, target=target, original=dataset.original or dataset
     )
@@ -109,11 +106,9 @@ class _Splitter:
             opens_word = (self._starts_word[ids] | np.append(True, fixed[:-1]))[~fixed]
             word = np.repeat(np.cumsum(opens_word) - 1, widths[~fixed])
             free = np.flatnonzero(np.repeat(~fixed, widths))
-            positions = spans(np.zeros_like(sentence_widths), sentence_widths)
-            cell_keys = mixed(np.repeat(keys, sentence_widths), positions)
-            if MODE == "tied":
-                cell_keys = np.repeat(keys, sentence_widths)
-            pieces = self._sampler.split(_Words(self._spellings.gather(ids), word, cell_keys[free]))
+            depth = np.arange(len(word)) - _groups(word)[0][word]
+            cell_keys = mixed(np.repeat(keys, sentence_widths)[free], depth)
+            pieces = self._sampler.split(_Words(self._spellings.gather(ids), word, cell_keys))
             sampled = np.where(pieces == _NONE, _NONE, self._id_of_piece[pieces])
             # A word keeps its usual split if the dictionary lacks one of its sampled pieces.
             usable = ~np.isin(word, word[(pieces != _NONE) & (sampled == _NONE)])

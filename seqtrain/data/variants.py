@@ -21,15 +21,15 @@ from seqtrain.text.vocabulary import Vocabulary
 
 _MOST_EDITS = 100_000
 """A model learns from the number of examples, so a huge corpus needs no more than this an epoch."""
-_SALT = 2
-"""Subword sampling takes the keys 0 and 1 of an epoch."""
+_SALT = 2**40
+"""This keeps the draws apart from those of subword sampling."""
 
 
 class Variants:
     def __init__(self, corpus: Dataset, vocabulary: Vocabulary, edits_per_pair: float) -> None:
         self.corpus, self._edits_per_pair = corpus, edits_per_pair
         self._source, self._target = side_texts(vocabulary)
-        self._edits = Edits(sampled_pairs(corpus, vocabulary, SAMPLED_PAIRS))
+        self._edits = Edits(sampled_pairs(corpus, vocabulary, SAMPLED_PAIRS), len(corpus))
 
     def of(self, pairs: Dataset, seed: int, epoch: int) -> Dataset:
         """Vary pairs of the corpus, as a pure function of seed, epoch, pair and pair number."""

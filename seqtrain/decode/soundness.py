@@ -69,8 +69,8 @@ class Demands:
 
     def to_remove(self, failed: str) -> list[Item]:
         """Without a corpus to go by, a number stays in, as the model may be right to spell it."""
-        kinds = (*CODES, UNSEEN, NUMBERS) if self._rules.forces_numbers else (*CODES, UNSEEN)
-        return [item for item in self.to_replace(failed) if item.kind in kinds]
+        items = self.to_replace(failed)
+        return [item for item in items if item.kind != NUMBERS or self._rules.forces_numbers]
 
     def patched(self, translation: str, removed: Sequence[Item] = ()) -> tuple[str, list[str]]:
         """Edit the text until nothing is lost or doubled, and return it with its faults.

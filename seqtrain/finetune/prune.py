@@ -26,7 +26,10 @@ def pruned(checkpoint: Checkpoint, selection: LayerSelection, url: str) -> Check
             )
         optimizer, order = checkpoint.optimizer, sorted(kept)
         if optimizer is not None:
-            optimizer = replace(optimizer, tensors=_renumbered(optimizer.tensors, side, order))
+            weights = optimizer.weights and _renumbered(optimizer.weights, side, order)
+            optimizer = replace(
+                optimizer, tensors=_renumbered(optimizer.tensors, side, order), weights=weights
+            )
         checkpoint = replace(
             checkpoint,
             model=_renumbered(checkpoint.model, side, order),

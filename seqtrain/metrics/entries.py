@@ -122,6 +122,8 @@ class StepEntry:
     epoch: int
     step_in_epoch: int
     steps_in_epoch: int
+    planned_end: int = 0
+    """The update at which the run has decided to end, if its flags leave that open."""
 
 
 @dataclass(frozen=True, kw_only=True)

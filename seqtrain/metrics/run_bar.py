@@ -10,6 +10,7 @@ from tqdm import tqdm
 from seqtrain.config.metrics import as_logged, title_of
 from seqtrain.metrics.entries import Entry, Reporter, ResultEntry, RunEntry, StepEntry, ValidEntry
 
+_WITH_END, _WITHOUT_END = "{percentage:3.0f}%|{bar}| {desc}", "update {n}, {desc}"
 _SLOW_FIRST_STEPS = 5
 _VALIDATIONS_IN_ENDING = 2
 """Scoring the result takes about as long as this many validations."""
@@ -19,7 +20,7 @@ class TimeLeft:
     """Times steps and validations apart, because validations are few and long."""
 
     def __init__(self, steps: int, clock: Callable[[], float] = time.monotonic) -> None:
-        self._steps, self._clock, self._latest = steps, clock, clock()
+        self.steps, self._clock, self._latest = steps, clock, clock()
         self._done = self._timed_steps = self._validations = 0
         self._step_seconds = self._validation_seconds = 0.0
         self._validated_at = 0
@@ -42,11 +43,11 @@ class TimeLeft:
     def seconds(self) -> float | None:
         if not self._timed_steps:
             return None
-        steps = max(0, self._steps - self._done)
+        steps = max(0, self.steps - self._done)
         validations = _VALIDATIONS_IN_ENDING
         if self._validations:
             interval = self._validated_at / self._validations
-            validations += math.ceil((self._steps - self._validated_at) / interval)
+            validations += math.ceil((self.steps - self._validated_at) / interval)
         step_seconds = self._step_seconds / self._timed_steps
         return steps * step_seconds + validations * self._validation_seconds
 
@@ -60,9 +61,9 @@ class RunBar(Reporter):
     def report(self, entry: Entry) -> None:
         if isinstance(entry, RunEntry):
             self._run = entry
-            self._left = TimeLeft((entry.planned_updates or 0) - entry.num_updates)
+            self._left = TimeLeft(0)
         elif isinstance(entry, StepEntry):
-            self._advance(entry.epoch)
+            self._advance(entry)
         elif isinstance(entry, ValidEntry) and entry.best:
             self._left.count_validation()
             (metric,) = entry.best
@@ -75,22 +76,24 @@ class RunBar(Reporter):
             self._bar.close()
             self._bar = None
 
-    def _advance(self, epoch: int) -> None:
+    def _advance(self, step: StepEntry) -> None:
         assert self._run is not None
-        total = self._run.planned_updates
+        total = step.planned_end or self._run.planned_updates
         if self._bar is None:
             self._bar = tqdm(
-                total=total,
                 initial=self._run.num_updates,
-                bar_format="{percentage:3.0f}%|{bar}| {desc}" if total else "update {n}, {desc}",
+                bar_format=_WITHOUT_END,
                 miniters=1,
                 mininterval=0.5,
                 leave=False,
                 dynamic_ncols=True,
                 file=sys.stderr,
             )
+        if total:
+            self._bar.total, self._bar.bar_format = total, _WITH_END
+            self._left.steps = total - self._run.num_updates
         self._left.count_step()
-        text = f"epoch {epoch}{self._score}"
+        text = f"epoch {step.epoch}{self._score}"
         if total and (seconds := self._left.seconds()) is not None:
             bound = "at most " if self._run.settings["patience"] > 0 else ""
             text = f"{bound}{tqdm.format_interval(seconds)} left, {text}"

@@ -40,6 +40,8 @@ class OptimizerState:
     steps: int
     tensors: dict[str, dict[str, Tensor]]
     """Tensors by parameter, then by kind, such as exp_avg. A tied matrix has its first name."""
+    weights: dict[str, Tensor] | None = None
+    """The weights that it steps, if the checkpoint's model is their average."""
 
 
 @dataclass

@@ -96,8 +96,8 @@ class SinusoidalPositions(nn.Module):
         super().__init__()
         half = width // 2
         first, steps = (FIRST_POSITION, half - 1) if layout == "fairseq" else (0, half)
-        frequencies = 10000.0 ** (-torch.arange(half, dtype=torch.float64) / max(steps, 1))
-        angles = (torch.arange(max_positions) + first)[:, None] * frequencies
+        self.frequencies = 10000.0 ** (-torch.arange(half, dtype=torch.float64) / max(steps, 1))
+        angles = (torch.arange(max_positions) + first)[:, None] * self.frequencies
         table = F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 2))
         self.register_buffer("table", table.float(), persistent=False)
 

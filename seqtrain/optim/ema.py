@@ -1,6 +1,7 @@
-"""An exponential moving average of the weights, for --store-ema."""
+"""Moving averages of the weights, for --store-ema and --average-over."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -18,20 +19,28 @@ class MovingAverage:
         self._averages = {b: b.value.to(torch.float32, copy=True) for b in params.owned_buffers}
 
     def update(self, inputs: StepInputs) -> None:
-        """Call this after the optimiser's step. Before --ema-start-update it copies the weights."""
-        options = self._options
-        share = torch.where(inputs.number >= options.ema_start_update, 1 - options.ema_decay, 1.0)
-        if options.ema_update_freq > 1:
-            share = share * (inputs.number % options.ema_update_freq == 0)
+        """Call this after the optimiser's step."""
+        share = self._share(inputs.number)
         if inputs.finite is not None:
             share = share * inputs.finite
         if self._params.reads_are_free and not share:
             return
         for buffer, average in self._averages.items():
-            if average.is_cuda:  # This is one kernel. The CPU keeps the rounding of stored runs.
-                average.lerp_(buffer.value.float(), share)
-            else:
-                average.add_((buffer.value - average) * share)
+            self._move(average, buffer.value, share)
+
+    def _share(self, number: Tensor) -> Tensor:
+        """Return how far this step moves the average. Before --ema-start-update it is a copy."""
+        options = self._options
+        share = torch.where(number >= options.ema_start_update, 1 - options.ema_decay, 1.0)
+        if options.ema_update_freq > 1:
+            share = share * (number % options.ema_update_freq == 0)
+        return share
+
+    def _move(self, average: Tensor, value: Tensor, share: Tensor) -> None:
+        if average.is_cuda:  # This is one kernel. The CPU keeps the rounding of stored runs.
+            average.lerp_(value.float(), share)
+        else:
+            average.add_((value - average) * share)
 
     def state_dict(self) -> dict[str, Tensor]:
         """Return the averages by parameter name. All workers must call this together."""
@@ -45,3 +54,26 @@ class MovingAverage:
     def load_state_dict(self, values: Mapping[str, Tensor]) -> None:
         states = self._params.scatter(lambda parameter: {"value": values[parameter.name]})
         self._averages = {buffer: states[buffer]["value"] for buffer in self._averages}
+
+
+class GrowingAverage(MovingAverage):
+    """Reaches back by a share of the run so far, so that it suits a run of any length.
+
+    At a constant learning rate it is nearly as good as a model that has cooled down.
+    """
+
+    def _share(self, number: Tensor) -> Tensor:
+        return (1 / (1 + self._options.average_over * (number - 1))).float()
+
+    def _move(self, average: Tensor, value: Tensor, share: Tensor) -> None:
+        average.lerp_(value.float(), share)
+
+    @contextmanager
+    def in_model(self) -> Iterator[None]:
+        """Let the model compute with the average. All workers must call this together."""
+        weights = {buffer: buffer.model_weight().clone() for buffer in self._averages}
+        self._params.set_model_weights(self._averages)
+        try:
+            yield
+        finally:
+            self._params.set_model_weights(weights)

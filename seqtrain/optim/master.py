@@ -95,6 +95,10 @@ class MasterParameter:
         if self.has_separate_master:
             self.set_weight(self.value)
 
+    def model_weight(self) -> Tensor:
+        """Return what `set_weight` overwrites."""
+        return self.weight.detach()
+
     def set_weight(self, value: Tensor) -> None:
         self.weight.detach().copy_(value)
 

@@ -213,6 +213,12 @@ class Parameters:
         for buffer in buffers:
             buffer.copy_to_model()
 
+    def set_model_weights(self, values: Mapping[MasterParameter, Tensor]) -> None:
+        """Overwrite the weights of the owned buffers, between two updates."""
+        for buffer, value in values.items():
+            buffer.set_weight(value)
+        self.copy_to_model([])  # Where workers own different buffers, this sends them.
+
     def zero_grad(self) -> None:
         self.sums.zero_()
         for buffer in self.buffers:

@@ -11,7 +11,7 @@ _TRIANGULAR_PERIOD = 5000
 
 @dataclass
 class _Plateau:
-    """The state of reduce_lr_on_plateau. The other schedules have no state."""
+    """The state of reduce_lr_on_plateau."""
 
     factor: float = 1.0
     best: float | None = None
@@ -24,6 +24,16 @@ class Scheduler:
         self._peak, self._warmup = options.lr[0], options.warmup
         self._plateau = _Plateau()
         self._by_epoch, self._by_update = map(lr_spans, (options.epoch2lr, options.update2lr))
+        self.planned_ends = list(options.planned_ends) if options.has_open_end else []
+        """Under an open end, each update at which the end moved, and that end. 0 opens it again."""
+
+    @property
+    def end(self) -> int:
+        """The update at which a run with an open end is now planned to end, or 0."""
+        return self.planned_ends[-1][1] if self.planned_ends else 0
+
+    def plan_end(self, updates: int, end: int) -> None:
+        self.planned_ends.append([updates, end])
 
     def learning_rate(self, updates: int, epoch: int = 1, share_of_epoch: float = 0.0) -> float:
         """Return the learning rate of the update that follows `updates` finished ones."""
@@ -71,10 +81,12 @@ class Scheduler:
             plateau.factor, plateau.bad_epochs = plateau.factor * options.lr_shrink, 0
 
     def state_dict(self) -> dict[str, Any]:
-        return asdict(self._plateau)
+        return {**asdict(self._plateau), "planned_ends": list(self.planned_ends)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._plateau = _Plateau(**{k: v for k, v in state.items() if k in self.state_dict()})
+        self._plateau = _Plateau(**{k: v for k, v in state.items() if k in asdict(self._plateau)})
+        if self._options.has_open_end and not self._options.planned_ends:
+            self.planned_ends = list(state.get("planned_ends", ()))
 
     def _warmup_factor(self, updates: int) -> float:
         return min(1.0, (updates + 1) / max(self._warmup, 1))
@@ -91,8 +103,10 @@ class Scheduler:
 
     def _hold_decay(self, updates: int, epochs: float) -> float:
         options = self._options
+        planned = (end for since, end in reversed(self.planned_ends) if since <= updates)
+        end = next(planned, options.max_update)
         done = max(
-            updates / options.max_update if options.max_update else 0.0,
+            updates / end if end else 0.0,
             epochs / options.max_epoch if options.max_epoch else 0.0,
         )
         height = min(1.0, max(0.0, 1 - done) / options.lr_decay_fraction)

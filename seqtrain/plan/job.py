@@ -1,10 +1,12 @@
 """The plan of a training job. Workers carry it out, and do not decide any of it again."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from seqtrain.config.recipes import AUTO
 from seqtrain.config.sources import Sources
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.plan.changes import Differences, find_differences, refuse_conflicts
@@ -20,6 +22,7 @@ from seqtrain.text.vocabulary import Vocabulary
 
 def plan_job(flags: Mapping[str, Any]) -> "JobPlan":
     """Decide what the user's flags mean, or raise InputError. Only the data cache is written."""
+    started = time.monotonic()
     start = find_start(flags)  # fresh, resume, restore or fine-tune, with the checkpoint's header
     sources = gather_sources(flags, start)  # a resumed run gets its stored values here
     data = prepare_data(sources, start)  # opens the data directory, or prepares the text
@@ -29,7 +32,7 @@ def plan_job(flags: Mapping[str, Any]) -> "JobPlan":
     differences = find_differences(settings, start, data)
     refuse_conflicts(differences, settings, start, data)
     vocabulary = plan_vocabulary(settings, start, data)
-    return JobPlan(start, sources, settings, data, vocabulary, differences)
+    return JobPlan(start, sources, settings, data, vocabulary, differences, started)
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,25 @@ class JobPlan:
     """The vocabulary of the model that is trained."""
     differences: Differences
     """How the job differs from the checkpoint that it starts from."""
+    started: float
+    """When the planning began, by this host's monotonic clock."""
 
     @cached_property
     def config(self) -> TrainConfig:
         """The settings in the groups that the parts of a worker read."""
         return TrainConfig.of(self.settings, self.data.location)
 
-    def for_workers(self, workers: int) -> "JobPlan":
-        """Share the recipe's batch among the workers. On XLA, only a worker can count them."""
-        sources = fit_recipe(self.sources, self.start, self.data, workers)
+    @property
+    def sizes_model_to_time(self) -> bool:
+        is_new = self.sources.recipe == AUTO and self.data.size is not None
+        return is_new and bool(self.settings.time_budget)
+
+    def for_workers(self, workers: int, flops: float | None = None) -> "JobPlan":
+        """Fit the recipe to the number of workers, and to the `flops` that they do in a second.
+
+        On XLA, only a worker can know these.
+        """
+        sources = fit_recipe(self.sources, self.start, self.data, workers, flops)
         settings = sources.checked()
         differences = find_differences(settings, self.start, self.data)
         return replace(self, sources=sources, settings=settings, differences=differences)

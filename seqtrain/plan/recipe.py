@@ -17,9 +17,13 @@ _FINETUNE_LR_AT_WIDTH_512 = 1e-4
 
 
 def fit_recipe(
-    sources: Sources, start: Start, data: JobData, workers: int | None = None
+    sources: Sources,
+    start: Start,
+    data: JobData,
+    workers: int | None = None,
+    flops: float | None = None,
 ) -> Sources:
-    """Return the sources with all of the recipe's values. `workers` is None until it is known."""
+    """Return the sources with all of the recipe's values. Only a worker knows the last two."""
     if sources.recipe is None:
         return sources
     if (size := data.size) is None:  # the run keeps the values that it began with
@@ -30,9 +34,12 @@ def fit_recipe(
 
     values = dict(RECIPES[sources.recipe])
     if sources.recipe == AUTO:
-        values |= {"spm_vocab_size": data.text and data.text.pieces, **model_values(size)}
+        pieces = len(data.vocabulary.target)
+        work = flops and flops * sources.flags["time_budget"]
+        values |= {"spm_vocab_size": data.text and data.text.pieces}
+        values |= model_values(size, pieces, work)
         draft = replace(sources, recipe_values=values).merged()
-        values |= training_values(size, draft, workers or 1)
+        values |= training_values(size, pieces, work, draft, workers or 1)
         sources = replace(sources, planned_batches=values["update_freq"][0] * (workers or 1))
     elif sources.recipe == FINETUNE:
         assert start.checkpoint is not None

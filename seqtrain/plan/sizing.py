@@ -1,12 +1,13 @@
-"""The recipe `auto`, which chooses settings from the corpus's size and the job's batch size.
+"""The rule of the recipe `auto`, which docs/recipes.md explains.
 
-docs/recipes.md says which sizes have been measured.
+The corpus's size decides the vocabulary, the model, and how many passes to expect. A time budget
+may allow other passes, and only a smaller model. The rest follows from the tokens to be trained on.
 """
 
 import math
-from bisect import bisect
 from typing import Any, NamedTuple
 
+from seqtrain.config.model import ModelOptions, architecture_defaults
 from seqtrain.config.multilingual import DirectionSamplingOptions
 from seqtrain.config.train import TrainSettings
 from seqtrain.preprocess.corpus import TextSize
@@ -37,102 +38,127 @@ class CorpusSize(NamedTuple):
         return self.tokens * min(self.directions) / self.pairs < _FEW_TOKENS
 
 
-class _Plan(NamedTuple):
-    tokens: float
-    pieces: float
-    dropout: float
-    batch: float
-    """The tokens in one update."""
-    passes: float
-    """How often the run covers the corpus."""
-    warmup: float
+# The architectures with their layers on each side, the smallest first.
+_MODELS = (
+    *(("transformer_small", layers) for layers in (2, 3, 4)),
+    *(("transformer_medium", layers) for layers in (2, 3, 4, 6)),
+    ("transformer", 6),
+    ("transformer_wmt_en_de_big_t2t", 6),
+)
+_PARAMETERS_PER_CORPUS_TOKEN = 3.0
+_TRAINED_TOKENS_PER_PARAMETER = 1.2
+_PIECES, _MOST_PIECES = 9.0, 32_000
+_BATCH = 0.7
+"""The pieces and the batch are these multiples of the root of a number of tokens."""
+_PASSES, _AT_TOKENS = 30, 450_000
+"""A corpus of that many tokens needs about this many passes, and one 32 times as large half."""
+_PASSES_PER_DROPOUT, _MOST_DROPOUT = 150, 0.3
+_SHORT_RUN = 1_500_000
+"""The learning rates suit a run of this many tokens. A longer one gets lower rates."""
+_WARMUP_SHARE, _FEWEST_WARMUP, _MOST_WARMUP = 0.05, 50, 4_000
+_COOLDOWN_SHARE, _DECAY_SHARE = 0.25, 0.8
+"""The share of a run in which the learning rate falls: if it ends by itself, and if by plan."""
 
-
-# A corpus between two rows gets values between theirs, on a logarithmic scale.
-_PLANS = [
-    _Plan(8_000, 1_500, 0.3, 512, 30, 50),
-    _Plan(17_000, 2_400, 0.27, 512, 22, 50),
-    _Plan(65_000, 4_000, 0.17, 1_024, 14, 60),
-    _Plan(450_000, 8_000, 0.05, 1_024, 3.5, 100),
-    _Plan(1_400_000, 12_000, 0.01, 2_048, 3.4, 100),
-    _Plan(5_000_000, 16_000, 0.1, 4_096, 8, 400),
-    _Plan(30_000_000, 32_000, 0.2, 16_384, 20, 2_000),
-    _Plan(130_000_000, 32_000, 0.1, 32_768, 20, 4_000),
-    _Plan(1_000_000_000, 32_000, 0.1, 65_536, 8, 4_000),
-    _Plan(3_000_000_000, 32_000, 0.1, 131_072, 4, 4_000),
-]
-_FEW_TOKENS = 150_000
-"""A model overfits a smaller corpus, unless more than dropout regularises it."""
-_LEAST_IMBALANCE = 4
-# A low-resource direction is drawn many times, so the run needs more dropout, and is longer.
-_LOW_RESOURCE_DROPOUT, _LOW_RESOURCE_PASSES = 0.1, 5.6
-_MOST_REPEATS = 48
-"""How often a run may repeat the pairs of a low-resource direction."""
-_HIGHEST_TEMPERATURE = 5.0
-# Maps a minimum number of tokens to the architecture and its layers on each side.
-_MODELS = {
-    0: ("transformer_small", 2),
-    _FEW_TOKENS: ("transformer_small", 3),
-    3_000_000: ("transformer_medium", 4),
-    20_000_000: ("transformer", 6),
-    300_000_000: ("transformer_wmt_en_de_big_t2t", 6),
-}
 _BYTES_PER_TOKEN = 4.7
 _SMALLEST_BATCH, _LARGEST_BATCH = 512, 16_384
 """The range of --max-tokens."""
 _FEWEST_TOKENS_TO_ACCUMULATE = 4_096
 _ROOM_FOR_TAGS = 8
 _VALIDATION_BATCH = 1_024
-_TOKENS_BETWEEN_VALIDATIONS = 250_000
-_MOST_WARMUP = 0.1
-"""The largest share of a run that the warm-up may take."""
+_TOKENS_BETWEEN_VALIDATIONS, _MOST_EPOCHS_BETWEEN_VALIDATIONS = 250_000, 8
+_FEWEST_VALIDATIONS = 20
+_FEW_TOKENS, _LEAST_IMBALANCE = 150_000, 4
+_MOST_REPEATS = 48
+"""How often a run may repeat the pairs of a low-resource direction."""
+_HIGHEST_TEMPERATURE = 5.0
 
 
 def vocabulary_size(text: TextSize) -> int:
     """Choose the number of pieces, of which at least half are longer than one character."""
-    corpus = CorpusSize(text.pairs, max(1, round(text.bytes / _BYTES_PER_TOKEN)))
-    return int(_rounded(max(_plan(corpus).pieces, 2 * text.alphabet)))
+    pieces = min(_PIECES * math.sqrt(text.bytes / _BYTES_PER_TOKEN), _MOST_PIECES)
+    return int(_rounded(max(pieces, 2 * text.alphabet)))
 
 
-def model_values(corpus: CorpusSize) -> dict[str, Any]:
-    arch, layers = _MODELS[max(least for least in _MODELS if least <= corpus.tokens)]
-    dropout = round(_plan(corpus).dropout, 2)
-    return {"arch": arch, "encoder_layers": layers, "decoder_layers": layers, "dropout": dropout}
+def model_values(corpus: CorpusSize, pieces: int, work: float | None) -> dict[str, Any]:
+    """Choose the largest model that the corpus can feed, and that `work` operations can train."""
+
+    def fits(values: dict[str, Any]) -> bool:
+        model = ModelOptions.from_dict(architecture_defaults(values) | values)
+        tokens = _affordable_tokens(work, model, pieces) if work else math.inf
+        most = _PARAMETERS_PER_CORPUS_TOKEN * corpus.tokens
+        return _layer_parameters(model) <= min(most, tokens / _TRAINED_TOKENS_PER_PARAMETER)
+
+    models = [{"arch": arch, "encoder_layers": n, "decoder_layers": n} for arch, n in _MODELS]
+    return next(filter(fits, reversed(models)), models[0])
 
 
-def training_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -> dict[str, Any]:
-    """Choose the batch, the length and the optimiser. `settings` has the flags and the model.
+def training_values(
+    corpus: CorpusSize, pieces: int, work: float | None, settings: TrainSettings, workers: int
+) -> dict[str, Any]:
+    """Choose the batch, the regularisation and the optimiser. `settings` has flags and model.
 
     The values depend on a given --update-freq and on `workers` only through their product.
     """
-    plan, values = _plan(corpus), _batch_values(corpus, settings, workers)
+    width = settings.decoder_embed_dim
+    tokens = corpus.tokens * _PASSES * (_AT_TOKENS / max(corpus.tokens, 10_000)) ** 0.2
+    if work:
+        tokens = _affordable_tokens(work, settings, pieces)
+    planned = max(_SMALLEST_BATCH, _BATCH * math.sqrt(tokens))
+    values = _batch_values(corpus, planned, settings, workers)
     max_tokens = _given_batch_tokens(corpus, settings) or values["max_tokens"]
     batch = min(max_tokens * workers * values["update_freq"][0], corpus.tokens)
     # A batch r times the planned one needs (1 + r) / 2 times the tokens (McCandlish et al., 2018).
-    # So however many devices there are, a run keeps at least half of its updates.
-    ratio = batch / min(plan.batch, corpus.tokens)
-    updates = plan.passes * corpus.tokens * max(1, (1 + ratio) / 2) / batch
-    values["max_update"] = updates = max(1, int(_rounded(updates)))
-
+    ratio = batch / min(planned, corpus.tokens)
     updates_per_epoch = math.ceil(corpus.tokens / corpus.epochs_per_pass / batch)
-    ends = {"max_update": settings.max_update, "max_epoch": settings.max_epoch * updates_per_epoch}
-    updates = min((n for name, n in ends.items() if n and name in settings.given), default=updates)
-    values["warmup_updates"] = int(min(_rounded(plan.warmup), _MOST_WARMUP * updates))
-    values["validate_interval"] = max(1, _TOKENS_BETWEEN_VALIDATIONS // (updates_per_epoch * batch))
-    # It needs equal widths, and a large model trains long enough to learn a lexicon by itself.
-    values["lexical_init"] = settings.encoder_embed_dim == settings.decoder_embed_dim < 512
-    if settings.lang_pairs:
-        values["sampling_temperature"] = _temperature(corpus, plan.passes)
-    is_small = corpus.tokens < _FEW_TOKENS
-    values["rdrop_alpha"] = 2.0 if is_small else 0.0
-    return values | _optimizer_values(
-        settings, math.sqrt(2 * ratio / (1 + ratio)), is_small=is_small
-    )
+    updates = tokens / batch * (1 if work else max(1, (1 + ratio) / 2))
+    if ends := list(filter(None, (settings.max_update, settings.max_epoch * updates_per_epoch))):
+        updates = min(ends)
+    elif settings.disable_validation and not settings.time_budget:
+        values["max_update"] = max(1, int(_rounded(updates)))
+
+    passes = updates * batch / corpus.tokens
+    ends_by_itself = not (ends or settings.time_budget or settings.disable_validation)
+    warmup = min(max(_WARMUP_SHARE * updates, _FEWEST_WARMUP), _MOST_WARMUP, 0.1 * updates)
+    dropout = min(passes / _PASSES_PER_DROPOUT * math.sqrt(width / 128), _MOST_DROPOUT)
+    gain = math.sqrt(2 * ratio / (1 + ratio))
+    return values | {
+        "dropout": round(dropout, 2),
+        "warmup_updates": int(_rounded(warmup)),
+        "lr_decay_fraction": _COOLDOWN_SHARE if ends_by_itself else _DECAY_SHARE,
+        # It needs equal widths, and a large model trains long enough to learn a lexicon by itself.
+        "lexical_init": settings.encoder_embed_dim == width < 512,
+        "local_init": width < 512,
+        **_validation_values(updates, updates_per_epoch, batch),
+        **_optimizer_values(settings, gain, updates * batch),
+        **({"sampling_temperature": _temperature(corpus, passes)} if settings.lang_pairs else {}),
+    }
 
 
-def _batch_values(corpus: CorpusSize, settings: TrainSettings, workers: int) -> dict[str, Any]:
+def _affordable_tokens(work: float, model: ModelOptions, pieces: int) -> float:
+    """Training takes six operations for each weight that a token meets."""
+    return work / (6 * (_layer_parameters(model) + model.decoder_embed_dim * pieces))
+
+
+def _layer_parameters(options: ModelOptions) -> int:
+    stacks = (options.encoder, 4), (options.decoder, 8)
+    return sum(s.layers * s.width * (squares * s.width + 2 * s.ffn_width) for s, squares in stacks)
+
+
+def _validation_values(updates: float, updates_per_epoch: int, batch: int) -> dict[str, Any]:
+    """Validate often enough to see a trend, and seldom enough to cost little."""
+    least = math.ceil(_TOKENS_BETWEEN_VALIDATIONS / batch)
+    interval = max(least, int(_rounded(updates / _FEWEST_VALIDATIONS)))
+    if 2 * interval < updates_per_epoch:
+        return {"validate_interval_updates": interval}
+    epochs = min(max(1, least // updates_per_epoch), _MOST_EPOCHS_BETWEEN_VALIDATIONS)
+    return {"validate_interval": epochs, "save_interval": epochs}
+
+
+def _batch_values(
+    corpus: CorpusSize, planned: float, settings: TrainSettings, workers: int
+) -> dict[str, Any]:
     """Share the planned batch among the workers."""
-    share = _plan(corpus).batch / workers
+    share = planned / workers
     if "update_freq" in settings.given:
         update_freq = settings.update_freq[0]
     elif max_tokens := _given_batch_tokens(corpus, settings):
@@ -164,7 +190,7 @@ def _given_batch_tokens(corpus: CorpusSize, settings: TrainSettings) -> int | No
     return min(limits, default=None)
 
 
-def _optimizer_values(settings: TrainSettings, gain: float, *, is_small: bool) -> dict[str, Any]:
+def _optimizer_values(settings: TrainSettings, gain: float, tokens: float) -> dict[str, Any]:
     """Small models get Muon. `gain` scales the learning rates for the size of the batch."""
     width = settings.decoder_embed_dim
     if "optimizer" in settings.given:
@@ -175,12 +201,12 @@ def _optimizer_values(settings: TrainSettings, gain: float, *, is_small: bool) -
     if not uses_muon:
         lr = 0.001 * min(4, max(512 / width, math.sqrt(512 / width))) * gain
         return {"optimizer": "adam", "lr": [_rounded(lr)], "weight_decay": 0.0}
-    gain *= min(1, math.sqrt(128 / width))
+    gain *= min(1, math.sqrt(128 / width)) * min(1, _SHORT_RUN / tokens) ** 0.15
     return {
         "optimizer": "muon",
-        "lr": [_rounded((0.006 if is_small else 0.01) * gain)],
+        "lr": [_rounded(0.01 * gain)],
         "muon_lr": _rounded(0.014 * gain),
-        "weight_decay": 0.2 if is_small else 0.1,
+        "weight_decay": 0.1,
     }
 
 
@@ -191,23 +217,6 @@ def _temperature(corpus: CorpusSize, passes: float) -> float:
         return usual
     exponent = 1 - math.log(_MOST_REPEATS / passes, corpus.imbalance)
     return max(usual, _rounded(1 / max(exponent, 1 / _HIGHEST_TEMPERATURE)))
-
-
-def _plan(corpus: CorpusSize) -> _Plan:
-    plan = _interpolated(corpus.tokens)
-    if not corpus.has_low_resource_direction:
-        return plan
-    return plan._replace(
-        dropout=max(plan.dropout, _LOW_RESOURCE_DROPOUT),
-        passes=max(plan.passes, _LOW_RESOURCE_PASSES),
-    )
-
-
-def _interpolated(tokens: float) -> _Plan:
-    after = min(max(bisect([plan.tokens for plan in _PLANS], tokens), 1), len(_PLANS) - 1)
-    low, high = _PLANS[after - 1], _PLANS[after]
-    share = min(max(math.log(tokens / low.tokens, high.tokens / low.tokens), 0), 1)
-    return _Plan(*(a * (b / a) ** share for a, b in zip(low, high, strict=True)))
 
 
 def _rounded(value: float) -> float:

@@ -11,11 +11,11 @@ from seqtrain.text.tokenizer import BYTE_OF_PIECE, Tokenizer
 from seqtrain.text.words import WORD
 
 _DOTTED_I = ("tr", "az")
-_FEWEST_TITLE_WORDS = 3
-_UNFAMILIAR = 1.25
-"""A text is recased if it takes this many times the tokens of its recased form."""
+_FEWEST_TITLE_WORDS = 4
 _TOKEN_COST, _UNSEEN_COST, _CAPITAL_COST = 2.5, 20.0, 1.0
 """These are in nats."""
+_UNFAMILIAR = 2.5
+"""A text is recased if that saves this many nats a word. Else the model knows it as it is."""
 _SPACED_WORD = regex.compile(r"(?<!\S)\p{L}")
 
 
@@ -39,14 +39,14 @@ class Recaser:
         """Return a text of the same length. `words` is the text with its items blanked out."""
         if not (words.isupper() or _is_title(words)):
             return text
-        letters = list(text)
-        for number, word in enumerate(WORD.finditer(words)):
-            is_inside = word.start() > 0 and words[word.start() - 1] in "'’"
-            form = word[0].lower() if is_inside else self._usual(word[0], is_first=number == 0)
-            if len(form) == len(word[0]):
-                letters[word.start() : word.end()] = form
-        recased = "".join(letters)
-        return recased if self._size(text) >= _UNFAMILIAR * self._size(recased) else text
+        letters, savings = list(text), []
+        for number, match in enumerate(WORD.finditer(words)):
+            word, is_inside = match[0], words[: match.start()].endswith(("'", "’"))
+            form = word.lower() if is_inside else self._usual(word, is_first=number == 0)
+            if len(form) == len(word):
+                letters[match.start() : match.end()] = form
+                savings.append(self._cost(word) - self._cost(form))
+        return "".join(letters) if sum(savings) >= _UNFAMILIAR * len(savings) else text
 
     def _usual(self, word: str, *, is_first: bool) -> str:
         lower, title = word.lower(), word.capitalize()
@@ -58,17 +58,10 @@ class Recaser:
         """Dictionaries list frequent tokens first, so Zipf's law makes a probability of an id."""
         return sum(
             _TOKEN_COST + math.log(1 + self._dictionary.index(token))
-            if self._is_known(token)
+            if token in self._dictionary and token not in BYTE_OF_PIECE
             else 2 * _UNSEEN_COST
             for token in self._tokenizer.encode(word)
         )
-
-    def _size(self, text: str) -> int:
-        """Count the tokens. One that stands for unknown text counts as two."""
-        return sum(2 - self._is_known(token) for token in self._tokenizer.encode(text))
-
-    def _is_known(self, token: str) -> bool:
-        return token in self._dictionary and token not in BYTE_OF_PIECE
 
 
 def _is_title(words: str) -> bool:

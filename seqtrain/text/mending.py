@@ -4,12 +4,15 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 
+import regex
+
 from seqtrain.text.items import Item, find_items
-from seqtrain.text.words import is_unspaced
+from seqtrain.text.words import is_unspaced, joins_a_word
 
 _FIRST_STAND_IN = 23
 """Writers seldom spell out a number of this size, and models of all sizes can copy it."""
-_GAPS = re.compile(r"^|(?<=\s)|$")
+_WORD_STARTS = regex.compile(r"^|(?<=\s)\S")
+_WORD_ENDS = regex.compile(r"(?<=\S)(?=[.,:;!?]*(?:\s|$))(?<![.,:;!?])|$")
 
 
 class StandIns:
@@ -67,15 +70,29 @@ def refilled(translation: str, slots: Sequence[Item], items: Sequence[Item], sou
 
 
 def with_items(translation: str, items: Sequence[Item], source: str) -> str:
-    """Put each item between two words, as far into the translation as it stood in the source."""
-    gaps = [match.start() for match in _GAPS.finditer(translation)]
-    length, places, texts = max(1, len(without(source, items))), [], []
+    """Put each item beside a word, as far into the translation as it stood in the source.
+
+    An item that touched a word there, as tags do, touches one on the same side.
+    """
+    starts, ends = (
+        [m.start() for m in at.finditer(translation)] for at in (_WORD_STARTS, _WORD_ENDS)
+    )
+    length, spans, texts = max(1, len(without(source, items))), [(0, 0)], [""]
     for run in _runs(items):
-        before = len(without(source[: run[0].start], (i for i in items if i.end <= run[0].start)))
-        ideal = len(translation) * before / length
-        places.append(min(gaps, key=lambda gap: abs(gap - ideal)))
-        texts.append(f" {''.join(item.text for item in run)} ")
-    return _tidy(_replaced(translation, [(place, place) for place in places], texts))
+        before, after = source[: run[0].start], source[run[-1].end :]
+        text = "".join(item.text for item in run)
+        if joins_a_word(before[-1:]):
+            choices = dict.fromkeys(ends, text)
+        elif joins_a_word(after[:1]):
+            choices = {len(translation): f" {text}", **dict.fromkeys(starts, text)}
+        else:
+            choices = dict.fromkeys(ends, f" {text}") | dict.fromkeys(starts, f" {text} ")
+        share = len(without(before, (item for item in items if item.end <= len(before)))) / length
+        later = [place for place in choices if place >= spans[-1][0]]
+        place = min(later, key=lambda place: abs(place - share * len(translation)))
+        spans.append((place, place))
+        texts.append(choices[place])
+    return _tidy(_replaced(translation, spans, texts))
 
 
 def _runs(items: Sequence[Item]) -> Iterator[list[Item]]:

@@ -1,6 +1,7 @@
 """Tells the user how good a run's model is, whether more training would help, and what is next."""
 
 import logging
+import math
 import shlex
 from collections.abc import Iterator, Sequence
 
@@ -9,11 +10,9 @@ from seqtrain.config.metrics import title_of
 from seqtrain.metrics.entries import FinalScores
 from seqtrain.metrics.log import HEADLINE, restrict_log_files
 from seqtrain.train.trainer import Trainer
+from seqtrain.train.trend import has_levelled_off
 
 logger = logging.getLogger(__name__)
-
-_SMALL_GAIN = 0.01
-"""A run whose last third gains less than this share of its score has levelled off."""
 
 
 def log_ending(trainer: Trainer, scores: Sequence[FinalScores]) -> None:
@@ -62,13 +61,21 @@ def _advice(trainer: Trainer, scores: Sequence[FinalScores]) -> Iterator[str]:
     for entry in (entry for entry in scores if entry.subset == scores[0].subset):
         if entry.scores["chrf"] <= entry.copy_scores["chrf"]:
             yield f"In {entry.source_lang}-{entry.target_lang}, the model is no better than a copy."
-    late = sum(gain for update, gain in state.gains if 3 * update > 2 * state.num_updates)
-    has_no_trend = not (state.gains or state.validations_without_gain)
-    if has_no_trend or late > _SMALL_GAIN * abs(state.best):
-        yield "The score had not levelled off, so more training would probably help."
-        yield f"Try --max-update {2 * state.num_updates} in a new --save-dir."
-    else:
+    if has_levelled_off(state.history, trainer.cfg.checkpoint) or _ended_by_itself(trainer):
         yield "The score had stopped improving, so more text would help more than more time."
+        return
+    yield "The score had not levelled off, so more training would probably help."
+    if trainer.cfg.optim.has_open_end:
+        minutes = math.ceil(2 * max(state.wall(), trainer.cfg.optim.time_budget) / 60)
+        yield f"The same command with --time-budget {minutes}m goes on from here."
+    else:
+        yield f"Try --max-update {2 * state.num_updates} in a new --save-dir."
+
+
+def _ended_by_itself(trainer: Trainer) -> bool:
+    """Cooling down always gains a little, which says nothing about more training."""
+    options = trainer.cfg.optim
+    return bool(trainer.scheduler.end) and not (options.time_budget or options.planned_ends)
 
 
 def _next_commands(trainer: Trainer, entry: FinalScores) -> Iterator[str]:

@@ -16,6 +16,7 @@ from seqtrain.model.transformer import Transformer
 from seqtrain.text.dictionary import Dictionary
 from seqtrain.text.vectors import load_vectors
 from seqtrain.train.lexical import lexical_init
+from seqtrain.train.local_init import local_init
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +30,8 @@ def initial_model(
     if options.lexical_init and checkpoint is None:
         pairs = task.training_set(1)
         lexical_init(model, pairs.original or pairs)
+    if options.local_init and checkpoint is None:
+        local_init(model)
     if not has_all_rows:
         _load_pretrained(model, options)
     elif options.encoder_embed_path or options.decoder_embed_path:

@@ -6,6 +6,7 @@ import sys
 import uuid
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from importlib import metadata
 
 from seqtrain.backends.base import Backend, ProcessGroup
@@ -30,6 +31,7 @@ from seqtrain.metrics.training_log import log_file, training_log
 from seqtrain.model.checkpoint import Checkpoint, weights_digest
 from seqtrain.plan.changes import as_started_from
 from seqtrain.plan.job import JobPlan
+from seqtrain.plan.start import Start
 from seqtrain.plan.vocabulary import checkpoint_vocabulary
 from seqtrain.train import resume
 from seqtrain.train.callbacks import Callback
@@ -41,6 +43,7 @@ from seqtrain.train.memory import explaining_memory_errors
 from seqtrain.train.outlook import log_outlook, planned_updates, warn_if_run_ends_in_warmup
 from seqtrain.train.result import prefers_best, restore_best
 from seqtrain.train.saved_config import save_config
+from seqtrain.train.speed import training_flops
 from seqtrain.train.state import TrainState
 from seqtrain.train.trainer import Trainer
 from seqtrain.version import __version__
@@ -58,7 +61,8 @@ def train(plan: JobPlan, backend: Backend, callbacks: Sequence[Callback[Trainer]
         if rank:
             stack.enter_context(muted())
         load_user_dir(plan.settings.user_dir)
-        plan = plan.for_workers(backend.world_size)
+        flops = training_flops(backend, plan.settings) if plan.sizes_model_to_time else None
+        plan = plan.for_workers(backend.world_size, flops)
         cfg = plan.config
         if cfg.job.recipe:
             logger.info("recipe %s: %s", cfg.job.recipe, plan.sources.recipe_as_flags())
@@ -80,7 +84,7 @@ def train(plan: JobPlan, backend: Backend, callbacks: Sequence[Callback[Trainer]
             with explaining_system_errors(), explaining_memory_errors(cfg.batch, rank):
                 trainer.reporter.report(_run_entry(trainer))
                 log_outlook(trainer, file)
-                trainer.fit()
+                _fit(trainer)
                 scores = score_result(trainer)
             require(trainer.gates.verdicts())
         except SeqtrainError as error:
@@ -89,6 +93,15 @@ def train(plan: JobPlan, backend: Backend, callbacks: Sequence[Callback[Trainer]
                 _report_result(trainer, scores, error)
             raise
         _report_result(trainer, scores, None)
+
+
+def _fit(trainer: Trainer) -> None:
+    """A run by the clock can be repeated only once its configuration has what the clock chose."""
+    try:
+        trainer.fit()
+    finally:
+        if trainer.directory and trainer.has_saved and trainer.cfg.optim.time_budget:
+            save_config(trainer.plan.settings, trainer.scheduler.planned_ends)
 
 
 def build_trainer(
@@ -108,9 +121,11 @@ def build_trainer(
         prefers_best=prefers_best(plan.settings),
         base_digest=base_digest,
     )
+    if cfg.optim.time_budget:  # Preparing the text counts too.
+        state.started = plan.started
     data = ModelInput(DataDirectory(cfg.data), plan.vocabulary, cfg.model.max_source_positions)
     task = build_task(cfg, data)
-    model = initial_model(cfg, task, checkpoint, start.url)
+    model = initial_model(cfg, task, _as_stepped(checkpoint, start), start.url)
     trainer = Trainer(plan, backend, task, model, state, directory, callbacks)
     if checkpoint is not None:
         resume.restore(trainer, checkpoint)
@@ -150,6 +165,18 @@ def _load_start(plan: JobPlan) -> tuple[Checkpoint | None, str]:
     ):
         checkpoint = with_vocabulary(checkpoint, vocabulary, start.url)
     return as_started_from(checkpoint, plan.settings, start), digest
+
+
+def _as_stepped(checkpoint: Checkpoint | None, start: Start) -> Checkpoint | None:
+    """A run goes on from the weights that its optimiser had, and not from their average."""
+    if (
+        checkpoint
+        and not start.fine_tunes
+        and checkpoint.optimizer
+        and checkpoint.optimizer.weights
+    ):
+        return replace(checkpoint, model=checkpoint.optimizer.weights)
+    return checkpoint
 
 
 def _prepare_save_dir(trainer: Trainer, directory: SaveDirectory) -> None:

@@ -3,6 +3,8 @@
 import logging
 import math
 
+from tqdm import tqdm
+
 from seqtrain.metrics.log import HEADLINE, is_brief
 from seqtrain.train.trainer import Trainer
 
@@ -14,7 +16,7 @@ _MOST_COUNTED_EPOCHS = 100_000
 def planned_updates(trainer: Trainer) -> int | None:
     """Return the update at which the run ends, unless --patience or the clock ends it sooner."""
     optim, state = trainer.cfg.optim, trainer.state
-    ends = [optim.max_update] if optim.max_update else []
+    ends = list(filter(None, (optim.max_update, trainer.scheduler.end)))
     if 0 < optim.max_epoch < state.epoch + _MOST_COUNTED_EPOCHS:
         batches, updates = trainer.loader.batches_in(state.epoch), state.num_updates
         for epoch in range(state.epoch, optim.max_epoch + 1):  # Each is taken to be like this one.
@@ -68,7 +70,11 @@ def _model(trainer: Trainer) -> str:
 
 def _plan(trainer: Trainer) -> str:
     state, backend, end = trainer.state, trainer.backend, planned_updates(trainer)
-    length = "no fixed end" if end is None else f"{end:,} updates"
+    options, length = trainer.cfg.optim, f"{end:,} updates" if end else "no fixed end"
+    if options.time_budget:
+        length = f"{tqdm.format_interval(options.time_budget)} in all"
+    elif options.has_open_end and not end:
+        length = "until validation levels off"
     if state.num_updates:
         length += f" (from {state.num_updates:,})"
     recipe = f"recipe {trainer.cfg.job.recipe}, " if trainer.cfg.job.recipe else ""

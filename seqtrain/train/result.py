@@ -10,6 +10,7 @@ from seqtrain.config.train import TrainSettings
 from seqtrain.io import files
 from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.train.trainer import Trainer
+from seqtrain.train.trend import Validated
 
 logger = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def restore_best(trainer: Trainer, checkpoint: Checkpoint) -> None:
     if is_comparable:
         history = checkpoint.parts.get("validation", {})
         state.best, state.first_score = stored.best, history.get("first")
-        state.gains = list(history.get("gains", ()))
+        state.history = [Validated(*entry) for entry in history.get("history", ())]
     state.has_best_file = start.resumes and files.exists(url)
     if not start.reset_meters and (is_comparable or state.has_best_file):
         state.validations_without_gain = stored.validations_without_gain

@@ -47,6 +47,8 @@ def restore(trainer: Trainer, checkpoint: Checkpoint) -> None:
             trainer.meters.load_state_dict(parts.get("meters", {}))
         _log_changes(trainer, stored)
         _restart_reordered_epoch(trainer)
+    if any(c.name == "time_budget" and c.now > c.before for c in differences.settings):
+        trainer.pacer.go_on()
     logger.info(
         f"loaded checkpoint {start.url} (epoch {state.epoch} @ {state.num_updates} updates)"
     )
@@ -74,6 +76,8 @@ def _restore_optimizer(trainer: Trainer, checkpoint: Checkpoint) -> None:
         trainer.state.skipped = round(scale.get("skipped", 0))
     if trainer.ema is not None:
         trainer.ema.load_state_dict(checkpoint.ema or checkpoint.model)
+    if trainer.average is not None:
+        trainer.average.load_state_dict(checkpoint.model)
     if stored is None:
         logger.warning("%s holds no optimiser state; the optimiser starts afresh", url)
         return
@@ -141,7 +145,8 @@ def require_same_finished_job(trainer: Trainer, checkpoint: Checkpoint) -> None:
         raise InputError(
             "this job would train nothing, because a different job has already finished here. "
             f"That one differs in {', '.join(filter(None, found))}.",
-            "Choose another --save-dir, or raise --max-epoch or --max-update to train further.",
+            "Choose another --save-dir, or raise --time-budget, --max-epoch or --max-update to "
+            "train further.",
             url,
         )
 
@@ -162,15 +167,21 @@ def warn_of_learning_rate_jump(trainer: Trainer, checkpoint: Checkpoint) -> bool
     state, moved = trainer.state, trainer.plan.differences.settings.affecting(Effect.LENGTH)
     if not (moved and checkpoint.run_id and checkpoint.settings.get("lr_scheduler") in _DECAYING):
         return False
+    if trainer.cfg.optim.time_budget:
+        return False  # Going on is what a larger budget asks for, and the best checkpoint stays.
     old = ScheduleOptions.from_dict(checkpoint.settings)
     # Compare at the last update that was made, as cosine starts a new cycle after it.
     share = state.position / trainer.loader.batches_in(state.epoch)
     at = max(0, state.num_updates - 1), state.epoch, share
-    before, now = Scheduler(old).learning_rate(*at), trainer.scheduler.learning_rate(*at)
+    earlier = Scheduler(old)
+    earlier.load_state_dict(checkpoint.parts.get("schedule", {}))
+    before, now = earlier.learning_rate(*at), trainer.scheduler.learning_rate(*at)
     if now <= _NOTABLE_JUMP * before:
         return False
     logger.warning(
         f"the learning rate jumps from {before:.3g} to {now:.3g}, because {moved} "
         "moves the end of its decay. The model may get worse until it has decayed again"
     )
-    return 0 < old.max_update <= state.num_updates or 0 < old.max_epoch < state.epoch
+    return (
+        0 < (old.max_update or earlier.end) <= state.num_updates or 0 < old.max_epoch < state.epoch
+    )

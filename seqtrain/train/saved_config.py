@@ -2,6 +2,7 @@
 
 import logging
 import zlib
+from collections.abc import Sequence
 
 from seqtrain.checkpoint.names import CONFIG, RESOLVED_CONFIG
 from seqtrain.config.file import config_text
@@ -12,8 +13,13 @@ from seqtrain.io import files
 logger = logging.getLogger(__name__)
 
 
-def save_config(settings: TrainSettings) -> None:
-    body = config_text(explicit_values(settings)).encode(errors="replace")
+def save_config(settings: TrainSettings, planned_ends: Sequence[list[int]] = ()) -> None:
+    """`planned_ends` are those that --time-budget led to, and they replace it."""
+    values = explicit_values(settings)
+    if planned_ends and planned_ends[-1][1]:
+        values = {**values, "planned_ends": list(planned_ends)}
+        del values["time_budget"]
+    body = config_text(values).encode(errors="replace")
     for name in (CONFIG, RESOLVED_CONFIG):
         url = files.join(settings.save_dir, name)
         if not files.exists(url) or _is_unedited(files.read_bytes(url)):

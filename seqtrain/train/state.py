@@ -16,6 +16,7 @@ from seqtrain.model.checkpoint import Progress
 from seqtrain.optim.precision import DynamicLossScaler, LossScaler
 from seqtrain.optim.schedules import Scheduler
 from seqtrain.train.loader import TrainBatches
+from seqtrain.train.trend import Validated
 
 
 class Score(NamedTuple):
@@ -36,8 +37,8 @@ class TrainState(Progress):
     run_id: str = ""
     first_score: float | None = None
     """The score of the model before training, under --validate-at-start."""
-    gains: list[tuple[int, float]] = field(default_factory=list)
-    """Each update at which validation beat the best score so far, and by how much."""
+    history: list[Validated] = field(default_factory=list)
+    """The validations so far whose score was finite."""
     prefers_best: bool = False
     """Whether the best checkpoint is the run's result, once there is one."""
     has_best_file: bool = False
@@ -78,13 +79,13 @@ class TrainState(Progress):
             self.num_updates += 1
             self.optimizer_steps += 1
 
-    def record_score(self, score: float, *, maximize: bool) -> Score:
+    def record_score(self, score: float, loss: float, *, maximize: bool) -> Score:
         """Record a validation score. A tie counts as the best so far, and a NaN never does."""
         sign = 1 if maximize else -1
         gain = sign * (score - (-sign * math.inf if self.best is None else self.best))
         self.validations_without_gain = 0 if gain > 0 else self.validations_without_gain + 1
-        if 0 < gain < math.inf:
-            self.gains.append((self.num_updates, gain))
+        if math.isfinite(score):
+            self.history.append(Validated(self.num_updates, score, loss))
         if gain >= 0:
             self.best, self.has_best_file = score, True
         self.best_is_result = self.prefers_best and self.has_best_file
@@ -185,6 +186,9 @@ class Triggers:
             return f"--max-update {options.max_update} is reached"
         if 0 < options.max_epoch < state.epoch:
             return f"--max-epoch {options.max_epoch} is reached"
+        if 0 < self._scheduler.end <= updates:
+            is_timed = options.time_budget or options.planned_ends
+            return "the time budget is spent" if is_timed else "validation has levelled off"
         if 0 < options.patience <= state.validations_without_gain:
             return f"{options.patience} validations in a row brought no gain (--patience)"
         if is_out_of_time:

@@ -6,6 +6,7 @@ differences.
 
 import logging
 import math
+import time
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 
@@ -27,7 +28,7 @@ from seqtrain.model.state import checkpoint_state
 from seqtrain.model.transformer import Transformer
 from seqtrain.ops.dropout import step_key
 from seqtrain.optim.clipping import Clipper
-from seqtrain.optim.ema import MovingAverage
+from seqtrain.optim.ema import GrowingAverage, MovingAverage
 from seqtrain.optim.master import StepInputs
 from seqtrain.optim.optimizers import OPTIMIZERS
 from seqtrain.optim.parameters import Parameters
@@ -40,6 +41,7 @@ from seqtrain.train.divergence import DivergenceCheck
 from seqtrain.train.loader import TrainBatches, TrainLoader
 from seqtrain.train.memory import BatchSplitter, MicroBatch
 from seqtrain.train.metrics import MetricsBuffer, SumLayout, TrainMeters
+from seqtrain.train.pacing import Pacer
 from seqtrain.train.state import Due, Score, StepSchedule, TrainState, Triggers
 from seqtrain.train.validation import Validator
 
@@ -77,6 +79,7 @@ class Trainer:
         self.clipper = Clipper(cfg.optim, self.params)
         self.optimizer = OPTIMIZERS[cfg.optim.optimizer](cfg.optim, self.params)
         self.ema = MovingAverage(cfg.optim, self.params) if cfg.optim.store_ema else None
+        self.average = GrowingAverage(cfg.optim, self.params) if cfg.optim.average_over else None
         self.scheduler = Scheduler(
             cfg.optim, maximize=cfg.checkpoint.maximize_best_checkpoint_metric
         )
@@ -93,6 +96,7 @@ class Trainer:
         self.splitter = BatchSplitter(backend, self.params.start_over)
         self.validator = Validator(cfg, task, backend, self.criterion)
         self.triggers = Triggers(cfg, state, self.scheduler, backend.group)
+        self.pacer = Pacer(cfg, state, self.scheduler, backend.group)
         self.divergence = DivergenceCheck(cfg, self.precision)
         self.meters = TrainMeters(cfg, state, backend, model, self.precision)
         self.gates = Gates(cfg.gates, judges_best=lambda: state.best_is_result)
@@ -147,8 +151,8 @@ class Trainer:
         lr, number = self.schedule.pick(schedule)
         inputs = StepInputs(lr, number, finite=self.scaler.update(stats.norm))
         self.optimizer.step(inputs, key, factor)
-        if self.ema is not None:
-            self.ema.update(inputs)
+        for average in filter(None, (self.ema, self.average)):
+            average.update(inputs)
         metrics = self.buffer.pack(self.params.sums, stats, self.scaler.scale)
         self.params.zero_grad()
         return metrics
@@ -212,12 +216,15 @@ class Trainer:
         self.reporter.flush()
 
     def validate(self, epoch: int, *, ends_epoch: bool) -> Score:
+        started = time.monotonic()
         with (
             self.may_wait(compiles=True),
+            self.average.in_model() if self.average else nullcontext(),
             self.params.whole_model() as model,
             self.precision.autocast(self.backend.device),
         ):
             score = self.validator.run(model, epoch, self.state, self.reporter)
+        self.pacer.count_validation(time.monotonic() - started)
         if ends_epoch and score.value is not None:
             self.scheduler.observe(score.value, self.state.num_updates)
         self.buffer.restart_clock()
@@ -275,21 +282,31 @@ class Trainer:
             "validation": {
                 "fingerprint": self.plan.data.validation_fingerprint,
                 "first": state.first_score,
-                "gains": list(state.gains),
+                "history": list(state.history),
             },
         }
         if isinstance(self.scaler, DynamicLossScaler):
             parts["loss_scale"] = self.scaler.state_dict()
-        values, optimizer = self.params.gather_values(), self.optimizer.state_dict()
-        average = self.ema and self.ema.state_dict()
-        is_rank_0 = self.backend.group.rank == 0
+
+        def stored(values: dict[str, Tensor] | None) -> dict[str, Tensor] | None:
+            return (
+                checkpoint_state(model, values) if values and not self.backend.group.rank else None
+            )
+
+        weights, tensors = stored(self.params.gather_values()), self.optimizer.state_dict()
+        ema, average = (
+            stored(kind.state_dict() if kind else None) for kind in (self.ema, self.average)
+        )
+        optimizer = OptimizerState(
+            self.cfg.optim.optimizer, state.optimizer_steps, tensors, weights if average else None
+        )
         return Checkpoint(
-            model=checkpoint_state(model, values) if is_rank_0 else {},
-            ema=checkpoint_state(model, average) if is_rank_0 and average else None,
+            model=average or weights or {},
+            ema=ema,
             settings=self.plan.settings.to_dict(),
             vocabulary=model.vocabulary,
             progress=state.progress(),
-            optimizer=OptimizerState(self.cfg.optim.optimizer, state.optimizer_steps, optimizer),
+            optimizer=optimizer,
             parts=parts,
             run_id=state.run_id,
         )
@@ -355,7 +372,10 @@ class Trainer:
         """Advance the state by one step, and return what is due."""
         self.buffer.add(metrics, batches, self.state.wall())
         self.state.advance(batches)
-        self.reporter.report(StepEntry(batches.epoch, batches.step, batches.steps_in_epoch))
+        self.pacer.count_step()
+        self.reporter.report(
+            StepEntry(batches.epoch, batches.step, batches.steps_in_epoch, self.scheduler.end)
+        )
         if self.directory is not None:
             self.directory.raise_failure()  # A background save may have failed.
         return self.triggers.due(batches, self.flush_metrics, must_flush=self.buffer.is_full)

@@ -249,7 +249,8 @@ class Validator:
             entries = self._measure_subset(sets, model, epoch, state.num_updates)
             if sets is self._subsets[0]:
                 maximize = self._saving.maximize_best_checkpoint_metric
-                score = state.record_score(self._score_of(entries[0]), maximize=maximize)
+                value, loss = self._score_of(entries[0]), entries[0].nll_loss
+                score = state.record_score(value, loss, maximize=maximize)
                 entries[0] = replace(
                     entries[0], best={} if state.best is None else {metric: state.best}
                 )

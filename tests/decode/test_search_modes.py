@@ -110,8 +110,9 @@ def test_a_glossary_binds_only_the_sentences_with_its_terms(path, tmp_path):
         done = translate(path, "--glossary", glossary, *flags, lines=lines)
         first, *others = done.out.splitlines()
         assert holds(first, "w7 w3") and holds(first, "w5") and not holds(plain[0], "w7 w3")
-        assert others == plain[1:]
-        assert "terms.tsv, line 4: the model's dictionary cannot spell 'nonsense'" in done.err
+        assert others[:2] == plain[1:3]
+        assert holds(others[2], "nonsense")  # The dictionary cannot spell it, so it is put in.
+        assert "put back by its position in the source" in done.err
     assert first.index("w5") < first.rindex("w7 w3")
     translator = load(path, glossary=glossary, cpu=True, max_len_b=9)
     assert holds(translator.translate(lines)[0], "w7 w3")
@@ -131,16 +132,16 @@ def test_terms_match_whole_words(tmp_path, sentence, expected):
     terms = ["hot dog", "dog", "US", "café", "e-mail", "电脑", "कमल"]
     rows = "".join(f"{term}\tw{n}\r\n" for n, term in enumerate(terms, 1))
     (file := tmp_path / "terms").write_text(rows, encoding="utf-8-sig")
-    found = Glossary(str(file), "src", "tgt").constraints(sentence, VOCABULARY)
-    assert [" ".join(VOCABULARY.target.decode(ids)) for ids in found] == expected
+    found = Glossary(str(file), "src", "tgt").terms_in(sentence)
+    assert [term.text for term in found] == expected
 
 
 def test_a_glossarys_header_gives_each_direction_its_terms(tmp_path):
     (file := tmp_path / "terms.csv").write_text("note;German;en;fr\nnew;w1;w2;w3\nold;w4;w5;\n")
 
     def required(source_lang, target_lang):
-        found = Glossary(str(file), source_lang, target_lang).constraints("en w2 w4 w5", VOCABULARY)
-        return [" ".join(VOCABULARY.target.decode(ids)) for ids in found]
+        found = Glossary(str(file), source_lang, target_lang).terms_in("en w2 w4 w5")
+        return [term.text for term in found]
 
     assert required("en", "de") == ["w1", "w4"]
     assert required("de", "en") == ["w5"]
@@ -193,9 +194,8 @@ def test_each_unk_becomes_the_word_that_it_is_aligned_with(path, tmp_path):
 
     word = expected[0].split()[texts(plain)[0].split().index("<unk>")]
     (tmp_path / "pairs").write_text(f"{word} Other 0.9\n")
-    assert (
-        "Other" in translate(path, *likes_unk, "--replace-unk", tmp_path / "pairs", lines=lines).out
-    )
+    flags = "--replace-unk", tmp_path / "pairs", "--no-guard"  # It has never seen these letters.
+    assert "Other" in translate(path, *likes_unk, *flags, lines=lines).out
 
     for language, side in (("src", lines), ("tgt", expected)):
         VOCABULARY.source.save(tmp_path / f"dict.{language}.txt")

@@ -141,6 +141,11 @@ class XlaParameters(Parameters):
             else:
                 buffer.grad.copy_(clamped(buffer))
 
+    def set_model_weights(self, values: Mapping[MasterParameter, Tensor]) -> None:
+        super().set_model_weights(values)
+        self.zero_grad()  # As after an update, this fixes how the tensors are sharded.
+        runtime.mark_step()  # The copies must not join the next graph.
+
     def start_over(self) -> bool:
         return False  # A graph that fails loses the buffers that were donated to it.
 

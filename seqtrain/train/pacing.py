@@ -1,0 +1,76 @@
+"""Decides at which update a run ends, where its flags do not: by validation, or by the clock.
+
+The decision goes to the scheduler, which lowers the learning rate to zero at that update.
+"""
+
+import logging
+import math
+
+from seqtrain.backends.base import ProcessGroup
+from seqtrain.config.train import TrainConfig
+from seqtrain.metrics.log import HEADLINE
+from seqtrain.optim.schedules import Scheduler
+from seqtrain.train.state import TrainState
+from seqtrain.train.trend import has_levelled_off
+
+logger = logging.getLogger(__name__)
+
+_SLOW_FIRST_STEPS, _FIRST_TIMED_STEPS = 5, 15
+_REPLANS = 6
+"""The end is planned again after this share of the remaining updates, as 1 in so many."""
+_VALIDATIONS_IN_ENDING = 4
+"""The last validation and the scoring of the result take about as long as this many."""
+_TOLERANCE = 0.01
+"""The end is moved only if it would miss the budget by this share."""
+
+
+class Pacer:
+    def __init__(
+        self, cfg: TrainConfig, state: TrainState, scheduler: Scheduler, group: ProcessGroup
+    ) -> None:
+        self._cfg, self._state, self._scheduler, self._group = cfg, state, scheduler, group
+        self._marks: list[tuple[int, float]] = []
+        """Updates of this start, with the run's wall time at each."""
+        self._steps_to_mark, self._validation_seconds = _SLOW_FIRST_STEPS, 0.0
+
+    def go_on(self) -> None:
+        """Open the end again, after the budget has grown. The next steps plan a new one."""
+        if self._scheduler.end and self._state.training_seconds < self._cfg.optim.time_budget:
+            self._scheduler.plan_end(self._state.num_updates, 0)
+
+    def count_step(self) -> None:
+        """With a budget, workers compare their clocks here, a few dozen times in a run."""
+        self._steps_to_mark -= 1
+        if not self._cfg.optim.time_budget or self._steps_to_mark:
+            return
+        clocks = self._group.gather([self._state.wall(), self._validation_seconds])
+        now, validation = map(max, zip(*clocks, strict=True))
+        updates, self._steps_to_mark = self._state.expected_updates, _FIRST_TIMED_STEPS
+        if self._marks:
+            self._fit_end(updates, now, reserve=_VALIDATIONS_IN_ENDING * validation)
+            left = self._scheduler.end - updates
+            self._steps_to_mark = max(_FIRST_TIMED_STEPS, min(left // _REPLANS, updates))
+        self._marks.append((updates, now))
+
+    def count_validation(self, seconds: float) -> None:
+        """Without a budget, start to cool down once validation has levelled off."""
+        self._validation_seconds, options = seconds, self._cfg.optim
+        waits = options.has_open_end and not (options.time_budget or self._scheduler.end)
+        if waits and has_levelled_off(self._state.history, self._cfg.checkpoint):
+            updates = self._state.num_updates
+            end = math.ceil(updates / max(1 - options.lr_decay_fraction, 1 / 2))
+            self._scheduler.plan_end(updates, end)
+            logger.info(
+                f"validation has levelled off, so the run cools down until update {end:,}",
+                extra=HEADLINE,
+            )
+
+    def _fit_end(self, updates: int, now: float, reserve: float) -> None:
+        """Go by the speed of the latter half of the time so far, validation included."""
+        budget, middle = self._cfg.optim.time_budget, (self._marks[0][1] + now) / 2
+        since, then = max(mark for mark in self._marks if mark[1] <= middle)
+        speed = max(1, updates - since) / (now - then)
+        end = updates + max(1, round((budget - reserve - now) * speed))
+        planned = self._scheduler.end
+        if not planned or abs(end - planned) > _TOLERANCE * budget * speed:
+            self._scheduler.plan_end(updates, end)
