@@ -101,6 +101,12 @@ class CorpusOptions(FormatOptions):
         needs="trainpref",
         excludes="validpref",
     )
+    valid_share: float = option(
+        1.0,
+        "the largest share of the pairs that --valid-size holds out, where a recipe chose it",
+        needs="valid_size",
+        internal=True,
+    )
     test_size: int = option(
         0,
         "hold out this many pairs of the first corpus for testing",

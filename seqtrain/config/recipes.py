@@ -17,8 +17,11 @@ _BEST_TRANSLATOR = {
     "best_checkpoint_metric": "chrf",
     "maximize_best_checkpoint_metric": True,
 }
+# Text that comes without a validation set gives up a few of its pairs for one.
+_HOLDING_OUT = {"valid_size": 1000, "valid_share": 0.05}
 _COMMON: dict[str, Any] = {
     **_BEST_TRANSLATOR,
+    **_HOLDING_OUT,
     "share_all_embeddings": True,
     "encoder_normalize_before": True,
     "decoder_normalize_before": True,
@@ -30,49 +33,31 @@ _COMMON: dict[str, Any] = {
     "precision": "auto",
     "no_epoch_checkpoints": True,
 }
-_SMALL = {
-    **_COMMON,
-    "arch": "transformer_small",
-    "optimizer": "muon",
-    "lr": [0.01],
-    "muon_lr": 0.014,
-    "lr_decay_fraction": 0.8,
-    "spm_vocab_size": 8000,
-}
 _LARGE = {**_COMMON, "optimizer": "adam", "warmup_updates": 4000, "spm_vocab_size": 32000}
 
 
-RECIPES: dict[str, dict[str, Any]] = {
-    AUTO: {
-        **_COMMON,
-        "average_over": 0.05,
-        "momentum": 0.9,
-        "muon_steps": 3,
-        "variants": 0.3,
-        "spm_vocab_size": 8000,
-    },
+_SIZED = {
+    **_COMMON,
+    "variants": 0.3,
+    "average_over": 0.05,
+    "momentum": 0.9,
+    "muon_steps": 3,
+    "spm_vocab_size": 8000,  # This only says that subwords are learned. The rule gives the number.
+}
+SIZED_RECIPES: dict[str, dict[str, Any]] = {
+    AUTO: {},
     "small-fast": {
-        **_SMALL,
+        "arch": "transformer_small",
         "encoder_layers": 3,
         "decoder_layers": 3,
-        "max_tokens": 1024,
-        "momentum": 0.9,
-        "warmup_updates": 100,
-        "dropout": 0.05,
-        "weight_decay": 0.1,
         "max_epoch": 5,
     },
-    "small-best": {
-        **_SMALL,
-        "max_tokens": 2048,
-        "lr": [0.008],
-        "muon_lr": 0.01,
-        "warmup_updates": 200,
-        "dropout": 0.2,
-        "rdrop_alpha": 3.0,
-        "weight_decay": 0.1,
-        "max_epoch": 28,
-    },
+    "small-best": {"arch": "transformer_small", "encoder_layers": 4, "decoder_layers": 4},
+}
+"""The recipes that follow the rule of `plan/sizing.py`, each with what it fixes beforehand."""
+
+RECIPES: dict[str, dict[str, Any]] = {
+    **{name: _SIZED | fixed for name, fixed in SIZED_RECIPES.items()},
     "base": {
         **_LARGE,
         "arch": "transformer",
@@ -91,6 +76,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     },
     FINETUNE: {
         **_BEST_TRANSLATOR,
+        **_HOLDING_OUT,
         "criterion": "label_smoothed_cross_entropy",
         "label_smoothing": 0.1,
         "optimizer": "adam",
@@ -148,7 +134,8 @@ _DROPPED_BY_FLAG = {
         ),
         ("share_all_embeddings",),
     ),
-    "data": ("spm_vocab_size", "grow_vocabulary"),
+    "data": ("spm_vocab_size", "grow_vocabulary", *_HOLDING_OUT),
+    "valid_size": ("valid_share",),
     **dict.fromkeys(("fixed_dictionary", "source_dict", "target_dict"), ("grow_vocabulary",)),
 }
 
@@ -162,6 +149,8 @@ def adapt_to_flags(
     dropped = {name for flag in flags for name in _DROPPED_BY_FLAG.get(flag, ())}
     if chosen.get("disable_validation") or chosen.get("eval_bleu") is False:
         dropped.update(_BEST_TRANSLATOR)
+    if chosen.get("disable_validation") and "valid_share" in values:
+        dropped.update(_HOLDING_OUT)
     if "best_checkpoint_metric" in flags and "maximize_best_checkpoint_metric" in values:
         metric = {"accuracy": ACCURACY, **VALIDATION_METRICS}.get(chosen["best_checkpoint_metric"])
         maximizes = metric is not None and metric.higher_is_better

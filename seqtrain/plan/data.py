@@ -11,7 +11,7 @@ from seqtrain.config.effects import Effect
 from seqtrain.config.finetune import VocabularyOptions
 from seqtrain.config.multilingual import Direction
 from seqtrain.config.preprocess import ROOM_FOR_MARKERS, DictionaryOptions
-from seqtrain.config.recipes import AUTO
+from seqtrain.config.recipes import SIZED_RECIPES
 from seqtrain.config.sources import Sources
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.data.directory import DataDirectory
@@ -95,7 +95,7 @@ def _prepare_text(
                 limits=limits,
                 earlier=CachedText(**stored) if stored and not changes else None,
             )
-    sizes_itself = sources.recipe == AUTO and not sources.is_fitted
+    sizes_itself = sources.recipe in SIZED_RECIPES and not sources.is_fitted
     return cached_directory(
         settings,
         _vocabulary_to_reuse(settings, sources.flags, start),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from seqtrain.config.recipes import AUTO
+from seqtrain.config.recipes import SIZED_RECIPES
 from seqtrain.config.sources import Sources
 from seqtrain.config.train import TrainConfig, TrainSettings
 from seqtrain.plan.changes import Differences, find_differences, refuse_conflicts
@@ -56,7 +56,7 @@ class JobPlan:
 
     @property
     def sizes_model_to_time(self) -> bool:
-        is_new = self.sources.recipe == AUTO and self.data.size is not None
+        is_new = self.sources.recipe in SIZED_RECIPES and self.data.size is not None
         return is_new and bool(self.settings.time_budget)
 
     def for_workers(self, workers: int, flops: float | None = None) -> "JobPlan":

@@ -5,7 +5,7 @@ from typing import Any
 
 from seqtrain.config.model import ModelOptions
 from seqtrain.config.optim import CROSS_ENTROPIES, CriterionOptions
-from seqtrain.config.recipes import AUTO, FINETUNE, RECIPES
+from seqtrain.config.recipes import FINETUNE, RECIPES, SIZED_RECIPES
 from seqtrain.config.sources import Sources
 from seqtrain.model.checkpoint import Checkpoint
 from seqtrain.plan.data import JobData
@@ -27,17 +27,17 @@ def fit_recipe(
     if sources.recipe is None:
         return sources
     if (size := data.size) is None:  # the run keeps the values that it began with
-        if sources.recipe != AUTO or workers is None:
+        if sources.recipe not in SIZED_RECIPES or workers is None:
             return sources
         update_freq = [max(1, round(sources.planned_batches / workers))]
         return replace(sources, recipe_values={**sources.recipe_values, "update_freq": update_freq})
 
     values = dict(RECIPES[sources.recipe])
-    if sources.recipe == AUTO:
+    if sources.recipe in SIZED_RECIPES:
         pieces = len(data.vocabulary.target)
         work = flops and flops * sources.flags["time_budget"]
         values |= {"spm_vocab_size": data.text and data.text.pieces}
-        values |= model_values(size, pieces, work)
+        values |= model_values(size, pieces, work) | SIZED_RECIPES[sources.recipe]
         draft = replace(sources, recipe_values=values).merged()
         values |= training_values(size, pieces, work, draft, workers or 1)
         sources = replace(sources, planned_batches=values["update_freq"][0] * (workers or 1))

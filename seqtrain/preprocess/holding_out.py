@@ -1,5 +1,6 @@
 """Chooses the pairs that --valid-size and --test-size hold out."""
 
+import math
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -21,14 +22,18 @@ def hold_out(
 ) -> dict[str, np.ndarray]:
     """Mark ([N] bool) the pairs of each held-out subset. `tokenizers` measure their lengths."""
     settings, corpus = pair.settings, training.corpus
-    total = settings.valid_size + settings.test_size
+    valid_size = settings.valid_size
+    if valid_size and settings.valid_share < 1:
+        real_pairs = np.count_nonzero(_is_in_first_corpus(pair, training))
+        valid_size = min(valid_size, math.ceil(settings.valid_share * real_pairs))
+    total = valid_size + settings.test_size
     if not total:
         return {}
     if total >= len(corpus):
         problem = f"holding out {total:,} of its {len(corpus):,} pairs leaves none to train on."
         raise InputError(problem, _SMALLER_SIZES, corpus.files[0])
     if settings.old_text_rules:
-        valid, test = np.split(_drawn_by_line(training, total, settings), [settings.valid_size])
+        valid, test = np.split(_drawn_by_line(training, total, settings), [valid_size])
     else:
         drawn = list(islice(_usable_pairs(pair, training, tokenizers, total), total))
         if len(drawn) < total:
@@ -71,8 +76,7 @@ def _ranked(pair: PairInputs, training: Subset) -> np.ndarray:
 
     Later corpora are often synthetic. Pairs with a problem or a repeated sentence come last.
     """
-    is_first = training.corpus.measures["file"] < next(filter(None, pair.corpora))
-    usable = is_first & ~training.marked("blank", "shifted")
+    usable = _is_in_first_corpus(pair, training) & ~training.marked("blank", "shifted")
     corpus, side = training.corpus.select(usable), _shared_side(pair.settings)
     lines = chain.from_iterable(block[side] for block in corpus.encoded_blocks())
     ranks = _scrambled(np.fromiter(map(zlib.crc32, lines), np.uint64), pair.settings.seed)
@@ -80,6 +84,10 @@ def _ranked(pair: PairInputs, training: Subset) -> np.ndarray:
     recurs = np.logical_or.reduce(list(map(_recurs, hashes)))
     unfit = 2 * training.marked("copied", "ratio")[usable] + recurs
     return np.flatnonzero(usable)[np.lexsort([ranks, unfit])]
+
+
+def _is_in_first_corpus(pair: PairInputs, training: Subset) -> np.ndarray:
+    return training.corpus.measures["file"] < next(filter(None, pair.corpora))
 
 
 def _scrambled(checksums: np.ndarray, seed: int) -> np.ndarray:
