@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol, TypeVar
 
 import torch
+from torch import Tensor
 
 from seqtrain.config.train import TrainConfig
 from seqtrain.data.batch import Batch
@@ -69,6 +70,19 @@ class SingleProcess:
         return nullcontext()
 
 
+class SearchGraphs(Protocol):
+    """Replays a search's step, in a graph for each shape that the search's state takes."""
+
+    def adopt(self, relocate: Callable[[Callable[[Tensor], Tensor]], None]) -> None:
+        """Move the state to where the graphs read it. Call this after replacing any of its tensors.
+
+        `relocate(move)` must replace each tensor of the state by `move(tensor)`, in a fixed order.
+        """
+
+    def run(self, step: Callable[..., None], *arguments: Any) -> None:
+        """Run a step that changes the state in place. Its arguments' tensors are on the host."""
+
+
 class Backend(Protocol):
     name: str
     """The name in the metrics file: cpu, cuda, xla or spmd."""
@@ -98,6 +112,15 @@ class Backend(Protocol):
         None. It reads nothing back from the device, and changes only tensors, in place. It may also
         store new tensors on its object, which each later call then overwrites.
         """
+
+    def search_graphs(self, owner: object) -> AbstractContextManager[SearchGraphs | None]:
+        """Lend one search the graphs of its owner, or None if the device has no such graphs.
+
+        They last no longer than the owner, whose models and search options must not change.
+        """
+
+    def release_graphs(self) -> None:
+        """Free the memory that graphs hold. They are captured again when they are needed."""
 
     def transfer(self, batches: Sequence[Batch]) -> Batch:
         """Take one batch for each of `ranks`, and return them as a single batch on the device."""

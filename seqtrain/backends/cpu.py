@@ -21,14 +21,14 @@ from seqtrain.optim.precision import Precision
 
 class CpuBackend(EagerBackend):
     def __init__(self, device: torch.device, group: ProcessGroup, options: DeviceOptions) -> None:
+        if options.cuda_graphs:
+            raise InputError(
+                "--cuda-graphs needs a GPU, but this job is on the CPU.", "Leave it out."
+            )
         ops = TorchCpuOps() if options.no_c_kernels else COps()
         super().__init__(device, group, ops, "bf16" if has_fast_bf16() else "fp32")
 
     def configure(self, cfg: TrainConfig) -> None:
-        if cfg.speed.cuda_graphs:
-            raise InputError(
-                "--cuda-graphs needs a GPU, but this job is on the CPU.", "Leave it out."
-            )
         keep_freed_memory()
         if cfg.speed.compile:
             self.ops = TorchCpuOps()

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 
-from seqtrain.backends.base import ProcessGroup
+from seqtrain.backends.base import ProcessGroup, SearchGraphs
 from seqtrain.backends.data_parallel import DataParallel, ZeroDataParallel
 from seqtrain.config.train import TrainConfig
 from seqtrain.model.transformer import Transformer
@@ -13,14 +14,6 @@ from seqtrain.ops.cpu.hardware import keep_to_cpu_limit
 from seqtrain.ops.reference import Ops
 from seqtrain.optim.parameters import Parameters
 from seqtrain.optim.precision import Precision
-
-
-def seed_generator(device: torch.device, seed: int) -> None:
-    """Seed only this device's generator. `torch.manual_seed` visits every kind of device."""
-    if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
-    else:
-        torch.default_generator.manual_seed(seed)
 
 
 class EagerBackend(ABC):
@@ -40,8 +33,12 @@ class EagerBackend(ABC):
 
     def configure(self, cfg: TrainConfig) -> None:
         self._cfg = cfg
-        if cfg.model.checkpoint_activations:  # A recomputed layer must drop the same elements.
-            self.ops.portable_attention_dropout = True
+
+    def search_graphs(self, owner: object) -> AbstractContextManager[SearchGraphs | None]:
+        return nullcontext()
+
+    def release_graphs(self) -> None:  # noqa: B027
+        """Do nothing, unless a subclass has graphs."""
 
     def mark_step(self) -> None:  # noqa: B027
         """Do nothing, as eager operations have already started."""

@@ -59,10 +59,12 @@ class DeviceOptions(Options):
         "how fp32 matrix products may round their inputs: not at all, to about TF32, or to bf16;"
         " no effect on the CPU",
     )
-    portable_attention_dropout: bool = option(
+    portable_attention_dropout: bool = no_op(False, "every device draws the same attention dropout")
+    cuda_graphs: bool = option(
         False,
-        "on a GPU, draw attention dropout as every other device does, not in a fused kernel; "
-        "--checkpoint-activations implies it",
+        "on a GPU, replay CUDA graphs even with --compile or very large batches. Other training "
+        "and the search are replayed by default, unless --no-cuda-graphs",
+        excludes=[XLA, FULLY_SHARDED, any_of("sparse_embed_grad"), any_of("probe_layers")],
     )
     no_c_kernels: bool = option(
         False,
@@ -70,6 +72,10 @@ class DeviceOptions(Options):
         excludes=XLA,
         advice=_XLA_COMPILES,
     )
+
+    @property
+    def allows_cuda_graphs(self) -> bool:
+        return self.cuda_graphs or "cuda_graphs" not in self.given
 
     @property
     def wants_xla(self) -> bool:
@@ -211,17 +217,6 @@ class SpeedOptions(Options):
     )
     no_gpu_kernels: bool = option(
         False, "on a GPU, use neither our Triton kernels nor variable-length attention"
-    )
-    cuda_graphs: bool = option(
-        False,
-        "replay CUDA graphs even with --compile or several workers, whose all-reduce then runs "
-        "after the backward pass. Fixed shapes are replayed by default, unless --no-cuda-graphs",
-        needs=Condition(
-            "fixed shapes, from --pack or --input-shapes",
-            ("pack", "input_shapes"),
-            lambda settings: settings.pack or settings.input_shapes,
-        ),
-        excludes=[XLA, FULLY_SHARDED, any_of("sparse_embed_grad"), any_of("probe_layers")],
     )
     profile: bool = option(
         False, "time ten updates; write profile.txt and trace.json to the save directory"

@@ -4,16 +4,26 @@ The model's results are the same, because positions and dropout depend on the se
 the column. The attention must support variable-length sentences.
 """
 
+import math
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from seqtrain.data.batch import Batch, Side
+from seqtrain.data.batch import Batch, Shape, Side
 
 _LENGTH_MULTIPLE = 16
-_SPAN_COUNT_STEPS = 16
+# Where sizes must be few, a side takes the batch's whole capacity, or so many sixteenths of it. The
+# steps are smallest where most batches are, and unusual batches take larger ones.
+_USUAL_SIXTEENTHS = (8, 10, 12, 13, 14, 15)
+_UNUSUAL_SIXTEENTHS = (8, 12, 14)
+# In a usual batch, no span is longer than the first, and the mean is at least the second.
+_USUAL_LONGEST, _USUAL_MEAN = 128, 8
+# From this capacity on, padding takes too much time for the larger steps.
+_LARGE_CAPACITY = 4096
+# Packed batches are nearly full and vary little, so their last sixteenth can have small steps.
+_PACKED_STEP = 128
 
 
 class FlatSide(NamedTuple):
@@ -29,8 +39,20 @@ class FlatSide(NamedTuple):
     """An upper bound on the length of a span."""
 
 
-def flatten(batch: Batch, *, few_sizes: bool) -> Batch:
-    """Flatten a batch. `few_sizes` rounds to a few sizes, so that device graphs can be reused."""
+class _Sizes(NamedTuple):
+    tokens: list[int]
+    longest: list[int]
+    """These two have an entry for each side."""
+    spans: int = 0
+    """The least size of the table of spans."""
+
+
+def flatten(batch: Batch, *, few_sizes: bool, max_tokens: int | None = None) -> Batch:
+    """Flatten a batch. `few_sizes` rounds to a few sizes, so that device graphs can be reused.
+
+    The sizes follow from the batch and from `max_tokens`, the limit of the job's batches. So they
+    need no plan, and are the same in every epoch and after a resume.
+    """
     sides = batch.source, batch.target
     real = [side.segments.numpy() > 0 for side in sides]
     starts = [
@@ -39,48 +61,67 @@ def flatten(batch: Batch, *, few_sizes: bool) -> Batch:
     ]
     # A batch of only padding keeps its size, as the warm-up must show whether a full batch fits in
     # memory.
-    used = [int(mask.sum()) for mask in real]
+    used, sentences = [int(mask.sum()) for mask in real], len(starts[0])
     needed = [count or mask.size for count, mask in zip(used, real, strict=True)]
-    multiples = [
-        _length_multiple(mask.size, mask.size - count) if few_sizes else _LENGTH_MULTIPLE
-        for count, mask in zip(needed, real, strict=True)
-    ]
-    longest = [max(mask.shape[1], 2 * _LENGTH_MULTIPLE) for mask in real]
+    if few_sizes:
+        sizes = _rounded_sizes(batch.shape, needed, sentences, max_tokens)
+    else:
+        sizes = _tight_sizes(batch.shape, needed)
 
     # Attention must also write the padding's outputs. So the padding is cut into spans, and each
     # span has tokens on both sides.
-    padding_spans = max(
-        -(-(needed[i] - used[i] + multiples[i]) // (longest[i] - 1)) for i in range(2)
-    )
-    spans = len(starts[0]) + padding_spans
-    if few_sizes:
-        spans = _round_up(spans, _multiple(spans // _SPAN_COUNT_STEPS))
+    padding_spans = max(-(-(sizes.tokens[i] - used[i]) // sizes.longest[i]) for i in range(2))
+    empty_spans = max(0, sizes.spans - sentences - padding_spans)
 
     def flat(index: int, tensor: Tensor) -> Tensor:
-        row = np.zeros(_round_up(needed[index] + padding_spans, multiples[index]), np.int32)
+        row = np.zeros(sizes.tokens[index], np.int32)
         row[: used[index]] = tensor.numpy()[real[index]]
         return torch.from_numpy(row[None])
 
     def flat_side(index: int) -> Side:
-        side = sides[index].map(lambda tensor: flat(index, tensor))
-        size, sentence_starts = side.tokens.shape[1], starts[index]
+        side, size = sides[index].map(lambda tensor: flat(index, tensor)), sizes.tokens[index]
         side.segments[0, : used[index]] = (side.positions[0, : used[index]] == 0).cumsum(0)
         padding = used[index] + np.arange(padding_spans) * (size - used[index]) // padding_spans
-        ends = np.full(spans + 1 - len(sentence_starts) - padding_spans, size)
-        bounds = torch.from_numpy(np.concatenate([sentence_starts, padding, ends]).astype(np.int32))
-        return cast(Side, FlatSide(*side, bounds, longest[index]))
+        bounds = np.concatenate([starts[index], padding, np.full(empty_spans + 1, size)])
+        table = torch.from_numpy(bounds.astype(np.int32))
+        return cast(Side, FlatSide(*side, table, sizes.longest[index]))
 
     return Batch(flat_side(0), flat_side(1), flat(1, batch.labels))
 
 
-def _length_multiple(padded_tokens: int, padding: int) -> int:
-    """Batches with more padding vary more, so round them further: by up to a quarter of it."""
-    return _multiple(max(padded_tokens // 512, padding // 8))
+def _tight_sizes(shape: Shape, needed: list[int]) -> _Sizes:
+    return _Sizes(
+        [_round_up(count + 1, _LENGTH_MULTIPLE) for count in needed],
+        [max(length, _LENGTH_MULTIPLE) for length in shape[1:]],
+    )
 
 
-def _multiple(about: int) -> int:
-    """Return the next power of two, or at least _LENGTH_MULTIPLE."""
-    return max(_LENGTH_MULTIPLE, 1 << about.bit_length())
+def _rounded_sizes(
+    shape: Shape, needed: list[int], sentences: int, max_tokens: int | None
+) -> _Sizes:
+    """The capacity is `max_tokens`, or half of it, a quarter and so on for a smaller batch."""
+    capacity = _scaled_to_hold(shape.rows * max(shape[1:]), max_tokens or 1)
+    longest = max(_USUAL_LONGEST, _scaled_to_hold(max(shape[1:]), 1))
+    # This many spans hold any padding of a batch with sentences, and each needs a token.
+    spare = capacity // (2 * _USUAL_LONGEST - 8) + 2
+    spans = usual_spans = _round_up(capacity // _USUAL_MEAN + spare, _LENGTH_MULTIPLE)
+    while spans < sentences + spare:
+        spans *= 4
+    is_large = capacity == max_tokens or capacity >= _LARGE_CAPACITY
+    # The warm-up's padding takes the larger steps, so that no later batch outgrows it.
+    is_usual = sentences and is_large and (longest, spans) == (_USUAL_LONGEST, usual_spans)
+    smaller = _USUAL_SIXTEENTHS if is_usual else _UNUSUAL_SIXTEENTHS
+    steps = [*(capacity * sixteenths // 16 for sixteenths in smaller), capacity + spare]
+    if sentences > shape.rows:
+        steps += range(capacity * 15 // 16, capacity, _PACKED_STEP)
+    steps = sorted(_round_up(step, _LENGTH_MULTIPLE) for step in steps)
+    tokens = [next(step for step in steps if step >= count + spare) for count in needed]
+    return _Sizes(tokens, [longest, longest], spans)
+
+
+def _scaled_to_hold(size: int, unit: int) -> int:
+    """Double or halve `unit` to the least value that is at least `size`."""
+    return math.ceil(unit * 2.0 ** math.ceil(math.log2(size / unit)))
 
 
 def _round_up(size: int, multiple: int) -> int:

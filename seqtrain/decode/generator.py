@@ -5,6 +5,7 @@ at once, and one thread's Python runs during the other's products.
 """
 
 import dataclasses
+import logging
 import math
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -17,12 +18,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from seqtrain.backends.base import Backend
+from seqtrain.backends.base import Backend, SearchGraphs
 from seqtrain.config.search import SearchOptions
 from seqtrain.data.batch import Side, source_side
 from seqtrain.data.prefetch import Item, Result, ordered_map
 from seqtrain.decode.alignment import UnkReplacer, source_attention
-from seqtrain.decode.search import Hypothesis, Search, send
+from seqtrain.decode.search import Hypothesis, Search, send, strategy_for
+from seqtrain.decode.shapes import compiled_length, first_steps, graph_rows
 from seqtrain.decode.strategy import Request
 from seqtrain.decode.text import Source
 from seqtrain.errors import RunError, is_out_of_memory
@@ -33,7 +35,8 @@ from seqtrain.ops.cpu.hardware import use_threads
 from seqtrain.ops.dropout import scramble, step_key
 from seqtrain.text.vocabulary import DirectedVocabulary
 
-_SHORTEST_FIXED_SOURCE = 16
+logger = logging.getLogger(__name__)
+
 # Larger batches are no faster, and their attention keys no longer fit the processor's cache.
 _SENTENCES_PER_THREAD = 200
 # This many batches are queued, so that a slow one does not leave the other thread idle.
@@ -76,7 +79,7 @@ def retain_dropout(model: Transformer, modules: Collection[str]) -> None:
         stack.layerdrop = 0.0
 
 
-@dataclass
+@dataclass(eq=False)
 class SequenceGenerator:
     """Translates with fixed models on the backend's device. Set `max_tokens` or `batch_size`."""
 
@@ -98,6 +101,7 @@ class SequenceGenerator:
         self._projections = [model.search_projection() for model in bound]
         self._searches: dict[tuple[int, int], Search] = {}
         """On XLA, the last batch's search by its shape. The next batch may replay its graphs."""
+        self._suits_graphs = strategy_for(self.options).stays_on_device
 
     def decode_batches(self, batches: Iterable[Sequence[Source]]) -> Iterator[Decoded]:
         """Decode batches that come shortest first.
@@ -147,7 +151,7 @@ class SequenceGenerator:
         padded_tokens = source_length
         if self.backend.traces:
             # With fixed shapes, the cache is as long as the longest translation, so count that too.
-            length = _fixed_length(source_length)
+            length = compiled_length(source_length)
             padded_tokens = max(length, self._max_target_length(length) + 1)
         limits = [self.batch_size, self.max_tokens and max(1, self.max_tokens // padded_tokens)]
         return min(limit for limit in limits if limit)
@@ -158,7 +162,7 @@ class SequenceGenerator:
         try:
             if self.backend.traces:
                 found = list(self._search_in_fixed_shapes(sources, requests, length))
-            else:
+            elif not (found := self._search_in_graphs(sources, requests, length)):
                 found = self._search(sources, requests, length, cancelled)
         except Exception as error:
             if not is_out_of_memory(error):
@@ -188,19 +192,39 @@ class SequenceGenerator:
     def _search_in_fixed_shapes(
         self, sources: Sequence[Source], requests: list[Request], length: int
     ) -> Iterator[list[Hypothesis]]:
-        """Pad the length to a power of two, and fill the batch with rows that end at once."""
+        """Pad the length to a power of two, and fill the batch."""
         rows = self._rows_per_batch(length)
-        eos = self.models[0].vocabulary.source.eos
-        filler = dataclasses.replace(sources[0], ids=[eos], words=sources[0].words and [])
         for start in range(0, len(sources), rows):
-            real = sources[start : start + rows]
-            missing = rows - len(real)
-            found = self._search(
-                [*real, *[filler] * missing],
-                [*requests[start : start + rows], *[Request(0, longest=0)] * missing],
-                _fixed_length(length),
-            )
-            yield from found[: len(real)]
+            part = slice(start, start + rows)
+            filled = self._filled(sources[part], requests[part], rows)
+            yield from self._search(*filled, compiled_length(length))[: len(sources[part])]
+
+    def _search_in_graphs(
+        self, sources: Sequence[Source], requests: list[Request], length: int
+    ) -> list[list[Hypothesis]]:
+        """Return nothing if the device has no graphs for this search, or no memory for them."""
+        if not self._suits_graphs:
+            return []
+        try:
+            with self.backend.search_graphs(self) as graphs:
+                if graphs is None:
+                    return []
+                rows = graph_rows(len(sources), self.options.beam)
+                filled = self._filled(sources, requests, rows)
+                return self._search(*filled, length, graphs=graphs)[: len(sources)]
+        except torch.OutOfMemoryError:
+            logger.info("the search's CUDA graphs ran out of memory, so it runs without them")
+        self._suits_graphs, graphs = False, None
+        self.backend.release_graphs()
+        return []
+
+    def _filled(
+        self, sources: Sequence[Source], requests: list[Request], rows: int
+    ) -> tuple[list[Source], list[Request]]:
+        """Fill a batch with rows that end at once."""
+        eos, missing = self.models[0].vocabulary.source.eos, rows - len(sources)
+        filler = dataclasses.replace(sources[0], ids=[eos], words=sources[0].words and [])
+        return [*sources, *[filler] * missing], [*requests, *[Request(0, longest=0)] * missing]
 
     def _search(
         self,
@@ -208,14 +232,21 @@ class SequenceGenerator:
         requests: list[Request],
         length: int,
         cancelled: Event | None = None,
+        graphs: SearchGraphs | None = None,
     ) -> list[list[Hypothesis]]:
         backend, shape = self.backend, (len(sources), length)
         if (search := self._searches.get(shape)) is None:
-            most_steps = self._max_target_length(length) + 1
+            steps = self._max_target_length(length) + 1 if graphs is None else first_steps(length)
             model = Ensemble(
-                self.models, self._projections, most_steps, self.options, backend, self.vocabulary
+                self.models,
+                self._projections,
+                steps,
+                self.options,
+                backend,
+                self.vocabulary,
+                fixed=graphs is not None,
             )
-            search = Search(model, self.options, backend)
+            search = Search(model, self.options, backend, graphs)
             self._searches = {shape: search} if backend.traces else {}
         # Inference mode makes each operation cheaper, but XLA cannot trace under it.
         with torch.no_grad() if backend.traces else torch.inference_mode():
@@ -235,7 +266,7 @@ class SequenceGenerator:
         for hypotheses in zip_longest(*found):
             inputs = [[*start, *(h.tokens[:-1] if h else ())] for h in hypotheses]
             length = max(map(len, inputs))
-            length = _fixed_length(length) if backend.traces else length
+            length = compiled_length(length) if backend.traces else length
             target = _side(inputs, sources, vocabulary.target.pad, length, backend.device)
             by_model = [
                 source_attention(
@@ -294,14 +325,17 @@ class Ensemble:
         options: SearchOptions,
         backend: Backend,
         vocabulary: DirectedVocabulary | None = None,
+        *,
+        fixed: bool = False,
     ) -> None:
+        """`fixed` asks for fixed shapes, which a backend that traces always gets."""
         self._models, self._projections, self._backend = models, projections, backend
         self._beam, self._temperature = options.beam, options.temperature
         self.vocabulary = vocabulary or models[0].vocabulary.in_default_direction()
-        self.most_steps = most_steps
+        self.most_steps, self._fixed = most_steps, fixed or backend.traces
 
     def start(self, source: EncoderInput) -> None:
-        side, fixed_steps = source.side, self.most_steps if self._backend.traces else None
+        side, fixed_steps = source.side, self.most_steps if self._fixed else None
         memories = source.encoded_by(self._models)
         self._decoders = [
             IncrementalDecoder(
@@ -326,6 +360,15 @@ class Ensemble:
         for decoder in self._decoders:
             decoder.drop(holes, movers, count)
 
+    def grow(self, steps: int) -> None:
+        self.most_steps += steps
+        for decoder in self._decoders:
+            decoder.grow(steps)
+
+    def relocate(self, move: Callable[[Tensor], Tensor]) -> None:
+        for decoder in self._decoders:
+            decoder.relocate(move)
+
     def _log_probs(self, project: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
         logits = project(hidden).float()
         if self._temperature != 1:
@@ -347,10 +390,6 @@ def _ngram_buckets(model: Transformer, sources: Sequence[Source], length: int) -
 def _even_parts(batch: list[_Sentence], most: int) -> list[list[_Sentence]]:
     size = math.ceil(len(batch) / math.ceil(len(batch) / most))
     return [batch[start : start + size] for start in range(0, len(batch), size)]
-
-
-def _fixed_length(length: int) -> int:
-    return max(_SHORTEST_FIXED_SOURCE, 1 << (length - 1).bit_length())
 
 
 def map_on_two_threads(

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from seqtrain.backends.base import Backend
 from seqtrain.checkpoint.restore import LoadedModel, load_model
 from seqtrain.config.conditions import flag_of
 from seqtrain.config.data import DataOptions
@@ -99,7 +98,7 @@ class Ensemble:
             backend,
             settings.batch_tokens,
             settings.batch_size,
-            dropout_seed=_retain_dropout(placed, backend, settings),
+            dropout_seed=_retain_dropout(placed, settings),
             aligns=_aligns(loaded, settings),
             unk_replacer=_unk_replacer(default, settings),
         )
@@ -186,9 +185,7 @@ def _search_options(settings: DecodingOptions, loaded: LoadedModel) -> SearchOpt
     return options
 
 
-def _retain_dropout(
-    models: list[Transformer], backend: Backend, settings: DecodingOptions
-) -> int | None:
+def _retain_dropout(models: list[Transformer], settings: DecodingOptions) -> int | None:
     """Apply --retain-dropout. Return the dropout seed, or None if dropout is off."""
     if not settings.retain_dropout:
         return None
@@ -196,7 +193,6 @@ def _retain_dropout(
         logger.warning("--retain-dropout has no effect, as the model has no dropout")
     for model in models:
         retain_dropout(model, settings.modules_with_dropout)
-    backend.ops.portable_attention_dropout = True  # A GPU's native masks depend on the batch.
     return settings.seed
 
 

@@ -3,12 +3,14 @@
 The device decides which hypotheses continue and which end, and records each step's choices. The
 host reads them every few steps to learn which sentences are finished, and at the end backtracks
 through them to build the hypotheses. On an eager device, a finished sentence leaves the batch. With
-compiled shapes it stays as a dead row, and every step replays one graph.
+compiled shapes it stays as a dead row, and every step replays one graph. CUDA graphs replay the
+same fixed-shape step, but between reads the host drops dead rows and enlarges the caches.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from threading import Event
 from typing import Any, NamedTuple, Protocol
 
@@ -17,11 +19,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from seqtrain.backends.base import Backend
+from seqtrain.backends.base import Backend, SearchGraphs
 from seqtrain.config.search import SearchOptions
 from seqtrain.decode.constrained import Constrained
 from seqtrain.decode.diverse import DiverseGroups, DiverseSiblings
 from seqtrain.decode.sampling import Sampling
+from seqtrain.decode.shapes import kept_rows
 from seqtrain.decode.strategy import Request, Strategy, count_to
 from seqtrain.text.vocabulary import DirectedVocabulary
 
@@ -56,6 +59,7 @@ class StepFunction(Protocol):
 
     vocabulary: DirectedVocabulary
     most_steps: int
+    """With fixed shapes, the number of steps that there is room for."""
 
     def start(self, source: Any) -> None:
         """Begin a new batch."""
@@ -68,6 +72,12 @@ class StepFunction(Protocol):
 
     def drop(self, holes: Tensor, movers: Tensor, count: int) -> None:
         """Move the sentences in rows `movers` to rows `holes`, and keep the first `count` rows."""
+
+    def grow(self, steps: int) -> None:
+        """Make room for so many more steps."""
+
+    def relocate(self, move: Callable[[Tensor], Tensor]) -> None:
+        """Replace each tensor that `start` has made by `move(tensor)`."""
 
 
 class _Rules(NamedTuple):
@@ -99,7 +109,7 @@ class _Choices(NamedTuple):
     """These two describe the hypotheses that end at this step, where the score is finite."""
 
 
-def _strategy_for(options: SearchOptions) -> type[Strategy]:
+def strategy_for(options: SearchOptions) -> type[Strategy]:
     if options.sampling:
         return Sampling
     if options.diverse_beam_groups > 0:
@@ -112,15 +122,25 @@ def _strategy_for(options: SearchOptions) -> type[Strategy]:
 class Search:
     """Searches one batch at a time. With compiled shapes, all batches must have one shape."""
 
-    def __init__(self, model: StepFunction, options: SearchOptions, backend: Backend) -> None:
-        self._options, self._backend = options, backend
+    def __init__(
+        self,
+        model: StepFunction,
+        options: SearchOptions,
+        backend: Backend,
+        graphs: SearchGraphs | None = None,
+    ) -> None:
+        """With `graphs`, the model must have fixed shapes, and the strategy stay on the device."""
+        self._options, self._backend, self._graphs = options, backend, graphs
+        self._fixed = backend.traces or graphs is not None
         reads_are_free = backend.device.type == "cpu" and not backend.traces
-        self._strategy = _strategy_for(options)(options, model.vocabulary.target, backend.ops)
+        self._strategy = strategy_for(options)(options, model.vocabulary.target, backend.ops)
         stays_on_device = self._strategy.stays_on_device
         self._interval = _STEPS_BETWEEN_READS if stays_on_device and not reads_are_free else 1
-        self._beams = _Beams(model, self._strategy, backend, self._interval)
+        self._beams = _Beams(model, self._strategy, backend, self._interval, fixed=self._fixed)
         self._start, self._step = self._beams.start, self._beams.step
-        if backend.traces and stays_on_device:
+        if graphs is not None:
+            self._step = partial(graphs.run, self._step)
+        elif backend.traces and stays_on_device:
             self._start, self._step = backend.capture(self._start), backend.capture(self._step)
 
     def run(
@@ -139,6 +159,9 @@ class Search:
     def _step_to_the_end(self, batch: "_Batch", cancelled: Event | None) -> None:
         for length in range(0, batch.most_steps, self._interval):
             steps = min(self._interval, batch.most_steps - length)
+            if self._graphs is not None:
+                self._beams.make_room(length + steps)
+                self._graphs.adopt(self._beams.relocate)
             for step in range(steps):
                 self._step(self._rules(batch, length + step))
                 self._backend.mark_step()
@@ -151,25 +174,27 @@ class Search:
                 )
             if not alive.any() or (cancelled and cancelled.is_set()):
                 break
-            if not (self._backend.traces or alive.all()):
-                self._drop_finished(batch, alive)
+            kept = alive if self._graphs is None else kept_rows(alive, self._options.beam)
+            if not (self._backend.traces or kept.all()):
+                self._keep(batch, kept)
 
     def _rules(self, batch: "_Batch", length: int) -> _Rules:
-        always, forced = self._backend.traces, batch.forced(length)
+        always, forced = self._fixed, batch.forced(length)
+        tensor = self._send if self._graphs is None else self._on_host  # A graph fetches its own.
         is_free = forced == _ANY_TOKEN
         is_early = is_free & (length < batch.shortest)
         end_bias = np.where(is_early, -np.inf, 0)
         step_input = self._strategy.step_input(batch.sentences, length)
         return _Rules(
-            forced=self._send(forced) if always or not is_free.all() else None,
-            end_bias=self._send(end_bias) if always or is_early.any() else None,
-            step_input=None if step_input is None else self._send(step_input),
+            forced=tensor(forced) if always or not is_free.all() else None,
+            end_bias=tensor(end_bias) if always or is_early.any() else None,
+            step_input=None if step_input is None else tensor(step_input),
         )
 
-    def _drop_finished(self, batch: "_Batch", alive: np.ndarray) -> None:
+    def _keep(self, batch: "_Batch", kept: np.ndarray) -> None:
         """Move sentences from the batch's end into the finished rows, so that few caches move."""
-        count = int(alive.sum())
-        holes, movers = np.flatnonzero(~alive[:count]), count + np.flatnonzero(alive[count:])
+        count = int(kept.sum())
+        holes, movers = np.flatnonzero(~kept[:count]), count + np.flatnonzero(kept[count:])
         rows = np.arange(count)
         rows[holes] = movers
         self._beams.model.drop(self._send(holes), self._send(movers), count)
@@ -177,8 +202,11 @@ class Search:
         batch.sentences = batch.sentences[rows]
 
     def _send(self, values: np.ndarray) -> Tensor:
+        return send(self._on_host(values), self._backend.device)
+
+    def _on_host(self, values: np.ndarray) -> Tensor:
         dtype = torch.float32 if values.dtype.kind == "f" else self._backend.ops.index_dtype
-        return send(torch.from_numpy(values).to(dtype), self._backend.device)
+        return torch.from_numpy(values).to(dtype)
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -190,11 +218,17 @@ class _Beams:
     """The search state on the device. Row b holds one sentence's K hypotheses, of equal length."""
 
     def __init__(
-        self, model: StepFunction, strategy: Strategy, backend: Backend, steps_recorded: int
+        self,
+        model: StepFunction,
+        strategy: Strategy,
+        backend: Backend,
+        steps_recorded: int,
+        *,
+        fixed: bool,
     ) -> None:
         self.model, self._options, self._ops = model, strategy.options, backend.ops
         self._strategy = strategy
-        self._fixed, self._steps_recorded = backend.traces, steps_recorded
+        self._fixed, self._steps_recorded = fixed, steps_recorded
         self._target = model.vocabulary.target
         # The decoder never saw a source marker in training, so after producing one it may repeat it
         # up to the length limit.
@@ -255,6 +289,23 @@ class _Beams:
         self._best_ended = self._best_ended[rows]
         self._history = None if self._history is None else self._history[rows]
         self.latest = self.latest[:, :, : len(rows)]
+
+    def make_room(self, steps: int) -> None:
+        """Double the fixed shapes if they cannot hold so many steps."""
+        if steps > (room := self.model.most_steps):
+            self.model.grow(room)
+            if self._history is not None:
+                self._history = F.pad(self._history, (room, 0), value=self._target.pad)
+
+    def relocate(self, move: Callable[[Tensor], Tensor]) -> None:
+        """Replace each tensor that a step reads by `move(tensor)`."""
+        self._parents, self._tokens = move(self._parents), move(self._tokens)
+        self._scores, self._ended = move(self._scores), move(self._ended)
+        self._best_ended, self._length = move(self._best_ended), move(self._length)
+        self._history = None if self._history is None else move(self._history)
+        self._markers = None if self._markers is None else move(self._markers)
+        self.latest = move(self.latest)
+        self.model.relocate(move)
 
     def _updated(self, state: Tensor, value: Tensor) -> Tensor:
         """Return the new state. A replayed step must change its state in place."""

@@ -46,8 +46,6 @@ class RunEntry:
     planned_updates: int | None = None
     """The update at which the run ends at the latest, if that is known."""
     precision: str
-    portable_randomness: bool
-    """False when attention dropout is left to a fused GPU kernel."""
     run_id: str = ""
     """The id is the same at every start of one job, so that a tracker can resume."""
     fast_forms: dict[str, bool] | None = None

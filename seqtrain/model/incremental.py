@@ -7,6 +7,7 @@ attention is one matrix product per sentence and head instead of K thin ones.
 The masks are added to the attention scores. They are 0 where a key is visible, and -inf elsewhere.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -81,9 +82,9 @@ class IncrementalDecoder:
         fixed_steps: int | None,
         key: Tensor | None = None,
     ) -> None:
-        """With `fixed_steps`, all steps have the same shapes and work in place, so that a step can
-        be captured. Otherwise the caches grow as needed. With a `key`, dropout draws the same masks
-        as `Decoder.forward`, so the hypotheses of a sentence share them.
+        """With `fixed_steps`, so many steps have the same shapes and work in place, so that a step
+        can be captured. Otherwise the caches grow as needed. With a `key`, dropout draws the same
+        masks as `Decoder.forward`, so the hypotheses of a sentence share them.
         """
         self._decoder, self._fixed = decoder, fixed_steps is not None
         self._key, self._sentences = key, source.sentences[:, :1, None].clone()  # [B, 1, 1]
@@ -145,3 +146,22 @@ class IncrementalDecoder:
         self._ancestry, self._source_mask = shrunk(self._ancestry), shrunk(self._source_mask)
         if self._key is not None:
             self._sentences = shrunk(self._sentences)
+
+    def grow(self, steps: int) -> None:
+        """Make room for so many more steps in fixed shapes."""
+        slots = steps * self._ancestry.shape[1]
+        self._ancestry = F.pad(self._ancestry, (0, slots), value=-torch.inf)
+        for cache, _ in self._caches:
+            cache.keys = F.pad(cache.keys, (0, 0, 0, slots))
+            cache.values = F.pad(cache.values, (0, 0, 0, slots))
+
+    def relocate(self, move: Callable[[Tensor], Tensor]) -> None:
+        """Replace each tensor that a step reads, apart from the model's own, by `move(tensor)`."""
+        self._position, self._ancestry = move(self._position), move(self._ancestry)
+        self._source_mask = move(self._source_mask)
+        if self._key is not None:
+            self._key, self._sentences = move(self._key), move(self._sentences)
+        for caches in self._caches:
+            for cache in caches:
+                cache.keys, cache.values = move(cache.keys), move(cache.values)
+                cache.weight, cache.bias = move(cache.weight), move(cache.bias)

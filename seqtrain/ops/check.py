@@ -32,12 +32,13 @@ class Sizes(NamedTuple):
     pre_norm: bool
     types: int
     rdrop: bool
+    attention_dropout: bool = False
 
 
 def sizes_of(model: ModelOptions, types: int, *, rdrop: bool = False) -> list[Sizes]:
     """Return the sizes of the encoder and of the decoder."""
-    stacks = model.encoder, model.decoder
-    return [Sizes(s.width, s.ffn_width, s.heads, s.pre_norm, types, rdrop) for s in stacks]
+    stacks, drops = (model.encoder, model.decoder), bool(model.attention_dropout)
+    return [Sizes(s.width, s.ffn_width, s.heads, s.pre_norm, types, rdrop, drops) for s in stacks]
 
 
 class Inputs:
@@ -61,8 +62,8 @@ class Inputs:
         self._leaves.append(nn.Parameter(self.constants(*shape, scale=scale)))
         return self._leaves[-1]
 
-    def dropout(self) -> DropoutMask:
-        return DropoutMask(self.integers(PATTERN_SIZE, 1, _ROWS), _RATE)
+    def dropout(self, rows: int | None = None) -> DropoutMask:
+        return DropoutMask(self.integers(PATTERN_SIZE, 1, rows or _ROWS), _RATE)
 
     def with_gradients(self, *results: Tensor) -> list[Tensor]:
         """Return the results, followed by the gradients of all variables drawn so far."""
@@ -108,14 +109,13 @@ def _attention(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:
     source, target = _sentences(inputs)
     queries, keys = target.tokens.shape[1], source.tokens.shape[1]
     width, new, real = sizes.width, inputs.variables, (target.segments > 0)[..., None]
-    causal = ops.attention(
-        [new(1, queries, 3 * width)], sizes.heads, AttentionMask.causal(target), None
-    )
-    mask = AttentionMask.same_sentence(target, source)
-    cross = ops.attention(
-        [new(1, queries, width), new(1, keys, 2 * width)], sizes.heads, mask, None
-    )
-    return inputs.with_gradients(causal * real, cross * real)
+    causal = [new(1, queries, 3 * width)], sizes.heads, AttentionMask.causal(target)
+    apart = [new(1, queries, width), new(1, keys, 2 * width)]
+    cross = apart, sizes.heads, AttentionMask.same_sentence(target, source)
+    # Validation runs without dropout in any case.
+    dropouts = [None, inputs.dropout(queries)] if sizes.attention_dropout else [None]
+    results = [ops.attention(*kind, dropout) for kind in (causal, cross) for dropout in dropouts]
+    return inputs.with_gradients(*(result * real for result in results))
 
 
 def _sentences(inputs: Inputs) -> tuple[Side, Side]:
@@ -131,27 +131,6 @@ def _sentences(inputs: Inputs) -> tuple[Side, Side]:
         for flat in (batch.source, batch.target)
     )
     return (source, target) if inputs.uses_flat_batches else (Side(*source[:4]), Side(*target[:4]))
-
-
-def check_attention_dropout(
-    ops: Ops, device: torch.device, dtype: torch.dtype, sizes: Sizes
-) -> None:
-    """Check flash attention's dropout against itself, as no reference can draw the same mask.
-
-    The result is linear in the values. So if the backward pass drops the same weights, the values'
-    gradient reproduces the sum of the result. Dropout must also leave the mean unchanged.
-    """
-    inputs = Inputs(device, dtype, uses_flat_batches=True)
-    _, side = _sentences(inputs)
-    projected = inputs.constants(1, side.tokens.shape[1], 3, sizes.width, scale=1 / 4)
-    projected[:, :, 2] = 1
-    mask, projected = AttentionMask.same_sentence(side, side), projected.flatten(2).requires_grad_()
-    out = ops.attention([projected], sizes.heads, mask, inputs.dropout()).float()
-    weights = (out.detach() - 1).sign()  # Under another mask, these would sum to about 0.
-    (grad,) = torch.autograd.grad((out * weights).sum(), projected)
-    found = [grad[..., 2 * sizes.width :].float().sum() - weights.sum(), out.mean()]
-    expected = [((out - 1) * weights).sum().cpu(), torch.ones(())]
-    require_agreement(found, expected, torch.bfloat16)
 
 
 def _loss(ops: Ops, inputs: Inputs, sizes: Sizes) -> list[Tensor]:

@@ -27,7 +27,6 @@ class CompiledOps(FusedAttentionOps):
     """Gives the compiler the reference implementations to fuse, and torch's attention."""
 
     def __init__(self, eager: Ops) -> None:
-        self.portable_attention_dropout = eager.portable_attention_dropout
         self._eager = eager
         self._graphs_before = counters["stats"]["unique_graphs"]
         torch._dynamo.config.recompile_limit = _MOST_GRAPHS

@@ -49,21 +49,19 @@ class FusedAttentionOps(Ops):
         mask: AttentionMask,
         dropout: DropoutMask | None,
     ) -> Tensor:
-        if dropout is not None and self.portable_attention_dropout:
+        if dropout is not None:  # torch's kernels would draw their own masks.
             return super().attention(projections, heads, mask, dropout)
         with sdpa_kernel(_WITHOUT_CUDNN):
-            return fused_attention(projections, heads, mask, dropout.rate if dropout else 0.0)
+            return fused_attention(projections, heads, mask)
 
     def beam_attention(self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor) -> Tensor:
         with sdpa_kernel(_WITHOUT_CUDNN):
             return super().beam_attention(query, keys, values, mask)
 
 
-def fused_attention(
-    projections: Sequence[Tensor], heads: int, mask: AttentionMask, dropout_rate: float = 0.0
-) -> Tensor:
-    """Compute `Ops.attention` with torch's fused kernels, which draw their own dropout masks."""
+def fused_attention(projections: Sequence[Tensor], heads: int, mask: AttentionMask) -> Tensor:
+    """Compute `Ops.attention`, without dropout, with torch's fused kernels."""
     query, key, value = split_heads(projections, heads)
     bias = mask.bias(query.dtype)
-    mixed = F.scaled_dot_product_attention(query, key, value, bias, dropout_rate)
+    mixed = F.scaled_dot_product_attention(query, key, value, bias)
     return mixed.transpose(1, 2).flatten(2)

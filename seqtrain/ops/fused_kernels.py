@@ -21,26 +21,48 @@ class FusedKernels:
         self.outcomes: dict[str, bool] = {}
         """For each kernel that was checked, whether it passed."""
         self.faults: dict[str, str] = {}
+        self.variants: dict[str, list[str]] = {}
+        """For each operation that has several kernels, those that passed."""
+        self.chosen: dict[str, str] = {}
+        """The variant that runs."""
 
     def __contains__(self, name: str) -> bool:
         return self.outcomes.get(name, False)
 
     def admit(self, name: str, check: Callable[[], object]) -> bool:
         """Enable a kernel unless `check` raises on some worker. All must call this together."""
-        if name in self.outcomes:
-            return self.outcomes[name]
-        self.outcomes[name] = True
+        if name not in self.outcomes:
+            self.outcomes[name] = True
+            kernel, instead = f"fused kernel for {name}", "the slower reference implementation runs"
+            self.outcomes[name] = self._passes(name, check, kernel, instead)
+        return name in self
+
+    def admit_variants(
+        self, name: str, variants: Sequence[str], check: Callable[[], object]
+    ) -> None:
+        """Check each variant that all workers offer, and choose the first that passes."""
+        offers, passed = self._gather(variants), []
+        for variant in (v for v in variants if all(v in offer for offer in offers)):
+            self.outcomes[name], self.chosen[name] = True, variant
+            if self._passes(name, check, f"{variant} kernel for {name}", "it is not used"):
+                passed.append(variant)
+            self.outcomes[name] = bool(passed)
+        self.chosen.pop(name, None)
+        if passed:
+            self.variants[name], self.chosen[name] = passed, passed[0]
+
+    def _passes(self, name: str, check: Callable[[], object], kernel: str, instead: str) -> bool:
         faults = self._gather(fault_of(check))
         for rank, fault in enumerate(faults):
-            if fault and name in self:
-                self.outcomes[name], self.faults[name] = False, fault
+            if fault:
+                self.faults.setdefault(name, fault)
                 where = f"the device of rank {rank}" if len(faults) > 1 else "this device"
                 logger.warning(
-                    f"the fused kernel for {name} fails on {where} ({fault}), so the slower "
-                    "reference implementation runs. `seqtrain selftest` prints what a bug report "
-                    "needs."
+                    f"the {kernel} fails on {where} ({fault}), so {instead}. `seqtrain selftest` "
+                    "prints what a bug report needs."
                 )
-        return name in self
+                return False
+        return True
 
 
 def fault_of(check: Callable[[], object]) -> str | None:

@@ -21,7 +21,8 @@ class AttentionMask:
         self.segments = queries.segments
         self.key_length = keys.segments.shape[1]
         self._biases: dict[torch.dtype, Tensor] = {}
-        if not isinstance(queries, FlatSide):  # A FlatSide holds its own sentence bounds.
+        self.is_flat = isinstance(queries, FlatSide)
+        if not self.is_flat:  # A FlatSide holds its own sentence bounds.
             self.first, self.stop = self._causal_bounds() if is_causal else self._sentence_bounds()
 
     @classmethod

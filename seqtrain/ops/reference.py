@@ -48,8 +48,6 @@ def split_heads(projections: Sequence[Tensor], heads: int) -> list[Tensor]:
 
 
 class Ops:
-    portable_attention_dropout = True
-    """False where a fused attention kernel draws its dropout from torch's generator."""
     index_dtype = torch.int64
     """The dtype of token ids and other indices. A TPU would have to emulate 64 bits."""
     fused_kernels = FusedKernels()

@@ -99,7 +99,7 @@ def _device_args(setup: Setup) -> list[str]:
     count = str(setup.workers)
     return {
         "cpu": ["--cpu", "--distributed-world-size", count],
-        "cuda": ["--no-cpu", "--distributed-world-size", count, "--portable-attention-dropout"],
+        "cuda": ["--no-cpu", "--distributed-world-size", count],
         "xla": ["--no-cpu", "--num-cores", count],
         "spmd": ["--no-cpu", "--num-cores", count, "--spmd"],
     }[setup.device]

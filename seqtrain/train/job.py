@@ -34,6 +34,7 @@ from seqtrain.plan.job import JobPlan
 from seqtrain.plan.start import Start
 from seqtrain.plan.vocabulary import checkpoint_vocabulary
 from seqtrain.train import resume
+from seqtrain.train.attention_choice import choose_attention
 from seqtrain.train.callbacks import Callback
 from seqtrain.train.diagnostics import Profiler, RuntimeMetrics
 from seqtrain.train.ending import log_ending
@@ -144,6 +145,8 @@ def build_trainer(
     # fairseq may save a checkpoint whose position is at the end of its epoch.
     if state.position >= trainer.loader.batches_in(state.epoch):
         state.start_next_epoch()
+    kernels = checkpoint.parts.get("kernels", {}) if checkpoint and start.resumes else {}
+    choose_attention(trainer, earlier=kernels.get("attention"))
     warn_if_run_ends_in_warmup(trainer)
     return trainer
 
@@ -262,7 +265,6 @@ def _run_entry(trainer: Trainer) -> RunEntry:
         num_updates=trainer.state.num_updates,
         planned_updates=planned_updates(trainer),
         precision=trainer.precision.name,
-        portable_randomness=trainer.has_portable_randomness,
         fast_forms=trainer.backend.ops.fused_kernels.outcomes or None,
         run_id=trainer.state.run_id,
     )

@@ -9,12 +9,12 @@ import math
 import time
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
+from typing import Any
 
 from torch import Tensor
 from torch.profiler import record_function
 
 from seqtrain.backends.base import Backend
-from seqtrain.backends.eager import seed_generator
 from seqtrain.checkpoint.directory import SaveDirectory, SaveReason
 from seqtrain.config.metrics import title_of
 from seqtrain.data.batch import Batch, Shape, filler
@@ -258,27 +258,41 @@ class Trainer:
             self.directory.save(checkpoint, reason)
         self.buffer.restart_clock()
 
-    @property
-    def has_portable_randomness(self) -> bool:
-        """False if a GPU's fused attention draws its own dropout masks."""
-        return self.backend.ops.portable_attention_dropout or not self.cfg.model.attention_dropout
-
     # Helpers
 
     def _snapshot(self) -> Checkpoint:
         """Copy all that a resume needs to the CPU. Every worker must call this together."""
-        state, model = self.state, self.model
-        start = self.plan.start.checkpoint
-        untouched = None if state.num_updates else start
+        state, name = self.state, self.cfg.optim.optimizer
+
+        def stored(values: dict[str, Tensor]) -> dict[str, Tensor]:
+            return {} if self.backend.group.rank else checkpoint_state(self.model, values)
+
+        weights = stored(self.params.gather_values())
+        optimizer = OptimizerState(name, state.optimizer_steps, self.optimizer.state_dict())
+        if self.average:
+            optimizer.weights, weights = weights, stored(self.average.state_dict())
+        return Checkpoint(
+            model=weights,
+            ema=stored(self.ema.state_dict()) if self.ema else None,
+            settings=self.plan.settings.to_dict(),
+            vocabulary=self.model.vocabulary,
+            progress=state.progress(),
+            optimizer=optimizer,
+            parts=self._stored_parts(),
+            run_id=state.run_id,
+        )
+
+    def _stored_parts(self) -> dict[str, Any]:
+        state, start = self.state, self.plan.start.checkpoint
+        of_start = start.parts if start else {}
+        is_untouched = start is not None and not state.num_updates
         parts = {
             **self.plan.stored_parts,
-            "base": {**(start.parts.get("base", {}) if start else {}), "digest": state.base_digest},
+            "base": {**of_start.get("base", {}), "digest": state.base_digest},
             "schedule": self.scheduler.state_dict(),
             "gates": self.gates.state(),
             "meters": self.meters.state_dict(),
-            "data": untouched.parts.get("data", {})
-            if untouched
-            else vars(self.loader.text_profile),
+            "data": of_start.get("data", {}) if is_untouched else vars(self.loader.text_profile),
             "validation": {
                 "fingerprint": self.plan.data.validation_fingerprint,
                 "first": state.first_score,
@@ -287,29 +301,9 @@ class Trainer:
         }
         if isinstance(self.scaler, DynamicLossScaler):
             parts["loss_scale"] = self.scaler.state_dict()
-
-        def stored(values: dict[str, Tensor] | None) -> dict[str, Tensor] | None:
-            return (
-                checkpoint_state(model, values) if values and not self.backend.group.rank else None
-            )
-
-        weights, tensors = stored(self.params.gather_values()), self.optimizer.state_dict()
-        ema, average = (
-            stored(kind.state_dict() if kind else None) for kind in (self.ema, self.average)
-        )
-        optimizer = OptimizerState(
-            self.cfg.optim.optimizer, state.optimizer_steps, tensors, weights if average else None
-        )
-        return Checkpoint(
-            model=average or weights or {},
-            ema=ema,
-            settings=self.plan.settings.to_dict(),
-            vocabulary=model.vocabulary,
-            progress=state.progress(),
-            optimizer=optimizer,
-            parts=parts,
-            run_id=state.run_id,
-        )
+        if chosen := self.backend.ops.fused_kernels.chosen:
+            parts["kernels"] = dict(chosen)
+        return parts
 
     def _has_nothing_to_do(self) -> bool:
         if reason := self.triggers.reason_finished_before():
@@ -363,9 +357,7 @@ class Trainer:
 
     def _random_key(self) -> Tensor:
         """Return the key for this step's dropout and stochastic rounding."""
-        key, group = step_key(self.cfg.job.seed, self.state.steps), self.backend.group
-        if not self.has_portable_randomness:  # Checkpoints do not store torch's generator.
-            seed_generator(self.backend.device, int(key) * group.size + group.rank)
+        key = step_key(self.cfg.job.seed, self.state.steps)
         return key.to(self.backend.device, non_blocking=True)
 
     def _count_step(self, batches: TrainBatches, metrics: Tensor) -> Due:

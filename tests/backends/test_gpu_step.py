@@ -52,18 +52,9 @@ def test_a_graph_that_cannot_be_compiled_names_the_remedy(data, tmp_path, direct
 
 @pytest.fixture
 def fused_dropout(monkeypatch):
-    """The CPU takes a GPU's kernels, whose attention dropout is torch's own."""
-    monkeypatch.setattr("seqtrain.backends.cpu.COps", partial(CudaOps, False))
+    """The CPU takes a GPU's operations."""
+    monkeypatch.setattr("seqtrain.backends.cpu.COps", CudaOps)
     return "--cpu --attention-dropout 0.5"
-
-
-def test_fused_dropout_follows_the_seed_through_a_resume(data, tmp_path, fused_dropout):
-    train(data, tmp_path / "whole", f"{fused_dropout} --max-update 4")
-    for updates in (2, 4):
-        torch.seed()
-        train(data, tmp_path / "split", f"{fused_dropout} --max-update {updates}")
-    assert not record(tmp_path / "whole", "run")[0]["portable_randomness"]
-    assert_same_weights(tmp_path / "whole", tmp_path / "split")
 
 
 def test_a_recomputed_layer_drops_what_it_dropped_before(data, tmp_path, fused_dropout):
@@ -77,7 +68,6 @@ def test_a_recomputed_layer_drops_what_it_dropped_before(data, tmp_path, fused_d
     ("flags", "cause"),
     [
         (("--cpu", "--pack", "--cuda-graphs"), "needs a GPU"),
-        (("--cuda-graphs",), "fixed shapes"),
         (("--pack", "--cuda-graphs", "--sparse-embed-grad"), "--sparse-embed-grad"),
         (("--tpu", "--compile"), "XLA"),
         (("--tpu", "--bf16-gradient-exchange"), "XLA"),

@@ -30,8 +30,12 @@ def on_cpu(data, flags):
 
 
 def assert_follows_the_cpu(data, run, flags):
+    assert_same_curve(run, on_cpu(data, flags))
+
+
+def assert_same_curve(run, expected):
     """Within a fifth of the tolerances that `seqtrain check` documents."""
-    start, expected = record(run, "run")[-1], on_cpu(data, flags)
+    start = record(run, "run")[-1]
     allowed = DEFAULTS[start["precision"]]
     assert start["backend"] == "cuda"
     assert curve(run, "ntokens") == curve(expected, "ntokens")

@@ -5,10 +5,10 @@ import signal
 import pytest
 import torch
 
-from tests.gpu.jobs import IS_SIMULATED, assert_follows_the_cpu, fused_kernels
+from tests.gpu.jobs import IS_SIMULATED, assert_follows_the_cpu, assert_same_curve, fused_kernels
 from tests.gpu.jobs import JOB as SHORT_JOB
 from tests.launch.processes import output_of, started, wait_for
-from tests.support.commands import TINY, curve, record, seqtrain_process
+from tests.support.commands import TINY, curve, record, seqtrain, seqtrain_process
 
 pytestmark = [
     pytest.mark.slow,
@@ -48,7 +48,7 @@ def alone(data, tmp_path_factory):
     ("job", "exchange"),
     [
         ("--pack --bf16 --max-update 4", "--bf16-gradient-exchange"),
-        ("--pack --fp16 --fp16-init-scale 4 --max-update 4", "--zero-sharding os --cuda-graphs"),
+        ("--fp16 --fp16-init-scale 4 --max-update 4", "--zero-sharding os"),
     ],
 )
 def test_a_short_run_on_two_gpus_is_the_cpus(data, tmp_path, job, exchange):
@@ -63,6 +63,17 @@ def test_a_short_run_on_two_gpus_is_the_cpus(data, tmp_path, job, exchange):
     seqtrain_process("train", data, *SHORT_JOB, *flags, "--save-dir", tmp_path)
     assert fused_kernels(tmp_path)["graphs"] and all(fused_kernels(tmp_path).values())
     assert_follows_the_cpu(data, tmp_path, f"{job} --update-freq 2")
+
+
+def test_the_default_recipe_replays_every_pass_on_two_gpus(data, tmp_path):
+    job = [data, "--max-tokens", 128, "--max-update", 4, "--disable-validation", "--no-save"]
+    job += ["--precision", "fp32", "--encoder-layers", 1, "--decoder-layers", 1]
+    on_gpus = [*job, "--no-gpu-kernels", "--update-freq", 1, "--save-dir", tmp_path / "gpu"]
+    with started("-m", "tests.gpu.counting", *on_gpus, "--distributed-world-size", 2) as workers:
+        assert output_of(workers, 0).count("eager passes: 1, with sentences: 0") == 2
+    seqtrain("train", *job, "--cpu", "--update-freq", 2, "--save-dir", tmp_path / "cpu")
+    assert record(tmp_path / "gpu", "run")[0]["settings"]["recipe"] == "auto"
+    assert_same_curve(tmp_path / "gpu", tmp_path / "cpu")
 
 
 @needs_nccl

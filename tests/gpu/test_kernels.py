@@ -34,7 +34,8 @@ def few_programs():
 
 
 def ops_for(dtype, *names):
-    ops = TritonOps(False, dtype)
+    is_ampere = torch.cuda.get_device_capability()[0] >= 8
+    ops = TritonOps(dtype, has_tensor_cores=is_ampere and dtype != torch.float32)
     ops.fused_kernels = FusedKernels()
     ops.fused_kernels.outcomes |= dict.fromkeys(names, True)
     return ops
@@ -87,6 +88,15 @@ def test_a_search_is_split_only_where_its_logits_would_pass_a_gibibyte():
     ops = ops_for(torch.float16)
     assert ops.search_block_rows(128 * 4, 32_768) >= 128 * 4
     assert ops.search_block_rows(4096, 256_206) * 256_206 * 4 <= 2**30
+
+
+def test_an_id_that_fills_several_tiles_gets_all_its_rows_once():
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.tensor([5] * 100 + [0] * 31 + [1, 6, 6])[torch.randperm(134, generator=generator)]
+    rows = torch.randint(-9, 9, (134, 70), generator=generator).half()
+    sums = torch.ones(8, 70).to(GPU)
+    ops_for(torch.float16, "gradients").add_rows(sums, ids.to(GPU), rows.to(GPU))
+    assert sums.cpu().equal(torch.ones(8, 70).index_add(0, ids, rows.float()))
 
 
 def test_column_sums_are_not_taken_from_a_gradient_that_has_changed():

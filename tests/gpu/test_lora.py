@@ -9,8 +9,9 @@ from tests.support.lora import lora_job
 pytestmark = needs_gpu
 
 
-def test_the_curve_is_the_cpus(data, tmp_path):
-    job = *lora_job(data, tmp_path), "--pack", "--max-tokens", 128, "--max-update", 4, "--lr", 0.02
+@pytest.mark.parametrize("batches", ["--pack", "--no-pack"])
+def test_the_curve_is_the_cpus(data, tmp_path, batches):
+    job = *lora_job(data, tmp_path), batches, "--max-tokens", 128, "--max-update", 4, "--lr", 0.02
     job += "--bf16", "--distributed-world-size", 1, "--max-tokens-valid", 999
     gpu, cpu = tmp_path / "gpu", tmp_path / "cpu"
     seqtrain("train", *job, "--save-dir", gpu)

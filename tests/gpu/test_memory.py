@@ -102,15 +102,15 @@ class Greedy(Summing):
 def test_a_failed_capture_drops_all_graphs_and_they_are_captured_again(memory):
     greedy = Greedy()
     memory.limit = memory.reserved + 260 * ROW_BYTES
-    assert replays_of(lambda: greedy.run(100, 100, 100, 50)) == 2
-    assert replays_of(lambda: greedy.run(10, 100)) == 0
+    assert replays_of(lambda: greedy.run(100, 100, 50)) == 2
+    assert replays_of(lambda: greedy.run(10)) == 0
     assert replays_of(lambda: greedy.run(100, 50)) == 2
 
 
 def test_graphs_that_keep_failing_give_way_to_plain_steps(memory):
     greedy = Greedy()
     memory.limit = memory.reserved + 260 * ROW_BYTES
-    greedy.run(100, 100, 100, 10, 100, 100, 10)
+    greedy.run(100, 100, 10, 100, 10)
     assert replays_of(lambda: greedy.run(100, 100, 100, 10)) == 0
 
 

@@ -23,7 +23,7 @@ def rigs(monkeypatch):
     """One on the device, which takes the fused update where there is one, and one on the CPU."""
 
     def build(flags, **values):
-        ops = CudaOps(portable_attention_dropout=True)
+        ops = CudaOps()
         ops.fused_kernels = FusedKernels()
         ops.fused_kernels.outcomes |= {"triton": True, "update": True}
         with monkeypatch.context() as patch:

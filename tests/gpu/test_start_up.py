@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 import torch
 
-from seqtrain.ops.cuda.torch_ops import CudaOps
+from seqtrain.data.flat import FlatSide
+from seqtrain.ops.mask import AttentionMask
 from tests.gpu.jobs import assert_follows_the_cpu, fused_kernels, needs_gpu, needs_simulation, train
 from tests.support.commands import record, seqtrain
 
@@ -23,20 +24,22 @@ def wrong_loss():
     return mock.patch.object(triton_ops, "_loss", lambda *given: loss(*given) * 1.1)
 
 
+def flat_attention_that_sees_the_future():
+    def causal(side):
+        return AttentionMask(side, side, is_causal=not isinstance(side, FlatSide))
+
+    return mock.patch.object(AttentionMask, "causal", causal)
+
+
 def failures(run):
     return {name for name, ran in fused_kernels(run).items() if not ran}
 
 
 def test_kernels_that_differ_or_fail_give_way_to_their_reference(data, tmp_path):
-    attention, step = CudaOps.attention, "seqtrain.optim.fused.FusedUpdate.step"
-
-    def sees_the_future(ops, projections, heads, mask, dropout):
-        mask.is_causal = False  # which only flash attention reads
-        return attention(ops, projections, heads, mask, dropout)
-
+    step = "seqtrain.optim.fused.FusedUpdate.step"
     with (
         wrong_loss(),
-        mock.patch.object(CudaOps, "attention", sees_the_future),
+        flat_attention_that_sees_the_future(),
         mock.patch(step, side_effect=RuntimeError("ptxas failed")),
         mock.patch.object(torch.cuda.CUDAGraph, "replay"),
     ):
@@ -64,7 +67,9 @@ def test_triton_without_pythons_headers_gets_one_warning_with_the_remedy(data, t
 
 
 @needs_simulation
-@pytest.mark.parametrize("norms", ["", "--encoder-normalize-before --decoder-normalize-before"])
+@pytest.mark.parametrize(
+    "norms", ["", "--encoder-normalize-before --decoder-normalize-before --attention-dropout 0.1"]
+)
 def test_training_runs_only_kernel_variants_that_were_checked(data, tmp_path, monkeypatch, norms):
     from tests.simulated_gpu.device import GPU
 
@@ -88,22 +93,34 @@ def test_training_runs_only_kernel_variants_that_were_checked(data, tmp_path, mo
     assert trained and trained - checked == set()
 
 
-@needs_simulation
-def test_flash_attention_whose_backward_pass_drops_other_weights_is_found(data, tmp_path):
-    from tests.simulated_gpu import attention
+def test_a_backward_pass_that_drops_other_weights_is_found(data, tmp_path):
+    from seqtrain.ops.cuda.functions import SentenceAttention
 
-    backward = attention._backward
-    with mock.patch.object(attention, "_backward", lambda *a: backward(*a[:-1], a[-1] + 1)):
-        train(data, tmp_path, "--bf16 --attention-dropout 0.1 --max-update 1")
+    backward, job = SentenceAttention.backward, "--bf16 --attention-dropout 0.1 --max-update 1"
+
+    def shifted(ctx, grad):
+        if ctx.arguments["offsets"] is not None:
+            ctx.arguments["offsets"] = ctx.arguments["offsets"] + 1
+        return backward(ctx, grad)
+
+    with mock.patch.object(SentenceAttention, "backward", shifted):
+        assert "sentence kernel for attention fails" in train(data, tmp_path, job).out
     assert failures(tmp_path) == {"attention"}
+    assert_follows_the_cpu(data, tmp_path, job)
+
+
+@needs_simulation
+def test_a_job_in_fp32_is_told_of_bf16(data, tmp_path):
+    assert "--bf16 would be faster" in train(data, tmp_path, "--no-gpu-kernels --max-update 1").out
 
 
 @needs_simulation
 def test_a_t4_takes_fp16_and_is_warned_of_bf16(data, tmp_path, monkeypatch):
     monkeypatch.setattr("tests.simulated_gpu.device.GPU.capability", (7, 5))
-    assert "--fp16" not in train(data, tmp_path / "auto", "--precision auto --max-update 1").out
+    log = train(data, tmp_path / "auto", "--precision auto --max-update 1").out
+    assert "--fp16" not in log and "flash" not in log and "memory-efficient" in log
     assert record(tmp_path / "auto", "run")[0]["precision"] == "fp16"
-    assert "attention" not in fused_kernels(tmp_path / "auto")
+    assert not failures(tmp_path / "auto")
     log = train(data, tmp_path / "bf16", "--bf16 --max-update 1 --no-gpu-kernels").out
     assert "no tensor cores for bf16. --fp16 is" in log
 

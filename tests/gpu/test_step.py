@@ -1,11 +1,22 @@
 """Every variant of the GPU's step gives the CPU's curve."""
 
 import os
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
 
-from tests.gpu.jobs import JOB, assert_follows_the_cpu, fused_kernels, needs_gpu, on_cpu, train
+from tests.gpu.jobs import (
+    IS_SIMULATED,
+    JOB,
+    assert_follows_the_cpu,
+    fused_kernels,
+    needs_gpu,
+    on_cpu,
+    train,
+)
+from tests.optim.rig import assert_identical
+from tests.optim.runs import last
 from tests.support.commands import TINY, curve, record, seqtrain
 
 pytestmark = needs_gpu
@@ -14,12 +25,12 @@ KERNELS = "triton linear dropout norm loss gradients"
 PRE_NORM = "--encoder-normalize-before --decoder-normalize-before"
 # The job, what only the GPU is given, and the fused kernels that must have run.
 CASES = {
-    "fairseq's flags": ("--fp16 --fp16-init-scale 8", "", f"{KERNELS} attention update"),
+    "fairseq's flags": ("--fp16 --fp16-init-scale 8", "", f"{KERNELS} attention graphs update"),
     "fp32, packed": (
         f"--pack --update-freq 2 --activation-dropout 0.1 --label-smoothing 0.1 {PRE_NORM}"
         " --criterion label_smoothed_cross_entropy --share-all-embeddings",
         "",
-        f"{KERNELS} graphs update",
+        f"{KERNELS} attention graphs update",
     ),
     "a small recipe's": (
         f"--pack --bf16 --optimizer muon --rdrop-alpha 1 {PRE_NORM}",
@@ -31,11 +42,12 @@ CASES = {
         "--no-cuda-graphs",
         f"{KERNELS} attention update",
     ),
-    "portable attention dropout": (
-        "--pack --bf16 --attention-dropout 0.1",
-        "--portable-attention-dropout",
-        f"{KERNELS} graphs update",
+    "attention dropout": (
+        "--pack --bf16 --attention-dropout 0.5",
+        "",
+        f"{KERNELS} attention graphs update",
     ),
+    "attention dropout without our kernel": ("--attention-dropout 0.5", "--no-gpu-kernels", ""),
     "LayerDrop": (
         "--pack --bf16 --encoder-layerdrop 0.4 --decoder-layerdrop 0.4 --report-accuracy"
         " --ignore-prefix-size 1",
@@ -64,16 +76,32 @@ def test_fp16_skips_the_steps_that_the_cpu_skips_also_in_a_graph(data, tmp_path)
     assert_follows_the_cpu(data, tmp_path, job)
 
 
-def test_flash_attentions_own_dropout_follows_the_seed_through_a_resume(data, tmp_path):
-    job = "--pack --bf16 --attention-dropout 0.5 --dropout 0"
-    train(data, tmp_path / "whole", f"{job} --max-update 4")
-    for updates in (2, 4):
-        train(data, tmp_path / "split", f"{job} --max-update {updates}")
-    assert fused_kernels(tmp_path / "whole")["attention"]
-    assert not record(tmp_path / "whole", "run")[0]["portable_randomness"]
-    assert curve(tmp_path / "split") == pytest.approx(curve(tmp_path / "whole"), abs=2e-3)
-    undropped = curve(on_cpu(data, "--pack --bf16 --dropout 0 --max-update 4"))
-    assert curve(tmp_path / "whole") != pytest.approx(undropped, abs=2e-3)
+def backwards_if_simulated():
+    """A GPU runs a kernel's programs in any order, while the interpreter keeps to one."""
+    if not IS_SIMULATED:
+        return nullcontext()
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    start = builder.set_grid_idx
+
+    def from_the_end(*place):
+        start(*(size - 1 - index for size, index in zip(builder.grid_dim, place, strict=True)))
+
+    return mock.patch.object(builder, "set_grid_idx", from_the_end)
+
+
+@pytest.mark.extended
+def test_a_resumed_run_has_the_bits_of_a_whole_one(data, tmp_path):
+    job = "--attention-dropout 0.1 --max-tokens 400"  # fp32 shows the order of a sum.
+    job += " --encoder-attention-heads 1 --decoder-attention-heads 1"
+    with mock.patch("seqtrain.ops.check.check"):  # Other tests spend the time for it.
+        train(data, tmp_path / "whole", f"{job} --max-update 2")
+        with backwards_if_simulated():
+            for updates in (1, 2):
+                train(data, tmp_path / "split", f"{job} --max-update {updates}")
+    whole, split = (last(tmp_path / run) for run in ("whole", "split"))
+    assert_identical(split.model, whole.model)
+    assert_identical(split.optimizer.tensors, whole.optimizer.tensors)
 
 
 def test_validation_and_its_bleu_are_the_cpus(data, tmp_path):

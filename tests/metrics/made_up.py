@@ -22,7 +22,7 @@ def update(n, **changes):
 def start(**changes):
     usual = {"settings": {}, "versions": {"torch": "2.9"}, "backend": "cpu", "world_size": 1}
     usual |= {"data_fingerprint": "abc", "num_updates": 0, "precision": "fp32"}
-    return RunEntry(**{"portable_randomness": True} | usual | changes)
+    return RunEntry(**usual | changes)
 
 
 def validation(n, bleu=None, **changes):

@@ -23,3 +23,17 @@ def test_one_wrong_element_is_a_mismatch(fault):
     found = torch.ones(10_000).index_fill(0, torch.tensor(7), fault)
     with pytest.raises(Mismatch):
         require_agreement([found], [torch.ones(10_000)], torch.bfloat16)
+
+
+def test_a_variant_must_be_offered_by_all_workers_and_pass_on_all(caplog):
+    def gather(own):
+        return [own, ["ours", "wrong", "last"] if isinstance(own, list) else None]
+
+    def check():
+        assert "attention" in kernels and kernels.chosen["attention"] != "wrong"
+
+    kernels = FusedKernels(gather)
+    kernels.admit_variants("attention", ["only here", "ours", "last", "wrong"], check)
+    assert "attention" in kernels and kernels.variants == {"attention": ["ours", "last"]}
+    assert kernels.chosen == {"attention": "ours"}
+    assert "the wrong kernel for attention fails" in caplog.text and "attention" in kernels.faults

@@ -171,9 +171,8 @@ def test_all_setups_take_the_same_batches_an_update():
     assert job.settings.max_update == 50
 
 
-def test_a_gpu_shares_its_attention_masks():
+def test_a_set_up_chooses_the_gpus_and_the_precision():
     setups = CheckSettings(across="cuda:2,bf16").setups
     job = Job.across(setups, ["DATA", *PADDED, "--fp16"])
     settings = job.with_flags(*job.args_for(setups[1])[len(job.args) :]).settings
-    assert settings.portable_attention_dropout
     assert (settings.distributed_world_size, settings.requested_format) == (2, "bf16")

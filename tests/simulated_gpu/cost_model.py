@@ -4,23 +4,37 @@ fairseq's Python imports this too, so it needs nothing but torch.
 """
 
 import math
-from dataclasses import astuple, dataclass
-from itertools import pairwise
+from dataclasses import dataclass
 
 import torch
 from torch.utils._pytree import tree_leaves
 
+from tests.simulated_gpu import attention_tiles
+
 MATMUL_FLOPS, FP32_MATMUL_FLOPS = 620e12, 48e12
 ATTENTION_FLOPS = {"forward": 170e12, "backward": 120e12}
-ATTENTION_TILE = 64
+TORCHS_FP32_ATTENTION_SHARE = 1 / 6
+"""It makes three products in TF32, each at half the speed. Our kernel uses no tensor cores."""
 BANDWIDTH = 2.7e12
 REDUCING_BANDWIDTH = 2e12
 STRIDED_BANDWIDTH = 1.5e12
 """Also for operands of several formats or shapes."""
 KERNEL_SECONDS = 2e-6
+ROUND_TRIP_SECONDS = 1e-6
+"""For a step of a loop that must wait for memory."""
+SORTED_KEY_SECONDS = 5e-9
+
+# The host's times are for a fast core.
 LAUNCH_SECONDS = 4e-6
-PYTHON_SECONDS = 13.5e-3
-"""On the host, for a pass through Transformer big."""
+REPLAYED_KERNEL_SECONDS = 1e-6
+OUR_LAYER_SECONDS = 13.5e-3 / 12
+"""Python's time for a pass through one of our layers, unless it is replayed."""
+OUR_BATCH_SECONDS = 0.7e-3
+"""Python's time in any case. Flattening a batch takes 0.2 ms, and the rest is a guess."""
+FAIRSEQS_KERNEL_SECONDS = {"pass": 6e-6, "update": 1.6e-6}
+"""Python's time for each kernel. These are the least times of a tiny model on a CPU."""
+CAPTURE_SECONDS, CAPTURED_KERNEL_SECONDS = 20e-3, 20e-6
+"""These are guesses, for emptying the allocator's cache and for building the graph."""
 
 _FREE = {
     *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"),
@@ -30,6 +44,7 @@ _MATMULS = {"mm", "addmm", "addmm_", "bmm", "baddbmm", "_addmm_activation"}
 _REDUCING = {
     *("sum", "cat", "native_layer_norm", "native_dropout", "native_dropout_backward"),
     *("_softmax", "_log_softmax", "_log_softmax_backward_data"),
+    *("norm_forward", "norm_backward", "softmax_loss"),
 }
 _FILLS = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_full"}
 
@@ -39,9 +54,14 @@ class Cost:
     kernels: int = 0
     bytes: int = 0
     seconds: float = 0.0
+    host_waits: int = 0
+    useful_scores: int = 0
+    scores: int = 0
+    workspace: int = 0
+    """These three are attention's."""
 
     def __add__(self, other):
-        return Cost(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+        return Cost(*map(sum, zip(vars(self).values(), vars(other).values(), strict=True)))
 
 
 def size_of(*values):
@@ -59,6 +79,41 @@ def moving(size, bandwidth=BANDWIDTH, kernels=1, at_least=0.0):
     return Cost(kernels, size, max(size / bandwidth, at_least) + kernels * KERNEL_SECONDS)
 
 
+def our_host_seconds(batches, layers_in_python, counter):
+    python = batches * (OUR_BATCH_SECONDS + layers_in_python * OUR_LAYER_SECONDS)
+    return python + counter.launches * LAUNCH_SECONDS + counter.replayed * REPLAYED_KERNEL_SECONDS
+
+
+def fairseqs_host_seconds(passes, update):
+    python = FAIRSEQS_KERNEL_SECONDS
+    launches = (passes.kernels + update.kernels) * LAUNCH_SECONDS
+    return launches + passes.kernels * python["pass"] + update.kernels * python["update"]
+
+
+def capture_seconds(layers, kernels):
+    """The device is idle while Python runs a pass, and while the graph is built from it."""
+    per_kernel = LAUNCH_SECONDS + CAPTURED_KERNEL_SECONDS
+    return CAPTURE_SECONDS + layers * OUR_LAYER_SECONDS + kernels * per_kernel
+
+
+def price_launch(launch, result):
+    """Price an operator or a Triton kernel on the simulated GPU."""
+    if launch.read is None:
+        return price(launch.name, launch.args, launch.kwargs, result)
+    size, given = size_of(launch.read) + size_of(launch.written), launch.kwargs
+    if "attention" in launch.name:
+        share = FP32_MATMUL_FLOPS / MATMUL_FLOPS if given["out"].dtype == torch.float32 else 1
+        return _attention(
+            launch.name, attention_tiles.of_our_kernel(launch.name, given), size, share
+        )
+    if launch.name == "add_rows":  # One program sums all occurrences of an id.
+        counts = given["ids"].unique(return_counts=True)[1]
+        size = size_of(given["grads"]) + 2 * len(counts) * size_of(given["sums"][0])
+        steps = -(-int(counts.max()) // given["ROWS"])
+        return moving(size, STRIDED_BANDWIDTH, at_least=2 * steps * ROUND_TRIP_SECONDS)
+    return moving(size, REDUCING_BANDWIDTH if launch.name in _REDUCING else BANDWIDTH)
+
+
 def price(name, args, kwargs, result):
     operands = _tensors((args, kwargs))
     size = size_of(operands, result)
@@ -71,7 +126,16 @@ def price(name, args, kwargs, result):
         speed = FP32_MATMUL_FLOPS if left.dtype == torch.float32 else MATMUL_FLOPS
         return moving(size, at_least=2 * left.numel() * right.shape[-1] / speed)
     if "attention" in name:
-        return _attention(name, args, size)
+        names = [
+            argument.name for argument in getattr(torch.ops.aten, name).default._schema.arguments
+        ]
+        work = attention_tiles.of_torchs_kernel(name, dict(zip(names, args, strict=False)) | kwargs)
+        share = TORCHS_FP32_ATTENTION_SHARE if args[0].dtype == torch.float32 else 1
+        return _attention(name, work, size, share)
+    if name == "sort" and args[0].shape[-1] <= 4096:  # One block sorts these, after two copies.
+        return moving(size, kernels=3, at_least=args[0].shape[-1] * SORTED_KEY_SECONDS)
+    if name == "sort":  # Each pass of a radix sort takes eight bits of the keys.
+        return moving(4 * size, kernels=2 + 2 * args[0].element_size())
     if name.startswith("_foreach_") or name == "_fused_adamw_":
         return _foreach(name, args)
     if name in _FILLS:
@@ -101,20 +165,12 @@ def price(name, args, kwargs, result):
     return moving(size, BANDWIDTH if is_plain else STRIDED_BANDWIDTH, kernels)
 
 
-def _attention(name, args, size):
-    direction = "backward" if "backward" in name else "forward"
-    query, key = args[1:3] if direction == "backward" else args[:2]
-    if "flash" in name:  # [N, H, Dh], with each sentence's start on both sides
-        starts = [tensor.tolist() for tensor in _tensors(args) if tensor.dtype == torch.int32]
-        lengths = [[stop - start for start, stop in pairwise(side)] for side in starts]
-    else:  # [B, H, L, Dh]
-        lengths = [[x.shape[2]] * len(x) for x in (query, key)]
-    tiles = sum(
-        -(-t // ATTENTION_TILE) * -(-s // ATTENTION_TILE) for t, s in zip(*lengths, strict=True)
+def _attention(name, work, size, share_of_speed):
+    speed = share_of_speed * ATTENTION_FLOPS["backward" if "backward" in name else "forward"]
+    cost = moving(size + work.workspace, STRIDED_BANDWIDTH, work.kernels, work.flop / speed)
+    return cost + Cost(
+        useful_scores=work.useful_scores, scores=work.scores, workspace=work.workspace
     )
-    products, kernels = (10, 3) if direction == "backward" else (4, 1)
-    flop = products * tiles * ATTENTION_TILE**2 * query.shape[1] * query.shape[-1]
-    return moving(size, STRIDED_BANDWIDTH, kernels, flop / ATTENTION_FLOPS[direction])
 
 
 def _foreach(name, args):

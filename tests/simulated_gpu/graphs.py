@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import contextmanager
+from itertools import cycle
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
@@ -13,12 +14,27 @@ from tests.simulated_gpu.memory import MEMORY, Pool
 class Stream:
     """Every operation has finished when it returns, so there is nothing to order."""
 
-    def __init__(self, *_):
+    current = None
+
+    def __init__(self):
         self.workspace = object()
         """It stands for cuBLAS's, whose address the graphs of this stream hold."""
 
     def wait_stream(self, other):
         pass
+
+
+# torch hands out these in turn.
+STREAMS = cycle([Stream() for _ in range(32)])
+
+
+@contextmanager
+def on_stream(stream):
+    before, Stream.current = Stream.current, stream
+    try:
+        yield
+    finally:
+        Stream.current = before
 
 
 class PoolHandle:
@@ -35,7 +51,7 @@ class PoolHandle:
 
 
 class Graph:
-    replays = 0
+    captures = replays = 0
     """Of all graphs."""
 
     def __init__(self):
@@ -49,6 +65,22 @@ class Graph:
             self.stream.workspace = object()
         if GPU.capturing:
             GPU.capturing.is_invalid = True
+
+    def capture_begin(self, pool, capture_error_mode="global"):
+        if Stream.current is None:
+            raise BrokenRule("a graph is captured on the default stream")
+        Graph.captures += 1
+        self.pool, self.stream = pool.pool(), Stream.current
+        self.workspace, self._random_state = self.stream.workspace, torch.get_rng_state()
+        GPU.capturing, MEMORY.pool = self, self.pool
+
+    def capture_end(self):
+        GPU.capturing = MEMORY.pool = None
+        torch.set_rng_state(self._random_state)
+        with _disable_current_modes(), torch.no_grad():
+            self.undo()
+        if self.is_invalid:
+            raise BrokenRule("another graph was destroyed during a capture")
 
     def record(self, launch):
         """It runs, for the sake of its results' shapes. The capture's end undoes that."""
@@ -75,18 +107,3 @@ class Graph:
                 fresh = GPU.launch(launch)
                 for old, new in zip(tensors_in(captured), tensors_in(fresh), strict=True):
                     old.copy_(new)
-
-
-@contextmanager
-def capture(graph, pool, stream, capture_error_mode="global"):
-    graph.pool, graph.stream, graph.workspace = pool.pool(), stream, stream.workspace
-    GPU.capturing, MEMORY.pool = graph, graph.pool
-    try:
-        with torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        GPU.capturing = MEMORY.pool = None
-        with _disable_current_modes(), torch.no_grad():
-            graph.undo()
-    if graph.is_invalid:
-        raise BrokenRule("another graph was destroyed during a capture")

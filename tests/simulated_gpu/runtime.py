@@ -1,7 +1,7 @@
 """Puts the simulated device behind torch.cuda, and forbids waiting for it in a training step."""
 
 import os
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import wraps
 from types import SimpleNamespace
 
@@ -20,6 +20,7 @@ def install():
     _patch_nccl()
     triton_kernels.install()
     _watch_steps()
+    _model_the_stopwatch()
     Factories().__enter__()
 
 
@@ -57,12 +58,14 @@ def _patch_cuda(count):
         "max_memory_allocated": lambda device=None: MEMORY.peak,
         "reset_peak_memory_stats": lambda device=None: None,
         "memory_summary": lambda *_, **__: "simulated GPU",
-        "Stream": graphs.Stream,
+        "empty_cache": lambda: None,
+        "_exchange_device": lambda index: GPU.index,
+        "_maybe_exchange_device": lambda index: GPU.index,
+        "Stream": type("Stream", (), {"__new__": lambda _: next(graphs.STREAMS)}),
         "current_stream": graphs.Stream,
-        "stream": lambda stream: nullcontext(),
+        "stream": graphs.on_stream,
         "graph_pool_handle": graphs.PoolHandle,
         "CUDAGraph": graphs.Graph,
-        "graph": graphs.capture,
         "is_current_stream_capturing": lambda: GPU.capturing is not None,
     }
     for name, replacement in replacements.items():
@@ -128,3 +131,9 @@ def _watch_steps():
             return train_step(trainer, batches)
 
     Trainer.train_step = watched
+
+
+def _model_the_stopwatch():
+    from tests.simulated_gpu import stopwatch  # It imports the Trainer, so torch is patched first.
+
+    stopwatch.install()

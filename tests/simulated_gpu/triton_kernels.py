@@ -38,11 +38,21 @@ def accesses(function):
     """The names in the addresses of a kernel's loads, and in those of its stores."""
     names = {"load": set(), "store": set()}
     for node in ast.walk(ast.parse(textwrap.dedent(inspect.getsource(function)))):
-        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
-            is_atomic = node.func.attr.startswith("atomic_")
-            for kind in (kind for kind in names if is_atomic or kind == node.func.attr):
-                names[kind] |= {n.id for n in ast.walk(node.args[0]) if isinstance(n, ast.Name)}
+        for kind, address in _addresses(node, function) if isinstance(node, ast.Call) else ():
+            names[kind] |= {n.id for n in ast.walk(address) if isinstance(n, ast.Name)}
     return names["load"], names["store"]
+
+
+def _addresses(call, caller):
+    if isinstance(call.func, ast.Attribute):
+        is_atomic = call.func.attr.startswith("atomic_")
+        yield from (
+            (k, call.args[0]) for k in ("load", "store") if is_atomic or k == call.func.attr
+        )
+    elif helper := getattr(caller.__globals__.get(call.func.id), "fn", None):
+        passed = dict(zip(inspect.signature(helper).parameters, call.args, strict=False))
+        for kind, names in zip(("load", "store"), accesses(helper), strict=True):
+            yield from ((kind, passed[name]) for name in names & passed.keys())
 
 
 def _launch(kernel, *args, grid, warmup, num_warps=4, **kwargs):
@@ -54,7 +64,7 @@ def _launch(kernel, *args, grid, warmup, num_warps=4, **kwargs):
         if tensors_in(value) and name not in loaded | stored:
             raise BrokenRule(f"what {kernel.fn.__name__} does with {name} cannot be counted")
     held = {name: unwrap(value) for name, value in given.items()}
-    read, written = (tensors_in(*(held.get(name) for name in names)) for names in (loaded, stored))
+    read, written = (_each_once(held.get(name) for name in names) for names in (loaded, stored))
 
     def run(num_warps, **arguments):
         if GPU.has_values:
@@ -65,6 +75,12 @@ def _launch(kernel, *args, grid, warmup, num_warps=4, **kwargs):
         GPU.launch(
             Launch(kernel.fn.__name__, run, (), held | {"num_warps": num_warps}, written, read)
         )
+
+
+def _each_once(values):
+    """Self-attention is given one tensor under two names."""
+    distinct = {id(value): value for value in values}
+    return tensors_in(*distinct.values())
 
 
 def _run_in_fp32(kernel, grid, arguments, written):

@@ -11,12 +11,13 @@ import sys
 import sysconfig
 import tempfile
 import venv
+import zipfile
 from importlib.metadata import PathDistribution
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
 BUNDLE = ROOT / "build" / "gpu-bundle"
-_FORMAT = 1
+_FORMAT = 2
 _MOST_BYTES = 40_000_000
 _PIP = "pip<24.1"  # Later ones refuse the metadata of fairseq's dependencies.
 # Every host has the first two. fairseq needs the others only for its build, or for speech.
@@ -27,21 +28,32 @@ def make() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         venv.create(scratch / "venv", with_pip=True)
-        pip, made = [scratch / "venv/bin/python", "-m", "pip", "-q"], scratch / "bundle"
+        pip, made = [scratch / "venv/bin/python", "-m", "pip", "-q"], scratch / "contents"
         _run(*pip, "install", _PIP, "wheel")
         pins = [*_pins("runtime"), *_pins("pytest")]
         _run(*pip, "download", "--only-binary", ":all:", "--dest", made / "wheels", _PIP, *pins)
         for wheel in list((made / "wheels").iterdir()):
             if _name(wheel.name.split("-")[0]) in _LEFT_OUT:
                 wheel.unlink()
-        _add_fairseq(pip, scratch / "fairseq", made)
-        (made / "bundle.json").write_text(json.dumps(_description()))
+            else:
+                _decompress(wheel)
+        _add_fairseq(pip, made / "fairseq", made)
         shutil.rmtree(BUNDLE, ignore_errors=True)
-        shutil.copytree(made, BUNDLE)
+        shutil.make_archive(str(BUNDLE / "contents"), "xztar", made)
+        (BUNDLE / "bundle.json").write_text(json.dumps(_description()))
     size = sum(path.stat().st_size for path in BUNDLE.rglob("*") if path.is_file())
     print(f"{BUNDLE} takes {size / 1e6:.1f} MB. Copy it to the host with this checkout.")
     if size > _MOST_BYTES:
         sys.exit(f"error: the bundle has outgrown its limit of {_MOST_BYTES / 1e6:.0f} MB.")
+
+
+def _decompress(wheel: Path) -> None:
+    """xz then makes the wheels a third smaller than zip did."""
+    with zipfile.ZipFile(wheel) as packed:
+        members = [(info, packed.read(info)) for info in packed.infolist()]
+    with zipfile.ZipFile(wheel, "w") as stored:
+        for info, content in members:
+            stored.writestr(info, content, zipfile.ZIP_STORED)
 
 
 def _add_fairseq(pip: list[object], target: Path, bundle: Path) -> None:
@@ -52,7 +64,6 @@ def _add_fairseq(pip: list[object], target: Path, bundle: Path) -> None:
     provided = _LEFT_OUT | {_name(wheel.name.split("-")[0]) for wheel in bundle.glob("wheels/*")}
     _run(*install, *(need for need in needs if _name(need) not in provided))
     shutil.rmtree(target / "fairseq" / "examples")
-    shutil.make_archive(str(bundle / "fairseq"), "gztar", target)
 
 
 def unpack(scratch: Path) -> None:
@@ -67,14 +78,14 @@ def unpack(scratch: Path) -> None:
             f"Run scripts/bundle_for_gpu again, with Python {needed['python']} on "
             f"{needed['processor']}."
         )
-    wheels, report = BUNDLE / "wheels", scratch / "missing.json"
+    shutil.unpack_archive(BUNDLE / "contents.tar.xz", scratch, filter="data")
+    wheels, report = scratch / "wheels", scratch / "missing.json"
     pip = [sys.executable, next(wheels.glob("pip-*")) / "pip", "-q", "--isolated", "--no-cache-dir"]
     install = [*pip, "install", "--no-index", "--root-user-action", "ignore"]
     _run(*install, "--find-links", wheels, "--dry-run", "--report", report, *_host_needs())
     missing = [row["download_info"]["url"] for row in json.loads(report.read_text())["install"]]
     if missing:
         _run(*install, "--no-deps", "--no-compile", "--target", scratch / "packages", *missing)
-    shutil.unpack_archive(BUNDLE / "fairseq.tar.gz", scratch / "fairseq", filter="data")
 
 
 def _host_needs() -> list[str]:

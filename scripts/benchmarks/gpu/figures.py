@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from benchmarks.gpu.steps import Unmet
 from benchmarks.processes import Finished
@@ -35,35 +36,34 @@ class Races:
             raise Unmet(f"it needs the peak memory of {name}")
         return self._peaks[name]
 
-    def training(self, name: str, rival: str | None, finished: Finished) -> str:
+    def training(self, name: str, rivals: Sequence[str], finished: Finished) -> str:
         """The updates before the first log line are a warm-up, for every contender alike."""
         logs, text = training_logs(finished), text_of(finished)
         if len(logs) < 2:
             raise Unmet("it made too few updates to time")
         self._rates[name], self._losses[name] = steady_rate(finished), float(logs[0][1]["loss"])
         updates, loss = logs[-1][1]["num_updates"], logs[-1][1]["loss"]
-        parts = [self._rate(name, "tokens/s", rival), f"loss {loss} at update {updates}"]
+        parts = [self._rate(name, "tokens/s", rivals), f"loss {loss} at update {updates}"]
         warnings = re.findall(r".*(?:fused kernel for \w+ fails|ran out of memory).*", text)
         return "\n".join(["; ".join([*parts, *self._peak(name, text)]), *warnings])
 
-    def short_of_memory(self, name: str, rival: str, finished: Finished) -> str:
-        """A job that splits its batches or gives up its graphs must keep its loss curve."""
-        figures = self.training(name, rival, finished)
-        found, expected = self._losses[name], self._losses[rival]
-        if not abs(found - expected) <= _LOSS_TOLERANCE:
-            raise Unmet(f"its first logged loss is {found}, and that of {rival} is {expected}")
+    def same_training(self, name: str, rivals: Sequence[str], finished: Finished) -> str:
+        """The last rival ran the same job. Graphs and split batches must not change its losses."""
+        figures, twin = self.training(name, rivals, finished), rivals[-1]
+        found = self._losses[name]
+        if not abs(found - (expected := self._losses.get(twin, found))) <= _LOSS_TOLERANCE:
+            raise Unmet(f"its first logged loss is {found}, and that of {twin} is {expected}")
         return figures
 
-    def search(self, name: str, rival: str | None, finished: Finished) -> str:
+    def search(self, name: str, rivals: Sequence[str], finished: Finished) -> str:
         text = text_of(finished)
         self._rates[name] = float(re.findall(r"([\d.,]+) sentences/s", text)[-1].replace(",", ""))
-        return "; ".join([self._rate(name, "sentences/s", rival), *self._peak(name, text)])
+        return "; ".join([self._rate(name, "sentences/s", rivals), *self._peak(name, text)])
 
-    def _rate(self, name: str, unit: str, rival: str | None) -> str:
-        rate = f"{self._rates[name]:,.1f} {unit}"
-        if rival not in self._rates:
-            return rate
-        return f"{rate}, {self._rates[name] / self._rates[rival]:.2f} times {rival}"
+    def _rate(self, name: str, unit: str, rivals: Sequence[str]) -> str:
+        rate, timed = self._rates[name], (rival for rival in rivals if rival in self._rates)
+        ratios = (f"{rate / self._rates[rival]:.2f} times {rival}" for rival in timed)
+        return ", ".join([f"{rate:,.1f} {unit}", *ratios])
 
     def _peak(self, name: str, text: str) -> list[str]:
         if not (found := re.search(r"peak GPU memory: ([\d.]+) MiB", text)):

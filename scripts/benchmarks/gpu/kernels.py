@@ -12,7 +12,9 @@ from torch.utils._pytree import tree_map_only
 from seqtrain.backends.cuda_graphs import CudaGraphs
 from seqtrain.data.batch import Batch, Side, source_side
 from seqtrain.data.flat import flatten
+from seqtrain.ops.cuda.torch_ops import AMPERE, FLASH, MEMORY_EFFICIENT, SENTENCES
 from seqtrain.ops.cuda.triton_ops import TritonOps
+from seqtrain.ops.dropout import PATTERN_SIZE, DropoutMask
 from seqtrain.ops.fused_kernels import FusedKernels
 from seqtrain.ops.loss import linear_cross_entropy
 from seqtrain.ops.mask import AttentionMask
@@ -48,10 +50,12 @@ def _variable(*shape: int) -> Tensor:
     return (torch.randn(shape, device=_GPU) / 8).half().requires_grad_()
 
 
-def _attention(ops: TritonOps, name: str, side: Side) -> None:
+def _attention(ops: TritonOps, name: str, side: Side, rate: float = 0.0) -> None:
     side = tree_map_only(Tensor, lambda tensor: tensor.to(_GPU), side)
     x, mask = _variable(*side.tokens.shape, 3 * _WIDTH), AttentionMask.same_sentence(side, side)
-    _report(name, lambda: ops.attention([x], _HEADS, mask, None), x)
+    offsets = torch.randint(PATTERN_SIZE, side.tokens.shape).int().to(_GPU)
+    dropout = DropoutMask(offsets, rate) if rate else None
+    _report(name, lambda: ops.attention([x], _HEADS, mask, dropout), x)
 
 
 def _loss(ops: TritonOps, name: str, tokens: int, types: int) -> None:
@@ -63,9 +67,10 @@ def _loss(ops: TritonOps, name: str, tokens: int, types: int) -> None:
 
 
 def main(sentences: int, types: int) -> None:
-    ops = TritonOps(False, torch.float16)
+    is_ampere = torch.cuda.get_device_capability(_GPU)[0] >= AMPERE
+    ops = TritonOps(torch.float16, has_tensor_cores=is_ampere)
     ops.fused_kernels = FusedKernels()
-    ops.fused_kernels.outcomes["loss"] = True
+    ops.fused_kernels.outcomes |= {"loss": True, "linear": True}
     tokens = sentences * _MEAN_LENGTH
     _loss(ops, f"loss of {tokens} tokens and {types} types", tokens, types)
     with mock.patch.object(ops, "vocabulary_padding", return_value=0):
@@ -75,8 +80,12 @@ def main(sentences: int, types: int) -> None:
     for kind, lengths in batches.items():
         side = source_side([[4] * length for length in lengths], pad=1)
         flat = flatten(Batch(side, side, side.tokens), few_sizes=False).source
-        _attention(ops, f"memory-efficient attention, {sentences} {kind} lengths", side)
-        _attention(ops, f"flash attention, {sentences} {kind} lengths", flat)
+        batch = f"{sentences} {kind} lengths"
+        _attention(ops, f"padded attention, as in fairseq, {batch}", side)
+        for kernel in (MEMORY_EFFICIENT, *[FLASH] * is_ampere, SENTENCES):
+            ops.fused_kernels.chosen["attention"] = kernel
+            _attention(ops, f"{kernel} attention, {batch}", flat)
+        _attention(ops, f"{SENTENCES} attention with dropout, {batch}", flat, rate=0.1)
 
 
 if __name__ == "__main__":

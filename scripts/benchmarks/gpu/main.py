@@ -94,11 +94,11 @@ class Benchmark:
         if "training" in parts:
             stages += [*self._training_races(), self._short_of_memory(), self._profile()]
         if "recipe" in parts:
-            plain = [*self._recipe(), "--no-cuda-graphs"]
-            stages.append(self._training("recipe-no-graphs", 20, plain))
-            stages.append(self._training("recipe", 20, self._recipe(), "recipe-no-graphs"))
+            stages += self._without_and_with_graphs("recipe", 20, self._recipe())
         if "search" in parts:
-            stages += [self._search("beam-fairseq"), self._search("beam", "beam-fairseq")]
+            stages.append(self._search("beam-fairseq"))
+            stages.append(self._search("beam-no-graphs", "beam-fairseq"))
+            stages.append(self._search("beam", "beam-fairseq", "beam-no-graphs"))
         return [stage for stage in stages if stage.steps]
 
     # Preparations
@@ -139,15 +139,24 @@ class Benchmark:
         for model, share in (("base", 0), ("big", 5)):
             job, rival = self._usual(model), f"{model}-fairseq"
             stages.append(self._training(rival, 35 + share, job))
-            stages.append(self._training(model, 25 + share, job, rival))
-            stages.append(self._training(f"{model}-packed", 25 + share, [*job, "--pack"], rival))
+            stages += self._without_and_with_graphs(model, 22 + share, job, rival)
+            stages.append(self._training(f"{model}-packed", 22 + share, [*job, "--pack"], rival))
         return stages
 
-    def _training(
-        self, name: str, share: int, job: list[object], rival: str | None = None
-    ) -> Stage:
+    def _without_and_with_graphs(
+        self, name: str, share: int, job: list[object], *rivals: str
+    ) -> list[Stage]:
+        plain = f"{name}-no-graphs"
         command = self._contender(name, *self._timed(name, job))
-        figures = partial(self._races.training, name, rival)
+        figures = partial(self._races.same_training, name, [*rivals, plain])
+        return [
+            self._training(plain, share, job, *rivals),
+            Stage(share, [Step(name, lambda: [command], figures)]),
+        ]
+
+    def _training(self, name: str, share: int, job: list[object], *rivals: str) -> Stage:
+        command = self._contender(name, *self._timed(name, job))
+        figures = partial(self._races.training, name, rivals)
         return Stage(share, [Step(name, lambda: [command], figures)])
 
     def _short_of_memory(self) -> Stage:
@@ -158,22 +167,23 @@ class Benchmark:
             job = self._timed(name, [*self._usual("big"), "--pack"])
             return [self._contender(name, "--memory", limit, *job)]
 
-        return Stage(40, [Step(name, commands, partial(self._races.short_of_memory, name, rival))])
+        return Stage(40, [Step(name, commands, partial(self._races.same_training, name, [rival]))])
 
     def _profile(self) -> Stage:
+        """A replay would hide which operation each kernel belongs to."""
         job = [*self._usual("big"), "--profile", "--max-update", 15, "--no-save"]
-        command = seqtrain(*job, *self._save_dir("big-profile"))
+        command = seqtrain(*job, "--no-cuda-graphs", *self._save_dir("big-profile"))
         table = self._scratch / "big-profile" / "profile.txt"
         return Stage(25, [Step("big-profile", lambda: [command], lambda _: table.read_text())])
 
-    def _search(self, name: str, rival: str | None = None) -> Stage:
+    def _search(self, name: str, *rivals: str) -> Stage:
         """An untrained model never ends a sentence, so both write a fixed number of tokens."""
         length, scratch = self._sizes.output_length, self._scratch
         job = ["generate", scratch / "search/data", "--path", scratch / "base.pt", "--fp16"]
         job += ["--gen-subset", "train", "--batch-size", self._sizes.sentences, "--quiet"]
         job += ["--beam", 4, "--min-len", length, "--max-len-b", length]
-        command, figures = self._contender(name, *job), partial(self._races.search, name, rival)
-        return Stage(15 if rival else 25, [Step(name, lambda: [command], figures)])
+        command, figures = self._contender(name, *job), partial(self._races.search, name, rivals)
+        return Stage(15 if rivals else 25, [Step(name, lambda: [command], figures)])
 
     # Commands
 
@@ -194,6 +204,8 @@ class Benchmark:
         return ["--save-dir", self._scratch / name]
 
     def _contender(self, name: str, *words: object) -> Command:
+        if name.endswith("no-graphs"):
+            return _module("contender", *words, "--no-cuda-graphs")
         if not name.endswith("fairseq"):
             return _module("contender", *words)
         fairseq = self._scratch / "fairseq"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Container, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import cast
 
@@ -52,6 +53,13 @@ class ReplicaBackend:
 
     def capture(self, step: Step) -> Step:
         return cast(Step, Replay(step, self.device))
+
+    def search_graphs(self, owner: object) -> AbstractContextManager[None]:
+        """The search goes through `capture` instead, as its shapes cannot change."""
+        return nullcontext()
+
+    def release_graphs(self) -> None:
+        """Do nothing, as a compiled graph holds no memory between its runs."""
 
     def summing(self, tensors: list[Tensor]) -> Callable[[], None]:
         """Return a step that sums these tensors over the replicas, in place."""

@@ -12,8 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from seqtrain.ops.cuda import kernels
+from seqtrain.data.flat import FlatSide
+from seqtrain.ops.cuda import attention_kernels, kernels
 from seqtrain.ops.dropout import DropoutMask, dropped_ranks
+from seqtrain.ops.mask import AttentionMask
 
 WIDEST_NORM = 4096
 """A row has to fit in one program's registers."""
@@ -24,6 +26,14 @@ _NORM_PROGRAMS, _ROW_PROGRAMS = 256, 128
 def tiling(width: int, widest: int) -> dict[str, int]:
     block = min(next_power_of_2(width), widest)
     return {"ROWS": max(1, kernels.TILE // block), "BLOCK": block, "num_warps": kernels.WARPS}
+
+
+def attention_tiling(head_width: int, has_tensor_cores: bool) -> dict[str, int]:
+    """Return tiles of 32 tokens where they fit in the registers, and else of 16."""
+    block = max(16, next_power_of_2(head_width))
+    tile = kernels.TILE // (max(64, block) if has_tensor_cores else 128)
+    warps = 4 if has_tensor_cores else 8
+    return {"HEAD": head_width, "TILE": tile, "BLOCK": block, "num_warps": warps}
 
 
 def _dropout_arguments(dropout: DropoutMask | None) -> dict[str, Any]:
@@ -191,3 +201,63 @@ class FusedNorm(torch.autograd.Function):
         x_grad = _leave_column_sums(x_grad, column_sums)
         residual_or_none = residual_grad if ctx.has_residual else None
         return x_grad, None, residual_or_none, weight_grad, bias_grad, None, None
+
+
+class SentenceAttention(torch.autograd.Function):
+    """Computes `Ops.attention` for a flat batch. `tiles` comes from `attention_tiling`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        mask: AttentionMask,
+        dropout: DropoutMask | None,
+        tiles: dict[str, int],
+        *projections: Tensor,
+    ) -> Tensor:
+        assert isinstance(mask.keys, FlatSide)
+        projections = tuple(x.contiguous() for x in projections)
+        query_rows, key_rows = projections[0], projections[-1]
+        width, queries = sum(x.shape[2] for x in projections) // 3, query_rows.shape[1]
+        out = query_rows.new_empty(1, queries, width)
+        log_masses = out.new_empty(width // tiles["HEAD"], queries, dtype=torch.float32)
+        ctx.mask = mask
+        ctx.arguments = {
+            "query_segments": mask.queries.segments,
+            "key_starts": mask.keys.starts,
+            "query_stride": query_rows.shape[2],
+            "key_stride": key_rows.shape[2],
+            "queries": queries,
+            "keys": key_rows.shape[1],
+            "is_causal": int(mask.is_causal),
+            "scale": tiles["HEAD"] ** -0.5,
+            "WIDTH": width,
+            **_dropout_arguments(dropout),
+            **tiles,
+        }
+        attention_kernels.attention_forward[len(log_masses), cdiv(queries, tiles["TILE"])](
+            query_rows, key_rows, out=out, log_masses=log_masses, **ctx.arguments
+        )
+        ctx.save_for_backward(out, log_masses, *projections)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        out, log_masses, *projections = ctx.saved_tensors
+        programs = cdiv(max(x.shape[1] for x in projections), ctx.arguments["TILE"])
+        grads = [torch.empty_like(x) for x in projections]
+        sums = [x.new_empty(programs, x.shape[2]) for x in projections]
+        attention_kernels.attention_backward[len(log_masses), programs](
+            query_rows=projections[0],
+            key_rows=projections[-1],
+            key_segments=ctx.mask.keys.segments,
+            query_starts=ctx.mask.queries.starts,
+            out=out,
+            log_masses=log_masses,
+            out_grad=grad.contiguous(),
+            query_rows_grad=grads[0],
+            key_rows_grad=grads[-1],
+            query_sums=sums[0],
+            key_sums=sums[-1],
+            **ctx.arguments,
+        )
+        return None, None, None, *map(_leave_column_sums, grads, (part.sum(0) for part in sums))

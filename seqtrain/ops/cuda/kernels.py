@@ -1,7 +1,7 @@
 """The Triton kernels. They compute in fp32, and treat tensors as contiguous rows.
 
 Passing None for a pointer turns off that part of a kernel. Widths are compiled in but the number of
-rows is not, so a new batch never causes a compilation. Matmuls and attention are left to torch.
+rows is not, so a new batch never causes a compilation. Matmuls are left to torch.
 """
 
 # mypy: disable-error-code="no-untyped-def"
@@ -45,7 +45,7 @@ def _permute_once(ranks, MULTIPLIER: tl.constexpr, SHIFT: tl.constexpr):
 
 
 @triton.jit
-def _drop(values, indices, dropped, gain):
+def drop(values, indices, dropped, gain):
     """Drops by `dropout.pattern_ranks`. On a GPU, hashing is cheaper than reading the pattern."""
     ranks = _permute_once(indices & _PATTERN_MASK, 0x2F0B, 8)
     ranks = _permute_once(ranks, 0x35A7, 7)
@@ -96,7 +96,7 @@ def mask_rows(
             if activated is not None:
                 x = tl.where(tl.load(activated + at, live, 0.0) > 0, x, 0.0)
             if offsets is not None:
-                x = _drop(x, tl.load(offsets + row, row < rows, 0) + column, dropped, gain)
+                x = drop(x, tl.load(offsets + row, row < rows, 0) + column, dropped, gain)
             if residual is not None:
                 x += tl.load(residual + at, live, 0.0).to(tl.float32)
             tl.store(out + (row * PARTS + part) * WIDTH + column, x, live)
@@ -130,7 +130,7 @@ def norm_forward(
     live, at = (row < rows) & (column < WIDTH), row * WIDTH + column
     values = tl.load(x + at, live, 0.0).to(tl.float32)
     if offsets is not None:
-        values = _drop(values, tl.load(offsets + row, row < rows, 0) + column, dropped, gain)
+        values = drop(values, tl.load(offsets + row, row < rows, 0) + column, dropped, gain)
     if residual is not None:
         rounded = (values + tl.load(residual + at, live, 0.0)).to(total.dtype.element_ty)
         tl.store(total + at, rounded, live)
@@ -188,7 +188,7 @@ def norm_backward(
             grad += tl.load(total_grad + at, live, 0.0).to(tl.float32)
         tl.store(residual_grad + at, grad, live)
         if offsets is not None:
-            grad = _drop(grad, tl.load(offsets + row, row < rows, 0) + column, dropped, gain)
+            grad = drop(grad, tl.load(offsets + row, row < rows, 0) + column, dropped, gain)
             tl.store(x_grad + at, grad, live)
         x_sum += grad
         first += tl.num_programs(0) * ROWS
@@ -290,14 +290,36 @@ def add_gradients(sums, grads, sizes, BLOCK: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows"])
-def add_rows(sums, ids, grads, rows, WIDTH: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr):
-    """Adds the gradients of looked-up rows to the fp32 gradient of an embedding matrix."""
-    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)[None, :]
-    live = (row < rows) & (column < WIDTH)
-    grad = tl.load(grads + row * WIDTH + column, live, 0.0).to(tl.float32)
-    start = tl.load(ids + row, row < rows, 0).to(tl.int64) * WIDTH
-    tl.atomic_add(sums + start + column, grad, live, sem="relaxed")
+def add_rows(
+    sums,
+    ids,  # [rows], sorted
+    order,  # [rows]: each id's row of `grads`
+    grads,
+    rows,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Adds the gradients of looked-up rows to the fp32 gradient of an embedding matrix.
+
+    The program that holds an id's first occurrence sums all of them. Atomic additions would come in
+    an order that varies, so that no two runs had the same bits.
+    """
+    first = tl.program_id(0) * ROWS
+    entry, column = first + tl.arange(0, ROWS), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    own = tl.load(ids + entry, entry < rows, -1)
+    own = tl.where(own != tl.load(ids + entry - 1, (entry > 0) & (entry < rows), -1), own, -1)
+    total, last = tl.zeros((ROWS, BLOCK), tl.float32), tl.max(own)
+    while tl.load(ids + first, first < rows, last + 1) <= last:
+        entry = first + tl.arange(0, ROWS)
+        at = tl.load(order + entry, entry < rows, 0)[:, None] * WIDTH + column[None, :]
+        grad = tl.load(grads + at, (entry < rows)[:, None] & (column < WIDTH)[None, :], 0.0)
+        is_own = own[:, None] == tl.load(ids + entry, entry < rows, -1)[None, :]
+        total += tl.dot(tl.where(is_own, 1.0, 0.0).to(grad.dtype), grad, input_precision="ieee")
+        first += ROWS
+    at = own[:, None].to(tl.int64) * WIDTH + column[None, :]
+    live = (own >= 0)[:, None] & (column < WIDTH)[None, :]
+    tl.store(sums + at, tl.load(sums + at, live, 0.0) + total, live)
 
 
 @triton.jit

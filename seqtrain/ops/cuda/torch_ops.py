@@ -15,13 +15,13 @@ from seqtrain.ops.mask import AttentionMask
 _LOGITS_IN_A_CHUNK = 1 << 28
 # cuBLAS's fast kernels and Triton's wide loads need rows that start at multiples of 16 bytes.
 _ALIGNED_ELEMENTS = 8
+AMPERE = 8
+"""This major compute capability brought bf16 and flash attention."""
+# These are the attention kernels for flat batches: ours, and two of torch's.
+SENTENCES, FLASH, MEMORY_EFFICIENT = "sentence", "flash", "memory-efficient"
 
 
 class CudaOps(EagerOps, FusedAttentionOps):
-    def __init__(self, portable_attention_dropout: bool) -> None:
-        super().__init__()
-        self.portable_attention_dropout = portable_attention_dropout
-
     def attention(
         self,
         projections: Sequence[Tensor],
@@ -29,23 +29,28 @@ class CudaOps(EagerOps, FusedAttentionOps):
         mask: AttentionMask,
         dropout: DropoutMask | None,
     ) -> Tensor:
-        """Use flash attention for flat batches, whose sentences have no padding between them."""
+        """Use the chosen kernel for flat batches, whose sentences have no padding between them."""
         queries, keys = mask.queries, mask.keys
         if not (isinstance(queries, FlatSide) and isinstance(keys, FlatSide)):
             return super().attention(projections, heads, mask, dropout)
+        assert dropout is None, "torch's kernels are not chosen for a model that drops weights"
         width = sum(x.shape[2] for x in projections) // 3
-        parts = (part for x in projections for part in self.split_columns(x, width))
-        # The public `varlen_attn` has no dropout.
-        mixed: Tensor = torch.ops.aten._flash_attention_forward(
-            *(part.view(-1, heads, width // heads) for part in parts),
-            queries.starts,
-            keys.starts,
-            queries.longest,
-            keys.longest,
-            dropout.rate if dropout else 0.0,
-            mask.is_causal,
-            False,  # no mask for debugging
-        )[0]
+        parts = [
+            part.unflatten(2, (heads, -1))  # [1, N, H, Dh]
+            for x in projections
+            for part in self.split_columns(x, width)
+        ]
+        longest = [min(side.longest, side.tokens.shape[1]) for side in (queries, keys)]
+        spans, aten = (queries.starts, keys.starts, *longest), torch.ops.aten
+        # torch has no public form of these that works in every release that we support.
+        mixed: Tensor
+        if self.fused_kernels.chosen["attention"] == FLASH:
+            rows = (part.squeeze(0) for part in parts)
+            mixed = aten._flash_attention_forward(*rows, *spans, 0.0, mask.is_causal, False)[0]
+        else:
+            mixed = aten._efficient_attention_forward(
+                *parts, None, *spans, 0.0, int(mask.is_causal), torch.is_grad_enabled()
+            )[0]
         return mixed.view(1, -1, width)
 
     def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:

@@ -8,8 +8,9 @@ from triton import cdiv
 
 from seqtrain.data.batch import Side
 from seqtrain.ops.cuda import functions, kernels
-from seqtrain.ops.cuda.torch_ops import CudaOps, alignment_padding, equal_chunks
+from seqtrain.ops.cuda.torch_ops import SENTENCES, CudaOps, alignment_padding, equal_chunks
 from seqtrain.ops.dropout import DropoutMask
+from seqtrain.ops.mask import AttentionMask
 from seqtrain.ops.reference import RowLosses
 
 _BYTES_OF_LOGITS = 1 << 31  # This is for one chunk. The gradient overwrites the logits.
@@ -18,9 +19,10 @@ _MOST_PROGRAMS = 1024
 
 
 class TritonOps(CudaOps):
-    def __init__(self, portable_attention_dropout: bool, dtype: torch.dtype) -> None:
-        """`dtype` is the dtype of the matmuls."""
-        super().__init__(portable_attention_dropout)
+    def __init__(self, dtype: torch.dtype, *, has_tensor_cores: bool) -> None:
+        """`dtype` is the dtype of the matmuls. Triton has tensor cores for it from Ampere on."""
+        super().__init__()
+        self._has_tensor_cores = has_tensor_cores
         self._logits_in_a_chunk = _BYTES_OF_LOGITS // dtype.itemsize
 
     # The model
@@ -91,6 +93,20 @@ class TritonOps(CudaOps):
         out: Tensor = functions.FusedDropout.apply(x, dropout, residual)
         return out
 
+    def attention(
+        self,
+        projections: Sequence[Tensor],
+        heads: int,
+        mask: AttentionMask,
+        dropout: DropoutMask | None,
+    ) -> Tensor:
+        if not mask.is_flat or self.fused_kernels.chosen["attention"] != SENTENCES:
+            return super().attention(projections, heads, mask, dropout)
+        head_width = sum(x.shape[2] for x in projections) // 3 // heads
+        tiles = functions.attention_tiling(head_width, self._has_tensor_cores)
+        out: Tensor = functions.SentenceAttention.apply(mask, dropout, tiles, *projections)
+        return out
+
     # The loss
 
     def loss_chunk_rows(self, rows: int, vocabulary_size: int) -> int:
@@ -142,9 +158,9 @@ class TritonOps(CudaOps):
             super().add_rows(sums, ids, rows)
             return
         count, width = rows.shape
-        tiles = functions.tiling(width, widest=128)
+        tiles = functions.tiling(64, widest=64)  # A narrower tile would be too small for tl.dot.
         kernels.add_rows[cdiv(count, tiles["ROWS"]), cdiv(width, tiles["BLOCK"])](
-            sums, ids.contiguous(), rows.contiguous(), count, WIDTH=width, **tiles
+            sums, *ids.int().sort(stable=True), rows.contiguous(), count, WIDTH=width, **tiles
         )
 
 
