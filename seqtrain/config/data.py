@@ -199,10 +199,10 @@ class VariantOptions(Options):
 
     variants: float = option(
         0.0,
-        "edits per pair in each epoch: capitals, typos, and made-up numbers, names, placeholders "
-        "and tags to copy; 0: none. It needs the data's subword model",
+        "how many variants of the pairs to train on, as a multiple of the usual number; 0: none. "
+        "They have capitals, typos, and made-up numbers, names, placeholders and tags to copy",
         at_least=0,
-        at_most=100,
+        at_most=10,
     )
 
 

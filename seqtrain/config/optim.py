@@ -260,6 +260,8 @@ class StopOptions(Options):
     planned_ends: list[list[int]] = option(
         [],
         "the ends that a --time-budget led to, each after the update from which it held",
+        parse=lambda word: integers(word.replace("x", ",")),
+        nargs="+",
         needs=_scheduler("hold_decay"),
         internal=True,
     )

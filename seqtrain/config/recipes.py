@@ -38,7 +38,7 @@ _LARGE = {**_COMMON, "optimizer": "adam", "warmup_updates": 4000, "spm_vocab_siz
 
 _SIZED = {
     **_COMMON,
-    "variants": 0.3,
+    "variants": 1.0,
     "average_over": 0.05,
     "momentum": 0.9,
     "muon_steps": 3,
@@ -113,7 +113,7 @@ _INTERVALS = ("validate_interval", "validate_interval_updates", "save_interval")
 # Given the flag on the left, a recipe leaves the options on the right at their defaults. This adds
 # to what the flag's declaration replaces and excludes.
 _DROPPED_BY_FLAG = {
-    "arch": ("encoder_layers", "decoder_layers"),
+    "arch": ("encoder_layers", "decoder_layers", "encoder_ffn_embed_dim", "decoder_ffn_embed_dim"),
     # A user who counts epochs expects each to be validated.
     **dict.fromkeys(("max_update", "max_epoch", "patience"), _INTERVALS),
     **dict.fromkeys(_INTERVALS, _INTERVALS),

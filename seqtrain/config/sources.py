@@ -156,4 +156,5 @@ def explicit_values(settings: TrainSettings) -> dict[str, Any]:
     # With --optimizer, the file gets no recipe.
     written = {*settings.given, *filter(settings.is_used, added), "arch", "optimizer"}
     written -= {"config", "recipe", "user_dir", *names_in(ProbeOptions)}
+    values["time_budget"] = f"{settings.time_budget:.3f}s"  # It is read only with its unit.
     return {name: value for name, value in values.items() if name in written and value is not None}

@@ -11,7 +11,7 @@ from seqtrain.data import made_up
 from seqtrain.data.dataset import InMemorySentences
 from seqtrain.data.lexicon import lexicon, occurrences
 from seqtrain.text.casing import in_capitals
-from seqtrain.text.items import ADDRESSES, NUMBERS, PLACEHOLDERS, TAGS, find_items
+from seqtrain.text.items import ADDRESSES, NUMBERS, PLACEHOLDERS, TAGS, blanked, find_items
 from seqtrain.text.kept import CAPITALS, NAMES, kept_by
 from seqtrain.text.words import script_of
 
@@ -22,25 +22,16 @@ _FREE_WORD = regex.compile(r"(?<!\S)\p{L}[\p{L}\p{M}]{2,}(?![^\s.,:;!?])")
 """A word of three letters or more, which no quote, hyphen or code is attached to."""
 _SENTENCE = regex.compile(r"\p{L}[\p{L}\p{M}]\P{L}+\p{L}[\p{L}\p{M}]")
 _WORD_START = regex.compile(r"(?<!\S)\p{Ll}")
-_GAP = regex.compile(r"^|(?<=\s)\S")
 _SURE_TRANSLATION = 0.3
 """The least Dice coefficient of two words that are taken to translate each other."""
-_WEIGHTS = {
-    "capitals": 0.04,
-    "title": 0.06,
-    "typo": 0.5,
-    "name": 0.05,
-    "number": 0.15,
-    "placeholder": 0.1,
-    "tags": 0.04,
-    "address": 0.02,
-    "characters": 0.04,
-}
-_NAMES = 5000
+_NAMES_PER_EPOCH = 1500
+"""A small corpus has too few rare words to teach a model to copy, so it gets this many more."""
 
 
 class Edits:
-    """`choices` has the edits that agree with what the corpus itself does, with their weights."""
+    """`choices` has the edits that agree with what the corpus itself does,
+    each with the number of times that it is applied to a pair, on average.
+    """
 
     def __init__(self, sample: Sequence[Pair], pairs: int) -> None:
         self._kept = kept = kept_by(sample)
@@ -50,19 +41,18 @@ class Edits:
         self._by_script = defaultdict(list)
         for word in self._words:
             self._by_script[script_of(word)].append(word)
-        W = _WEIGHTS
         choices: list[tuple[Callable[[Pair, Random], Pair], float, bool]] = [
-            (self._with_name, W["name"] + _NAMES / pairs, NAMES in kept),
-            (self._with_typo, W["typo"], True),
-            (self._in_title_case, W["title"], True),
-            (self._in_capitals, W["capitals"], True),
-            (self._with_number, W["number"], NUMBERS in kept),
-            (self._with_placeholder, W["placeholder"], PLACEHOLDERS in kept),
-            (self._with_tags, W["tags"], TAGS in kept),
-            (self._with_address, W["address"], ADDRESSES in kept),
-            (self._with_characters, W["characters"], True),
+            (self._with_name, 0.02 + _NAMES_PER_EPOCH / pairs, NAMES in kept),
+            (self._with_typo, 0.35, True),
+            (self._in_title_case, 0.03, True),
+            (self._in_capitals, 0.03, True),
+            (self._with_number, 0.07, NUMBERS in kept),
+            (self._with_placeholder, 0.04, PLACEHOLDERS in kept),
+            (self._with_tags, 0.015, TAGS in kept),
+            (self._with_address, 0.005, ADDRESSES in kept),
+            (self._with_characters, 0.01, True),
         ]
-        self.choices = [(edit, weight) for edit, weight, fits in choices if fits]
+        self.choices = [(edit, rate) for edit, rate, fits in choices if fits]
 
     def apply_to(self, source: str) -> bool:
         """Only sentences are varied. In a word or a list of letters, each letter may count."""
@@ -133,12 +123,13 @@ class Edits:
         return _both_replaced(pair, spans, word) if spans else self._with_inserted(pair, word, rng)
 
     def _with_inserted(self, pair: Pair, word: str, rng: Random) -> Pair:
-        """Add the word at an end, or before a word and its translation."""
+        """Add the word at the end, before a word and its translation, or equally far into both."""
         if (draw := rng.random()) < 0.15:
             return f"{pair[0]} {word}", f"{pair[1]} {word}"
-        spans = self._matching_words(pair, rng) if draw > 0.25 else None
-        places = [(start, start) for start, _ in spans or [(0, 0), (0, 0)]]
-        return _both_replaced(pair, places, f"{word} ")
+        spans = self._matching_words(pair, rng) if draw > 0.4 else None
+        share = rng.random()
+        places = [start for start, _ in spans] if spans else [_gap(side, share) for side in pair]
+        return _both_replaced(pair, [(place, place) for place in places], f"{word} ")
 
     def _matching_words(self, pair: Pair, rng: Random) -> list[_Span] | None:
         """Choose a word of the source and its translation, each of which occurs only once."""
@@ -181,6 +172,12 @@ def _shared_item(pair: Pair, kind: str, rng: Random) -> list[_Span] | None:
         if source.text == target.text and counts[source.text] == 2
     ]
     return rng.choice(shared) if shared else None
+
+
+def _gap(text: str, share: float) -> int:
+    """Return the start of the word that lies this far into the text, outside of any item."""
+    text = blanked(text, find_items(text), filler="_")
+    return text.rfind(" ", 0, int(share * len(text))) + 1
 
 
 def _replaced(text: str, span: _Span, new: str) -> str:

@@ -21,13 +21,15 @@ from seqtrain.text.vocabulary import Vocabulary
 
 _MOST_EDITS = 100_000
 """A model learns from the number of examples, so a huge corpus needs no more than this an epoch."""
+_MOST_REPEATS = 4
+"""How often one edit may be applied to a pair."""
 _SALT = 2**40
 """This keeps the draws apart from those of subword sampling."""
 
 
 class Variants:
-    def __init__(self, corpus: Dataset, vocabulary: Vocabulary, edits_per_pair: float) -> None:
-        self.corpus, self._edits_per_pair = corpus, edits_per_pair
+    def __init__(self, corpus: Dataset, vocabulary: Vocabulary, amount: float) -> None:
+        self.corpus, self._amount = corpus, amount
         self._source, self._target = side_texts(vocabulary)
         self._edits = Edits(sampled_pairs(corpus, vocabulary, SAMPLED_PAIRS), len(corpus))
 
@@ -35,13 +37,11 @@ class Variants:
         """Vary pairs of the corpus, as a pure function of seed, epoch, pair and pair number."""
         assert pairs.target is not None
         keys = mixed(mixed(epoch_key(seed, epoch), _SALT), np.arange(len(pairs)))
-        rate = min(self._edits_per_pair, _MOST_EDITS / max(1, len(pairs)))
+        rates = self._amount * np.array([[rate] for _, rate in self._edits.choices])
+        rates = np.minimum(rates / max(1, rates.sum() * len(pairs) / _MOST_EDITS), _MOST_REPEATS)
         # [edits, N]: how often each edit is applied to each pair
         times = np.stack(
-            [
-                (rate * weight + uniform(keys, number)).astype(np.uint8)
-                for number, (_, weight) in enumerate(self._edits.choices)
-            ]
+            [(rate + uniform(keys, n)).astype(np.uint8) for n, rate in enumerate(rates)]
         )
         if not (varied := list(self._varied(pairs, keys, times))):
             return pairs

@@ -37,7 +37,7 @@ def fit_recipe(
         pieces = len(data.vocabulary.target)
         work = flops and flops * sources.flags["time_budget"]
         values |= {"spm_vocab_size": data.text and data.text.pieces}
-        values |= model_values(size, pieces, work) | SIZED_RECIPES[sources.recipe]
+        values |= SIZED_RECIPES[sources.recipe] or model_values(size, pieces, work)
         draft = replace(sources, recipe_values=values).merged()
         values |= training_values(size, pieces, work, draft, workers or 1)
         sources = replace(sources, planned_batches=values["update_freq"][0] * (workers or 1))

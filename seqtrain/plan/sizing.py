@@ -38,21 +38,21 @@ class CorpusSize(NamedTuple):
         return self.tokens * min(self.directions) / self.pairs < _FEW_TOKENS
 
 
-# The architectures with their layers on each side, the smallest first.
+# Each model's architecture, layers on each side and feed-forward width, the smallest first.
 _MODELS = (
-    *(("transformer_small", layers) for layers in (2, 3, 4)),
-    *(("transformer_medium", layers) for layers in (2, 3, 4, 6)),
-    ("transformer", 6),
-    ("transformer_wmt_en_de_big_t2t", 6),
+    *(("transformer_small", layers, 256) for layers in (2, 3, 4)),
+    *(("transformer_medium", layers, 512) for layers in (2, 3)),
+    *(("transformer_medium", layers, 1024) for layers in (4, 6)),
+    ("transformer", 6, 2048),
+    ("transformer_wmt_en_de_big_t2t", 6, 4096),
 )
-_PARAMETERS_PER_CORPUS_TOKEN = 3.0
 _TRAINED_TOKENS_PER_PARAMETER = 1.2
-_PIECES, _MOST_PIECES = 9.0, 32_000
-_BATCH = 0.7
-"""The pieces and the batch are these multiples of the root of a number of tokens."""
+_PIECES, _PARAMETERS, _BATCH = 9.0, 3_800, 0.7
+"""Each of these is this multiple of the root of a number of tokens."""
+_MOST_PIECES = 32_000
 _PASSES, _AT_TOKENS = 30, 450_000
 """A corpus of that many tokens needs about this many passes, and one 32 times as large half."""
-_PASSES_PER_DROPOUT, _MOST_DROPOUT = 150, 0.3
+_PASSES_PER_DROPOUT, _MOST_DROPOUT = 220, 0.3
 _SHORT_RUN = 1_500_000
 """The learning rates suit a run of this many tokens. A longer one gets lower rates."""
 _WARMUP_SHARE, _FEWEST_WARMUP, _MOST_WARMUP = 0.05, 50, 4_000
@@ -85,10 +85,14 @@ def model_values(corpus: CorpusSize, pieces: int, work: float | None) -> dict[st
     def fits(values: dict[str, Any]) -> bool:
         model = ModelOptions.from_dict(architecture_defaults(values) | values)
         tokens = _affordable_tokens(work, model, pieces) if work else math.inf
-        most = _PARAMETERS_PER_CORPUS_TOKEN * corpus.tokens
+        most = _PARAMETERS * math.sqrt(corpus.tokens)
         return _layer_parameters(model) <= min(most, tokens / _TRAINED_TOKENS_PER_PARAMETER)
 
-    models = [{"arch": arch, "encoder_layers": n, "decoder_layers": n} for arch, n in _MODELS]
+    models = [
+        {"arch": arch, "encoder_layers": layers, "decoder_layers": layers}
+        | {"encoder_ffn_embed_dim": ffn_width, "decoder_ffn_embed_dim": ffn_width}
+        for arch, layers, ffn_width in _MODELS
+    ]
     return next(filter(fits, reversed(models)), models[0])
 
 
@@ -118,12 +122,12 @@ def training_values(
 
     passes = updates * batch / corpus.tokens
     ends_by_itself = not (ends or settings.time_budget or settings.disable_validation)
-    warmup = min(max(_WARMUP_SHARE * updates, _FEWEST_WARMUP), _MOST_WARMUP, 0.1 * updates)
+    warmup = min(max(_WARMUP_SHARE * updates, _FEWEST_WARMUP), _MOST_WARMUP)
     dropout = min(passes / _PASSES_PER_DROPOUT * math.sqrt(width / 128), _MOST_DROPOUT)
     gain = math.sqrt(2 * ratio / (1 + ratio))
     return values | {
         "dropout": round(dropout, 2),
-        "warmup_updates": int(_rounded(warmup)),
+        "warmup_updates": int(min(_rounded(warmup), 0.1 * updates)),
         "lr_decay_fraction": _COOLDOWN_SHARE if ends_by_itself else _DECAY_SHARE,
         # It needs equal widths, and a large model trains long enough to learn a lexicon by itself.
         "lexical_init": settings.encoder_embed_dim == width < 512,

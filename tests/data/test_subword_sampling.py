@@ -71,6 +71,13 @@ def test_splits_are_as_likely_as_in_sentencepiece(directory, prose):
         assert abs(ours[split] - theirs[split]) <= 6 * math.sqrt(ours[split] + theirs[split])
 
 
+def test_a_word_is_split_alike_on_both_sides_of_a_pair(directory):
+    source = directory.subset("train").source
+    drawn = sampling.resampled(Dataset("p", source, source), directory.vocabulary, ON, 1, 1)
+    sources, targets = ids(drawn)
+    assert sources == targets != source.gather(range(len(source))).tolist()
+
+
 def test_a_foreign_model_keeps_tags_bytes_and_the_dictionary(work, prose):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -26,14 +27,20 @@ corpora = st.builds(lambda n, length: CorpusSize(n, n * length, 90), pairs, st.i
 devices = st.sampled_from([1, 2, 3, 8, 32, 256, 2048])
 
 
-def fitted(corpus, workers=1, **flags):
-    data = SimpleNamespace(size=corpus, text=None, vocabulary=SimpleNamespace(source=0, target=0))
+def fitted(corpus, workers=1, flops=None, **flags):
+    vocabulary = SimpleNamespace(source=range(8000), target=range(8000))
+    data = SimpleNamespace(size=corpus, text=None, vocabulary=vocabulary)
     sources = Sources({"data": "d", **flags}, "auto", RECIPES["auto"])
-    return fit_recipe(sources, Start(StartKind.FRESH), data, workers)
+    return fit_recipe(sources, Start(StartKind.FRESH), data, workers, flops)
 
 
 def sized(corpus, workers=1, **flags):
     return fitted(corpus, workers, **flags).checked()
+
+
+def planned(corpus, workers=1, **flags):
+    """Without validation, a run is given the length that the rule expects."""
+    return sized(corpus, workers, disable_validation=True, **flags)
 
 
 def batch_of(settings, workers):
@@ -42,11 +49,11 @@ def batch_of(settings, workers):
 
 @given(corpora, devices)
 def test_more_devices_leave_a_run_many_of_its_updates_and_a_short_warm_up(corpus, workers):
-    alone, many = sized(corpus), sized(corpus, workers)
+    alone, many = planned(corpus), planned(corpus, workers)
     assert many.max_update >= alone.max_update / 3  # a half, but for the rounding of batches
     assert 0 < many.warmup_updates <= many.max_update / 10
     assert many.lr[0] <= 1.7 * alone.lr[0]
-    for name in ("arch", "encoder_layers", "dropout", "optimizer"):
+    for name in ("arch", "encoder_layers", "optimizer"):
         assert getattr(many, name) == getattr(alone, name)
 
 
@@ -73,12 +80,12 @@ def test_a_batch_holds_the_longest_pair(corpus, workers, longest):
 
 def test_wmt_gets_about_the_published_settings():
     """Vaswani et al., 2017: base, for 100,000 updates of 25,000 tokens on 8 GPUs."""
-    settings = sized(CorpusSize(4_500_000, 130_000_000, 250), 8)
+    settings = planned(CorpusSize(4_500_000, 140_000_000, 250), 8)
     assert (settings.encoder_embed_dim, settings.encoder_layers, settings.dropout) == (512, 6, 0.1)
     assert batch_of(settings, 8) == pytest.approx(25_000, rel=0.35)
     assert settings.max_update == pytest.approx(100_000, rel=0.35)
     assert (settings.optimizer, settings.warmup_updates) == ("adam", 4000)
-    smaller = sized(CorpusSize(4_500_000, 130_000_000, 250), max_tokens=4096)
+    smaller = sized(CorpusSize(4_500_000, 140_000_000, 250), max_tokens=4096)
     assert batch_of(smaller, 1) == batch_of(settings, 8)
 
 
@@ -103,17 +110,25 @@ def test_the_optimiser_suits_the_other_flags(tokens, flags, optimizer):
     assert sized(CorpusSize(tokens // 20, tokens), **flags).optimizer == optimizer
 
 
-@pytest.mark.parametrize(
-    ("tokens", "flags", "alpha"), [(20_000, {}, 2), (20_000, {"dropout": 0.0}, 0), (10**6, {}, 0)]
-)
-def test_only_a_small_corpus_gets_r_drop(tokens, flags, alpha):
-    assert sized(CorpusSize(tokens // 20, tokens), **flags).rdrop_alpha == alpha
+@given(corpora, st.floats(10, 1e6), st.floats(1e10, 1e15))
+def test_a_larger_budget_never_gets_a_smaller_model(corpus, seconds, flops):
+    less, more = (sized(corpus, flops=flops, time_budget=seconds * n) for n in (1, 4))
+    sizes = [(s.encoder_embed_dim, s.encoder_layers) for s in (less, more, sized(corpus))]
+    assert sizes == sorted(sizes) and not less.max_update
 
 
-def sized_for_directions(*sizes):
+def test_a_short_budget_gets_a_small_model_with_little_dropout():
+    corpus = CorpusSize(200_000, 5_000_000)
+    short, long = (sized(corpus, flops=3e11, time_budget=seconds) for seconds in (180, 36_000))
+    assert short.encoder_embed_dim < long.encoder_embed_dim and short.dropout < 0.02 < long.dropout
+
+
+def sized_for_directions(*sizes, **flags):
     corpus = CorpusSize(sum(sizes), 16 * sum(sizes), directions=sizes)
     lang_pairs = [f"en-x{number}" for number in range(len(sizes))]
-    return sized(corpus, lang_pairs=lang_pairs), sized(corpus._replace(directions=()))
+    return planned(corpus, lang_pairs=lang_pairs, **flags), planned(
+        corpus._replace(directions=()), **flags
+    )
 
 
 @pytest.mark.parametrize("sizes", [(29_000, 29_000), (29_000, 8_000), (1_000_000, 50_000)])
@@ -122,10 +137,9 @@ def test_directions_that_are_alike_or_all_large_are_sized_as_one_corpus(sizes):
     assert joint.to_dict() == {**as_one.to_dict(), "lang_pairs": joint.lang_pairs}
 
 
-def test_a_low_resource_direction_gets_a_larger_share_of_a_longer_run_with_dropout():
-    joint, as_one = sized_for_directions(29_000, 29_000, 2_000)
-    assert joint.sampling_temperature == 5 and joint.dropout > as_one.dropout
-    assert joint.max_update > as_one.max_update
+def test_a_low_resource_direction_gets_a_larger_share_of_a_short_run():
+    joint, as_one = sized_for_directions(29_000, 29_000, 2_000, max_epoch=5)
+    assert joint.sampling_temperature > as_one.sampling_temperature
 
 
 @given(pairs, st.integers(1, 9_000))
@@ -142,20 +156,22 @@ def settings_of(run):
     return record(run, "run")[-1]["settings"]
 
 
-def test_a_run_with_no_flags_ends_at_a_rate_of_zero_and_has_learned(data, tmp_path):
-    out = seqtrain("train", data, "--cpu", *TINY_MODEL, "--save-dir", tmp_path).out
+def test_text_alone_is_enough_and_gives_up_a_twentieth_for_validation(work, prose):
+    flags = "--trainpref", work.paired(*prose), "-s", "en", "-t", "de", "--data-cache", "cache"
+    out = seqtrain("train", *flags, "--cpu", *TINY_MODEL, "--max-update", 2, "--save-dir", "a").out
     assert "WARNING" not in out
-    printed = int(re.search(r"recipe auto: .*--max-update (\d+)", out)[1])
-    assert len(curve(tmp_path)) == printed and curve(tmp_path, "lr")[-1] == 0
-    assert record(tmp_path, "valid")[-1]["loss"] < curve(tmp_path)[0] - 0.5
+    seqtrain("train", "--config", "a/config.toml", "--save-dir", "b")
+    for run in map(Path, "ab"):
+        assert record(run, "valid")[-1]["nsentences"] == 20
+    assert curve(Path("a")) == curve(Path("b"))
 
 
 def test_a_run_resumes_with_its_own_values_under_another_rule(data, tmp_path, monkeypatch):
     job = "train", data, "--cpu", "--max-update", 4, "--save-dir"
     seqtrain(*job, tmp_path / "whole")
     seqtrain(*job, tmp_path / "parts", "--stop-at-update", 2)
-    monkeypatch.setattr(sizing, "_MODELS", {0: ("transformer_tiny", 1)})
-    monkeypatch.setattr(sizing, "_PLANS", [p._replace(dropout=0.5) for p in sizing._PLANS])
+    monkeypatch.setattr(sizing, "_MODELS", [("transformer_tiny", 1, 64)])
+    monkeypatch.setattr(sizing, "_PASSES_PER_DROPOUT", 1)
     seqtrain(*job, tmp_path / "parts")
     whole, parts = (load_checkpoint(tmp_path / name).model for name in ("whole", "parts"))
     torch.testing.assert_close(parts, whole, atol=0, rtol=0)
@@ -165,7 +181,7 @@ def test_a_trial_run_goes_on_to_the_recipes_end(data, tmp_path):
     job = "train", data, "--cpu", *TINY_MODEL, "--save-dir", tmp_path
     seqtrain(*job, "--max-update", 2)
     seqtrain(*job, "--stop-at-update", 3)
-    assert len(curve(tmp_path)) == 3 < settings_of(tmp_path)["max_update"]
+    assert len(curve(tmp_path)) == 3 and not settings_of(tmp_path)["max_update"]
 
 
 def test_a_run_keeps_a_named_recipe(data, tmp_path):
@@ -184,11 +200,12 @@ def test_a_run_keeps_a_named_recipe(data, tmp_path):
     ],
 )
 def test_the_recipe_samples_directions_unless_flags_do(tmp_path, monkeypatch, flags, share):
-    monkeypatch.setattr(sizing, "_MOST_REPEATS", 100)  # so small a corpus has many passes anyway
+    monkeypatch.setattr(sizing, "_MOST_REPEATS", 1000)  # so small a corpus has many passes anyway
     job = make_fairseq_data(tmp_path), "--lang-pairs", PAIRS, *TINY_MODEL, *flags
     first = seqtrain("train", *job, "--stop-at-update", 1, "--save-dir", tmp_path / "a").out
     config = tmp_path / "a" / "config.toml"
-    again = seqtrain("train", "--config", config, "--save-dir", tmp_path / "b").out
+    again = "--config", config, "--stop-at-update", 1, "--save-dir", tmp_path / "b"
+    again = seqtrain("train", *again).out
     for out in (first, again):
         percent = re.search(r"en-fr: 30 pairs, ([\d.]+)% of training", out)[1]
         assert float(percent) / 100 == pytest.approx(share, abs=0.005)
@@ -202,7 +219,7 @@ def test_all_shards_count(tmp_path):
         )
     one, four = settings_of(tmp_path / "one"), settings_of(tmp_path / "four")
     assert four["dropout"] < one["dropout"]
-    assert four["max_update"] * four["max_tokens"] > one["max_update"] * one["max_tokens"]
+    assert four["warmup_updates"] * four["max_tokens"] > one["warmup_updates"] * one["max_tokens"]
 
 
 @pytest.mark.slow
@@ -213,7 +230,7 @@ def test_two_workers_size_the_job_for_two(tmp_path):
     assert out.count("recipe auto") == 1
     seqtrain(*job, tmp_path / "one", "--update-freq", 2)
     assert curve(tmp_path / "two") == pytest.approx(curve(tmp_path / "one"), abs=1e-3)
-    for name in ("max_update", "lr"):
+    for name in ("warmup_updates", "lr"):
         assert settings_of(tmp_path / "two")[name] == settings_of(tmp_path / "one")[name]
 
 
