@@ -247,8 +247,8 @@ class StopOptions(Options):
     )
     time_budget: float = option(
         0.0,
-        "train the best model that this much time allows, such as 90s, 10m or 2h; a larger "
-        "budget makes a finished run go on",
+        "time to train for, such as 90s, 10m or 2h; the model is sized to it, and a larger budget "
+        "makes a finished run go on",
         parse=_seconds,
         metavar="TIME",
         at_least=0,

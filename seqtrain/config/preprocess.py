@@ -103,9 +103,10 @@ class CorpusOptions(FormatOptions):
     )
     valid_share: float = option(
         1.0,
-        "the largest share of the pairs that --valid-size holds out, where a recipe chose it",
+        "hold out fewer than --valid-size where that is more than this share of the pairs",
+        above=0,
+        at_most=1,
         needs="valid_size",
-        internal=True,
     )
     test_size: int = option(
         0,

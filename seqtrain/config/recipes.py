@@ -135,7 +135,7 @@ _DROPPED_BY_FLAG = {
         ("share_all_embeddings",),
     ),
     "data": ("spm_vocab_size", "grow_vocabulary", *_HOLDING_OUT),
-    "valid_size": ("valid_share",),
+    **dict.fromkeys(("valid_size", "validpref"), ("valid_share",)),
     **dict.fromkeys(("fixed_dictionary", "source_dict", "target_dict"), ("grow_vocabulary",)),
 }
 

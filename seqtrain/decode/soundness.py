@@ -114,20 +114,24 @@ class Demands:
         return [kind for kind in self._kinds if keys_of(found, kind) != keys_of(self.items, kind)]
 
     def _changed_numbers(self, translation: str) -> list[Item]:
-        """A small number may be spelled out, or be an hour, but it may not become another."""
         if not (wanted := keys_of(self.items, NUMBERS)):
             return []
         found = keys_of(find_items(translation), NUMBERS)
         lost, invented = wanted - found, found - wanted
+        return [
+            item
+            for item in self.items
+            if item.kind == NUMBERS
+            and any(key in lost and self._is_changed(item, key, invented) for key in item.keys)
+        ]
 
-        def is_changed(number: str) -> bool:
-            if not is_small(number) or SMALL_NUMBERS in self._rules.kept:
-                return True
-            hours = (str(int(number) + shift) for shift in (_HOURS_AT_NOON, -_HOURS_AT_NOON))
-            return bool(invented) and invented.keys().isdisjoint(hours)
-
-        changed = set(filter(is_changed, lost))
-        return [i for i in self.items if i.kind == NUMBERS and not changed.isdisjoint(i.keys)]
+    def _is_changed(self, item: Item, lost: str, invented: Collection[str]) -> bool:
+        """A small number may be spelled out, be an hour or end a word, but not become another."""
+        if not is_small(lost) or SMALL_NUMBERS in self._rules.kept:
+            return True
+        hours = {str(int(lost) + shift) for shift in (_HOURS_AT_NOON, -_HOURS_AT_NOON)}
+        ends_word = self.source[: item.start][-1:].isalpha()
+        return bool(invented) and hours.isdisjoint(invented) and not ends_word
 
     def _must_keep(self, number: Item) -> bool:
         return SMALL_NUMBERS in self._rules.kept or not all(map(is_small, number.keys))

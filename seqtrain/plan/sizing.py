@@ -47,9 +47,9 @@ _MODELS = (
     ("transformer_wmt_en_de_big_t2t", 6, 4096),
 )
 _TRAINED_TOKENS_PER_PARAMETER = 1.2
-_PIECES, _PARAMETERS, _BATCH = 9.0, 3_800, 0.7
+_PIECES, _PARAMETERS, _BATCH = 9.0, 3_800, 0.45
 """Each of these is this multiple of the root of a number of tokens."""
-_MOST_PIECES = 32_000
+_MOST_PIECES, _FEWEST_PLANNED_TOKENS = 32_000, 1_024
 _PASSES, _AT_TOKENS = 30, 450_000
 """A corpus of that many tokens needs about this many passes, and one 32 times as large half."""
 _PASSES_PER_DROPOUT, _MOST_DROPOUT = 220, 0.3
@@ -107,7 +107,7 @@ def training_values(
     tokens = corpus.tokens * _PASSES * (_AT_TOKENS / max(corpus.tokens, 10_000)) ** 0.2
     if work:
         tokens = _affordable_tokens(work, settings, pieces)
-    planned = max(_SMALLEST_BATCH, _BATCH * math.sqrt(tokens))
+    planned = max(_FEWEST_PLANNED_TOKENS, _BATCH * math.sqrt(tokens))
     values = _batch_values(corpus, planned, settings, workers)
     max_tokens = _given_batch_tokens(corpus, settings) or values["max_tokens"]
     batch = min(max_tokens * workers * values["update_freq"][0], corpus.tokens)

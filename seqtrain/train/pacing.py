@@ -16,6 +16,8 @@ from seqtrain.train.trend import has_levelled_off
 logger = logging.getLogger(__name__)
 
 _SLOW_FIRST_STEPS, _FIRST_TIMED_STEPS = 5, 15
+_FEWEST_VALIDATIONS, _FEWEST_WARMUPS = 5, 6
+"""A young model may stand still for a while, so a run first lasts this many warm-ups."""
 _REPLANS = 6
 """The end is planned again after this share of the remaining updates, as 1 in so many."""
 _VALIDATIONS_IN_ENDING = 4
@@ -56,7 +58,10 @@ class Pacer:
         """Without a budget, start to cool down once validation has levelled off."""
         self._validation_seconds, options = seconds, self._cfg.optim
         waits = options.has_open_end and not (options.time_budget or self._scheduler.end)
-        if waits and has_levelled_off(self._state.history, self._cfg.checkpoint):
+        history = self._state.history
+        is_past_start = self._state.num_updates >= _FEWEST_WARMUPS * options.warmup
+        can_tell = is_past_start and len(history) >= _FEWEST_VALIDATIONS
+        if waits and can_tell and has_levelled_off(history, self._cfg.checkpoint):
             updates = self._state.num_updates
             end = math.ceil(updates / max(1 - options.lr_decay_fraction, 1 / 2))
             self._scheduler.plan_end(updates, end)

@@ -8,7 +8,6 @@ from seqtrain.config.checkpoint import BestCheckpointOptions
 _SMALL_GAIN = 0.01
 """A share of what a score could still gain: of its distance from 100, or from 0."""
 _SMALL_LOSS_GAIN = 0.03
-_FEWEST_EARLIER = 3
 
 
 class Validated(NamedTuple):
@@ -26,7 +25,7 @@ def has_levelled_off(history: Sequence[Validated], ranking: BestCheckpointOption
     young model's loss falls. So neither decides alone.
     """
     earlier = [entry for entry in history if 3 * entry.update <= 2 * history[-1].update]
-    if len(earlier) < _FEWEST_EARLIER:
+    if not earlier:
         return False
 
     def least_error(entries: Sequence[Validated]) -> float:

@@ -86,7 +86,8 @@ RESULTS = {
 }
 
 
-@pytest.mark.parametrize("command", list(filter(no_ops, COMMANDS)))
+# selftest has only those of every command with a device, and its result is a time.
+@pytest.mark.parametrize("command", [c for c in COMMANDS if no_ops(c) and c != "selftest"])
 def test_they_change_no_result(work, tmp_path, command):
     flags = [word for flag in no_ops(command) for word in with_another_value(flag)]
     if "--num-shards" in flags:

@@ -61,13 +61,13 @@ print(ascii(epoch(task_of(*{words!r}))))
 
 def test_what_is_added_to_a_source_is_added_to_its_target(work, prose):
     sides = translated(prose)
-    task = task_of(*words_for(work, sides, "--variants", 1))
+    task = task_of(*words_for(work, sides, "--variants", 2))
     pairs = [pair for number in (1, 2, 3) for pair in epoch(task, number)]
     kinds = {
         "number": r"\d{3,}",
         "placeholder": r"%\(\w+\)[sd]|\{\w+\}",
         "tag": r"</\w+>",
-        "address": r"https://\S+",
+        "address": r"(?:https://|www\.|@)\w+\.\w+",
         "unseen character": "[\u0370-\U0001f64f]",
     }
     for kind, pattern in kinds.items():

@@ -56,7 +56,7 @@ def pieces(tmp_path_factory):
 
 
 def translate(checkpoint, lines, *flags, status=0):
-    words = ["translate", "--path", checkpoint, *SHORT, *flags]
+    words = ["translate", "--path", checkpoint, *SHORT, "--no-guard", *flags]
     return seqtrain(*words, stdin=as_input(lines), status=status)
 
 
@@ -90,7 +90,10 @@ def test_the_three_commands_and_python_agree(data, checkpoint, generated):
     lines, expected = text_of(data, "test.src"), texts(generated)
     assert len(set(expected)) > 5
     assert translate(checkpoint, lines).out.splitlines() == expected
-    assert package.load(checkpoint, cpu=True, max_len_b=10).translate(iter(lines)) == expected
+    assert (
+        package.load(checkpoint, cpu=True, guard=False, max_len_b=10).translate(iter(lines))
+        == expected
+    )
     words = [data, "--path", checkpoint, *SHORT, "--buffer-size", 7, "--batch-size", 3]
     out = seqtrain("interactive", *words, stdin=as_input(lines)).out
     assert [line[:2] for line in tagged(out, "SWHDP")] == [
@@ -198,7 +201,10 @@ def test_a_long_line_is_named_or_cut(checkpoint, tmp_path):
 
 
 def test_lines_come_in_input_order_and_alone(checkpoint, tmp_path):
-    lines, translator = random_lines(12), package.load(checkpoint, cpu=True, max_len_b=10)
+    lines, translator = (
+        random_lines(12),
+        package.load(checkpoint, cpu=True, guard=False, max_len_b=10),
+    )
     expected = [translator.translate([line])[0] for line in lines]
     assert translate(checkpoint, lines, "--batch-size", 3).out.splitlines() == expected
     (tmp_path / "in").write_text("\r\n".join(lines), encoding="utf-16", newline="")
@@ -245,7 +251,7 @@ def test_a_pipe_gets_each_answer_at_once_and_in_utf8(tmp_path):
 def test_unknown_words_are_embedded_from_their_spelling(tmp_path):
     def scores(**options):
         checkpoint = lively_checkpoint(tmp_path / "model.pt", word_vocabulary(), **options)
-        translator = package.load(checkpoint, cpu=True, max_len_b=3, batch_size=1)
+        translator = package.load(checkpoint, cpu=True, guard=False, max_len_b=3, batch_size=1)
         return {best[0].score for best in translator.nbest(["w1 cat", "w1 dog"])}
 
     assert len(scores()) == 1
@@ -256,7 +262,7 @@ def test_unknown_words_are_embedded_from_their_spelling(tmp_path):
 def test_accents_are_composed_unless_the_model_knows_them_apart(tmp_path, known):
     words = Dictionary([(known, 1)])
     checkpoint = lively_checkpoint(tmp_path / "model.pt", Vocabulary(("de", "en"), words, words))
-    translator = package.load(checkpoint, cpu=True, max_len_b=3, batch_size=1)
+    translator = package.load(checkpoint, cpu=True, guard=False, max_len_b=3, batch_size=1)
     given, expected, unknown = translator.nbest(["fu\u0308r", known, "other"])
     assert given == expected != unknown
 

@@ -62,7 +62,7 @@ def test_validation_generation_and_sacrebleu_agree(pieces, trained):
     run, log = trained
     model, text = ["--path", run / "checkpoint_last.pt", "--cpu", *SEARCH], pieces.parent
     generated = seqtrain("generate", pieces, *model, "--gen-subset", "valid", "--quiet").out
-    translated = seqtrain("translate", *model, "--input", text / "valid.src").out
+    translated = seqtrain("translate", *model, "--no-guard", "--input", text / "valid.src").out
     scored = seqtrain("score", "--ref", text / "valid.tgt", stdin=translated.encode()).out
 
     metric, references = sacrebleu.BLEU(), (text / "valid.tgt").read_text().splitlines()

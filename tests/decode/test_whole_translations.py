@@ -100,7 +100,9 @@ def test_fairseqs_commands_keep_its_limit_and_count_too(model, tmp_path):
 
 def test_unknown_tokens_are_counted_at_once_and_in_the_end(model):
     lines = ["It rains.", "A dog runs. 🐕", *["Москва Москва"] * 6]
-    said = translate(model, lines, "--buffer-size", 2, "--max-len-b", 9).err.splitlines()
+    said = translate(
+        model, lines, "--no-guard", "--buffer-size", 2, "--max-len-b", 9
+    ).err.splitlines()
     first, total = (line for line in said if "unknown" in line)
     assert "1 source token(s)" in first and first.endswith("(standard input, line 2)")
     assert "13 source token(s)" in total and total.endswith("line 6; ...)")

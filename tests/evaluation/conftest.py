@@ -6,7 +6,7 @@ import pytest
 from tests.support.commands import seqtrain
 from tests.support.decoding import as_input, lively_checkpoint, word_vocabulary
 
-SHORT = ["--cpu", "--max-len-b", 10]
+SHORT = ["--cpu", "--max-len-b", 10, "--no-guard"]  # The faults of random weights are the subject.
 
 
 @pytest.fixture(scope="session")

@@ -202,7 +202,7 @@ def test_a_direction_that_the_files_name_needs_no_flags(copy_of):
     ours = Ours(folder, "en_XX", "ro_RO")
     edit(folder / "tokenizer_config.json", src_lang="en_XX")
     edit(folder / "generation_config.json", decoder_start_token_id=ours.vocabulary.start_id)
-    translator = package.load(folder, cpu=True, beam=1, max_len_b=8)
+    translator = package.load(folder, cpu=True, guard=False, beam=1, max_len_b=8)
     assert translator.translate(LINES) == ours.greedy(LINES)
 
 

@@ -46,7 +46,9 @@ def first_words(tokens):
 
 
 def our_greedy(checkpoint, **options):
-    translator = package.load(checkpoint, cpu=True, beam=1, max_len_b=LONGEST, min_len=0, **options)
+    translator = package.load(
+        checkpoint, cpu=True, guard=False, beam=1, max_len_b=LONGEST, min_len=0, **options
+    )
     found = {
         direction: [first_words(text.split()) for text in translator.translate(LINES, *direction)]
         for direction in DIRECTIONS

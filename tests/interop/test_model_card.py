@@ -50,7 +50,7 @@ def snippet_of(folder, monkeypatch):
 
 
 def ours(path, lines, *flags):
-    words = "translate", "--path", path, "--cpu", "--beam", 1, *flags
+    words = "translate", "--path", path, "--cpu", "--no-guard", "--beam", 1, *flags
     return seqtrain(*words, stdin=as_input(lines)).out.splitlines()
 
 

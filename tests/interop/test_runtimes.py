@@ -70,7 +70,9 @@ def export(checkpoint, kind, *flags, status=0):
 
 
 def our_greedy(checkpoint, lines=LINES):
-    translator = package.load(checkpoint, cpu=True, beam=1, max_len_b=LONGEST, unnormalized=True)
+    translator = package.load(
+        checkpoint, cpu=True, guard=False, beam=1, max_len_b=LONGEST, unnormalized=True
+    )
     return [best[0] for best in translator.nbest(lines)]
 
 

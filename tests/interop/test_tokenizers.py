@@ -97,7 +97,9 @@ def test_ctranslate2_translates_any_script_as_we_do_and_needs_no_warning(exports
     import ctranslate2
 
     lines = [*SENTENCES, "a\u0301"]
-    translator = package.load(exports.checkpoint, cpu=True, beam=1, max_len_a=0, max_len_b=4)
+    translator = package.load(
+        exports.checkpoint, cpu=True, guard=False, beam=1, max_len_a=0, max_len_b=4
+    )
     results = ctranslate2.Translator(str(exports.folder), intra_threads=1).translate_batch(
         exports.source.encode(lines, out_type=str), beam_size=1, max_decoding_length=4
     )
@@ -220,7 +222,9 @@ def test_ctranslate2_cannot_store_forced_tokens_and_follows_us_when_given_them(t
     (result,) = ctranslate2.Translator(str(tmp_path / "ctranslate2")).translate_batch(
         [["w1", "w5"]], [["w7", "w2"]], beam_size=1, max_decoding_length=7
     )
-    (ours,) = package.load(path, cpu=True, beam=1, max_len_a=0, max_len_b=9).translate(["w1 w5"])
+    (ours,) = package.load(path, cpu=True, guard=False, beam=1, max_len_a=0, max_len_b=9).translate(
+        ["w1 w5"]
+    )
     assert result.hypotheses[0] == ["w7", "w2", *ours.split()[:5]]
 
     lively_checkpoint(path, vocabulary)

@@ -158,7 +158,7 @@ def test_a_fairseq_checkpoint_translates_and_exports_given_its_data(folder):
     flags = [*path, "--cpu", "--max-len-b", 15, "--beam", 1, "--input", folder / "test.src"]
     assert "data directory" in seqtrain("translate", *flags, status=2).err
     expected = texts((folder / "1.out").read_text())
-    assert seqtrain("translate", data, *flags).out.splitlines() == expected
+    assert seqtrain("translate", data, *flags, "--no-guard").out.splitlines() == expected
 
     import ctranslate2
 

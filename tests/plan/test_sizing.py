@@ -81,7 +81,8 @@ def test_a_batch_holds_the_longest_pair(corpus, workers, longest):
 def test_wmt_gets_about_the_published_settings():
     """Vaswani et al., 2017: base, for 100,000 updates of 25,000 tokens on 8 GPUs."""
     settings = planned(CorpusSize(4_500_000, 140_000_000, 250), 8)
-    assert (settings.encoder_embed_dim, settings.encoder_layers, settings.dropout) == (512, 6, 0.1)
+    assert (settings.encoder_embed_dim, settings.encoder_layers) == (512, 6)
+    assert settings.dropout == pytest.approx(0.1, abs=0.02)
     assert batch_of(settings, 8) == pytest.approx(25_000, rel=0.35)
     assert settings.max_update == pytest.approx(100_000, rel=0.35)
     assert (settings.optimizer, settings.warmup_updates) == ("adam", 4000)

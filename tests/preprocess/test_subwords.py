@@ -78,7 +78,7 @@ def test_unseen_characters_reach_the_model_or_are_counted_with_their_lines(work,
     work.run(work.paired(["a dog runs"], ["a"]), "--spm-vocab-size", 30, "--testpref", "t", *flags)
     model = lively_checkpoint(Path("model.pt"), work.open().vocabulary)
     search = "--path", model, "--cpu", "--max-len-b", 2
-    said = seqtrain("translate", *search, "--input", "t.en").err
+    said = seqtrain("translate", *search, "--no-guard", "--input", "t.en").err
     lines = seqtrain("generate", work.last, *search, "--remove-bpe", "sentencepiece").out
     if flags:
         (warning,) = (line for line in said.splitlines() if "unknown" in line)

@@ -43,7 +43,7 @@ def assert_ends_as_the_unbroken_run(job, run):
 def test_the_checkpoint_translates_the_same(job):
     text = "".join(f"{line}\n" for line in job["translations"]).encode()
     flags = "--path", "run/checkpoint_last.pt", "--cpu", *job["translate_flags"].split()
-    output = seqtrain("translate", *flags, stdin=text).out
+    output = seqtrain("translate", *flags, "--no-guard", stdin=text).out  # One of them loops.
     assert output.split("\n")[:-1] == list(job["translations"].values())
 
 

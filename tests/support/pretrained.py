@@ -256,6 +256,7 @@ class Ours:
         translator = package.load(
             self.path,
             cpu=True,
+            guard=False,
             beam=1,
             max_len_b=len(self.vocabulary.forced_ids) + longest,
             split_sentences=False,

@@ -19,6 +19,7 @@ from tests.support.corpora import write_corpus
 from tests.train.jobs import contents
 
 JOB = [*TINY_MODEL, "--cpu", "--precision", "fp32", "--max-tokens", 256, "--spm-vocab-size", 300]
+JOB += ["--search-defaults", '{"max_len_b": 20}']  # So weak a model loops up to its limit.
 
 
 class Terminal(io.StringIO):
@@ -61,7 +62,8 @@ def test_the_scores_are_sacrebleus_on_what_translate_writes(text, finished):
     run, out = finished
     valid, test = record(run, "result")[0]["scores"]
     sources, references = lines_of(text / "test.src"), lines_of(text / "test.tgt")
-    translated = seqtrain("translate", "--path", run, "-i", text / "test.src").out.splitlines()
+    words = "translate", "--path", run, "--no-guard", "-i", text / "test.src"
+    translated = seqtrain(*words).out.splitlines()
     for key, lines in (("scores", translated), ("copy_scores", sources)):
         assert test[key] == {
             "bleu": pytest.approx(sacrebleu.corpus_bleu(lines, [references]).score),

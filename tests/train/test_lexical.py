@@ -68,7 +68,7 @@ def test_a_checkpoints_weights_stay(data, tmp_path):
 
 def test_a_sample_of_long_pairs_is_bounded(tmp_path, monkeypatch):
     seen = []
-    monkeypatch.setattr("seqtrain.train.lexical._MOST_LINKS", 500)
+    monkeypatch.setattr("seqtrain.data.lexicon._MOST_LINKS", 500)
     monkeypatch.setattr(
         "seqtrain.train.lexical.lexicon", lambda *sides: seen.extend(sides) or lexicon(*sides)
     )

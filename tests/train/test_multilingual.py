@@ -41,13 +41,16 @@ def share_in(language, lines):
 def test_the_direction_is_chosen_when_decoding(corpus, models, number):
     path = models[number] / "checkpoint_last.pt"
     english = [sentence(each, "en") for each in meanings(10, "0testen-fr")]
-    translator = api.load(path, cpu=True, max_len_b=8)
+    translator = api.load(path, cpu=True, max_len_b=8, guard=False)
     for target in ("de", "fr"):
         lines = translator.translate(english, source_lang="en", target_lang=target)
         assert share_in(target, lines) > 0.8
     flags = "--path", path, "--cpu", "--max-len-b", 8, "-s", "en", "-t", "fr"
     assert (
-        seqtrain("translate", *flags, stdin="\n".join(english).encode()).out.splitlines() == lines
+        seqtrain(
+            "translate", *flags, "--no-guard", stdin="\n".join(english).encode()
+        ).out.splitlines()
+        == lines
     )
     printed = seqtrain("generate", corpus, *flags).out.splitlines()
     found = {int(line[2:].split()[0]): line.split("\t")[2] for line in printed if line[:2] == "D-"}

@@ -26,7 +26,7 @@ BY_CHRF = BestCheckpointOptions(best_checkpoint_metric="chrf", maximize_best_che
         ([10, 10, 10, 10, 10, 10], [9, 8, 7, 6, 5, 4], False),  # It has yet to translate.
         ([10, 40, 50, 50, 50.3, 50.1], [5, 4, 3, 3, 2.98, 2.97], True),
         ([90, 95, 98, 98, 98.1, 98.3], [1, 1, 1, 1, 1, 1], False),  # A sixth of its errors went.
-        ([10, 10, 10], [5, 5, 5], False),  # It is too early to tell.
+        ([10], [5], False),  # It is too early to tell.
     ],
 )
 def test_a_run_has_levelled_off_once_its_last_third_gains_little(scores, losses, expected):

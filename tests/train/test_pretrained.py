@@ -57,7 +57,7 @@ def test_a_language_may_go_by_its_usual_code(family, pretrained, tmp_path):
     base = pretrained(family)
     fine_tune(base, tmp_path, "en", "de", "--optimizer", "sgd", "--lr", 0, "--max-update", 1)
     expected = Ours(base, *DIRECTIONS[family]).greedy(LINES)
-    tuned = package.load(tmp_path / "run", cpu=True, beam=1, max_len_b=9)
+    tuned = package.load(tmp_path / "run", cpu=True, guard=False, beam=1, max_len_b=9)
     assert tuned.translate(LINES) == expected  # in the direction that it was trained on
     assert tuned.translate(LINES, target_lang="fr") != expected
     assert Ours(base, "en", "de").greedy(LINES) == expected

@@ -77,7 +77,7 @@ def test_the_cache_follows_the_texts_content(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--trainpref {0}/train -s en -t de", "no text to validate on"),
+        ("--trainpref {0}/train -s en -t de --optimizer adam", "no text to validate on"),
         ("--trainpref {0}/train --valid-size 2", "languages are missing"),
         ("--trainpref {0}/typo --valid-size 2 -s en -t de", "typo"),
     ],
