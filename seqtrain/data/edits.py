@@ -24,6 +24,8 @@ _SENTENCE = regex.compile(r"\p{L}[\p{L}\p{M}]\P{L}+\p{L}[\p{L}\p{M}]")
 _WORD_START = regex.compile(r"(?<!\S)\p{Ll}")
 _SURE_TRANSLATION = 0.3
 """The least Dice coefficient of two words that are taken to translate each other."""
+_WORDS_FOR_A_TYPO = 7
+"""A shorter source gets a typo less often, as it has too little context to make up for one."""
 _NAMES_PER_EPOCH = 1500
 """A small corpus has too few rare words to teach a model to copy, so it gets this many more."""
 
@@ -43,7 +45,7 @@ class Edits:
             self._by_script[script_of(word)].append(word)
         choices: list[tuple[Callable[[Pair, Random], Pair], float, bool]] = [
             (self._with_name, 0.02 + _NAMES_PER_EPOCH / pairs, NAMES in kept),
-            (self._with_typo, 0.35, True),
+            (self._with_typo, 0.4, True),
             (self._in_title_case, 0.03, True),
             (self._in_capitals, 0.03, True),
             (self._with_number, 0.07, NUMBERS in kept),
@@ -64,7 +66,7 @@ class Edits:
         source, target = pair
         # A word that the target repeats is a name, which must be copied as it is written.
         words = [word for word in _FREE_WORD.finditer(source) if word[0] not in target]
-        if not words:
+        if len(words) <= rng.random() * _WORDS_FOR_A_TYPO:
             return pair
         word = rng.choice(words)
         misspelled = made_up.typo(rng, word[0], "".join(word[0] for word in words).lower())

@@ -59,7 +59,7 @@ class MovingAverage:
 class GrowingAverage(MovingAverage):
     """Reaches back by a share of the run so far, so that it suits a run of any length.
 
-    At a constant learning rate it is nearly as good as a model that has cooled down.
+    It lacks most of the noise that a constant learning rate leaves in the weights.
     """
 
     def _share(self, number: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class CorpusSize(NamedTuple):
 # Each model's architecture, layers on each side and feed-forward width, the smallest first.
 _MODELS = (
     *(("transformer_small", layers, 256) for layers in (2, 3, 4)),
-    *(("transformer_medium", layers, 512) for layers in (2, 3)),
+    ("transformer_medium", 3, 512),
     *(("transformer_medium", layers, 1024) for layers in (4, 6)),
     ("transformer", 6, 2048),
     ("transformer_wmt_en_de_big_t2t", 6, 4096),
@@ -52,9 +52,11 @@ _PIECES, _PARAMETERS, _BATCH = 9.0, 3_800, 0.45
 _MOST_PIECES, _FEWEST_PLANNED_TOKENS = 32_000, 1_024
 _PASSES, _AT_TOKENS = 30, 450_000
 """A corpus of that many tokens needs about this many passes, and one 32 times as large half."""
-_PASSES_PER_DROPOUT, _MOST_DROPOUT = 220, 0.3
+_PASSES_PER_DROPOUT, _MOST_DROPOUT = 330, 0.3
 _SHORT_RUN = 1_500_000
 """The learning rates suit a run of this many tokens. A longer one gets lower rates."""
+_DECAYS, _MOST_WEIGHT_DECAY = 2.0, 0.1
+"""Weight decay alone would shrink the weights by e this many times in a run."""
 _WARMUP_SHARE, _FEWEST_WARMUP, _MOST_WARMUP = 0.05, 50, 4_000
 _COOLDOWN_SHARE, _DECAY_SHARE = 0.25, 0.8
 """The share of a run in which the learning rate falls: if it ends by itself, and if by plan."""
@@ -123,7 +125,7 @@ def training_values(
     passes = updates * batch / corpus.tokens
     ends_by_itself = not (ends or settings.time_budget or settings.disable_validation)
     warmup = min(max(_WARMUP_SHARE * updates, _FEWEST_WARMUP), _MOST_WARMUP)
-    dropout = min(passes / _PASSES_PER_DROPOUT * math.sqrt(width / 128), _MOST_DROPOUT)
+    dropout = min(passes / _PASSES_PER_DROPOUT * width / 128, _MOST_DROPOUT)
     gain = math.sqrt(2 * ratio / (1 + ratio))
     return values | {
         "dropout": round(dropout, 2),
@@ -133,7 +135,7 @@ def training_values(
         "lexical_init": settings.encoder_embed_dim == width < 512,
         "local_init": width < 512,
         **_validation_values(updates, updates_per_epoch, batch),
-        **_optimizer_values(settings, gain, updates * batch),
+        **_optimizer_values(settings, gain, updates, batch),
         **({"sampling_temperature": _temperature(corpus, passes)} if settings.lang_pairs else {}),
     }
 
@@ -194,7 +196,9 @@ def _given_batch_tokens(corpus: CorpusSize, settings: TrainSettings) -> int | No
     return min(limits, default=None)
 
 
-def _optimizer_values(settings: TrainSettings, gain: float, tokens: float) -> dict[str, Any]:
+def _optimizer_values(
+    settings: TrainSettings, gain: float, updates: float, batch: int
+) -> dict[str, Any]:
     """Small models get Muon. `gain` scales the learning rates for the size of the batch."""
     width = settings.decoder_embed_dim
     if "optimizer" in settings.given:
@@ -205,12 +209,12 @@ def _optimizer_values(settings: TrainSettings, gain: float, tokens: float) -> di
     if not uses_muon:
         lr = 0.001 * min(4, max(512 / width, math.sqrt(512 / width))) * gain
         return {"optimizer": "adam", "lr": [_rounded(lr)], "weight_decay": 0.0}
-    gain *= min(1, math.sqrt(128 / width)) * min(1, _SHORT_RUN / tokens) ** 0.15
+    gain *= min(1, math.sqrt(128 / width)) * min(1, _SHORT_RUN / (updates * batch)) ** 0.15
     return {
         "optimizer": "muon",
         "lr": [_rounded(0.01 * gain)],
         "muon_lr": _rounded(0.014 * gain),
-        "weight_decay": 0.1,
+        "weight_decay": _rounded(min(_DECAYS / (0.014 * gain * updates), _MOST_WEIGHT_DECAY)),
     }
 
 

@@ -69,7 +69,8 @@ def test_the_scores_are_sacrebleus_on_what_translate_writes(text, finished):
             "bleu": pytest.approx(sacrebleu.corpus_bleu(lines, [references]).score),
             "chrf": pytest.approx(sacrebleu.corpus_chrf(lines, [references]).score),
         }
-    assert valid["scores"]["chrf"] == max(entry["chrf"] for entry in record(run, "valid"))
+    best = max(entry["chrf"] for entry in record(run, "valid"))
+    assert valid["scores"]["chrf"] == pytest.approx(best, abs=0.01)  # They are ranked as logged.
     assert re.search(rf"test src-tgt +30 +5 +{test['scores']['bleu']:.1f} ", out)
     assert load_checkpoint(run / "checkpoint_best.pt").parts["scores"] == [valid, test]
     shown = re.findall(r"Source: (.*)\n.*Model:  (.*)\n.*Wanted: (.*)", out)
