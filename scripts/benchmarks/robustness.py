@@ -11,14 +11,18 @@ import re
 import string
 import sys
 import tempfile
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import count
 from pathlib import Path
 from random import Random
 
 from sacrebleu import corpus_bleu
 
 from benchmarks.processes import run, seqtrain
+from benchmarks.races import Lap, race
 from benchmarks.workloads import Bench, read_lines
 
 Translate = Callable[[list[str]], list[str]]
@@ -46,6 +50,40 @@ def robust(bench: Bench) -> None:
     folder = bench.fresh_folder()
     run(seqtrain("train", *bench.text_flags(bench.corpus), "--save-dir", folder))
     report(folder, bench.corpus / "test", bench.source, bench.target)
+    costs(folder, read_lines(bench.corpus / f"test.{bench.source}"), bench.repeats)
+
+
+def costs(model: Path, lines: list[str], repeats: int) -> None:
+    """Print what the guard and the variants cost, in the processor's time."""
+    from seqtrain import load, parse_args
+    from seqtrain.config.sources import given_values
+    from seqtrain.data.directory import DataDirectory
+    from seqtrain.data.model_input import ModelInput
+    from seqtrain.data.tasks import build_task
+    from seqtrain.plan.job import plan_job
+
+    def lap(work: Callable[[], int]) -> Lap:
+        started = time.process_time()
+        return Lap(work() / (time.process_time() - started), 0)
+
+    def translating(**options: object) -> Callable[[], Lap]:
+        translator = load(model, **options)
+        return partial(lap, lambda: len(translator.translate(lines)))
+
+    for beam in (5, 1):
+        both = {"--no-guard": translating(beam=beam, guard=False), "guard": translating(beam=beam)}
+        race(f"beam {beam}", "lines a CPU second", both, repeats)
+
+    plan = plan_job(given_values(parse_args(["--config", str(model / "config.toml")])))
+    data = ModelInput(DataDirectory(plan.config.data), plan.vocabulary, sys.maxsize)
+    task, epochs = build_task(plan.config, data), count(1)
+
+    def next_epoch() -> int:
+        target = task.training_set(next(epochs)).target
+        return int(target.lengths.sum()) if target else 0
+
+    next_epoch()  # The first one also studies the corpus.
+    race("an epoch", "target tokens a CPU second", {"variants": partial(lap, next_epoch)}, repeats)
 
 
 def report(model: Path, prefix: Path, source: str, target: str) -> None:

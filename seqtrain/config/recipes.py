@@ -86,6 +86,7 @@ RECIPES: dict[str, dict[str, Any]] = {
         "lr_shrink": 0.3,
         "warmup_updates": 50,
         "clip_norm": 1.0,
+        "variants": 0.5,
         "max_tokens": 1024,
         "pack": True,
         "precision": "auto",

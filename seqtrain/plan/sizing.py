@@ -52,7 +52,7 @@ _PIECES, _PARAMETERS, _BATCH = 9.0, 3_800, 0.45
 _MOST_PIECES, _FEWEST_PLANNED_TOKENS = 32_000, 1_024
 _PASSES, _AT_TOKENS = 30, 450_000
 """A corpus of that many tokens needs about this many passes, and one 32 times as large half."""
-_PASSES_PER_DROPOUT, _MOST_DROPOUT = 330, 0.3
+_PASSES_PER_DROPOUT, _LEAST_DROPOUT, _MOST_DROPOUT = 330, 0.01, 0.3
 _SHORT_RUN = 1_500_000
 """The learning rates suit a run of this many tokens. A longer one gets lower rates."""
 _DECAYS, _MOST_WEIGHT_DECAY = 2.0, 0.1
@@ -128,7 +128,7 @@ def training_values(
     dropout = min(passes / _PASSES_PER_DROPOUT * width / 128, _MOST_DROPOUT)
     gain = math.sqrt(2 * ratio / (1 + ratio))
     return values | {
-        "dropout": round(dropout, 2),
+        "dropout": max(_LEAST_DROPOUT, round(dropout, 2)),
         "warmup_updates": int(min(_rounded(warmup), 0.1 * updates)),
         "lr_decay_fraction": _COOLDOWN_SHARE if ends_by_itself else _DECAY_SHARE,
         # It needs equal widths, and a large model trains long enough to learn a lexicon by itself.

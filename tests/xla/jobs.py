@@ -68,7 +68,16 @@ VARIANTS = {
         "--eval-bleu-args",
         '{"max_len_b": 6}',
     ],
-    "masters": ["--bf16", "--optimizer", "muon", "--store-ema", "--ema-decay", 0.5],
+    "masters": [
+        "--bf16",
+        "--optimizer",
+        "muon",
+        "--store-ema",
+        "--ema-decay",
+        0.5,
+        "--average-over",
+        0.5,
+    ],
 }
 BASE_DEPTH = ["--encoder-layers", 6, "--decoder-layers", 6, "--disable-validation", "--no-save"]
 

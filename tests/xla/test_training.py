@@ -192,13 +192,13 @@ def test_spmd_keeps_the_moving_average_of_its_sharded_masters(jobs):
     assert (lag - expected_lag).norm() < 0.2 * expected_lag.norm()
 
 
-def test_the_moving_average_and_bleu_are_the_cpus(jobs):
+def test_the_moving_average_and_the_scores_are_the_cpus(jobs):
     both = jobs.launch("two")["recipe"], jobs.cpu("recipe")
     ours, expected = (load_checkpoint(str(job.checkpoint)) for job in both)
     name = "decoder.layers.0.fc1.weight"
     torch.testing.assert_close(ours.ema[name], expected.ema[name], atol=1e-4, rtol=0)
     assert (ours.ema[name] - ours.model[name]).abs().max() > 3e-4
-    scores, expected_scores = ([entry["bleu"] for entry in job.record("valid")] for job in both)
+    scores, expected_scores = ([entry["chrf"] for entry in job.record("valid")] for job in both)
     assert scores == pytest.approx(expected_scores) and any(scores)
 
 
