@@ -13,9 +13,10 @@ from seqtrain.text.vocabulary import Vocabulary
 
 class Line(NamedTuple):
     text: str
-    before: Sequence[int]
-    after: Sequence[int]
-    """The ids of the markers around the text, such as a language token and the end marker."""
+    ids: list[int]
+    start: int
+    end: int
+    """The text's ids lie between these. The others are markers, such as a language token."""
     is_whole: bool
     """False if the text lacks a word that the dictionary does not know."""
 
@@ -35,8 +36,12 @@ class SideText:
 
     def encode(self, text: str, like: Line) -> list[int] | None:
         """Return the ids with the markers of `like`, or None if the dictionary lacks a token."""
+        if text == like.text:
+            return like.ids
         ids = self._dictionary.indices(self._subwords.encode(text))
-        return None if self._dictionary.unk in ids else [*like.before, *ids, *like.after]
+        if self._dictionary.unk in ids:
+            return None
+        return like.ids[: like.start] + ids + like.ids[like.end :]
 
     def _line(self, ids: list[int]) -> Line:
         start, end, unk = 0, len(ids), self._dictionary.unk
@@ -44,8 +49,9 @@ class SideText:
             end -= 1
         while start < end and ids[start] in self._markers:
             start += 1
-        tokens = [self._dictionary.symbols[index] for index in ids[start:end] if index != unk]
-        return Line(self._subwords.decode(tokens), ids[:start], ids[end:], unk not in ids)
+        symbols = self._dictionary.symbols
+        tokens = [symbols[index] for index in ids[start:end] if index != unk]
+        return Line(self._subwords.decode(tokens), ids, start, end, unk not in ids)
 
 
 def side_texts(vocabulary: Vocabulary) -> tuple[SideText, SideText]:

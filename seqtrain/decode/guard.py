@@ -97,7 +97,8 @@ class Guard:
         if self._recaser:
             demands.source = self._recaser.recased(text, words)
         source = self.pipeline.reader.read(demands.source, number, input_name, part)
-        is_in_capitals = demands.source != text and words.isupper()
+        # An unseen word in lower case must stay so, and then the translation stays ordinary text.
+        is_in_capitals = demands.source != text and in_capitals(text) == text
         return Sentence(demands, source, is_in_capitals) if source else None
 
     def translate(self, sentences: Sequence[Sentence], on_sentence: Callable[[], object]) -> None:
