@@ -12,8 +12,10 @@ from benchmarks.processes import Command, peer, run, seqtrain
 from benchmarks.workloads import SMALL, Bench, read_lines
 
 FAIRSEQ_EPOCHS, LEAST_GOAL = 10, 37.5
+_BUDGET_SHARES = (1 / 12, 1 / 8, 1 / 5)
+"""seqtrain gets these shares of fairseq's time, in a run each."""
 Curve = list[tuple[float, float]]
-"""Seconds and BLEU at each checkpoint."""
+"""Seconds and BLEU, at each checkpoint of a run or at the end of several runs."""
 
 
 def _test_bleu(bench: Bench, checkpoint: Path) -> float:
@@ -36,6 +38,16 @@ def _curve(bench: Bench, name: str, command: Command, folder: Path) -> Curve:
     return curve
 
 
+def within(bench: Bench, budget: float, precision: str, seed: int) -> tuple[float, float]:
+    """Return the seconds and the BLEU of the default recipe under a time budget."""
+    folder = bench.fresh_folder()
+    flags = ("--time-budget", f"{budget:.0f}s", "--precision", precision, "--seed", seed)
+    seconds = run(seqtrain("train", bench.data, "--cpu", *flags, "--save-dir", folder)).seconds
+    score = _test_bleu(bench, folder)
+    print(f"seqtrain, {precision}: {seconds:.0f} s, BLEU {score:.2f}", flush=True)
+    return seconds, score
+
+
 def bleu(bench: Bench) -> None:
     """seconds to the test BLEU of fairseq's ten epochs, a seed a repeat; up to an hour"""
     folder = bench.fresh_folder()
@@ -44,11 +56,9 @@ def bleu(bench: Bench) -> None:
     (folder / "checkpoint_last.pt").replace(trained_model(bench))
     for seed in range(1, bench.repeats + 1):
         for precision in machine()[1]:
-            name = f"seqtrain, {precision}"
-            command = seqtrain(
-                "train", bench.data, "--cpu", "--precision", precision, "--seed", seed
-            )
-            curves.setdefault(name, []).append(_curve(bench, name, command, bench.fresh_folder()))
+            budgets = (share * curves["fairseq"][0][-1][0] for share in _BUDGET_SHARES)
+            curve = [within(bench, budget, precision, seed) for budget in budgets]
+            curves.setdefault(f"seqtrain, {precision}", []).append(curve)
     (bench.work / "bleu-by-time.json").write_text(json.dumps(curves))
     plot(curves, bench.work / "bleu-by-time.svg")
     _print_times(curves)

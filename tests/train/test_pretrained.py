@@ -126,7 +126,7 @@ def test_search_defaults_outlast_fine_tuning(pretrained, tmp_path):
     fine_tune(pretrained("marian"), tmp_path / "a", "en", "de", *flags, "--search-defaults", own)
     within_limit = LINES[:1], ["Ab."]
     fine_tune(tmp_path / "a/run", tmp_path / "b", "en", "de", *flags, pairs=within_limit)
-    translations = package.load(tmp_path / "b/run", cpu=True).translate(LINES)
+    translations = package.load(tmp_path / "b/run", cpu=True, guard=False).translate(LINES)
     assert translations == Ours(pretrained("marian")).greedy(LINES)
     wrong = ["--search-defaults", '{"num_beams": 2}']
     assert "beam" in fine_tune(tmp_path / "a/run", tmp_path, "en", "de", *wrong, status=2).err
