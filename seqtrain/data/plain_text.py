@@ -1,6 +1,5 @@
 """Turns a dataset's token ids back into text, and changed text into ids."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np

@@ -8,6 +8,7 @@ one from the beam takes its place. If there is none, the sentence is searched ag
 3. without its items, which are then put back by their position
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,8 +30,8 @@ from seqtrain.text.unseen import Alphabet
 from seqtrain.text.words import WORD
 
 _OPENING_MARKS = '>([{"\u201c\u201e\u2018\u00ab'
-_RUNAWAY = 2
-"""A search has run away if it needs this many times the plain one's tokens, terms included."""
+_MOST_NATS_PER_TERM = 7.0
+"""The search puts a term that the model finds less likely than this anywhere, even at the end."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class _Retry(NamedTuple):
     source: Source
     stand_ins: mending.StandIns | None = None
     removed: Sequence[Item] = ()
+    least_log_probability: float = -math.inf
 
 
 class Guard:
@@ -132,20 +134,20 @@ class Guard:
 
     def _take_sound(self, retry: _Retry, hypotheses: Sequence[Hypothesis]) -> None:
         sentence, demands = retry.sentence, retry.sentence.demands
-        needed = len(sentence.hypotheses[0].tokens) + sum(map(len, retry.source.constraints))
         for hypothesis in hypotheses:
             if len(sentence.best) == self._wanted:
                 break
-            text: str | None = self._text(hypothesis)
-            faults: list[str] = []
-            if retry.source.constraints and len(hypothesis.tokens) > _RUNAWAY * needed:
+            if sum(hypothesis.token_scores) < retry.least_log_probability:
                 continue
+            text, faults = self._text(hypothesis), list[str]()
             if retry.stand_ins:
-                text = retry.stand_ins.restored(self._text(hypothesis))
+                if (restored := retry.stand_ins.restored(text)) is None:
+                    continue
+                text = restored
             elif retry.removed:
-                text, faults = demands.patched(self._text(hypothesis), retry.removed)
+                text, faults = demands.patched(text, retry.removed)
             is_new = retry.source is sentence.source or all(t.text != text for t in sentence.best)
-            if text is not None and is_new and demands.is_met_by(text):
+            if is_new and demands.is_met_by(text):
                 found = Translation(text, hypothesis.score, hypothesis.reached_limit, (*faults,))
                 sentence.best.append(found)
 
@@ -175,7 +177,10 @@ class Guard:
         if not phrases or not all(ids and vocabulary.target.unk not in ids for ids in phrases):
             return None
         assert sentence.source is not None
-        return _Retry(sentence, replace(sentence.source, constraints=phrases))
+        plain = sentence.hypotheses[0]
+        cost = _MOST_NATS_PER_TERM * max(1, len(demands.missing_terms(self._text(plain))))
+        source = replace(sentence.source, constraints=phrases)
+        return _Retry(sentence, source, least_log_probability=sum(plain.token_scores) - cost)
 
     def _with_stand_ins(self, sentence: Sentence) -> _Retry | None:
         demands = sentence.demands

@@ -58,7 +58,7 @@ class Demands:
         return not (
             (self.items and self._broken_kinds(translation))
             or (self.items and self._changed_numbers(translation))
-            or self._missing_terms(translation)
+            or self.missing_terms(translation)
             or self._loops(translation)
         )
 
@@ -92,7 +92,7 @@ class Demands:
         return translation, faults + [NUMBER] * bool(self._changed_numbers(translation))
 
     def _with_all_items(self, text: str) -> str:
-        if missing := self._missing_terms(text):
+        if missing := self.missing_terms(text):
             text = mending.with_items(text, missing, self.source)
         for kind in self._broken_kinds(text):
             slots = [item for item in self._found_in(text) if item.kind == kind]
@@ -136,7 +136,7 @@ class Demands:
     def _must_keep(self, number: Item) -> bool:
         return SMALL_NUMBERS in self._rules.kept or not all(map(is_small, number.keys))
 
-    def _missing_terms(self, translation: str) -> list[Item]:
+    def missing_terms(self, translation: str) -> list[Item]:
         return missing_terms(self.terms, translation, ordered=self._rules.orders_terms)
 
     def _loops(self, translation: str) -> bool:
