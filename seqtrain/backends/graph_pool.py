@@ -27,7 +27,7 @@ class Graph(NamedTuple):
 
 
 class GraphPool:
-    """Its graphs can only be dropped together, and no other pool uses its stream.
+    """CUDA graphs that share a memory pool and a stream of their own, and are dropped together.
 
     Destroying one graph frees the cuBLAS workspace that all graphs of its stream use (pytorch issue
     193402), and a memory pool is released only with its last graph.

@@ -497,6 +497,11 @@ class ScheduleOptions(OptimizerOptions, StopOptions):
         return self.lr_scheduler == "hold_decay" and not (self.max_update or self.max_epoch)
 
     @property
+    def is_timed(self) -> bool:
+        """Whether a time budget decides the end: this job's, or that of a run that it repeats."""
+        return bool(self.time_budget or self.planned_ends)
+
+    @property
     def stopping_lr(self) -> float:
         if self.min_lr is None or self.lr_scheduler in _WITH_MIN_LR:
             return self.stop_min_lr

@@ -9,10 +9,16 @@ def epoch_key(seed: int, epoch: int) -> np.ndarray:
 
 def mixed(keys: np.ndarray, salt: np.ndarray | int) -> np.ndarray:
     """Derive new uint64 keys with the SplitMix64 finaliser."""
-    bits = keys + (np.atleast_1d(salt).astype(np.uint64) + 1) * np.uint64(0x9E3779B97F4A7C15)
+    bits = scrambled(keys, np.atleast_1d(salt).astype(np.uint64) + 1)
+    return bits ^ (bits >> np.uint64(31))
+
+
+def scrambled(keys: np.ndarray, steps: np.ndarray | np.uint64) -> np.ndarray:
+    """Advance SplitMix64's state by `steps`, and apply its two multiplying rounds."""
+    bits = keys + np.atleast_1d(steps) * np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return bits ^ (bits >> np.uint64(31))
+    return bits
 
 
 def uniform(keys: np.ndarray, salt: np.ndarray | int) -> np.ndarray:

@@ -31,8 +31,9 @@ _NAMES_PER_EPOCH = 1500
 
 
 class Edits:
-    """`choices` has the edits that agree with what the corpus itself does,
-    each with the number of times that it is applied to a pair, on average.
+    """The edits that agree with what a corpus itself does.
+
+    `choices` lists each with the number of times that it is applied to a pair, on average.
     """
 
     def __init__(self, sample: Sequence[Pair], pairs: int) -> None:
@@ -56,7 +57,7 @@ class Edits:
         ]
         self.choices = [(edit, rate) for edit, rate, fits in choices if fits]
 
-    def apply_to(self, source: str) -> bool:
+    def may_edit(self, source: str) -> bool:
         """Only sentences are varied. In a word or a list of letters, each letter may count."""
         return bool(self._words and _SENTENCE.search(source))
 

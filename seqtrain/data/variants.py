@@ -69,7 +69,7 @@ class Variants:
         ):
             code = match[0] if (match := MARIAN_CODE.match(source.text)) else ""
             pair = before = source.text[len(code) :], target.text
-            if not (source.is_whole and target.is_whole and self._edits.apply_to(pair[0])):
+            if not (source.is_whole and target.is_whole and self._edits.may_edit(pair[0])):
                 continue
             rng.seed(key)
             for (edit, _), count in zip(self._edits.choices, counts, strict=True):

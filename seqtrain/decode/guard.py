@@ -31,7 +31,7 @@ from seqtrain.text.words import WORD
 
 _OPENING_MARKS = '>([{"\u201c\u201e\u2018\u00ab'
 _MOST_NATS_PER_TERM = 7.0
-"""The search puts a term that the model finds less likely than this anywhere, even at the end."""
+"""The log-probability that a forced term may cost. The search misplaces one that costs more."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Sentence:
     is_in_capitals: bool = False
     """Whether the model reads it in ordinary case, so that its translation needs capitals."""
     hypotheses: Sequence[Hypothesis] = ()
-    """Those of the first search."""
+    """The hypotheses of the first search, which read the sentence with all of its items."""
     best: list[Translation] = field(default_factory=list)
 
 

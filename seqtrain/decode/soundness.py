@@ -51,13 +51,13 @@ class Demands:
             self.terms = rules.glossary.terms_in(blanked(source, codes, filler="\0"))
             self.items = [item for item in self.items if not _overlaps(item, self.terms)]
         self._exact = [item for item in self.items if item.kind != NUMBERS]
-        """These must come back once each, as they are."""
+        """The items that a translation must hold once each, as they are written."""
         self._kinds = dict.fromkeys(item.kind for item in self._exact)
 
     def is_met_by(self, translation: str) -> bool:
         return not (
-            (self.items and self._broken_kinds(translation))
-            or (self.items and self._changed_numbers(translation))
+            self._broken_kinds(translation)
+            or self._changed_numbers(translation)
             or self.missing_terms(translation)
             or self._loops(translation)
         )

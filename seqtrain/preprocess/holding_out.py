@@ -9,6 +9,7 @@ from itertools import chain, islice
 import numpy as np
 
 from seqtrain.config.preprocess import PreprocessSettings
+from seqtrain.data.draws import scrambled
 from seqtrain.errors import InputError
 from seqtrain.preprocess.leaks import plain_pair
 from seqtrain.preprocess.subsets import PairInputs, Subset
@@ -79,7 +80,8 @@ def _ranked(pair: PairInputs, training: Subset) -> np.ndarray:
     usable = _is_in_first_corpus(pair, training) & ~training.marked("blank", "shifted")
     corpus, side = training.corpus.select(usable), _shared_side(pair.settings)
     lines = chain.from_iterable(block[side] for block in corpus.encoded_blocks())
-    ranks = _scrambled(np.fromiter(map(zlib.crc32, lines), np.uint64), pair.settings.seed)
+    checksums = np.fromiter(map(zlib.crc32, lines), np.uint64)  # Similar lines have related ones.
+    ranks = scrambled(checksums, np.uint64(pair.settings.seed % 2**64))
     hashes = corpus.measures["hash"].T[: corpus.side_count]
     recurs = np.logical_or.reduce(list(map(_recurs, hashes)))
     unfit = 2 * training.marked("copied", "ratio")[usable] + recurs
@@ -88,14 +90,6 @@ def _ranked(pair: PairInputs, training: Subset) -> np.ndarray:
 
 def _is_in_first_corpus(pair: PairInputs, training: Subset) -> np.ndarray:
     return training.corpus.measures["file"] < next(filter(None, pair.corpora))
-
-
-def _scrambled(checksums: np.ndarray, seed: int) -> np.ndarray:
-    """Apply SplitMix64's mixing, since similar lines have related checksums."""
-    values = checksums + np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
-    return values
 
 
 def _recurs(values: np.ndarray) -> np.ndarray:

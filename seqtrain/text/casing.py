@@ -13,7 +13,7 @@ from seqtrain.text.words import WORD
 _DOTTED_I = ("tr", "az")
 _FEWEST_TITLE_WORDS = 4
 _TOKEN_COST, _UNSEEN_COST, _CAPITAL_COST = 2.5, 20.0, 1.0
-"""These are in nats."""
+"""The costs in nats of a token, of one that the model lacks, and of a capital letter."""
 _UNFAMILIAR = 2.5
 """A text is recased if that saves this many nats a word. Else the model knows it as it is."""
 _SPACED_WORD = regex.compile(r"(?<!\S)\p{L}")

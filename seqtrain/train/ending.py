@@ -74,8 +74,7 @@ def _advice(trainer: Trainer, scores: Sequence[FinalScores]) -> Iterator[str]:
 
 def _ended_by_itself(trainer: Trainer) -> bool:
     """Cooling down always gains a little, which says nothing about more training."""
-    options = trainer.cfg.optim
-    return bool(trainer.scheduler.end) and not (options.time_budget or options.planned_ends)
+    return bool(trainer.scheduler.end) and not trainer.cfg.optim.is_timed
 
 
 def _next_commands(trainer: Trainer, entry: FinalScores) -> Iterator[str]:

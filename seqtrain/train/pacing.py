@@ -19,7 +19,7 @@ _SLOW_FIRST_STEPS, _FIRST_TIMED_STEPS = 5, 15
 _FEWEST_VALIDATIONS, _FEWEST_WARMUPS = 5, 6
 """A young model may stand still for a while, so a run first lasts this many warm-ups."""
 _REPLANS = 6
-"""The end is planned again after this share of the remaining updates, as 1 in so many."""
+"""The end is planned again after the remaining updates divided by this."""
 _VALIDATIONS_IN_ENDING = 4
 """The last validation and the scoring of the result take about as long as this many."""
 _TOLERANCE = 0.01

@@ -187,8 +187,7 @@ class Triggers:
         if 0 < options.max_epoch < state.epoch:
             return f"--max-epoch {options.max_epoch} is reached"
         if 0 < self._scheduler.end <= updates:
-            is_timed = options.time_budget or options.planned_ends
-            return "the time budget is spent" if is_timed else "validation has levelled off"
+            return "the time budget is spent" if options.is_timed else "validation has levelled off"
         if 0 < options.patience <= state.validations_without_gain:
             return f"{options.patience} validations in a row brought no gain (--patience)"
         if is_out_of_time:
