@@ -110,6 +110,12 @@ def test_an_unknown_code_is_answered_with_the_few_that_are_like_it(pretrained):
     assert "deu_Latn" in error and len(error) < 300
 
 
+def test_the_fairseq_export_of_an_untuned_model_leaves_the_direction_open(pretrained, tmp_path):
+    words = "--path", pretrained("m2m100"), "--format", "fairseq", "--output", tmp_path / "m.pt"
+    done = seqtrain("export", *words)
+    assert "--lang-pairs SOURCE-TARGET " in done.out + done.err
+
+
 def test_both_commands_say_that_other_directions_get_worse(pretrained, tmp_path):
     log = fine_tune(pretrained("m2m100"), tmp_path, "en", "de", *ONE_UPDATE).out
     assert "other directions are not trained" in log

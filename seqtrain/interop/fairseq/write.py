@@ -13,7 +13,7 @@ from seqtrain.config.model import ModelOptions, NgramOptions, T5Options
 from seqtrain.config.multilingual import MBART_TASK, MULTILINGUAL_TASK, LanguageTokenOptions
 from seqtrain.data.text_profile import TextProfile
 from seqtrain.errors import InputError
-from seqtrain.interop.exporting import unsupported
+from seqtrain.interop.exporting import trained_directions, unsupported
 from seqtrain.interop.fairseq.read import PROFILE_KEY
 from seqtrain.io.archive import write_archive
 from seqtrain.model.checkpoint import Checkpoint, stored_once
@@ -86,11 +86,12 @@ def _task_arguments(vocabulary: Vocabulary) -> dict[str, Any]:
         )
     _warn_of_added_symbols(vocabulary)
     direction, languages = vocabulary.default_direction, vocabulary.languages
-    task = _multilingual_arguments(languages, direction) if languages else {"task": "translation"}
+    task = _multilingual_arguments(vocabulary, languages) if languages else {"task": "translation"}
     return {"source_lang": direction[0], "target_lang": direction[1], **task}
 
 
-def _multilingual_arguments(languages: Languages, direction: tuple[str, str]) -> dict[str, Any]:
+def _multilingual_arguments(vocabulary: Vocabulary, languages: Languages) -> dict[str, Any]:
+    directions = languages.directions or [vocabulary.default_direction]
     style = {spelling: style for style, spelling in SPELLINGS.items()}.get(languages.spelling)
     placement, names = languages.placement, ",".join(languages.names)
     if placement.after_target and style == "mbart":
@@ -98,14 +99,17 @@ def _multilingual_arguments(languages: Languages, direction: tuple[str, str]) ->
     elif style and (token_flags := placement.to_flags()):
         arguments = {
             "task": MULTILINGUAL_TASK,
-            "lang_pairs": ",".join(map("-".join, languages.directions or [direction])),
+            "lang_pairs": ",".join(map("-".join, directions)),
             "langs": names,
             "lang_tok_style": style,
             **token_flags,
         }
     else:
         raise unsupported("fairseq", "language tokens")
-    flags = (flag_of(k) if v is True else f"{flag_of(k)} {v}" for k, v in arguments.items() if v)
+    shown = dict(arguments)
+    if "lang_pairs" in shown and not trained_directions(vocabulary):
+        shown["lang_pairs"] = "SOURCE-TARGET"
+    flags = (flag_of(k) if v is True else f"{flag_of(k)} {v}" for k, v in shown.items() if v)
     logger.warning(f"give fairseq's commands {' '.join(flags)}")
     return arguments
 
