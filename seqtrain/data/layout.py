@@ -15,6 +15,8 @@ from seqtrain.text.coverage import Coverage
 from seqtrain.text.tokenizer import SENTENCEPIECE_MODEL, SentencePiece, Tokenizer
 
 _TOKENIZERS = "codecs.json"
+TEST_SUBSET = "test"
+"""A run scores its result on this subset, if the directory has it."""
 REPORT = "report.txt"
 REMOVED = "removed.tsv"
 _TOKENIZERS_VERSION = 2

@@ -9,13 +9,12 @@ from seqtrain.checkpoint.files import checkpoint_in, store_part
 from seqtrain.checkpoint.names import is_checkpoint
 from seqtrain.checkpoint.restore import load_model
 from seqtrain.data.dataset import Dataset
+from seqtrain.data.layout import TEST_SUBSET
 from seqtrain.io import files
 from seqtrain.metrics.entries import FinalScores
 from seqtrain.train.trainer import Trainer
 
 logger = logging.getLogger(__name__)
-
-_TEST = "test"
 
 
 def score_result(trainer: Trainer) -> list[FinalScores]:
@@ -44,7 +43,7 @@ def _scores_of(url: str, trainer: Trainer) -> list[FinalScores]:
         subset = (dataset.drawn_from or dataset).name
         # The validation text is translated as in training, and the test text as `translate` would.
         search, dtype = options.eval_bleu_args, trainer.precision.dtype
-        if subset == _TEST:
+        if subset == TEST_SUBSET:
             search, dtype = loaded.model.options.search_defaults, torch.float32
         model = loaded.model.for_inference(backend.device, dtype).bind(backend.ops)
         direction = dataset.direction or trainer.task.vocabulary.default_direction
@@ -74,8 +73,8 @@ def _result_on_all_workers(trainer: Trainer) -> str | None:
 def _held_out(trainer: Trainer) -> list[Dataset]:
     task, options = trainer.task, trainer.cfg.validation
     names = [] if options.disable_validation else options.valid_subset.split(",")[:1]
-    if task.data.directory.directions_with(_TEST):
-        names.append(_TEST)
+    if task.data.directory.directions_with(TEST_SUBSET):
+        names.append(TEST_SUBSET)
     if not names:
         return []
     chosen = replace(options, valid_subset=",".join(dict.fromkeys(names)))

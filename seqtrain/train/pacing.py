@@ -8,6 +8,7 @@ from functools import cached_property
 
 from seqtrain.backends.base import ProcessGroup
 from seqtrain.config.train import TrainConfig
+from seqtrain.data.layout import TEST_SUBSET
 from seqtrain.data.tasks import Task
 from seqtrain.metrics.log import HEADLINE
 from seqtrain.optim.schedules import Scheduler
@@ -83,7 +84,8 @@ class Pacer:
     def _validations_in_ending(self) -> float:
         """The time from the last update to the end of the command, counted in validations."""
         directory = self._task.data.directory
-        tests = (directory.subset("test", pair) for pair in directory.directions_with("test"))
+        directions = directory.directions_with(TEST_SUBSET)
+        tests = (directory.subset(TEST_SUBSET, direction) for direction in directions)
         test_share = sum(map(len, tests)) / max(1, self._validation_pairs)
         return _VALIDATIONS_IN_ENDING + _COST_OF_A_TEST_PAIR * test_share
 
