@@ -162,7 +162,7 @@ def _optimizer_values(
     gain *= min(1, math.sqrt(128 / width)) * min(1, _SHORT_RUN / (updates * batch)) ** 0.15
     return {
         "optimizer": "muon",
-        "lr": [rounded(0.01 * gain)],
+        "lr": [rounded(0.004 * gain)],
         "muon_lr": rounded(0.014 * gain),
         "weight_decay": rounded(min(_DECAYS / (0.014 * gain * updates), _MOST_WEIGHT_DECAY)),
     }
